@@ -1,0 +1,175 @@
+"""Everything that depends on which library an array belongs to.
+
+A library is only ever looked up in ``sys.modules``: if the user has not imported it, no array can be its.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, Literal, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+Device: TypeAlias = Any
+Precision: TypeAlias = Literal["float32", "float64"]
+
+ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, np.ndarray) or compat.is_array_api_obj(x)
+
+
+def namespace(x: Array) -> Namespace:
+    # NumPy 2 conforms by itself, and importing its wrapper would cost more than the rest of this package.
+    return np if isinstance(x, np.ndarray | np.generic) else compat.array_namespace(x)
+
+
+def device_of(x: Array) -> Device:
+    return "cpu" if isinstance(x, np.ndarray | np.generic) else compat.device(x)
+
+
+def library(xp: Namespace) -> str:
+    """The name that a namespace's library is imported by, such as "numpy", "torch" or "cupy"."""
+    return str(xp.__name__).removeprefix("array_api_compat.").partition(".")[0]
+
+
+def is_cuda(xp: Namespace, device: Device) -> bool:
+    name = library(xp)
+    return name == "cupy" or (name == "torch" and device.type == "cuda")
+
+
+def is_host(xp: Namespace, device: Device) -> bool:
+    """Whether NumPy can view such arrays without a copy."""
+    name = library(xp)
+    return name == "numpy" or (name == "torch" and device.type == "cpu")
+
+
+def is_cheap_to_read(x: Array) -> bool:
+    """Whether Python can look at the values without waiting for an accelerator."""
+    xp = namespace(x)
+    return is_host(xp, device_of(x)) or library(xp) == "array_api_strict"
+
+
+def is_writable(xp: Namespace) -> bool:
+    return library(xp) != "jax"
+
+
+def is_memory_mapped(x: object) -> bool:
+    while isinstance(x, np.ndarray):
+        if isinstance(x, np.memmap):
+            return True
+        x = x.base
+    return False
+
+
+def tracks_gradient(*arrays: object) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays) and torch.is_grad_enabled()
+
+
+def detached(x: Array) -> Array:
+    return x.detach() if hasattr(x, "detach") else x
+
+
+def to_numpy(x: Array) -> np.ndarray[Any, Any]:
+    """The values on the host: a view where that is possible, else a copy."""
+    if isinstance(x, np.ndarray) or not is_array(x):
+        return np.asarray(x)
+    if compat.is_torch_array(x):
+        widened = x.float() if x.dtype == sys.modules["torch"].bfloat16 else x
+        return widened.numpy(force=True)
+    if compat.is_cupy_array(x):
+        return x.get()
+    if library(xp := namespace(x)) == "array_api_strict":
+        return np.from_dlpack(x.to_device(xp.Device("CPU_DEVICE")))
+    return np.asarray(x)
+
+
+def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Array:
+    """`x` as an array of `xp` on `device`. An array already of that library keeps its gradient."""
+    if xp is np:
+        return np.asarray(to_numpy(x), dtype=dtype)
+    if is_array(x) and namespace(x) is xp:
+        moved = x if device_of(x) == device else compat.to_device(x, device)
+        return moved if dtype is None else xp.astype(moved, dtype, copy=False)
+    # torch can wrap neither negative strides nor a foreign byte order, and warns of read-only memory.
+    host = contiguous(to_numpy(x))
+    return xp.asarray(host if host.flags.writeable else host.copy(), dtype=dtype, device=device)
+
+
+def is_contiguous(x: Array) -> bool:
+    """Whether kernels can read `x` as it is: C order, aligned and in the machine's byte order."""
+    if isinstance(x, np.ndarray):
+        return x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative
+    if compat.is_torch_array(x):
+        return x.is_contiguous() and not x.is_neg()
+    return x.flags.c_contiguous if compat.is_cupy_array(x) else True
+
+
+def contiguous(x: Array) -> Array:
+    if is_contiguous(x):
+        return x
+    if isinstance(x, np.ndarray):
+        return np.array(x, dtype=x.dtype.newbyteorder("="), order="C")
+    return x.resolve_neg().contiguous() if compat.is_torch_array(x) else x.copy(order="C")
+
+
+def copied(x: Array) -> Array:
+    """A contiguous copy, through which gradients still flow."""
+    if not is_contiguous(x):
+        return contiguous(x)
+    return x.clone() if compat.is_torch_array(x) else namespace(x).asarray(x, copy=True)
+
+
+def dtype_name(dtype: Any) -> str:
+    """A dtype of any library as NumPy would name it."""
+    if isinstance(dtype, np.dtype):
+        # Far quicker than `dtype.name`, which is computed in Python on each access.
+        return dtype.type.__name__
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
+def may_overlap(first: Array, second: Array) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.shares_memory(first, second))
+    if compat.is_torch_array(first) and compat.is_torch_array(second):
+        (low, high), (other_low, other_high) = _torch_span(first), _torch_span(second)
+        return low < other_high and other_low < high
+    if compat.is_cupy_array(first) and compat.is_cupy_array(second):
+        return bool(sys.modules["cupy"].may_share_memory(first, second))
+    return first is second
+
+
+def _torch_span(x: Array) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0)
+
+
+def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContextManager[Any]:
+    """A block in which inf and NaN arise without warnings, and autocast narrows nothing."""
+    if library(xp) != "torch":
+        return np.errstate(all="ignore")
+    torch = sys.modules["torch"]
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def free_memory(xp: Namespace, device: Device) -> int:
+    """Bytes that could be allocated on `device` now, counting what the library holds in reserve."""
+    if not is_cuda(xp, device):
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    if library(xp) == "cupy":
+        with device:
+            return int(device.mem_info[0] + sys.modules["cupy"].get_default_memory_pool().free_bytes())
+    cuda = sys.modules["torch"].cuda
+    return int(cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device))

@@ -1,0 +1,62 @@
+"""The interface of an engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from xpdist._arrays import Array
+from xpdist._engines import sinks
+from xpdist._engines.job import Corpus, Filter, Job
+
+
+class Engine(ABC):
+    """Computes a job's formula on rows that the calls have already checked.
+
+    Rows are contiguous arrays (batches, rows, features) of the job's library and device, in its dtype,
+    or uint8 (batches, rows, bytes) with zero padding if the formula is packed. One operand may have a
+    single batch while the other has many. Fused engines are never given an axis of length 0. Results are
+    in the same library, on the same device, and the same bit for bit whenever a call is repeated.
+
+    `matrix` and `pairs` are enough. The rest are built from them unless an engine has a faster way.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        """The values (batches, n, m), in `out` if that is given: contiguous and of that shape and dtype.
+
+        ``y=None`` means `x`, and the result is then exactly symmetric if the formula is.
+        """
+
+    @abstractmethod
+    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
+        """The exact values (count,) of rows of `x` and `y`, which here have no batch axis.
+
+        `chosen` holds two contiguous int64 arrays of row numbers; without it, row i goes with row i.
+        A pair's value does not depend on its position or on the other pairs.
+        """
+
+    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+        """The values (batches, n * (n - 1) / 2) above the diagonal, row by row. `out` is as in `matrix`."""
+        return sinks.condensed(self, job, x, out)
+
+    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
+        """Values and int64 indices (batches, n, k) of the allowed corpus rows with the smallest values.
+
+        1 <= k <= m. Values are those of `pairs`. The order is by value, with NaN last, and then by index.
+        Places for which no allowed row is left hold NaN and -1, after everything else.
+        In a search of rows among themselves, ``corpus.rows is x``.
+        """
+        return sinks.nearest(self, job, x, corpus.rows, k, allow)
+
+    def within(
+        self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
+    ) -> tuple[Array, Array, Array]:
+        """Values, int64 indices and int64 offsets (n + 1,) of the allowed pairs with value <= `radius`.
+
+        There is one batch, and the dtype holds `radius` exactly. Values and their order within each query
+        are as in `nearest`. Call `capacity.check_hits` as the hits grow.
+        """
+        return sinks.within(self, job, x, corpus.rows, radius, allow)

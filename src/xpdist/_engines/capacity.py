@@ -1,0 +1,30 @@
+"""Refusing a result that cannot fit in memory, before the work is done."""
+
+from __future__ import annotations
+
+from xpdist._arrays import Device, Namespace, free_memory
+from xpdist._engines.job import Job
+
+# Asking how much memory is free costs more than a small call does.
+ALWAYS_FITS = 2**28
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def check_fits(xp: Namespace, device: Device, size: float, result: str, way_out: str) -> None:
+    if size > ALWAYS_FITS and size > (free := free_memory(xp, device)):
+        raise ValueError(f"{result} would take {size_text(size)}, and {size_text(free)} is free. {way_out}")
+
+
+def check_hits(job: Job, hits: float) -> None:
+    """Raises if `within` could not hold `hits` pairs, a count or an estimate for the whole search."""
+    # Hits are held twice while they are put in order.
+    size = 2 * hits * (job.item_bytes + 8)
+    result = f"within() finds about {hits:,.0f} pairs, which"
+    check_fits(job.xp, job.device, size, result, "Tighten the bound, pass fewer queries, or use knn().")

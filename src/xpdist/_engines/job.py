@@ -1,0 +1,104 @@
+"""What an engine is given: the job, the corpus, and the pairs that a search may return."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from xpdist._arrays import ITEM_BYTES, Array, Device, Namespace, Precision
+from xpdist._formula import Formula
+from xpdist._graph.plan import Plan
+
+T = TypeVar("T")
+
+
+def ignore_progress(pairs: int) -> None:
+    """Stands in where no progress bar is shown."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A formula, and where and within what limits it is to run."""
+
+    formula: Formula
+    """Its array parameters are contiguous, in `dtype` and on `device`."""
+    plan: Plan | None
+    """None if the formula cannot be traced, which only the portable engine accepts."""
+    xp: Namespace
+    device: Device
+    dtype: Precision
+    max_memory: int
+    """Bytes of scratch for the whole call, over all threads. Inputs and the result do not count."""
+    threads: int
+    advance: Callable[[int], object] = ignore_progress
+    """To be told, from any thread, how many more pairs are finished."""
+
+    @property
+    def real(self) -> Any:
+        """`dtype` as the library spells it."""
+        return getattr(self.xp, self.dtype)
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+
+@dataclass(eq=False)
+class Corpus:
+    """Rows to be searched, with whatever an engine has derived from them."""
+
+    rows: Array
+    keep: bool = False
+    """It will be searched again with the same formula, so derived data may outlast a call and max_memory."""
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """The result of `build`, which runs once even if several threads ask. If it fails, none is kept."""
+        if key not in self._derived:
+            with self._lock:
+                if key not in self._derived:
+                    self._derived[key] = build()
+        return self._derived[key]
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which pairs of query i and corpus row j a search may return. All of its conditions must hold."""
+
+    mask: Array | None = None
+    """Booleans (batches, n, m), true where allowed. Any axis may have length 1, and any stride."""
+    labels: tuple[Array, Array] | None = None
+    """int64 (batches, n) and (batches, m), with any strides and perhaps one batch. Equal ones are left out."""
+    diagonal: int | None = None
+    """Leaves out the pairs with j == i + diagonal: the rows themselves."""
+
+    def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
+        """The filter for some of the queries against some of the corpus, each counted from 0."""
+        mask, labels, diagonal = self.mask, self.labels, self.diagonal
+        if mask is not None:
+            mask = broadcast_window(mask, batches, queries, corpus)
+        if labels is not None:
+            labels = broadcast_window(labels[0], batches, queries), broadcast_window(labels[1], batches, corpus)
+        if diagonal is not None:
+            diagonal += (queries.start or 0) - (corpus.start or 0)
+        return Filter(mask, labels, diagonal)
+
+    def allowed(self, job: Job, n: int, m: int) -> Array:
+        """Booleans that broadcast to (batches, n, m)."""
+        xp = job.xp
+        allowed = xp.ones((1, 1, 1), dtype=xp.bool, device=job.device) if self.mask is None else self.mask
+        if self.labels is not None:
+            allowed = allowed & (self.labels[0][:, :, None] != self.labels[1][:, None, :])
+        if self.diagonal is not None:
+            own = xp.arange(n, device=job.device)[:, None] + self.diagonal
+            allowed = allowed & (own != xp.arange(m, device=job.device))
+        return allowed
+
+
+def broadcast_window(array: Array, *cuts: slice) -> Array:
+    """Slices the leading axes, except those of length 1, which broadcast."""
+    kept = (slice(None) if size == 1 else cut for size, cut in zip(array.shape, cuts, strict=False))
+    return array[(*kept, ...)]

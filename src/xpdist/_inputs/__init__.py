@@ -1,0 +1,1 @@
+"""Reading what users pass as rows: checked once, and converted a block at a time."""

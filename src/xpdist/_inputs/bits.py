@@ -1,0 +1,106 @@
+"""Fingerprints stored eight to a byte."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from xpdist._arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
+from xpdist._inputs.packing import BitOrder, pack, unpack
+
+
+class Bits:
+    """Packed binary rows, which go wherever an array goes.
+
+    Parameters
+    ----------
+    packed
+        uint8 array ``(..., rows, bytes)`` of any library. It is not copied.
+    n_bits
+        The length of a row. The spare bits of its last byte must be 0.
+    bitorder
+        ``"big"`` if bit 0 is the high bit of byte 0, as from ``np.packbits``; ``"little"`` if it is the
+        low bit, as in RDKit and FPS files.
+    """
+
+    def __init__(self, packed: Array, n_bits: int, *, bitorder: BitOrder) -> None:
+        if bitorder not in ("big", "little"):
+            raise ValueError(f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}")
+        if not is_array(packed) or dtype_name(packed.dtype) not in ("uint8", "int8") or packed.ndim == 0:
+            found = f"{packed.ndim}-d {dtype_name(packed.dtype)}" if is_array(packed) else type(packed).__name__
+            raise TypeError(
+                f"packed must be a uint8 array of rows, not {found}. View wider words as uint8, "
+                "or use xd.pack_bits(x) for one value a bit."
+            )
+        xp, n_bits = namespace(packed), operator.index(n_bits)
+        packed = xp.astype(packed, xp.uint8, copy=False)
+        if n_bits < 0 or packed.shape[-1] != (n_bits + 7) // 8:
+            raise ValueError(
+                f"n_bits={n_bits} does not fit packed rows of {packed.shape[-1]} bytes, which hold "
+                f"{max(8 * packed.shape[-1] - 7, 0)} to {8 * packed.shape[-1]} bits"
+            )
+        if spare := -n_bits % 8:
+            padding = (1 << spare) - 1 if bitorder == "big" else 0xFF << (8 - spare) & 0xFF
+            if xp.any((packed[..., -1] & padding) != 0):
+                raise ValueError(
+                    f"packed has bits set beyond n_bits={n_bits} with bitorder={bitorder!r}; "
+                    "check both, or clear the padding"
+                )
+        self.packed, self.n_bits = packed, n_bits
+        self.bitorder: BitOrder = bitorder
+
+    def like(self, packed: Array) -> Bits:
+        """Other rows of the same layout, such as a selection of these. They are not checked again."""
+        other = object.__new__(Bits)
+        other.packed, other.n_bits, other.bitorder = packed, self.n_bits, self.bitorder
+        return other
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.packed.shape[:-1], self.n_bits)
+
+    @property
+    def ndim(self) -> int:
+        return self.packed.ndim
+
+    @property
+    def device(self) -> Device:
+        return device_of(self.packed)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Bits:
+        key = rows if isinstance(rows, tuple) else (rows,)
+        if any(part is Ellipsis for part in key) or sum(part is not None for part in key) >= self.ndim:
+            raise IndexError("Bits can be indexed by row only; use .unpack() to reach single bits")
+        return self.like(self.packed[(*key, ...)])
+
+    def unpack(self) -> Array:
+        """The rows as booleans."""
+        return unpack(self.packed, self.n_bits, self.bitorder)
+
+    def to_device(self, device: Device) -> Bits:
+        """The same rows on another device. NumPy rows go to a GPU as a torch tensor or a CuPy array."""
+        xp = namespace(self.packed)
+        if library(xp) in ("numpy", "cupy") and isinstance(device, str):
+            from xpdist._devices import find_device
+
+            xp, device = find_device(device, prefer=xp)
+        return self.like(to_library(self.packed, xp, device))
+
+    def __repr__(self) -> str:
+        return f"Bits(shape={self.shape}, bitorder={self.bitorder!r}, device={self.device!r})"
+
+
+def pack_bits(x: Any) -> Bits:
+    """Packs rows into `Bits`, in their own library and device. Any value other than zero is a set bit."""
+    if isinstance(x, Bits):
+        return x
+    x = x if is_array(x) else np.asarray(x)
+    name = dtype_name(x.dtype)
+    if x.ndim == 0 or not name.startswith(("bool", "int", "uint", "float", "bfloat")):
+        raise TypeError(f"x must be rows of booleans or numbers, not {x.ndim}-d {name}")
+    return Bits(pack(x if name == "bool" else x != 0, "big"), x.shape[-1], bitorder="big")

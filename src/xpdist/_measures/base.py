@@ -1,0 +1,109 @@
+"""What every measure is: parameters, what it learns from data, and a formula for each call."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from xpdist._arrays import Array, Device, Namespace, Precision, contiguous, is_array, to_library
+from xpdist._formula import Formula
+from xpdist._inputs.reading import read
+from xpdist._inputs.rows import Rows
+
+
+@dataclass(frozen=True)
+class MeasureInfo:
+    """The facts about a measure that `xd.measures()` lists."""
+
+    name: str
+    formula: str
+    """Of the distance."""
+    aliases: tuple[str, ...] = ()
+    range: tuple[float, float] = (0, math.inf)
+    """Of the distance."""
+    parameters: tuple[str, ...] = ()
+    symmetric: bool = True
+    true_metric: bool = False
+    has_similarity: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The call for which a measure is asked for its formula."""
+
+    operands: tuple[Rows, ...]
+    """The corpus comes last. Rows that are encoded later are only ever compared with these."""
+    xp: Namespace
+    device: Device
+    dtype: Precision
+    similarity: bool
+
+    @property
+    def width(self) -> int:
+        return self.operands[-1].width
+
+    def column(self, values: Any) -> Array:
+        """One number a feature, as a formula's parameters must hold them."""
+        return contiguous(to_library(values, self.xp, self.device, getattr(self.xp, self.dtype)))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A formula, and the way to turn the user's rows into the rows that it reads."""
+
+    formula: Formula
+    encode: Callable[[Rows], Array]
+    """Gives a contiguous array (..., rows, features). It is applied to a block of rows at a time."""
+    is_ready: Callable[[Rows], bool] = lambda rows: False
+    """Whether `encode` would copy nothing, so that the rows need not be split into blocks."""
+
+
+def on_numbers(formula: Formula, setting: Setting) -> Binding:
+    """The binding of a formula that reads the rows' own values."""
+    dtype = setting.dtype
+    return Binding(formula, lambda rows: rows.numbers(dtype), lambda rows: rows.is_numbers(dtype))
+
+
+class Measure(ABC):
+    """A distance between rows, which any call accepts as its `metric`. Measures never change."""
+
+    info: ClassVar[MeasureInfo]
+
+    @property
+    def fitted(self) -> bool:
+        """Whether nothing is left to learn from data."""
+        return True
+
+    def fit(self, data: Any) -> Self:
+        """A copy with whatever this measure learns from data fixed on `data`, so that all calls agree."""
+        rows = read(data, "data")
+        self.check(rows)
+        return self.learn([rows])
+
+    def learn(self, operands: Sequence[Rows]) -> Self:
+        """As `fit`, on the rows of all `operands` together."""
+        return self
+
+    def check(self, rows: Rows) -> None:
+        """Raises if this measure cannot read `rows`."""
+        rows.require_numbers()
+
+    def distance_at(self, similarity: float) -> float:
+        """The distance of a pair with that similarity."""
+        return 1 - similarity
+
+    @abstractmethod
+    def bind(self, setting: Setting) -> Binding:
+        """The formula of the distance or, if `setting` asks for it, of the similarity."""
+
+
+def real_parameter(name: str, value: Any) -> float:
+    if is_array(value) and value.ndim == 0 and not getattr(value, "requires_grad", False):
+        value = float(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a plain number, not {value!r}")
+    return float(value)

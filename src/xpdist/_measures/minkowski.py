@@ -1,0 +1,135 @@
+"""The weighted Minkowski family."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from xpdist._arrays import Array, Namespace
+from xpdist._formula import Formula
+from xpdist._graph.tracing import LARGEST_EXPANDED_POWER, frozen
+from xpdist._measures.arithmetic import inner, largest, squared_gap, summed
+from xpdist._measures.base import Binding, Setting, real_parameter
+from xpdist._measures.registry import register
+from xpdist._measures.weights import Weighted
+
+
+def _same(xp: Namespace, limit: Array, **_: Array) -> Array:
+    return limit
+
+
+def manhattan(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
+    return summed(xp, xp.abs(a - b), w)
+
+
+def chebyshev(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
+    gap = xp.abs(a - b)
+    return largest(xp, gap if w is None else xp.where(w > 0, gap, 0.0))
+
+
+def _safe_totals(xp: Namespace, like: Array) -> tuple[float, float]:
+    """Within these bounds a sum has lost nothing to underflow, and has room to grow."""
+    info = xp.finfo(like.dtype)
+    return float(info.smallest_normal) / float(info.eps) ** 1.5, float(info.max) * float(info.eps) ** 1.5
+
+
+@cache
+def _power_sum(fixed: float | None) -> dict[str, Any]:
+    """The functions of a `Formula` for the exponent `fixed`, or if that is None for a parameter `p`."""
+
+    def total_of(xp: Namespace, gap: Array, w: Array | None, p: Any) -> Array:
+        return inner(xp, gap, gap, w) if fixed == 2 else summed(xp, xp.abs(gap) ** p, w)
+
+    def definition(xp: Namespace, a: Array, b: Array, w: Array | None = None, p: Any = fixed) -> Array:
+        gap = a - b
+        top = frozen(largest(xp, xp.abs(gap) if w is None else xp.abs(gap) * w ** (1 / p)))
+        low, high = _safe_totals(xp, a)
+        # Scaling only where it is needed keeps exact results exact, such as sqrt(13) from [2, 3].
+        extreme = ((top**p < low) & (top > 0)) | ((top**p > high) & (top < math.inf))
+        scale = xp.where(extreme, top, 1.0)
+        if fixed == 2 or w is None:
+            return scale * total_of(xp, gap / scale, w, p) ** (1 / p)
+        # A small weight could not bring back a power that had overflowed, so it is applied first.
+        return scale * total_of(xp, gap * w ** (1 / p) / scale, None, p) ** (1 / p)
+
+    def shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None, p: Any = fixed) -> Any:
+        total = total_of(xp, a - b, w, p)
+        low, _ = _safe_totals(xp, a)
+        if w is None:
+            return total ** (1 / p), (total < low) | (total == math.inf)
+        # A large weight magnifies what underflowed, and a zero weight makes NaN of an overflow.
+        return total ** (1 / p), (total < low * (1 + largest(xp, w))) | ~(total < math.inf)
+
+    def hazard(xp: Namespace, a: Array, w: Array | None = None, p: Any = fixed) -> Array:
+        # Two different numbers differ by at least eps / 2 of the smaller one.
+        low, high = _safe_totals(xp, a)
+        size, eps = xp.abs(a), float(xp.finfo(a.dtype).eps)
+        tiny = (size > 0) & (size < low ** (1 / p) * 2 / eps)
+        huge = (size > high ** (1 / p) / 2) & (size < math.inf)
+        return summed(xp, xp.astype(tiny | huge, a.dtype)) > 0
+
+    def reach(xp: Namespace, limit: Array, w: Array | None = None, p: Any = fixed) -> Array:
+        # A general root is a logarithm and an exponential, which is less exact than a square root.
+        rounding = float(xp.finfo(limit.dtype).eps) * (4 if fixed == 2 else 4096)
+        total = (xp.abs(limit) * (1 + rounding)) ** p + _safe_totals(xp, limit)[0]
+        return xp.where(total > _safe_totals(xp, limit)[1], math.inf, total)
+
+    return {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
+
+
+def minkowski_formula(p: float, weights: dict[str, Array]) -> Formula:
+    """The formula for exponent `p`, where `weights` is empty or holds "w"."""
+    if p in (1, math.inf):
+        return Formula(manhattan if p == 1 else chebyshev, weights, monotone=True, reach=_same)
+    # Each of the few cheap exponents gets its own kernel. All others share one.
+    fixed = p if p % 0.5 == 0 and p <= LARGEST_EXPANDED_POWER else None
+    functions = dict(_power_sum(fixed))
+    if weights or fixed is None or p < 1:
+        del functions["hazard"]
+    if weights and p != 2:
+        # The weighted total can overflow although the distance is small.
+        del functions["reach"]
+    parameters = {**weights, "p": p} if fixed is None else weights
+    return Formula(parameters=parameters, monotone=True, **functions)
+
+
+@register("minkowski", formula="(Σ w |x - y|^p)^(1/p)", true_metric=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Minkowski(Weighted):
+    """The p-norm of the difference, for any p > 0 or inf. It is a true metric for p >= 1."""
+
+    p: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not real_parameter("p", self.p) > 0:
+            raise ValueError(f"p must be positive or inf, not {self.p!r}; p=2 is the Euclidean distance")
+
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda weights: minkowski_formula(float(self.p), weights))
+
+
+@register("manhattan", "cityblock", "l1", formula="Σ w |x - y|", true_metric=True)
+class Manhattan(Weighted):
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda weights: minkowski_formula(1, weights))
+
+
+@register("euclidean", "l2", formula="√(Σ w (x - y)²)", true_metric=True)
+class Euclidean(Weighted):
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda weights: minkowski_formula(2, weights))
+
+
+@register("sqeuclidean", formula="Σ w (x - y)²")
+class SquaredEuclidean(Weighted):
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda weights: Formula(squared_gap, weights, monotone=True, reach=_same))
+
+
+@register("chebyshev", "supremum", "linf", formula="max |x - y| where w > 0", true_metric=True)
+class Chebyshev(Weighted):
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda weights: minkowski_formula(math.inf, weights))

@@ -1,0 +1,74 @@
+"""Finding measures by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from xpdist._measures.base import Measure, MeasureInfo
+
+M = TypeVar("M", bound=type[Measure])
+
+_BY_NAME: dict[str, type[Measure]] = {}
+
+
+def register(name: str, *aliases: str, **facts: Any) -> Callable[[M], M]:
+    """Class decorator that makes a measure known to every call, to `measures` and to the tests."""
+
+    def enrol(kind: M) -> M:
+        parameters = tuple(inspect.signature(kind).parameters)
+        kind.info = MeasureInfo(name, aliases=aliases, parameters=parameters, **facts)
+        _BY_NAME.update(dict.fromkeys((name, *aliases), kind))
+        return kind
+
+    return enrol
+
+
+class MeasureTable(dict[str, MeasureInfo]):
+    """Facts by the name of their measure. It prints as a Markdown table."""
+
+    def __repr__(self) -> str:
+        table = [("name", "aliases", "distance", "range", "parameters", "properties")]
+        for info in self.values():
+            flags = {"symmetric": info.symmetric, "metric": info.true_metric, "similarity": info.has_similarity}
+            table.append(
+                (
+                    info.name,
+                    ", ".join(info.aliases),
+                    info.formula.replace("|", "\N{DIVIDES}"),
+                    "{:.4g} to {:.4g}".format(*info.range),
+                    ", ".join(info.parameters),
+                    ", ".join(flag for flag, holds in flags.items() if holds),
+                )
+            )
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [list(map(str.ljust, row, widths)) for row in table]
+        lines.insert(1, ["-" * width for width in widths])
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def measures() -> MeasureTable:
+    """The built-in measures by name, each with its formula, range, aliases, parameters and properties."""
+    return MeasureTable({kind.info.name: kind.info for kind in _BY_NAME.values()})
+
+
+def measure(name: str, **params: Any) -> Measure:
+    """The measure of that name with those parameters, as an object that can be fitted and reused."""
+    kind = _BY_NAME.get(name.lower())
+    if kind is None:
+        raise ValueError(f"unknown metric {name!r}.{suggestion(name.lower(), _BY_NAME)} See xd.measures().")
+    for parameter in params:
+        if parameter not in kind.info.parameters:
+            known = ", ".join(kind.info.parameters) or "none"
+            takers = [info.name for info in measures().values() if parameter in info.parameters]
+            hint = f" It belongs to {', '.join(takers)}." if takers else ""
+            raise TypeError(f"{kind.info.name} has no parameter {parameter!r} (it takes: {known}).{hint}")
+    return kind(**params)
+
+
+def suggestion(word: str, known: Any) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
