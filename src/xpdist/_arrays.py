@@ -71,7 +71,13 @@ def tracks_gradient(*arrays: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays) and torch.is_grad_enabled()
+    return any(
+        (x.requires_grad and torch.is_grad_enabled())
+        or torch._C._functorch.is_functorch_wrapped_tensor(x)
+        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        for x in arrays
+        if isinstance(x, torch.Tensor)
+    )
 
 
 def detached(x: Array) -> Array:

@@ -34,6 +34,8 @@ class Job:
     threads: int
     advance: Callable[[int], object] = ignore_progress
     """To be told, from any thread, how many more pairs are finished."""
+    tracked: bool = False
+    """Whether the result must carry gradients back to the rows or parameters."""
 
     @property
     def real(self) -> Any:
@@ -75,13 +77,20 @@ class Filter:
     diagonal: int | None = None
     """Leaves out the pairs with j == i + diagonal: the rows themselves."""
 
+    @property
+    def is_active(self) -> bool:
+        return not (self.mask is None and self.labels is None and self.diagonal is None)
+
     def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
         """The filter for some of the queries against some of the corpus, each counted from 0."""
         mask, labels, diagonal = self.mask, self.labels, self.diagonal
         if mask is not None:
             mask = broadcast_window(mask, batches, queries, corpus)
         if labels is not None:
-            labels = broadcast_window(labels[0], batches, queries), broadcast_window(labels[1], batches, corpus)
+            labels = (
+                broadcast_window(labels[0], batches, queries),
+                broadcast_window(labels[1], batches, corpus),
+            )
         if diagonal is not None:
             diagonal += (queries.start or 0) - (corpus.start or 0)
         return Filter(mask, labels, diagonal)

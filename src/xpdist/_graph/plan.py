@@ -56,7 +56,9 @@ def _trace(
     dtype: Precision,
 ) -> Plan | str:
     xp = Tracer(dtype)
-    parameters = {name: xp.symbol(node("scalar" if scalar else "column", label=name)) for name, scalar in kinds}
+    parameters = {
+        name: xp.symbol(node("scalar" if scalar else "column", label=name)) for name, scalar in kinds
+    }
 
     def run(function: Callable[..., Any], *leaves: Node) -> Any:
         return function(xp, *map(xp.symbol, leaves), **parameters)

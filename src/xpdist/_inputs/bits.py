@@ -27,9 +27,13 @@ class Bits:
 
     def __init__(self, packed: Array, n_bits: int, *, bitorder: BitOrder) -> None:
         if bitorder not in ("big", "little"):
-            raise ValueError(f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}")
+            raise ValueError(
+                f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}"
+            )
         if not is_array(packed) or dtype_name(packed.dtype) not in ("uint8", "int8") or packed.ndim == 0:
-            found = f"{packed.ndim}-d {dtype_name(packed.dtype)}" if is_array(packed) else type(packed).__name__
+            found = (
+                f"{packed.ndim}-d {dtype_name(packed.dtype)}" if is_array(packed) else type(packed).__name__
+            )
             raise TypeError(
                 f"packed must be a uint8 array of rows, not {found}. View wider words as uint8, "
                 "or use xd.pack_bits(x) for one value a bit."

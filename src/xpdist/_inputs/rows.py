@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
@@ -52,15 +53,17 @@ class Rows(ABC):
         return self.shape[-1]
 
     @property
+    def row_bytes(self) -> int:
+        """About the most that converting one row of every batch takes."""
+        return math.prod(self.shape[:-2]) * max(self.width, 1) * 8
+
+    @property
     def memory_mapped(self) -> bool:
         return is_memory_mapped(self.storage)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.source, self.name)
-
     @property
     def source(self) -> Any:
-        """What the constructor takes, before the name."""
+        """The rows as a user would pass them."""
         return self.storage
 
     @abstractmethod
@@ -78,6 +81,12 @@ class Rows(ABC):
     @abstractmethod
     def present(self) -> Array:
         """Booleans, true where a value is not zero."""
+
+    def can_join(self, later: Rows) -> bool:
+        """Whether `joined` would keep every value of both as it is."""
+        return type(later) is type(self) and getattr(later.storage, "dtype", 0) == getattr(
+            self.storage, "dtype", 0
+        )
 
     def require_numbers(self) -> None:  # noqa: B027
         """Raises unless `numbers` would work."""

@@ -33,7 +33,9 @@ def angular_formula(direction: Function, similarity: bool, parameters: dict[str,
 
 @cache
 def _angular(direction: Function, similarity: bool) -> Function:
-    def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None, **rest: Any) -> Array:
+    def definition(
+        xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None, **rest: Any
+    ) -> Array:
         (u, a_empty), (v, b_empty) = direction(xp, a, w, **rest), direction(xp, b, w, **rest)
         # Unlike 1 - u.v, half the squared gap keeps its relative accuracy for near-parallel rows.
         distance = xp.clip(squared_gap(xp, u, v, w) * 0.5, None, 2.0)

@@ -126,7 +126,9 @@ class Euclidean(Weighted):
 @register("sqeuclidean", formula="Σ w (x - y)²")
 class SquaredEuclidean(Weighted):
     def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda weights: Formula(squared_gap, weights, monotone=True, reach=_same))
+        return self.weighted(
+            setting, lambda weights: Formula(squared_gap, weights, monotone=True, reach=_same)
+        )
 
 
 @register("chebyshev", "supremum", "linf", formula="max |x - y| where w > 0", true_metric=True)

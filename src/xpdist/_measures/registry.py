@@ -31,7 +31,11 @@ class MeasureTable(dict[str, MeasureInfo]):
     def __repr__(self) -> str:
         table = [("name", "aliases", "distance", "range", "parameters", "properties")]
         for info in self.values():
-            flags = {"symmetric": info.symmetric, "metric": info.true_metric, "similarity": info.has_similarity}
+            flags = {
+                "symmetric": info.symmetric,
+                "metric": info.true_metric,
+                "similarity": info.has_similarity,
+            }
             table.append(
                 (
                     info.name,

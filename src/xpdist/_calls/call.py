@@ -1,0 +1,136 @@
+"""One call in progress: its measure and options, and the engine and blocks of rows that they lead to."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from xpdist._arrays import (
+    Array,
+    Namespace,
+    Precision,
+    contiguous,
+    detached,
+    free_memory,
+    is_cuda,
+    plain_arithmetic,
+    tracks_gradient,
+)
+from xpdist._engines.base import Engine
+from xpdist._engines.capacity import always_fits
+from xpdist._engines.choice import Choice, choose, warn_if_slow
+from xpdist._engines.job import Job, ignore_progress
+from xpdist._graph.plan import plan_of
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Binding, Measure, Setting
+from xpdist._options import Options, usable_cores
+
+CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
+
+
+@dataclass(frozen=True)
+class Run:
+    """A bound measure with the engine that will run it."""
+
+    binding: Binding
+    job: Job
+    choice: Choice
+    block_bytes: int
+    """The most that converting one block of rows may take."""
+
+    @property
+    def engine(self) -> Engine:
+        return self.choice.engine
+
+    def step(self, rows: Rows) -> int:
+        """How many of `rows` to encode at a time."""
+        if self.binding.is_ready(rows):
+            return max(rows.count, 1)
+        return max(self.block_bytes // max(rows.row_bytes // (8 if self.job.formula.packed else 1), 1), 1)
+
+    def encode(self, rows: Rows, span: slice) -> Array:
+        whole = span.start == 0 and span.stop == rows.count
+        return self.binding.encode(rows if whole else rows.window(span))
+
+    def batches(self, rows: Rows, span: slice, lead: tuple[int, ...]) -> Array:
+        """Some of `rows` as engines take them."""
+        return contiguous(as_batches(self.job.xp, self.encode(rows, span), lead))
+
+
+def as_batches(xp: Namespace, array: Array, lead: tuple[int, ...], trailing: int = 2) -> Array:
+    """`array` with its leading axes broadcast to `lead` and made into one, or one of length 1."""
+    if array.ndim == trailing:
+        return array[None, ...]
+    tail = tuple(array.shape[-trailing:])
+    if math.prod(array.shape[:-trailing]) == 1:
+        return xp.reshape(array, (1, *tail))
+    return xp.reshape(xp.broadcast_to(array, (*lead, *tail)), (math.prod(lead), *tail))
+
+
+class Call:
+    """A fitted measure and the options for one call over `pairs` pairs."""
+
+    def __init__(self, measure: Measure, options: Options, operands: Sequence[Rows], pairs: int) -> None:
+        self.measure, self.options, self.pairs = measure, options, pairs
+        self.xp, self.device = operands[0].xp, operands[0].device
+        self.dtype = options.dtype or precision_of(operands)
+        self.max_memory = options.max_memory or self._default_memory(operands)
+        self.advance: Callable[[int], object] = ignore_progress
+
+    def _default_memory(self, operands: Sequence[Rows]) -> int:
+        most = GPU_SCRATCH if is_cuda(self.xp, self.device) else CPU_SCRATCH
+        # Scratch grows with the rows, and by much less than a byte a pair.
+        if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(
+            self.xp, self.device
+        ):
+            return most
+        return max(min(most, free_memory(self.xp, self.device) // 2), 1)
+
+    def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:
+        return self.measure.bind(Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
+
+    def run(self, binding: Binding, operands: Sequence[Rows], *, gradients: bool = True) -> Run:
+        """Chooses the engine. Without `gradients`, it must be given rows that carry none."""
+        formula = binding.formula
+        tracked = tracks_gradient(*formula.parameters.values(), *(rows.storage for rows in operands))
+        if tracked and not gradients:
+            parameters = {name: detached(value) for name, value in formula.parameters.items()}
+            formula, tracked = replace(formula, parameters=parameters), False
+        traced = plan_of(formula, self.dtype)
+        plan, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
+        # Blocks that need converting leave half of the memory to the engine.
+        ready = all(map(binding.is_ready, operands))
+        memory = self.max_memory if ready else self.max_memory // 2 + 1
+        threads = self.options.threads or usable_cores()
+        job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
+        work = self.pairs * operands[-1].width
+        choice = choose(job, self.options.engine, untraceable, work)
+        warn_if_slow(choice, self.options.engine, work)
+        return Run(binding, job, choice, self.max_memory // 8)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """The block in which the call computes, with its progress bar if it has one."""
+        with plain_arithmetic(self.xp, self.device):
+            if not self.options.progress:
+                yield
+                return
+            from tqdm.auto import tqdm
+
+            with tqdm(total=self.pairs, unit=" pairs", unit_scale=True) as bar:
+                counting = threading.Lock()
+
+                def advance(pairs: int) -> None:
+                    with counting:
+                        bar.update(min(pairs, self.pairs - bar.n))
+
+                self.advance = advance
+                yield
+                advance(self.pairs)
+
+
+def precision_of(operands: Sequence[Rows]) -> Precision:
+    return "float64" if any(rows.precision == "float64" for rows in operands) else "float32"

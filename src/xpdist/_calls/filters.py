@@ -1,0 +1,90 @@
+"""Reading the `mask` and `exclude` arguments of a search."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xpdist._arrays import (
+    Array,
+    Device,
+    Namespace,
+    dtype_name,
+    is_array,
+    namespace,
+    to_library,
+    to_numpy,
+)
+from xpdist._calls.call import as_batches
+from xpdist._engines.job import Filter
+
+
+def read_filter(
+    xp: Namespace, device: Device, shape: tuple[int, ...], mask: Any, exclude: Any, leave_self_out: bool
+) -> Filter:
+    """The filter of a search whose matrix would have `shape`."""
+    *lead, n, m = shape
+    labels = None
+    if mask is not None:
+        mask = mask if is_array(mask) else np.asarray(mask)
+        if dtype_name(mask.dtype) != "bool" and math.prod(mask.shape):
+            raise TypeError(
+                f"mask must be booleans, true where a row may be returned, not {dtype_name(mask.dtype)}"
+            )
+        mask = _broadcastable("mask", to_library(mask, xp, device, xp.bool), shape)
+        mask = as_batches(xp, mask, tuple(lead))
+    if exclude is not None:
+        if not isinstance(exclude, tuple) or len(exclude) != 2:
+            raise TypeError(
+                f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
+                "to leave out given rows, use mask="
+            )
+        sides = []
+        for position, (codes, count) in enumerate(zip(_codes(*exclude), (n, m), strict=True)):
+            name, codes = f"exclude[{position}]", to_library(codes, xp, device, xp.int64)
+            if codes.ndim == 0 or codes.shape[-1] != count:
+                raise ValueError(
+                    f"{name} must hold one label for each of {count} rows, not shape {tuple(codes.shape)}"
+                )
+            sides.append(as_batches(xp, _broadcastable(name, codes, (*lead, count)), tuple(lead), trailing=1))
+        labels = sides[0], sides[1]
+    return Filter(mask, labels, 0 if leave_self_out else None)
+
+
+def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """`array` with as many axes as `shape`."""
+    own = (1,) * (len(shape) - array.ndim) + tuple(array.shape)
+    if len(own) != len(shape) or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
+        raise ValueError(f"{name} has shape {tuple(array.shape)}, which does not broadcast to {shape}")
+    return namespace(array).reshape(array, own)
+
+
+def _codes(*labels: Any) -> list[Array]:
+    """Whole numbers that are equal exactly where the labels are. A missing label equals none."""
+    arrays = [side if is_array(side) else _label_array(side) for side in labels]
+    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in arrays):
+        return arrays
+    hosts = [to_numpy(side) for side in arrays]
+    kinds = {"text" if side.dtype.kind in "UT" else side.dtype.kind for side in hosts if side.size}
+    if "text" in kinds and kinds & set("biuf"):
+        raise TypeError(
+            "exclude has text labels on one side and numbers on the other, so none would be equal"
+        )
+    if len(kinds) == 1 and kinds != {"O"}:
+        flat = np.concatenate([side.ravel() for side in hosts if side.size])
+        codes = np.unique(flat, return_inverse=True, equal_nan=False)[1]
+    else:
+        seen: dict[Any, int] = {}
+        values = (value for side in hosts for value in side.ravel().tolist())
+        keys = (value if value is not None and (value == value) is True else object() for value in values)
+        codes = np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.int64)
+    parts = np.split(codes, [hosts[0].size])
+    return [part.reshape(side.shape) for part, side in zip(parts, hosts, strict=True)]
+
+
+def _label_array(labels: Any) -> Array:
+    array = np.asarray(labels)
+    # NumPy would spell a NaN among strings as the label "nan".
+    return np.asarray(labels, dtype=object) if array.dtype.kind == "U" and "nan" in array else array

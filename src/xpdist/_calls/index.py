@@ -1,0 +1,148 @@
+"""A corpus that is prepared once and searched many times."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from xpdist._calls.arguments import Metric, matched, read_metric, require_similarity
+from xpdist._calls.results import Matches, Neighbours
+from xpdist._calls.searching import Search, asks_similarity
+from xpdist._calls.segments import Segment
+from xpdist._inputs.reading import read
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Measure
+from xpdist._options import current_options, flag, only_options, split_options
+
+
+class Index:
+    """An exact search index. Several threads may query it, and add to it, at once.
+
+    Parameters
+    ----------
+    corpus
+        Rows ``(..., m, d)``. Queries and added rows take their dtype.
+    metric, **params
+        As in `cdist`. The measure is fitted on `corpus`, and `add` does not change that. Options given
+        here are the defaults of each search.
+    copy
+        Whether the index keeps its own copy. Without one, `corpus` must not change while the index is in
+        use. A memory-mapped corpus is never copied.
+
+    Examples
+    --------
+    >>> index = xd.Index([[5], [1]])
+    >>> index.add([[-2]])
+    >>> index.knn([[0]], k=2).indices
+    array([[1, 2]])
+    """
+
+    def __init__(self, corpus: Any, metric: Metric = None, *, copy: bool = True, **params: Any) -> None:
+        rows = read(corpus, "corpus")
+        options, params = split_options(params)
+        measure = read_metric(metric, params, [rows], similarity=False)
+        self._measure = measure if measure.fitted else measure.learn([rows])
+        self._options = options | {"dtype": current_options(options).dtype or rows.precision}
+        owned = rows.joined() if flag("copy", copy) and not rows.memory_mapped else rows
+        self._segments: tuple[Segment, ...] = (Segment(owned, keep=True),)
+        self._adding = threading.Lock()
+        # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
+        self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
+
+    @property
+    def measure(self) -> Measure:
+        """The fitted measure."""
+        return self._measure
+
+    def __len__(self) -> int:
+        return sum(segment.rows.count for segment in self._segments)
+
+    def __repr__(self) -> str:
+        first = self._segments[0].rows
+        return (
+            f"Index({len(self)} rows of {first.width} features, metric={self._measure.info.name!r}, "
+            f"dtype={self._options['dtype']}, device={first.device})"
+        )
+
+    def add(self, rows: Any) -> None:
+        """Appends a copy of `rows`, which take the next indices."""
+        added, first = self._read(rows, "rows"), self._segments[0].rows
+        if added.shape[:-2] != first.shape[:-2]:
+            raise ValueError(
+                f"rows has shape {added.shape}, but the corpus has leading axes {first.shape[:-2]}"
+            )
+        added = added.joined()
+        added.name = first.name
+        newest = Segment(added, keep=True)
+        # Rows that the measure refuses must be refused here, before they become part of the corpus.
+        options = current_options(self._options | {"progress": False})
+        Search(self._measure, options, added.window(slice(0, 0)), [newest], None, None).nearest(
+            0, False, False
+        )
+        with self._adding:
+            segments = [*self._segments, newest]
+            # Joining a segment to one at most twice its size keeps them few, and copies each row rarely.
+            while len(segments) > 1 and _worth_joining(segments[-2].rows, segments[-1].rows):
+                segments[-2:] = [Segment(segments[-2].rows.joined([segments[-1].rows]), keep=True)]
+            self._segments = tuple(segments)
+
+    def knn(
+        self,
+        queries: Any = None,
+        *,
+        k: int,
+        similarity: bool = False,
+        mask: Any = None,
+        exclude: tuple[Any, Any] | None = None,
+        pad: bool = False,
+        **options: Any,
+    ) -> Neighbours:
+        """As `xd.knn`. With no queries, the corpus is searched among itself."""
+        search = self._search(queries, flag("similarity", similarity), mask, exclude, options)
+        return search.nearest(k, similarity, pad)
+
+    def within(
+        self,
+        queries: Any = None,
+        *,
+        radius: float | None = None,
+        min_similarity: float | None = None,
+        mask: Any = None,
+        exclude: tuple[Any, Any] | None = None,
+        **options: Any,
+    ) -> Matches:
+        """As `xd.within`. With no queries, the corpus is searched among itself."""
+        search = self._search(queries, asks_similarity(radius, min_similarity), mask, exclude, options)
+        return search.within(radius, min_similarity)
+
+    def _read(self, data: Any, name: str) -> Rows:
+        rows = matched(read(data, name), self._segments[0].rows)[0]
+        self._measure.check(rows)
+        return rows
+
+    def _search(
+        self, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
+    ) -> Search:
+        options = self._options | only_options(given, "a search of an Index, whose metric is fixed,")
+        if options["dtype"] != self._options["dtype"]:
+            raise ValueError(
+                f"dtype={options['dtype']} differs from this Index's {self._options['dtype']}; "
+                "pass dtype= where the Index is built"
+            )
+        if similarity:
+            require_similarity(self._measure)
+        rows = None if queries is None else self._read(queries, "queries")
+        return Search(self._measure, current_options(options), rows, self._segments, mask, exclude)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What engines derive suits only this machine, and is rebuilt on the first search.
+        parts = [segment.rows.source for segment in self._segments]
+        return {"parts": parts, "measure": self._measure, "options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._measure, self._options, self._adding = state["measure"], state["options"], threading.Lock()
+        self._segments = tuple(Segment(read(part, "corpus"), keep=True) for part in state["parts"])
+
+
+def _worth_joining(earlier: Rows, later: Rows) -> bool:
+    return earlier.count <= 2 * later.count and not earlier.memory_mapped and earlier.can_join(later)

@@ -1,0 +1,70 @@
+"""The `out` argument of the matrix calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xpdist._arrays import (
+    Array,
+    device_of,
+    dtype_name,
+    is_array,
+    is_contiguous,
+    is_writable,
+    library,
+    may_overlap,
+    namespace,
+    tracks_gradient,
+)
+from xpdist._engines.job import Job
+from xpdist._inputs.rows import Rows
+
+
+class Output:
+    """Where a result goes. Engines write to `flat`, whose leading axes are one, if it is not None."""
+
+    def __init__(
+        self,
+        job: Job,
+        out: Array | None,
+        shape: tuple[int, ...],
+        flat_shape: tuple[int, ...],
+        operands: Sequence[Rows],
+    ) -> None:
+        self._job, self._out, self._shape = job, out, shape
+        self.flat: Array | None = None
+        if out is not None:
+            self._check(out, operands)
+            if is_contiguous(out):
+                self.flat = job.xp.reshape(out, flat_shape)
+
+    def _check(self, out: Array, operands: Sequence[Rows]) -> None:
+        job = self._job
+        if not is_array(out) or namespace(out) is not job.xp or device_of(out) != job.device:
+            found = f"{library(namespace(out))} on {device_of(out)}" if is_array(out) else type(out).__name__
+            raise TypeError(
+                f"out must be a {library(job.xp)} array on {job.device}, like the rows, not {found}"
+            )
+        if tuple(out.shape) != self._shape or dtype_name(out.dtype) != job.dtype:
+            raise ValueError(
+                f"out must have shape {self._shape} and dtype {job.dtype}, not {tuple(out.shape)} and "
+                f"{dtype_name(out.dtype)}; dtype= sets the precision of the result"
+            )
+        if not is_writable(job.xp) or not getattr(getattr(out, "flags", None), "writeable", True):
+            raise ValueError("out is read-only; pass a writable array, or leave it out")
+        if job.tracked or tracks_gradient(out):
+            raise ValueError("out cannot be used when a tensor requires a gradient; leave it out")
+        for rows in operands:
+            if may_overlap(out, rows.storage):
+                raise ValueError(
+                    f"out shares memory with {rows.name}, which would be overwritten; use another array"
+                )
+
+    def finish(self, values: Array) -> Array:
+        if self.flat is not None:
+            return self._out
+        values = self._job.xp.reshape(values, self._shape)
+        if self._out is None:
+            return values
+        self._out[...] = values
+        return self._out

@@ -1,0 +1,92 @@
+"""Searching a corpus once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpdist._calls.arguments import Metric, read_metric, read_operands
+from xpdist._calls.results import Matches, Neighbours
+from xpdist._calls.searching import Search, asks_similarity
+from xpdist._calls.segments import Segment
+from xpdist._inputs.rows import Rows
+from xpdist._options import current_options, flag, split_options
+
+
+def knn(
+    queries: Any,
+    corpus: Any = None,
+    *,
+    k: int,
+    metric: Metric = None,
+    similarity: bool = False,
+    mask: Any = None,
+    exclude: tuple[Any, Any] | None = None,
+    pad: bool = False,
+    **params: Any,
+) -> Neighbours:
+    """The exact `k` nearest rows of `corpus` to each query, by value and then by lower index. NaN ranks last.
+
+    Parameters
+    ----------
+    queries, corpus
+        Rows ``(..., n, d)`` and ``(..., m, d)``. With no corpus, the queries are searched among
+        themselves, and each is left out of its own list.
+    k
+        How many to return for each query.
+    metric, **params
+        As in `cdist`. A measure that learns from data learns from the corpus alone.
+    similarity
+        Return similarities, highest first. The default metric is then cosine.
+    mask
+        Booleans that broadcast to ``(..., n, m)``, true where a row may be returned.
+    exclude
+        ``(query_labels, corpus_labels)``. Pairs with equal labels are left out.
+    pad
+        Where fewer than `k` rows are eligible, fill with index -1 and NaN and do not raise.
+
+    Examples
+    --------
+    >>> xd.knn([[0]], [[5], [1], [-2]], k=2)
+    Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
+    """
+    operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
+    search = _search(operands, metric, params, flag("similarity", similarity), mask, exclude)
+    return search.nearest(k, similarity, pad)
+
+
+def within(
+    queries: Any,
+    corpus: Any = None,
+    *,
+    radius: float | None = None,
+    min_similarity: float | None = None,
+    metric: Metric = None,
+    mask: Any = None,
+    exclude: tuple[Any, Any] | None = None,
+    **params: Any,
+) -> Matches:
+    """All rows of `corpus` within `radius` of each query, or with at least `min_similarity`, best first.
+
+    Give exactly one of the two bounds. It is inclusive, and is judged on the values returned, in their
+    dtype. The other arguments are as in `knn`, but rows have no leading axes.
+
+    Examples
+    --------
+    >>> xd.within([[0], [9]], [[5], [1], [-2]], radius=2)
+    Matches(values=array([1., 2.]), indices=array([1, 2]), offsets=array([0, 2, 2]))
+    """
+    similarity = asks_similarity(radius, min_similarity)
+    operands = read_operands("within", ("queries", "corpus"), queries, corpus)
+    return _search(operands, metric, params, similarity, mask, exclude).within(radius, min_similarity)
+
+
+def _search(
+    operands: list[Rows], metric: Metric, params: dict[str, Any], similarity: bool, mask: Any, exclude: Any
+) -> Search:
+    options, params = split_options(params)
+    measure = read_metric(metric, params, operands, similarity)
+    measure = measure if measure.fitted else measure.learn(operands[-1:])
+    queries = operands[0] if len(operands) == 2 else None
+    return Search(
+        measure, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude
+    )

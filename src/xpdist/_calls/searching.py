@@ -1,0 +1,208 @@
+"""The two searches, over blocks: what `knn`, `within` and `Index` share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached
+from xpdist._calls.arguments import leading_shape
+from xpdist._calls.call import Call
+from xpdist._calls.filters import read_filter
+from xpdist._calls.results import Matches, Neighbours
+from xpdist._calls.segments import Block, Segment, query_blocks
+from xpdist._engines.capacity import check_fits, check_hits
+from xpdist._engines.ranking import (
+    best_first,
+    by_query_then_value,
+    merge_nearest,
+    offsets_of,
+    owners,
+    reordered,
+)
+from xpdist._engines.sinks import exact_pairs, values_at
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Measure, real_parameter
+from xpdist._options import Options, flag, whole_number
+
+
+class Search:
+    """Queries, or if None the corpus itself, against a corpus."""
+
+    def __init__(
+        self,
+        measure: Measure,
+        options: Options,
+        queries: Rows | None,
+        segments: Sequence[Segment],
+        mask: Any,
+        exclude: Any,
+    ) -> None:
+        corpus = [segment.rows for segment in segments]
+        self.queries, self.segments = corpus if queries is None else [queries], segments
+        self.n, self.m = sum(rows.count for rows in self.queries), sum(rows.count for rows in corpus)
+        self.lead = leading_shape([self.queries[0], corpus[0]])
+        shape = (*self.lead, self.n, self.m)
+        self.call = Call(measure, options, [*self.queries, *corpus], math.prod(shape))
+        self.allow = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
+
+    def _blocks(self, similarity: bool) -> Iterator[Iterator[Block]]:
+        return query_blocks(self.call, self.queries, self.segments, self.lead, self.allow, similarity)
+
+    def nearest(self, k: int, similarity: bool, pad: bool) -> Neighbours:
+        call, xp = self.call, self.call.xp
+        k, pad = whole_number("k", k, 0, "a whole number of neighbours"), flag("pad", pad)
+        eligible = max(self.m - (self.allow.diagonal is not None), 0)
+        if k > eligible and not pad:
+            others = " other than the query itself" if self.allow.diagonal is not None else ""
+            raise ValueError(
+                f"k={k} is more than the {eligible} rows of the corpus{others}; "
+                "lower k, or pass pad=True to fill with index -1 and NaN"
+            )
+        shape = (*self.lead, self.n, k)
+        size = math.prod(shape) * (ITEM_BYTES[call.dtype] + 8)
+        check_fits(xp, call.device, size, f"A result of shape {shape}", "Lower k, or pass fewer queries.")
+        with call.working():
+            parts = [_nearest_of(xp, blocks, k, similarity) for blocks in self._blocks(similarity)]
+            values, indices = (xp.reshape(_joined(xp, side, 1), shape) for side in zip(*parts, strict=True))
+        if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
+            _check_filled(xp, indices)
+        return Neighbours(values, indices)
+
+    def within(self, radius: Any, min_similarity: Any) -> Matches:
+        call, xp = self.call, self.call.xp
+        if self.lead:
+            raise ValueError(
+                f"within() takes rows of shape (n, d), not batches with leading axes {self.lead}; "
+                "call it for each batch, or use knn()"
+            )
+        least = None if min_similarity is None else _in_dtype("min_similarity", min_similarity, call.dtype)
+        if least is not None:
+            # The search is by distance, widened by the rounding between the two. Similarities then decide.
+            radius = call.measure.distance_at(least)
+            if math.isfinite(radius):
+                radius += 16 * float(np.finfo(call.dtype).eps) * (1 + abs(radius))
+        radius = _in_dtype("radius", radius, call.dtype)
+        with call.working():
+            parts = [_within_of(xp, blocks, radius, least) for blocks in self._blocks(least is not None)]
+        values, indices, offsets = zip(*parts, strict=True)
+        ends, before = [offsets[0]], 0
+        for earlier, later in zip(values, offsets[1:], strict=False):
+            before += earlier.shape[0]
+            ends.append(later[1:] + before)
+        return Matches.among(self.m, _joined(xp, values), _joined(xp, indices), _joined(xp, ends))
+
+
+def asks_similarity(radius: Any, min_similarity: Any) -> bool:
+    if (radius is None) == (min_similarity is None):
+        raise TypeError(
+            f"within() takes exactly one of radius and min_similarity, not radius={radius!r} and "
+            f"min_similarity={min_similarity!r}"
+        )
+    return min_similarity is not None
+
+
+def _joined(xp: Namespace, parts: Sequence[Array], axis: int = 0) -> Array:
+    return parts[0] if len(parts) == 1 else xp.concat(parts, axis=axis)
+
+
+def _in_dtype(name: str, bound: Any, dtype: Precision) -> float:
+    """The bound as the values' dtype holds it. A finite one stays finite."""
+    value, most = real_parameter(name, bound), float(np.finfo(dtype).max)
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number, not NaN, which no value is within")
+    return value if math.isinf(value) else float(np.dtype(dtype).type(min(max(value, -most), most)))
+
+
+def _check_filled(xp: Namespace, indices: Array) -> None:
+    (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
+    if short.shape[0]:
+        first, k = int(short[0]), indices.shape[-1]
+        left = int(xp.count_nonzero(xp.reshape(indices, (-1, k))[first, :] >= 0))
+        raise ValueError(
+            f"k={k} is more than the {left} rows that the filters leave for query {first % indices.shape[-2]}; "
+            "lower k, or pass pad=True to fill with index -1 and NaN"
+        )
+
+
+def _nearest_of(xp: Namespace, blocks: Iterator[Block], k: int, similarity: bool) -> tuple[Array, Array]:
+    """The k nearest rows of one block of queries."""
+    best: tuple[Array, ...] = ()
+    for block in blocks:
+        found = _nearest_in(block, k)
+        best = merge_nearest(xp, k, best, found) if best else found
+    indices, values = best[1], best[2] if len(best) > 2 else best[0]
+    if similarity:
+        # Distance and similarity round separately. Rows with equal similarities stay nearest first.
+        values, indices = reordered(xp, best_first(xp, -detached(values), indices), values, indices)
+    if values.shape[-1] < k:
+        job, shape = block.ranking.job, (*values.shape[:-1], k - values.shape[-1])
+        values = xp.concat([values, xp.full(shape, math.nan, dtype=job.real, device=job.device)], axis=-1)
+        indices = xp.concat([indices, xp.full(shape, -1, dtype=xp.int64, device=job.device)], axis=-1)
+    return values, indices
+
+
+def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
+    """Distances and indices, followed by the values to return if those are others."""
+    job, x, y = block.ranking.job, block.queries, block.rows
+    xp, shape = job.xp, ((y if x.shape[0] == 1 else x).shape[0], x.shape[1], min(k, y.shape[1]))
+    if math.prod(shape):
+        distances, indices = block.ranking.engine.nearest(
+            job, block.plain_queries, block.corpus, shape[2], block.allow
+        )
+    else:
+        distances, indices = (xp.empty(shape, dtype=kind, device=job.device) for kind in (job.real, xp.int64))
+    scored = []
+    if (scoring := block.scoring) is not None:
+        scored = [values_at(scoring.engine, scoring.job, x, y, indices, padded=block.allow.is_active)]
+    if block.first_index:
+        indices = xp.where(indices < 0, indices, indices + block.first_index)
+    return distances, indices, *scored
+
+
+def _within_of(
+    xp: Namespace, blocks: Iterator[Block], radius: float, least: float | None
+) -> tuple[Array, Array, Array]:
+    """The values, indices and offsets of one block of queries."""
+    found, count = [], 0
+    for block in blocks:
+        found.append(_within_in(block, radius))
+        count += found[-1][0].shape[0]
+        check_hits(block.ranking.job, count)
+    distances, indices, offsets, values = found[0]
+    if len(found) == 1 and least is None:
+        return values, indices, offsets
+    queries = _joined(xp, [owners(xp, part[2], part[0].shape[0]) for part in found])
+    distances, indices, values = (_joined(xp, [part[field] for part in found]) for field in (0, 1, 3))
+    if len(found) > 1:
+        order = by_query_then_value(xp, queries, distances)
+        queries, indices, values = reordered(xp, order, queries, indices, values)
+    if least is not None:
+        inside = values >= least
+        queries, indices, values = queries[inside], indices[inside], values[inside]
+        if values.shape[0] and xp.any((values[1:] > values[:-1]) & (queries[1:] == queries[:-1])):
+            indices, values = reordered(
+                xp, by_query_then_value(xp, queries, -detached(values)), indices, values
+            )
+    return values, indices, offsets_of(xp, queries, offsets.shape[0] - 1)
+
+
+def _within_in(block: Block, radius: float) -> tuple[Array, Array, Array, Array]:
+    """Distances, indices, offsets and the values to return."""
+    job, x, y = block.ranking.job, block.queries, block.rows
+    xp = job.xp
+    if x.shape[1] and y.shape[1]:
+        distances, indices, offsets = block.ranking.engine.within(
+            job, block.plain_queries, block.corpus, radius, block.allow
+        )
+    else:
+        distances, indices = (xp.empty((0,), dtype=kind, device=job.device) for kind in (job.real, xp.int64))
+        offsets = xp.zeros((x.shape[1] + 1,), dtype=xp.int64, device=job.device)
+    values = distances
+    if (scoring := block.scoring) is not None:
+        queries = owners(xp, offsets, indices.shape[0])
+        values = exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)
+    return distances, indices + block.first_index if block.first_index else indices, offsets, values

@@ -1,0 +1,118 @@
+"""A corpus as segments of rows, and a search as blocks of queries against blocks of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xpdist._arrays import Array, detached, tracks_gradient
+from xpdist._calls.call import Call, Run
+from xpdist._engines.job import Corpus, Filter
+from xpdist._engines.tiles import spans
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Binding
+
+
+class Segment:
+    """Consecutive rows of a corpus. If they are to be searched again, it keeps what was made of them."""
+
+    def __init__(self, rows: Rows, *, keep: bool) -> None:
+        self.rows = rows
+        # What is derived from a memory map may not fit in memory, and a graph can be used only once.
+        self.keep = keep and not rows.memory_mapped and not getattr(rows.storage, "requires_grad", False)
+        self._kept: dict[tuple[Any, ...], Any] = {}
+
+    def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
+        if not self.keep:
+            return call.bind([self.rows] if queries is self.rows else [queries, self.rows], similarity)
+        key = ("binding", queries.binary, similarity)
+        if key in self._kept:
+            return self._kept[key]
+        # The binding must suit all later queries of this kind, so it is shown none of their rows.
+        binding = call.bind([queries.window(slice(0, 0)), self.rows], similarity)
+        if any(getattr(value, "requires_grad", False) for value in binding.formula.parameters.values()):
+            self.keep = False
+            return binding
+        return self._kept.setdefault(key, binding)
+
+    def blocks(self, run: Run, queries: Rows, lead: tuple[int, ...]) -> Iterator[tuple[slice, Array, Corpus]]:
+        """Each block's place, its encoded rows, and the same without gradients for the engine to search."""
+        if self.keep:
+            key, whole = ("corpus", queries.binary, lead), slice(0, self.rows.count)
+            if key not in self._kept:
+                self._kept.setdefault(key, Corpus(run.batches(self.rows, whole, lead), keep=True))
+            yield whole, self._kept[key].rows, self._kept[key]
+            return
+        for span in spans(self.rows.count, run.step(self.rows)):
+            encoded = run.batches(self.rows, span, lead)
+            yield span, encoded, Corpus(detached(encoded))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries against some rows of the corpus."""
+
+    ranking: Run
+    """Finds the neighbours, by distance."""
+    scoring: Run | None
+    """Computes the values to return, where they are similarities or must carry gradients."""
+    queries: Array
+    rows: Array
+    """`queries` and `rows` are encoded, with their gradients."""
+    corpus: Corpus
+    first_index: int
+    allow: Filter
+
+    @property
+    def plain_queries(self) -> Array:
+        return self.corpus.rows if self.queries is self.rows else detached(self.queries)
+
+
+def query_blocks(
+    call: Call,
+    queries: Sequence[Rows],
+    segments: Sequence[Segment],
+    lead: tuple[int, ...],
+    allow: Filter,
+    similarity: bool,
+) -> Iterator[Iterator[Block]]:
+    """For each block of queries in turn, its blocks of the corpus from the first row to the last."""
+    first_query = 0
+    for rows in queries:
+        runs = [_runs(call, rows, segment, similarity) for segment in segments]
+        for span in spans(rows.count, min(ranking.step(rows) for ranking, _ in runs)):
+            place = slice(first_query + span.start, first_query + span.stop)
+            yield _corpus_blocks(rows, span, place, segments, runs, lead, allow)
+        first_query += rows.count
+
+
+def _runs(call: Call, queries: Rows, segment: Segment, similarity: bool) -> tuple[Run, Run | None]:
+    operands, binding = [queries, segment.rows], segment.binding(call, queries, False)
+    ranking = call.run(binding, operands, gradients=False)
+    if similarity:
+        return ranking, call.run(segment.binding(call, queries, True), operands)
+    tracked = tracks_gradient(queries.storage, segment.rows.storage, *binding.formula.parameters.values())
+    return ranking, call.run(binding, operands) if tracked else None
+
+
+def _corpus_blocks(
+    queries: Rows,
+    span: slice,
+    place: slice,
+    segments: Sequence[Segment],
+    runs: Sequence[tuple[Run, Run | None]],
+    lead: tuple[int, ...],
+    allow: Filter,
+) -> Iterator[Block]:
+    first_row = 0
+    for segment, (ranking, scoring) in zip(segments, runs, strict=True):
+        encoded = None
+        for columns, rows, corpus in segment.blocks(ranking, queries, lead):
+            same = queries is segment.rows and span == columns
+            if encoded is None and not same:
+                encoded = ranking.batches(queries, span, lead)
+            rows_place = slice(first_row + columns.start, first_row + columns.stop)
+            window = allow.window(place, rows_place)
+            yield Block(ranking, scoring, rows if same else encoded, rows, corpus, rows_place.start, window)
+        first_row += segment.rows.count

@@ -1,0 +1,84 @@
+"""Converting between condensed and square distance matrices."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from xpdist._arrays import (
+    Array,
+    device_of,
+    is_array,
+    is_cheap_to_read,
+    is_writable,
+    namespace,
+    to_library,
+    to_numpy,
+)
+
+
+def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
+    """A condensed vector as a square matrix with a zero diagonal, or a symmetric matrix as a condensed vector.
+
+    Parameters
+    ----------
+    d
+        A vector as from `pdist`, or a square matrix, whose diagonal is dropped.
+    to
+        The form wanted. It is needed only if `d` has leading axes, as the batched results of `pdist` do.
+
+    Examples
+    --------
+    >>> xd.squareform([1.0, 3.0, 2.0])
+    array([[0., 1., 3.],
+           [1., 0., 2.],
+           [3., 2., 0.]])
+    """
+    d = d if is_array(d) else np.asarray(d)
+    xp, shape = namespace(d), tuple(d.shape)
+    if to not in (None, "square", "condensed"):
+        raise ValueError(f"to must be 'square' or 'condensed', not {to!r}")
+    if not is_writable(xp):
+        return to_library(squareform(to_numpy(d), to=to), xp, device_of(d))
+    if d.ndim > 0 and (to == "square" or (to is None and d.ndim == 1)):
+        return _to_square(d)
+    if d.ndim < 2 or shape[-1] != shape[-2]:
+        raise ValueError(
+            f"d must be a condensed vector or a square matrix, not of shape {shape}; "
+            "for a batch of condensed vectors pass to='square'"
+        )
+    return _to_condensed(d)
+
+
+def _upper(like: Array, lead: tuple[int, ...], n: int) -> Array:
+    xp = namespace(like)
+    places = xp.arange(n, dtype=xp.int32, device=device_of(like))
+    return xp.broadcast_to(places[:, None] < places, (*lead, n, n))
+
+
+def _to_square(d: Array) -> Array:
+    xp, lead, count = namespace(d), tuple(d.shape[:-1]), d.shape[-1]
+    n = (1 + math.isqrt(1 + 8 * count)) // 2
+    if n * (n - 1) // 2 != count:
+        raise ValueError(
+            f"d has {count} entries, but a condensed matrix has n * (n - 1) / 2, "
+            f"such as {n * (n - 1) // 2} or {n * (n + 1) // 2}"
+        )
+    upper, square = _upper(d, lead, n), xp.zeros((*lead, n, n), dtype=d.dtype, device=device_of(d))
+    square[upper] = xp.reshape(d, (-1,))
+    return xp.where(upper, square, square.mT)
+
+
+def _to_condensed(d: Array) -> Array:
+    xp, lead, n = namespace(d), tuple(d.shape[:-2]), d.shape[-1]
+    if is_cheap_to_read(d) and xp.any(unequal := d != d.mT):
+        places = np.argwhere(to_numpy(unequal & ((d == d) | (d.mT == d.mT))))
+        if places.size:
+            *_, i, j = places[0]
+            raise ValueError(
+                f"d is not symmetric: entries [{i}, {j}] and [{j}, {i}] differ, and one would be lost. "
+                "Average it with its transpose first."
+            )
+    return xp.reshape(d[_upper(d, lead, n)], (*lead, n * (n - 1) // 2))

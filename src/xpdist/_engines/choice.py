@@ -1,0 +1,67 @@
+"""Choosing the engine for a job."""
+
+from __future__ import annotations
+
+import warnings
+from typing import NamedTuple
+
+from xpdist._arrays import Device, Namespace, is_cuda, is_host, library
+from xpdist._engines.base import Engine
+from xpdist._engines.job import Job
+from xpdist._engines.portable import PortableEngine
+
+PORTABLE = PortableEngine()
+# Pairs times features, from which the portable engine takes seconds.
+LARGE_JOB = 10**9
+
+
+class Choice(NamedTuple):
+    engine: Engine
+    reason: str
+
+
+def fused_engine(xp: Namespace, device: Device) -> Engine | str:
+    """The fused engine for arrays of that library and device, or the reason why there is none."""
+    # These imports load compilers, so they wait until a call needs one.
+    if is_host(xp, device):
+        from xpdist._engines import cpu
+
+        return cpu.load()
+    if is_cuda(xp, device):
+        from xpdist._engines import gpu
+
+        return gpu.load(xp, device)
+    return f"fused kernels run on NumPy, torch (CPU, CUDA) and CuPy arrays, not on {library(xp)} on {device}"
+
+
+def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
+    """The engine for the `engine` option `wanted`. `work` is the number of pairs times features."""
+    if wanted == "portable":
+        return Choice(PORTABLE, "engine='portable' was asked for")
+    if work == 0:
+        return Choice(PORTABLE, "there is nothing to compute")
+    if untraceable is not None:
+        found: Engine | str = f"the measure cannot be traced: {untraceable}"
+    elif job.tracked:
+        found = "a tensor requires a gradient"
+    else:
+        found = fused_engine(job.xp, job.device)
+    if isinstance(found, Engine):
+        return Choice(found, f"the measure traces, and the rows are {library(job.xp)} arrays on {job.device}")
+    if wanted == "fused":
+        raise ValueError(f"engine='fused' cannot run because {found}; engine='auto' would run it portably")
+    return Choice(PORTABLE, found)
+
+
+_warned: set[str] = set()
+
+
+def warn_if_slow(choice: Choice, wanted: str, work: int) -> None:
+    if work >= LARGE_JOB and wanted == "auto" and choice.engine is PORTABLE and choice.reason not in _warned:
+        _warned.add(choice.reason)
+        warnings.warn(
+            f"xpdist is using its slower portable engine because {choice.reason}. "
+            "Pass engine='portable' to accept that without this warning.",
+            RuntimeWarning,
+            stacklevel=5,
+        )

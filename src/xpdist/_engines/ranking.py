@@ -1,0 +1,56 @@
+"""The order of search results, in any array library: by value, NaN last, then by index."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xpdist._arrays import Array, Namespace, device_of
+
+
+def best_first(xp: Namespace, values: Array, indices: Array) -> Array:
+    """The order along the last axis. Equal values keep their places, and index -1 goes after NaN."""
+    undefined = xp.isnan(values)
+    # Libraries disagree on where NaN sorts, and on whether -0.0 comes before 0.0.
+    order = xp.argsort(xp.where(undefined, math.inf, values + 0.0), axis=-1, stable=True)
+    tier = xp.astype(undefined, xp.int8) + xp.astype(indices < 0, xp.int8)
+    by_tier = xp.argsort(xp.take_along_axis(tier, order, axis=-1), axis=-1, stable=True)
+    return xp.take_along_axis(order, by_tier, axis=-1)
+
+
+def reordered(xp: Namespace, order: Array, *arrays: Array) -> tuple[Array, ...]:
+    return tuple(xp.take_along_axis(array, order, axis=-1) for array in arrays)
+
+
+def merge_nearest(xp: Namespace, k: int, *lists: Sequence[Array]) -> tuple[Array, ...]:
+    """The k best of several (values, indices, ...) lists, which are given from lower indices to higher."""
+    joined = [xp.concat(parts, axis=-1) for parts in zip(*lists, strict=True)]
+    order = best_first(xp, joined[0], joined[1])
+    return reordered(xp, order[..., : min(k, order.shape[-1])], *joined)
+
+
+class Hits(NamedTuple):
+    """Pairs found by a bounded search, as flat arrays."""
+
+    queries: Array
+    indices: Array
+    values: Array
+
+
+def owners(xp: Namespace, offsets: Array, count: int) -> Array:
+    """For each of `count` hits, the query that it belongs to."""
+    places = xp.arange(count, dtype=xp.int64, device=device_of(offsets))
+    return xp.astype(xp.searchsorted(offsets, places, side="right"), xp.int64, copy=False) - 1
+
+
+def offsets_of(xp: Namespace, queries: Array, n: int) -> Array:
+    """The inverse of `owners`, for hits that are in the order of their queries."""
+    starts = xp.arange(n + 1, dtype=xp.int64, device=device_of(queries))
+    return xp.astype(xp.searchsorted(queries, starts), xp.int64, copy=False)
+
+
+def by_query_then_value(xp: Namespace, queries: Array, values: Array) -> Array:
+    """The order of hits. Equal values of one query keep their places."""
+    order = xp.argsort(values + 0.0, stable=True)
+    return xp.take(order, xp.argsort(xp.take(queries, order), stable=True))

@@ -1,0 +1,40 @@
+"""The `backend` fixture, which runs a test on every array library and engine that is asked for.
+
+XPDIST_BACKENDS names them, separated by commas, and one that is named but missing fails the run.
+By default all that are installed run, except the Triton interpreter, which needs a process of its own.
+"""
+
+import os
+
+import pytest
+from support.backends import BACKENDS, selected
+
+if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_report_header():
+    running = selected()
+    absent = [
+        f"{name} ({reason})"
+        for name, b in BACKENDS.items()
+        if name not in running and (reason := b.missing())
+    ]
+    return [f"xpdist backends: {', '.join(running)}", f"not available: {', '.join(absent) or 'none'}"]
+
+
+@pytest.fixture(params=selected())
+def backend(request, monkeypatch):
+    chosen = BACKENDS[request.param]
+    if reason := chosen.missing():
+        pytest.fail(f"backend {chosen.name} was asked for, but {reason}")
+    for marker in request.node.iter_markers("skip_backends"):
+        if chosen.name in marker.args:
+            pytest.skip(marker.kwargs["reason"])
+    with chosen.active(monkeypatch):
+        yield chosen
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return request.param

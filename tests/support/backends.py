@@ -1,0 +1,105 @@
+"""An array library, a device and an engine to run the suite on."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+from xpdist import _arrays
+from xpdist._engines import choice
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    library: str
+    engine: str
+    """The engine that must run, so that a silent fallback fails the suite."""
+    device_name: str = "cpu"
+
+    @property
+    def xp(self):
+        wrapped = self.library in ("torch", "cupy")
+        return importlib.import_module(f"array_api_compat.{self.library}" if wrapped else self.library)
+
+    @property
+    def device(self):
+        if self.library == "array_api_strict":
+            return self.xp.Device(self.device_name)
+        if self.library == "cupy":
+            return self.xp.cuda.Device(0)
+        return self.xp.device(self.device_name) if self.library == "torch" else "cpu"
+
+    def missing(self):
+        for module in (self.library, *(["triton"] if self.engine == "gpu" else [])):
+            if importlib.util.find_spec(module) is None:
+                return f"{module} is not installed"
+        if (
+            self.device_name.startswith("cuda")
+            and not importlib.import_module(self.library).cuda.is_available()
+        ):
+            return "there is no GPU"
+        return None
+
+    @contextlib.contextmanager
+    def active(self, monkeypatch):
+        if self.name == "triton-interpreter":
+            from xpdist._engines import gpu
+
+            monkeypatch.setattr(choice, "fused_engine", gpu.load)
+        with xd.config(engine="portable" if self.engine == "portable" else "auto"):
+            assert xd.explain(self.asarray([[1.0]])).engine == self.engine
+            yield
+
+    def asarray(self, values, dtype=None):
+        """Host values, or `Bits`, in this library and on this device."""
+        if isinstance(values, xd.Bits):
+            return values.like(self.asarray(values.packed))
+        return _arrays.to_library(np.asarray(values, dtype=dtype), self.xp, self.device)
+
+    def numpy(self, result):
+        """A result on the host, having checked that it came back in this library and on this device."""
+        if isinstance(result, tuple):
+            return type(result)(*map(self.numpy, result))
+        assert _arrays.namespace(result) is self.xp
+        assert _arrays.device_of(result) == self.device
+        return _arrays.to_numpy(result)
+
+
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("numpy", "numpy", "cpu"),
+        Backend("numpy-portable", "numpy", "portable"),
+        Backend("strict", "array_api_strict", "portable", "CPU_DEVICE"),
+        Backend("strict-device1", "array_api_strict", "portable", "device1"),
+        Backend("torch", "torch", "cpu"),
+        Backend("torch-portable", "torch", "portable"),
+        Backend("triton-interpreter", "torch", "gpu"),
+        Backend("torch-cuda", "torch", "gpu", "cuda:0"),
+        Backend("torch-cuda-portable", "torch", "portable", "cuda:0"),
+        Backend("cupy", "cupy", "gpu", "cuda:0"),
+        Backend("cupy-portable", "cupy", "portable", "cuda:0"),
+    )
+}
+
+
+def selected():
+    if named := os.environ.get("XPDIST_BACKENDS"):
+        return named.split(",")
+    return [name for name, b in BACKENDS.items() if name != "triton-interpreter" and not b.missing()]
+
+
+def reference_data(*parts):
+    """A path among the reference values from R and RDKit, which are kept beside the project."""
+    default = Path(__file__).resolve().parents[3] / "shared" / "reference"
+    path = Path(os.environ.get("XPDIST_REFERENCE", default)).joinpath(*parts)
+    if not path.exists():
+        pytest.skip(f"the reference values are absent: {'/'.join(parts)}")
+    return path
