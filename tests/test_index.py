@@ -1,0 +1,96 @@
+"""An Index gives the answers of a plain search, however it was built and whoever is using it."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.cases import Case, main_cases
+
+import xpdist as xd
+
+
+def assert_same(backend, found, expected):
+    for ours, theirs in zip(backend.numpy(found), backend.numpy(expected), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@main_cases
+def test_an_index_built_in_parts_equals_a_plain_search(backend, case):
+    x, y = map(backend.asarray, case.draw("float32", (4, 18), (90, 18)))
+    index = xd.Index(y[:60, :], case.name)
+    index.knn(x, k=1)
+    for start, stop in ((60, 60), (60, 75), (75, 85), (85, 90)):
+        index.add(y[start:stop, :])
+    assert len(index) == 90
+    nearest = xd.knn(x, y, k=8, metric=case.name)
+    radius = backend.numpy(nearest).values[0, -1]
+    assert_same(backend, index.knn(x, k=8), nearest)
+    assert_same(backend, index.knn(k=3), xd.knn(y, k=3, metric=case.name))
+    assert_same(backend, index.within(x, radius=radius), xd.within(x, y, radius=radius, metric=case.name))
+    assert_same(backend, index.within(radius=radius), xd.within(y, radius=radius, metric=case.name))
+
+
+def test_an_index_can_start_empty(backend):
+    index = xd.Index(backend.asarray(np.zeros((0, 1))))
+    index.add(backend.asarray([[3.0], [1.0]]))
+    assert backend.numpy(index.knn(backend.asarray([[0.0]]), k=2)).indices.tolist() == [[1, 0]]
+
+
+def test_an_index_owns_a_copy_unless_told_otherwise():
+    rows, added = np.array([[1.0], [2.0]]), np.array([[3.0]])
+    index = xd.Index(rows)
+    index.add(added)
+    rows[0] = added[0] = 9
+    assert index.knn([[0]], k=3).values.tolist() == [[1, 2, 3]]
+    assert np.shares_memory(xd.Index(rows, copy=False)._segments[0].rows.storage, rows)
+
+
+def test_queries_and_added_rows_take_the_dtype_of_the_index():
+    index = xd.Index(np.ones((2, 1), "float32"))
+    index.add([[0.1]])
+    found = index.knn([[0.1]], k=1)
+    assert (found.values.dtype, found.values, found.indices) == ("float32", 0, 2)
+
+
+def test_real_queries_on_an_index_of_bits_are_not_read_as_bits():
+    bits, queries = xd.pack_bits([[1, 0, 1], [1, 1, 0]]), np.array([[0.5, 2, 0]], "float32")
+    index = xd.Index(bits)
+    assert index.knn(bits[:1], k=1).values == 0
+    np.testing.assert_array_equal(index.knn(queries, k=2).values, xd.knn(queries, bits, k=2).values)
+
+
+def test_a_refused_addition_loses_nothing():
+    index = xd.Index([[1.0, 2.0]])
+    with pytest.raises(ValueError, match="rows has 3 features"):
+        index.add([[1.0, 2.0, 3.0]])
+    assert len(index) == 1
+    assert index.knn([[1, 2]], k=1).values == 0
+
+
+def test_wrong_parameters_raise_when_the_index_is_built():
+    with pytest.raises(ValueError, match="w has 1 weights but the rows have 2"):
+        xd.Index([[1.0, 2.0]], w=[1])
+
+
+@pytest.mark.skip_backends("strict", "strict-device1", reason="its arrays cannot be pickled")
+def test_a_pickled_index_gives_the_same_answers(backend):
+    x, y = map(backend.asarray, Case("cosine", {}).draw("float32", (3, 5), (40, 5)))
+    index = xd.Index(y, "cosine", w=[1, 2, 3, 4, 5])
+    index.add(x)
+    expected = index.knn(x, k=4, similarity=True)
+    assert_same(backend, pickle.loads(pickle.dumps(index)).knn(x, k=4, similarity=True), expected)
+
+
+def test_threads_query_and_add_at_once():
+    rng = np.random.default_rng(0)
+    corpus = rng.normal(size=(3000, 40)).astype("float32")
+    index = xd.Index(corpus)
+
+    def work(worker):
+        index.add(rng.normal(size=(5, 40)) + 100)
+        return index.knn(corpus[worker * 50 : worker * 50 + 50], k=1).indices[:, 0]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert np.concatenate(list(pool.map(work, range(16)))).tolist() == list(range(800))
+    assert len(index) == 3080
