@@ -1,0 +1,72 @@
+"""What a call costs besides its arithmetic."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from benchmarks import data
+from benchmarks.case import Accuracy, Case, Contender, Work
+from benchmarks.peers import cpu, tensors
+from benchmarks.works import Matrix
+
+IMPORT = """
+import time, numpy
+start = time.perf_counter()
+import xpdist as xd
+print([time.perf_counter() - start, float(xd.cdist([[0, 0]], [[3, 4]], engine="portable")[0, 0])])
+"""
+
+FIRST_CALL = """
+import time, numpy, xpdist as xd
+x = numpy.random.default_rng(0).standard_normal(({rows}, 128), "float32")
+x[:2] = 0
+x[1, :2] = 3, 4
+seconds = []
+for _ in range(2):
+    start = time.perf_counter()
+    distance = float(xd.cdist(x, x[:-1])[0, 1])
+    seconds.append(time.perf_counter() - start)
+print([seconds[0] - seconds[1], distance])
+"""
+
+
+@dataclass
+class FreshProcess(Work):
+    """A script that prints the seconds to report, and the distance from (0, 0) to (3, 4)."""
+
+    script: str
+
+    def ours(self, bench):
+        command = [sys.executable, "-c", self.script]
+        return Contender(lambda: json.loads(subprocess.check_output(command)), times_itself=True)
+
+    def check(self, result):
+        error = abs(result - 5) / 5
+        return Accuracy(error, error <= 1e-4)
+
+
+CASES = [
+    Case(
+        "overhead/tiny-call",
+        "Euclidean matrix, 10² × 4",
+        lambda bench: Matrix(*data.gaussian(bench, 10, 10, 4)),
+        (cpu.scipy_matrix, tensors.torch_matrix),
+        limit=10e-6,
+    ),
+    Case("overhead/import", "`import xpdist` after NumPy", lambda bench: FreshProcess(IMPORT), limit=0.06),
+    Case(
+        "overhead/first-call",
+        "Extra time of a first large call, which loads the compiler and compiles",
+        lambda bench: FreshProcess(FIRST_CALL.format(rows=bench.rows(2000))),
+        limit=0.15,
+    ),
+    Case(
+        "overhead/small-call",
+        "Euclidean matrix, 256² × 128",
+        lambda bench: Matrix(*data.gaussian(bench, 256, 256, 128)),
+        (tensors.torch_matrix,),
+        1.5,
+        on="gpu",
+    ),
+]

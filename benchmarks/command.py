@@ -1,0 +1,78 @@
+"""Time xpdist beside whichever peers are installed, checking accuracy against float64 in the same run.
+
+The exit status is 1 if xpdist fails or is inaccurate in any case. A missed speed target is only reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import results
+from benchmarks.bench import Bench
+from benchmarks.case import Case, all_cases, matching
+from benchmarks.running import run
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("patterns", nargs="*", metavar="PATTERN", help="a case's name, or part of several; * is a wildcard")
+    add("--list", action="store_true", help="name the cases and run nothing")
+    add("--device", choices=("cpu", "cuda", "cupy"), default="cpu", help="NumPy, torch on a GPU, or CuPy")
+    add("--no-peers", action="store_true", help="time xpdist alone")
+    add("--skip-peer", action="append", default=[], metavar="NAME", help="leave one out; may be repeated")
+    add("--scale", type=float, default=1.0, help="multiplies every number of rows")
+    add("--dry-run", action="store_true", help="run the GPU cases on torch tensors on the CPU")
+    add("--write", action="store_true", help="merge the rows into DEVICE.json in the results folder")
+    add("--results", type=Path, default=results.FOLDER, metavar="DIR", help="the results folder")
+    add(
+        "--render",
+        nargs="?",
+        type=Path,
+        const=Path(__file__).parents[1] / "docs" / "performance.md",
+        metavar="PAGE",
+        help="rewrite the tables and the chart of docs/performance.md from the results, and run nothing",
+    )
+    return parser
+
+
+def _chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Case]:
+    cases = [case for case in all_cases() if (case.on == "cpu") == (args.device == "cpu")]
+    chosen = {}
+    for pattern in args.patterns or ["*"]:
+        if not (found := matching(cases, pattern)):
+            parser.error(f"no {args.device} case matches {pattern!r}; --list names them")
+        chosen |= {case.name: case for case in found}
+    return list(chosen.values())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    if args.render:
+        from benchmarks.rendering import render
+
+        render(args.results, args.render)
+        return 0
+    if not args.scale > 0:
+        parser.error(f"--scale must be above 0, not {args.scale}")
+    if args.write and args.results == results.FOLDER and (args.scale != 1 or args.dry_run or args.no_peers):
+        parser.error("the published results are of full runs with peers; add --results DIR to keep others")
+    known = {peer.name.lower() for case in all_cases() for peer in case.peers}
+    skipped = {name.lower() for name in args.skip_peer}
+    if skipped - known:
+        parser.error(f"no peer is called {min(skipped - known)!r}; they are: {'; '.join(sorted(known))}")
+    bench, faulty = Bench(args.device, args.scale, args.dry_run), False
+    for case in _chosen(parser, args):
+        if args.list:
+            print(f"{case.name:<40}{case.title}")
+            continue
+        peers = [peer for peer in case.peers if not args.no_peers and peer.name.lower() not in skipped]
+        row = run(case, bench, peers)
+        print(results.printed(case.name, row), flush=True)
+        faulty |= results.is_faulty(row)
+        if args.write and "seconds" in row["ours"]:
+            results.merge(args.results, args.device, case.name, row)
+    return int(faulty)

@@ -1,0 +1,1 @@
+"""Other libraries, each called in the fastest public way that we know."""

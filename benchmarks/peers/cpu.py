@@ -1,0 +1,200 @@
+"""Peers on the CPU. Each has every core if it can use them, and builds any index off the clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.case import Contender, peer
+from benchmarks.data import NOMINAL_COLUMNS
+from benchmarks.truth import SCIPY_NAMES
+from benchmarks.works import Matrix, Nearest, Pairs, Within
+
+# Queries at a time, where a search has to be built from a matrix.
+QUERY_BLOCK = 32
+
+
+def as_matches(values: Sequence[np.ndarray], indices: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return np.concatenate(values), np.concatenate(indices), np.cumsum([0, *map(len, indices)])
+
+
+@peer("SciPy")
+def scipy_matrix(work: Matrix, bench: Bench) -> Contender:
+    from scipy.spatial.distance import cdist
+
+    x, y, name, params = work.x, work.corpus, SCIPY_NAMES.get(work.metric, work.metric), work.params
+    return Contender(lambda: cdist(x, y, name, **params))
+
+
+@peer("scikit-learn")
+def sklearn_matrix(work: Matrix, bench: Bench) -> Contender:
+    from sklearn.metrics import pairwise_distances
+
+    return Contender(lambda: pairwise_distances(work.x, work.y, metric=work.metric, **work.params))
+
+
+def _sklearn_index(work: Pairs) -> tuple[Any, Any]:
+    from sklearn.neighbors import NearestNeighbors
+
+    index = NearestNeighbors(algorithm="brute", metric=work.metric, **work.params).fit(work.corpus)
+    return index, None if work.y is None else work.x
+
+
+@peer("scikit-learn")
+def sklearn_nearest(work: Nearest, bench: Bench) -> Contender:
+    index, queries = _sklearn_index(work)
+    return Contender(lambda: index.kneighbors(queries, work.k), lambda found: _narrowed(work, *found))
+
+
+@peer("scikit-learn")
+def sklearn_within(work: Within, bench: Bench) -> Contender:
+    index, queries = _sklearn_index(work)
+    return Contender(
+        lambda: index.radius_neighbors(queries, work.radius, sort_results=True),
+        lambda found: _narrowed(work, *as_matches(*found)),
+    )
+
+
+def _narrowed(work: Pairs, values: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A peer that widens its values is judged by the tolerances of its input."""
+    return values.astype(work.x.dtype), *rest
+
+
+def _faiss_metric(work: Pairs) -> tuple[int, float, Callable[[np.ndarray], np.ndarray]]:
+    """Its metric and argument, and what turns its values into distances."""
+    import faiss
+
+    if work.metric == "minkowski":
+        return faiss.METRIC_Lp, work.order, lambda powers: powers ** (1 / work.order)
+    metric, read = {
+        "euclidean": (faiss.METRIC_L2, lambda squares: np.sqrt(np.maximum(squares, 0))),
+        "manhattan": (faiss.METRIC_L1, np.asarray),
+        "chebyshev": (faiss.METRIC_Linf, np.asarray),
+        "cosine": (faiss.METRIC_INNER_PRODUCT, lambda products: 1 - products),
+        "dot": (faiss.METRIC_INNER_PRODUCT, np.negative),
+    }[work.metric]
+    return metric, 0, read
+
+
+@peer("FAISS")
+def faiss_matrix(work: Matrix, bench: Bench) -> Contender:
+    import faiss
+
+    metric, argument, read = _faiss_metric(work)
+    return Contender(lambda: faiss.pairwise_distances(work.x, work.corpus, metric, argument), read)
+
+
+def _faiss_index(work: Pairs) -> tuple[Any, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    import faiss
+
+    metric, argument, read = _faiss_metric(work)
+    x, y = work.x, work.corpus
+    if work.metric == "cosine":
+        x, y = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, y))
+    index = faiss.IndexFlat(y.shape[1], metric)
+    index.metric_arg = argument
+    index.add(y)
+    return index, x, read
+
+
+@peer("FAISS")
+def faiss_nearest(work: Nearest, bench: Bench) -> Contender:
+    index, x, read = _faiss_index(work)
+    # It has no search of rows among themselves: the custom is to ask for one more and drop the first.
+    own = int(work.y is None)
+    return Contender(
+        lambda: index.search(x, work.k + own), lambda found: (read(found[0][:, own:]), found[1][:, own:])
+    )
+
+
+@peer("FAISS")
+def faiss_within(work: Within, bench: Bench) -> Contender:
+    index, x, read = _faiss_index(work)
+    bound = 1 - work.radius if work.metric == "cosine" else work.radius**2
+    return Contender(
+        lambda: index.range_search(x, bound), lambda found: (read(found[1]), found[2], found[0].astype(int))
+    )
+
+
+def _numkong_rows(work: Pairs) -> tuple[np.ndarray, np.ndarray, str, dict[str, str]]:
+    if work.metric == "tanimoto":
+        return work.x.packed, work.corpus.packed, "jaccard", {"dtype": "uint1"}
+    return work.x, work.corpus, {"cosine": "angular"}.get(work.metric, work.metric), {}
+
+
+@peer("NumKong")
+def numkong_matrix(work: Matrix, bench: Bench) -> Contender:
+    import numkong
+
+    x, y, name, keywords = _numkong_rows(work)
+    dtype = "float64" if x.dtype == np.float64 else "float32"
+    return Contender(
+        lambda: numkong.cdist(x, y, name, threads=bench.threads, out_dtype=dtype, **keywords), np.asarray
+    )
+
+
+@peer("NumKong, packed")
+def numkong_packed_matrix(work: Matrix, bench: Bench) -> Contender:
+    import numkong
+
+    x, pool = work.x.packed, bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+    edges = np.linspace(0, len(x), bench.threads + 1).astype(int).tolist()
+
+    def matrix() -> np.ndarray:
+        y = numkong.hammings_pack(work.corpus.packed)
+        out = numkong.empty((len(x), len(work.corpus)), dtype="float32")
+
+        def fill(start: int, stop: int) -> None:
+            numkong.jaccards_packed(x, y, out=out, start_row=start, end_row=stop)
+
+        list(pool.map(fill, edges, edges[1:]))
+        return np.asarray(out)
+
+    return Contender(matrix)
+
+
+def _smallest(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    indices = np.argpartition(matrix, k - 1, axis=1)[:, :k]
+    values = np.take_along_axis(matrix, indices, axis=1)
+    order = np.argsort(values, axis=1)
+    return np.take_along_axis(values, order, axis=1), np.take_along_axis(indices, order, axis=1)
+
+
+@peer("NumKong")
+def numkong_nearest_bits(work: Nearest, bench: Bench) -> Contender:
+    import numkong
+
+    x, y = work.x.packed, numkong.hammings_pack(work.corpus.packed)
+    pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+
+    def search(start: int) -> tuple[np.ndarray, np.ndarray]:
+        return _smallest(np.asarray(numkong.jaccards_packed(x[start : start + QUERY_BLOCK], y)), work.k)
+
+    starts = range(0, len(x), QUERY_BLOCK)
+    return Contender(lambda: [np.vstack(side) for side in zip(*pool.map(search, starts), strict=True)])
+
+
+@peer("NumKong")
+def numkong_nearest_of_few(work: Nearest, bench: Bench) -> Contender:
+    import numkong
+
+    x, y, name, keywords = _numkong_rows(work)
+
+    def search() -> tuple[np.ndarray, np.ndarray]:
+        # It shares out the rows of its first argument.
+        matrix = numkong.cdist(y, x, name, threads=bench.threads, out_dtype="float32", **keywords)
+        return _smallest(np.asarray(matrix).T, work.k)
+
+    return Contender(search)
+
+
+@peer("gower")
+def gower_matrix(work: Matrix, bench: Bench) -> Contender:
+    import gower
+
+    nominal = np.isin(np.arange(work.x.shape[1]), NOMINAL_COLUMNS)
+    return Contender(lambda: gower.gower_matrix(work.x, work.y, cat_features=nominal))

@@ -1,0 +1,91 @@
+"""Running one case, for one row of results."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import importlib.metadata
+import math
+import platform
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.bench import Bench
+from benchmarks.case import Case, Contender, Peer, Work
+from benchmarks.timing import ROUNDS, SLOW_SECONDS, best_of_round, settle, timed
+
+Row = dict[str, Any]
+OURS = "xpdist"
+VERSIONED = (
+    *("xpdist", "numpy", "llvmlite", "torch", "triton", "cupy", "scipy", "sklearn"),
+    *("faiss", "numkong", "gower", "FPSim2", "flashlib", "pykeops", "dask"),
+)
+
+
+def run(case: Case, bench: Bench, peers: Sequence[Peer]) -> Row:
+    try:
+        entries = _compete(case, case.build(bench), bench, peers)
+    except ModuleNotFoundError as error:
+        entries = {OURS: {"absent": f"{error.name} is not installed"}}
+    except Exception as error:
+        entries = {OURS: {"failure": _one_line(error)}}
+    finally:
+        bench.release()
+    return {
+        "title": case.title,
+        "target": case.target,
+        "limit": case.limit,
+        "ours": entries.pop(OURS),
+        "peers": entries,
+        "hardware": bench.hardware(),
+        "versions": _versions(),
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+def _compete(case: Case, work: Work, bench: Bench, peers: Sequence[Peer]) -> dict[str, Row]:
+    contenders = {OURS: work.ours(bench)}
+    entries = {OURS: _first_call(case, work, bench, contenders[OURS], may_count=False)}
+    for name, set_up in peers:
+        try:
+            contender = set_up(work, bench)
+            entries[name] = _first_call(case, work, bench, contender, may_count=not contender.compiles)
+        except ModuleNotFoundError as error:
+            entries[name] = {"absent": f"{error.name} is not installed"}
+        except Exception as error:
+            entries[name] = {"failure": _one_line(error)}
+        else:
+            contenders[name] = contender
+    # Taking turns spreads a drift in clock speed, or a busy neighbour, over all of them.
+    for _ in range(ROUNDS):
+        for name, contender in contenders.items():
+            best = entries[name]["seconds"]
+            if not SLOW_SECONDS < best < math.inf:
+                entries[name]["seconds"] = min(best, best_of_round(contender, bench))
+    return entries
+
+
+def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, may_count: bool) -> Row:
+    settle(bench)
+    seconds, result = timed(contender, bench)
+    entry: Row = {"seconds": seconds if may_count else math.inf}
+    if contender.read is not None:
+        entry |= work.check(contender.read(result))._asdict()
+    if case.scratch:
+        entry["peak_bytes"] = bench.peak_bytes(contender.call)
+    return entry
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def _versions() -> dict[str, str]:
+    loaded = {name: _version(name) for name in VERSIONED if name in sys.modules}
+    return {"Python": platform.python_version(), **loaded}
+
+
+@functools.cache
+def _version(module: str) -> str:
+    return str(getattr(sys.modules[module], "__version__", None) or importlib.metadata.version(module))
