@@ -23,6 +23,13 @@ def pytest_report_header():
     return [f"xpdist backends: {', '.join(running)}", f"not available: {', '.join(absent) or 'none'}"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "backend" in item.fixturenames:
+            item.add_marker("backend")
+
+
 @pytest.fixture(params=selected())
 def backend(request, monkeypatch):
     chosen = BACKENDS[request.param]

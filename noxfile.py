@@ -1,0 +1,120 @@
+"""The project's checks. `nox` runs the default ones, `nox -l` lists all, and `nox -s NAME` runs one."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2"
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+TEST = nox.project.dependency_groups(PROJECT, "test")
+# One fixed release, so that the checks do not change from day to day. The GPU sessions take any.
+TORCH = "torch==2.13.0"
+
+
+def pytest(session, backends, *args):
+    session.run("pytest", "-q", "-n", "auto", *args, *session.posargs, env={"XPDIST_BACKENDS": backends})
+
+
+@nox.session
+def lint(session):
+    """Formatting and lint, on all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Strict type checks of the source."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "types"))
+    session.run("mypy")
+
+
+@nox.session
+def numpy(session):
+    """The suite with no extras installed, on the fused and the portable engine."""
+    session.install("-e", ".", *TEST)
+    pytest(session, "numpy,numpy-portable")
+
+
+@nox.session
+def strict(session):
+    """The backend tests on array-api-strict, on its default device and another."""
+    session.install("-e", ".[sparse]", "array-api-strict", *TEST)
+    pytest(session, "strict,strict-device1", "-m", "backend")
+
+
+@nox.session
+def torch(session):
+    """The suite on torch on the CPU, with every other extra and the libraries that we compare with."""
+    peers = nox.project.dependency_groups(PROJECT, "peers")
+    session.install("-e", ".[sparse,sklearn,dask,plot]", TORCH, *TEST, *peers)
+    pytest(session, "torch,torch-portable")
+
+
+@nox.session
+def interpreter(session):
+    """The backend tests on the GPU kernels, in Triton's interpreter."""
+    session.install("-e", ".", TORCH, "triton", *TEST)
+    pytest(session, "triton-interpreter", "-m", "backend")
+
+
+@nox.session
+@nox.parametrize("triton", ["triton==3.6.0", "triton"], ids=["3.6", "newest"])
+def kernels(session, triton):
+    """Compiles each GPU kernel for sm_80 and sm_90, which needs no GPU."""
+    session.install("-e", ".", triton, *TEST)
+    pytest(session, "numpy", "tests/gpu/test_gpu_compile.py")
+
+
+def on_gpu(session, extra, backends):
+    if shutil.which("nvidia-smi") is None:
+        session.skip("there is no NVIDIA GPU on this machine")
+    session.install("-e", f".[{extra},sparse]", *TEST)
+    pytest(session, backends)
+
+
+@nox.session
+def cupy(session):
+    """The suite on CuPy, without torch. Skipped where there is no GPU."""
+    on_gpu(session, "cupy", "cupy,cupy-portable")
+
+
+@nox.session(name="torch-cuda")
+def torch_cuda(session):
+    """The suite on torch on a GPU. Skipped where there is none."""
+    on_gpu(session, "torch", "torch-cuda,torch-cuda-portable")
+
+
+@nox.session
+def docs(session):
+    """Builds the manual into site/, with any warning an error."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("sphinx-build", "--fail-on-warning", "--fresh-env", "--quiet", "docs", "site")
+
+
+@nox.session(default=False, reuse_venv=False)
+def oldest(session):
+    """The suite on the oldest release of each required library that pyproject.toml allows."""
+    floors = [
+        requirement.partition(",")[0].replace(">=", "==")
+        for requirement in PROJECT["project"]["dependencies"]
+    ]
+    extras = PROJECT["project"]["optional-dependencies"]
+    floors += [r.replace(">=", "==") for name in ("sparse", "sklearn", "dask", "plot") for r in extras[name]]
+    session.install("-e", ".", *floors, "pandas", *TEST)
+    pytest(session, "numpy,numpy-portable")
+
+
+@nox.session(default=False, reuse_venv=False)
+def wheel(session):
+    """Builds the wheel, installs it alone, and runs the demo away from the checkout."""
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+        session.install(*map(str, Path(folder).glob("*.whl")))
+        with session.chdir(folder):
+            session.run("xpdist", "demo")
