@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeAlias
 import array_api_compat as compat
 import numpy as np
 
+from xpdist._host_memory import free_host_memory
+
 Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 Device: TypeAlias = Any
@@ -159,11 +161,13 @@ def _torch_span(x: Array) -> tuple[int, int]:
 
 
 def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContextManager[Any]:
-    """A block in which inf and NaN arise without warnings, and autocast narrows nothing."""
+    """A block in which inf and NaN raise no warning, autocast narrows nothing, and CuPy uses `device`."""
+    if library(xp) == "cupy":
+        return sys.modules["cupy"].cuda.Device(device.id)
     if library(xp) != "torch":
         return np.errstate(all="ignore")
     torch = sys.modules["torch"]
-    if torch.amp.is_autocast_available(device.type):
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
@@ -171,9 +175,7 @@ def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContex
 def free_memory(xp: Namespace, device: Device) -> int:
     """Bytes that could be allocated on `device` now, counting what the library holds in reserve."""
     if not is_cuda(xp, device):
-        import psutil
-
-        return int(psutil.virtual_memory().available)
+        return free_host_memory()
     if library(xp) == "cupy":
         with device:
             return int(device.mem_info[0] + sys.modules["cupy"].get_default_memory_pool().free_bytes())

@@ -31,12 +31,16 @@ def find_gpu(index: int | None = None, prefer: Namespace = np) -> tuple[Namespac
     return None
 
 
+def device_name(device: object) -> str:
+    if not re.fullmatch(r"cpu|auto|cuda(:\d+)?", str(device)):
+        raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'auto', not {device!r}")
+    return str(device)
+
+
 def find_device(name: str, prefer: Namespace = np) -> tuple[Namespace, Device]:
     """The namespace and device for "cpu", "cuda", "cuda:N" or "auto"."""
-    match = re.fullmatch(r"cpu|auto|cuda(?::(\d+))?", name)
-    if match is None:
-        raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'auto', not {name!r}")
-    found = None if name == "cpu" else find_gpu(int(match[1]) if match[1] else None, prefer)
+    kind, _, index = device_name(name).partition(":")
+    found = None if kind == "cpu" else find_gpu(int(index) if index else None, prefer)
     if found is None and name.startswith("cuda"):
         raise ValueError(
             f"device={name!r} needs that GPU, and torch or CuPy built for CUDA; none was found. "

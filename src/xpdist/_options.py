@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from xpdist._arrays import Precision, dtype_name
+from xpdist._devices import device_name
 
 
 class Options(NamedTuple):
@@ -20,6 +21,7 @@ class Options(NamedTuple):
     engine: Literal["auto", "portable", "fused"] = "auto"
     threads: int | None = None
     progress: bool = False
+    device: str | None = None
 
 
 def _check_dtype(value: Any) -> str:
@@ -59,6 +61,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "engine": _check_engine,
     "threads": lambda value: whole_number("threads", value, 1, "a whole number (None uses every core)"),
     "progress": lambda value: flag("progress", value),
+    "device": device_name,
 }
 
 _CURRENT = contextvars.ContextVar("xpdist options", default=Options())  # noqa: B039
@@ -97,6 +100,9 @@ def config(**options: Any) -> Iterator[None]:
         CPU threads. By default, one for each core that this process may use.
     progress
         Whether to show a progress bar.
+    device
+        Runs host data (NumPy arrays, data frames, `Bits`) on ``"cuda"`` or ``"cuda:N"``, or with ``"auto"``
+        on a GPU if there is one. Results come back as NumPy arrays.
     """
     token = _CURRENT.set(current_options(only_options(options, "config()")))
     try:

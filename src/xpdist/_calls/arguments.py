@@ -17,7 +17,7 @@ Metric = str | Measure | None
 
 
 def read_operands(call: str, names: tuple[str, str], first: Any, second: Any) -> list[Rows]:
-    """One or two operands, the first with its features in the order of the second."""
+    """One operand, or two that are yet to be `matched`."""
     if isinstance(second, str | Measure):
         raise TypeError(
             f"{names[1]} must be rows, not the metric {second!r}; did you mean {call}({names[0]}, "
@@ -25,10 +25,13 @@ def read_operands(call: str, names: tuple[str, str], first: Any, second: Any) ->
         )
     if second is None:
         return [read(first, names[0])]
-    return matched(read(first, names[0]), read(second, names[1]))
+    return [read(first, names[0]), read(second, names[1])]
 
 
-def matched(first: Rows, second: Rows) -> list[Rows]:
+def matched(first: Rows, second: Rows | None = None) -> list[Rows]:
+    """Both in one place, the first with its features in the order of the second."""
+    if second is None:
+        return [first]
     check_together(first, second)
     return [first.aligned_with(second), second]
 

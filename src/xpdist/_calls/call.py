@@ -19,10 +19,13 @@ from xpdist._arrays import (
     plain_arithmetic,
     tracks_gradient,
 )
+from xpdist._calls.placement import Place, wanted_place
 from xpdist._engines.base import Engine
 from xpdist._engines.capacity import always_fits
 from xpdist._engines.choice import Choice, choose, warn_if_slow
 from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.narrowing import Narrowing
+from xpdist._engines.remote import RemoteEngine, moved
 from xpdist._graph.plan import plan_of
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Measure, Setting
@@ -73,21 +76,29 @@ def as_batches(xp: Namespace, array: Array, lead: tuple[int, ...], trailing: int
 class Call:
     """A fitted measure and the options for one call over `pairs` pairs."""
 
-    def __init__(self, measure: Measure, options: Options, operands: Sequence[Rows], pairs: int) -> None:
+    def __init__(
+        self,
+        measure: Measure,
+        options: Options,
+        operands: Sequence[Rows],
+        pairs: int,
+        streamed_to: Place | None = None,
+    ) -> None:
         self.measure, self.options, self.pairs = measure, options, pairs
         self.xp, self.device = operands[0].xp, operands[0].device
+        self.remote = streamed_to or wanted_place(options.device, operands[0])
+        """Where the work is done, if the rows are on the host and it is not."""
         self.dtype = options.dtype or precision_of(operands)
         self.max_memory = options.max_memory or self._default_memory(operands)
         self.advance: Callable[[int], object] = ignore_progress
 
     def _default_memory(self, operands: Sequence[Rows]) -> int:
-        most = GPU_SCRATCH if is_cuda(self.xp, self.device) else CPU_SCRATCH
+        place = self.remote or (self.xp, self.device)
+        most = GPU_SCRATCH if is_cuda(*place) else CPU_SCRATCH
         # Scratch grows with the rows, and by much less than a byte a pair.
-        if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(
-            self.xp, self.device
-        ):
+        if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(*place):
             return most
-        return max(min(most, free_memory(self.xp, self.device) // 2), 1)
+        return max(min(most, free_memory(*place) // 2), 1)
 
     def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:
         return self.measure.bind(Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
@@ -99,7 +110,7 @@ class Call:
         if tracked and not gradients:
             parameters = {name: detached(value) for name, value in formula.parameters.items()}
             formula, tracked = replace(formula, parameters=parameters), False
-        traced = plan_of(formula, self.dtype)
+        traced = plan_of(formula, "float64" if formula.double else self.dtype)
         plan, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
         # Blocks that need converting leave half of the memory to the engine.
         ready = all(map(binding.is_ready, operands))
@@ -107,14 +118,21 @@ class Call:
         threads = self.options.threads or usable_cores()
         job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
         work = self.pairs * operands[-1].width
-        choice = choose(job, self.options.engine, untraceable, work)
+        there = moved(job, *self.remote) if self.remote and work else job
+        choice = choose(there, self.options.engine, untraceable, work)
         warn_if_slow(choice, self.options.engine, work)
+        if there is not job:
+            resident = self.options.device is not None
+            choice = Choice(RemoteEngine(choice.engine, there, resident=resident), choice.reason)
+        if formula.double and self.dtype == "float32":
+            choice = choice._replace(engine=Narrowing(choice.engine))
         return Run(binding, job, choice, self.max_memory // 8)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """The block in which the call computes, with its progress bar if it has one."""
-        with plain_arithmetic(self.xp, self.device):
+        there = plain_arithmetic(*self.remote) if self.remote else contextlib.nullcontext()
+        with plain_arithmetic(self.xp, self.device), there:
             if not self.options.progress:
                 yield
                 return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from xpdist._calls.arguments import Metric, leading_shape, read_operands
+from xpdist._calls.arguments import Metric, leading_shape, matched, read_operands
 from xpdist._calls.matrices import start
 
 
@@ -29,7 +29,7 @@ def explain(x: Any, y: Any = None, metric: Metric = None, **params: Any) -> Expl
     >>> print(xd.explain([[0, 0]], engine="portable"))
     euclidean in float64 runs on the portable engine because engine='portable' was asked for.
     """
-    operands = read_operands("explain", ("x", "y"), x, y)
+    operands = matched(*read_operands("explain", ("x", "y"), x, y))
     pairs = math.prod(leading_shape(operands)) * operands[0].count * operands[-1].count
     # The choice depends only on whether there are any pairs, and one is too few to be warned about.
     call = start(operands, metric, params, min(pairs, 1), similarity=False)

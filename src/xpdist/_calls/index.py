@@ -66,7 +66,7 @@ class Index:
 
     def add(self, rows: Any) -> None:
         """Appends a copy of `rows`, which take the next indices."""
-        added, first = self._read(rows, "rows"), self._segments[0].rows
+        added, first = matched(self._read(rows, "rows"), self._segments[0].rows)
         if added.shape[:-2] != first.shape[:-2]:
             raise ValueError(
                 f"rows has shape {added.shape}, but the corpus has leading axes {first.shape[:-2]}"
@@ -116,7 +116,7 @@ class Index:
         return search.within(radius, min_similarity)
 
     def _read(self, data: Any, name: str) -> Rows:
-        rows = matched(read(data, name), self._segments[0].rows)[0]
+        rows = read(data, name)
         self._measure.check(rows)
         return rows
 

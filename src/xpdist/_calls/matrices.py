@@ -45,7 +45,7 @@ def cdist(x: Any, y: Any = None, metric: Metric = None, *, out: Array | None = N
     >>> xd.cdist([[0, 0]], [[3, 4], [6, 8]])
     array([[ 5., 10.]])
     """
-    return _matrix(read_operands("cdist", ("x", "y"), x, y), metric, params, out, similarity=False)
+    return _matrix("cdist", x, y, metric, params, out)
 
 
 def similarity(
@@ -60,7 +60,7 @@ def similarity(
     >>> xd.similarity([[1, 0]], [[2, 0], [0, 3]])
     array([[1., 0.]])
     """
-    return _matrix(read_operands("similarity", ("x", "y"), x, y), metric, params, out, similarity=True)
+    return _matrix("similarity", x, y, metric, params, out)
 
 
 def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: Any) -> Array:
@@ -77,10 +77,11 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     lead, n = rows.shape[:-2], rows.count
     shape = (*lead, n * (n - 1) // 2)
     call = start([rows], metric, params, math.prod(shape), similarity=False)
+    _check_room(call, shape, out)
     with call.working():
         run = call.run(call.bind([rows]), [rows])
-        output = _output(run, out, shape, (math.prod(lead), shape[-1]), [rows])
-        if run.step(rows) >= n:
+        output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
+        if output.is_direct and run.step(rows) >= n:
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -139,16 +140,16 @@ def start(
     )
 
 
-def _matrix(
-    operands: list[Rows], metric: Metric, params: dict[str, Any], out: Array, similarity: bool
-) -> Array:
+def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
+    operands, similarity = matched(*read_operands(name, ("x", "y"), first, second)), name == "similarity"
     x, y, lead = operands[0], operands[-1], leading_shape(operands)
     shape, flat_shape = (*lead, x.count, y.count), (math.prod(lead), x.count, y.count)
     call = start(operands, metric, params, math.prod(shape), similarity)
+    _check_room(call, shape, out)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
-        output = _output(run, out, shape, flat_shape, operands)
-        if run.step(x) >= x.count and run.step(y) >= y.count:
+        output = Output(run.job, out, shape, flat_shape, operands)
+        if output.is_direct and run.step(x) >= x.count and run.step(y) >= y.count:
             right = None if x is y else run.batches(y, slice(0, y.count), lead)
             return output.finish(
                 run.engine.matrix(run.job, run.batches(x, slice(0, x.count), lead), right, output.flat)
@@ -159,16 +160,13 @@ def _matrix(
         return output.finish(assemble(run.job, tile, flat_shape, steps, symmetric=symmetric, out=output.flat))
 
 
-def _output(
-    run: Run, out: Array | None, shape: tuple[int, ...], flat_shape: tuple[int, ...], operands: Sequence[Rows]
-) -> Output:
+def _check_room(call: Call, shape: tuple[int, ...], out: Array | None) -> None:
     if out is None:
         size, way_out = (
-            math.prod(shape) * ITEM_BYTES[run.job.dtype],
+            math.prod(shape) * ITEM_BYTES[call.dtype],
             "Use knn() or within(), or a memory map as out=.",
         )
-        check_fits(run.job.xp, run.job.device, size, f"A result of shape {shape}", way_out)
-    return Output(run.job, out, shape, flat_shape, operands)
+        check_fits(call.xp, call.device, size, f"A result of shape {shape}", way_out)
 
 
 def _block_tiles(run: Run, x: Rows, y: Rows, lead: tuple[int, ...]) -> Tile:

@@ -33,10 +33,14 @@ class Output:
     ) -> None:
         self._job, self._out, self._shape = job, out, shape
         self.flat: Array | None = None
+        self.is_direct = out is None or is_contiguous(out)
+        """Whether kernels can write to `flat`, which must otherwise be filled from tiles."""
         if out is not None:
             self._check(out, operands)
-            if is_contiguous(out):
+            if self.is_direct:
                 self.flat = job.xp.reshape(out, flat_shape)
+            elif out.ndim <= len(flat_shape):
+                self.flat = out if out.ndim == len(flat_shape) else out[None, ...]
 
     def _check(self, out: Array, operands: Sequence[Rows]) -> None:
         job = self._job

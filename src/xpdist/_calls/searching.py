@@ -8,20 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached
-from xpdist._calls.arguments import leading_shape
+from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached, to_library
+from xpdist._calls.arguments import leading_shape, matched
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
+from xpdist._calls.placement import on_host, streaming_place, wanted_place
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment, query_blocks
 from xpdist._engines.capacity import check_fits, check_hits
 from xpdist._engines.ranking import (
     best_first,
     by_query_then_value,
+    merge_matches,
     merge_nearest,
     offsets_of,
     owners,
     reordered,
+    shifted,
+    stack_matches,
 )
 from xpdist._engines.sinks import exact_pairs, values_at
 from xpdist._inputs.rows import Rows
@@ -42,15 +46,24 @@ class Search:
         exclude: Any,
     ) -> None:
         corpus = [segment.rows for segment in segments]
+        self._streamed_to = None if queries is None else streaming_place(queries, corpus[0])
+        if queries is not None:
+            if self._streamed_to is not None:
+                wanted_place(options.device, queries)
+                queries = on_host(queries)
+            queries = matched(queries, corpus[0])[0]
         self.queries, self.segments = corpus if queries is None else [queries], segments
         self.n, self.m = sum(rows.count for rows in self.queries), sum(rows.count for rows in corpus)
         self.lead = leading_shape([self.queries[0], corpus[0]])
         shape = (*self.lead, self.n, self.m)
-        self.call = Call(measure, options, [*self.queries, *corpus], math.prod(shape))
+        self.call = Call(measure, options, [*self.queries, *corpus], math.prod(shape), self._streamed_to)
         self.allow = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
 
     def _blocks(self, similarity: bool) -> Iterator[Iterator[Block]]:
         return query_blocks(self.call, self.queries, self.segments, self.lead, self.allow, similarity)
+
+    def _delivered(self, result: Array) -> Array:
+        return result if self._streamed_to is None else to_library(result, *self._streamed_to)
 
     def nearest(self, k: int, similarity: bool, pad: bool) -> Neighbours:
         call, xp = self.call, self.call.xp
@@ -70,7 +83,7 @@ class Search:
             values, indices = (xp.reshape(_joined(xp, side, 1), shape) for side in zip(*parts, strict=True))
         if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
             _check_filled(xp, indices)
-        return Neighbours(values, indices)
+        return Neighbours(self._delivered(values), self._delivered(indices))
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
         call, xp = self.call, self.call.xp
@@ -88,12 +101,7 @@ class Search:
         radius = _in_dtype("radius", radius, call.dtype)
         with call.working():
             parts = [_within_of(xp, blocks, radius, least) for blocks in self._blocks(least is not None)]
-        values, indices, offsets = zip(*parts, strict=True)
-        ends, before = [offsets[0]], 0
-        for earlier, later in zip(values, offsets[1:], strict=False):
-            before += earlier.shape[0]
-            ends.append(later[1:] + before)
-        return Matches.among(self.m, _joined(xp, values), _joined(xp, indices), _joined(xp, ends))
+        return Matches.among(self.m, *map(self._delivered, stack_matches(xp, parts)))
 
 
 def asks_similarity(radius: Any, min_similarity: Any) -> bool:
@@ -158,9 +166,7 @@ def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
     scored = []
     if (scoring := block.scoring) is not None:
         scored = [values_at(scoring.engine, scoring.job, x, y, indices, padded=block.allow.is_active)]
-    if block.first_index:
-        indices = xp.where(indices < 0, indices, indices + block.first_index)
-    return distances, indices, *scored
+    return distances, shifted(xp, indices, block.first_index), *scored
 
 
 def _within_of(
@@ -172,26 +178,22 @@ def _within_of(
         found.append(_within_in(block, radius))
         count += found[-1][0].shape[0]
         check_hits(block.ranking.job, count)
-    distances, indices, offsets, values = found[0]
-    if len(found) == 1 and least is None:
-        return values, indices, offsets
-    queries = _joined(xp, [owners(xp, part[2], part[0].shape[0]) for part in found])
-    distances, indices, values = (_joined(xp, [part[field] for part in found]) for field in (0, 1, 3))
-    if len(found) > 1:
-        order = by_query_then_value(xp, queries, distances)
-        queries, indices, values = reordered(xp, order, queries, indices, values)
-    if least is not None:
-        inside = values >= least
-        queries, indices, values = queries[inside], indices[inside], values[inside]
-        if values.shape[0] and xp.any((values[1:] > values[:-1]) & (queries[1:] == queries[:-1])):
-            indices, values = reordered(
-                xp, by_query_then_value(xp, queries, -detached(values)), indices, values
-            )
+    distances, indices, offsets, *scored = merge_matches(xp, found)
+    if least is None:
+        return scored[0] if scored else distances, indices, offsets
+    inside = scored[0] >= least
+    queries, indices, values = (
+        owners(xp, offsets, indices.shape[0])[inside],
+        indices[inside],
+        scored[0][inside],
+    )
+    if values.shape[0] and xp.any((values[1:] > values[:-1]) & (queries[1:] == queries[:-1])):
+        indices, values = reordered(xp, by_query_then_value(xp, queries, -detached(values)), indices, values)
     return values, indices, offsets_of(xp, queries, offsets.shape[0] - 1)
 
 
-def _within_in(block: Block, radius: float) -> tuple[Array, Array, Array, Array]:
-    """Distances, indices, offsets and the values to return."""
+def _within_in(block: Block, radius: float) -> tuple[Array, ...]:
+    """Distances, indices and offsets, followed by the values to return if those are others."""
     job, x, y = block.ranking.job, block.queries, block.rows
     xp = job.xp
     if x.shape[1] and y.shape[1]:
@@ -201,8 +203,8 @@ def _within_in(block: Block, radius: float) -> tuple[Array, Array, Array, Array]
     else:
         distances, indices = (xp.empty((0,), dtype=kind, device=job.device) for kind in (job.real, xp.int64))
         offsets = xp.zeros((x.shape[1] + 1,), dtype=xp.int64, device=job.device)
-    values = distances
+    scored = []
     if (scoring := block.scoring) is not None:
         queries = owners(xp, offsets, indices.shape[0])
-        values = exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)
-    return distances, indices + block.first_index if block.first_index else indices, offsets, values
+        scored = [exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)]
+    return distances, indices + block.first_index if block.first_index else indices, offsets, *scored

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 from xpdist._arrays import Array
 from xpdist._engines import sinks
@@ -21,7 +20,7 @@ class Engine(ABC):
     `matrix` and `pairs` are enough. The rest are built from them unless an engine has a faster way.
     """
 
-    name: ClassVar[str]
+    name: str
 
     @abstractmethod
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,3 +55,29 @@ def by_query_then_value(xp: Namespace, queries: Array, values: Array) -> Array:
     """The order of hits. Equal values of one query keep their places."""
     order = xp.argsort(values + 0.0, stable=True)
     return xp.take(order, xp.argsort(xp.take(queries, order), stable=True))
+
+
+def shifted(xp: Namespace, indices: Array, first: int) -> Array:
+    """Indices within a block as indices in the corpus. -1 stays."""
+    return xp.where(indices < 0, indices, indices + first) if first else indices
+
+
+def merge_matches(xp: Namespace, parts: Sequence[Sequence[Array]]) -> tuple[Array, ...]:
+    """One (values, indices, offsets, ...) from those of the same queries, from lower indices to higher."""
+    if len(parts) == 1:
+        return tuple(parts[0])
+    queries = xp.concat([owners(xp, part[2], part[0].shape[0]) for part in parts])
+    values, indices, offsets, *others = zip(*parts, strict=True)
+    fields = [xp.concat(field) for field in (values, indices, *others)]
+    fields = list(reordered(xp, by_query_then_value(xp, queries, fields[0]), *fields))
+    return fields[0], fields[1], sum(offsets[1:], offsets[0]), *fields[2:]
+
+
+def stack_matches(xp: Namespace, parts: Sequence[Sequence[Array]]) -> tuple[Array, Array, Array]:
+    """One (values, indices, offsets) from those of consecutive blocks of queries."""
+    values, indices, offsets = zip(*parts, strict=True)
+    if len(parts) == 1:
+        return values[0], indices[0], offsets[0]
+    before = itertools.accumulate(earlier.shape[0] for earlier in values)
+    ends = [offsets[0], *(later[1:] + count for later, count in zip(offsets[1:], before, strict=False))]
+    return xp.concat(values), xp.concat(indices), xp.concat(ends)

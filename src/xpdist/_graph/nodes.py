@@ -80,16 +80,16 @@ ROW_A, ROW_B, LIMIT = node("row", label="a"), node("row", label="b"), node("limi
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The nodes that `roots` need, each after its arguments, stopping at those that are `known`."""
     ordered: dict[Node, None] = {}
-
-    def visit(current: Node) -> None:
-        if current not in ordered and current not in known:
-            for argument in current.args:
-                visit(argument)
-            ordered[current] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, known, ordered)
     return list(ordered)
+
+
+def _visit(nodes: Iterable[Node], known: Container[Node], ordered: dict[Node, None]) -> None:
+    # A nested function would refer to itself, and keep the arrays in `known` until garbage is collected.
+    for current in nodes:
+        if current not in ordered and current not in known:
+            _visit(current.args, known, ordered)
+            ordered[current] = None
 
 
 def translate(roots: Iterable[Node], known: Mapping[Node, T], rule: Callable[..., T]) -> list[T]:

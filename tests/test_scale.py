@@ -1,0 +1,153 @@
+"""Rows on the host run on another device, and work of any size stays within its memory."""
+
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.cases import Case, main_cases
+
+import xpdist as xd
+from xpdist._calls import placement
+from xpdist._devices import find_gpu
+from xpdist._engines.tiles import _above
+
+
+@pytest.fixture
+def elsewhere(backend, monkeypatch):
+    """Makes the backend stand in for the GPU that device="cuda" finds."""
+    if backend.library == "numpy":
+        pytest.skip("NumPy is the host")
+    monkeypatch.setattr(placement, "find_device", lambda *_: (backend.xp, backend.device))
+    monkeypatch.setattr(placement, "is_cuda", lambda xp, device: xp is backend.xp)
+    return backend
+
+
+@main_cases
+@pytest.mark.parametrize("max_memory", [None, 30_000])
+def test_host_rows_run_on_the_device_and_come_back(elsewhere, case, max_memory):
+    x, y = case.draw("float32", (6, 20), (110, 20))
+    y.flags.writeable = False
+    mask, labels = np.random.default_rng(0).random((6, 110)) < 0.8, (np.arange(6), np.arange(110) % 9)
+    with xd.config(device="cuda", max_memory=max_memory):
+        assert xd.explain(x, y, case.name).engine == elsewhere.engine
+        case.check_matrix(xd.cdist(x, y, case.name), x, y)
+        np.testing.assert_allclose(
+            xd.pdist(x, case.name), case.matrix(x, x)[np.triu_indices(6, 1)], atol=1e-4
+        )
+        found = xd.knn(x, y, k=60, metric=case.name, mask=mask, exclude=labels)
+        case.check_neighbours(found, x, y, mask & (labels[0][:, None] != labels[1]))
+        values = xd.paired(x[:, None], y, case.name)
+        matches = xd.within(x, y, radius=np.median(values), metric=case.name)
+    inside = np.sort(values)[np.sort(values) <= np.median(values)]
+    np.testing.assert_array_equal(matches.values, inside)
+    np.testing.assert_array_equal(
+        values[np.repeat(np.arange(6), np.diff(matches.offsets)), matches.indices], inside
+    )
+
+
+def test_an_index_on_a_device_answers_in_numpy(elsewhere):
+    case = Case("cosine", {"w": lambda width: np.arange(width) / 2})
+    (y,) = case.draw("float32", (40, 6))
+    index = xd.Index(y, device="cuda", **case.keywords(y))
+    for _ in range(2):
+        case.check_neighbours(index.knn(k=3), y, y, ~np.eye(40, dtype=bool))
+    np.testing.assert_allclose(index.knn(y, k=1, similarity=True).values, 1)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_mapped_corpus_is_streamed_to_the_queries(elsewhere, tmp_path, packed):
+    case = Case("jaccard" if packed else "euclidean", {})
+    x, y = case.draw("float32", (4, 64), (300, 64))
+    np.save(tmp_path / "corpus.npy", np.packbits(y != 0, axis=1) if packed else y)
+    corpus = np.load(tmp_path / "corpus.npy", mmap_mode="r")
+    corpus = xd.Bits(corpus, 64, bitorder="big") if packed else corpus
+    queries, max_memory = elsewhere.asarray(xd.pack_bits(x) if packed else x), 8_000 if packed else 100_000
+    for search in (
+        xd.Index(corpus, case.name).knn,
+        lambda q, **kw: xd.knn(q, corpus, metric=case.name, **kw),
+    ):
+        case.check_neighbours(elsewhere.numpy(search(queries, k=5, max_memory=max_memory)), x, y)
+
+
+def test_auto_falls_back_and_cuda_says_what_is_missing():
+    assert xd.cdist([[0.0]], [[2.0]], device="auto").tolist() == [[2]]
+    with pytest.raises(ValueError, match="device must be"):
+        xd.cdist([[0.0]], device="gpu")
+    with pytest.raises(ValueError, match="device='auto' falls back"):
+        xd.cdist([[0.0]], device="cuda:99" if find_gpu() else "cuda")
+
+
+def test_device_does_not_silently_ignore_a_tensor():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="moves only host data"):
+        xd.cdist(torch.ones(1, 1), device="cuda")
+    assert xd.cdist(torch.ones(1, 1), device="auto") == 0
+
+
+def test_out_may_be_a_memory_map(tmp_path):
+    case = Case("euclidean", {})
+    (x,) = case.draw("float32", (50, 3))
+    square = np.lib.format.open_memmap(tmp_path / "square.npy", "w+", "float32", (50, 50))
+    condensed = np.lib.format.open_memmap(tmp_path / "condensed.npy", "w+", "float32", (1225,))
+    xd.cdist(x, out=square).flush()
+    xd.pdist(x, out=condensed).flush()
+    case.check_matrix(np.load(tmp_path / "square.npy"), x, x)
+    case.check_matrix(xd.squareform(np.load(tmp_path / "condensed.npy")), x, x)
+
+
+def test_condensed_offsets_pass_32_bits():
+    assert _above(92_683, 92_683) == 4_295_022_903
+
+
+CALLS = {
+    "cdist": lambda x, y, **keywords: xd.cdist(x, y[:2000], **keywords),
+    "pdist": lambda x, y, **keywords: xd.pdist(y[:500], **keywords),
+    "paired": lambda x, y, **keywords: xd.paired(y, y[::-1], **keywords),
+    "knn": lambda x, y, **keywords: xd.knn(x, y, k=5, **keywords).values,
+    "within": lambda x, y, **keywords: xd.within(x, y, radius=0.01, **keywords).values,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    ("name", "stored"), [("euclidean", "float32"), ("cosine", "int16"), ("jaccard", "bool")]
+)
+@pytest.mark.parametrize("engine", ["fused", "portable"])
+def test_scratch_stays_within_max_memory(engine, name, stored, call):
+    rng, limit = np.random.default_rng(0), 2**20
+    counts = (40, 60_000) if engine == "fused" else (8, 6_000)
+    x, y = (rng.integers(-2, 3, size=(rows, 64)).astype(stored) for rows in counts)
+    # Compiling allocates too, and only once.
+    CALLS[call](x, y, metric=name, engine=engine, max_memory=limit)
+    tracemalloc.start()
+    try:
+        result = CALLS[call](x, y, metric=name, engine=engine, max_memory=limit)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak - result.nbytes <= limit
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on data is Linux's")
+def test_a_result_beyond_a_memory_cap_raises_with_its_size():
+    code = """
+        import resource, numpy as np, psutil, xpdist as xd
+        xd.within(np.zeros((300, 1)), radius=1)
+        cap = psutil.Process().memory_info().data + 2**30
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        for call in (xd.cdist, lambda rows: xd.within(rows, radius=1)):
+            try:
+                call(np.zeros((100_000, 1), "float32"))
+            except ValueError as error:
+                print(error)
+    """
+    run = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True, check=True
+    )
+    matrix, matches = run.stdout.splitlines()
+    assert "37.25 GiB" in matrix
+    assert "within() finds about" in matches
+    assert "GiB" in matches
