@@ -49,3 +49,9 @@ class Formula:
 
     packed: bool = False
     """Rows are stored as packed bits. The formula sees 0 and 1, and may sum only a, b and a * b."""
+
+    double: bool = False
+    """Rows, parameters and work are float64, even where the result is rounded to float32.
+
+    For rows that a measure has transformed, which in float32 would lose the gaps between near-duplicates.
+    """

@@ -72,6 +72,74 @@ def jaccard(a, b, w=1.0):
     return divide(np.sum(w * ((a != 0) ^ (b != 0)), axis=-1), np.sum(w * ((a != 0) | (b != 0)), axis=-1), 0)
 
 
+def on_cells(formula):
+    """A distance from the weight of the features in both rows, only x, only y, and neither."""
+
+    def distance(x, y, w=1.0, **params):
+        x, y = x != 0, y != 0
+        return formula(*(np.sum(w * cell, axis=-1) for cell in (x & y, x & ~y, ~x & y, ~x & ~y)), **params)
+
+    return distance
+
+
+def binary(formula, *variants):
+    return Reference(on_cells(formula), sparse_counts, (*PLAIN_AND_WEIGHTED, *variants), unit_scale)
+
+
+def mismatches(a, b, w=1.0):
+    return np.sum(w * (a != b), axis=-1)
+
+
+def correlation(a, b, w=1.0):
+    w = w * np.ones(a.shape[-1])
+
+    def centred(rows):
+        rows, counted = rows.astype(np.longdouble), rows[..., w > 0]
+        constant = counted.max(-1, initial=-np.inf) <= counted.min(-1, initial=np.inf)
+        return (rows - divide(np.sum(w * rows, -1), w.sum(), 0)[..., None]) * ~constant[..., None]
+
+    return cosine(centred(a), centred(b), w)
+
+
+def some_precisions(width):
+    """A well-conditioned inverse covariance matrix with no zero in it."""
+    places = np.arange(width)
+    return 0.5 ** np.abs(places[:, None] - places) * np.outer(1 + places % 3, 1 + places % 3)
+
+
+def jensenshannon(a, b):
+    p, q = (rows.astype(np.longdouble) / rows.astype(np.longdouble).sum(-1, keepdims=True) for rows in (a, b))
+    entropies = (np.where(r == 0, 0, r * np.log(2 * r / (p + q))).sum(-1) for r in (p, q))
+    return np.sqrt(np.maximum(sum(entropies), 0) / 2).astype(float)
+
+
+def nan_euclidean(a, b):
+    known = ~np.isnan(a) & ~np.isnan(b)
+    return np.sqrt(np.sum(np.where(known, a - b, 0) ** 2, -1) * a.shape[-1] / known.sum(-1))
+
+
+def haversine(a, b):
+    a, b = a.astype(np.longdouble), b.astype(np.longdouble)
+    rings, turn = np.cos(a[..., 0]) * np.cos(b[..., 0]), (a[..., 1] - b[..., 1]) / 2
+    near = np.sin((a[..., 0] - b[..., 0]) / 2) ** 2 + rings * np.sin(turn) ** 2
+    far = np.sin((a[..., 0] + b[..., 0]) / 2) ** 2 + rings * np.cos(turn) ** 2
+    return (2 * np.arctan2(np.sqrt(near), np.sqrt(far))).astype(float)
+
+
+def amounts(rng, shape):
+    """Values that are not negative, with zeros everywhere but in the first feature."""
+    return rng.exponential(size=shape) * ((rng.random(shape) < 0.7) | (np.arange(shape[-1]) == 0))
+
+
+def with_gaps(rng, shape):
+    """NaN here and there, except in the first feature."""
+    return np.where((rng.random(shape) < 0.8) | (np.arange(shape[-1]) == 0), rng.normal(size=shape), np.nan)
+
+
+def places(rng, shape):
+    return rng.uniform(-1, 1, size=shape) * [np.pi / 2, np.pi]
+
+
 PLAIN_AND_WEIGHTED = ({}, {"w": some_weights})
 
 REFERENCES = {
@@ -91,4 +159,46 @@ REFERENCES = {
         similarity=lambda distance: -distance,
     ),
     "jaccard": Reference(jaccard, sparse_counts, PLAIN_AND_WEIGHTED, unit_scale),
+    "dice": binary(lambda a, b, c, d: divide(b + c, 2 * a + b + c, 1)),
+    "tversky": binary(
+        lambda a, b, c, d, alpha=1, beta=1: 1 - divide(a, a + alpha * b + beta * c, 0),
+        {"alpha": 0.75, "beta": 0.25},
+    ),
+    "rogerstanimoto": binary(lambda a, b, c, d: divide(2 * (b + c), a + d + 2 * (b + c), 0)),
+    "russellrao": binary(lambda a, b, c, d: divide(b + c + d, a + b + c + d, 0)),
+    "sokalsneath": binary(lambda a, b, c, d: divide(2 * (b + c), a + 2 * (b + c), 0)),
+    "yule": binary(lambda a, b, c, d: divide(2 * b * c, a * d + b * c, 0)),
+    "hamming": Reference(
+        lambda a, b, w=1.0: divide(mismatches(a, b, w), np.sum(w * np.ones(a.shape[-1])), 0),
+        sparse_counts,
+        PLAIN_AND_WEIGHTED,
+        unit_scale,
+    ),
+    "hamming_count": Reference(mismatches, sparse_counts, PLAIN_AND_WEIGHTED),
+    "correlation": Reference(correlation, variants=PLAIN_AND_WEIGHTED, scale=unit_scale),
+    "seuclidean": Reference(
+        lambda a, b, V: minkowski(a, b, 2, 1 / V), variants=({"V": lambda width: 0.5 + some_weights(width)},)
+    ),
+    "mahalanobis": Reference(
+        lambda a, b, VI: np.sqrt(dot((a - b) @ VI, a - b)), variants=({"VI": some_precisions},)
+    ),
+    "canberra": Reference(
+        lambda a, b, w=1.0: np.sum(w * divide(np.abs(a - b), np.abs(a) + np.abs(b), 0), axis=-1),
+        variants=PLAIN_AND_WEIGHTED,
+    ),
+    "braycurtis": Reference(
+        lambda a, b, **w: divide(minkowski(a, b, 1, **w), minkowski(a, -b, 1, **w), 0),
+        amounts,
+        PLAIN_AND_WEIGHTED,
+        unit_scale,
+    ),
+    "ruzicka": Reference(
+        lambda a, b, **w: 1 - divide(dot(np.minimum(a, b), 1, **w), dot(np.maximum(a, b), 1, **w), 0),
+        amounts,
+        PLAIN_AND_WEIGHTED,
+        unit_scale,
+    ),
+    "jensenshannon": Reference(jensenshannon, amounts, scale=unit_scale),
+    "nan_euclidean": Reference(nan_euclidean, with_gaps),
+    "haversine": Reference(haversine, places, scale=unit_scale, width=2),
 }

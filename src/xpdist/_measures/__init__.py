@@ -1,5 +1,25 @@
 """The measures. Each module here registers its own when it is imported."""
 
-from xpdist._measures import binary, inner_product, minkowski
+from xpdist._measures import (
+    abundance,
+    binary,
+    correlation,
+    haversine,
+    inner_product,
+    minkowski,
+    missing,
+    nominal,
+    standardised,
+)
 
-__all__ = ["binary", "inner_product", "minkowski"]
+__all__ = [
+    "abundance",
+    "binary",
+    "correlation",
+    "haversine",
+    "inner_product",
+    "minkowski",
+    "missing",
+    "nominal",
+    "standardised",
+]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula, Function
-from xpdist._inputs.rows import Rows
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Setting
+from xpdist._measures.base import Binding, Setting, real_parameter
 from xpdist._measures.registry import register
 from xpdist._measures.weights import WithEmptyRows
 
@@ -46,6 +47,26 @@ def _coefficient(parts: Callable[..., tuple[Array, Array]], similarity: bool) ->
     return definition
 
 
+def on_sets(
+    setting: Setting,
+    definition: Function,
+    weights: dict[str, Array],
+    scalars: dict[str, float],
+    *,
+    monotone: bool,
+    symmetric: bool = True,
+) -> Binding:
+    """The binding of a function of `counts`, which takes `width`."""
+    parameters = weights | scalars | {"width": float(setting.width)}
+    if weights:
+        formula = Formula(definition, parameters, symmetric=symmetric)
+        return Binding(formula, lambda rows: rows.presence(setting.dtype))
+    formula = Formula(definition, parameters, monotone=monotone, symmetric=symmetric, packed=True)
+    # The corpus comes last and is usually the larger operand, so it keeps its bit order.
+    bitorder = setting.operands[-1].bitorder
+    return Binding(formula, lambda rows: rows.packed(bitorder), lambda rows: rows.is_packed(bitorder))
+
+
 class Binary(WithEmptyRows):
     """A coefficient whose similarity is alike / (alike + unlike), and whose distance is the rest."""
 
@@ -61,29 +82,107 @@ class Binary(WithEmptyRows):
         """The further arguments of `parts`."""
         return {}
 
+    def is_symmetric(self) -> bool:
+        return True
+
+    def largest_part(self, width: int) -> float:
+        """A bound on the parts. Where the dtype is too coarse for it, rounding may upset their order."""
+        return 2 * width
+
     def bind(self, setting: Setting) -> Binding:
-        weights = self.weights(setting)
-        scalars = {"empty": self.empty_similarity(self.empty_by_default), "width": float(setting.width)}
-        formula = Formula(
+        return on_sets(
+            setting,
             _coefficient(self.parts, setting.similarity),
-            weights | scalars | self.coefficients(),
-            monotone=not weights,
-            symmetric=self.info.symmetric,
-            packed=not weights,
+            self.weights(setting),
+            {"empty": self.empty_similarity(self.empty_by_default)} | self.coefficients(),
+            monotone=self.largest_part(setting.width) <= 2 ** (24 if setting.dtype == "float32" else 53),
+            symmetric=self.is_symmetric(),
         )
-        if weights:
-            return Binding(formula, lambda rows: rows.presence(setting.dtype))
-        # The corpus comes last and is usually the larger operand, so it keeps its bit order.
-        bitorder = setting.operands[-1].bitorder
-
-        def encode(rows: Rows) -> Array:
-            return rows.packed(bitorder)
-
-        return Binding(formula, encode, lambda rows: rows.is_packed(bitorder))
 
 
-@register("jaccard", formula="(b + c) / (a + b + c)", range=(0, 1), true_metric=True, has_similarity=True)
+# In the formulas, a features are in both rows, b only in x, c only in y, and d in neither.
+_SHARE: dict[str, Any] = {"range": (0, 1), "has_similarity": True}
+
+
+@register("jaccard", formula="(b + c) / (a + b + c)", true_metric=True, **_SHARE)
 class Jaccard(Binary):
     @staticmethod
     def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
         return count.both, count.only_x + count.only_y
+
+
+@register("dice", formula="(b + c) / (2a + b + c)", **_SHARE)
+class Dice(Binary):
+    empty_by_default = 0.0
+
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        return 2 * count.both, count.only_x + count.only_y
+
+
+@register("tversky", formula="1 - a / (a + alpha b + beta c)", symmetric=False, **_SHARE)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tversky(Binary):
+    """`alpha` weights what only x has, and `beta` what only y has. It is symmetric if they are equal."""
+
+    empty_by_default = 0.0
+
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in self.coefficients().items():
+            if not 0 <= value < math.inf:
+                raise ValueError(
+                    f"{name} must be finite and not negative, not {value!r}; alpha=1, beta=1 is Tanimoto"
+                )
+
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        return count.both, coefficients["alpha"] * count.only_x + coefficients["beta"] * count.only_y
+
+    def coefficients(self) -> dict[str, float]:
+        return {"alpha": real_parameter("alpha", self.alpha), "beta": real_parameter("beta", self.beta)}
+
+    def is_symmetric(self) -> bool:
+        return bool(self.alpha == self.beta)
+
+    def largest_part(self, width: int) -> float:
+        # These parts are not whole numbers, so one more shared feature must outweigh a few roundings.
+        return 8 * max(1, *self.coefficients().values()) * width
+
+
+@register("rogerstanimoto", formula="2(b + c) / (a + d + 2(b + c))", true_metric=True, **_SHARE)
+class RogersTanimoto(Binary):
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        return count.both + count.neither, 2 * (count.only_x + count.only_y)
+
+
+@register("russellrao", formula="(b + c + d) / (a + b + c + d)", **_SHARE)
+class RussellRao(Binary):
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        return count.both, count.only_x + count.only_y + count.neither
+
+
+@register("sokalsneath", formula="2(b + c) / (a + 2(b + c))", true_metric=True, **_SHARE)
+class SokalSneath(Binary):
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        return count.both, 2 * (count.only_x + count.only_y)
+
+
+@register("yule", formula="2bc / (ad + bc)", range=(0, 2), has_similarity=True)
+class Yule(Binary):
+    """Its similarity is Yule's Q."""
+
+    @staticmethod
+    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+        # A search may try a shared count too low to be possible, which makes `neither` negative.
+        agreeing, crossed = count.both * count.neither * (count.neither > 0), count.only_x * count.only_y
+        return agreeing - crossed, 2 * crossed
+
+    def largest_part(self, width: int) -> float:
+        return width**2 / 4

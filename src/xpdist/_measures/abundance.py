@@ -1,0 +1,142 @@
+"""Measures for counts and proportions: Canberra, Bray-Curtis, Ruzicka and Jensen-Shannon."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from xpdist._arrays import Array, Namespace
+from xpdist._formula import Formula
+from xpdist._graph.tracing import frozen
+from xpdist._measures.arithmetic import peak, ratio, summed, taming_factor
+from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
+from xpdist._measures.binary import Jaccard
+from xpdist._measures.domain import has_negative, without_negatives
+from xpdist._measures.minkowski import manhattan
+from xpdist._measures.registry import register
+from xpdist._measures.weights import Weighted, WithEmptyRows
+
+
+def _half_of_largest(xp: Namespace, like: Array) -> float:
+    return float(xp.finfo(like.dtype).max) / 2
+
+
+def _canberra_shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> tuple[Array, Array]:
+    size = xp.abs(a) + xp.abs(b)
+    value = summed(xp, xp.abs(a - b) / xp.where(size == 0, 1.0, size), w)
+    return value, xp.maximum(peak(xp, a), peak(xp, b)) > _half_of_largest(xp, a)
+
+
+def _canberra(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
+    factor = xp.where(xp.abs(a) + xp.abs(b) > _half_of_largest(xp, a), 0.25, xp.ones_like(a))
+    return _canberra_shortcut(xp, a * factor, b * factor, w)[0]
+
+
+@register("canberra", formula="Σ w |x - y| / (|x| + |y|)", true_metric=True)
+class Canberra(Weighted):
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, lambda w: Formula(_canberra, w, shortcut=_canberra_shortcut))
+
+
+@cache
+def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) -> dict[str, Any]:
+    """The functions of a `Formula` for the distance part / whole, where `quotient` gives those two sums."""
+
+    def shortcut(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Any:
+        part, whole = quotient(xp, a, b, w)
+        if similarity:
+            value = ratio(xp, whole - part, whole, xp.where(part == 0, empty, -math.inf))
+        else:
+            value = ratio(xp, part, whole, xp.where(part == 0, 1 - empty, math.inf))
+        return value, ~(part + whole < math.inf)
+
+    def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
+        factor = taming_factor(xp, xp.maximum(peak(xp, a), peak(xp, b)))
+        return shortcut(xp, a * factor, b * factor, empty, w)[0]
+
+    def hazard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
+        return summed(xp, xp.abs(a), w) > _half_of_largest(xp, a) / 8
+
+    return {"definition": definition, "shortcut": shortcut, "hazard": hazard}
+
+
+def _bray_curtis(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array, Array]:
+    return manhattan(xp, a, b, w), summed(xp, xp.abs(a + b), w)
+
+
+@register("braycurtis", formula="Σ w |x - y| / Σ w |x + y|", has_similarity=True)
+class BrayCurtis(WithEmptyRows):
+    """It is at most 1 on rows with no negative values."""
+
+    def bind(self, setting: Setting) -> Binding:
+        functions, empty = _scale_free(_bray_curtis, setting.similarity), self.empty_similarity(1.0)
+        return self.weighted(setting, lambda w: Formula(parameters=w | {"empty": empty}, **functions))
+
+
+def _ruzicka(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array, Array]:
+    # Twice the sum of the maxima is the rows' own sums plus the gap, so one total over the pair is enough.
+    gap, sums = manhattan(xp, a, b, w), summed(xp, a, w) + summed(xp, b, w)
+    # Those round differently, which would leave rows with no feature in common just off distance 1.
+    shared = frozen(sums - gap)
+    gap = gap + xp.where(shared < 12 * float(xp.finfo(a.dtype).eps) * sums, shared, 0.0)
+    outside = has_negative(xp, a) | has_negative(xp, b)
+    return 2 * gap, xp.where(outside, math.nan, sums + gap)
+
+
+@register(
+    "ruzicka",
+    formula="1 - Σ w min(x, y) / Σ w max(x, y)",
+    range=(0, 1),
+    true_metric=True,
+    has_similarity=True,
+)
+class Ruzicka(WithEmptyRows):
+    """Jaccard's measure extended to counts, which RDKit calls Tanimoto."""
+
+    def bind(self, setting: Setting) -> Binding:
+        empty = self.empty_similarity(0.0)
+        if all(rows.binary for rows in setting.operands):
+            return Jaccard(w=self.w, empty=empty).bind(setting)
+        functions = _scale_free(_ruzicka, setting.similarity)
+        binding = self.weighted(setting, lambda w: Formula(parameters=w | {"empty": empty}, **functions))
+        return without_negatives(binding, "ruzicka", "'tanimoto' and 'braycurtis' do")
+
+
+def _proportions(xp: Namespace, a: Array) -> tuple[Array, Array]:
+    top = peak(xp, a)
+    tamed = a * taming_factor(xp, top)
+    return tamed / xp.where(top == 0, 1.0, summed(xp, tamed)), top == 0
+
+
+def _jensen_shannon(xp: Namespace, a: Array, b: Array, log_base: Any) -> Array:
+    (p, a_empty), (q, b_empty) = _proportions(xp, a), _proportions(xp, b)
+    # p / m is 1 + tilt, and q / m is 1 - tilt. Written so, the error shrinks with the distance.
+    tilt = (p - q) / xp.where(p + q == 0, 1.0, p + q)
+    terms = p * xp.log1p(xp.where(tilt > -1, tilt, 0.0)) + q * xp.log1p(xp.where(tilt < 1, -tilt, 0.0))
+    distance = xp.sqrt(xp.clip(summed(xp, terms) * 0.5, 0.0, math.log(2)) / log_base)
+    return xp.where((a_empty ^ b_empty) | has_negative(xp, a) | has_negative(xp, b), math.nan, distance)
+
+
+@register(
+    "jensenshannon",
+    formula="√(KL(p, m) / 2 + KL(q, m) / 2) for p = x / Σx, q = y / Σy, m = (p + q) / 2",
+    range=(0, math.sqrt(math.log(2))),
+    true_metric=True,
+)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JensenShannon(Measure):
+    """`base` is that of the logarithm. An all-zero row is no distribution: NaN, except from another."""
+
+    base: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.base is not None and not 1 < real_parameter("base", self.base) < math.inf:
+            raise ValueError(f"base must be finite and above 1, not {self.base!r}; base=2 gives 0 to 1")
+
+    def bind(self, setting: Setting) -> Binding:
+        formula = Formula(_jensen_shannon, {"log_base": 1.0 if self.base is None else math.log(self.base)})
+        way_out = "each row must be counts or probabilities"
+        return without_negatives(on_numbers(formula, setting), "jensenshannon", way_out)

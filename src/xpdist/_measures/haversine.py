@@ -1,0 +1,75 @@
+"""The angle between places on a sphere."""
+
+from __future__ import annotations
+
+import math
+
+from xpdist._arrays import Array, Namespace, contiguous
+from xpdist._formula import Formula
+from xpdist._inputs.rows import Rows
+from xpdist._measures.arithmetic import squared_gap
+from xpdist._measures.base import Binding, Measure, Setting
+from xpdist._measures.domain import value_below
+from xpdist._measures.registry import register
+
+# A right angle that was rounded to float32 is still a latitude.
+_POLE = math.pi / 2 + 1e-6
+# Beyond this squared chord the arcsine is too steep, and the angle is taken from the antipode.
+_NEARLY_OPPOSITE = 3.9999
+
+
+def _angle(xp: Namespace, squared_chord: Array) -> Array:
+    return 2 * xp.asin(xp.sqrt(xp.clip(squared_chord, None, _NEARLY_OPPOSITE)) * 0.5)
+
+
+def _shortcut(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+    squared_chord = squared_gap(xp, a, b)
+    return _angle(xp, squared_chord), squared_chord >= _NEARLY_OPPOSITE
+
+
+def _definition(xp: Namespace, a: Array, b: Array) -> Array:
+    angle, opposite = _shortcut(xp, a, b)
+    return xp.where(opposite, math.pi - _angle(xp, squared_gap(xp, a, -b)), angle)
+
+
+def _reach(xp: Namespace, limit: Array) -> Array:
+    chord = 2 * xp.sin(xp.clip(limit, 0.0, 3.0) * 0.5)
+    return xp.where(limit < 3, chord * chord * (1 + 1e-13) + 1e-300, math.inf)
+
+
+_FORMULA = Formula(_definition, shortcut=_shortcut, monotone=True, reach=_reach, double=True)
+
+
+@register(
+    "haversine",
+    formula="the angle between (latitude, longitude) rows, all in radians",
+    range=(0, math.pi),
+    true_metric=True,
+)
+class Haversine(Measure):
+    """Multiply by 6371 for kilometres on Earth."""
+
+    def check(self, rows: Rows) -> None:
+        super().check(rows)
+        if rows.width != 2:
+            raise ValueError(
+                f"{rows.name} has {rows.width} features, but haversine takes two: latitude and longitude"
+            )
+
+    def bind(self, setting: Setting) -> Binding:
+        xp = setting.xp
+
+        def on_sphere(rows: Rows) -> Array:
+            # As points in space, places need no sine for each pair, and search is Euclidean.
+            angles = xp.astype(rows.numbers(setting.dtype), xp.float64)
+            latitude, longitude = angles[..., 0], angles[..., 1]
+            if (beyond := value_below(-xp.abs(latitude), -_POLE)) is not None:
+                raise ValueError(
+                    f"{rows.name} has a latitude of size {-beyond:g}, but haversine takes radians, with the "
+                    "latitude (at most pi / 2) first; convert degrees with np.radians"
+                )
+            ring = xp.where(xp.abs(latitude) > _POLE, math.nan, xp.cos(latitude))
+            axes = ring * xp.cos(longitude), ring * xp.sin(longitude), xp.sin(latitude)
+            return contiguous(xp.stack(axes, axis=-1))
+
+        return Binding(_FORMULA, on_sphere)

@@ -1,0 +1,143 @@
+"""Euclidean distances in units of the data's own spread: `seuclidean` and `mahalanobis`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from xpdist._arrays import Array, dtype_name, is_array, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Binding, Measure, Setting, on_numbers
+from xpdist._measures.minkowski import Euclidean, minkowski_formula
+from xpdist._measures.moments import spread
+from xpdist._measures.registry import register
+from xpdist._measures.whitening import factorised, whitener
+
+
+def _real_array(name: str, value: Any, ndim: int, meaning: str) -> Array:
+    array = value if is_array(value) else np.asarray(value)
+    real = dtype_name(array.dtype).startswith(("int", "uint", "float", "bfloat"))
+    if not real or array.ndim != ndim or len(set(array.shape)) > 1:
+        raise ValueError(
+            f"{name} must be {meaning}, not {dtype_name(array.dtype)} of shape {tuple(array.shape)}"
+        )
+    return array
+
+
+def _check_width(name: str, array: Array, setting: Setting) -> None:
+    if array.shape[0] != setting.width:
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)} but the rows have {setting.width} features; "
+            "give or fit one for the same features"
+        )
+
+
+def _check_learned(name: str, variances: Array, counts: Array, least: int) -> None:
+    if (few := np.flatnonzero(counts < least)).size:
+        raise ValueError(
+            f"learning {name} takes at least {least} rows of finite values, and feature {few[0]} has "
+            f"{counts[few[0]]:.0f}; pass {name}=, or fit the measure on more rows"
+        )
+    if (flat := np.flatnonzero(~((variances > 0) & (variances < math.inf)))).size:
+        raise ValueError(
+            f"feature {flat[0]} has variance {variances[flat[0]]:g}, so gaps in it cannot be standardised; "
+            f"drop it, or pass {name}="
+        )
+
+
+@register("seuclidean", formula="√(Σ (x - y)² / V)", true_metric=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StandardisedEuclidean(Measure):
+    """`V` holds each feature's variance. If it is not given, it is learned from the finite values."""
+
+    V: Any = None
+
+    def __post_init__(self) -> None:
+        if self.V is None:
+            return
+        V = _real_array("V", self.V, 1, "one variance for each feature")
+        if is_cheap_to_read(V):
+            values = to_numpy(V).astype(np.float64)
+            if (bad := np.flatnonzero(~(values >= np.finfo(np.float64).smallest_normal))).size:
+                raise ValueError(
+                    f"V[{bad[0]}] is {values[bad[0]]}, but variances must be positive (inf drops a feature)"
+                )
+            V = V if getattr(V, "requires_grad", False) else values
+        object.__setattr__(self, "V", V)
+
+    @property
+    def fitted(self) -> bool:
+        return self.V is not None
+
+    def learn(self, operands: Sequence[Rows]) -> Self:
+        if self.fitted:
+            return self
+        variances, counts = spread(operands, covariance=False)
+        _check_learned("V", variances, counts, 2)
+        return replace(self, V=variances)
+
+    def bind(self, setting: Setting) -> Binding:
+        _check_width("V", self.V, setting)
+        if not isinstance(self.V, np.ndarray):
+            return Euclidean(w=1 / setting.column(self.V)).bind(setting)
+        # Weights that the dtype could not hold pass a power of two on to the rows, which is exact.
+        exponents = np.frexp(self.V)[1] // 2
+        exponents *= np.abs(exponents) > np.finfo(setting.dtype).maxexp // 4
+        binding = Euclidean(w=1 / np.ldexp(self.V, -2 * exponents)).bind(setting)
+        if not exponents.any():
+            return binding
+        scales = setting.column(np.ldexp(1.0, -exponents))
+        return Binding(binding.formula, lambda rows: binding.encode(rows) * scales)
+
+
+@register("mahalanobis", formula="√((x - y) VI (x - y)ᵀ)", true_metric=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mahalanobis(Measure):
+    """`VI` is the inverse of the covariance matrix. By default it is learned from the finite rows."""
+
+    VI: Any = None
+
+    def __post_init__(self) -> None:
+        if self.VI is None:
+            return
+        if tracks_gradient(self.VI):
+            raise ValueError(
+                "VI requires a gradient, which mahalanobis lacks; with L = torch.linalg.cholesky(VI), "
+                "use the Euclidean distance between x @ L and y @ L"
+            )
+        VI = to_numpy(_real_array("VI", self.VI, 2, "a square matrix of numbers")).astype(np.float64)
+        if not np.isfinite(VI).all():
+            raise ValueError("VI holds NaN or inf; pass the inverse of a covariance matrix, or leave VI out")
+        object.__setattr__(self, "VI", VI)
+        object.__setattr__(self, "_factors", factorised(VI))
+
+    @property
+    def fitted(self) -> bool:
+        return self.VI is not None
+
+    def learn(self, operands: Sequence[Rows]) -> Self:
+        if self.fitted:
+            return self
+        covariance, counts = spread(operands, covariance=True)
+        _check_learned("VI", np.diagonal(covariance), counts, len(counts) + 1)
+        # As correlations, features in very different units do not look singular.
+        deviations = np.sqrt(np.diagonal(covariance))
+        sizes, axes = np.linalg.eigh(covariance / deviations / deviations[:, None])
+        if sizes.size and sizes[0] < 1e-14 * sizes[-1]:
+            involved = np.flatnonzero(np.abs(axes[:, 0]) > 1e-4).tolist()
+            raise ValueError(
+                f"the covariance matrix is singular, as features {involved} are linearly dependent; "
+                "drop one, or pass VI=np.linalg.pinv(np.cov(data.T))"
+            )
+        return replace(self, VI=(axes / sizes) @ axes.T / deviations / deviations[:, None])
+
+    def bind(self, setting: Setting) -> Binding:
+        _check_width("VI", self.VI, setting)
+        formula = minkowski_formula(2, {})
+        if not setting.width:
+            return on_numbers(formula, setting)
+        return Binding(replace(formula, double=True), whitener(setting, *vars(self)["_factors"]))

@@ -1,0 +1,80 @@
+"""Turning rows so that the Euclidean distance between them is Mahalanobis's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from xpdist._arrays import Array, Namespace, contiguous, detached, to_library, tracks_gradient
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Setting
+from xpdist._measures.moments import block_step, flat_block
+
+SLICES = 3
+SAMPLE_ROWS = 64
+
+
+def factorised(VI: Array) -> tuple[Array, Array]:
+    """Powers of two s and a matrix L of modest entries, so that g VI gᵀ is the squared length of (s g) L."""
+    scales = np.ldexp(1.0, np.frexp(np.abs(np.diagonal(VI)))[1] // 2)
+    balanced = VI / scales / scales[:, None]
+    # Only the symmetric part of a matrix reaches its quadratic form.
+    balanced = (balanced + balanced.T) / 2
+    try:
+        return scales, np.linalg.cholesky(balanced)
+    except np.linalg.LinAlgError:
+        sizes, axes = np.linalg.eigh(balanced)
+    # A singular matrix that was computed in float32 is negative by about this much.
+    if sizes[0] < -1e-6 * sizes[-1]:
+        raise ValueError(
+            "VI has a negative eigenvalue, so some squared distances would be negative; "
+            "pass the inverse of a covariance matrix, or leave VI out to have it learned"
+        )
+    return scales, axes * np.sqrt(np.maximum(sizes, 0))
+
+
+def _slices(xp: Namespace, rows: Array) -> list[Array]:
+    """Parts that add up to `rows`, each with so few bits that a product of two such matrices is exact."""
+    bits = (53 - rows.shape[-1].bit_length()) // 2 - 2
+    shifter = xp.max(xp.abs(rows), axis=-1, keepdims=True) * 2.0 ** (53 - bits)
+    parts = []
+    for _ in range(SLICES):
+        parts.append((rows + shifter) - shifter)
+        rows, shifter = rows - parts[-1], shifter * 2.0 ** (1 - bits)
+    return parts
+
+
+def _offset(corpus: Rows) -> Array | float:
+    """A value near the rows in each feature that lies far from 0, and 0 in the others."""
+    xp, sample = corpus.xp, flat_block(corpus, 0, SAMPLE_ROWS)
+    if not sample.shape[0]:
+        return 0.0
+    ordered = xp.sort(sample, axis=0)
+    low, middle, high = (ordered[quarter * (sample.shape[0] - 1) // 4, :] for quarter in (1, 2, 3))
+    # An offset that is not needed would only make the last digit depend on the other rows of the call.
+    return xp.where(xp.abs(middle) > 16 * (high - low), middle, 0.0)
+
+
+def whitener(setting: Setting, scales: Array, factor: Array) -> Callable[[Rows], Array]:
+    """The function that gives rows, in float64, their place after the result of `factorised`."""
+    xp, offset = setting.xp, _offset(setting.operands[-1])
+    scales, factor = (to_library(array, xp, setting.device) for array in (scales, factor))
+    right = [contiguous(part.mT) for part in _slices(xp, factor.mT)]
+
+    def turned(rows: Rows) -> Array:
+        values = (xp.astype(rows.numbers(setting.dtype), xp.float64, copy=False) - offset) * scales
+        # A rounded product depends on a row's place in the matrix, and would part equal rows.
+        left = _slices(xp, detached(values))
+        places = sum(
+            left[i] @ right[order - i] for order in reversed(range(SLICES)) for i in range(order + 1)
+        )
+        return places + (values - detached(values)) @ factor if tracks_gradient(values) else places
+
+    def whiten(rows: Rows) -> Array:
+        step = max(block_step(rows), math.ceil(rows.width / 4))
+        cuts = (slice(start, min(start + step, rows.count)) for start in range(0, max(rows.count, 1), step))
+        return contiguous(xp.concat([turned(rows.window(cut)) for cut in cuts], axis=-2))
+
+    return whiten
