@@ -72,6 +72,9 @@ class Case:
     """Whether to report the peak memory of each contender too."""
     charted: bool = False
 
+    def runs_on(self, device: str) -> bool:
+        return (self.on == "cpu") == (device == "cpu")
+
 
 def all_cases() -> list[Case]:
     from benchmarks import cases

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Case]:
-    cases = [case for case in all_cases() if (case.on == "cpu") == (args.device == "cpu")]
+    cases = [case for case in all_cases() if case.runs_on(args.device)]
     chosen = {}
     for pattern in args.patterns or ["*"]:
         if not (found := matching(cases, pattern)):
