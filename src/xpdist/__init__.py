@@ -8,6 +8,7 @@ from xpdist._calls.search import knn, within
 from xpdist._calls.squareform import squareform
 from xpdist._inputs.bits import Bits, pack_bits
 from xpdist._measures.base import Measure
+from xpdist._measures.gower import Gower
 from xpdist._measures.registry import measure, measures
 from xpdist._options import config
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Bits",
     "Explanation",
+    "Gower",
     "Index",
     "Matches",
     "Measure",

@@ -82,6 +82,12 @@ def tracks_gradient(*arrays: object) -> bool:
     )
 
 
+def in_inference_mode() -> bool:
+    """Whether tensors made now could never take part in a gradient, and so must not be kept for later."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_inference_mode_enabled()
+
+
 def detached(x: Array) -> Array:
     return x.detach() if hasattr(x, "detach") else x
 

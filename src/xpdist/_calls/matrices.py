@@ -130,7 +130,7 @@ def start(
 ) -> Call:
     options, params = split_options(params)
     measure = read_metric(metric, params, operands, similarity)
-    if not measure.fitted and not learn:
+    if not learn and measure.needs_data(operands):
         raise ValueError(
             f"metric {measure.info.name!r} learns from data, which paired() cannot do for you; "
             f"pass metric=xd.measure({measure.info.name!r}).fit(data), or give what it would learn"

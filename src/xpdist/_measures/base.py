@@ -78,6 +78,10 @@ class Measure(ABC):
         """Whether nothing is left to learn from data."""
         return True
 
+    def needs_data(self, operands: Sequence[Rows]) -> bool:
+        """Whether what `learn` gives for `operands` would depend on their values."""
+        return not self.fitted
+
     def fit(self, data: Any) -> Self:
         """A copy with whatever this measure learns from data fixed on `data`, so that all calls agree."""
         rows = read(data, "data")

@@ -1,0 +1,119 @@
+"""Coding labels by value, so that 3.0 is 3, 2**53 + 1 is not 2**53, and a missing label is no label."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpdist._arrays import Array, Namespace
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+NO_CODE = -1
+"""Of a missing value, and of a label that a vocabulary lacks."""
+
+_FLOAT32_COUNTS_TO = 2**24
+
+
+def is_missing(value: Any) -> bool:
+    """Whether `value` is None, or any of the NaN, NA and NaT that are not equal to themselves."""
+    try:
+        return value is None or not value == value  # noqa: SIM201
+    except TypeError:
+        return True
+
+
+def label_array(labels: Any) -> HostArray:
+    """As `np.asarray`, except that numbers and NaN among strings are not turned into strings."""
+    array = np.asarray(labels)
+    spelled = array.dtype.kind in "US" and not isinstance(labels, np.ndarray)
+    return np.asarray(labels, dtype=object) if spelled else array
+
+
+def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
+    """The code of each of the 1-D `values`, and the distinct labels that the codes count."""
+    if values.dtype.kind not in "OUST":
+        present = values == values
+        labels, inverse = np.unique(values[present], return_inverse=True)
+        codes = np.full(len(values), NO_CODE, dtype=np.int64)
+        codes[present] = inverse
+        return codes, labels
+    # One pass through a dictionary, all of it in C, gives each value the place of its first occurrence.
+    places: dict[Any, int] = {}
+    first = np.fromiter(map(places.setdefault, values.tolist(), itertools.count()), np.int64, len(values))
+    kept = np.fromiter(places.values(), np.int64, len(places))
+    if set(map(type, places)) != {str}:
+        kept = kept[~np.fromiter(map(is_missing, places), bool, len(places))]
+    code_at = np.full(len(values), NO_CODE, dtype=np.int64)
+    code_at[kept] = np.arange(len(kept))
+    return code_at[first], values[kept].astype(object)
+
+
+def joint_codes(*arrays: HostArray) -> list[HostArray]:
+    """For each array, int64 codes of its shape. Over all of them, codes are equal where labels are."""
+    filled = [array.ravel() for array in arrays if array.size]
+    # NumPy would round integers to join them with floats, and spell numbers to join them with text.
+    dtype = object if len({part.dtype.kind for part in filled}) > 1 else None
+    codes = factorize(np.concatenate(filled, dtype=dtype) if filled else np.empty(0))[0]
+    parts = np.split(codes, np.cumsum([array.size for array in arrays[:-1]], dtype=np.int64))
+    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+class Vocabulary:
+    """Distinct labels, among which others can be looked up."""
+
+    def __init__(self, labels: HostArray) -> None:
+        self.labels = labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.labels,)
+
+    def codes(self, values: HostArray) -> HostArray:
+        """The position of each of the 1-D `values` among the labels, or `NO_CODE`."""
+        if values is self.labels:
+            return np.arange(len(values))
+        if values.dtype == object:
+            return self._looked_up(values)
+        if values.dtype == self.labels.dtype and len(self):
+            order, ascending = self._sorted
+            places = np.minimum(np.searchsorted(ascending, values), len(self) - 1)
+            return np.where(ascending[places] == values, order[places], NO_CODE)
+        own, distinct = factorize(values)
+        return np.append(self._looked_up(distinct), NO_CODE)[own]
+
+    def _looked_up(self, values: HostArray) -> HostArray:
+        found = map(self._code_of.get, _keys(values), itertools.repeat(NO_CODE))
+        return np.fromiter(found, np.int64, len(values))
+
+    @cached_property
+    def _code_of(self) -> dict[Any, int]:
+        return dict(zip(_keys(self.labels), itertools.count()))
+
+    @cached_property
+    def _sorted(self) -> tuple[HostArray, HostArray]:
+        order = np.argsort(self.labels, kind="stable")
+        return order, self.labels[order]
+
+
+def _keys(labels: HostArray) -> list[Any]:
+    """Python values, which compare exactly whatever their types."""
+    if labels.dtype.kind not in "mM":
+        return labels.tolist()
+    unit, count = np.datetime_data(labels.dtype)
+    nanoseconds = int(np.timedelta64(count, unit) // np.timedelta64(1, "ns"))  # type: ignore[call-overload]
+    return [(labels.dtype.kind, ticks * nanoseconds) for ticks in labels.astype(np.int64).tolist()]
+
+
+def as_floats(xp: Namespace, codes: Array, count: int) -> Array:
+    """Codes from 0 to `count` as float64 numbers that stay distinct in float32."""
+    if count <= _FLOAT32_COUNTS_TO:
+        return xp.astype(codes, xp.float64)
+    # Each further run of codes takes the floats between the next two powers of two.
+    run = _FLOAT32_COUNTS_TO // 2
+    return xp.astype(codes % run + run, xp.float64) * 2.0 ** xp.astype(codes // run - 100, xp.float64)

@@ -1,0 +1,135 @@
+"""Rows that are held as named columns, each of its own type."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, Self
+
+import numpy as np
+
+from xpdist._arrays import Array, Precision, to_numpy
+from xpdist._inputs.columns import Column, column_of
+from xpdist._inputs.rows import ArrayRows, Rows
+
+# Columns are turned into rows in pieces of about this many values, which stay in the cache.
+_PIECE = 2**16
+
+
+class Table(Rows):
+    """A data frame. Each column is converted when it is first needed, and only once."""
+
+    xp, device, precision, storage = np, "cpu", "float64", None
+
+    def __init__(
+        self, name: str, count: int, held: Sequence[Hashable], fetch: Callable[[Hashable], Column]
+    ) -> None:
+        self.name, self.shape, self._fetch = name, (count, len(held)), cache(fetch)
+        self.held = self.names = tuple(held)
+        """The columns that it has, and those that it must have to match the rows it is compared with."""
+        self._compared_with = name
+
+    @classmethod
+    def of(cls, name: str, count: int, columns: Sequence[Column]) -> Self:
+        by_name = {column.name: column for column in columns}
+        return cls(name, count, list(by_name), by_name.__getitem__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        columns = [self._fetch(name) for name in self.held]
+        return _restored, (self.name, self.count, columns, self.names, self._compared_with)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    @property
+    def source(self) -> Self:
+        return self
+
+    def called(self, name: str) -> Self:
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
+
+    def expecting(self, names: Sequence[Hashable], owner: str) -> Self:
+        """These rows with the columns of `owner`, in its order. `columns` raises if they differ."""
+        twin = copy.copy(self)
+        twin.names, twin.shape, twin._compared_with = tuple(names), (self.count, len(names)), owner
+        return twin
+
+    def aligned_with(self, reference: Rows) -> Self:
+        if isinstance(reference, Table):
+            return self.expecting(reference.names, reference.name)
+        return super().aligned_with(reference)
+
+    def columns(self, ignore: Collection[Hashable] = ()) -> list[Column]:
+        """The columns in order. Those to `ignore` are left out, and need not be on both sides."""
+        if self.held != self.names:
+            for owner, names, lacking, others in (
+                (self._compared_with, self.names, self.name, set(self.held)),
+                (self.name, self.held, self._compared_with, set(self.names)),
+            ):
+                if odd := [name for name in names if name not in others and name not in ignore]:
+                    raise ValueError(
+                        f"column {odd[0]!r} is in {owner} but not in {lacking}; columns are matched by "
+                        "name, so add it, drop it, or leave it out with xd.Gower(ignore=[...])"
+                    )
+        return [self._fetch(name) for name in self.names if name not in ignore]
+
+    def window(self, rows: slice) -> Self:
+        count, fetch = len(range(self.count)[rows]), self._fetch
+        part = type(self)(self.name, count, self.held, lambda name: fetch(name).window(rows))
+        return part.expecting(self.names, self._compared_with)
+
+    def joined(self, later: Sequence[Self] = ()) -> Self:
+        columns = [self._fetch(name).joined([rows._fetch(name) for rows in later]) for name in self.held]
+        whole = self.of(self.name, self.count + sum(rows.count for rows in later), columns)
+        return whole.expecting(self.names, self._compared_with)
+
+    def can_join(self, later: Rows) -> bool:
+        return isinstance(later, Table) and self._types() == later._types()
+
+    def _types(self) -> dict[Hashable, Any]:
+        return {column.name: (column.content, column.pool.dtype) for column in map(self._fetch, self.held)}
+
+    def require_numbers(self) -> None:
+        for column in self.columns():
+            if column.categorical or column.content not in ("numbers", "booleans", "nothing"):
+                raise TypeError(
+                    f"column {column.name!r} of {self.name} holds "
+                    f"{'categories' if column.categorical else column.content}, but this measure needs "
+                    "numbers. Use metric='gower' for mixed columns, or drop or convert the column."
+                )
+
+    def numbers(self, dtype: Precision) -> Array:
+        return side_by_side([column.floats() for column in self.columns()], self.count, dtype)
+
+    def present(self) -> Array:
+        return self.numbers("float64") != 0
+
+
+def _restored(name: str, count: int, columns: list[Column], names: Sequence[Hashable], owner: str) -> Table:
+    return Table.of(name, count, columns).expecting(names, owner)
+
+
+def side_by_side(columns: Sequence[Array], count: int, dtype: Precision) -> Array:
+    """1-D arrays as the columns of a contiguous one."""
+    result, step = np.empty((count, len(columns)), dtype=dtype), max(_PIECE // max(len(columns), 1), 2048)
+    for start in range(0, count if columns else 0, step):
+        result[start : start + step] = np.array([column[start : start + step] for column in columns]).T
+    return result
+
+
+def as_table(rows: Rows) -> Table:
+    """Any rows as a table on the host. An array's columns are named by position, and its batches joined."""
+    if isinstance(rows, Table):
+        return rows
+    array = to_numpy(rows.storage if isinstance(rows, ArrayRows) else rows.present())
+    array = array.reshape(int(np.prod(array.shape[:-1])), rows.width)
+    return Table(rows.name, len(array), range(rows.width), partial(_array_column, array))
+
+
+def _array_column(array: Array, position: Any) -> Column:
+    return column_of(position, array[:, position])

@@ -1,0 +1,184 @@
+"""Fitting and encoding arrays of numbers in their own library, with a few operations on all columns at once.
+
+On the host, a value that has no meaning raises. Elsewhere it becomes infinity, and its distances NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from xpdist._arrays import (
+    Array,
+    Precision,
+    contiguous,
+    detached,
+    dtype_name,
+    is_cheap_to_read,
+    namespace,
+    to_library,
+    to_numpy,
+    tracks_gradient,
+)
+from xpdist._inputs.labels import HostArray
+from xpdist._inputs.offsets import LONG_INTEGERS, Exact, offsets, two_floats
+from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._measures.gower.layout import Scale, log_ratio
+from xpdist._measures.gower.lookup import known_labels, label_codes, level_ranks
+from xpdist._measures.gower.schema import Schema, windows
+
+
+def fits_in(rows: Rows, dtype: Precision) -> bool:
+    """Whether `dtype` holds every value that the type of `rows` allows."""
+    if dtype == "float32" or rows.precision == "float32":
+        return rows.precision == "float32"
+    return dtype_name(rows.storage.dtype) not in {*LONG_INTEGERS, "longdouble"}
+
+
+def values_of(schema: Schema, rows: Rows) -> Array:
+    """The columns that count, in a dtype that every library can sort and compare."""
+    values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+    if not _is_float(values) and is_cheap_to_read(values):
+        values = to_numpy(values)
+    xp, name = namespace(values), dtype_name(values.dtype)
+    if name not in ("float32", "float64", "longdouble", *LONG_INTEGERS):
+        values = xp.astype(values, xp.float32 if rows.precision == "float32" else xp.float64)
+    return schema.constants.columns(values, schema.places)
+
+
+def _is_float(values: Array) -> bool:
+    return "float" in (name := dtype_name(values.dtype)) or name == "longdouble"
+
+
+def array_bounds(schema: Schema, operands: Sequence[Rows]) -> list[list[tuple[Exact, Exact]]]:
+    """For each column that counts, its least and greatest value in each window of rows that has any."""
+    parts = [part for rows in operands for part in windows(rows) if math.prod(part.shape)]
+    found: list[list[tuple[Exact, Exact]]] = [[] for _ in schema.counted]
+    if not parts or not found:
+        return found
+    surveys = [_survey(schema, part) for part in parts]
+    if len({survey.dtype for survey in surveys}) == 1:
+        # One transfer, so that a GPU is waited for once.
+        surveys = list(to_numpy(namespace(surveys[0]).stack(surveys)))
+    for part, survey in zip(parts, surveys, strict=True):
+        for attribute, bounds, (low, high, stray) in zip(
+            schema.counted, found, to_numpy(survey).T.tolist(), strict=True
+        ):
+            if stray or low == -math.inf or high == math.inf or (attribute.kind == "log" and low <= 0):
+                schema.checked(part)
+            if low <= high:
+                bounds.append((low, high) if isinstance(low, int) else (float(low), float(high)))
+    return found
+
+
+def _survey(schema: Schema, rows: Rows) -> Array:
+    """Three rows: the minimum and maximum of each column, and whether it strays from its levels."""
+    values = detached(values_of(schema, rows))
+    values = to_numpy(values) if is_cheap_to_read(values) else values
+    xp = namespace(values)
+    values = xp.reshape(values, (-1, values.shape[-1]))
+    if not _is_float(values):
+        low, high = xp.min(values, axis=0), xp.max(values, axis=0)
+    elif xp is np:
+        low, high = _fold_columns(np.fmin, values), _fold_columns(np.fmax, values)
+    else:
+        missing = xp.isnan(values)
+        low = xp.min(xp.where(missing, math.inf, values), axis=0)
+        high = xp.max(xp.where(missing, -math.inf, values), axis=0)
+    strays = xp.zeros_like(low)
+    if schema.ranked:
+        ranks = level_ranks(schema, schema.constants.columns(values, schema.ranked))
+        strays = xp.astype(xp.broadcast_to(xp.any(xp.isinf(ranks)), low.shape), low.dtype)
+    return xp.stack([low, high, strays])
+
+
+def _fold_columns(fold: np.ufunc, values: HostArray) -> HostArray:
+    # NumPy is slow down short rows, so many are first laid end to end.
+    count, width = values.shape
+    run = max(min(1024 // width, count), 1)
+    whole = count - count % run
+    wide = fold.reduce(values[:whole].reshape(-1, run * width), axis=0).reshape(run, width)
+    return fold.reduce(np.concatenate([wide, values[whole:]]), axis=0)
+
+
+class ArrayEncoder:
+    """Encodes arrays that are to be compared with `corpus`. Labels are coded only if floats cannot hold them."""
+
+    def __init__(
+        self, schema: Schema, scales: Sequence[Scale], dtype: Precision, corpus: Rows, code_labels: bool
+    ) -> None:
+        self.schema, self.scales, self.dtype, self.corpus = schema, scales, dtype, corpus
+        attributes = list(enumerate(schema.counted))
+        self.labelled = [place for place, attribute in attributes if attribute.by_label]
+        self.coded = self.labelled if code_labels else []
+        self.logs = [place for place, a in attributes if a.kind == "log" and not a.by_label]
+        self.positive = [place for place, attribute in attributes if attribute.kind == "log"]
+        self.moved = [p for p, s in enumerate(scales) if (s.origin or s.unit != 1) and p not in self.logs]
+        self.plain = not (self.coded or self.logs or self.moved or schema.ranked)
+
+    def is_ready(self, rows: Rows) -> bool:
+        whole = len(self.scales) == rows.width
+        return self.plain and whole and rows.is_numbers(self.dtype) and not tracks_gradient(rows.storage)
+
+    def __call__(self, rows: Rows) -> Array:
+        values, constants = values_of(self.schema, rows), self.schema.constants
+        xp = namespace(values)
+        if is_cheap_to_read(values):
+            self._check(rows, to_numpy(values))
+        result = xp.astype(values, getattr(xp, self.dtype), copy=False)
+        groups: list[tuple[list[int], Callable[[Array], Array]]] = [
+            (self.moved, self._moved),
+            (self.logs, self._logs),
+            (self.schema.ranked, lambda part: self._ranks(rows, detached(part))),
+            (self.coded, lambda part: label_codes(self._known, detached(part))),
+        ]
+        if self.labelled and not self.coded and tracks_gradient(values):
+            # The steep slope of a label would turn its gradient of 0 into NaN.
+            groups.append((self.labelled, detached))
+        if groups := [(places, encode) for places, encode in groups if places]:
+            parts = [
+                xp.astype(encode(constants.columns(values, places)), result.dtype)
+                for places, encode in groups
+            ]
+            order = list(range(len(self.scales)))
+            for source, place in enumerate((p for places, _ in groups for p in places), start=len(order)):
+                order[place] = source
+            result = constants.columns(xp.concat([result, *parts], axis=-1), order)
+        return contiguous(to_library(result, rows.xp, rows.device))
+
+    def _check(self, rows: Rows, values: HostArray) -> None:
+        # These two folds pass over NaN, and need no memory.
+        ends = (fold.reduce(values, axis=None, initial=0) for fold in (np.fmin, np.fmax))
+        if any(map(np.isinf, ends)) or (self.positive and (values[..., self.positive] <= 0).any()):
+            for part in windows(rows):
+                self.schema.checked(part)
+
+    def _ranks(self, rows: Rows, values: Array) -> Array:
+        ranks = level_ranks(self.schema, values)
+        if is_cheap_to_read(ranks) and np.isinf(to_numpy(ranks)).any():
+            self.schema.checked(rows)
+        return ranks
+
+    def _moved(self, values: Array) -> Array:
+        scales = [self.scales[place] for place in self.moved]
+        table = self.schema.constants.beside(values, tuple((*two_floats(s.origin), s.unit) for s in scales))
+        return offsets(namespace(values), values, table[:, 0], table[:, 1]) * table[:, 2]
+
+    def _logs(self, values: Array) -> Array:
+        xp = namespace(values)
+        origin = self.schema.constants.beside(values, tuple(float(self.scales[p].origin) for p in self.logs))
+        values = xp.astype(values, xp.float64)
+        # The logarithm never sees a missing value, whose gradient it would turn into NaN.
+        positive = values > 0
+        logs = log_ratio(xp, xp.where(positive, values, origin), origin)
+        return xp.where(positive, logs, xp.where(xp.isnan(values), detached(values), math.inf))
+
+    @cached_property
+    def _known(self) -> Array:
+        columns = self.schema.constants.columns
+        return known_labels(
+            columns(detached(values_of(self.schema, part)), self.coded) for part in windows(self.corpus)
+        )

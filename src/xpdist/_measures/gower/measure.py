@@ -1,0 +1,172 @@
+"""The public class."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from xpdist._arrays import Array, plain_arithmetic, to_library
+from xpdist._inputs.reading import check_together, read
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import Binding, Measure, Setting
+from xpdist._measures.gower import formula
+from xpdist._measures.gower.binding import bind, portable_floats
+from xpdist._measures.gower.declarations import declare
+from xpdist._measures.gower.fitting import fit, outline
+from xpdist._measures.gower.schema import Schema, is_numeric_array
+from xpdist._measures.registry import register
+
+
+@register("gower", formula="Σ w δ term / Σ w δ", range=(0, 1), has_similarity=True)
+class Gower(Measure):
+    """The weighted mean of one term a column, over the columns in which two rows can be compared.
+
+    Columns are names in a data frame, and positions in an array. Those not declared are numeric in an
+    array. In a frame, numbers and times are numeric, ordered categories ordinal, and the rest nominal.
+
+    Parameters
+    ----------
+    nominal
+        Columns whose term is 0 for equal labels and otherwise 1.
+    ordinal
+        The levels of each ordinal column, in order. The term is the difference in rank over the greatest.
+    asymmetric
+        Columns of true or 1 for present, which do not count for two rows that both lack the trait.
+    numeric, log
+        Columns whose term is the difference of the values, or of their logarithms, over its range.
+    ignore
+        Columns to leave out.
+    weights
+        The weight of any column for which it is not 1.
+    ranges
+        ``(low, high)`` for any numeric or log column whose range is not to come from the data.
+
+    Examples
+    --------
+    >>> rows = [[0, "x"], [1, "y"], [4, None]]
+    >>> xd.pdist(rows, xd.Gower(nominal=[1]))
+    array([0.625, 1.   , 0.75 ])
+    """
+
+    def __init__(
+        self,
+        nominal: Iterable[Hashable] = (),
+        ordinal: Mapping[Any, Iterable[Any]] | None = None,
+        asymmetric: Iterable[Hashable] = (),
+        numeric: Iterable[Hashable] = (),
+        log: Iterable[Hashable] = (),
+        ignore: Iterable[Hashable] = (),
+        weights: Mapping[Any, float] | None = None,
+        ranges: Mapping[Any, tuple[Any, Any]] | None = None,
+    ) -> None:
+        self._declared = declare(
+            {"nominal": nominal, "asymmetric": asymmetric, "numeric": numeric, "log": log, "ignore": ignore},
+            ordinal,
+            weights,
+            ranges,
+        )
+        self._schema: Schema | None = None
+
+    @property
+    def fitted(self) -> bool:
+        return self._schema is not None
+
+    def fit(self, data: Any) -> Self:
+        """A copy with the kinds, ranges and labels of the columns of `data`. It prints as a table of them."""
+        rows = read(data, "data")
+        self._check_type(rows)
+        return self._fitted_on([rows], keep_labels=True)
+
+    def learn(self, operands: Sequence[Rows]) -> Self:
+        # A frame's labels are at hand, so the measure of an `Index` of one can `encode`.
+        return self._fitted_on(operands, keep_labels=len(operands) == 1 and not is_numeric_array(operands[0]))
+
+    def needs_data(self, operands: Sequence[Rows]) -> bool:
+        if self.fitted:
+            return False
+        return any(a.measured and a.bounds is None for a in outline(self._declared, operands).counted)
+
+    def _fitted_on(self, operands: Sequence[Rows], keep_labels: bool) -> Self:
+        twin = copy.copy(self)
+        with plain_arithmetic(operands[0].xp, operands[0].device):
+            twin._schema = fit(outline(self._declared, operands), operands, keep_labels)
+        return twin
+
+    def check(self, rows: Rows) -> None:
+        self._check_type(rows)
+        if self._schema is not None:
+            self._schema.check_width(rows)
+
+    @staticmethod
+    def _check_type(rows: Rows) -> None:
+        if is_numeric_array(rows):
+            rows.require_numbers()
+
+    def bind(self, setting: Setting) -> Binding:
+        return bind(self._fitted_schema("bind"), setting)
+
+    def _fitted_schema(self, method: str) -> Schema:
+        if self._schema is None:
+            raise ValueError(f"{method}() needs a fitted measure; call .fit(data), which returns one")
+        return self._schema
+
+    def encode(self, data: Any) -> Array:
+        """`data` as a float64 array that this measure accepts in any library, also narrowed to float32.
+
+        The columns are in the fitted order. NaN is a missing value, and a label that `fit` did not see
+        is infinity, which matches nothing. If the data could itself be an array of numbers, one more
+        column of NaN marks the result as encoded.
+        """
+        schema, rows = self._fitted_schema("encode"), read(data, "data")
+        self.check(rows)
+        if schema.is_encoded(rows):
+            return rows.numbers("float64")
+        result = np.full((*rows.shape[:-1], schema.encoded_width), np.nan)
+        result[..., schema.places] = portable_floats(schema, rows)
+        return to_library(result, rows.xp, rows.device)
+
+    def terms(self, a: Any, b: Any) -> Array:
+        """Each column's part in the distance of row i of `a` to row i of `b`, in the fitted order.
+
+        The parts of a pair add up to its distance, and are NaN for the columns that do not count for it.
+        """
+        schema = self._fitted_schema("terms")
+        given = [read(data, name, allow_vector=True) for data, name in ((a, "a"), (b, "b"))]
+        operands = [
+            rows if len(rows.shape) > 1 else read(rows.source[None, ...], rows.name) for rows in given
+        ]
+        check_together(*operands)
+        for rows in operands:
+            self.check(rows)
+        try:
+            shape = np.broadcast_shapes(*(rows.shape[:-1] for rows in given))
+        except ValueError:
+            raise ValueError(
+                f"a (shape {given[0].shape}) and b (shape {given[1].shape}) must have the same number of "
+                "rows, or one"
+            ) from None
+        xp, device = operands[0].xp, operands[0].device
+        narrow = all(rows.precision == "float32" for rows in operands)
+        with plain_arithmetic(xp, device):
+            binding = bind(
+                schema, Setting(tuple(operands), xp, device, "float32" if narrow else "float64", False)
+            )
+            terms, weights = formula.parts(xp, *map(binding.encode, operands), **binding.formula.parameters)
+            shares = xp.where(weights > 0, terms / xp.sum(weights, axis=-1, keepdims=True), xp.nan)
+        blank = xp.full((*shares.shape[:-1], 1), xp.nan, dtype=shares.dtype, device=device)
+        source = {place: index for index, place in enumerate(schema.places)}
+        order = [source.get(place, len(source)) for place in range(len(schema.attributes))]
+        return xp.reshape(
+            schema.constants.columns(xp.concat([shares, blank], axis=-1), order), (*shape, len(order))
+        )
+
+    @property
+    def columns(self) -> list[Hashable]:
+        """The fitted columns, in the order of `encode` and `terms`."""
+        return [attribute.name for attribute in self._fitted_schema("columns").attributes]
+
+    def __repr__(self) -> str:
+        return f"Gower({self._declared})" if self._schema is None else str(self._schema)

@@ -1,0 +1,121 @@
+"""All the columns of a fitted measure, and how rows are matched with them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from xpdist._inputs.columns import Column
+from xpdist._inputs.labels import Vocabulary
+from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table, as_table
+from xpdist._measures.gower.attributes import NUMBERS, Attribute
+from xpdist._measures.gower.constants import Constants
+
+# The bytes of an array that one pass over it converts at a time.
+WINDOW_BYTES = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    attributes: tuple[Attribute, ...]
+    named: bool
+    """Whether the columns have names. Otherwise, and in any array, they go by position."""
+    skipped: frozenset[Hashable]
+    """The columns that do not count, which a table need not have."""
+
+    @cached_property
+    def places(self) -> list[int]:
+        """Of the columns that count."""
+        return [place for place, attribute in enumerate(self.attributes) if attribute.counts]
+
+    @cached_property
+    def counted(self) -> tuple[Attribute, ...]:
+        return tuple(self.attributes[place] for place in self.places)
+
+    @cached_property
+    def ranked(self) -> list[int]:
+        """The positions, among the columns that count, of those with levels."""
+        return [place for place, attribute in enumerate(self.counted) if attribute.levels is not None]
+
+    @cached_property
+    def constants(self) -> Constants:
+        return Constants()
+
+    @cached_property
+    def encoded_width(self) -> int:
+        """Where raw rows could be an array of numbers too, one more column tells the two apart."""
+        could_be_numbers = all(a.content in (*NUMBERS, "mixed values", "nothing") for a in self.counted)
+        return len(self.attributes) + could_be_numbers
+
+    def is_encoded(self, rows: Rows) -> bool:
+        return rows.width == self.encoded_width and is_numeric_array(rows)
+
+    def check_width(self, rows: Rows) -> None:
+        by_name = self.named and isinstance(rows, Table)
+        if not by_name and rows.width != len(self.attributes) and not self.is_encoded(rows):
+            raise ValueError(
+                f"{rows.name} has {rows.width} columns, but this measure was fitted on "
+                f"{len(self.attributes)}; pass the same columns, or fit it on these"
+            )
+
+    def __str__(self) -> str:
+        table = [("column", "kind", "weight", "values")]
+        for a in self.attributes:
+            table.append((str(a.name), a.kind, f"{a.weight:g}" * (a.kind != "ignore"), a.summary()))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+    def with_counted(self, counted: Sequence[Attribute]) -> Schema:
+        new = dict(zip(self.places, counted, strict=True))
+        return replace(
+            self, attributes=tuple(new.get(place, old) for place, old in enumerate(self.attributes))
+        )
+
+    def columns(self, rows: Rows) -> list[Column]:
+        """The columns of `rows` that count."""
+        if self.named and isinstance(rows, Table):
+            names = [attribute.name for attribute in self.attributes]
+            table = rows if list(rows.names) == names else rows.expecting(names, "the fitted data")
+            return table.columns(self.skipped)
+        table = as_table(rows)
+        return table.columns({table.names[place] for place, a in enumerate(self.attributes) if not a.counts})
+
+    def checked(self, rows: Rows) -> list[Column]:
+        """As `columns`, in the form in which they are read. Raises for a value that has no meaning."""
+        return [
+            a.checked(column, rows.name) for a, column in zip(self.counted, self.columns(rows), strict=True)
+        ]
+
+    def labels_in(self, rows: Rows) -> list[Vocabulary | None]:
+        """The labels that `rows` hold in each column that counts and is compared by label."""
+        found: dict[int, list[Column]] = {place: [] for place, a in enumerate(self.counted) if a.by_label}
+        # Only an array of numbers gives every window the same types.
+        for part in windows(rows) if is_numeric_array(rows) and found else [rows] * bool(found):
+            columns = self.columns(part)
+            for place, seen in found.items():
+                column = self.counted[place].checked(columns[place], rows.name)
+                seen.append(Column(column.name, column.content, column.distinct()))
+        merged = {
+            place: seen[0].joined(seen[1:]).distinct() if seen[1:] else seen[0].pool
+            for place, seen in found.items()
+        }
+        return [Vocabulary(merged[place]) if place in merged else None for place in range(len(self.counted))]
+
+
+def is_numeric_array(rows: Rows) -> bool:
+    dtype = getattr(rows.storage, "dtype", None)
+    return dtype is not None and not (isinstance(dtype, np.dtype) and dtype.kind in "OUSTMm")
+
+
+def windows(rows: Rows) -> Iterator[Rows]:
+    """At least one window, and together all of `rows`."""
+    # Each window costs a GPU several launches, so there they are larger.
+    room = WINDOW_BYTES * (1 if str(rows.device) == "cpu" else 16)
+    step = max(room // max(rows.row_bytes, 1), 1)
+    if rows.count <= step:
+        return iter([rows])
+    return (rows.window(slice(start, min(start + step, rows.count))) for start in range(0, rows.count, step))
