@@ -50,6 +50,9 @@ class Formula:
     packed: bool = False
     """Rows are stored as packed bits. The formula sees 0 and 1, and may sum only a, b and a * b."""
 
+    untraceable: str | None = None
+    """The reason, if the measure already knows that `definition` runs only on arrays."""
+
     double: bool = False
     """Rows, parameters and work are float64, even where the result is rounded to float32.
 

@@ -15,7 +15,7 @@ from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
-from xpdist._inputs.reading import read
+from xpdist._inputs.reading import read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._options import current_options, flag, split_options
 
@@ -101,9 +101,7 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     array([5., 0.])
     """
     given = [read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)]
-    operands = matched(
-        *(rows if len(rows.shape) > 1 else read(rows.source[None, ...], rows.name) for rows in given)
-    )
+    operands = matched(*map(with_row_axis, given))
     try:
         shape = np.broadcast_shapes(*(rows.shape[:-1] for rows in given))
     except ValueError:

@@ -31,7 +31,8 @@ class Segment:
             return self._kept[key]
         # The binding must suit all later queries of this kind, so it is shown none of their rows.
         binding = call.bind([queries.window(slice(0, 0)), self.rows], similarity)
-        if any(getattr(value, "requires_grad", False) for value in binding.formula.parameters.values()):
+        parameters = binding.formula.parameters.values()
+        if not binding.lasting or any(getattr(value, "requires_grad", False) for value in parameters):
             self.keep = False
             return binding
         return self._kept.setdefault(key, binding)

@@ -39,6 +39,8 @@ class Plan:
 
 def plan_of(formula: Formula, dtype: Precision) -> Plan | str:
     """The formula's plan, or the reason why it cannot be traced."""
+    if formula.untraceable is not None:
+        return formula.untraceable
     kinds = tuple((name, isinstance(value, float)) for name, value in formula.parameters.items())
     functions = formula.definition, formula.shortcut, formula.hazard, formula.reach
     return _trace(*functions, formula.monotone, formula.packed, kinds, dtype)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, detached
+from xpdist._arrays import Array, Precision, detached, is_array
 from xpdist._graph.nodes import FUNCTIONS, Node, constant, node
 
 LARGEST_EXPANDED_POWER = 32
+
+CAPTURE: ContextVar[Callable[[Array], Node] | None] = ContextVar("xpdist capture", default=None)
+"""Gives the node for an array that a traced function takes from outside its arguments."""
 
 
 class TraceError(TypeError):
@@ -31,6 +35,8 @@ def as_node(value: object) -> Node:
         return constant(bool(value))
     if isinstance(value, numbers.Real):
         return constant(float(value))
+    if is_array(value) and (capture := CAPTURE.get()) is not None:
+        return capture(value)
     raise TraceError(f"it uses a {type(value).__name__} that is neither an argument nor a plain number")
 
 

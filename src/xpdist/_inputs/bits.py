@@ -55,6 +55,28 @@ class Bits:
         self.packed, self.n_bits = packed, n_bits
         self.bitorder: BitOrder = bitorder
 
+    @classmethod
+    def from_rdkit(cls, fingerprints: Any) -> Bits:
+        """RDKit's `ExplicitBitVect` fingerprints, all of one length, as NumPy rows. A single one is one row."""
+        from rdkit import DataStructs
+
+        listed = [fingerprints] if hasattr(fingerprints, "ToBinary") else list(fingerprints)
+        if not listed:
+            raise ValueError("fingerprints is empty, so their length is unknown; pass at least one")
+        for place, vector in enumerate(listed):
+            if not isinstance(vector, DataStructs.ExplicitBitVect):
+                raise TypeError(
+                    f"fingerprints[{place}] is {type(vector).__name__}, not ExplicitBitVect. Use a generator's "
+                    "GetFingerprint(mol), or for counts GetCountFingerprintAsNumPy(mol) with metric='ruzicka'."
+                )
+            if len(vector) != len(listed[0]):
+                raise ValueError(
+                    f"fingerprints[{place}] has {len(vector)} bits, but fingerprints[0] has {len(listed[0])}; "
+                    "make all with one generator"
+                )
+        packed = np.frombuffer(bytearray().join(map(DataStructs.BitVectToBinaryText, listed)), np.uint8)
+        return cls(packed.reshape(len(listed), -1), len(listed[0]), bitorder="little")
+
     def like(self, packed: Array) -> Bits:
         """Other rows of the same layout, such as a selection of these. They are not checked again."""
         other = object.__new__(Bits)
@@ -78,6 +100,7 @@ class Bits:
 
     def __getitem__(self, rows: Any) -> Bits:
         key = rows if isinstance(rows, tuple) else (rows,)
+        key = key[:-1] if key and key[-1] is Ellipsis else key
         if any(part is Ellipsis for part in key) or sum(part is not None for part in key) >= self.ndim:
             raise IndexError("Bits can be indexed by row only; use .unpack() to reach single bits")
         return self.like(self.packed[(*key, ...)])

@@ -60,6 +60,8 @@ class Binding:
     """Gives a contiguous array (..., rows, features). It is applied to a block of rows at a time."""
     is_ready: Callable[[Rows], bool] = lambda rows: False
     """Whether `encode` would copy nothing, so that the rows need not be split into blocks."""
+    lasting: bool = True
+    """Whether a later call on the same rows may use it again."""
 
 
 def on_numbers(formula: Formula, setting: Setting) -> Binding:
@@ -91,6 +93,14 @@ class Measure(ABC):
     def learn(self, operands: Sequence[Rows]) -> Self:
         """As `fit`, on the rows of all `operands` together."""
         return self
+
+    def digest(self, rows: Rows) -> Any:
+        """What `learn` needs of one part of data that is too large to bring together. By default, all."""
+        return rows
+
+    def learn_digests(self, digests: Sequence[Any]) -> Self:
+        """As `learn`, from the `digest` of each part."""
+        return self.learn(digests)
 
     def check(self, rows: Rows) -> None:
         """Raises if this measure cannot read `rows`."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula, Function
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Setting, real_parameter
+from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, real_parameter
 from xpdist._measures.registry import register
 from xpdist._measures.weights import WithEmptyRows
 
@@ -65,6 +65,19 @@ def on_sets(
     # The corpus comes last and is usually the larger operand, so it keeps its bit order.
     bitorder = setting.operands[-1].bitorder
     return Binding(formula, lambda rows: rows.packed(bitorder), lambda rows: rows.is_packed(bitorder))
+
+
+def _shared(xp: Namespace, a: Array, b: Array, width: Any) -> Array:
+    return summed(xp, a * b)
+
+
+class SharedCount(Measure):
+    """How many features two rows both have. It is no distance, and has no name."""
+
+    info = MeasureInfo("contingency", "a")
+
+    def bind(self, setting: Setting) -> Binding:
+        return on_sets(setting, _shared, {}, {}, monotone=False)
 
 
 class Binary(WithEmptyRows):

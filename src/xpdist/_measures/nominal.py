@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 
 from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula, Function
+from xpdist._inputs.rows import Rows
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Setting, on_numbers
+from xpdist._measures.base import Binding, Setting
 from xpdist._measures.binary import counts, on_sets
+from xpdist._measures.equality import EqualityCoder
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted
 
@@ -37,12 +39,18 @@ class Nominal(Weighted):
 
     share: ClassVar[bool]
 
+    def check(self, rows: Rows) -> None:
+        """Values of any type can be compared."""
+
     def bind(self, setting: Setting) -> Binding:
         binary, weights = all(rows.binary for rows in setting.operands), self.weights(setting)
         definition = _mismatches(binary, self.share, setting.similarity)
         if binary:
             return on_sets(setting, definition, weights, {}, monotone=True)
-        return on_numbers(Formula(definition, weights | {"width": float(setting.width)}), setting)
+        coder = EqualityCoder(setting)
+        return Binding(
+            Formula(definition, weights | {"width": float(setting.width)}), coder.encode, coder.is_ready
+        )
 
 
 @register(

@@ -1,0 +1,118 @@
+"""Reading fingerprints from FPS files: a header of `#` lines, then hex digits, a tab and an id on each line."""
+
+from __future__ import annotations
+
+import binascii
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from xpdist._inputs.bits import Bits
+
+# Characters to parse at a time: few enough to stay in the cache through each step.
+CHUNK = 2**18
+
+
+def read_fps(path: str | os.PathLike[str]) -> tuple[Bits, list[str]]:
+    """The fingerprints in an FPS file, which may be compressed with gzip, and their ids.
+
+    Their length is the header's ``num_bits``, or else four bits for each hex digit. Other header lines,
+    blank lines and any fields after the id are passed over. A malformed line is reported by its number.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be the name of an FPS file, not {type(path).__name__}")
+    records = _Records(os.fspath(path))
+    for lines in _chunks(records.path):
+        records.add(lines)
+    if records.n_bits is None:
+        raise ValueError(f"{records.path} has no fingerprints and no #num_bits line; is it an FPS file?")
+    packed = np.frombuffer(records.packed, np.uint8).reshape(len(records.ids), (records.n_bits + 7) // 8)
+    return Bits(packed, records.n_bits, bitorder="little"), records.ids
+
+
+def _chunks(path: str) -> Iterator[list[str]]:
+    import gzip
+    import io
+    import zlib
+
+    with open(path, "rb") as raw:
+        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        try:
+            with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+                while chunk := text.read(CHUNK):
+                    yield (chunk + text.readline()).removesuffix("\n").split("\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{path} is a damaged or incomplete gzip file: {error}") from None
+
+
+class _Records:
+    def __init__(self, path: str) -> None:
+        self.path, self.lines_read = path, 0
+        self.n_bits: int | None = None
+        self.packed = bytearray()
+        self.ids: list[str] = []
+
+    def add(self, lines: list[str]) -> None:
+        if self.n_bits is None or not self._add_all(lines, self.n_bits):
+            for number, line in enumerate(lines, self.lines_read + 1):
+                try:
+                    self._add_one(line.strip())
+                except ValueError as error:
+                    raise ValueError(f"{self.path}, line {number}: {error}") from None
+        self.lines_read += len(lines)
+
+    def _add_all(self, lines: list[str], n_bits: int) -> bool:
+        """Adds the lines at once if all are flawless records."""
+        size = (n_bits + 7) // 8
+        digits = 2 * size
+        try:
+            packed = binascii.unhexlify("".join([line[:digits] for line in lines]))
+            fields = [line[digits:].split("\t", 2) for line in lines]
+            ids = [parts[1].strip() for parts in fields if not parts[0]]
+        except (ValueError, IndexError):
+            return False
+        if len(ids) != len(lines) or not all(ids) or _overflows(packed[size - 1 :: size], n_bits):
+            return False
+        self.packed += packed
+        self.ids += ids
+        return True
+
+    def _add_one(self, line: str) -> None:
+        if line.startswith("#"):
+            key, _, value = line[1:].partition("=")
+            if key.strip() == "num_bits":
+                self._set_length(value.strip())
+        elif line:
+            self._add_record(*line.split("\t")[:2])
+
+    def _set_length(self, value: str) -> None:
+        if not value.isdecimal() or not int(value):
+            raise ValueError(f"num_bits must be a positive whole number, not {value!r}")
+        if self.n_bits not in (None, int(value)):
+            raise ValueError(f"num_bits={value} follows fingerprints of {self.n_bits} bits; split the file")
+        self.n_bits = int(value)
+
+    def _add_record(self, digits: str, name: str = "") -> None:
+        shown = digits if len(digits) <= 40 else f"{digits[:20]}...{digits[-17:]}"
+        if not name.strip():
+            raise ValueError(f"expected hex digits, a tab and an id, but no tab and id follow {shown!r}")
+        try:
+            packed = binascii.unhexlify(digits)
+        except ValueError:
+            raise ValueError(f"the fingerprint {shown!r} is not an even number of hex digits") from None
+        self.n_bits = self.n_bits or 8 * len(packed)
+        if len(packed) != (size := (self.n_bits + 7) // 8):
+            raise ValueError(
+                f"the fingerprint has {len(digits)} hex digits, but {self.n_bits} bits take {2 * size}"
+            )
+        if _overflows(packed[-1:], self.n_bits):
+            raise ValueError(f"the fingerprint has bits set beyond num_bits={self.n_bits}")
+        self.packed += packed
+        self.ids.append(name.strip())
+
+
+def _overflows(last_bytes: bytes, n_bits: int) -> bool:
+    return bool(n_bits % 8 and max(last_bytes) >> n_bits % 8)

@@ -1,0 +1,96 @@
+"""Making a `Formula` of a function that is traced anew for each call, and may use variables around it.
+
+The numbers and arrays that it uses become parameters. Functions that differ only in those, or not at all,
+then have the same graph, and share one plan and its compiled kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from xpdist._arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._formula import Formula, Function
+from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
+from xpdist._graph.symmetry import is_symmetric
+from xpdist._graph.tiling import split
+from xpdist._graph.tracing import CAPTURE, TraceError, Tracer
+from xpdist._measures.base import Setting
+
+# Numbers that are part of a formula's shape, and that a compiler can make use of.
+_LITERAL = (0.0, 0.5, 1.0, 2.0, math.inf)
+
+
+def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Formula:
+    parameters: dict[str, Array | float] = {}
+    # Each array is held, so that no other can take its id.
+    seen: dict[int, tuple[Array, Node]] = {}
+
+    def capture(array: Array) -> Node:
+        if id(array) not in seen:
+            seen[id(array)] = array, _captured(array, setting, parameters)
+        return seen[id(array)][1]
+
+    token = CAPTURE.set(capture)
+    try:
+        graph = graph_of(Tracer(setting.dtype))
+    finally:
+        CAPTURE.reset(token)
+    numbers = [n for n in walk([graph]) if n.op == "constant" and n.label not in _LITERAL]
+    scalars = {number: node("scalar", label=f"number{place}") for place, number in enumerate(numbers)}
+    parameters |= {scalar.label: number.label for number, scalar in scalars.items()}
+    return replace(_formula(substitute(graph, scalars), _last_step(graph)), parameters=parameters)
+
+
+def _captured(array: Array, setting: Setting, parameters: dict[str, Array | float]) -> Node:
+    if array.ndim == 0 and not tracks_gradient(array):
+        return constant(float(array))
+    if tuple(array.shape) not in ((), (1,), (setting.width,)):
+        raise TraceError(f"it uses an array of shape {tuple(array.shape)}, which is not one value a feature")
+    name, column = f"column{len(parameters)}", setting.column(array)
+    parameters[name] = setting.column(setting.xp.broadcast_to(column, (setting.width,)))
+    leaf = node("column", label=name)
+    # Engines take a bare column that multiplies a squared gap for a weight, which must not be negative.
+    values = to_numpy(array) if is_cheap_to_read(array) and not tracks_gradient(array) else None
+    is_weight = values is not None and ((values >= 0) & (values < math.inf)).all()
+    return leaf if is_weight else node("add", leaf, constant(0.0))
+
+
+def _last_step(graph: Node) -> str | None:
+    """How the value follows its one total, if that is as `Formula.monotone` asks."""
+    tiling = split(graph, None)
+    if tiling is None or len(tiling.totals) != 1:
+        return None
+    if tiling.geometry == "product":
+        return "neg" if graph.op == "neg" and graph.args[0].op in FOLDS else None
+    if graph.op in FOLDS:
+        return "same"
+    rising = graph.op == "sqrt" or (
+        graph.op == "pow" and graph.args[1].op == "constant" and 0 < graph.args[1].label < 1
+    )
+    if rising and graph.args[0].op in FOLDS and (tiling.geometry == "gap" or is_nonnegative(graph.args[0])):
+        return graph.op
+    return None
+
+
+@lru_cache(maxsize=256)
+def _formula(graph: Node, last_step: str | None) -> Formula:
+    def definition(xp: Tracer, a: Array, b: Array, **_: Any) -> Array:
+        return xp.symbol(substitute(graph, {ROW_A: a.node, ROW_B: b.node}))
+
+    reach = None if last_step is None else _reach(graph, last_step)
+    return Formula(definition, monotone=reach is not None, reach=reach, symmetric=is_symmetric(graph))
+
+
+def _reach(graph: Node, last_step: str) -> Function:
+    def reach(xp: Namespace, limit: Array, **_: Any) -> Array:
+        if last_step in ("same", "neg"):
+            return limit if last_step == "same" else -limit
+        info = xp.finfo(limit.dtype)
+        power, rounding = (2, 4) if last_step == "sqrt" else (1 / xp.symbol(graph.args[1]), 4096)
+        return (xp.abs(limit) * (1 + rounding * float(info.eps))) ** power + float(info.smallest_normal)
+
+    return reach

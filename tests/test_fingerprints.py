@@ -1,0 +1,135 @@
+"""Reading fingerprints, and their similarities against RDKit's."""
+
+import gzip
+
+import numpy as np
+import pytest
+from support.backends import reference_data
+
+import xpdist as xd
+from xpdist._inputs import fps
+
+TEXT = "#FPS1\n#num_bits=12\n#type=any=thing\n0102\tfirst one\nFf0f\tβ-2\textra\n0000\t3\n"
+SET_BITS = [[0, 9], list(range(12)), []]
+
+
+@pytest.fixture(params=[8, fps.CHUNK], ids=["many chunks", "one chunk"])
+def read(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(fps, "CHUNK", request.param)
+
+    def reading(content):
+        path = tmp_path / "some.fps"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return xd.read_fps(path)
+
+    return reading
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", " \n\n"),
+        TEXT.rstrip(),
+        TEXT.replace("0000", "#FPS1\n#num_bits=12\n0000"),
+        TEXT.encode("utf-8-sig"),
+        gzip.compress(TEXT.encode()),
+    ],
+    ids=["plain", "crlf", "blank lines", "no last newline", "joined files", "byte order mark", "gzip"],
+)
+def test_files_as_they_are_saved(read, content):
+    bits, ids = read(content)
+    assert (bits.shape, ids) == ((3, 12), ["first one", "β-2", "3"])
+    assert [np.flatnonzero(row).tolist() for row in bits.unpack()] == SET_BITS
+
+
+def test_the_header_or_the_records_may_be_absent(read):
+    assert read("0102\ta\n")[0].shape == (1, 16)
+    assert read("#num_bits=12\n")[0].shape == (0, 12)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("0102", "no tab and id"),
+        ("0102 a", "no tab and id"),
+        ("0102\t\tb", "no tab and id"),
+        ("01\ta", "2 hex digits, but 12 bits take 4"),
+        ("010203\ta", "6 hex digits"),
+        ("01é2\ta", "not an even number of hex digits"),
+        ("0112\ta", "beyond num_bits=12"),
+        ("#num_bits=16", "follows fingerprints of 12 bits"),
+        ("#num_bits=many", "whole number"),
+    ],
+)
+def test_a_malformed_line_is_reported_by_number(read, line, message):
+    with pytest.raises(ValueError, match=f"line 7: .*{message}"):
+        read(f"{TEXT}{line}\n0102\tlast\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "no fingerprints"), (TEXT.encode("utf-16"), "UTF-8"), (gzip.compress(TEXT.encode())[:-9], "gzip")],
+    ids=["empty", "utf-16", "cut short"],
+)
+def test_an_unreadable_file_is_refused(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize("n_bits", [1, 7, 13, 64, 167])
+def test_bit_orders_mix_at_any_length(backend, n_bits):
+    present = np.random.default_rng(n_bits).random((9, n_bits)) < 0.5
+    big, little = (
+        backend.asarray(xd.Bits(np.packbits(present, axis=1, bitorder=order), n_bits, bitorder=order))
+        for order in ("big", "little")
+    )
+    truth = (present[:, None] != present).sum(-1)
+    for x, y in ((big, little), (little, big), (backend.asarray(present), little)):
+        np.testing.assert_array_equal(backend.numpy(xd.cdist(x, y, "hamming_count")), truth)
+
+
+@pytest.mark.parametrize("name", ["morgan2_2048", "maccs_167"])
+def test_similarities_are_rdkit_s(backend, name):
+    data = np.load(reference_data("tanimoto", f"{name}.npz"))
+    bits = backend.asarray(xd.Bits(data["packed"], int(data["n_bits"]), bitorder="big"))
+
+    def similarities(rows, metric, **params):
+        return backend.numpy(xd.similarity(rows[:20], rows, metric, dtype="float64", **params))
+
+    np.testing.assert_array_equal(similarities(bits, "tanimoto"), data["tanimoto"])
+    np.testing.assert_array_equal(similarities(bits, "dice"), data["dice"])
+    tversky = similarities(bits, "tversky", alpha=0.7, beta=0.3)
+    np.testing.assert_allclose(tversky, data["tversky_07_03"], rtol=0, atol=1e-15)
+
+
+def test_a_file_and_counts_from_rdkit(backend):
+    data = np.load(reference_data("tanimoto", "morgan2_2048.npz"))
+    bits, ids = xd.read_fps(reference_data("tanimoto", "morgan2_2048.fps"))
+    assert ids == data["ids"].tolist()
+    queries = xd.Bits(data["packed"][:20], 2048, bitorder="big")
+    found = backend.numpy(xd.knn(backend.asarray(queries), backend.asarray(bits), k=5, similarity=True))
+    np.testing.assert_array_equal(found.indices, np.argsort(-data["tanimoto"], kind="stable")[:, :5])
+    counts = backend.asarray(data["counts"], "float64")
+    found = backend.numpy(xd.similarity(counts[:20, :], counts, "ruzicka"))
+    np.testing.assert_array_equal(found, data["count_tanimoto"])
+
+
+def test_from_rdkit():
+    structs = pytest.importorskip("rdkit.DataStructs")
+    vectors = [structs.ExplicitBitVect(12) for _ in SET_BITS]
+    for vector, places in zip(vectors, SET_BITS, strict=True):
+        vector.SetBitsFromList(places)
+    bits = xd.Bits.from_rdkit(iter(vectors))
+    assert [np.flatnonzero(row).tolist() for row in bits.unpack()] == SET_BITS
+    found = xd.similarity(xd.Bits.from_rdkit(vectors[0]), bits, dtype="float64")
+    assert found.tolist() == [structs.BulkTanimotoSimilarity(vectors[0], vectors)]
+    with pytest.raises(TypeError, match=r"fingerprints\[3\] is NoneType"):
+        xd.Bits.from_rdkit([*vectors, None])
+    with pytest.raises(TypeError, match="ruzicka"):
+        xd.Bits.from_rdkit(structs.UIntSparseIntVect(12))
+    with pytest.raises(ValueError, match="has 13 bits"):
+        xd.Bits.from_rdkit([*vectors, structs.ExplicitBitVect(13)])
+    with pytest.raises(ValueError, match="empty"):
+        xd.Bits.from_rdkit([])
