@@ -19,6 +19,7 @@ from xpdist._arrays import (
 )
 from xpdist._calls.call import as_batches
 from xpdist._engines.job import Filter
+from xpdist._inputs.labels import NO_CODE, joint_codes, label_array
 
 
 def read_filter(
@@ -28,21 +29,10 @@ def read_filter(
     *lead, n, m = shape
     labels = None
     if mask is not None:
-        mask = mask if is_array(mask) else np.asarray(mask)
-        if dtype_name(mask.dtype) != "bool" and math.prod(mask.shape):
-            raise TypeError(
-                f"mask must be booleans, true where a row may be returned, not {dtype_name(mask.dtype)}"
-            )
-        mask = _broadcastable("mask", to_library(mask, xp, device, xp.bool), shape)
-        mask = as_batches(xp, mask, tuple(lead))
+        mask = as_batches(xp, to_library(check_mask(mask, shape), xp, device, xp.bool), tuple(lead))
     if exclude is not None:
-        if not isinstance(exclude, tuple) or len(exclude) != 2:
-            raise TypeError(
-                f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
-                "to leave out given rows, use mask="
-            )
         sides = []
-        for position, (codes, count) in enumerate(zip(_codes(*exclude), (n, m), strict=True)):
+        for position, (codes, count) in enumerate(zip(_codes(*label_pair(exclude)), (n, m), strict=True)):
             name, codes = f"exclude[{position}]", to_library(codes, xp, device, xp.int64)
             if codes.ndim == 0 or codes.shape[-1] != count:
                 raise ValueError(
@@ -51,6 +41,25 @@ def read_filter(
             sides.append(as_batches(xp, _broadcastable(name, codes, (*lead, count)), tuple(lead), trailing=1))
         labels = sides[0], sides[1]
     return Filter(mask, labels, 0 if leave_self_out else None)
+
+
+def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+    """`mask` with as many axes as `shape`, in its own library."""
+    mask = mask if is_array(mask) else np.asarray(mask)
+    if dtype_name(mask.dtype) != "bool" and math.prod(mask.shape):
+        raise TypeError(
+            f"mask must be booleans, true where a row may be returned, not {dtype_name(mask.dtype)}"
+        )
+    return _broadcastable("mask", mask, shape)
+
+
+def label_pair(exclude: Any) -> tuple[Any, Any]:
+    if not isinstance(exclude, tuple) or len(exclude) != 2:
+        raise TypeError(
+            f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
+            "to leave out given rows, use mask="
+        )
+    return exclude
 
 
 def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
@@ -63,28 +72,18 @@ def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
 
 def _codes(*labels: Any) -> list[Array]:
     """Whole numbers that are equal exactly where the labels are. A missing label equals none."""
-    arrays = [side if is_array(side) else _label_array(side) for side in labels]
+    arrays = [side if is_array(side) else label_array(side) for side in labels]
     if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in arrays):
         return arrays
     hosts = [to_numpy(side) for side in arrays]
-    kinds = {"text" if side.dtype.kind in "UT" else side.dtype.kind for side in hosts if side.size}
-    if "text" in kinds and kinds & set("biuf"):
+    filled = [side for side in hosts if side.size]
+    if any(side.dtype.kind in "biuf" for side in filled) and any(map(_is_text, filled)):
         raise TypeError(
             "exclude has text labels on one side and numbers on the other, so none would be equal"
         )
-    if len(kinds) == 1 and kinds != {"O"}:
-        flat = np.concatenate([side.ravel() for side in hosts if side.size])
-        codes = np.unique(flat, return_inverse=True, equal_nan=False)[1]
-    else:
-        seen: dict[Any, int] = {}
-        values = (value for side in hosts for value in side.ravel().tolist())
-        keys = (value if value is not None and (value == value) is True else object() for value in values)
-        codes = np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.int64)
-    parts = np.split(codes, [hosts[0].size])
-    return [part.reshape(side.shape) for part, side in zip(parts, hosts, strict=True)]
+    queries, corpus = joint_codes(*hosts)
+    return [np.where(queries == NO_CODE, NO_CODE - 1, queries), corpus]
 
 
-def _label_array(labels: Any) -> Array:
-    array = np.asarray(labels)
-    # NumPy would spell a NaN among strings as the label "nan".
-    return np.asarray(labels, dtype=object) if array.dtype.kind == "U" and "nan" in array else array
+def _is_text(labels: Array) -> bool:
+    return labels.dtype.kind in "OUT" and all(isinstance(label, str) for label in labels.flat)

@@ -18,7 +18,7 @@ _NUMERAL = r"\s*[-+\N{MINUS SIGN}]?[$€£¥]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)
 
 
 def kind_of(column: Column) -> Kind:
-    """Numbers and times are numeric, ordered categories ordinal, and text, categories and booleans nominal."""
+    """Numbers and times are numeric, ordered categories are ordinal, and the rest is nominal."""
     if column.categorical:
         return "nominal" if column.levels is None else "ordinal"
     return "numeric" if column.content == "numbers" or column.content in TEMPORAL else "nominal"
@@ -46,7 +46,7 @@ def numeral_in(column: Column) -> Any:
 
 
 def parsed(column: Column) -> Column:
-    """A column of text as numbers, where blank text is missing. The `ValueError` holds the first other text."""
+    """A column of text as numbers, where blank text is missing. Other text raises `ValueError(text)`."""
     assert column.codes is not None
     numbers = listed(column.name, [_number(label) for label in column.pool])
     assert numbers.codes is not None

@@ -28,7 +28,7 @@ def two_floats(number: Exact) -> tuple[float, float]:
 
 
 def offsets(xp: Namespace, values: Array, nearest: Array | float, rest: Array | float) -> Array:
-    """`values` less the origin with those `two_floats`, in float64. It is exact for values near the origin."""
+    """`values` less the origin with those `two_floats`, in float64. Near the origin, that is exact."""
     if dtype_name(values.dtype) not in LONG_INTEGERS:
         return xp.astype(values, xp.float64, copy=False) - nearest - rest
     upper, lower = xp.astype(values >> 32, xp.float64) * 2.0**32, xp.astype(values & 2**32 - 1, xp.float64)

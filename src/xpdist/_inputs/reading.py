@@ -9,13 +9,21 @@ import numpy as np
 
 from xpdist._arrays import is_array, library
 from xpdist._inputs.bits import Bits
+from xpdist._inputs.frames import is_frame, read_frame, read_records
+from xpdist._inputs.labels import label_array
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.tables import Table
 
 
 def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     """`data` as rows. With `allow_vector`, a single row of shape (features,) is accepted as it is."""
     rows = _recognise(data, name)
     if len(rows.shape) < (1 if allow_vector else 2):
+        if hasattr(type(data), "to_frame"):
+            raise ValueError(
+                f"{name} is a Series, which could be a row or a column; pass a data frame, such as "
+                f"{name}.to_frame() for one column, or frame[i : i + 1] for one row"
+            )
         raise ValueError(
             f"{name} must have shape (rows, features), not {rows.shape}. "
             f"Use {name}[None] for one row, or {name}[:, None] for one feature."
@@ -23,19 +31,42 @@ def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     return rows
 
 
+def with_row_axis(rows: Rows) -> Rows:
+    """A single vector as one row. Other rows stay as they are."""
+    return rows if len(rows.shape) > 1 else read(rows.source[None, ...], rows.name)
+
+
+def is_lazy(data: Any) -> bool:
+    """Whether `data` is a Dask array, or `Bits` held in one."""
+    kind = getattr(sys.modules.get("dask.array"), "Array", None)
+    return kind is not None and isinstance(data.packed if isinstance(data, Bits) else data, kind)
+
+
 def _recognise(data: Any, name: str) -> Rows:
-    if type(data) is np.ndarray:
+    if type(data) is np.ndarray and data.dtype.names is None:
         return ArrayRows(data, name)
+    if is_lazy(data):
+        raise TypeError(
+            f"{name} is a Dask array, which only cdist(), similarity() and knn() accept; "
+            "use one of those, or call .compute() on it first"
+        )
     if isinstance(data, Bits):
         return BitRows(data, name)
     if isinstance(data, np.ndarray):
-        return ArrayRows(_plain(data, name), name)
+        plain = _plain(data, name)
+        return read_records(plain, name) if plain.dtype.names and plain.ndim == 1 else ArrayRows(plain, name)
+    if isinstance(data, Table):
+        return data.called(name)
+    if is_frame(data):
+        return read_frame(data, name)
     if is_array(data):
         return ArrayRows(data, name)
     if isinstance(data, str | bytes | dict | set) or data is None:
-        raise TypeError(f"{name} must be an array, Bits or a list of rows, not {type(data).__name__}")
+        raise TypeError(
+            f"{name} must be an array, a frame, Bits or a list of rows, not {type(data).__name__}"
+        )
     try:
-        return ArrayRows(np.asarray(data), name)
+        return ArrayRows(label_array(data), name)
     except ValueError as error:
         raise ValueError(f"{name} must be a list of rows that all have the same length: {error}") from None
 

@@ -23,7 +23,7 @@ from xpdist._arrays import (
     to_numpy,
     tracks_gradient,
 )
-from xpdist._inputs.labels import HostArray
+from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._inputs.offsets import LONG_INTEGERS, Exact, offsets, two_floats
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.gower.layout import Scale, log_ratio
@@ -80,19 +80,33 @@ def _survey(schema: Schema, rows: Rows) -> Array:
     values = to_numpy(values) if is_cheap_to_read(values) else values
     xp = namespace(values)
     values = xp.reshape(values, (-1, values.shape[-1]))
-    if not _is_float(values):
-        low, high = xp.min(values, axis=0), xp.max(values, axis=0)
-    elif xp is np:
-        low, high = _fold_columns(np.fmin, values), _fold_columns(np.fmax, values)
-    else:
-        missing = xp.isnan(values)
-        low = xp.min(xp.where(missing, math.inf, values), axis=0)
-        high = xp.max(xp.where(missing, -math.inf, values), axis=0)
+    low, high = _ends(values)
     strays = xp.zeros_like(low)
     if schema.ranked:
         ranks = level_ranks(schema, schema.constants.columns(values, schema.ranked))
         strays = xp.astype(xp.broadcast_to(xp.any(xp.isinf(ranks)), low.shape), low.dtype)
     return xp.stack([low, high, strays])
+
+
+def _ends(values: Array) -> tuple[Array, Array]:
+    """The least and greatest of each column. Where it has no value, ``low <= high`` is false."""
+    xp = namespace(values)
+    if not _is_float(values):
+        return xp.min(values, axis=0), xp.max(values, axis=0)
+    if xp is np:
+        return _fold_columns(np.fmin, values), _fold_columns(np.fmax, values)
+    missing = xp.isnan(values)
+    low = xp.min(xp.where(missing, math.inf, values), axis=0)
+    return low, xp.max(xp.where(missing, -math.inf, values), axis=0)
+
+
+def extremes(rows: Rows) -> Rows:
+    """At most two rows on the host whose columns have the same ranges as those of `rows`, a plain table."""
+    values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+    if not math.prod(rows.shape):
+        return ArrayRows(to_numpy(values), rows.name)
+    ends = np.stack([to_numpy(end) for end in _ends(values)])
+    return ArrayRows(np.where(ends[0] <= ends[1], ends, np.nan) if _is_float(ends) else ends, rows.name)
 
 
 def _fold_columns(fold: np.ufunc, values: HostArray) -> HostArray:
@@ -105,7 +119,7 @@ def _fold_columns(fold: np.ufunc, values: HostArray) -> HostArray:
 
 
 class ArrayEncoder:
-    """Encodes arrays that are to be compared with `corpus`. Labels are coded only if floats cannot hold them."""
+    """Encodes arrays to be compared with `corpus`. Labels need codes only if `dtype` cannot hold them."""
 
     def __init__(
         self, schema: Schema, scales: Sequence[Scale], dtype: Precision, corpus: Rows, code_labels: bool
@@ -148,6 +162,11 @@ class ArrayEncoder:
                 order[place] = source
             result = constants.columns(xp.concat([result, *parts], axis=-1), order)
         return contiguous(to_library(result, rows.xp, rows.device))
+
+    def vocabularies(self) -> list[Vocabulary | None]:
+        """With these, a table is encoded to match."""
+        known = Vocabulary(to_numpy(self._known)) if self.coded else None
+        return [known if place in self.coded else None for place in range(len(self.scales))]
 
     def _check(self, rows: Rows, values: HostArray) -> None:
         # These two folds pass over NaN, and need no memory.

@@ -87,7 +87,7 @@ class Attribute:
                 self._refuse_presence(owner, shown(pool, strays[0]))
             raise ValueError(
                 f"column {self.name!r} of {owner} holds {shown(pool, strays[0])}, which is not among its "
-                f"levels ({listing(self.levels.labels, ', ')}); list every level in ordinal=, or make it missing"
+                f"levels ({listing(self.levels.labels, ', ')}); add it in ordinal=, or make it missing"
             )
         return ranks
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from xpdist._arrays import Array, Precision, contiguous
 from xpdist._formula import Formula
-from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.tables import side_by_side
+from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Setting
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import ArrayEncoder, fits_in
@@ -21,18 +20,35 @@ from xpdist._measures.gower.tables import encode_table
 
 def bind(schema: Schema, setting: Setting) -> Binding:
     """Only the corpus, which comes last, needs its labels coded: any other label matches none of its rows."""
-    operands, dtype = setting.operands, setting.dtype
+    corpus = setting.operands[-1]
+    # An index shows none of its queries, and must answer alike whichever kind of them comes first.
+    operands = [rows for rows in setting.operands if rows.count or rows is corpus]
     if any(map(schema.is_encoded, operands)):
         return _for_encoded(schema, setting)
+    # Logarithms rounded to float32 would lose the gaps between near-duplicates.
+    double = any(attribute.kind == "log" and not attribute.by_label for attribute in schema.counted)
+    dtype: Precision = "float64" if double else setting.dtype
     arrays = all(map(is_numeric_array, operands))
     lossless = arrays and all(fits_in(rows, dtype) for rows in operands)
     layout = dtype, dtype == "float32" and not lossless
-    scales, traced = _scales(schema, *layout), _formula(schema, setting, layout, floor=False)
-    if arrays:
-        encoder = ArrayEncoder(schema, scales, dtype, operands[-1], code_labels=not lossless)
-        return Binding(traced, _raw(schema, lambda rows: encoder(_as_array(schema, rows))), encoder.is_ready)
-    known = cache(lambda: schema.labels_in(operands[-1]))
-    return Binding(traced, _raw(schema, lambda rows: encode_table(schema, scales, known(), rows, dtype)))
+    scales = _scales(schema, *layout)
+    encoder = ArrayEncoder(schema, scales, dtype, corpus, code_labels=not lossless) if arrays else None
+    known = cache(lambda: schema.labels_in(corpus) if encoder is None else encoder.vocabularies())
+
+    def encode(rows: Rows) -> Array:
+        if schema.is_encoded(rows):
+            raise ValueError(
+                f"{rows.name} is an array of numbers, as .encode() gives, but the corpus is not encoded; "
+                "encode both or neither"
+            )
+        # Integers on the host are worked on in NumPy, whatever their library.
+        with np.errstate(all="ignore"):
+            if encoder is not None and is_numeric_array(rows):
+                return encoder(rows)
+            return encode_table(schema, scales, known(), rows, dtype)
+
+    traced = replace(_formula(schema, replace(setting, dtype=dtype), layout, floor=False), double=double)
+    return Binding(traced, encode, lambda rows: encoder is not None and encoder.is_ready(rows))
 
 
 def portable_floats(schema: Schema, rows: Rows) -> Array:
@@ -40,7 +56,8 @@ def portable_floats(schema: Schema, rows: Rows) -> Array:
     if any(attribute.by_label and attribute.labels is None for attribute in schema.counted):
         raise ValueError("this measure kept no labels, so it cannot encode; call its .fit(data) first")
     known = [attribute.labels for attribute in schema.counted]
-    return encode_table(schema, _scales(schema, "float32", True), known, rows, "float64")
+    with np.errstate(all="ignore"):
+        return encode_table(schema, _scales(schema, "float32", True), known, rows, "float64")
 
 
 def _for_encoded(schema: Schema, setting: Setting) -> Binding:
@@ -53,31 +70,6 @@ def _for_encoded(schema: Schema, setting: Setting) -> Binding:
         return schema.is_encoded(rows) and rows.width == len(schema.places) and rows.is_numbers(setting.dtype)
 
     return Binding(_formula(schema, setting, ("float32", True), floor=True), encode, is_ready)
-
-
-def _raw(schema: Schema, encode: Callable[[Rows], Array]) -> Callable[[Rows], Array]:
-    def checked(rows: Rows) -> Array:
-        if schema.is_encoded(rows):
-            raise ValueError(
-                f"{rows.name} is an array of numbers, as .encode() gives, but the corpus is not encoded; "
-                "encode both or neither"
-            )
-        return encode(rows)
-
-    return checked
-
-
-def _as_array(schema: Schema, rows: Rows) -> Rows:
-    """Queries of any form, for an index whose corpus is an array of numbers."""
-    if is_numeric_array(rows):
-        return rows
-    count = int(np.prod(rows.shape[:-1]))
-    columns = [np.full(count, np.nan)] * len(schema.attributes)
-    for place, column in zip(schema.places, schema.checked(rows), strict=True):
-        columns[place] = column.floats()
-    return ArrayRows(
-        side_by_side(columns, count, "float64").reshape(*rows.shape[:-1], len(columns)), rows.name
-    )
 
 
 def _scales(schema: Schema, dtype: Precision, narrowing: bool) -> list[Scale]:

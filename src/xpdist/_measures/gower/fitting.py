@@ -36,7 +36,7 @@ def outline(declared: Declarations, operands: Sequence[Rows]) -> Schema:
 
 
 def fit(schema: Schema, operands: Sequence[Rows], keep_labels: bool) -> Schema:
-    """The `outline` with what `operands` hold. Labels of arrays take a further pass, so are kept on request."""
+    """The `outline` with what `operands` hold. Only `encode` needs their labels to be kept."""
     attributes = schema.counted
     if all(map(is_numeric_array, operands)):
         found = zip(attributes, array_bounds(schema, operands), strict=True)

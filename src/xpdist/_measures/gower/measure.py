@@ -13,6 +13,7 @@ from xpdist._inputs.reading import check_together, read
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
+from xpdist._measures.gower.arrays import extremes
 from xpdist._measures.gower.binding import bind, portable_floats
 from xpdist._measures.gower.declarations import declare
 from xpdist._measures.gower.fitting import fit, outline
@@ -89,9 +90,12 @@ class Gower(Measure):
             return False
         return any(a.measured and a.bounds is None for a in outline(self._declared, operands).counted)
 
+    def digest(self, rows: Rows) -> Rows:
+        return extremes(rows) if is_numeric_array(rows) else rows
+
     def _fitted_on(self, operands: Sequence[Rows], keep_labels: bool) -> Self:
         twin = copy.copy(self)
-        with plain_arithmetic(operands[0].xp, operands[0].device):
+        with np.errstate(all="ignore"):
             twin._schema = fit(outline(self._declared, operands), operands, keep_labels)
         return twin
 
@@ -149,13 +153,12 @@ class Gower(Measure):
                 "rows, or one"
             ) from None
         xp, device = operands[0].xp, operands[0].device
-        narrow = all(rows.precision == "float32" for rows in operands)
+        dtype = max(rows.precision for rows in operands)
         with plain_arithmetic(xp, device):
-            binding = bind(
-                schema, Setting(tuple(operands), xp, device, "float32" if narrow else "float64", False)
-            )
+            binding = bind(schema, Setting(tuple(operands), xp, device, dtype, False))
             terms, weights = formula.parts(xp, *map(binding.encode, operands), **binding.formula.parameters)
             shares = xp.where(weights > 0, terms / xp.sum(weights, axis=-1, keepdims=True), xp.nan)
+        shares = xp.astype(shares, getattr(xp, dtype))
         blank = xp.full((*shares.shape[:-1], 1), xp.nan, dtype=shares.dtype, device=device)
         source = {place: index for index, place in enumerate(schema.places)}
         order = [source.get(place, len(source)) for place in range(len(schema.attributes))]

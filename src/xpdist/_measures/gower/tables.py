@@ -20,12 +20,9 @@ def encode_table(
     schema: Schema, scales: Sequence[Scale], known: Sequence[Vocabulary | None], rows: Rows, dtype: Precision
 ) -> HostArray:
     """The columns of `rows` that count, as floats. A label that is not `known` becomes infinity."""
-    with np.errstate(all="ignore"):
-        columns = [
-            _encoded(*each, rows.name)
-            for each in zip(schema.counted, schema.checked(rows), scales, known, strict=True)
-        ]
-        flat = side_by_side(columns, int(np.prod(rows.shape[:-1])), dtype)
+    each = zip(schema.counted, schema.checked(rows), scales, known, strict=True)
+    columns = [_encoded(*facts, rows.name) for facts in each]
+    flat = side_by_side(columns, int(np.prod(rows.shape[:-1])), dtype)
     return flat.reshape(*rows.shape[:-1], len(columns))
 
 
@@ -39,7 +36,7 @@ def _encoded(
         return column.per_row(np.where(codes == NO_CODE, np.inf, as_floats(np, codes, len(known))))
     if attribute.levels is not None:
         return column.per_row(attribute.ranks(column, owner).astype(np.float64))
-    if attribute.kind == "log":
+    if attribute.kind == "log" and not attribute.by_label:
         return log_ratio(np, column.floats(), np.float64(scale.origin))
     values = column.floats(scale.origin)
     return values if scale.unit == 1 else values * scale.unit

@@ -1,0 +1,115 @@
+"""Reading the data frames of pandas, Polars and Arrow, through narwhals."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xpdist._inputs.columns import Column, column_of, listed, unreadable
+from xpdist._inputs.labels import NO_CODE, HostArray
+from xpdist._inputs.tables import Table
+
+
+def is_frame(data: object) -> bool:
+    """Whether `data` looks like a data frame. Asking its type imports nothing and starts no lazy query."""
+    return hasattr(type(data), "columns")
+
+
+def read_frame(data: Any, name: str) -> Table:
+    import narwhals as nw
+
+    arrow = sys.modules.get("pyarrow")
+    if arrow is not None and isinstance(data, arrow.RecordBatch):
+        data = arrow.Table.from_batches([data])
+    try:
+        frame = nw.from_native(data, pass_through=True)
+    except nw.exceptions.DuplicateError:
+        names = Counter(data.column_names if hasattr(type(data), "column_names") else data.columns)
+        raise ValueError(
+            f"{name} has more than one column named {names.most_common(1)[0][0]!r}; rename or drop the others"
+        ) from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.collect()")
+    if not isinstance(frame, nw.DataFrame):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}; pass a pandas, Polars or Arrow table, or an array"
+        )
+    if frame.implementation.is_pandas():
+        return Table(name, len(frame), frame.columns, lambda key: _from_pandas(key, frame.to_native()[key]))
+    return Table(name, len(frame), frame.columns, lambda key: _from_series(key, frame.get_column(str(key))))
+
+
+def read_records(records: HostArray, name: str) -> Table:
+    """A structured array, whose fields are its columns."""
+
+    def field(key: Any) -> Column:
+        return column_of(key, records[key]) if records[key].ndim == 1 else unreadable(key, len(records))
+
+    return Table(name, len(records), records.dtype.names or (), field)
+
+
+def _from_series(name: Hashable, series: Any) -> Column:
+    """The column of a narwhals series."""
+    import narwhals as nw
+
+    dtype = series.dtype
+    if dtype.is_nested():
+        return unreadable(name, len(series))
+    if series.implementation.is_pyarrow() and dtype in (nw.String, nw.Categorical):
+        return _from_dictionary(name, series.to_native(), categorical=dtype == nw.Categorical)
+    if dtype == nw.Enum or dtype == nw.Categorical:
+        levels = listed(name, dtype.categories).pool if dtype == nw.Enum else None
+        return replace(_from_series(name, series.cast(nw.String)), categorical=True, levels=levels)
+    if dtype == nw.String:
+        return column_of(name, series.to_numpy())
+    plain = dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128))
+    if not plain and dtype not in (nw.Boolean, nw.Date, nw.Datetime, nw.Duration):
+        return listed(name, series.to_list())
+    # NumPy has a type for these, but none that also holds a null.
+    missing = series.is_null().to_numpy() if series.null_count() else None
+    column = column_of(name, (series if missing is None else series.drop_nulls()).to_numpy(), missing)
+    return replace(column, content="dates with a time zone") if getattr(dtype, "time_zone", None) else column
+
+
+def _from_dictionary(name: Hashable, chunks: Any, categorical: bool) -> Column:
+    """Arrow's text and categories, whose codes and order narwhals does not show."""
+    import narwhals as nw
+
+    arrow = sys.modules["pyarrow"]
+    coded = (
+        chunks if categorical else chunks.cast(arrow.large_string()).dictionary_encode()
+    ).combine_chunks()
+    labels = nw.from_native(arrow.chunked_array([coded.dictionary]), series_only=True)
+    codes = coded.indices.cast("int64").fill_null(NO_CODE).to_numpy()
+    known = column_of(name, labels.to_numpy()) if labels.dtype == nw.String else _from_series(name, labels)
+    return _of_categories(known, codes, categorical, coded.type.ordered)
+
+
+def _from_pandas(name: Hashable, series: Any) -> Column:
+    """What narwhals does not show of pandas: categories that are not text, objects, and sparse columns."""
+    import narwhals as nw
+
+    pandas, dtype = sys.modules["pandas"], series.dtype
+    if isinstance(dtype, np.dtype):
+        return column_of(name, series.to_numpy())
+    if isinstance(dtype, pandas.CategoricalDtype):
+        known = _from_pandas(name, pandas.Series(dtype.categories))
+        return _of_categories(known, series.cat.codes.to_numpy(np.int64), True, dtype.ordered)
+    if isinstance(dtype, pandas.SparseDtype):
+        return _from_pandas(name, series.sparse.to_dense())
+    if isinstance(dtype, pandas.PeriodDtype):
+        return _from_pandas(name, series.dt.to_timestamp())
+    if isinstance(series.array, pandas.arrays.ArrowExtensionArray):
+        chunks = sys.modules["pyarrow"].chunked_array(series.array.__arrow_array__())
+        return _from_series(name, nw.from_native(chunks, series_only=True))
+    return _from_series(name, nw.from_native(series, series_only=True))
+
+
+def _of_categories(known: Column, codes: HostArray, categorical: bool, ordered: bool) -> Column:
+    own = codes if known.codes is None else np.append(known.codes, NO_CODE)[codes]
+    return replace(known.recoded(own), categorical=categorical, levels=known.pool if ordered else None)

@@ -1,0 +1,121 @@
+"""Data frames as the rows of any measure."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import xpdist as xd
+
+pd, pl, pa = map(pytest.importorskip, ("pandas", "polars", "pyarrow"))
+
+COLUMNS = {"a": [1, 4, 0, 2], "b": [0.5, 2.0, 0.0, 7.0], "c": [True, False, True, True]}
+ARRAY = np.column_stack(list(COLUMNS.values()))
+REORDERED = dict(reversed(COLUMNS.items()))
+
+
+@pytest.fixture(
+    params=[pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch], ids=["pandas", "polars", "arrow", "batch"]
+)
+def table(request):
+    return request.param
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "jaccard", "hamming", "seuclidean"])
+def test_a_numeric_frame_is_its_array_with_columns_matched_by_name(table, metric):
+    found = xd.cdist(table(REORDERED), pd.DataFrame(COLUMNS), metric)
+    assert type(found) is np.ndarray
+    assert found.dtype == np.float64
+    assert_array_equal(found, xd.cdist(ARRAY, ARRAY.copy(), metric))
+
+
+def test_every_call(table):
+    frame = table(COLUMNS)
+    assert_array_equal(xd.pdist(frame), xd.pdist(ARRAY))
+    assert_array_equal(xd.cdist(frame, ARRAY, max_memory=500), xd.cdist(ARRAY))
+    assert_array_equal(xd.cdist(frame, out=np.empty((4, 4))), xd.cdist(ARRAY))
+    assert_array_equal(xd.paired(table(REORDERED), frame), np.zeros(4))
+    assert_array_equal(xd.knn(frame, k=2), xd.knn(ARRAY, k=2))
+    assert_array_equal(xd.within(frame, radius=3).indices, xd.within(ARRAY, radius=3).indices)
+    assert xd.cdist(frame, dtype="float32").dtype == np.float32
+
+
+def test_an_index_grows_and_pickles(table):
+    index = xd.Index(table(COLUMNS), "manhattan")
+    for added in (table(REORDERED), ARRAY, pd.DataFrame(COLUMNS).astype(float)):
+        index.add(added)
+    expected = xd.knn(ARRAY, np.tile(ARRAY, (4, 1)), k=6, metric="manhattan")
+    assert_array_equal(pickle.loads(pickle.dumps(index)).knn(table(REORDERED), k=6), expected)
+    with pytest.raises(ValueError, match="column 'c' is in corpus but not in"):
+        index.add(table({"a": [1], "b": [2]}))
+    assert len(index) == 16
+
+
+def test_an_index_owns_its_copy():
+    values = ARRAY.copy()
+    index = xd.Index(pd.DataFrame(values, copy=False))
+    values[:] = 0
+    assert_array_equal(pickle.loads(pickle.dumps(index)).knn(k=1), xd.knn(ARRAY, k=1))
+
+
+def test_a_missing_value_is_nan(table):
+    assert_array_equal(xd.cdist(table({"a": [1, None, 4]}))[0], [0, np.nan, 3])
+
+
+def test_other_columns_name_gower(table):
+    with pytest.raises(TypeError, match=r"column 'colour' of x holds text.*'gower'"):
+        xd.cdist(table({"a": [1], "colour": ["red"]}))
+
+
+def test_categories_of_numbers_are_not_numbers():
+    with pytest.raises(TypeError, match=r"column 'a' of x holds categories.*'gower'"):
+        xd.cdist(pd.DataFrame({"a": [1, 2]}, dtype="category"))
+
+
+def test_frames_with_other_columns_are_refused(table):
+    x, y = table({"a": [1], "b": [2]}), table({"a": [1]})
+    with pytest.raises(ValueError, match="column 'b' is in x but not in y"):
+        xd.cdist(x, y)
+    with pytest.raises(ValueError, match="column 'b' is in corpus but not in queries"):
+        xd.knn(y, x, k=1)
+
+
+def test_a_duplicate_column_is_refused():
+    for frame in (
+        pd.DataFrame([[1, 2, 3]], columns=list("abb")),
+        pa.table([[1], [2], [3]], names=list("abb")),
+    ):
+        with pytest.raises(ValueError, match="x has more than one column named 'b'"):
+            xd.cdist(frame)
+
+
+def test_columns_may_have_any_names_and_rows_any_index():
+    for columns in ([2, 0, 1], pd.MultiIndex.from_tuples([("x", 1), ("x", 2), ("y", 1)])):
+        frame = pd.DataFrame(ARRAY, index=[7, 7, 3, 1], columns=columns)
+        assert_array_equal(xd.cdist(frame.iloc[:, ::-1], frame), xd.cdist(ARRAY))
+
+
+def test_lazy_frames_and_series():
+    with pytest.raises(TypeError, match=r"x is a lazy frame.*collect"):
+        xd.cdist(pl.LazyFrame(COLUMNS))
+    for series in (pd.Series, pl.Series):
+        with pytest.raises(ValueError, match=r"x is a Series.*to_frame"):
+            xd.cdist(series([1, 2]))
+        assert xd.paired(series([0, 0]), series([3, 4])) == 5
+
+
+def test_labels_to_exclude_may_be_columns():
+    for labels in (pd.Series(["a", None, "a", None], dtype="string"), pl.Series(["a", None, "a", None])):
+        found = xd.knn([[0], [5], [1], [6]], k=1, exclude=(labels, labels))
+        assert_array_equal(found.indices[:, 0], [1, 3, 1, 1])
+
+
+def test_no_frame_library_is_imported_for_other_rows():
+    code = (
+        "import sys, xpdist as xd; xd.pdist([[0, 'x'], [1, 'y']], 'gower', nominal=[1], engine='portable');"
+        "assert not {'narwhals', 'pandas', 'polars', 'pyarrow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
