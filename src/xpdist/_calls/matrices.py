@@ -15,7 +15,7 @@ from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
-from xpdist._inputs.reading import read, with_row_axis
+from xpdist._inputs.reading import is_lazy, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._options import current_options, flag, split_options
 
@@ -139,6 +139,10 @@ def start(
 
 
 def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
+    if is_lazy(first) or is_lazy(second):
+        from xpdist._dask.matrices import lazy_matrix
+
+        return lazy_matrix(name, first, second, metric, params, out)
     operands, similarity = matched(*read_operands(name, ("x", "y"), first, second)), name == "similarity"
     x, y, lead = operands[0], operands[-1], leading_shape(operands)
     shape, flat_shape = (*lead, x.count, y.count), (math.prod(lead), x.count, y.count)

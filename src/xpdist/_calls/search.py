@@ -8,6 +8,7 @@ from xpdist._calls.arguments import Metric, read_metric, read_operands
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
+from xpdist._inputs.reading import is_lazy
 from xpdist._inputs.rows import Rows
 from xpdist._options import current_options, flag, split_options
 
@@ -49,6 +50,10 @@ def knn(
     >>> xd.knn([[0]], [[5], [1], [-2]], k=2)
     Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
     """
+    if is_lazy(queries) or is_lazy(corpus):
+        from xpdist._dask.search import lazy_knn
+
+        return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
     operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
     search = _search(operands, metric, params, flag("similarity", similarity), mask, exclude)
     return search.nearest(k, similarity, pad)

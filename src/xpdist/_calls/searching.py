@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached, to_library
+from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached, device_of, to_library
 from xpdist._calls.arguments import leading_shape, matched
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
@@ -67,23 +67,25 @@ class Search:
 
     def nearest(self, k: int, similarity: bool, pad: bool) -> Neighbours:
         call, xp = self.call, self.call.xp
-        k, pad = whole_number("k", k, 0, "a whole number of neighbours"), flag("pad", pad)
-        eligible = max(self.m - (self.allow.diagonal is not None), 0)
-        if k > eligible and not pad:
-            others = " other than the query itself" if self.allow.diagonal is not None else ""
-            raise ValueError(
-                f"k={k} is more than the {eligible} rows of the corpus{others}; "
-                "lower k, or pass pad=True to fill with index -1 and NaN"
-            )
+        k = checked_k(k, pad, self.m, self.allow.diagonal is not None)
         shape = (*self.lead, self.n, k)
         size = math.prod(shape) * (ITEM_BYTES[call.dtype] + 8)
         check_fits(xp, call.device, size, f"A result of shape {shape}", "Lower k, or pass fewer queries.")
         with call.working():
-            parts = [_nearest_of(xp, blocks, k, similarity) for blocks in self._blocks(similarity)]
+            parts = [
+                finished(xp, _best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
+            ]
             values, indices = (xp.reshape(_joined(xp, side, 1), shape) for side in zip(*parts, strict=True))
         if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
-            _check_filled(xp, indices)
+            check_filled(xp, indices)
         return Neighbours(self._delivered(values), self._delivered(indices))
+
+    def candidates(self, k: int, similarity: bool) -> tuple[Array, ...]:
+        """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
+        xp = self.call.xp
+        with self.call.working():
+            parts = [_best_of(xp, blocks, k) for blocks in self._blocks(similarity)]
+        return tuple(_joined(xp, field, 1) for field in zip(*parts, strict=True))
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
         call, xp = self.call, self.call.xp
@@ -125,31 +127,48 @@ def _in_dtype(name: str, bound: Any, dtype: Precision) -> float:
     return value if math.isinf(value) else float(np.dtype(dtype).type(min(max(value, -most), most)))
 
 
-def _check_filled(xp: Namespace, indices: Array) -> None:
+def checked_k(k: Any, pad: Any, m: int, leave_self_out: bool) -> int:
+    k, eligible = whole_number("k", k, 0, "a whole number of neighbours"), max(m - leave_self_out, 0)
+    if not flag("pad", pad) and k > eligible:
+        others = " other than the query itself" if leave_self_out else ""
+        raise ValueError(
+            f"k={k} is more than the {eligible} rows of the corpus{others}; "
+            "lower k, or pass pad=True to fill with index -1 and NaN"
+        )
+    return k
+
+
+def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
     (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
     if short.shape[0]:
         first, k = int(short[0]), indices.shape[-1]
         left = int(xp.count_nonzero(xp.reshape(indices, (-1, k))[first, :] >= 0))
+        query = first_query + first % indices.shape[-2]
         raise ValueError(
-            f"k={k} is more than the {left} rows that the filters leave for query {first % indices.shape[-2]}; "
+            f"k={k} is more than the {left} rows that the filters leave for query {query}; "
             "lower k, or pass pad=True to fill with index -1 and NaN"
         )
 
 
-def _nearest_of(xp: Namespace, blocks: Iterator[Block], k: int, similarity: bool) -> tuple[Array, Array]:
-    """The k nearest rows of one block of queries."""
+def _best_of(xp: Namespace, blocks: Iterator[Block], k: int) -> tuple[Array, ...]:
+    """The k nearest rows of one block of queries, with the fields of `_nearest_in`."""
     best: tuple[Array, ...] = ()
     for block in blocks:
         found = _nearest_in(block, k)
         best = merge_nearest(xp, k, best, found) if best else found
+    return best
+
+
+def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> tuple[Array, Array]:
+    """The values and indices to return, from merged lists of distances, indices and perhaps other values."""
     indices, values = best[1], best[2] if len(best) > 2 else best[0]
     if similarity:
         # Distance and similarity round separately. Rows with equal similarities stay nearest first.
         values, indices = reordered(xp, best_first(xp, -detached(values), indices), values, indices)
     if values.shape[-1] < k:
-        job, shape = block.ranking.job, (*values.shape[:-1], k - values.shape[-1])
-        values = xp.concat([values, xp.full(shape, math.nan, dtype=job.real, device=job.device)], axis=-1)
-        indices = xp.concat([indices, xp.full(shape, -1, dtype=xp.int64, device=job.device)], axis=-1)
+        device, shape = device_of(values), (*values.shape[:-1], k - values.shape[-1])
+        values = xp.concat([values, xp.full(shape, math.nan, dtype=values.dtype, device=device)], axis=-1)
+        indices = xp.concat([indices, xp.full(shape, -1, dtype=xp.int64, device=device)], axis=-1)
     return values, indices
 
 

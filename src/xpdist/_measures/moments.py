@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +38,16 @@ def _blocks(operands: Sequence[Rows], whole_rows: bool) -> Iterator[tuple[Array,
             yield values, finite
 
 
-def spread(operands: Sequence[Rows], *, covariance: bool) -> tuple[Array, Array]:
-    """The sample variances or covariance matrix, and how many values each feature has, in NumPy."""
+class Moments(NamedTuple):
+    """Of each feature, in NumPy. The mean is ``mean + correction``, and `squares` are summed about it."""
+
+    count: Array
+    mean: Array
+    correction: Array
+    squares: Array
+
+
+def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
     xp, width = operands[0].xp, operands[0].width
     count = total = drift = xp.zeros((width,), dtype=xp.float64, device=operands[0].device)
     squares = count[:, None] * count if covariance else count
@@ -53,4 +62,20 @@ def spread(operands: Sequence[Rows], *, covariance: bool) -> tuple[Array, Array]
         for values, finite in _blocks(operands, covariance):
             gaps = xp.where(finite, (values - mean) - drift / count, 0.0)
             squares = squares + (gaps.mT @ gaps if covariance else xp.sum(gaps * gaps, axis=0))
-        return to_numpy(squares / (count - 1)), to_numpy(count)
+        return Moments(*map(to_numpy, (count, mean, drift / count, squares)))
+
+
+def spread(parts: Sequence[Moments]) -> tuple[Array, Array]:
+    """The sample variances or covariance matrix of all `parts`, and how many values each feature has."""
+    counts, means, corrections = (
+        np.stack(field) for field in zip(*(part[:3] for part in parts), strict=True)
+    )
+    count, largest = counts.sum(axis=0), np.argmax(counts, axis=0, keepdims=True)
+    with np.errstate(all="ignore"):
+        # Measured from the mean of one part, the means keep their digits, and equal ones give exactly 0.
+        gaps = sum(terms - np.take_along_axis(terms, largest, axis=0) for terms in (means, corrections))
+        gaps = np.where(counts > 0, gaps, 0.0)
+        gaps -= (counts * gaps).sum(axis=0) / count
+        inside = sum(part.squares for part in parts)
+        between = (counts * gaps).T @ gaps if np.ndim(inside) == 2 else (counts * gaps * gaps).sum(axis=0)
+        return (inside + between) / (count - 1), count

@@ -13,7 +13,7 @@ from xpdist._arrays import Array, dtype_name, is_array, is_cheap_to_read, to_num
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
-from xpdist._measures.moments import spread
+from xpdist._measures.moments import Moments, moments, spread
 from xpdist._measures.registry import register
 from xpdist._measures.whitening import factorised, whitener
 
@@ -74,9 +74,13 @@ class StandardisedEuclidean(Measure):
         return self.V is not None
 
     def learn(self, operands: Sequence[Rows]) -> Self:
-        if self.fitted:
-            return self
-        variances, counts = spread(operands, covariance=False)
+        return self if self.fitted else self.learn_digests([moments(operands, covariance=False)])
+
+    def digest(self, rows: Rows) -> Moments:
+        return moments([rows], covariance=False)
+
+    def learn_digests(self, digests: Sequence[Moments]) -> Self:
+        variances, counts = spread(digests)
         _check_learned("V", variances, counts, 2)
         return replace(self, V=variances)
 
@@ -120,9 +124,13 @@ class Mahalanobis(Measure):
         return self.VI is not None
 
     def learn(self, operands: Sequence[Rows]) -> Self:
-        if self.fitted:
-            return self
-        covariance, counts = spread(operands, covariance=True)
+        return self if self.fitted else self.learn_digests([moments(operands, covariance=True)])
+
+    def digest(self, rows: Rows) -> Moments:
+        return moments([rows], covariance=True)
+
+    def learn_digests(self, digests: Sequence[Moments]) -> Self:
+        covariance, counts = spread(digests)
         _check_learned("VI", np.diagonal(covariance), counts, len(counts) + 1)
         # As correlations, features in very different units do not look singular.
         deviations = np.sqrt(np.diagonal(covariance))
