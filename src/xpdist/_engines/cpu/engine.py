@@ -1,0 +1,45 @@
+"""The engine's interface, between the caller's arrays and NumPy views of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from xpdist._arrays import Array, to_library, to_numpy
+from xpdist._engines.base import Engine
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.kernels.matrix import Layout
+from xpdist._engines.cpu.matrices import fill_matrix, listed_pairs
+from xpdist._engines.cpu.workload import Host, Workload
+from xpdist._engines.job import Job
+
+
+def _wrapped(job: Job, result: Host) -> Array:
+    return result if job.xp is np else to_library(result, job.xp, job.device)
+
+
+class CpuEngine(Engine):
+    name = "cpu"
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        layout = Layout.MIRRORED if y is None and job.formula.symmetric else Layout.FULL
+        x = to_numpy(x)
+        y = x if y is None else to_numpy(y)
+        shape = (max(x.shape[0], y.shape[0]), x.shape[1], y.shape[1])
+        target = np.empty(shape, job.dtype) if out is None else to_numpy(out)
+        fill_matrix(Workload(self.machine, job, x.shape[2]), x, y, target, layout)
+        return _wrapped(job, target) if out is None else out
+
+    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+        x = to_numpy(x)
+        batches, n, d = x.shape
+        target = np.empty((batches, n * (n - 1) // 2), job.dtype) if out is None else to_numpy(out)
+        fill_matrix(Workload(self.machine, job, d), x, x, target, Layout.CONDENSED)
+        return _wrapped(job, target) if out is None else out
+
+    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
+        numbers = None if chosen is None else (to_numpy(chosen[0]), to_numpy(chosen[1]))
+        load = Workload(self.machine, job, x.shape[1])
+        return _wrapped(job, listed_pairs(load, to_numpy(x), to_numpy(y), numbers))

@@ -1,0 +1,62 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from llvmlite import binding as llvm
+
+ARCHITECTURES = ("x86_64", "aarch64", "arm64")
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    """The instruction sets that may be used, as LLVM names them."""
+    lacking: frozenset[str] = frozenset()
+    """Those that may not, even if `cpu` usually has them."""
+
+    @cached_property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        if self.features >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"}:
+            return 64
+        return 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
+    def target(self) -> llvm.TargetMachine:
+        flags = [f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(self.lacking)]
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.cpu, ",".join(flags), opt=2, jit=True)
+
+
+def host() -> Machine | str:
+    """This processor, or the reason why there are no kernels for it."""
+    triple = llvm.get_process_triple()
+    if not triple.startswith(ARCHITECTURES):
+        return f"the CPU kernels are for x86-64 and 64-bit ARM, not {triple}"
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this system does not let a process run the code that it compiles"
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        features = {}
+    present = frozenset(name for name, found in features.items() if found)
+    return Machine(triple, llvm.get_host_cpu_name(), present, frozenset(features) - present)

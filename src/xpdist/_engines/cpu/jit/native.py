@@ -1,0 +1,103 @@
+"""Compiling a function, and what Python needs in order to call it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from xpdist._engines.cpu.jit.machine import Machine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# For each kind of kernel. The measures that users define come and go, and their code must go too.
+KEPT_KERNELS = 192
+CACHE_LINE = 64
+
+_COMPILING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child would inherit LLVM in the middle of another thread's work.
+    os.register_at_fork(
+        before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
+    )
+
+
+def cached(build: Callable[P, T]) -> Callable[P, T]:
+    """Keeps the most recently used results. Threads that ask for the same one wait for the first."""
+    remembered = lru_cache(maxsize=KEPT_KERNELS)(build)
+
+    @lru_cache(maxsize=KEPT_KERNELS)
+    def locked(*arguments: Any) -> T:
+        with _COMPILING:
+            return remembered(*arguments)
+
+    return cast(Callable[P, T], locked)
+
+
+class Kernel:
+    """A native function of addresses and integers. It runs without the GIL, and lives as long as this."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        name: str,
+        source: str,
+        argument_types: Sequence[Any],
+        callees: Sequence[Kernel],
+    ) -> None:
+        self.argument_types, self._callees = argument_types, callees
+        with _COMPILING:
+            target = machine.target()
+            module = llvm.parse_assembly(source)
+            module.triple, module.data_layout = machine.triple, str(target.target_data)
+            module.verify()
+            _tidy(module, target)
+            self.address = self._load(module, target, name)
+        self.run: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int64, *argument_types)(self.address)
+        self.run.code = self._code, callees  # type: ignore[attr-defined]
+
+    def _load(self, module: llvm.ModuleRef, target: llvm.TargetMachine, name: str) -> int:
+        self._code = llvm.create_mcjit_compiler(module, target)
+        self._code.finalize_object()
+        return int(self._code.get_function_address(name))
+
+
+def _tidy(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
+    """Kernels are vectorised and unrolled as they are written, so a few quick passes are all they need."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+
+
+_first_byte = ctypes.c_char.from_buffer
+
+
+def address(array: np.ndarray[Any, Any]) -> int:
+    try:
+        # Three times as quick as `array.ctypes`, but only for writable, contiguous memory.
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+class Scratch:
+    """Uninitialised memory in parts that each start on a cache line. It must outlive their use."""
+
+    def __init__(self, *sizes: int) -> None:
+        self._memory = np.empty(sum(sizes) + CACHE_LINE * (len(sizes) + 1), np.uint8)
+        self.parts: list[int] = []
+        place = address(self._memory)
+        for size in sizes:
+            place += -place % CACHE_LINE
+            self.parts.append(place)
+            place += size

@@ -1,0 +1,79 @@
+"""What the kernels of one formula have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import cached
+from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Index, Kind
+from xpdist._graph.nodes import FUNCTIONS, ROW_A, Node, walk
+from xpdist._graph.plan import Plan
+from xpdist._graph.tiling import Side, Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A plan, for one machine and one range of row lengths."""
+
+    machine: Machine
+    plan: Plan
+    strands: int
+    """A row is summed in this many interleaved strands, which for a single pair are the lanes of a vector."""
+
+    @cached_property
+    def real(self) -> Kind:
+        return F32 if self.plan.dtype == "float32" else F64
+
+    @cached_property
+    def stored(self) -> Kind:
+        """What rows are made of. Their length, always called d, counts these."""
+        return I8 if self.plan.packed else self.real
+
+    @cached_property
+    def element(self) -> Kind:
+        """What planes are made of."""
+        return I32 if self.plan.packed else self.real
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.element.size
+
+    @property
+    def tiling(self) -> Tiling:
+        assert self.plan.tiling is not None
+        return self.plan.tiling
+
+    def plane_length(self, d: Index) -> Index:
+        return (d + 3) >> 2 if self.plan.packed else d
+
+    def uses_rows(self, side: Side) -> bool:
+        """Whether the rows can stand for the side's planes. Packed ones need padding to whole words."""
+        return side.planes == (ROW_A,) and not self.plan.packed
+
+    @cached_property
+    def term_cost(self) -> int:
+        """Roughly how many instructions each feature of a pair takes."""
+        return cost([self.plan.quick] if self.plan.tiling is None else self.plan.tiling.totals)
+
+    def work(self, d: int) -> int:
+        """Roughly how many operations on a lane a pair takes."""
+        return d * self.term_cost * self.stored.size // 4 + 32
+
+
+def cost(roots: Iterable[Node]) -> int:
+    slow = {"pow": 50, **dict.fromkeys(FUNCTIONS, 30), "floor": 1, "div": 8, "sqrt": 8}
+    return sum(slow.get(current.op, 1) for current in walk(roots) if current.args)
+
+
+_program = cached(Program)
+
+
+def program_for(machine: Machine, plan: Plan, d: int) -> Program:
+    # A tile pays for each strand as for a few features, so short rows have few.
+    if plan.packed or d < 12:
+        return _program(machine, plan, 1)
+    lanes = machine.vector_bytes // (4 if plan.dtype == "float32" else 8)
+    return _program(machine, plan, lanes if d >= 6 * lanes else min(lanes, 4))

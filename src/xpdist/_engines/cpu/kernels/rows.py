@@ -1,0 +1,167 @@
+"""Any graph over one row or one pair, vectorised along the features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import F64, I8, I64, Index, Pointer, Value, Variable
+from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, walk
+from xpdist._graph.tiling import Side
+
+Visit = Callable[[Value, Value | None], None]
+"""Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
+
+
+def each_vector(start: Index, stop: Value, lanes: int, visit: Visit) -> None:
+    """`start` is a multiple of `lanes`."""
+    builder, whole = stop.builder, stop & -lanes
+    with builder.loop(start, whole, lanes) as place:
+        visit(place, None)
+    if lanes > 1:
+        with builder.when(whole < stop):
+            visit(whole, builder.first_lanes(stop - whole, lanes))
+
+
+class RowProgram:
+    """Evaluates graphs on the given rows, with one loop for each pass, and remembers the folds."""
+
+    def __init__(self, printer: Printer, rows: Mapping[Node, Pointer], d: Value) -> None:
+        self.printer, self.rows, self.d = printer, rows, d
+        self.builder, self.program = printer.builder, printer.program
+        self.known: dict[Node, Value] = {}
+
+    def values(self, roots: Sequence[Node]) -> list[Value]:
+        """Scalars that do not vary along the features."""
+        self.prepare(roots)
+        return self.printer(roots, self.known)
+
+    def prepare(self, roots: Sequence[Node]) -> None:
+        """Computes all that `roots` need which does not vary along the features."""
+        for folds in passes(roots, self.known):
+            self._hoist([fold.args[0] for fold in folds])
+            totals = self._counts(folds) if self.program.plan.packed else self._totals(folds)
+            self.known.update(zip(folds, totals, strict=True))
+        self._hoist(roots)
+
+    def _hoist(self, roots: Sequence[Node]) -> None:
+        fixed = [current for current in walk(roots, self.known) if not current.wide]
+        self.known.update(zip(fixed, self.printer(fixed, self.known), strict=True))
+
+    def leaves(
+        self, roots: Sequence[Node], place: Value, lanes: int, mask: Value | None
+    ) -> dict[Node, Value]:
+        """What the printer needs for one vector of features of prepared `roots`."""
+        sources = {**self.rows, **self.printer.columns(roots)}
+        needed = (current for current in walk(roots, self.known) if current in sources)
+        return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
+
+    def _totals(self, folds: Sequence[Node]) -> list[Value]:
+        builder, real, lanes, d = self.builder, self.program.real, self.program.strands, self.d
+        rules = [Fold.of(fold) for fold in folds]
+        running = [Variable(builder.constant(rule.start, real, lanes)) for rule in rules]
+        overall = [Variable(builder.constant(rule.start, F64, lanes)) for rule in rules]
+
+        def add(place: Value, mask: Value | None) -> None:
+            before = [total.value for total in running]
+            after = self.printer.advance(folds, before, self.leaves(folds, place, lanes, mask))
+            for total, old, new in zip(running, before, after, strict=True):
+                total.value = new if mask is None else mask.select(new, old)
+
+        with builder.loop(0, d, BLOCK * lanes) as first:
+            for total, rule in zip(running, rules, strict=True):
+                total.value = builder.constant(rule.start, real, lanes)
+            each_vector(first, d.at_most(first + BLOCK * lanes), lanes, add)
+            with builder.when(d > BLOCK * lanes, rarely=True):
+                for total, so_far, rule in zip(running, overall, rules, strict=True):
+                    so_far.value = rule.merge(so_far.value, total.value.to(F64))
+                    total.value = so_far.value.to(real)
+        return [rule.across(total.value) for total, rule in zip(running, rules, strict=True)]
+
+    def _counts(self, folds: Sequence[Node]) -> list[Value]:
+        builder, size = self.builder, self.program.machine.vector_bytes
+        running = [Variable(builder.constant(0, I64, size // 8)) for _ in folds]
+
+        def add(place: Value, mask: Value | None) -> None:
+            words = {row: source.load(place, size, mask).view(I64) for row, source in self.rows.items()}
+            for total, fold in zip(running, folds, strict=True):
+                total.value += common_bits(fold.args[0], words).apply("ctpop")
+
+        each_vector(0, self.d, size, add)
+        return [Fold().across(total.value).to(self.program.real) for total in running]
+
+
+def common_bits(term: Node, words: Mapping[Node, Value]) -> Value:
+    """A term of a packed formula, which is a row or a product of rows."""
+    if term in words:
+        return words[term]
+    assert term.op == "mul"
+    return common_bits(term.args[0], words) & common_bits(term.args[1], words)
+
+
+@cached
+def score_kernel(program: Program) -> Kernel:
+    """The exact values of `count` pairs.
+
+    Pair t is the row at ``x + left[t] * x_step`` with the row at ``y + right[t] * y_step``, and goes to
+    ``out[t * out_step]``. A null list stands for t itself.
+    """
+    builder, plan = Builder(program.machine, "score"), program.plan
+    parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
+    operands = [(builder.pointer(program.stored), builder.integer(), builder.pointer(I64)) for _ in "xy"]
+    out, out_step = builder.pointer(program.real), builder.integer()
+    printer = Printer(program, parameters)
+    with builder.loop(0, count) as pair:
+        a, b = (rows + _listed(numbers, pair) * step for rows, step, numbers in operands)
+        row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
+        value, *doubt = row_program.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
+        out[pair * out_step] = value
+        if doubt:
+            with builder.when(doubt[0], rarely=True):
+                out[pair * out_step] = row_program.values([plan.definition])[0]
+    return builder.finish()
+
+
+def _listed(numbers: Pointer, place: Value) -> Value:
+    number = Variable(place)
+    with place.builder.when(numbers.exists()):
+        number.value = numbers[place]
+    return number.value
+
+
+@cached
+def side_kernel(program: Program, side: Side) -> Kernel:
+    """The planes and stats of `count` rows that are `step` apart.
+
+    A row's planes lie one after another, and are not written if the program uses the rows themselves.
+    Stat s of row r goes to ``stats[s * pitch + r]``.
+    """
+    builder, lanes = Builder(program.machine, "side"), program.strands
+    parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
+    rows, step = builder.pointer(program.stored), builder.integer()
+    planes, stats, pitch = builder.pointer(program.element), builder.pointer(program.real), builder.integer()
+    printer, length = Printer(program, parameters), program.plane_length(d)
+    with builder.loop(0, count) as number:
+        row, target = rows + number * step, planes + number * length * len(side.planes)
+        row_program = RowProgram(printer, {ROW_A: row}, d)
+        row_program.prepare([*side.stats, *side.planes])
+        for position, value in enumerate(row_program.values(side.stats)):
+            stats[pitch * position + number] = value
+
+        def write(place: Value, mask: Value | None) -> None:
+            values = printer(side.planes, row_program.leaves(side.planes, place, lanes, mask))
+            for position, value in enumerate(values):
+                target.store(d * position + place, value.spread(lanes), mask)
+
+        def copy(place: Value, mask: Value | None) -> None:
+            target.cast(I8).store(place, row.load(place, program.machine.vector_bytes, mask), mask)
+
+        if program.plan.packed:
+            target[length - 1] = 0
+            each_vector(0, d, program.machine.vector_bytes, copy)
+        elif not program.uses_rows(side):
+            each_vector(0, d, lanes, write)
+    return builder.finish()

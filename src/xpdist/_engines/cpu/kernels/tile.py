@@ -1,0 +1,119 @@
+"""The innermost loop: a few rows against one panel, with every running total in a register."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xpdist._engines.cpu.jit.values import F64, Index, Kind, Pointer, Value, Variable
+from xpdist._engines.cpu.kernels.printer import BLOCK, Fold
+
+Step = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""``(totals, planes of a row, planes of a vector of the panel) -> totals``, for one feature."""
+
+
+class Shape(NamedTuple):
+    """A tile is `height` rows by `vectors` vectors of a panel."""
+
+    height: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+class Terms(ABC):
+    """What a tile adds up."""
+
+    kind: Kind
+    """Of planes and of totals."""
+    folds: Sequence[Fold]
+    planes: tuple[int, int]
+    """How many a row and a panel have."""
+
+    @abstractmethod
+    def step_at(self, feature: Value) -> Step: ...
+
+
+def registers_after(
+    terms: Terms,
+    shape: Shape,
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    length: Value,
+    features: Sequence[Index],
+) -> list[list[Sequence[Value]]]:
+    """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long."""
+    builder, lanes = panel.builder, shape.lanes
+    starts = [builder.constant(fold.start, terms.kind, lanes) for fold in terms.folds]
+    tile = [[list(map(Variable, starts)) for _ in range(shape.vectors)] for _ in rows]
+    panel_planes = [panel + length * (plane * shape.width) for plane in range(terms.planes[1])]
+    row_planes = [[row + length * plane for plane in range(terms.planes[0])] for row in rows]
+    with builder.loop(*features) as feature:
+        step, lines = terms.step_at(feature), [plane + feature * shape.width for plane in panel_planes]
+        vectors = [[line.load(vector * lanes, lanes) for line in lines] for vector in range(shape.vectors)]
+        for planes, row_totals in zip(row_planes, tile, strict=True):
+            a = [plane[feature].spread(lanes) for plane in planes]
+            for b, totals in zip(vectors, row_totals, strict=True):
+                for total, new in zip(totals, step([total.value for total in totals], a, b), strict=True):
+                    total.value = new
+    return [[[total.value for total in totals] for totals in row_totals] for row_totals in tile]
+
+
+class Tile:
+    """Emits the loops over all features, and leaves the totals in memory for a rolled loop to finish.
+
+    With the `strands` of a program, the totals are bit for bit those of its `RowProgram`.
+    """
+
+    def __init__(
+        self,
+        terms: Terms,
+        shape: Shape,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        length: Value,
+        strands: int = 1,
+    ) -> None:
+        builder = panel.builder
+        self._folds, self._shape, self._strands = terms.folds, shape, strands
+        self._strand_size = shape.height * shape.width
+        self._totals = [builder.stack(terms.kind, strands * self._strand_size) for _ in terms.folds]
+        if not terms.kind.real:
+            self._spill(0, registers_after(terms, shape, rows, panel, length, (0, length)))
+            return
+        with builder.loop(0, length, BLOCK * strands) as first:
+            stop = length.at_most(first + BLOCK * strands)
+            with builder.loop(0, strands) as strand:
+                features = first + strand, stop, strands
+                self._spill(strand, registers_after(terms, shape, rows, panel, length, features))
+            with builder.when(length > BLOCK * strands):
+                self._add_block(first.equals(0), stop.equals(length))
+
+    def _spill(self, strand: Index, tile: list[list[Sequence[Value]]]) -> None:
+        targets = [totals + strand * self._strand_size for totals in self._totals]
+        for slot, totals in enumerate(totals for row in tile for totals in row):
+            for target, total in zip(targets, totals, strict=True):
+                target.store(slot * self._shape.lanes, total)
+
+    def _add_block(self, is_first: Value, is_last: Value) -> None:
+        builder, lanes, size = is_first.builder, self._shape.lanes, self._strands * self._strand_size
+        for fold, totals in zip(self._folds, self._totals, strict=True):
+            overall = builder.stack(F64, size)
+            with builder.loop(0, size, lanes) as place:
+                before = is_first.select(fold.start, overall.load(place, lanes))
+                overall[place] = after = fold.merge(before, totals.load(place, lanes).to(F64))
+                with builder.when(is_last):
+                    totals[place] = after.to(totals.kind)
+
+    def totals(self, row: Value, vector: Index) -> list[Value]:
+        shape = self._shape
+        offsets = [strand * self._strand_size for strand in range(self._strands)]
+        starts = [totals + (row * shape.width + vector * shape.lanes) for totals in self._totals]
+        return [
+            fold.among([start.load(offset, shape.lanes) for offset in offsets])
+            for fold, start in zip(self._folds, starts, strict=True)
+        ]

@@ -1,0 +1,171 @@
+"""Matrices and listed pairs: cutting them into tasks for the kernels."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from xpdist._engines.cpu.jit.native import Scratch, address
+from xpdist._engines.cpu.kernels.matrix import CALL_FIELDS, Layout, pairwise_kernel, tiled_kernel
+from xpdist._engines.cpu.kernels.panels import panel_bytes
+from xpdist._engines.cpu.kernels.rows import score_kernel
+from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
+from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.workload import (
+    BLOCK_BYTES,
+    LONGEST_TASK,
+    PAIRWISE_PENALTY,
+    Host,
+    Workload,
+    batch_step,
+    ceiling,
+    even_step,
+)
+
+# Below this much work, preparing tiles takes longer than computing each pair on its own.
+TINY = 2**16
+# Each band packs the columns again, which for this many rows costs about one part in fifty.
+BAND_ROWS = 512
+TASKS_A_THREAD = 8
+
+_packed_call = struct.Struct(f"{CALL_FIELDS}q").pack
+
+
+class Part(NamedTuple):
+    first_batch: int
+    last_batch: int
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+
+class _Tiles(NamedTuple):
+    shape: Shape
+    band_rows: int
+    block_columns: int
+    scratch: tuple[int, ...]
+
+
+def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> None:
+    batches, n, m, d, program = out.shape[0], x.shape[1], y.shape[1], load.d, load.program
+    operands = address(x), batch_step(x), address(y), batch_step(y), address(out)
+    call = _packed_call(*operands, layout, n, m, d) + load.parameters
+    pair_work = program.work(d)
+    if out.size * pair_work <= TINY:
+        pairwise_kernel(program).run(call, 0, batches, 0, n, 0, m)
+        load.job.advance(out.size)
+        return
+    threads = load.threads_for((out.size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work)
+    tiles = _tiles_for(load, n, m, threads)
+    if tiles is None:
+        kernel, pair_work = pairwise_kernel(program), pair_work * PAIRWISE_PENALTY
+        threads = load.threads_for(out.size * pair_work)
+    else:
+        kernel = tiled_kernel(program, tiles.shape)
+    share_of_pairs = ceiling(out.size, TASKS_A_THREAD * threads) if threads > 1 else batches * n * m
+    task_pairs = max(min(LONGEST_TASK // pair_work, share_of_pairs), 1)
+    steps = (
+        _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
+    )
+
+    def work(parts: Iterator[Part]) -> None:
+        scratch = None if tiles is None else Scratch(*tiles.scratch)
+        extras = () if tiles is None or scratch is None else (tiles.block_columns, *scratch.parts)
+        for part in parts:
+            kernel.run(call, *part, *extras)
+            load.job.advance(_pairs_in(part, layout))
+
+    together = max(task_pairs // (n * m), 1)
+    share(work, _parts((batches, n, m), (together, *steps), layout, threads), threads)
+
+
+def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
+    """How to tile within the memory allowed, or None if tiles do not fit or would not pay."""
+    program, room = load.program, load.job.max_memory // threads
+    if program.plan.tiling is None or (min(n, m) < 3 and load.d > 8) or m < 3:
+        return None
+    planes, stats = band_bytes(program, load.d)
+    for shape in (shape_for(program, m), shape_for(program, 1)):
+        panel = panel_bytes(program, shape.width, load.d)
+        staging = 0 if program.uses_rows(program.tiling.b) else panel
+        panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, shape.width), (room // 2 - staging) // panel)
+        # Against a single block, more rows at a time save nothing and only fall out of the cache.
+        wanted = (
+            BAND_ROWS if planes * BAND_ROWS > BLOCK_BYTES or m > BAND_ROWS else BAND_ROWS * BAND_ROWS // m
+        )
+        rows = min(n, wanted, room // 2 // max(planes + stats, 1))
+        if panels > 0 and rows > 0:
+            return _Tiles(
+                shape, rows, panels * shape.width, (rows * planes, rows * stats, panels * panel, staging)
+            )
+    return None
+
+
+def _tiled_steps(tiles: _Tiles, n: int, m: int, pairs: int) -> tuple[int, int]:
+    width = tiles.shape.width
+    most = min(tiles.band_rows, max(math.isqrt(pairs), pairs // m), max(pairs // width, tiles.shape.height))
+    height = min(even_step(n, most, tiles.shape.height), tiles.band_rows)
+    return height, even_step(m, pairs // height, width)
+
+
+def _pairwise_steps(load: Workload, n: int, m: int, pairs: int) -> tuple[int, int]:
+    """The longer side is read once for each row of the shorter, so a part of it must stay in the cache."""
+    cached_rows = max(2 * BLOCK_BYTES // (load.d * load.program.stored.size), 1)
+    longer = min(max(n, m), pairs, pairs if min(n, m) == 1 else cached_rows)
+    return (longer, pairs // longer) if n > m else (pairs // longer, longer)
+
+
+def _parts(
+    extent: tuple[int, int, int], steps: tuple[int, int, int], layout: Layout, threads: int
+) -> Iterator[Part]:
+    """Neighbours in this order are in different bands, so that threads fault in different pages."""
+    (batches, n, m), (together, height, width) = extent, steps
+    for batch in range(0, batches, together):
+        for group in range(0, n, height * threads):
+            for offset in range(0, m if layout is Layout.FULL else m - group, width):
+                for top in range(group, min(group + height * threads, n), height):
+                    left = offset if layout is Layout.FULL else top + offset
+                    if left < m:
+                        last = min(batch + together, batches)
+                        yield Part(batch, last, top, min(top + height, n), left, min(left + width, m))
+
+
+def _pairs_in(part: Part, layout: Layout) -> int:
+    """How many entries of the result the part fills."""
+    height, width = part.bottom - part.top, part.right - part.left
+
+    def above(shift: int) -> int:
+        """Entries with column >= row + shift, as a sum of triangles."""
+        edges = ((part.right - part.top, 1), (part.right - part.bottom, -1))
+        edges += ((part.left - part.top, -1), (part.left - part.bottom, 1))  # type: ignore[assignment]
+        return sum(sign * math.comb(max(size - shift + 1, 0), 2) for size, sign in edges)
+
+    count = height * width if layout is Layout.FULL else above(1) + above(0) * (layout is Layout.MIRRORED)
+    return count * (part.last_batch - part.first_batch)
+
+
+def listed_pairs(load: Workload, x: Host, y: Host, chosen: tuple[Host, Host] | None) -> Host:
+    d, score = load.d, score_kernel(load.program)
+    out = np.empty(len(x if chosen is None else chosen[0]), load.job.dtype)
+    count, pair_work = len(out), load.program.work(d) * PAIRWISE_PENALTY
+    threads = load.threads_for(count * pair_work)
+    step = max(min(LONGEST_TASK // pair_work, ceiling(count, threads if threads == 1 else 4 * threads)), 1)
+
+    def work(starts: Iterator[int]) -> None:
+        for start in starts:
+            if chosen is None:
+                pairs = address(x[start:]), d, 0, address(y[start:]), d, 0
+            else:
+                pairs = address(x), d, address(chosen[0][start:]), address(y), d, address(chosen[1][start:])
+            some = min(step, count - start)
+            score.run(load.parameters, d, some, *pairs, address(out[start:]), 1)
+            load.job.advance(some)
+
+    share(work, range(0, count, step), threads)
+    return out

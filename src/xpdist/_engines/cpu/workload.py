@@ -1,0 +1,54 @@
+"""A job as the kernels take it, and the sizes into which its work is cut."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpdist._arrays import to_numpy
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.kernels.printer import packed_parameters
+from xpdist._engines.cpu.kernels.program import program_for
+from xpdist._engines.job import Job
+
+Host: TypeAlias = np.ndarray[Any, Any]
+
+# Work is counted as `Program.work` does. A core gets through about 2**28 of it in a millisecond.
+LONGEST_TASK = 2**30
+"""Short enough for an interrupt even when every pair has to be recomputed, a hundred times more slowly."""
+WORTH_A_THREAD = 2**24
+PAIRWISE_PENALTY = 8
+"""How much slower a pair is on its own than in a tile."""
+BLOCK_BYTES = 2**18
+"""Panels are packed in blocks that stay in the second-level cache."""
+
+
+class Workload:
+    """Holds on to the parameters whose addresses the kernels are given."""
+
+    __slots__ = ("_columns", "d", "job", "parameters", "program")
+
+    def __init__(self, machine: Machine, job: Job, d: int) -> None:
+        plan, values = job.plan, job.formula.parameters
+        assert plan is not None
+        self.job, self.d, self.program = job, d, program_for(machine, plan, d)
+        self._columns = [to_numpy(values[name]) for name in plan.columns]
+        self.parameters = packed_parameters(plan, values, self._columns) if values else b""
+
+    def threads_for(self, work: int) -> int:
+        return max(min(self.job.threads, work // WORTH_A_THREAD), 1)
+
+
+def batch_step(rows: Host) -> int:
+    """Elements from one batch to the next. A single batch serves them all."""
+    return 0 if rows.shape[0] == 1 else rows.shape[1] * rows.shape[2]
+
+
+def ceiling(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def even_step(count: int, most: int, multiple: int = 1) -> int:
+    """The step that cuts `count` into the fewest parts of `most` or so, all of about one size."""
+    return ceiling(ceiling(count, ceiling(count, max(most, 1))), multiple) * multiple
