@@ -106,6 +106,7 @@ def test_distances_stay_within_0_and_1_and_reach_both(backend, dtype):
         np.array([2**53, 2**53 + 1]),
         np.array([2**24, 2**24 + 1], dtype="int32"),
         np.array([0.25, 0.5]),
+        np.array([0.25, 0.25 + 1e-15]),
         np.array([0.1, 0.1 + 1e-15]),
         np.array([1e-37, 1.5e-37], dtype="float32"),
         np.array([-3e38, 3e38], dtype="float32"),
@@ -126,6 +127,15 @@ def test_labels_match_across_dtypes(backend):
     expected = np.array([[0, 1, 1, 1, NAN], [1, 1, 1, 1, NAN], [1, 1, 1, 1, NAN]])
     assert_array_equal(matrix(backend, whole, real, xd.Gower(nominal=[0])), expected)
     assert_array_equal(matrix(backend, real, whole, xd.Gower(nominal=[0])), expected.T)
+
+
+@pytest.mark.parametrize("levels", [[1, 2, 3], [-1.0, 0, 1], [0.1, 0.2, 0.3], [3, 2, 1]], ids=str)
+def test_levels_match_by_value(backend, dtype, levels):
+    measure, rows = xd.Gower(ordinal={0: levels}), np.array([*levels, NAN], dtype=dtype)[:, None]
+    assert_array_equal(matrix(backend, rows, None, measure)[0], [0, 0.5, 1, NAN])
+    for stray in (levels[1] + 1e-3, -2, 4):
+        with pytest.raises(ValueError, match="not among its levels"):
+            matrix(backend, rows, np.array([[stray]], dtype=dtype), measure)
 
 
 def test_more_labels_than_float32_counts_stay_distinct():

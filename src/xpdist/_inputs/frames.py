@@ -60,13 +60,13 @@ def _from_series(name: Hashable, series: Any) -> Column:
     dtype = series.dtype
     if dtype.is_nested():
         return unreadable(name, len(series))
-    if series.implementation.is_pyarrow() and dtype in (nw.String, nw.Categorical):
-        return _from_dictionary(name, series.to_native(), categorical=dtype == nw.Categorical)
-    if dtype == nw.Enum or dtype == nw.Categorical:
-        levels = listed(name, dtype.categories).pool if dtype == nw.Enum else None
-        return replace(_from_series(name, series.cast(nw.String)), categorical=True, levels=levels)
+    if series.implementation.is_pyarrow() and dtype == nw.Categorical:
+        return _from_dictionary(name, series.to_native())
     if dtype == nw.String:
-        return column_of(name, series.to_numpy())
+        return _from_text(name, series)
+    if dtype in (nw.Enum, nw.Categorical):
+        levels = listed(name, dtype.categories).pool if dtype == nw.Enum else None
+        return replace(_from_text(name, series.cast(nw.String)), categorical=True, levels=levels)
     plain = dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128))
     if not plain and dtype not in (nw.Boolean, nw.Date, nw.Datetime, nw.Duration):
         return listed(name, series.to_list())
@@ -76,18 +76,34 @@ def _from_series(name: Hashable, series: Any) -> Column:
     return replace(column, content="dates with a time zone") if getattr(dtype, "time_zone", None) else column
 
 
-def _from_dictionary(name: Hashable, chunks: Any, categorical: bool) -> Column:
-    """Arrow's text and categories, whose codes and order narwhals does not show."""
+def _from_text(name: Hashable, series: Any) -> Column:
+    """Text is coded by its own library where possible, so that only distinct labels become Python strings."""
+    native = series.to_native()
+    if series.implementation.is_polars():
+        labels = native.drop_nulls().unique(maintain_order=True)
+        codes = native.replace_strict(labels, np.arange(len(labels)), default=NO_CODE).to_numpy()
+    elif series.implementation.is_pyarrow():
+        coded = native.cast("large_string").dictionary_encode().combine_chunks()
+        labels, codes = coded.dictionary, _indices(coded)
+    else:
+        return column_of(name, series.to_numpy())
+    return Column(name, "text" if len(labels) else "nothing", np.asarray(labels, dtype=object), codes)
+
+
+def _from_dictionary(name: Hashable, chunks: Any) -> Column:
+    """Arrow's categories, whose codes and order narwhals does not show."""
+    coded = chunks.combine_chunks()
+    return _of_categories(_from_arrow(name, coded.dictionary), _indices(coded), coded.type.ordered)
+
+
+def _indices(coded: Any) -> HostArray:
+    return coded.indices.cast("int64").fill_null(NO_CODE).to_numpy()
+
+
+def _from_arrow(name: Hashable, array: Any) -> Column:
     import narwhals as nw
 
-    arrow = sys.modules["pyarrow"]
-    coded = (
-        chunks if categorical else chunks.cast(arrow.large_string()).dictionary_encode()
-    ).combine_chunks()
-    labels = nw.from_native(arrow.chunked_array([coded.dictionary]), series_only=True)
-    codes = coded.indices.cast("int64").fill_null(NO_CODE).to_numpy()
-    known = column_of(name, labels.to_numpy()) if labels.dtype == nw.String else _from_series(name, labels)
-    return _of_categories(known, codes, categorical, coded.type.ordered)
+    return _from_series(name, nw.from_native(sys.modules["pyarrow"].table([array], names=["only"]))["only"])
 
 
 def _from_pandas(name: Hashable, series: Any) -> Column:
@@ -99,17 +115,16 @@ def _from_pandas(name: Hashable, series: Any) -> Column:
         return column_of(name, series.to_numpy())
     if isinstance(dtype, pandas.CategoricalDtype):
         known = _from_pandas(name, pandas.Series(dtype.categories))
-        return _of_categories(known, series.cat.codes.to_numpy(np.int64), True, dtype.ordered)
+        return _of_categories(known, series.cat.codes.to_numpy(np.int64), dtype.ordered)
     if isinstance(dtype, pandas.SparseDtype):
         return _from_pandas(name, series.sparse.to_dense())
     if isinstance(dtype, pandas.PeriodDtype):
         return _from_pandas(name, series.dt.to_timestamp())
     if isinstance(series.array, pandas.arrays.ArrowExtensionArray):
-        chunks = sys.modules["pyarrow"].chunked_array(series.array.__arrow_array__())
-        return _from_series(name, nw.from_native(chunks, series_only=True))
+        return _from_arrow(name, series.array.__arrow_array__())
     return _from_series(name, nw.from_native(series, series_only=True))
 
 
-def _of_categories(known: Column, codes: HostArray, categorical: bool, ordered: bool) -> Column:
+def _of_categories(known: Column, codes: HostArray, ordered: bool) -> Column:
     own = codes if known.codes is None else np.append(known.codes, NO_CODE)[codes]
-    return replace(known.recoded(own), categorical=categorical, levels=known.pool if ordered else None)
+    return replace(known.recoded(own), categorical=True, levels=known.pool if ordered else None)

@@ -32,7 +32,7 @@ def numeral_in(column: Column) -> Any:
     counts = np.bincount(column.codes + 1, minlength=len(column.pool) + 1)[1:]
     reads_as_number, example = re.compile(_NUMERAL).fullmatch, None
     total, words = int(counts.sum()), 0
-    for label, count in zip(column.pool, counts.tolist(), strict=True):
+    for label, count in zip(column.pool, map(int, counts), strict=True):
         text = str(label)
         if reads_as_number(text):
             example = label if example is None else example

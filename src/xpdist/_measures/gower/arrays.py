@@ -6,7 +6,7 @@ On the host, a value that has no meaning raises. Elsewhere it becomes infinity, 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -27,8 +27,8 @@ from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._inputs.offsets import LONG_INTEGERS, Exact, offsets, two_floats
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.gower.layout import Scale, log_ratio
-from xpdist._measures.gower.lookup import known_labels, label_codes, level_ranks
-from xpdist._measures.gower.schema import Schema, windows
+from xpdist._measures.gower.lookup import are_own_codes, known_labels, label_codes, level_ranks, own_codes
+from xpdist._measures.gower.schema import WINDOW_BYTES, Schema, windows
 
 
 def fits_in(rows: Rows, dtype: Precision) -> bool:
@@ -59,33 +59,41 @@ def array_bounds(schema: Schema, operands: Sequence[Rows]) -> list[list[tuple[Ex
     found: list[list[tuple[Exact, Exact]]] = [[] for _ in schema.counted]
     if not parts or not found:
         return found
-    surveys = [_survey(schema, part) for part in parts]
-    if len({survey.dtype for survey in surveys}) == 1:
+    pieces: Iterable[Array] = (_flat(schema, part) for part in parts)
+    small = sum(part.count * part.row_bytes for part in parts) <= WINDOW_BYTES
+    if small and len(parts) > 1 and len({part.storage.dtype for part in parts}) == 1:
+        # For so few rows, copying costs less than the launches that it saves.
+        flats = list(pieces)
+        pieces = [namespace(flats[0]).concat(flats)]
+    surveys = [_survey(schema, piece) for piece in pieces]
+    if len(surveys) > 1 and len({survey.dtype for survey in surveys}) == 1:
         # One transfer, so that a GPU is waited for once.
         surveys = list(to_numpy(namespace(surveys[0]).stack(surveys)))
-    for part, survey in zip(parts, surveys, strict=True):
-        for attribute, bounds, (low, high, stray) in zip(
+    for survey in surveys:
+        for attribute, ends, (low, high, *stray) in zip(
             schema.counted, found, to_numpy(survey).T.tolist(), strict=True
         ):
-            if stray or low == -math.inf or high == math.inf or (attribute.kind == "log" and low <= 0):
-                schema.checked(part)
+            if any(stray) or low == -math.inf or high == math.inf or (attribute.kind == "log" and low <= 0):
+                for part in parts:
+                    schema.checked(part)
             if low <= high:
-                bounds.append((low, high) if isinstance(low, int) else (float(low), float(high)))
+                ends.append((low, high) if isinstance(low, int) else (float(low), float(high)))
     return found
 
 
-def _survey(schema: Schema, rows: Rows) -> Array:
-    """Three rows: the minimum and maximum of each column, and whether it strays from its levels."""
+def _flat(schema: Schema, rows: Rows) -> Array:
     values = detached(values_of(schema, rows))
     values = to_numpy(values) if is_cheap_to_read(values) else values
-    xp = namespace(values)
-    values = xp.reshape(values, (-1, values.shape[-1]))
-    low, high = _ends(values)
-    strays = xp.zeros_like(low)
-    if schema.ranked:
-        ranks = level_ranks(schema, schema.constants.columns(values, schema.ranked))
-        strays = xp.astype(xp.broadcast_to(xp.any(xp.isinf(ranks)), low.shape), low.dtype)
-    return xp.stack([low, high, strays])
+    return namespace(values).reshape(values, (math.prod(rows.shape[:-1]), len(schema.places)))
+
+
+def _survey(schema: Schema, values: Array) -> Array:
+    """As rows: each column's minimum and maximum and, if there are levels, whether any value strays."""
+    xp, (low, high) = namespace(values), _ends(values)
+    if not schema.ranked:
+        return xp.stack([low, high])
+    ranks = level_ranks(schema, schema.constants.columns(values, schema.ranked))
+    return xp.stack([low, high, xp.astype(xp.broadcast_to(xp.any(xp.isinf(ranks)), low.shape), low.dtype)])
 
 
 def _ends(values: Array) -> tuple[Array, Array]:
@@ -147,7 +155,7 @@ class ArrayEncoder:
             (self.moved, self._moved),
             (self.logs, self._logs),
             (self.schema.ranked, lambda part: self._ranks(rows, detached(part))),
-            (self.coded, lambda part: label_codes(self._known, detached(part))),
+            (self.coded, lambda part: self._labels(detached(part))),
         ]
         if self.labelled and not self.coded and tracks_gradient(values):
             # The steep slope of a label would turn its gradient of 0 into NaN.
@@ -165,7 +173,7 @@ class ArrayEncoder:
 
     def vocabularies(self) -> list[Vocabulary | None]:
         """With these, a table is encoded to match."""
-        known = Vocabulary(to_numpy(self._known)) if self.coded else None
+        known = Vocabulary(to_numpy(self._known)) if self.coded and self._known is not None else None
         return [known if place in self.coded else None for place in range(len(self.scales))]
 
     def _check(self, rows: Rows, values: HostArray) -> None:
@@ -195,9 +203,17 @@ class ArrayEncoder:
         logs = log_ratio(xp, xp.where(positive, values, origin), origin)
         return xp.where(positive, logs, xp.where(xp.isnan(values), detached(values), math.inf))
 
+    def _labels(self, values: Array) -> Array:
+        return own_codes(values, self.dtype) if self._known is None else label_codes(self._known, values)
+
     @cached_property
-    def _known(self) -> Array:
-        columns = self.schema.constants.columns
-        return known_labels(
-            columns(detached(values_of(self.schema, part)), self.coded) for part in windows(self.corpus)
-        )
+    def _known(self) -> Array | None:
+        """The labels of the corpus, unless they are seen to need no codes."""
+
+        def parts() -> Iterable[Array]:
+            flats = (_flat(self.schema, part) for part in windows(self.corpus))
+            return (self.schema.constants.columns(flat, self.coded) for flat in flats)
+
+        if is_cheap_to_read(self.corpus.storage) and all(are_own_codes(part, self.dtype) for part in parts()):
+            return None
+        return known_labels(parts())

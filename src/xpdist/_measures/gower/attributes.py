@@ -5,8 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Literal, NoReturn, TypeAlias
+from typing import Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -21,8 +20,7 @@ ABSENT_PRESENT = Vocabulary(np.array([0, 1]))
 NUMBERS: tuple[Content, ...] = ("numbers", "booleans")
 
 
-@dataclass(frozen=True, eq=False)
-class Attribute:
+class Attribute(NamedTuple):
     """One column as Gower's measure treats it."""
 
     name: Hashable

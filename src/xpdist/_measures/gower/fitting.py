@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -40,13 +39,13 @@ def fit(schema: Schema, operands: Sequence[Rows], keep_labels: bool) -> Schema:
     attributes = schema.counted
     if all(map(is_numeric_array, operands)):
         found = zip(attributes, array_bounds(schema, operands), strict=True)
-        attributes = tuple(_with_bounds(replace(a, content=_numbers(a)), bounds) for a, bounds in found)
+        attributes = tuple(a._replace(content=_numbers(a), bounds=_bounds(a, ends)) for a, ends in found)
         schema = schema.with_counted(attributes)
         if not keep_labels:
             return schema
         return schema.with_counted(
             [
-                replace(a, labels=labels)
+                a._replace(labels=labels)
                 for a, labels in zip(attributes, schema.labels_in(operands[-1]), strict=True)
             ]
         )
@@ -80,7 +79,7 @@ def _attribute(declared: Declarations, name: Hashable, columns: list[Column]) ->
         raise ValueError(
             f"ranges has column {name!r}, which is {kind}; only numeric and log columns have one"
         )
-    return replace(attribute, bounds=attribute.checked(ends, "ranges").bounds(), content=ends.content)
+    return attribute._replace(bounds=attribute.checked(ends, "ranges").bounds(), content=ends.content)
 
 
 def _inferred(columns: list[Column]) -> Kind:
@@ -117,16 +116,17 @@ def _from_columns(attribute: Attribute, given: list[tuple[str, Column]], keep_la
         if not (column := attribute.checked(raw, owner)).is_blank():
             columns.append(column)
             if attribute.content == "nothing":
-                attribute = replace(attribute, content=column.content)
+                attribute = attribute._replace(content=column.content)
     if attribute.measured:
-        attribute = _with_bounds(attribute, [column.bounds() for column in columns])
+        attribute = attribute._replace(bounds=_bounds(attribute, [column.bounds() for column in columns]))
     if attribute.by_label and keep_labels:
         labels = columns[0].distinct() if columns else np.empty(0, dtype=object)
-        attribute = replace(attribute, labels=Vocabulary(labels))
+        attribute = attribute._replace(labels=Vocabulary(labels))
     return attribute
 
 
-def _with_bounds(attribute: Attribute, found: Sequence[tuple[Exact, Exact]]) -> Attribute:
-    if not attribute.measured or attribute.bounds is not None or not found:
-        return attribute
-    return replace(attribute, bounds=(min(low for low, _ in found), max(high for _, high in found)))
+def _bounds(attribute: Attribute, found: Sequence[tuple[Exact, Exact]]) -> tuple[Exact, Exact] | None:
+    if attribute.bounds is not None or not found or not attribute.measured:
+        return attribute.bounds
+    lows, highs = zip(*found, strict=True)
+    return min(lows), max(highs)

@@ -12,6 +12,7 @@ import numpy as np
 
 from xpdist._arrays import (
     Array,
+    Precision,
     contiguous,
     device_of,
     dtype_name,
@@ -23,6 +24,19 @@ from xpdist._arrays import (
 from xpdist._inputs.labels import HostArray, as_floats
 from xpdist._inputs.offsets import LONG_INTEGERS
 from xpdist._measures.gower.schema import Schema
+
+
+def are_own_codes(labels: HostArray, dtype: Precision) -> bool:
+    """Whether `dtype` holds each label, and the whole numbers next to it."""
+    floats = labels.astype(dtype)
+    return not ((np.abs(floats - labels) > 0) | (np.abs(floats) > 1 / np.finfo(dtype).eps)).any()
+
+
+def own_codes(values: Array, dtype: Precision) -> Array:
+    """`values` in `dtype`, beside labels that `are_own_codes`. What it would round becomes infinity."""
+    xp = namespace(values)
+    floats = xp.astype(values, getattr(xp, dtype))
+    return xp.where(xp.abs(xp.astype(floats, values.dtype) - values) > 0, math.inf, floats)
 
 
 def known_labels(parts: Iterable[Array]) -> Array:
@@ -51,12 +65,35 @@ def label_codes(known: Array, values: Array) -> Array:
 def level_ranks(schema: Schema, values: Array) -> Array:
     """The ranks of the `ranked` columns. NaN stays, and what is not a level becomes infinity."""
     xp, dtype = namespace(values), dtype_name(values.dtype)
+    if runs := schema.constants.kept("runs", lambda: _runs(schema)):
+        floats = xp.astype(values, xp.float32 if dtype == "float32" else xp.float64, copy=False)
+        first, last = (schema.constants.beside(floats, ends, dtype_name(floats.dtype)) for ends in runs)
+        nearest = xp.minimum(xp.maximum(xp.floor(floats), first), last)
+        return xp.where(xp.abs(floats - nearest) > 0, math.inf, floats - first)
     known, ranks, starts = schema.constants.sent(
         xp, device_of(values), ("levels", dtype), lambda: _level_table(schema, np.dtype(dtype))
     )
     places, found = _search(known, values)
     taken = xp.reshape(xp.take(ranks, xp.reshape(places + starts, (-1,))), values.shape)
     return xp.where(values == values, xp.where(found, taken, math.inf), math.nan)
+
+
+def _runs(schema: Schema) -> list[tuple[float, ...]]:
+    """If the levels of every column count up in ones, so that no search is needed, their firsts and lasts."""
+    ends = []
+    for place in schema.ranked:
+        levels = schema.counted[place].levels
+        assert levels is not None
+        labels = levels.labels
+        if (
+            labels.dtype.kind not in "if"
+            or labels[0] % 1
+            or max(abs(labels)) > 2**23
+            or any(np.diff(labels) != 1)
+        ):
+            return []
+        ends.append((float(labels[0]), float(labels[-1])))
+    return list(zip(*ends, strict=True))
 
 
 def _level_table(schema: Schema, dtype: np.dtype[np.generic]) -> list[HostArray]:

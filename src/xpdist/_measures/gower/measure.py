@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpdist._arrays import Array, plain_arithmetic, to_library
-from xpdist._inputs.reading import check_together, read
+from xpdist._inputs.reading import check_together, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
@@ -139,9 +139,7 @@ class Gower(Measure):
         """
         schema = self._fitted_schema("terms")
         given = [read(data, name, allow_vector=True) for data, name in ((a, "a"), (b, "b"))]
-        operands = [
-            rows if len(rows.shape) > 1 else read(rows.source[None, ...], rows.name) for rows in given
-        ]
+        operands = [with_row_axis(rows) for rows in given]
         check_together(*operands)
         for rows in operands:
             self.check(rows)
