@@ -1,0 +1,59 @@
+"""The `xpdist` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from xpdist import __version__
+from xpdist._cli import demo, info, search
+
+# What a shell reports for a program that SIGINT or SIGPIPE ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
+    parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"demo": demo, "info": info, "search": search}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except OSError as error:
+        _discard_output()
+        return _fail(
+            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        )
+    except (ValueError, TypeError, MemoryError) as error:
+        return _fail(str(error) or "out of memory")
+    return status
+
+
+def _discard_output() -> None:
+    """If standard output cannot be written, keeps Python from trying again on exit and complaining."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(message: str) -> int:
+    print("xpdist: error:", *message.splitlines(), file=sys.stderr)
+    return 1
