@@ -1,0 +1,136 @@
+"""The estimators pass scikit-learn's checks, and stand in for its own."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+
+pytest.importorskip("sklearn")
+
+from sklearn import neighbors
+from sklearn.base import clone
+from sklearn.cluster import DBSCAN
+from sklearn.datasets import make_blobs
+from sklearn.manifold import TSNE, trustworthiness
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from xpdist.sklearn import KNeighborsTransformer, NearestNeighbors, RadiusNeighborsTransformer
+
+X, LABELS = make_blobs(120, n_features=4, centers=3, cluster_std=1.5, random_state=0)
+QUERIES = X[::7] + 0.3
+
+
+@parametrize_with_checks([NearestNeighbors(), KNeighborsTransformer(), RadiusNeighborsTransformer()])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("queries", [QUERIES, None], ids=["queries", "self"])
+@pytest.mark.parametrize(
+    ("params", "radius"),
+    [
+        ({}, 2),
+        ({"p": 1, "n_jobs": -1}, 4),
+        ({"metric": "cosine", "n_jobs": 1}, 0.01),
+        ({"metric": "seuclidean", "metric_params": {"V": [1.0, 2, 3, 4]}}, 1.5),
+    ],
+)
+def test_searches_equal_scikit_learns(params, radius, queries):
+    ours, theirs = (
+        kind(n_neighbors=4, radius=radius, **params).fit(X)
+        for kind in (NearestNeighbors, neighbors.NearestNeighbors)
+    )
+    np.testing.assert_allclose(ours.kneighbors(queries), theirs.kneighbors(queries), atol=1e-12)
+    np.testing.assert_array_equal(ours.kneighbors(queries, 2, False), theirs.kneighbors(queries, 2, False))
+    found, expected = ours.radius_neighbors(queries), theirs.radius_neighbors(queries, sort_results=True)
+    for part, right in zip(found, expected, strict=True):
+        assert (part.dtype, part.shape) == (right.dtype, right.shape)
+        assert list(map(len, part)) == list(map(len, right))
+        np.testing.assert_allclose(np.concatenate(part), np.concatenate(right), atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+@pytest.mark.parametrize("kind", [KNeighborsTransformer, RadiusNeighborsTransformer])
+def test_graphs_equal_scikit_learns(kind, mode):
+    ours, theirs = (each(mode=mode).fit(X) for each in (kind, getattr(neighbors, kind.__name__)))
+    graph, expected = ours.transform(X), theirs.transform(X)
+    assert type(graph) is type(expected)
+    # A row's distance of 0 to itself must be stored.
+    np.testing.assert_array_equal(graph.indptr, expected.indptr)
+    np.testing.assert_allclose(graph.toarray(), expected.toarray())
+    np.testing.assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
+
+
+def test_ahead_of_dbscan():
+    pipeline = make_pipeline(RadiusNeighborsTransformer(radius=2.5), DBSCAN(2.5, metric="precomputed"))
+    np.testing.assert_array_equal(pipeline.fit_predict(X), DBSCAN(2.5).fit_predict(X))
+
+
+def test_ahead_of_tsne():
+    tsne = TSNE(
+        perplexity=10, metric="precomputed", init="random", max_iter=300, random_state=0, method="barnes_hut"
+    )
+    embedded = make_pipeline(KNeighborsTransformer(n_neighbors=31), tsne).fit_transform(X)
+    assert trustworthiness(X, embedded) > 0.9
+
+
+def test_ahead_of_a_classifier_in_a_grid_search():
+    classifier = neighbors.KNeighborsClassifier(metric="precomputed")
+    pipeline = make_pipeline(KNeighborsTransformer(), classifier)
+    ours = GridSearchCV(pipeline, {"kneighborstransformer__p": [1, 3]}, cv=3).fit(X, LABELS)
+    theirs = GridSearchCV(neighbors.KNeighborsClassifier(), {"p": [1, 3]}, cv=3).fit(X, LABELS)
+    np.testing.assert_array_equal(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(ours)).predict(QUERIES), theirs.predict(QUERIES))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("metric", ["gower", xd.Gower(weights={"colour": 2})], ids=["name", "object"])
+def test_gower_on_a_frame(library, metric):
+    colours = [None if row % 9 == 0 else "rgb"[label] for row, label in enumerate(LABELS)]
+    frame = pytest.importorskip(library).DataFrame({"size": X[:, 0], "colour": colours})
+    train, test = frame[:90], frame[90:]
+    classifier = neighbors.KNeighborsClassifier(1, metric="precomputed")
+    pipeline = clone(make_pipeline(KNeighborsTransformer(metric=metric), classifier)).fit(train, LABELS[:90])
+    nearest = xd.knn(test, train, k=1, metric=metric).indices[:, 0]
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(pipeline)).predict(test), LABELS[nearest])
+    assert list(pipeline.feature_names_in_) == ["size", "colour"]
+    with pytest.raises(TypeError, match=r"'colour'.*gower"):
+        NearestNeighbors().fit(frame)
+
+
+def test_fingerprints():
+    bits = xd.pack_bits(np.random.default_rng(0).random((30, 70)) < 0.3)
+    searcher = NearestNeighbors(metric="tanimoto").fit(bits)
+    assert searcher.n_features_in_ == 70
+    np.testing.assert_array_equal(searcher.kneighbors(bits[:3]), xd.knn(bits[:3], bits, k=5))
+
+
+def test_changing_the_rows_after_fit_changes_nothing():
+    rows = X.copy()
+    searcher = NearestNeighbors().fit(rows)
+    rows[:] = 0
+    np.testing.assert_array_equal(searcher.kneighbors(QUERIES), xd.knn(QUERIES, X, k=5))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "message"),
+    [
+        (NearestNeighbors(n_neighbors=0), "n_neighbors"),
+        (NearestNeighbors(radius=-1), "radius"),
+        (KNeighborsTransformer(mode="weights"), "mode"),
+        (RadiusNeighborsTransformer(metric="cosin"), "unknown metric"),
+        (RadiusNeighborsTransformer(device="gpu"), "device"),
+    ],
+)
+def test_bad_parameters_are_refused_by_fit(estimator, message):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(X)
+
+
+def test_too_many_neighbours():
+    with pytest.raises(ValueError, match=r"n_samples = 120 .* lower n_neighbors"):
+        NearestNeighbors(n_neighbors=120).fit(X).kneighbors()
