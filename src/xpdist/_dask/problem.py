@@ -24,6 +24,13 @@ from xpdist._options import current_options, split_options
 Key = tuple[Any, ...]
 
 
+def chunked(array: Array, chunks: Any) -> Any:
+    if is_lazy(array):
+        return array.rechunk(chunks)
+    # Hashing a large array for its name would take longer than searching it.
+    return da.from_array(array, chunks, name=False, asarray=False)  # type: ignore[no-untyped-call]
+
+
 @dataclass(frozen=True)
 class Operand:
     array: Any
@@ -46,12 +53,8 @@ class Operand:
             raise ValueError(f"{name} has chunks of unknown size; call .compute_chunk_sizes() on it first")
         if array.ndim != 2:
             raise ValueError(f"with Dask, {name} must have shape (rows, features), not {data.shape}")
-        if is_lazy(array):
-            array = array.rechunk({1: -1})
-        else:
-            # Hashing a large array for its name would take longer than searching it.
-            rows = -1 if array.dtype == object else "auto"
-            array = da.from_array(array, chunks=(rows, -1), name=False, asarray=False)
+        # Dask cannot tell the size of Python objects, so it cannot choose chunks for them.
+        array = chunked(array, {1: -1} if is_lazy(array) else (-1 if array.dtype == object else "auto", -1))
         empty = np.empty_like(sample, shape=(0, array.shape[1]))
         return cls(array, data.like(empty) if isinstance(data, Bits) else empty)
 
@@ -92,7 +95,7 @@ class Problem:
             self.symmetric = trial.bind(self._empties, similarity).formula.symmetric
         # Dask runs one task on each core, and has progress bars of its own.
         self.options = options._replace(dtype=trial.dtype, threads=options.threads or 1, progress=False)
-        self.graph: dict[Key, Any] = {}
+        self.graph: dict[Any, Any] = {}
         self._identity = call, self.x, self.y, absent, similarity, self._measure, self.options
 
     def token(self, *more: Any) -> str:
@@ -122,7 +125,7 @@ class Problem:
     def collect(self, name: str, chunks: Any, dtype: Any, *others: Any) -> Any:
         """The Dask array whose chunks are the tasks of that name. Tasks may read the Dask arrays `others`."""
         graph = HighLevelGraph.from_collections(name, self.graph, [self.x.array, self.y.array, *others])
-        return da.Array(graph, name, chunks, meta=self.meta(dtype))
+        return da.Array(graph, name, chunks, meta=self.meta(dtype))  # type: ignore[no-untyped-call]
 
     def meta(self, dtype: Any) -> Array:
         return np.empty_like(self._empties[0].storage, shape=(0, 0), dtype=dtype)

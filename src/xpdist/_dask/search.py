@@ -7,7 +7,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from xpdist._arrays import Array, is_array, namespace
@@ -16,10 +15,10 @@ from xpdist._calls.filters import check_mask, label_pair
 from xpdist._calls.results import Neighbours
 from xpdist._calls.searching import Search, check_filled, checked_k, finished
 from xpdist._calls.segments import Segment
-from xpdist._dask.problem import Key, Problem
+from xpdist._dask.problem import Key, Problem, chunked
 from xpdist._engines.ranking import merge_nearest, shifted
 from xpdist._inputs.labels import label_array
-from xpdist._inputs.reading import is_lazy, read
+from xpdist._inputs.reading import read
 from xpdist._measures.base import Measure
 from xpdist._options import Options, flag
 
@@ -96,7 +95,7 @@ def _filters(mask: Any, exclude: Any, *counts: tuple[int, ...]) -> list[Any]:
     if mask is not None:
         mask = check_mask(mask, tuple(map(sum, counts)))
         own = [side if size == sum(side) else (1,) for size, side in zip(mask.shape, counts, strict=True)]
-        filters[0] = _chunked(mask, tuple(own))
+        filters[0] = chunked(mask, tuple(own))
     for position, labels in enumerate(() if exclude is None else label_pair(exclude)):
         labels, side = labels if is_array(labels) else label_array(labels), counts[position]
         if labels.shape != (sum(side),):
@@ -104,14 +103,8 @@ def _filters(mask: Any, exclude: Any, *counts: tuple[int, ...]) -> list[Any]:
                 f"exclude[{position}] must hold one label for each of {sum(side)} rows, "
                 f"not shape {tuple(labels.shape)}"
             )
-        filters[1 + position] = _chunked(labels, (side,))
+        filters[1 + position] = chunked(labels, (side,))
     return filters
-
-
-def _chunked(array: Array, chunks: tuple[tuple[int, ...], ...]) -> Any:
-    return (
-        array.rechunk(chunks) if is_lazy(array) else da.from_array(array, chunks, name=False, asarray=False)
-    )
 
 
 def _chunk_of(array: Any, places: tuple[int, ...]) -> Key | None:

@@ -1,0 +1,90 @@
+"""The benchmark command runs at a tiny scale, notices wrong results, and renders what it recorded."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+
+pytest.importorskip("scipy")
+sys.path.append(str(Path(__file__).parents[1]))
+
+from benchmarks import data, results
+from benchmarks.bench import Bench
+from benchmarks.case import Case, Contender, Peer, all_cases
+from benchmarks.command import main
+from benchmarks.running import run
+from benchmarks.works import Matrix, Nearest, Within
+
+TINY = ["--scale", "0.0001"]
+X, Y = data.gaussian(Bench(), 20, 300, 8)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_names_are_unique(device):
+    names = [case.name for case in all_cases() if case.runs_on(device)]
+    assert len(names) == len(set(names))
+
+
+def test_results_are_merged_and_rendered(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    where, alone = ["--results", str(tmp_path)], [f"--skip-peer={name}" for name in ("faiss", "torch")]
+    assert main(["matrix/manhattan", *TINY, *alone, "--write", *where]) == 0
+    assert "target 3x" in capsys.readouterr().out
+    others = ["matrix/gower", "search/tanimoto", "radius-cosine", "search/self", "tenfold", "hard/nan-rows"]
+    assert main([*others, *TINY, "--no-peers", "--write", *where]) == 0
+    rows = json.loads((tmp_path / "cpu.json").read_text("utf-8"))
+    assert len(rows) == 7
+    assert rows["matrix/manhattan"]["peers"]["SciPy"]["passed"]
+
+    page, end = tmp_path / "page.md", "<!-- end -->"
+    sections = f"<!-- benchmarks cpu matrix -->old{end}B<!-- benchmarks cpu -->{end}"
+    page.write_text(f"{sections}<!-- benchmarks chart -->{end}")
+    for _ in range(2):
+        assert main(["--render", str(page), *where]) == 0
+    matrices, rest = page.read_text("utf-8").split(f"{end}B")
+    assert ">old" not in matrices
+    assert (matrices.count(" matrix, "), rest.count(" matrix, "), rest.count("Tanimoto search")) == (2, 0, 1)
+    assert rows["matrix/manhattan"]["hardware"] in matrices
+    assert "Manhattan matrix" in (tmp_path / "performance.svg").read_text("utf-8")
+
+
+def test_gpu_cases_run_on_cpu_tensors(capsys):
+    pytest.importorskip("torch")
+    cases = ["matrix/tanimoto", "matrix/manhattan-gradient", "search/cosine-d128", "search/one-query"]
+    alone = [f"--skip-peer={name}" for name in ("torch.compile", "flashlib")]
+    assert main([*cases, "--device", "cuda", "--dry-run", *TINY, *alone]) == 0
+    printed = capsys.readouterr().out
+    assert (printed.count("    torch "), printed.count("failed")) == (4, 0)
+
+
+@pytest.mark.parametrize("arguments", [["no-such-case"], ["--skip-peer", "nobody"], [*TINY, "--write"]])
+def test_bad_arguments(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+def test_a_peer_that_fails_or_is_missing_is_reported():
+    peers = [
+        Peer("broken", lambda work, bench: Contender(lambda: 1 / 0)),
+        Peer("missing", lambda work, bench: __import__("no_such_library")),
+        Peer("wrong", lambda work, bench: Contender(lambda: xd.cdist(X, Y) * 1.01)),
+    ]
+    row = run(Case("a/b", "", lambda bench: Matrix(X, Y), peers), Bench(scale=0.001), peers)
+    assert not results.is_faulty(row)
+    assert "ZeroDivisionError" in row["peers"]["broken"]["failure"]
+    assert row["peers"]["missing"] == {"absent": "no_such_library is not installed"}
+    assert row["peers"]["wrong"]["error"] == pytest.approx(0.01, rel=1e-3)
+
+
+def test_wrong_results_do_not_pass():
+    values, indices = xd.knn(X, Y, k=11)
+    assert Nearest(X, Y).check((values[:, :10], indices[:, :10])).passed
+    assert Nearest(X, Y).check((values[:, 1:], indices[:, 1:])).right == 0
+    assert not Nearest(X, Y).check((values[:, :10] * np.nan, indices[:, :10])).passed
+    assert Within(X, Y, radius=3).check(xd.within(X, Y, radius=3)).passed
+    assert not Within(X, Y, radius=3).check(xd.within(X, Y, radius=2.9)).passed
+    assert not Matrix(X, Y).check(xd.cdist(X, Y) * 1.001).passed
