@@ -71,10 +71,20 @@ def read_metric(
             f"metric must be a name or a Measure, not {metric!r}; xd.custom(term) builds your own"
         )
     for rows in operands:
-        found.check(rows)
+        check_rows(found, rows)
     if similarity:
         require_similarity(found)
     return found
+
+
+def check_rows(found: Measure, rows: Rows) -> None:
+    if rows.sparse and not found.info.sparse:
+        having = ", ".join(info.name for info in measures().values() if info.sparse)
+        raise ValueError(
+            f"{rows.name} is sparse, which metric {found.info.name!r} cannot read; use one of {having}, "
+            f"or pass {rows.name}.toarray() if that fits in memory"
+        )
+    found.check(rows)
 
 
 def require_similarity(found: Measure) -> None:

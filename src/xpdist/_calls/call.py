@@ -20,6 +20,7 @@ from xpdist._arrays import (
     tracks_gradient,
 )
 from xpdist._calls.placement import Place, wanted_place
+from xpdist._calls.sparse import on_sparse_rows
 from xpdist._engines.base import Engine
 from xpdist._engines.capacity import always_fits
 from xpdist._engines.choice import Choice, choose, warn_if_slow
@@ -101,7 +102,10 @@ class Call:
         return max(min(most, free_memory(*place) // 2), 1)
 
     def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:
-        return self.measure.bind(Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
+        binding = self.measure.bind(Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
+        if operands[0].sparse or operands[-1].sparse:
+            return on_sparse_rows(binding, operands, self.options.device)
+        return binding
 
     def run(self, binding: Binding, operands: Sequence[Rows], *, gradients: bool = True) -> Run:
         """Chooses the engine. Without `gradients`, it must be given rows that carry none."""
@@ -117,6 +121,12 @@ class Call:
         memory = self.max_memory if ready else self.max_memory // 2 + 1
         threads = self.options.threads or usable_cores()
         job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
+        if operands[0].sparse or operands[-1].sparse:
+            from xpdist._engines.sparse import choose_sparse
+
+            return Run(
+                binding, job, choose_sparse(job, self.options.engine, self.pairs), self.max_memory // 8
+            )
         work = self.pairs * operands[-1].width
         there = moved(job, *self.remote) if self.remote and work else job
         choice = choose(there, self.options.engine, untraceable, work)

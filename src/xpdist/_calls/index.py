@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from xpdist._calls.arguments import Metric, matched, read_metric, require_similarity
+from xpdist._calls.arguments import Metric, check_rows, matched, read_metric, require_similarity
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
@@ -117,7 +117,7 @@ class Index:
 
     def _read(self, data: Any, name: str) -> Rows:
         rows = read(data, name)
-        self._measure.check(rows)
+        check_rows(self._measure, rows)
         return rows
 
     def _search(

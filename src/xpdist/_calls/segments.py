@@ -26,7 +26,7 @@ class Segment:
     def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
         if not self.keep:
             return call.bind([self.rows] if queries is self.rows else [queries, self.rows], similarity)
-        key = ("binding", queries.binary, similarity)
+        key = ("binding", queries.binary, queries.sparse, similarity)
         if key in self._kept:
             return self._kept[key]
         # The binding must suit all later queries of this kind, so it is shown none of their rows.
@@ -40,7 +40,7 @@ class Segment:
     def blocks(self, run: Run, queries: Rows, lead: tuple[int, ...]) -> Iterator[tuple[slice, Array, Corpus]]:
         """Each block's place, its encoded rows, and the same without gradients for the engine to search."""
         if self.keep:
-            key, whole = ("corpus", queries.binary, lead), slice(0, self.rows.count)
+            key, whole = ("corpus", queries.binary, queries.sparse, lead), slice(0, self.rows.count)
             if key not in self._kept:
                 self._kept.setdefault(key, Corpus(run.batches(self.rows, whole, lead), keep=True))
             yield whole, self._kept[key].rows, self._kept[key]

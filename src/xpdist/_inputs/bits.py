@@ -57,7 +57,7 @@ class Bits:
 
     @classmethod
     def from_rdkit(cls, fingerprints: Any) -> Bits:
-        """RDKit's `ExplicitBitVect` fingerprints, all of one length, as NumPy rows. A single one is one row."""
+        """RDKit's `ExplicitBitVect` fingerprints, all of one length, as rows. A single one is one row."""
         from rdkit import DataStructs
 
         listed = [fingerprints] if hasattr(fingerprints, "ToBinary") else list(fingerprints)
@@ -66,12 +66,13 @@ class Bits:
         for place, vector in enumerate(listed):
             if not isinstance(vector, DataStructs.ExplicitBitVect):
                 raise TypeError(
-                    f"fingerprints[{place}] is {type(vector).__name__}, not ExplicitBitVect. Use a generator's "
-                    "GetFingerprint(mol), or for counts GetCountFingerprintAsNumPy(mol) with metric='ruzicka'."
+                    f"fingerprints[{place}] is {type(vector).__name__}, not ExplicitBitVect. Use a "
+                    "generator's GetFingerprint(mol), or for counts its GetCountFingerprintAsNumPy(mol) "
+                    "with metric='ruzicka'."
                 )
             if len(vector) != len(listed[0]):
                 raise ValueError(
-                    f"fingerprints[{place}] has {len(vector)} bits, but fingerprints[0] has {len(listed[0])}; "
+                    f"fingerprints[{place}] has {len(vector)} bits, but the first has {len(listed[0])}; "
                     "make all with one generator"
                 )
         packed = np.frombuffer(bytearray().join(map(DataStructs.BitVectToBinaryText, listed)), np.uint8)

@@ -1,4 +1,4 @@
-"""Reading fingerprints from FPS files: a header of `#` lines, then hex digits, a tab and an id on each line."""
+"""Reading FPS files: a header of `#` lines, then hex digits, a tab and an id on each line."""
 
 from __future__ import annotations
 

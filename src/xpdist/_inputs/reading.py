@@ -12,6 +12,7 @@ from xpdist._inputs.bits import Bits
 from xpdist._inputs.frames import is_frame, read_frame, read_records
 from xpdist._inputs.labels import label_array
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.sparse import SparseRows, is_sparse
 from xpdist._inputs.tables import Table
 
 
@@ -33,7 +34,9 @@ def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
 
 def with_row_axis(rows: Rows) -> Rows:
     """A single vector as one row. Other rows stay as they are."""
-    return rows if len(rows.shape) > 1 else read(rows.source[None, ...], rows.name)
+    if len(rows.shape) > 1:
+        return rows
+    return read(rows.storage if rows.sparse else rows.source[None, ...], rows.name)
 
 
 def is_lazy(data: Any) -> bool:
@@ -55,6 +58,8 @@ def _recognise(data: Any, name: str) -> Rows:
     if isinstance(data, np.ndarray):
         plain = _plain(data, name)
         return read_records(plain, name) if plain.dtype.names and plain.ndim == 1 else ArrayRows(plain, name)
+    if is_sparse(data):
+        return SparseRows(data, name)
     if isinstance(data, Table):
         return data.called(name)
     if is_frame(data):

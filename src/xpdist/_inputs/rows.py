@@ -41,6 +41,8 @@ class Rows(ABC):
     """The array, or other object, that holds the values."""
     binary: bool = False
     """Whether its type allows only 0 and 1."""
+    sparse: bool = False
+    """Whether `numbers` and its kin give a `SparseView` in place of an array."""
     bitorder: BitOrder = "little"
     """The order in which it is cheapest to pack."""
 

@@ -29,6 +29,8 @@ class MeasureInfo:
     symmetric: bool = True
     true_metric: bool = False
     has_similarity: bool = False
+    sparse: bool = False
+    """Whether it takes SciPy's sparse matrices."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Measure(ABC):
     def fit(self, data: Any) -> Self:
         """A copy with whatever this measure learns from data fixed on `data`, so that all calls agree."""
         rows = read(data, "data")
+        if rows.sparse and not self.info.sparse:
+            raise ValueError(f"data is sparse, which {self.info.name} cannot read; pass data.toarray()")
         self.check(rows)
         return self.learn([rows])
 

@@ -74,7 +74,7 @@ def _shared(xp: Namespace, a: Array, b: Array, width: Any) -> Array:
 class SharedCount(Measure):
     """How many features two rows both have. It is no distance, and has no name."""
 
-    info = MeasureInfo("contingency", "a")
+    info = MeasureInfo("contingency", "a", sparse=True)
 
     def bind(self, setting: Setting) -> Binding:
         return on_sets(setting, _shared, {}, {}, monotone=False)
@@ -114,7 +114,7 @@ class Binary(WithEmptyRows):
 
 
 # In the formulas, a features are in both rows, b only in x, c only in y, and d in neither.
-_SHARE: dict[str, Any] = {"range": (0, 1), "has_similarity": True}
+_SHARE: dict[str, Any] = {"range": (0, 1), "has_similarity": True, "sparse": True}
 
 
 @register("jaccard", formula="(b + c) / (a + b + c)", true_metric=True, **_SHARE)
@@ -187,7 +187,7 @@ class SokalSneath(Binary):
         return count.both, 2 * (count.only_x + count.only_y)
 
 
-@register("yule", formula="2bc / (ad + bc)", range=(0, 2), has_similarity=True)
+@register("yule", formula="2bc / (ad + bc)", range=(0, 2), has_similarity=True, sparse=True)
 class Yule(Binary):
     """Its similarity is Yule's Q."""
 

@@ -61,7 +61,7 @@ def _angular_reach(xp: Namespace, limit: Array, empty: Any, **_: Any) -> Array:
     return xp.where(everything, math.inf, 2 * room * limit + float(xp.finfo(limit.dtype).smallest_normal))
 
 
-@register("cosine", formula="1 - x·y / (|x| |y|)", range=(0, 2), has_similarity=True)
+@register("cosine", formula="1 - x·y / (|x| |y|)", range=(0, 2), has_similarity=True, sparse=True)
 class Cosine(WithEmptyRows):
     def bind(self, setting: Setting) -> Binding:
         empty = {"empty": self.empty_similarity(0.0)}
@@ -91,7 +91,9 @@ def _tanimoto(similarity: bool) -> dict[str, Any]:
     return {"definition": definition, "shortcut": shortcut, "hazard": hazard}
 
 
-@register("tanimoto", formula="1 - x·y / (x·x + y·y - x·y)", range=(0, 4 / 3), has_similarity=True)
+@register(
+    "tanimoto", formula="1 - x·y / (x·x + y·y - x·y)", range=(0, 4 / 3), has_similarity=True, sparse=True
+)
 class Tanimoto(WithEmptyRows):
     """Jaccard's measure extended to real rows."""
 
@@ -140,7 +142,9 @@ def _dot(similarity: bool) -> dict[str, Any]:
     return {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
 
 
-@register("dot", "inner_product", formula="-x·y", range=(-math.inf, math.inf), has_similarity=True)
+@register(
+    "dot", "inner_product", formula="-x·y", range=(-math.inf, math.inf), has_similarity=True, sparse=True
+)
 class Dot(Weighted):
     def distance_at(self, similarity: float) -> float:
         return -similarity

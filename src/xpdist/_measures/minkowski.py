@@ -111,19 +111,19 @@ class Minkowski(Weighted):
         return self.weighted(setting, lambda weights: minkowski_formula(float(self.p), weights))
 
 
-@register("manhattan", "cityblock", "l1", formula="Σ w |x - y|", true_metric=True)
+@register("manhattan", "cityblock", "l1", formula="Σ w |x - y|", true_metric=True, sparse=True)
 class Manhattan(Weighted):
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(setting, lambda weights: minkowski_formula(1, weights))
 
 
-@register("euclidean", "l2", formula="√(Σ w (x - y)²)", true_metric=True)
+@register("euclidean", "l2", formula="√(Σ w (x - y)²)", true_metric=True, sparse=True)
 class Euclidean(Weighted):
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(setting, lambda weights: minkowski_formula(2, weights))
 
 
-@register("sqeuclidean", formula="Σ w (x - y)²")
+@register("sqeuclidean", formula="Σ w (x - y)²", sparse=True)
 class SquaredEuclidean(Weighted):
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(

@@ -35,6 +35,7 @@ class MeasureTable(dict[str, MeasureInfo]):
                 "symmetric": info.symmetric,
                 "metric": info.true_metric,
                 "similarity": info.has_similarity,
+                "sparse": info.sparse,
             }
             table.append(
                 (

@@ -58,6 +58,8 @@ class Weighted(Measure):
             # 0 * inf and 0 * NaN are not 0. Finite values stay if the weight needs its derivative.
             xp, values = setting.xp, rows.numbers(setting.dtype)
             kept = weights["w"] != 0
+            if rows.sparse:
+                return values.keeping(kept)
             return xp.where(kept | xp.isfinite(values) if tracks_gradient(self.w) else kept, values, 0.0)
 
         return Binding(formula, encode)

@@ -1,0 +1,133 @@
+"""Rewriting a plan so that it reads only the values that sparse rows store."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from xpdist._arrays import Precision
+from xpdist._graph.evaluation import Evaluator
+from xpdist._graph.nodes import ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._graph.plan import Plan
+from xpdist._graph.tiling import Side, Tiling, plane, stat, total
+
+ZERO = constant(0.0)
+# The relative error that cancellation may add to a total: less than a search may be off by.
+CANCELLATION = {"float32": 1e-8, "float64": 5e-13}
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """A plan for sparse rows, in float64. Every fold that depends on a row runs over stored values."""
+
+    a: Side
+    b: Side
+    crosses: tuple[Node, ...]
+    """Terms of planes, to be summed over the features that both rows have. Each sum is a `total`."""
+    value: Node
+    """In terms of totals, stats and scalars. It is NaN where the pair must be redone by `definition`."""
+    definition: Node
+    """Over the union of the two rows' features."""
+    plan: Plan
+
+
+@lru_cache(maxsize=128)
+def expand(plan: Plan, dtype: Precision) -> Expansion:
+    """`plan` must fold by sums, and features that both rows lack may count only through their weights."""
+    tiling = plan.tiling
+    assert tiling is not None
+    sides = {"a": tiling.a, "b": tiling.b}
+    stats = {name: list(side.stats) for name, side in sides.items()}
+
+    def new_stat(side: str, definition: Node) -> Node:
+        stats[side].append(definition)
+        return stat(side, len(stats[side]) - 1)
+
+    stored = {name: {plane(name, i): p for i, p in enumerate(side.planes)} for name, side in sides.items()}
+    # A plane that needs a fold is its row scaled, so it is zero where the row is.
+    absent = {
+        name: {leaf: ZERO if p.depth else substitute(p, {ROW_A: ZERO}) for leaf, p in planes.items()}
+        for name, planes in stored.items()
+    }
+    crosses, totals, doubts = [], {}, [] if tiling.doubt is None else [tiling.doubt]
+    for place, fold in enumerate(tiling.totals):
+        term = fold.args[0]
+        if plan.packed:
+            crosses.append(term)
+            continue
+        only_a, only_b = substitute(term, absent["b"]), substitute(term, absent["a"])
+        neither = _unless_zero(substitute(only_a, absent["a"]))
+        own = [
+            new_stat(name, node("sum", _less(substitute(alone, stored[name]), neither)))
+            for name, alone in (("a", only_a), ("b", only_b))
+        ]
+        apart = node("add", *own)
+        if neither is not None:
+            apart = node("add", apart, new_stat("a", node("sum", neither)))
+        crosses.append(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
+        totals[total(place)] = node("add", apart, total(place))
+        # Rounding grows with the root of the number of terms, which is at most either row's.
+        roots = [new_stat(name, _root_of_length()) for name in "ab"]
+        size = apart if neither is None else stat("a", stats["a"].index(node("sum", neither)))
+        doubts.append(_cancels(total(place), size, node("add", *roots), CANCELLATION[dtype]))
+    value = tiling.value
+    for doubt in doubts:
+        value = node("where", doubt, constant(math.nan), value)
+    columns = [node("column", label=name) for name in plan.columns]
+    as_planes = {column: plane("a", len(tiling.a.planes) + i) for i, column in enumerate(columns)}
+    return Expansion(
+        Side((*tiling.a.planes, *columns), tuple(stats["a"])),
+        Side(tiling.b.planes, tuple(stats["b"])),
+        tuple(substitute(cross, as_planes) for cross in crosses),
+        substitute(value, totals),
+        _with_absent_features(plan.definition),
+        plan,
+    )
+
+
+def _less(term: Node, other: Node | None) -> Node:
+    return term if other is None else node("sub", term, other)
+
+
+def _unless_zero(term: Node) -> Node | None:
+    """`term`, which reads no row, or None if it is zero whatever the weights."""
+    weights = {leaf.label: np.ones(1) for leaf in walk([term]) if leaf.op == "column"}
+    return term if Evaluator(np, np.float64, "cpu", weights)([term], {})[0].any() else None
+
+
+def _cross(tiling: Tiling, term: Node, apart: Node) -> Node:
+    if tiling.geometry is None:
+        return node("sub", term, apart)
+    if tiling.geometry == "product":
+        return term
+    factor = constant(-2.0)
+    if tiling.weight is not None:
+        factor = node("mul", factor, node("column", label=tiling.weight))
+    return node("mul", node("mul", factor, plane("a")), plane("b"))
+
+
+def _root_of_length() -> Node:
+    return node("sqrt", node("sum", node("real", node("ne", ROW_A, ZERO))))
+
+
+def _cancels(whole: Node, size: Node, roots: Node, tolerance: float) -> Node:
+    error = node("mul", size, node("mul", roots, constant(float(np.finfo(np.float64).eps) / tolerance)))
+    sound = node("and", node("le", error, node("abs", whole)), node("lt", size, constant(math.inf)))
+    return node("not", sound)
+
+
+def _with_absent_features(definition: Node) -> Node:
+    """Adds to each sum the weight of the features that neither row has, where that counts."""
+    completed = {}
+    for fold in walk([definition]):
+        if fold.op == "sum" and fold.depth == 1 and len(fold.sides) == 2:
+            zeroed = substitute(fold.args[0], {ROW_A: ZERO, ROW_B: ZERO})
+            if (neither := _unless_zero(zeroed)) is not None:
+                # Reading the rows makes this sum, unlike the other, run over their union alone.
+                in_union = node("sum", node("where", node("eq", ROW_A, ROW_B), neither, neither))
+                rest = node("sub", node("sum", neither), in_union)
+                completed[fold] = node("add", fold, node("maximum", rest, ZERO))
+    return substitute(definition, completed)

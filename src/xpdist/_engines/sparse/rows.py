@@ -1,0 +1,95 @@
+"""Evaluating graphs on the stored values of sparse rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._arrays import Array
+from xpdist._engines.job import Job
+from xpdist._engines.sparse.expansion import expand
+from xpdist._graph.evaluation import Evaluator
+from xpdist._graph.nodes import FOLDS, ROW_A, Node, walk
+from xpdist._graph.tiling import Side
+
+# The most that working on one stored value holds at once, and what each row adds, in values.
+BYTES_A_VALUE, VALUES_A_ROW = 128, 2
+
+
+class Prepared(NamedTuple):
+    """Some rows with the planes and stats of one side."""
+
+    ends: Array
+    features: Array
+    planes: Array
+    """(planes, stored values)"""
+    stats: Array
+    """(stats, rows)"""
+
+    @property
+    def count(self) -> int:
+        return len(self.ends) - 1
+
+
+class _StoredEvaluator(Evaluator):
+    """A node that varies along the features has an entry for each stored value, any other for each row."""
+
+    def __init__(self, parameters: Mapping[str, Any], matrix: Any) -> None:
+        super().__init__(np, np.float64, "cpu", parameters)
+        self._features, self._lengths = matrix.indices, np.diff(matrix.indptr)
+        self._filled = np.flatnonzero(self._lengths)
+        self._starts = matrix.indptr[self._filled]
+
+    def _apply(self, current: Node, *args: Array) -> Array:
+        if current.op == "column":
+            return super()._apply(current)[self._features]
+        if current.op in FOLDS:
+            folded = np.zeros(len(self._lengths))
+            fold = np.add if current.op == "sum" else np.maximum
+            folded[self._filled] = fold.reduceat(args[0], self._starts)
+            return folded
+        if current.wide:
+            args = tuple(
+                value if argument.wide or not value.ndim else np.repeat(value, self._lengths)
+                for argument, value in zip(current.args, args, strict=True)
+            )
+        return super()._apply(current, *args)
+
+
+class Sparse:
+    """A job's expansion, with the values of its parameters."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.plan is not None
+        self.job, self.expansion = job, expand(job.plan, job.dtype)
+        self.parameters = {name: np.asarray(v, np.float64) for name, v in job.formula.parameters.items()}
+        self.evaluate = Evaluator(np, np.float64, "cpu", self.parameters)
+        a, b = self.expansion.a, self.expansion.b
+        graphs = walk([*a.planes, *a.stats, *b.planes, *b.stats, self.expansion.definition])
+        of_weights = [fold for fold in graphs if fold.op in FOLDS and not fold.sides]
+        self._known = {f: v[0] for f, v in zip(of_weights, self.evaluate(of_weights, {}), strict=True)}
+
+    def on_stored(self, roots: Sequence[Node], matrix: Any, rows: Mapping[Node, Array]) -> list[Array]:
+        """`rows` hold a value for each place that `matrix` stores."""
+        return _StoredEvaluator(self.parameters, matrix)(roots, {**self._known, **rows})
+
+    def prepared(self, side: Side, matrix: Any) -> Prepared:
+        values = self.on_stored([*side.planes, *side.stats], matrix, {ROW_A: matrix.data})
+        planes, stats = values[: len(side.planes)], np.empty((len(side.stats), matrix.shape[0]))
+        for row, value in zip(stats, values[len(planes) :], strict=True):
+            row[:] = value
+        stacked = planes[0][None] if len(planes) == 1 else np.stack(planes)
+        return Prepared(matrix.indptr.astype(np.int64), matrix.indices, stacked, stats)
+
+
+def runs(ends: Array, most_rows: int, most_bytes: int) -> Iterator[slice]:
+    """Consecutive rows, at least one at a time, whose stored values can be worked on in `most_bytes`."""
+    start, room = 0, most_bytes // BYTES_A_VALUE
+    while start < len(ends) - 1:
+        window = ends[start : start + max(most_rows, 1) + 1]
+        sizes = window - window[0] + VALUES_A_ROW * np.arange(len(window))
+        stop = start + max(int(np.searchsorted(sizes, room, side="right")) - 1, 1)
+        yield slice(start, stop)
+        start = stop
