@@ -54,6 +54,8 @@ def is_host(xp: Namespace, device: Device) -> bool:
 def is_cheap_to_read(x: Array) -> bool:
     """Whether Python can look at the values without waiting for an accelerator."""
     xp = namespace(x)
+    if library(xp) == "torch" and sys.modules["torch"]._C._are_functorch_transforms_active():
+        return False
     return is_host(xp, device_of(x)) or library(xp) == "array_api_strict"
 
 
@@ -98,6 +100,9 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)
     if compat.is_torch_array(x):
         widened = x.float() if x.dtype == sys.modules["torch"].bfloat16 else x
+        if sys.modules["torch"]._C._are_functorch_transforms_active():
+            # Inside torch.func.grad, a tensor shows no memory to view.
+            return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
         return widened.numpy(force=True)
     if compat.is_cupy_array(x):
         return x.get()

@@ -1,6 +1,7 @@
 """Gower's measure on arrays of every library."""
 
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -138,6 +139,11 @@ def test_levels_match_by_value(backend, dtype, levels):
             matrix(backend, rows, np.array([[stray]], dtype=dtype), measure)
 
 
+def test_levels_may_be_numbers_of_any_type():
+    measure = xd.Gower(ordinal={0: [Decimal(1), Decimal("2.1"), 10**30, 2]})
+    assert xd.pdist([[1], [2]], measure) == xd.pdist([[1.0], [2]], measure) == 1
+
+
 def test_more_labels_than_float32_counts_stay_distinct():
     codes = np.concatenate([np.arange(-2, 3) + edge for edge in (2, 2**23, 2**24, 2**30)])
     assert len(np.unique(labels.as_floats(np, codes, 2**30 + 3).astype("float32"))) == len(codes)
@@ -268,6 +274,19 @@ def test_gradients_are_finite_beside_missing_values(dtype, working):
         expected[:, column] = np.nan_to_num(np.nansum(change, axis=1) / (2 * step[:, column]))
     assert expected.any()
     assert_allclose(rows.grad, expected, rtol=1e-4, atol=1e-7)
+
+
+def test_torch_transforms_and_second_derivatives():
+    torch = pytest.importorskip("torch")
+    rows = torch.tensor([[0, 1], [1, 1], [4, 2]], dtype=torch.float64)
+    fitted = xd.Gower(nominal=[1]).fit(rows)
+    for measure in (xd.Gower(nominal=[1]), fitted, fitted):
+        gradient = torch.func.grad(lambda x, measure=measure: xd.cdist(x, metric=measure)[0, 1])(rows)
+        assert_array_equal(gradient, [[-0.125, 0], [0.125, 0], [0, 0]])
+    batched = torch.func.vmap(lambda x: xd.cdist(x, metric=fitted))(rows[None])
+    assert_array_equal(batched[0], xd.cdist(rows, metric=fitted))
+    query = torch.tensor([[2.0, 3]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: xd.cdist(x, rows, fitted) ** 2, (query,))
 
 
 def test_a_measure_first_used_in_inference_mode_still_gives_gradients():

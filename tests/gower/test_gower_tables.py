@@ -70,6 +70,8 @@ MEASURED = [
     *(kind(values) for kind in (pl.Series, pa.array) for values in (DAYS, ZONED, DATES, TIMES, DURATIONS)),
     pl.Series(ZONED).dt.convert_time_zone("Europe/Oslo"),
     pl.Series(HUGE, dtype=pl.Int128),
+    pl.Series(NUMBERS).cast(pl.Time),
+    pa.array(NUMBERS, pa.time32("s")),
     pl.Series(RANKED, dtype=pl.Enum(LEVELS)),
     pa.DictionaryArray.from_arrays([0, 1, 4, None], LEVELS, ordered=True),
     pa.chunked_array([[1, 2], [5, None]]),
@@ -278,6 +280,18 @@ def test_fit_prints_what_it_found_and_terms_follow_that_order(table):
     other = table({"day": DATES[:1], "size": ["M"], "t": ["b"], "n": [2]})
     assert fitted.columns == ["n", "t", "size", "day", "id"]
     assert_allclose(4 * fitted.terms(frame, other), [[0.75, 0.5, 0.5, 0, NAN], [0.75, 0, 0.5, 1, NAN]])
+
+
+def test_a_series_is_a_row_whose_values_go_by_name():
+    frame = pd.DataFrame({"n": [0, 1, 4], "m": [8, 4, 0], "t": ["a", "b", "a"]})
+    fitted, typed = xd.Gower().fit(frame), pd.Series({"t": "a", "m": 0, "n": 1})
+    assert_allclose(3 * fitted.terms(typed, frame.iloc[0]), [0.25, 1, 0])
+    assert_allclose(3 * xd.paired(typed, frame, fitted), [1.25, 1.5, 0.75])
+    assert xd.paired(pd.Series({"x": 0, "y": 1}), pd.Series({"y": 5, "x": 3})) == 5
+
+
+def test_long_integers_in_a_list_are_not_rounded_by_the_floats_beside_them():
+    assert xd.pdist([[2**53, 0.5], [2**53 + 1, 0.5]], xd.Gower(nominal=[0])) == 0.5
 
 
 def test_arrays_and_lists_with_text():

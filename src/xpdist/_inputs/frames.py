@@ -23,6 +23,8 @@ def is_frame(data: object) -> bool:
 def read_frame(data: Any, name: str) -> Table:
     import narwhals as nw
 
+    if hasattr(type(data), "compute"):
+        raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.compute()")
     arrow = sys.modules.get("pyarrow")
     if arrow is not None and isinstance(data, arrow.RecordBatch):
         data = arrow.Table.from_batches([data])
@@ -67,6 +69,13 @@ def _from_series(name: Hashable, series: Any) -> Column:
     if dtype in (nw.Enum, nw.Categorical):
         levels = listed(name, dtype.categories).pool if dtype == nw.Enum else None
         return replace(_from_text(name, series.cast(nw.String)), categorical=True, levels=levels)
+    if dtype == nw.Time and series.implementation.is_polars():
+        return replace(
+            _from_series(name, series.cast(nw.Int64).cast(nw.Duration("ns"))), content="times of day"
+        )
+    if dtype == nw.Time and series.implementation.is_pyarrow():
+        ticks = series.to_native().cast("time64[ns]").cast("int64")
+        return replace(_from_arrow(name, ticks.cast("duration[ns]")), content="times of day")
     plain = dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128))
     if not plain and dtype not in (nw.Boolean, nw.Date, nw.Datetime, nw.Duration):
         return listed(name, series.to_list())

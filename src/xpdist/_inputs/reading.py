@@ -10,7 +10,7 @@ import numpy as np
 from xpdist._arrays import is_array, library
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.frames import is_frame, read_frame, read_records
-from xpdist._inputs.labels import label_array
+from xpdist._inputs.lists import NamedVector, read_values
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.sparse import SparseRows, is_sparse
 from xpdist._inputs.tables import Table
@@ -36,6 +36,8 @@ def with_row_axis(rows: Rows) -> Rows:
     """A single vector as one row. Other rows stay as they are."""
     if len(rows.shape) > 1:
         return rows
+    if isinstance(rows, NamedVector):
+        return rows.as_row()
     return read(rows.storage if rows.sparse else rows.source[None, ...], rows.name)
 
 
@@ -71,7 +73,7 @@ def _recognise(data: Any, name: str) -> Rows:
             f"{name} must be an array, a frame, Bits or a list of rows, not {type(data).__name__}"
         )
     try:
-        return ArrayRows(label_array(data), name)
+        return read_values(data, name)
     except ValueError as error:
         raise ValueError(f"{name} must be a list of rows that all have the same length: {error}") from None
 

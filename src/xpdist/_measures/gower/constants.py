@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, Device, Namespace, device_of, in_inference_mode, namespace, to_library
+from xpdist._arrays import (
+    Array,
+    Device,
+    Namespace,
+    device_of,
+    in_inference_mode,
+    namespace,
+    to_library,
+    tracks_gradient,
+)
 from xpdist._inputs.labels import HostArray
 
 
@@ -27,10 +36,13 @@ class Constants:
         self, xp: Namespace, device: Device, key: Hashable, build: Callable[[], Sequence[HostArray]]
     ) -> list[Array]:
         """The arrays from `build`, which `key` identifies, on `device`."""
-        return self.kept(
-            (key, xp.__name__, str(device), in_inference_mode()),
-            lambda: [to_library(array, xp, device) for array in build()],
-        )
+        key = (key, xp.__name__, str(device), in_inference_mode())
+        if (found := self._kept.get(key)) is None:
+            found = [to_library(array, xp, device) for array in build()]
+            # What is made inside a torch.func transform belongs to it.
+            if not tracks_gradient(*found):
+                self._kept[key] = found
+        return found
 
     def beside(self, like: Array, numbers: tuple[Any, ...], dtype: str = "float64") -> Array:
         """`numbers` as an array where `like` is."""

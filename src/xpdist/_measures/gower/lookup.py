@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -109,8 +110,8 @@ def _level_table(schema: Schema, dtype: np.dtype[np.generic]) -> list[HostArray]
     return [known, ranks.ravel(), np.arange(len(columns)) * len(known)]
 
 
-def _holds(dtype: np.dtype[np.generic], level: object) -> bool:
-    if not isinstance(level, int | float):
+def _holds(dtype: np.dtype[Any], level: Any) -> bool:
+    if not hasattr(level, "as_integer_ratio"):
         return False
     if dtype.kind == "f":
         return isinstance(level, float) or float(dtype.type(level)) == level
