@@ -9,6 +9,8 @@ import os
 import pytest
 from support.backends import BACKENDS, selected
 
+from xpdist._calls.recent import REPLAYS
+
 if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -28,6 +30,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "backend" in item.fixturenames:
             item.add_marker("backend")
+
+
+@pytest.fixture(autouse=True)
+def _forget_recent_calls():
+    """Tests swap engines, which nothing in the key of a remembered call can show."""
+    REPLAYS.clear()
 
 
 @pytest.fixture(params=selected())

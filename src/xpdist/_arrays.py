@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Hashable
 from typing import Any, Literal, TypeAlias
 
 import array_api_compat as compat
@@ -88,6 +89,20 @@ def in_inference_mode() -> bool:
     """Whether tensors made now could never take part in a gradient, and so must not be kept for later."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.is_inference_mode_enabled()
+
+
+def signature(x: Any) -> Hashable:
+    """What a call needs to know of an array besides its values, or None unless it is plain and contiguous."""
+    kind = type(x)
+    if kind is np.ndarray:
+        flags = x.flags
+        return (x.dtype, x.shape) if flags.c_contiguous and flags.aligned else None
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        plain = x.layout is sys.modules["torch"].strided and x.is_contiguous() and not x.is_neg()
+        return (x.dtype, x.shape, x.device, tracks_gradient(x)) if plain else None
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return (x.dtype, x.shape, x.device.id) if x.flags.c_contiguous else None
+    return None
 
 
 def detached(x: Array) -> Array:

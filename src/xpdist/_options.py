@@ -80,7 +80,7 @@ def only_options(params: dict[str, Any], taker: str) -> dict[str, Any]:
     return options
 
 
-def current_options(overrides: dict[str, Any]) -> Options:
+def current_options(overrides: dict[str, Any] | None = None) -> Options:
     return _CURRENT.get()._replace(**overrides) if overrides else _CURRENT.get()
 
 

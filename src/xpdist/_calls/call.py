@@ -90,6 +90,8 @@ class Call:
         self.remote = streamed_to or wanted_place(options.device, operands[0])
         """Where the work is done, if the rows are on the host and it is not."""
         self.dtype = options.dtype or precision_of(operands)
+        self.is_repeatable = not (options.progress or options.device or self.remote)
+        """Whether the same arguments would be run in the same way later, whatever the rows' values."""
         self.max_memory = options.max_memory or self._default_memory(operands)
         self.advance: Callable[[int], object] = ignore_progress
 
@@ -99,6 +101,7 @@ class Call:
         # Scratch grows with the rows, and by much less than a byte a pair.
         if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(*place):
             return most
+        self.is_repeatable = False
         return max(min(most, free_memory(*place) // 2), 1)
 
     def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:

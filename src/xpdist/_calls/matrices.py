@@ -13,6 +13,7 @@ from xpdist._arrays import ITEM_BYTES, Array, contiguous
 from xpdist._calls.arguments import Metric, leading_shape, matched, read_metric, read_operands
 from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
+from xpdist._calls.recent import REPLAYS, Replay, key_of, remember
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
 from xpdist._inputs.reading import is_lazy, read, with_row_axis
@@ -73,6 +74,9 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     >>> xd.pdist([[0], [1], [3]])
     array([1., 3., 2.])
     """
+    key = key_of("pdist", x, None, metric, params) if out is None else None
+    if (replay := REPLAYS.get(key)) is not None:
+        return replay(x, None)
     rows = read(x, "x")
     lead, n = rows.shape[:-2], rows.count
     shape = (*lead, n * (n - 1) // 2)
@@ -82,6 +86,8 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
         run = call.run(call.bind([rows]), [rows])
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
         if output.is_direct and run.step(rows) >= n:
+            if not lead:
+                remember(key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None])[0])
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -100,6 +106,9 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     >>> xd.paired([[0, 0], [1, 1]], [[3, 4], [1, 1]])
     array([5., 0.])
     """
+    key = key_of(("paired", flag("similarity", similarity)), x, y, metric, params)
+    if (replay := REPLAYS.get(key)) is not None:
+        return replay(x, y)
     given = [read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)]
     operands = matched(*map(with_row_axis, given))
     try:
@@ -109,9 +118,11 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
             f"x (shape {given[0].shape}) and y (shape {given[1].shape}) must have the same number of rows, "
             "or one; cdist() compares every row with every other"
         ) from None
-    call = start(operands, metric, params, math.prod(shape), flag("similarity", similarity), learn=False)
+    call = start(operands, metric, params, math.prod(shape), similarity, learn=False)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
+        if given[0].shape == given[1].shape and len(shape) == 1:
+            remember(key, call, run, operands, lambda x, y: run.engine.pairs(run.job, x, y))
         count = shape[-1] if shape else 1
         step = min((run.step(rows) for rows in operands if rows.count == count), default=1)
         parts = [_paired_block(run, operands, span) for span in spans(count, step)]
@@ -133,12 +144,17 @@ def start(
             f"metric {measure.info.name!r} learns from data, which paired() cannot do for you; "
             f"pass metric=xd.measure({measure.info.name!r}).fit(data), or give what it would learn"
         )
-    return Call(
+    call = Call(
         measure if measure.fitted else measure.learn(operands), current_options(options), operands, pairs
     )
+    call.is_repeatable &= measure.fitted
+    return call
 
 
 def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
+    key = key_of(name, first, second, metric, params) if out is None else None
+    if (replay := REPLAYS.get(key)) is not None:
+        return replay(first, second)
     if is_lazy(first) or is_lazy(second):
         from xpdist._dask.matrices import lazy_matrix
 
@@ -152,6 +168,8 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
         run = call.run(call.bind(operands, similarity), operands)
         output = Output(run.job, out, shape, flat_shape, operands)
         if output.is_direct and run.step(x) >= x.count and run.step(y) >= y.count:
+            if all(rows.shape[:-2] == lead for rows in operands) and len(lead) < 2:
+                remember(key, call, run, operands, _matrix_replay(run, batched=bool(lead)))
             right = None if x is y else run.batches(y, slice(0, y.count), lead)
             return output.finish(
                 run.engine.matrix(run.job, run.batches(x, slice(0, x.count), lead), right, output.flat)
@@ -160,6 +178,13 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
         steps = min(run.step(x), side), min(run.step(y), side)
         tile, symmetric = _block_tiles(run, x, y, lead), x is y and run.job.formula.symmetric
         return output.finish(assemble(run.job, tile, flat_shape, steps, symmetric=symmetric, out=output.flat))
+
+
+def _matrix_replay(run: Run, batched: bool) -> Replay:
+    matrix, job = run.engine.matrix, run.job
+    if batched:
+        return lambda x, y: matrix(job, x, y)
+    return lambda x, y: matrix(job, x[None], None if y is None else y[None])[0]
 
 
 def _check_room(call: Call, shape: tuple[int, ...], out: Array | None) -> None:

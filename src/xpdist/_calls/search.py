@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpdist._calls.arguments import Metric, read_metric, read_operands
+from xpdist._calls.recent import REPLAYS, key_of
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
@@ -50,13 +51,20 @@ def knn(
     >>> xd.knn([[0]], [[5], [1], [-2]], k=2)
     Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
     """
+    plain = mask is None and exclude is None and similarity is False and pad is False and type(k) is int
+    key = key_of(("knn", k), queries, corpus, metric, params) if plain else None
+    if (replay := REPLAYS.get(key)) is not None:
+        return replay(queries, corpus)
     if is_lazy(queries) or is_lazy(corpus):
         from xpdist._dask.search import lazy_knn
 
         return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
     operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
     search = _search(operands, metric, params, flag("similarity", similarity), mask, exclude)
-    return search.nearest(k, similarity, pad)
+    found = search.nearest(k, similarity, pad)
+    if key is not None:
+        search.remember_nearest(key, k)
+    return found
 
 
 def within(
@@ -90,8 +98,10 @@ def _search(
 ) -> Search:
     options, params = split_options(params)
     measure = read_metric(metric, params, operands, similarity)
-    measure = measure if measure.fitted else measure.learn(operands[-1:])
+    fitted = measure if measure.fitted else measure.learn(operands[-1:])
     queries = operands[0] if len(operands) == 2 else None
-    return Search(
-        measure, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude
+    search = Search(
+        fitted, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude
     )
+    search.call.is_repeatable &= measure.fitted
+    return search

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from xpdist._calls.arguments import leading_shape, matched
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
 from xpdist._calls.placement import on_host, streaming_place, wanted_place
+from xpdist._calls.recent import remember
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment, query_blocks
 from xpdist._engines.capacity import check_fits, check_hits
+from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import (
     best_first,
     by_query_then_value,
@@ -79,6 +81,23 @@ class Search:
         if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
             check_filled(xp, indices)
         return Neighbours(self._delivered(values), self._delivered(indices))
+
+    def remember_nearest(self, key: Hashable, k: int) -> None:
+        """Lets later searches with this key, which have no filter but themselves, go straight to the engine."""
+        call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
+        if self.lead or not (k and self.n and call.is_repeatable):
+            return
+        run = call.run(call.bind(operands), operands)
+
+        def replay(queries: Array, corpus: Array | None) -> Neighbours:
+            x = queries[None]
+            values, indices = run.engine.nearest(
+                run.job, x, Corpus(x if corpus is None else corpus[None]), k, allow
+            )
+            return Neighbours(values[0], indices[0])
+
+        if not (run.job.tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
+            remember(key, call, run, operands, replay)
 
     def candidates(self, k: int, similarity: bool) -> tuple[Array, ...]:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""

@@ -66,10 +66,20 @@ class Binding:
     """Whether a later call on the same rows may use it again."""
 
 
+class OwnValues:
+    """The encoding that neither looks at the values nor changes them."""
+
+    def __init__(self, dtype: Precision) -> None:
+        self.dtype = dtype
+
+    def __call__(self, rows: Rows) -> Array:
+        return rows.numbers(self.dtype)
+
+
 def on_numbers(formula: Formula, setting: Setting) -> Binding:
     """The binding of a formula that reads the rows' own values."""
     dtype = setting.dtype
-    return Binding(formula, lambda rows: rows.numbers(dtype), lambda rows: rows.is_numbers(dtype))
+    return Binding(formula, OwnValues(dtype), lambda rows: rows.is_numbers(dtype))
 
 
 class Measure(ABC):
@@ -107,7 +117,7 @@ class Measure(ABC):
         return self.learn(digests)
 
     def check(self, rows: Rows) -> None:
-        """Raises if this measure cannot read `rows`."""
+        """Raises if this measure cannot read `rows`. Float values are for the binding's `encode` to check."""
         rows.require_numbers()
 
     def distance_at(self, similarity: float) -> float:

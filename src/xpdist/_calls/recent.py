@@ -1,0 +1,57 @@
+"""Remembering how recent calls on plain float arrays were run.
+
+Checking and binding take longer than a small call's arithmetic, and depend only on what is in the key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from xpdist._arrays import Array, plain_arithmetic, signature
+from xpdist._calls.call import Call, Run
+from xpdist._inputs.rows import Rows
+from xpdist._measures.base import OwnValues
+from xpdist._options import current_options
+
+Replay = Callable[[Array, Array | None], Any]
+"""The result of a call, from its two operands."""
+
+MOST_REMEMBERED = 256
+_SIMPLE = frozenset((str, int, float, bool, type(None)))
+
+REPLAYS: dict[Hashable, Replay] = {}
+
+
+def key_of(call: Hashable, x: Any, y: Any, metric: Any, params: dict[str, Any]) -> Hashable:
+    """All that decides how a call is run, or None if it takes more than these to tell."""
+    if metric is not None and type(metric) is not str:
+        return None
+    # True equals 1, but only one of them is a number here.
+    kinds = tuple(map(type, params.values())) if params else ()
+    if kinds and not _SIMPLE.issuperset(kinds):
+        return None
+    first, second = signature(x), () if y is None else signature(y)
+    if first is None or second is None:
+        return None
+    return call, first, second, metric, kinds and (kinds, *params.items()), current_options()
+
+
+def remember(key: Hashable, call: Call, run: Run, operands: Sequence[Rows], replay: Replay) -> None:
+    """Keeps `replay` for calls with this key, if nothing that went into `run` can have changed by then."""
+    binding, job = run.binding, run.job
+    if (
+        key is None
+        or not call.is_repeatable
+        or not (binding.lasting and isinstance(binding.encode, OwnValues))
+        or not all(map(binding.is_ready, operands))
+    ):
+        return
+
+    def guarded(x: Array, y: Array | None) -> Any:
+        with plain_arithmetic(job.xp, job.device):
+            return replay(x, y)
+
+    if len(REPLAYS) >= MOST_REMEMBERED:
+        REPLAYS.clear()
+    REPLAYS[key] = guarded
