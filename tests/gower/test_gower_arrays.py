@@ -117,7 +117,7 @@ def test_distances_stay_within_0_and_1_and_reach_both(backend, dtype):
 def test_labels_are_equal_by_their_original_value_even_if_fit_never_saw_them(backend, dtype, pair):
     fitted = xd.Gower(nominal=[0]).fit([[1]])
     assert_array_equal(matrix(backend, pair[:, None], pair[:, None], fitted, dtype=dtype), [[0, 1], [1, 0]])
-    assert_array_equal(matrix(backend, pair[:, None], pair[:1, None], fitted, dtype=dtype), [[0], [1]])
+    assert_array_equal(matrix(backend, pair[:, None], pair[[0], None], fitted, dtype=dtype), [[0], [1]])
 
 
 def test_labels_match_across_dtypes(backend):
