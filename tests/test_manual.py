@@ -60,3 +60,7 @@ def test_docstrings(path, tmp_path, monkeypatch):
     module = importlib.import_module(".".join(path.with_suffix("").parts).removesuffix(".__init__"))
     for test in doctest.DocTestFinder().find(module, globs={"xd": xd, "np": np}):
         run_doctest(test)
+
+
+def test_the_table_of_measures_is_current():
+    assert repr(xd.measures()) in (ROOT / "docs" / "measures.md").read_text("utf-8"), "run docs/refresh.py"
