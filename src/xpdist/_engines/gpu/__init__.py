@@ -1,9 +1,29 @@
-"""The fused GPU engine."""
+"""The fused GPU engine. docs/gpu-engine.md explains how its parts fit together."""
 
-from xpdist._arrays import Device, Namespace
+from __future__ import annotations
+
+from functools import cache
+
+from xpdist._arrays import Device, Namespace, library
 from xpdist._engines.base import Engine
 
 
 def load(xp: Namespace, device: Device) -> Engine | str:
     """The engine for that library and device, or the reason why it cannot run here."""
-    return "the GPU kernels are not built"
+    name = library(xp)
+    return _load(name, device.id if name == "cupy" else device.index)
+
+
+@cache
+def _load(name: str, index: int | None) -> Engine | str:
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed (pip install triton)"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton {triton.__version__} is older than 3.6"
+    from xpdist._engines.gpu import devices
+    from xpdist._engines.gpu.engine import GpuEngine
+
+    found = devices.find(name, index)
+    return found if isinstance(found, str) else GpuEngine(found)

@@ -1,0 +1,193 @@
+"""A GPU as one array library sees it: its arrays, its current stream, and launches on that stream."""
+
+from __future__ import annotations
+
+import struct
+import sys
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu import cuda
+from xpdist._engines.gpu.compiling import Kernel, Kind, Tiles, compile_kernel, formats
+from xpdist._engines.gpu.kernels.common import INTERPRETED
+
+OLDEST_CAPABILITY = 80
+
+
+class Gpu(ABC):
+    """Runs kernels on the arrays of one library."""
+
+    capability: int
+    processors: int
+    shared_memory: int
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In elements."""
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The stream that the library would use now, in this thread."""
+
+    @abstractmethod
+    def wait(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        """Queues `programs` instances of a kernel. `compiling` describes `args` and `settings`."""
+
+    def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[Kind, ...]:
+        """The kinds of `args`. Their values are appended to `values`."""
+        kinds: list[Kind] = []
+        for arg in args:
+            if arg is None:
+                kinds.append(None)
+            elif isinstance(arg, int):
+                kinds.append("i32" if -(2**31) <= arg < 2**31 else "i64")
+                values.append(arg)
+            elif isinstance(arg, tuple):
+                kinds.append((type(arg), self.flatten(arg, values)))
+            elif isinstance(arg, float):
+                kinds.append("float")
+                values.append(arg)
+            elif isinstance(arg, Tiles):
+                kinds.append(("tiles", arg.array.dtype, arg.tile))
+                values += (arg, *arg.shape, arg.shape[1], 1)
+            else:
+                address = self.address(arg)
+                kinds.append(("pointer", arg.dtype, address % 16 == 0))
+                values.append(address)
+        return tuple(kinds)
+
+
+class TorchArrays(Gpu):
+    device: Any
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return array.stride()
+
+
+class CudaGpu(Gpu):
+    def __init__(self, context: cuda.Context) -> None:
+        self.context = context
+        self.capability, self.processors = context.capability, context.processors
+        self.shared_memory = context.shared_memory
+        self._loaded: dict[Any, tuple[cuda.Function, list[tuple[int, Any]]]] = {}
+        self._compiling = threading.Lock()
+
+    def wait(self, stream: int) -> None:
+        self.context.wait(stream)
+
+    def launch(
+        self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        values: list[Any] = []
+        kinds = self.flatten(args, values)
+        key = (kernel.fn, kinds, *settings.items())
+        if key not in self._loaded:
+            with self._compiling:
+                if key not in self._loaded:
+                    self._loaded[key] = self._load(kernel, kinds, settings, values)
+        function, layouts = self._loaded[key]
+        for place, layout in layouts:
+            tiles = values[place]
+            values[place] = cuda.tensor_map(self.context, self.address(tiles.array), tiles.shape, layout)
+        function.launch(programs, stream, values)
+
+    def _load(
+        self, kernel: Kernel, kinds: Sequence[Kind], settings: Mapping[str, Any], values: Sequence[Any]
+    ) -> tuple[cuda.Function, list[tuple[int, Any]]]:
+        compiled = compile_kernel(kernel, kinds, settings, self.capability)
+        function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
+        places = [place for place, value in enumerate(values) if isinstance(value, Tiles)]
+        return function, list(zip(places, compiled.metadata.tensordesc_meta if places else (), strict=True))
+
+
+class TorchGpu(TorchArrays, CudaGpu):
+    def __init__(self, context: cuda.Context, index: int) -> None:
+        super().__init__(context)
+        self.device = sys.modules["torch"].device("cuda", index)
+
+    def stream(self) -> int:
+        return sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
+
+
+class CupyGpu(CudaGpu):
+    def __init__(self, context: cuda.Context, index: int) -> None:
+        super().__init__(context)
+        self._cupy, self._index = sys.modules["cupy"], index
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        with self._cupy.cuda.Device(self._index):
+            return self._cupy.empty(shape, dtype)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(stride // array.itemsize for stride in array.strides)
+
+    def stream(self) -> int:
+        return self._cupy.cuda.get_current_stream(self._index).ptr
+
+
+class Interpreter(TorchArrays):
+    """Triton's interpreter, which runs kernels with NumPy on torch tensors in host memory."""
+
+    device, capability, processors, shared_memory = "cpu", OLDEST_CAPABILITY, 1, 2**17
+    # The interpreter keeps the running program's number in a global.
+    _running = threading.Lock()
+
+    def stream(self) -> int:
+        return 0
+
+    def wait(self, stream: int) -> None:
+        """Launches have finished by the time that they return."""
+
+    def launch(
+        self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        with self._running, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            kernel[(programs,)](*map(self._converted, args), **settings)
+
+    def _converted(self, arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            members = map(self._converted, arg)
+            return tuple(members) if type(arg) is tuple else type(arg)(*members)
+        return struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg
+
+
+def find(library: str, index: int | None) -> Gpu | str:
+    """That GPU for that library's arrays, or the reason why kernels cannot run on it."""
+    if index is None:
+        return Interpreter() if INTERPRETED else "the rows are not on a GPU"
+    if INTERPRETED:
+        return "TRITON_INTERPRET is set, so Triton compiles nothing"
+    try:
+        context = cuda.Context(index)
+    except (OSError, RuntimeError) as error:
+        return f"NVIDIA's driver could not be used ({error})"
+    if context.capability < OLDEST_CAPABILITY:
+        return f"the GPU has compute capability {context.capability / 10}, and the kernels need 8.0"
+    return (TorchGpu if library == "torch" else CupyGpu)(context, index)

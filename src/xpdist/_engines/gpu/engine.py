@@ -1,0 +1,66 @@
+"""The engine's interface, on one GPU and for one array library."""
+
+from __future__ import annotations
+
+from xpdist._arrays import Array
+from xpdist._engines.base import Engine
+from xpdist._engines.gpu import matrices
+from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.kernels.pairs import listed_pairs
+from xpdist._engines.gpu.kernels.records import Rows
+from xpdist._engines.gpu.nearest import nearest
+from xpdist._engines.gpu.queries import Queries
+from xpdist._engines.gpu.within import Within
+from xpdist._engines.gpu.work import Work, batches_of
+from xpdist._engines.job import Corpus, Filter, Job
+
+
+class GpuEngine(Engine):
+    name = "gpu"
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def _start(self, job: Job, x: Array, y: Array) -> tuple[Work, Array, Array]:
+        work = Work(self.gpu, job, x, y)
+        left = work.readable(x)
+        return work, left, left if y is x else work.readable(y)
+
+    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        symmetric = y is None and job.formula.symmetric
+        work, x, y = self._start(job, x, x if y is None else y)
+        if out is None:
+            out = self.gpu.empty((batches_of(x, y), x.shape[1], y.shape[1]), job.dtype)
+        matrices.fill(work, x, y, out, symmetric=symmetric, condensed=False)
+        return out
+
+    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+        work, x, _ = self._start(job, x, x)
+        batches, n, _ = x.shape
+        if out is None:
+            out = self.gpu.empty((batches, n * (n - 1) // 2), job.dtype)
+        if n > 1:
+            matrices.fill(work, x, x, out, symmetric=False, condensed=True)
+        return out
+
+    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
+        work, x, y = self._start(job, x, y)
+        count = (x if chosen is None else chosen[0]).shape[0]
+        out = self.gpu.empty((count,), job.dtype)
+        if count:
+            work.launch_pairs(
+                listed_pairs, count, Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
+            )
+        job.advance(count)
+        return out
+
+    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
+        work, x, rows = self._start(job, x, corpus.rows)
+        return nearest(work, Queries(x, allow), rows, k, corpus if corpus.keep else None)
+
+    def within(
+        self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
+    ) -> tuple[Array, Array, Array]:
+        work, x, rows = self._start(job, x, corpus.rows)
+        search = Within(work, float(radius), x.shape[1] * rows.shape[1])
+        return search.matches(Queries(x, allow), rows, corpus if corpus.keep else None)

@@ -1,0 +1,86 @@
+"""Finding the corpus rows that a screen's keys cannot rule out."""
+
+import triton
+import triton.language as tl
+
+from xpdist._engines.gpu.kernels.common import program, real
+from xpdist._engines.gpu.kernels.keys import no_pair, to_key, to_value
+from xpdist._engines.gpu.kernels.repairs import first_of
+
+
+@triton.jit
+def find_limits(
+    winners, limits, count, k, radius, group, parameters,
+    REACH: tl.constexpr, PAIRED: tl.constexpr, DESCENDING: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The last key that each query must look at, to find all within `radius` or as good as its k `winners`."""
+    query = program() * ROWS + tl.arange(0, ROWS)[:, None]
+    if winners is None:
+        value = tl.broadcast_to(real(radius, REACH.dtype), query.shape)
+    else:
+        worst = tl.load(winners + query * k, query < count, 0)
+        for start in range(0, k, BLOCK):
+            at = tl.minimum(start + tl.arange(0, BLOCK)[None, :], k - 1)
+            worst = tl.maximum(worst, tl.max(tl.load(winners + query * k + at, query < count, 0), 1)[:, None])
+        value = to_value(worst)
+    if PAIRED:
+        # One step beyond the nearest float32 allows for rounding a limit that is float64.
+        limit = REACH.reach(value, parameters).to(tl.float32)
+        if DESCENDING:
+            key = tl.where(limit > 0, ~(limit.to(tl.int32, bitcast=True) - 1), no_pair(tl.int32))
+        else:
+            key = tl.where(limit > 0, limit.to(tl.int32, bitcast=True), 0) + 1
+        key = tl.where((limit == limit) & (value == value), key | (group - 1), no_pair(tl.int32))
+        key = tl.minimum(key, no_pair(tl.int32) - 1)
+    else:
+        key = to_key(value)
+    tl.store(limits + query, key, query < count)
+
+
+@triton.jit
+def _sizes(keys, at, stop, limit, group, PAIRED: tl.constexpr):
+    """How many entries each group gives, and its best key. Unless keys are `PAIRED`, an entry is a group."""
+    key = tl.load(keys + at, at < stop, no_pair(keys.dtype.element_ty))
+    if PAIRED:
+        second, key = key.to(tl.int32), (key >> 32).to(tl.int32)
+        sizes = tl.where(key <= limit, tl.where(second <= limit, group, 1), 0)
+    else:
+        sizes = (key <= limit).to(tl.int32)
+    return sizes, key
+
+
+@triton.jit
+def count_entries(keys, limits, counts, groups, group, BLOCK: tl.constexpr, PAIRED: tl.constexpr):
+    """The entries of each block of each query's keys."""
+    query, block = program() // tl.cdiv(groups, BLOCK), program() % tl.cdiv(groups, BLOCK)
+    at = block * BLOCK + tl.arange(0, BLOCK)
+    sizes, _ = _sizes(keys + query * groups, at, groups, tl.load(limits + query), group, PAIRED)
+    tl.store(counts + program(), tl.sum(sizes))
+
+
+@triton.jit
+def list_entries(
+    keys, limits, counts, offsets, owners, entries, groups, group,
+    BLOCK: tl.constexpr, PAIRED: tl.constexpr, LARGEST_GROUP: tl.constexpr,
+):  # fmt: skip
+    """The entries that `count_entries` counted, in order, for the queries to which `offsets` give room."""
+    blocks = tl.cdiv(groups, BLOCK)
+    query, block, lane = program() // blocks, program() % blocks, tl.arange(0, BLOCK)
+    start = tl.load(offsets + query)
+    if (tl.load(offsets + query + 1) == start) | (tl.load(counts + program()) == 0):
+        return
+    for first in range(0, block.to(tl.int32), BLOCK):
+        start += tl.sum(tl.load(counts + query * blocks + first + lane, first + lane < block, 0))
+    at = block * BLOCK + lane
+    sizes, key = _sizes(keys + query * groups, at, groups, tl.load(limits + query), group, PAIRED)
+    places = tl.cumsum(sizes) - sizes
+    tl.store(entries + start + places, at * group + (key & (group - 1)) if PAIRED else at, sizes == 1)
+    tl.store(owners + start + places, query, sizes == 1)
+    if PAIRED:
+        member, crowded = tl.arange(0, LARGEST_GROUP), first_of(sizes > 1, lane)
+        while crowded < BLOCK:
+            place = start + tl.sum(tl.where(lane == crowded, places, 0)) + member
+            tl.store(entries + place, (block * BLOCK + crowded) * group + member, member < group)
+            tl.store(owners + place, query, member < group)
+            crowded = first_of((sizes > 1) & (lane > crowded), lane)

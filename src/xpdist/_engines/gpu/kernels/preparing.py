@@ -1,0 +1,142 @@
+"""Turning rows into the operands of the tile kernels."""
+
+import triton
+import triton.language as tl
+
+from xpdist._engines.gpu.kernels.common import largest_so_far, multiple, program
+from xpdist._engines.gpu.kernels.pairs import row_pointers
+
+OWN_STATS = tl.constexpr(3)
+"""An operand for tensor cores starts with each row's scale, its size, and its margin of doubt."""
+SAMPLE = tl.constexpr(32)
+# Between these, squares and their sums neither overflow nor lose bits in float32.
+SMALLEST, LARGEST = tl.constexpr(2.0**-50), tl.constexpr(2.0**50)
+
+
+@triton.jit
+def _padded_rows(rows, place, padded, d, VECTOR: tl.constexpr):
+    return row_pointers(rows, place // padded, tl.minimum(place % padded, rows.size - 1), d, VECTOR)
+
+
+@triton.jit
+def make_panels(
+    rows, panels, stats, signs, total, padded, tile, d, parameters,
+    SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Planes as (tiles, features, planes, rows of a tile). With `signs`, only if a tile is very doubtful."""
+    if signs is not None:
+        if tl.load(signs + 1) == 0:
+            return
+    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    a = _padded_rows(rows, place, padded, d, VECTOR)
+    d = multiple(d, VECTOR)
+    folds = SIDE.folds(a, d, parameters, WIDTH)
+    SIDE.store_stats(stats + place, total.to(tl.int64), folds, parameters)
+    out = panels + place // tile * tile * d * SIDE.plane_count + place % tile
+    for start in range(0, d, WIDTH):
+        at = start + tl.arange(0, WIDTH)[None, :]
+        planes = SIDE.planes(a, at, at < d, folds, parameters)
+        for position in tl.static_range(SIDE.plane_count):
+            tl.store(out + (at.to(tl.int64) * SIDE.plane_count + position) * tile, planes[position], at < d)
+
+
+@triton.jit
+def find_centre(
+    rows, centre, parts, d, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr
+):
+    """For each feature, the mean of the middle half of a sample of rows, which no few rows can move far."""
+    batch, sample = program() // parts, tl.arange(0, SAMPLE)
+    a = row_pointers(rows, batch, sample[:, None].to(tl.int64) * rows.size // SAMPLE, d, 1)
+    folds = SIDE.folds(a, d, parameters, WIDTH)
+    for start in range(tl.program_id(0) % parts * FEATURES, d, parts * FEATURES):
+        at = start + tl.arange(0, FEATURES)[None, :]
+        values = SIDE.planes(a, at, at < d, folds, parameters)[0]
+        values = tl.where(tl.abs(values) < float("inf"), values, 0)
+        own, other = values[:, None, :], values[None, :, :]
+        earlier = sample[None, :, None] < sample[:, None, None]
+        rank = tl.sum(((other < own) | ((other == own) & earlier)).to(tl.int32), 1)
+        middle = (rank >= SAMPLE // 4) & (rank < 3 * SAMPLE // 4)
+        mean = tl.sum(tl.where(middle, values * (2 / SAMPLE), 0), 0)
+        tl.store(centre + batch * d + at, mean[None, :], at < d)
+
+
+@triton.jit
+def _placed(a, at, d, folds, centre, weights, parameters, SIDE: tl.constexpr):
+    """Some features of the plane, as they are and as they are to be multiplied."""
+    plane = tl.where(at < d, SIDE.planes(a, at, at < d, folds, parameters)[0], 0)
+    moved = plane if centre is None else plane - tl.load(centre + at, at < d, 0)
+    if weights is not None:
+        root = tl.sqrt(tl.load(weights + at, at < d, 0).to(tl.float64)).to(plane.dtype)
+        plane, moved = plane * root, moved * root
+    return plane, moved
+
+
+@triton.jit
+def make_halves(
+    rows, halves, stats, centre, centre_stride, weights, total, padded, d, depth, parameters,
+    SIDE: tl.constexpr, MEASURE: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr,
+    VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Centred rows in float16, each scaled by a power of two, followed if `SPLIT` by what that rounds off.
+
+    `MEASURE` is one of `bounds`, and gives a row's size and margin from its norm.
+    """
+    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    a = _padded_rows(rows, place, padded, d, VECTOR)
+    d, depth, stride = multiple(d, VECTOR), multiple(depth, 16), total.to(tl.int64)
+    folds = SIDE.folds(a, d, parameters, WIDTH)
+    SIDE.store_stats(stats + OWN_STATS * stride + place, stride, folds, parameters)
+    if centre is not None:
+        centre = centre + place // padded * multiple(centre_stride, VECTOR)
+    peak = tl.zeros((ROWS, 1), SIDE.dtype)
+    for start in range(0, d, WIDTH):
+        at = start + tl.arange(0, WIDTH)[None, :]
+        peak = largest_so_far(
+            peak, tl.abs(_placed(a, at, d, folds, centre, weights, parameters, SIDE)[1]), at < d
+        )
+    tame = peak < LARGEST
+    # The peak is brought to between 2**13 and 2**14, by arithmetic on its exponent.
+    exponent = (
+        tl.where(tame & (peak > SMALLEST), peak, SMALLEST).to(tl.float32).to(tl.int32, bitcast=True) >> 23
+    )
+    factor = ((267 - exponent) << 23).to(tl.float32, bitcast=True)
+    scale = ((exponent - 13) << 23).to(tl.float32, bitcast=True)
+    squares, plain_squares = tl.zeros((ROWS, 1), tl.float64), tl.zeros((ROWS, 1), tl.float64)
+    out = halves + place * (depth * (2 if SPLIT else 1))
+    for start in range(0, depth, WIDTH):
+        at = start + tl.arange(0, WIDTH)[None, :]
+        plane, moved = _placed(a, at, d, folds, centre, weights, parameters, SIDE)
+        scaled = tl.where(tame, moved * factor, 0).to(tl.float32)
+        high = scaled.to(tl.float16)
+        tl.store(out + at, high, at < depth)
+        if SPLIT:
+            tl.store(out + depth + at, (scaled - high.to(tl.float32)).to(tl.float16), at < depth)
+        squares += tl.sum(scaled * scaled, 1)[:, None].to(tl.float64)
+        if SPLIT or not SIDE.plain:
+            plain_squares += tl.sum(plane * plane, 1)[:, None].to(tl.float64)
+    squares = squares.to(tl.float32) * scale * scale
+    size, margin = MEASURE(squares, plain_squares.to(tl.float32), peak, depth, BLOCK)
+    tl.store(stats + place, scale)
+    tl.store(stats + stride + place, size)
+    tl.store(stats + 2 * stride + place, margin)
+
+
+@triton.jit
+def make_bytes(
+    rows, octets, stats, total, padded, d, depth, parameters,
+    SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Packed rows with a byte for each bit, `depth` to a row."""
+    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    a = _padded_rows(rows, place, padded, d, VECTOR)
+    d, depth, stride = multiple(d, VECTOR), multiple(depth // 4, 16), total.to(tl.int64)
+    SIDE.store_stats(
+        stats + OWN_STATS * stride + place, stride, SIDE.folds(a, d, parameters, WIDTH), parameters
+    )
+    NIBBLES: tl.constexpr = a.dtype.element_ty.primitive_bitwidth // 4
+    out = octets.to(tl.pointer_type(tl.int32)) + place * depth
+    for start in range(0, depth, WIDTH * NIBBLES):
+        at = start + tl.arange(0, WIDTH * NIBBLES)[None, :]
+        nibble = tl.load(a + at // NIBBLES, at // NIBBLES < d, 0).to(tl.int32) >> (at % NIBBLES * 4) & 15
+        # The product has a copy of the nibble every seven bits, which puts one of its bits in each byte.
+        tl.store(out + at, nibble * 0x204081 & 0x1010101, at < depth)

@@ -1,0 +1,164 @@
+"""Products of rows on tensor cores: estimates from float16, and exact counts from int8."""
+
+import triton
+import triton.language as tl
+
+from xpdist._engines.gpu.kernels.common import multiple
+from xpdist._engines.gpu.kernels.folds import finish
+from xpdist._engines.gpu.kernels.preparing import OWN_STATS
+from xpdist._engines.gpu.kernels.sinks import is_below, keep_best, keep_two, note_doubts, store_tile
+
+BAND = tl.constexpr(16)
+"""This many tiles of rows meet each tile of columns in turn, while it is still in the cache."""
+
+
+@triton.jit
+def _tile_at(x, y, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    down, across = tl.cdiv(x.size, ROWS), tl.cdiv(y.size, COLUMNS)
+    batch, number = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    first, within = number // (BAND * across) * BAND, number % (BAND * across)
+    height = tl.minimum(down - first, BAND)
+    top, left = first + within % height, within // height
+    return batch.to(tl.int64), top.to(tl.int64) * ROWS, left.to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def _load(side, batch, first, step, length, ROWS: tl.constexpr, SHAPE: tl.constexpr):
+    """Block `step` of the features of some rows, which have `length` in all."""
+    first = batch * side.batch_stride + first
+    if SHAPE.copy_engine:
+        block = side.data.load([first.to(tl.int32), step * SHAPE.depth])
+    else:
+        rows = side.data + (first + tl.arange(0, ROWS)[:, None]) * multiple(length, SHAPE.depth)
+        block = tl.load(rows + (step * SHAPE.depth + tl.arange(0, SHAPE.depth)[None, :]))
+    return block
+
+
+@triton.jit
+def _products(x, y, batch, top, left, steps, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
+    total = tl.zeros((SHAPE.rows, SHAPE.columns), DTYPE)
+    for step in range(steps):
+        a = _load(x, batch, top, step, steps * SHAPE.depth, SHAPE.rows, SHAPE)
+        b = _load(y, batch, left, step, steps * SHAPE.depth, SHAPE.columns, SHAPE)
+        total = tl.dot(a, b.T, total, out_dtype=DTYPE)
+    return total
+
+
+@triton.jit
+def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.constexpr):
+    """High by low, low by high, then high by high. Small terms go first, as each addition truncates."""
+    total = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
+    for turn in range(3 * count):
+        second, third = (turn >= count) & (turn < 2 * count), turn >= 2 * count
+        step = start + turn - tl.where(second, count, tl.where(third, 2 * count, 0))
+        a = _load(
+            x, batch, top, step + tl.where(second, steps, 0), 2 * steps * SHAPE.depth, SHAPE.rows, SHAPE
+        )
+        low = tl.where(second | third, 0, steps)
+        b = _load(y, batch, left, step + low, 2 * steps * SHAPE.depth, SHAPE.columns, SHAPE)
+        total = tl.dot(a, b.T, total)
+    return total
+
+
+@triton.jit
+def _own(side, batch, rows, POSITION: tl.constexpr):
+    place = POSITION * side.stat_stride.to(tl.int64) + batch * side.batch_stride + rows
+    return tl.load(side.stats + place).to(tl.float32)
+
+
+@triton.jit
+def _expanded(product, x, y, batch, i, j, GAP: tl.constexpr, BOUND: tl.constexpr):
+    """The total from a product of scaled rows."""
+    a_scale, a_size = _own(x, batch, i, 0), _own(x, batch, i, 1)
+    product, b_size = product * _own(y, batch, j, 0), _own(y, batch, j, 1)
+    if GAP:
+        a_scale = a_scale * -2
+    sizes = a_size * b_size if BOUND and not GAP else a_size + b_size
+    return tl.fma(product, tl.broadcast_to(a_scale, product.shape), sizes)
+
+
+@triton.jit
+def product_matrix(
+    x, y, target, tiles, doubts, steps, block, parameters,
+    TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):  # fmt: skip
+    """A matrix from split or unpacked rows, `block` steps at a time. `tiles` may describe the target."""
+    batch, top, left = _tile_at(x, y, SHAPE.rows, SHAPE.columns)
+    if UPPER:
+        if is_below(target, top, left + SHAPE.columns - 1):
+            return
+    i, j = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.columns)[None, :]
+    if TILE.packed:
+        totals = (_products(x, y, batch, top, left, steps, SHAPE, tl.int32).to(TILE.dtype),)
+    else:
+        if block is None:
+            product = _split_products(x, y, batch, top, left, 0, steps, steps, SHAPE)
+        else:
+            product = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
+            for start in range(0, steps, block):
+                count = tl.minimum(block, steps - start)
+                product += _split_products(x, y, batch, top, left, start, count, steps, SHAPE)
+        totals = (_expanded(product, x, y, batch, i, j, TILE.is_gap, False),)
+    value = finish(TILE.result, totals, x, y, batch, i, j, parameters, OWN_STATS)
+    if not TILE.packed:
+        if TILE.is_gap:
+            doubt = ~(totals[0] > _own(x, batch, i, 2) + _own(y, batch, j, 2))
+        else:
+            doubt = totals[0] != totals[0]
+        if TILE.has_doubt:
+            doubt = doubt | finish(TILE.doubt, totals, x, y, batch, i, j, parameters, OWN_STATS)
+        value = note_doubts(doubts, doubt, value, x, y, batch, i, left)
+    if tiles is None:
+        store_tile(target, value, x, y, batch, i, j, CONDENSED, ALIGNED)
+    else:
+        tiles.store([top.to(tl.int32), left.to(tl.int32)], value)
+
+
+@triton.jit
+def _bound_bits(product, x, y, batch, i, j, parameters, TILE: tl.constexpr, FINISHED: tl.constexpr):
+    """Bits that, as signed integers, are in the order of a bound on each pair. `candidates` has the inverse.
+
+    Negative floats are in reverse order among themselves, so a negative bound counts as 0.
+    """
+    bound = _expanded(product, x, y, batch, i, j, TILE.is_gap, True)
+    if FINISHED:
+        totals = ((tl.maximum(bound, 0.0) if TILE.is_gap else bound).to(TILE.dtype),)
+        value = finish(TILE.result, totals, x, y, batch, i, j, parameters, OWN_STATS).to(tl.float32)
+        known = (value == value) & (tl.abs(bound) < float("inf"))
+        if TILE.has_doubt:
+            known = known & ~finish(TILE.doubt, totals, x, y, batch, i, j, parameters, OWN_STATS)
+        bound = tl.where(known, value, -1.0)
+    bits = bound.to(tl.int32, bitcast=True)
+    return bits if TILE.is_gap or FINISHED else ~bits
+
+
+@triton.jit
+def product_keys(
+    x, y, keys, allow, steps, parameters,
+    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, FINISHED: tl.constexpr,
+):  # fmt: skip
+    """For packed rows the best key of each group. For others its two best bounds, as `keep_two` has them."""
+    batch, top, first = _tile_at(x, y, SHAPE.rows, SHAPE.columns * SHAPE.span)
+    i = top + tl.arange(0, SHAPE.rows)[:, None]
+    DTYPE: tl.constexpr = tl.int32 if TILE.packed else tl.float32
+    if SHAPE.short:
+        a = _load(x, batch, top, 0, SHAPE.depth, SHAPE.rows, SHAPE)
+    count = (
+        1 if SHAPE.span == 1 else tl.minimum(tl.cdiv(y.size - first, SHAPE.columns), SHAPE.span).to(tl.int32)
+    )
+    for tile in tl.range(0, count, flatten=SHAPE.span > 1 and not SHAPE.short):
+        left = first + tile * SHAPE.columns
+        if SHAPE.short:
+            product = tl.dot(
+                a, _load(y, batch, left, 0, SHAPE.depth, SHAPE.columns, SHAPE).T, out_dtype=DTYPE
+            )
+        else:
+            product = _products(x, y, batch, top, left, steps, SHAPE, DTYPE)
+        j = left + tl.arange(0, SHAPE.columns)[None, :]
+        if TILE.packed:
+            value = finish(TILE.result, (product.to(TILE.dtype),), x, y, batch, i, j, parameters, OWN_STATS)
+            keep_best(keys, value, allow, x, y, batch, i, left, GROUP)
+        else:
+            bits = _bound_bits(product, x, y, batch, i, j, parameters, TILE, FINISHED)
+            keep_two(keys, bits, allow, x, y, batch, i, left, GROUP)

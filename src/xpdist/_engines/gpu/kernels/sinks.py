@@ -1,0 +1,88 @@
+"""What becomes of a tile of values: a part of a matrix, or the best keys of each group of corpus rows.
+
+Tiles have their rows `i` as a column and their columns `j` as a row, both counted within the block.
+"""
+
+import triton
+import triton.language as tl
+
+from xpdist._engines.gpu.kernels.common import multiple
+from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key
+from xpdist._engines.gpu.kernels.pairs import matrix_offset
+
+DOUBT_GROUP = tl.constexpr(128)
+MANY_DOUBTS = tl.constexpr(4)
+"""From this many doubtful pairs in each row of a group, folding the whole tile costs less than repairs."""
+
+
+@triton.jit
+def is_below(target, row, last_column):
+    """Whether the pairs from `row` down and up to `last_column` all lie below the diagonal."""
+    return last_column + target.first_column < row + target.first_row
+
+
+@triton.jit
+def _grouped(tile, GROUP: tl.constexpr):
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // GROUP, GROUP))
+
+
+@triton.jit
+def note_doubts(doubts, doubt, value, x, y, batch, i, left):
+    """Counts the doubtful pairs of a tile whose first column is `left`, and marks them in `value`."""
+    counts = tl.sum(_grouped(tl.broadcast_to(doubt, value.shape).to(tl.int32), DOUBT_GROUP), 2)
+    groups = tl.cdiv(y.size, DOUBT_GROUP)
+    group = left // DOUBT_GROUP + tl.arange(0, counts.shape[1])[None, :]
+    inside = (i < x.size) & (group < groups)
+    tl.store(doubts.counts + (batch * groups + group) * x.size + i, counts.to(tl.uint8), inside)
+    tl.store(doubts.signs + (counts >= MANY_DOUBTS).to(tl.int32), 1, inside & (counts > 0))
+    return tl.where(doubt, float("nan"), value)
+
+
+@triton.jit
+def store_tile(target, value, x, y, batch, i, j, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr):
+    inside = (i < x.size) & (j < multiple(y.size, ALIGNED))
+    if CONDENSED:
+        inside = inside & (i + target.first_row < j + target.first_column)
+    tl.store(target.data + matrix_offset(target, batch, i, j, CONDENSED, ALIGNED), value, inside)
+
+
+@triton.jit
+def _allowed_in_tile(allow, x, y, batch, i, j):
+    return is_allowed(allow, batch, tl.minimum(i, x.size - 1), tl.minimum(j, y.size - 1))
+
+
+@triton.jit
+def _store_keys(keys, key, x, y, batch, i, left, GROUP: tl.constexpr):
+    groups = tl.cdiv(y.size, GROUP)
+    group = left // GROUP + tl.arange(0, key.shape[1])[None, :]
+    tl.store(keys + (batch * x.size + i) * groups + group, key, (i < x.size) & (group < groups))
+
+
+@triton.jit
+def keep_best(keys, value, allow, x, y, batch, i, left, GROUP: tl.constexpr):
+    """Stores the key of the least allowed value in each group."""
+    if allow is not None:
+        allowed = _allowed_in_tile(allow, x, y, batch, i, left + tl.arange(0, value.shape[1])[None, :])
+        key = tl.min(_grouped(tl.where(allowed, to_key(value), no_pair(value.dtype)), GROUP), 2)
+    else:
+        # The minimum passes over NaN, unless there is nothing else.
+        key = to_key(tl.min(_grouped(value, GROUP), 2))
+    _store_keys(keys, key, x, y, batch, i, left, GROUP)
+
+
+@triton.jit
+def keep_two(keys, bits, allow, x, y, batch, i, left, GROUP: tl.constexpr):
+    """Stores the two least of `bits` in each group, as the high and low halves of one integer.
+
+    The low bits of each are replaced by its place in the group, so one minimum finds both value and row.
+    """
+    lane = tl.arange(0, bits.shape[1])[None, :]
+    key = bits & -GROUP | lane & (GROUP - 1)
+    if allow is not None:
+        key = tl.where(_allowed_in_tile(allow, x, y, batch, i, left + lane), key, no_pair(tl.int32))
+    key = _grouped(key, GROUP)
+    first = tl.min(key, 2)
+    # Subtracting one more than the least wraps that one round to the top, and keeps the others in order.
+    beyond = key.to(tl.uint32, bitcast=True) + (~first).to(tl.uint32, bitcast=True)[:, :, None]
+    second = tl.min(beyond, 2) - (~first).to(tl.uint32, bitcast=True)
+    _store_keys(keys, first.to(tl.int64) << 32 | second.to(tl.int64), x, y, batch, i, left, GROUP)

@@ -1,0 +1,218 @@
+"""Matrices, square or condensed, in blocks that fit in the scratch. Nothing here waits for the GPU."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu import methods, operands, shapes
+from xpdist._engines.gpu.compiling import Tiles
+from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks
+from xpdist._engines.gpu.kernels.records import Doubts, Target
+from xpdist._engines.gpu.shapes import ceil_div, round_up
+from xpdist._engines.gpu.slots import pair_slots, tile_slots
+from xpdist._engines.gpu.work import Work, batches_of, rows_of
+from xpdist._engines.job import broadcast_window
+from xpdist._engines.tiles import length, spans
+from xpdist._graph.nodes import walk
+from xpdist._graph.tiling import Tiling
+
+DOUBT_GROUP: int = sinks.DOUBT_GROUP.value
+# Blocks start at multiples of this, which every tile divides.
+GRAIN = 512
+# A launch stays within the limit of a grid, and short enough to be interrupted after.
+MOST_PAIRS = 2**30
+MOST_TILED_PAIRS = 2**36
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows against some others, and where their values go."""
+
+    x: Array
+    y: Array
+    target: Target
+    upper: bool
+    """Whether only pairs from the diagonal upwards are wanted."""
+    condensed: bool
+
+
+def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condensed: bool) -> None:
+    """Writes all values to `out`. If they are `symmetric` or `condensed`, `y` is `x`."""
+    batches, n, m = batches_of(x, y), x.shape[1], y.shape[1]
+    method = methods.for_matrix(work, batches, n, m)
+    steps = None if method == "pairs" else _steps(work, method, batches, n, m)
+    stride, upper = math.prod(out.shape[1:]), symmetric or condensed
+    if steps is None:
+        _one_by_one(work, Block(x, y, Target(out, stride, m, 0, 0), symmetric, condensed))
+        work.job.advance(batches * stride)
+        return
+    compute = _by_products if method == "products" else _by_fold
+    for some in spans(batches, steps[0]):
+        left, right, part = x, y, out
+        if length(some) < batches:
+            left, right, part = broadcast_window(x, some), broadcast_window(y, some), out[some]
+        for rows in spans(n, steps[1]):
+            top = left if length(rows) == n else left[:, rows]
+            for columns in spans(m, steps[2], rows.start if upper else 0):
+                others = (
+                    top
+                    if x is y and rows == columns
+                    else right
+                    if length(columns) == m
+                    else right[:, columns]
+                )
+                compute(
+                    work,
+                    Block(top, others, Target(part, stride, m, rows.start, columns.start), upper, condensed),
+                )
+            work.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
+    if symmetric:
+        work.launch(repairs.mirror, batches * ceil_div(n, 64) ** 2, out, n, SIDE=64)
+
+
+def _steps(work: Work, method: methods.Method, batches: int, n: int, m: int) -> tuple[int, int, int] | None:
+    """The batches, rows and columns of a block, or None if not even the smallest fits."""
+    tiling, room = work.plan.tiling, work.job.max_memory
+    assert tiling is not None
+    row_bytes = 0 if work.plan.packed else operands.panel_bytes(work, tiling)
+    if method == "products":
+        row_bytes += operands.product_bytes(work, tiling, 2)
+
+    def together(rows: int, columns: int) -> int:
+        rows, columns = round_up(rows, GRAIN), round_up(columns, GRAIN)
+        size = (rows + columns + 1) * row_bytes + rows * columns // DOUBT_GROUP
+        return min(room // size, MOST_TILED_PAIRS // (rows * columns))
+
+    side = max(n, m)
+    while not together(min(n, side), min(m, side)):
+        if side <= GRAIN:
+            return None
+        side = round_up(side // 2, GRAIN)
+    return (together(n, m), n, m) if side == max(n, m) else (1, side, side)
+
+
+def _one_by_one(work: Work, block: Block) -> None:
+    x, y = rows_of(block.x), rows_of(block.y)
+    for some in spans(batches_of(block.x, block.y) * x.size * y.size, MOST_PAIRS):
+        arguments = x, y, block.target, some.start, some.stop
+        work.launch_pairs(
+            pairs.all_pairs, length(some), *arguments, SYMMETRIC=block.upper, CONDENSED=block.condensed
+        )
+
+
+def _layout(work: Work, block: Block) -> dict[str, Any]:
+    vector = 16 // work.job.item_bytes
+    aligned = not block.condensed and block.target.width % vector == 0
+    return {"UPPER": block.upper, "CONDENSED": block.condensed, "ALIGNED": vector if aligned else 1}
+
+
+def _no_doubts(work: Work, block: Block) -> Doubts:
+    job, shape = (
+        work.job,
+        (batches_of(block.x, block.y), ceil_div(block.y.shape[1], DOUBT_GROUP), block.x.shape[1]),
+    )
+    return Doubts(work.gpu.empty(shape, "uint8"), job.xp.zeros((2,), dtype=job.xp.int32, device=job.device))
+
+
+def _tile_count(block: Block, rows: int, columns: int) -> int:
+    return (
+        batches_of(block.x, block.y) * ceil_div(block.x.shape[1], rows) * ceil_div(block.y.shape[1], columns)
+    )
+
+
+def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
+    """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
+    tiling = work.plan.tiling
+    assert tiling is not None
+    wide = estimated is None and block.y.shape[1] >= 2048
+    shape, signs = shapes.fold_shape(tiling, work.job.item_bytes, work.d, wide), estimated and estimated.signs
+    x = operands.panels(work, tiling.a, block.x, shape.rows, signs)
+    y = operands.panels(work, tiling.b, block.y, shape.columns, signs)
+    doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
+    tiles, rest = (
+        _tile_count(block, shape.rows, shape.columns),
+        (work.d, operands.fold_block(work.d), work.parameters),
+    )
+    settings = {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape, "num_warps": shape.warps} | _layout(
+        work, block
+    )
+    if estimated is None:
+        work.launch(folds.fold_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
+    else:
+        programs = min(tiles, 32 * work.gpu.processors)
+        work.launch(folds.refold_matrix, programs, x, y, block.target, doubts, tiles, *rest, **settings)
+    if doubts is not None:
+        _repair(work, block, doubts)
+
+
+@lru_cache(maxsize=512)
+def _estimate(tiling: Tiling) -> tuple[Any, int]:
+    """The function of `bounds` for the tiling, and how many features tensor cores may add in one run."""
+    if tiling.geometry == "product":
+        return bounds.product_in_matrix, 768
+    # A value that depends on nothing but the gap has no scale but the gap's own.
+    relative = not any(each.op == "stat" for each in walk([tiling.value]))
+    return (bounds.gap_in_matrix, 3072) if relative else (bounds.bounded_gap_in_matrix, 768)
+
+
+def _by_products(work: Work, block: Block) -> None:
+    tiling, packed = work.plan.tiling, work.plan.packed
+    assert tiling is not None
+    (measure, run), depth = _estimate(tiling), operands.depth_of(work)
+    apart = not packed and depth > run
+    shape = shapes.matrix_shape(work.gpu, packed, apart, depth)
+    tile, centre = max(shape.rows, shape.columns), operands.centre_of(work, tiling, block.y)
+
+    def prepare(side: Any, rows: Array) -> Any:
+        if packed:
+            return operands.octets(work, side, rows, tile)
+        return operands.halves(work, side, rows, tile, centre, measure, run)
+
+    y = prepare(tiling.b, block.y)
+    x = y if block.x is block.y and tiling.a == tiling.b else prepare(tiling.a, block.x)
+    doubts, layout = None if packed else _no_doubts(work, block), _layout(work, block)
+    work.launch(
+        products.product_matrix,
+        _tile_count(block, shape.rows, shape.columns),
+        *operands.loadable(shape, x, y),
+        *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts),
+        *(depth // shape.depth, run // shape.depth if apart else None, work.parameters),
+        TILE=tile_slots(work.plan, tiling, not packed),
+        SHAPE=shape,
+        num_warps=shape.warps,
+        num_stages=shape.stages,
+        **layout,
+    )
+    if doubts is not None:
+        _by_fold(work, block, doubts)
+
+
+def _target_tiles(work: Work, block: Block, shape: shapes.ProductShape, aligned: int) -> Tiles | None:
+    """The target for the copy engine, if the block is a whole matrix that it can write."""
+    out, size = block.target.data, (block.x.shape[1], block.y.shape[1])
+    if (
+        shape.copy_engine
+        and aligned == 4
+        and tuple(out.shape) == (1, *size)
+        and work.gpu.address(out) % 16 == 0
+    ):
+        return Tiles(out, size, (shape.rows, shape.columns))
+    return None
+
+
+def _repair(work: Work, block: Block, doubts: Doubts) -> None:
+    batches, groups, n = doubts.counts.shape
+    stretches = batches * n * ceil_div(groups, repairs.STRETCH.value)
+    work.launch(
+        repairs.repair_matrix,
+        min(stretches, 64 * work.gpu.processors),
+        *(rows_of(block.x), rows_of(block.y), block.target, doubts, stretches, work.d, work.parameters),
+        PAIR=pair_slots(work.plan),
+        **shapes.repair_settings(work.d, work.element_bytes),
+        UPPER=block.upper,
+        CONDENSED=block.condensed,
+    )

@@ -1,0 +1,60 @@
+"""Choosing how to compute many pairs: one by one, by the direct fold, or on tensor cores."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from xpdist._engines.gpu.shapes import round_up
+from xpdist._engines.gpu.work import Work
+
+Method: TypeAlias = Literal["pairs", "fold", "products"]
+
+# Costs are in terms of the direct fold: one feature of one pair.
+PAIR_COST, PREPARING_COST, LAUNCH_COST = 16, 64, 4 * 10**8
+BITS_FOR_A_TERM = 128
+# With fewer features the direct fold is as quick as tensor cores.
+FEWEST_FEATURES = 16
+
+
+def multiplies(work: Work) -> bool:
+    """Whether tensor cores can serve the plan. Only a monotone one is known to tolerate their error."""
+    plan = work.plan
+    if plan.tiling is None or plan.tiling.geometry is None:
+        return False
+    return plan.packed or (plan.monotone and work.d >= FEWEST_FEATURES)
+
+
+def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
+    """Whether preparing the rows for a tile kernel costs less than it saves."""
+    if work.plan.tiling is None or (work.plan.packed and not multiplies(work)):
+        return False
+    one_by_one = batches * n * m * max(work.d, 16) * PAIR_COST
+    preparing = batches * (n + m) * work.d * PREPARING_COST
+    if work.plan.packed:
+        tiled = batches * round_up(n, 64) * round_up(m, 128) * (work.features // BITS_FOR_A_TERM + 8)
+        return tiled + 4 * preparing + LAUNCH_COST < one_by_one
+    # A few tiles of very long rows would leave most of the GPU idle.
+    busy = max(batches * round_up(n, 16) * round_up(m, 128), work.gpu.processors * 8192)
+    return busy * work.d + preparing + LAUNCH_COST < one_by_one
+
+
+def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
+    if not tiles_pay(work, batches, n, m):
+        return "pairs"
+    if work.plan.packed or (multiplies(work) and work.job.dtype == "float32" and min(n, m) >= 64):
+        return "products"
+    return "fold"
+
+
+def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
+    """Whether a search should start from float16 bounds. A corpus that is `kept` has them ready."""
+    if work.plan.packed or not multiplies(work):
+        return False
+    if kept and batches * m * work.d * PAIR_COST > 4 * LAUNCH_COST:
+        return True
+    return tiles_pay(work, batches, n, m) and batches * max(n, 16) * m * work.d > 4 * LAUNCH_COST
+
+
+def most_candidates(m: int) -> int:
+    """Beyond this many for one query, the direct fold costs less than rescoring and sorting them."""
+    return m // (2 * PAIR_COST) + 512

@@ -1,0 +1,158 @@
+"""Preparing rows for the tile kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu.compiling import Tiles
+from xpdist._engines.gpu.kernels import preparing
+from xpdist._engines.gpu.kernels.common import INTERPRETED
+from xpdist._engines.gpu.kernels.records import Operand
+from xpdist._engines.gpu.shapes import ProductShape, ceil_div, power_of_two, round_up
+from xpdist._engines.gpu.slots import side_slots
+from xpdist._engines.gpu.work import Work, rows_of
+from xpdist._graph.tiling import Side, Tiling
+
+OWN_STATS: int = preparing.OWN_STATS.value
+# A running float32 sum of this many equal terms is still good to 1e-5.
+FOLD_BLOCK = 256
+
+
+def fold_block(d: int) -> int | None:
+    """How many features a direct fold sums apart, if it must. Very long rows balance size and number."""
+    return None if d <= FOLD_BLOCK else max(FOLD_BLOCK, power_of_two(round(d**0.5)))
+
+
+def panel_bytes(work: Work, tiling: Tiling) -> int:
+    """The most that `panels` take for a row of either side."""
+    return max(len(s.planes) * work.d + len(s.stats) + 1 for s in (tiling.a, tiling.b)) * work.job.item_bytes
+
+
+def product_bytes(work: Work, tiling: Tiling, parts: int) -> int:
+    """The same for `halves` in that many `parts`, or for `octets`."""
+    stats = (OWN_STATS + max(len(tiling.a.stats), len(tiling.b.stats))) * work.job.item_bytes
+    return depth_of(work) * (1 if work.plan.packed else 2 * parts) + stats
+
+
+def depth_of(work: Work) -> int:
+    """The length of a row for tensor cores: a multiple of 128 bytes."""
+    return round_up(work.features, 128 if work.plan.packed else 64)
+
+
+def _allocate(work: Work, rows: Array, tile: int, length: int, dtype: str, stats: int) -> tuple[Operand, int]:
+    """An empty operand, and how many rows a batch has in it."""
+    batches, size, _ = rows.shape
+    padded, empty = round_up(size, tile), work.gpu.empty
+    total = batches * padded
+    values, stats_array = empty((total, length), dtype), empty((max(stats, 1), total), work.job.dtype)
+    return Operand(values, stats_array, total, size, padded if batches > 1 else 0), padded
+
+
+def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None = None) -> Operand:
+    """For the direct fold, in tiles of that many rows. `signs` may tell the kernel that they are not needed."""
+    made, padded = _allocate(
+        work, rows, tile, max(len(side.planes), 1) * work.d, work.job.dtype, len(side.stats)
+    )
+    together = 256 if INTERPRETED else 32 if work.d > 16 else 128
+    work.launch(
+        preparing.make_panels,
+        ceil_div(made.stat_stride, together),
+        *(
+            rows_of(rows),
+            made.data,
+            made.stats,
+            signs,
+            made.stat_stride,
+            padded,
+            tile,
+            work.d,
+            work.parameters,
+        ),
+        SIDE=side_slots(work.plan, side),
+        VECTOR=work.row_settings["VECTOR"],
+        WIDTH=min(work.row_settings["WIDTH"], 1024 if INTERPRETED else 64),
+        ROWS=together,
+    )
+    return made
+
+
+def centre_of(work: Work, tiling: Tiling, rows: Array) -> Array | None:
+    """A point among each batch of corpus rows. Moving both sides by it changes no gap, and shrinks norms."""
+    if tiling.geometry != "gap":
+        return None
+    centre, features = work.gpu.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
+    slots = side_slots(work.plan, tiling.b)
+    # Where the plane needs passes over whole rows, each program makes them again.
+    parts = min(ceil_div(work.d, features), 1024 if slots.plain else 32)
+    work.launch(
+        preparing.find_centre,
+        rows.shape[0] * parts,
+        *(rows_of(rows), centre, parts, work.d, work.parameters),
+        SIDE=slots,
+        WIDTH=256,
+        FEATURES=features,
+        num_warps=8,
+    )
+    return centre
+
+
+def halves(
+    work: Work,
+    side: Side,
+    rows: Array,
+    tile: int,
+    centre: Array | None,
+    measure: Any,
+    block: int | None = None,
+) -> Operand:
+    """In float16. For a matrix, which sums `block` features apart, what that rounds off follows each row."""
+    assert work.plan.tiling is not None
+    if centre is not None and centre.shape[0] > rows.shape[0]:
+        # Each batch of the other side has its own centre, so the one batch here is prepared for each.
+        source, rows = rows_of(rows), work.job.xp.broadcast_to(rows, (centre.shape[0], *rows.shape[1:]))
+    else:
+        source = rows_of(rows)
+    depth, weight = depth_of(work), work.plan.tiling.weight
+    length = depth if block is None else 2 * depth
+    made, padded = _allocate(work, rows, tile, length, "float16", OWN_STATS + len(side.stats))
+    centre_stride = 0 if centre is None or centre.shape[0] == 1 else work.d
+    weights = None if weight is None else work.job.formula.parameters[weight]
+    work.launch(
+        preparing.make_halves,
+        ceil_div(made.stat_stride, work.row_settings["ROWS"]),
+        *(source, made.data, made.stats, centre, centre_stride, weights, made.stat_stride, padded),
+        *(work.d, depth, work.parameters),
+        SIDE=side_slots(work.plan, side),
+        MEASURE=measure,
+        BLOCK=block,
+        SPLIT=block is not None,
+        **work.row_settings,
+    )
+    return made
+
+
+def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
+    """Packed rows with a byte for each bit."""
+    depth, settings = depth_of(work), work.row_settings
+    made, padded = _allocate(work, rows, tile, depth, "int8", OWN_STATS + len(side.stats))
+    together, width = (256, 64) if INTERPRETED else (8, 32)
+    work.launch(
+        preparing.make_bytes,
+        ceil_div(made.stat_stride, together),
+        *(rows_of(rows), made.data, made.stats, made.stat_stride, padded, work.d, depth, work.parameters),
+        SIDE=side_slots(work.plan, side),
+        VECTOR=settings["VECTOR"],
+        WIDTH=min(settings["WIDTH"], width),
+        ROWS=together,
+    )
+    return made
+
+
+def loadable(shape: ProductShape, x: Operand, y: Operand) -> tuple[Operand, Operand]:
+    """The operands as a product kernel of that shape reads them."""
+    if not shape.copy_engine:
+        return x, y
+    left = Tiles(x.data, tuple(x.data.shape), (shape.rows, shape.depth))
+    right = Tiles(y.data, tuple(y.data.shape), (shape.columns, shape.depth))
+    return Operand(left, *x[1:]), Operand(right, *y[1:])

@@ -1,0 +1,79 @@
+"""Cutting a search into pieces that fit in the scratch, and keeping what is prepared for an index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu.candidates import BYTES_A_CANDIDATE, Screened
+from xpdist._engines.gpu.queries import Queries
+from xpdist._engines.gpu.screens import PADDING, Screen
+from xpdist._engines.gpu.shapes import ceil_div
+from xpdist._engines.gpu.work import Work
+from xpdist._engines.job import Corpus
+from xpdist._engines.tiles import spans
+
+# Shares of the scratch. The rest is for candidates.
+CORPUS_SHARE, KEY_SHARE = 0.55, 0.3
+# A launch stays within the limit of a grid.
+MOST_KEYS = 2**30
+
+
+class Steps(NamedTuple):
+    """The size of a piece. It has several batches only if it has all their queries and rows."""
+
+    batches: int
+    rows: int
+    queries: int
+
+
+def candidate_room(work: Work) -> int:
+    return max(int(work.job.max_memory * (1 - CORPUS_SHARE - KEY_SHARE)) // BYTES_A_CANDIDATE, 1)
+
+
+def steps_for(screen: Screen, queries: Queries, rows: Array, kept: bool, query_bytes: int) -> Steps:
+    """`query_bytes` is the scratch for a query besides its keys. A corpus that is `kept` takes none."""
+    room, n, m = screen.work.job.max_memory, queries.count, rows.shape[1]
+    # Selecting among keys holds up to a quarter as many again, each with an index.
+    key_bytes, key_room = screen.key_bytes + 5, int(room * KEY_SHARE)
+    prepared = 0 if kept else screen.row_bytes
+    corpus_rows = int(room * CORPUS_SHARE) // prepared - 2 * PADDING if prepared else m
+    step = max(min(m, corpus_rows, key_room // key_bytes * screen.group), 1)
+    groups = ceil_div(step, screen.group)
+    each = groups * key_bytes + screen.row_bytes + query_bytes
+    together = max(min(key_room // each, MOST_KEYS // groups), 1)
+    if step < m or together < n:
+        # Whole tiles of queries waste nothing.
+        return Steps(1, step, together // 128 * 128 or together)
+    padded = (m + 2 * PADDING) * prepared + PADDING * screen.row_bytes
+    return Steps(max(min(together // n, int(room * CORPUS_SHARE) // max(padded, 1)), 1), m, n)
+
+
+def has_room(screen: Screen) -> bool:
+    """Whether the scratch holds enough prepared rows for a tile kernel."""
+    return 4 * PADDING * screen.row_bytes <= screen.work.job.max_memory * CORPUS_SHARE
+
+
+def screened_blocks(
+    screen: Screen, queries: Queries, rows: Array, step: int, corpus: Corpus | None
+) -> Iterator[tuple[slice, Screened]]:
+    """The keys of `step` queries at a time. If `rows` are those of a `corpus`, it keeps them prepared."""
+    work = screen.work
+
+    def prepare() -> tuple[Any, int]:
+        prepared = screen.prepare(rows)
+        # Later searches may run on other streams.
+        work.gpu.wait(work.stream)
+        return prepared, work.stream
+
+    if corpus is None or not screen.row_bytes:
+        prepared, stream = screen.prepare(rows), work.stream
+    else:
+        prepared, stream = corpus.derived(("gpu", type(screen), getattr(screen, "tiling", None)), prepare)
+    for some in spans(queries.count, step):
+        block = queries.window(some)
+        yield some, Screened(screen, block, rows, screen.keys(block, rows, prepared))
+    if stream != work.stream:
+        # Once the index is dropped, its memory is reused in the order of the stream that allocated it.
+        work.gpu.wait(work.stream)

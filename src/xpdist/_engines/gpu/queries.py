@@ -1,0 +1,61 @@
+"""Queries with their filter, which stay together as a search is cut into pieces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu.kernels.records import Allowed
+from xpdist._engines.gpu.work import Work
+from xpdist._engines.job import Filter, broadcast_window
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Queries:
+    rows: Array
+    allow: Filter
+    numbers: Array | None = None
+    """The place of each query in the filter, if that is not its own."""
+
+    @property
+    def count(self) -> int:
+        return self.rows.shape[1]
+
+    def in_batches(self, some: slice) -> Queries:
+        return Queries(broadcast_window(self.rows, some), self.allow.window(ALL, ALL, some), self.numbers)
+
+    def against(self, columns: slice) -> Queries:
+        return Queries(self.rows, self.allow.window(ALL, columns), self.numbers)
+
+    def window(self, some: slice) -> Queries:
+        """Consecutive queries, which are all of them if there are several batches."""
+        if some.stop - some.start == self.count:
+            return self
+        if self.numbers is None:
+            return Queries(self.rows[:, some], self.allow.window(some, ALL))
+        return Queries(self.rows[:, some], self.allow, self.numbers[some])
+
+    def chosen(self, places: Array) -> Queries:
+        """A copy of some queries of the only batch."""
+        numbers = places if self.numbers is None else self.numbers[places]
+        return Queries(self.rows[0][places][None], self.allow, numbers)
+
+    def allowed(self, work: Work) -> Allowed | None:
+        """The filter as kernels take it."""
+        if not self.allow.is_active:
+            return None
+
+        def strided(array: Array | None, axes: int) -> list[Array]:
+            if array is None:
+                return [None, *[0] * axes]
+            steps = zip(array.shape, work.gpu.strides(array), strict=True)
+            return [array, *(stride if size > 1 else 0 for size, stride in steps)]
+
+        mask, labels = strided(self.allow.mask, 3), self.allow.labels or (None, None)
+        # A mask that is the same for all queries is read once for a whole tile.
+        mask[2] = mask[2] or None
+        return Allowed(
+            *mask, *strided(labels[0], 2), *strided(labels[1], 2), self.allow.diagonal, self.numbers
+        )

@@ -1,0 +1,179 @@
+"""Screens: ways to give each query a key for every group of consecutive corpus rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xpdist._arrays import Array
+from xpdist._engines.gpu import operands, shapes
+from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs
+from xpdist._engines.gpu.queries import Queries
+from xpdist._engines.gpu.shapes import ceil_div
+from xpdist._engines.gpu.slots import pair_slots, tile_slots
+from xpdist._engines.gpu.work import Work, batches_of, rows_of
+from xpdist._graph.nodes import walk
+from xpdist._graph.tiling import Tiling
+
+# Rows that fill up the last tile of either side.
+PADDING = 512
+
+
+@dataclass(frozen=True)
+class Screen(ABC):
+    work: Work
+    group: int
+
+    bounds_only: ClassVar[bool] = False
+    """Whether keys hold two bounds, from `keep_two`. Otherwise each is its group's best value."""
+    exact: ClassVar[bool] = False
+    """Whether that value is the one that `pairs` gives, and not only as accurate."""
+
+    @property
+    def key_bytes(self) -> int:
+        return 8 if self.bounds_only else self.work.job.item_bytes
+
+    @property
+    @abstractmethod
+    def row_bytes(self) -> int:
+        """The scratch for each prepared row."""
+
+    @abstractmethod
+    def prepare(self, rows: Array) -> Any:
+        """What `keys` needs of the corpus. It does not depend on `group`."""
+
+    @abstractmethod
+    def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None: ...
+
+    def keys(self, queries: Queries, rows: Array, prepared: Any) -> Array:
+        """The keys (queries of all batches, groups)."""
+        shape = (batches_of(queries.rows, rows) * queries.count, ceil_div(rows.shape[1], self.group))
+        keys = self.work.gpu.empty(shape, f"int{8 * self.key_bytes}")
+        self._fill(keys, queries, rows, prepared)
+        return keys
+
+
+class PairScreen(Screen):
+    """Every pair's exact value, in groups of one."""
+
+    exact = True
+    row_bytes = 0
+
+    def prepare(self, rows: Array) -> None:
+        return None
+
+    def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: None) -> None:
+        count = keys.shape[0] * keys.shape[1]
+        arguments = rows_of(queries.rows), rows_of(rows), keys, queries.allowed(self.work), count
+        self.work.launch_pairs(pairs.all_keys, count, *arguments)
+
+
+@dataclass(frozen=True)
+class FoldScreen(Screen):
+    tiling: Tiling
+
+    @property
+    def row_bytes(self) -> int:
+        return operands.panel_bytes(self.work, self.tiling)
+
+    @property
+    def _shape(self) -> shapes.FoldShape:
+        work = self.work
+        return shapes.fold_shape(self.tiling, work.job.item_bytes, work.d, False, 1 if work.d > 32 else 16)
+
+    def prepare(self, rows: Array) -> Any:
+        return operands.panels(self.work, self.tiling.b, rows, self._shape.columns)
+
+    def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
+        work, tiling, shape = self.work, self.tiling, self._shape
+        x, slots = operands.panels(work, tiling.a, queries.rows, shape.rows), tile_slots(work.plan, tiling)
+        allow, unfinished = queries.allowed(work), self._finishes_once()
+        tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
+        work.launch(
+            folds.fold_keys,
+            batches_of(queries.rows, rows) * tiles,
+            *(x, prepared, keys, allow, work.d, operands.fold_block(work.d), work.parameters),
+            TILE=slots,
+            SHAPE=shape,
+            GROUP=self.group,
+            UNFINISHED=unfinished,
+            num_warps=shape.warps,
+        )
+        if tiling.doubt is not None:
+            work.launch(
+                repairs.settle_keys,
+                keys.shape[0] * ceil_div(keys.shape[1], 512),
+                *(rows_of(queries.rows), rows_of(rows), keys, allow, self.group, work.d, work.parameters),
+                PAIR=pair_slots(work.plan),
+                **shapes.repair_settings(work.d, work.element_bytes),
+                TILE=slots,
+                UNFINISHED=unfinished,
+                BLOCK=512,
+            )
+
+    def _finishes_once(self) -> bool:
+        """Whether the value rises with the one total alone, and `settle_keys` is there to compute it."""
+        tiling = self.tiling
+        rises = self.work.plan.monotone and len(tiling.totals) == 1 and tiling.geometry != "product"
+        return rises and tiling.doubt is not None and not any(n.op == "stat" for n in walk([tiling.value]))
+
+
+@dataclass(frozen=True)
+class ProductScreen(Screen):
+    tiling: Tiling
+
+    @property
+    def row_bytes(self) -> int:
+        return operands.product_bytes(self.work, self.tiling, 1)
+
+    def _multiply(self, keys: Array, queries: Queries, rows: Array, x: Any, y: Any) -> None:
+        work, depth = self.work, operands.depth_of(self.work)
+        shape = shapes.search_shape(work.gpu, work.plan.packed, depth, queries.count)
+        tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
+        work.launch(
+            products.product_keys,
+            batches_of(queries.rows, rows) * tiles,
+            *operands.loadable(shape, x, y),
+            *(keys, queries.allowed(work), depth // shape.depth, work.parameters),
+            TILE=tile_slots(work.plan, self.tiling, not work.plan.packed),
+            SHAPE=shape,
+            GROUP=self.group,
+            FINISHED=work.plan.reach is None,
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+        )
+
+
+class BitScreen(ProductScreen):
+    """Exact counts of shared bits, from int8 products."""
+
+    exact = True
+
+    def prepare(self, rows: Array) -> Any:
+        return operands.octets(self.work, self.tiling.b, rows, shapes.LARGEST_PRODUCT_TILE)
+
+    def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
+        x = operands.octets(self.work, self.tiling.a, queries.rows, shapes.LARGEST_PRODUCT_TILE)
+        self._multiply(keys, queries, rows, x, prepared)
+
+
+class HalfScreen(ProductScreen):
+    """Bounds from one float16 product."""
+
+    bounds_only = True
+
+    def prepare(self, rows: Array) -> Any:
+        centre = operands.centre_of(self.work, self.tiling, rows)
+        measure = bounds.product_of_row if centre is None else bounds.gap_of_row
+        return centre, operands.halves(
+            self.work, self.tiling.b, rows, shapes.LARGEST_PRODUCT_TILE, centre, measure
+        )
+
+    def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
+        centre, y = prepared
+        measure = bounds.product_of_row if centre is None else bounds.gap_of_query
+        x = operands.halves(
+            self.work, self.tiling.a, queries.rows, shapes.LARGEST_PRODUCT_TILE, centre, measure
+        )
+        self._multiply(keys, queries, rows, x, y)

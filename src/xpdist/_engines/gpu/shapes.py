@@ -1,0 +1,109 @@
+"""Tile shapes, by rule. They were tuned on an H100, and none depends on the exact number of rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.kernels.common import INTERPRETED
+from xpdist._graph.nodes import walk
+from xpdist._graph.tiling import Tiling
+
+HOPPER = 90
+LARGEST_PRODUCT_TILE = 256
+# The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
+INTERPRETED_VALUES = 2**16
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+@lru_cache(maxsize=1024)
+def row_settings(d: int, item_bytes: int) -> dict[str, Any]:
+    """For kernels that read whole rows. `VECTOR` and `WIDTH` fix the order in which features are added."""
+    vector = 16 // item_bytes if d * item_bytes % 16 == 0 else 1
+    most = 4096 // max(item_bytes, 4) // (1 if vector > 1 else 2)
+    width, warps = (min(power_of_two(d), most), 1) if d <= 4 * most else (4 * most, 4)
+    lanes = min(max(width // vector, 1), 32)
+    rows = max(min(most // width, 4 * 32 // lanes), 1)
+    if width <= 32 * vector:
+        rows, warps = 4 * rows, 4
+    if INTERPRETED:
+        rows = min(INTERPRETED_VALUES // width, 4096)
+    return {"VECTOR": vector, "WIDTH": width, "ROWS": rows, "num_warps": warps}
+
+
+@lru_cache(maxsize=1024)
+def repair_settings(d: int, item_bytes: int) -> dict[str, Any]:
+    """For kernels that find doubtful pairs as they go, and rarely have many at once."""
+    settings = row_settings(d, item_bytes)
+    rows = 128 if INTERPRETED else max(min(256 // settings["WIDTH"], 4), 1)
+    return settings | {"ROWS": rows, "num_warps": 1 if settings["WIDTH"] <= 1024 else 4}
+
+
+@dataclass(frozen=True)
+class FoldShape:
+    rows: int
+    columns: int
+    warps: int
+    unroll: int
+    tail: int
+    """Features left over by unrolling."""
+    short: bool
+    """Whether there are no others."""
+    span: int = 1
+    """Tiles that a search's program takes in turn."""
+
+
+@lru_cache(maxsize=1024)
+def fold_shape(tiling: Tiling, item_bytes: int, d: int, wide: bool, span: int = 1) -> FoldShape:
+    """Flat tiles keep their totals in registers and share each load. Unless `wide`, one warp has a tile."""
+    registers = len(tiling.totals) * item_bytes // 4
+    operations = len(walk(tiling.totals))
+    rows = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
+    unroll = 8 if operations <= 8 else 4 if operations <= 24 else 1
+    warps = 4 if wide else 1
+    if INTERPRETED:
+        rows, unroll = 64, 2
+    return FoldShape(rows, 128 * warps, warps, unroll, d % unroll, d < unroll, span)
+
+
+@dataclass(frozen=True)
+class ProductShape:
+    rows: int
+    columns: int
+    depth: int
+    """Features in a step."""
+    warps: int
+    stages: int
+    copy_engine: bool
+    short: bool = False
+    """Whether one step holds all features, so that a search's program loads its queries once."""
+    span: int = 1
+
+
+def matrix_shape(gpu: Gpu, packed: bool, steps_summed_apart: bool, features: int) -> ProductShape:
+    hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
+    warps = 8 if steps_summed_apart or not hopper else 4
+    return ProductShape(128, 128, depth, warps, 3, hopper)
+
+
+def search_shape(gpu: Gpu, packed: bool, features: int, queries: int) -> ProductShape:
+    hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
+    if queries <= 64:
+        return ProductShape(64, 128, depth, 4, 3, hopper)
+    if not packed and features <= 128:
+        return ProductShape(128, 128, round_up(features, 64), 4 if hopper else 8, 2, hopper, True, 16)
+    return ProductShape(128, 128, depth, 4 if hopper else 8, 3, hopper)

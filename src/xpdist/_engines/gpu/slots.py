@@ -1,0 +1,164 @@
+"""The generated functions that fill the slots of the hand-written kernels."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import triton.language as tl
+
+from xpdist._engines.gpu.printing import Function, jit, tolerant
+from xpdist._graph.nodes import LIMIT, ROW_A, ROW_B, Node, constant, passes, walk
+from xpdist._graph.plan import Plan
+from xpdist._graph.tiling import Side, Tiling, plane, total
+
+
+class Slots:
+    """Generated functions and plain facts, which a kernel takes together as one constant."""
+
+    def __init__(self, plan: Plan, **members: Any) -> None:
+        self.dtype, self.packed = getattr(tl, plan.dtype), plan.packed
+        described = [plan.dtype, plan.packed]
+        for name, member in members.items():
+            generated = isinstance(member, Function)
+            described += [name, member.source(name) if generated else member]
+            setattr(self, name, jit(name, member) if generated else tl.constexpr(member))
+        self._digest = hashlib.sha256(repr(described).encode()).hexdigest()[:24]
+        # Triton files compiled kernels under this, so it must change with any helper that a slot calls.
+        helpers = (getattr(getattr(self, name), "cache_key", "") for name in members)
+        self.cache_key = self._digest + "".join(helpers)
+
+    def __repr__(self) -> str:
+        return f"slots_{self._digest}"
+
+
+def _tuple_of(names: Sequence[str]) -> str:
+    return f"({', '.join(names)},)"
+
+
+@lru_cache(maxsize=512)
+def pair_slots(plan: Plan) -> Slots:
+    """``result(a, b, d, parameters, WIDTH)``: the exact values of two columns of pointers to rows."""
+    function = Function(plan, "a, b, d, parameters, WIDTH: tl.constexpr")
+    rows = {ROW_A: "a", ROW_B: "b"}
+
+    def spread(root: Node) -> str:
+        return f"tl.broadcast_to({function.value(root)}, a.shape)"
+
+    function.folds([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt], rows)
+    function.line(f"value = {spread(plan.quick)}")
+    if plan.doubt is not None:
+        function.line(f"doubt = {spread(plan.doubt)}")
+        with function.block("if tl.max(doubt.to(tl.int32)) > 0:"):
+            function.folds([plan.definition], rows)
+            function.line(f"value = tl.where(doubt, {function.value(plan.definition)}, value)")
+    function.line("return value")
+    return Slots(plan, result=function)
+
+
+@lru_cache(maxsize=1024)
+def side_slots(plan: Plan, side: Side) -> Slots:
+    """What is computed once a row. `folds` gives the tuple that `planes` and `store_stats` take."""
+    roots = [*side.planes, *side.stats]
+    needed = [fold for group in passes(roots) for fold in group]
+    folds = Function(plan, "a, d, parameters, WIDTH: tl.constexpr")
+    folds.folds(roots, {ROW_A: "a"})
+    folds.line(f"return {_tuple_of(folds.values(needed or [constant(0.0)]))}")
+    given = {fold: f"folds[{position}]" for position, fold in enumerate(needed)}
+
+    planes = Function(plan, "a, at, inside, folds, parameters")
+    planes.known = given | {ROW_A: planes.let("tl.load(a + at, inside, 0)")}
+    shaped = [f"tl.broadcast_to({name}, {planes.known[ROW_A]}.shape)" for name in planes.values(side.planes)]
+    planes.line(f"return {_tuple_of(shaped or [planes.known[ROW_A]])}")
+
+    stats = Function(plan, "stats, stride, folds, parameters")
+    stats.known = dict(given)
+    for position, name in enumerate(stats.values(side.stats)):
+        stats.line(f"tl.store(stats + {position} * stride, tl.broadcast_to({name}, stats.shape))")
+    stats.line("return")
+    facts = {"plane_count": len(side.planes), "plain": side.planes == (ROW_A,)}
+    return Slots(plan, folds=folds, planes=planes, store_stats=stats, **facts)
+
+
+@lru_cache(maxsize=1024)
+def tile_slots(plan: Plan, tiling: Tiling, rough_finish: bool = False) -> Slots:
+    """What is computed for a tile of pairs, whose totals are a tuple."""
+    start = Function(plan, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
+    firsts = ['float("-inf")' if fold.op == "max" else "0" for fold in tiling.totals]
+    start.line(
+        f"return {_tuple_of([f'tl.full((ROWS, COLUMNS), {first}, {start.dtype})' for first in firsts])}"
+    )
+    merge = Function(plan, "totals, others")
+    merged = [_combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.totals)]
+    merge.line(f"return {_tuple_of(merged)}")
+    return Slots(
+        plan,
+        start=start,
+        step=_step(plan, tiling),
+        merge=merge,
+        result=_finish(plan, tiling, tiling.value, rough_finish),
+        doubt=_finish(plan, tiling, tiling.doubt or constant(False), False),
+        has_doubt=tiling.doubt is not None,
+        a_planes=len(tiling.a.planes),
+        b_planes=len(tiling.b.planes),
+        is_gap=tiling.geometry == "gap",
+    )
+
+
+def _combine(fold: Node, so_far: str, term: str) -> str:
+    if fold.op == "max":
+        return f"tl.maximum({so_far}, {term}, propagate_nan=tl.PropagateNan.ALL)"
+    return f"{so_far} + {term}"
+
+
+def _step(plan: Plan, tiling: Tiling) -> Function:
+    """Adds one feature to the totals, from pointers to its first plane on each side."""
+    function = Function(plan, "totals, a, b, feature, parameters", tolerant(tiling.totals))
+    function.column = f"tl.full((1, 1), tl.load({{}} + feature), {function.dtype})"
+    for axis, (name, side) in enumerate((("a", tiling.a), ("b", tiling.b))):
+        for position in range(len(side.planes)):
+            load = f"tl.load({name} + {position} * {name}.shape[{axis}])"
+            function.known[plane(name, position)] = function.let(load)
+    updated = [
+        _accumulate(function, fold, f"totals[{position}]", fold.args[0])
+        for position, fold in enumerate(tiling.totals)
+    ]
+    function.line(f"return {_tuple_of(updated)}")
+    return function
+
+
+def _accumulate(function: Function, fold: Node, so_far: str, term: Node) -> str:
+    """The total with one more term, in the form that takes the fewest instructions."""
+    if fold.op == "sum" and term.op == "mul":
+        factors = (f"tl.broadcast_to({name}, {so_far}.shape)" for name in function.values(term.args))
+        return f"tl.fma({', '.join(factors)}, {so_far})"
+    if fold.op == "sum" and term.op == "real":
+        return f"tl.where({function.value(term.args[0])}, {so_far} + 1, {so_far})"
+    if fold.op == "sum" and term.op == "where" and term.args[2] is constant(0.0):
+        added = _accumulate(function, fold, so_far, term.args[1])
+        return f"tl.where({function.value(term.args[0])}, {added}, {so_far})"
+    return _combine(fold, so_far, function.value(term))
+
+
+def _finish(plan: Plan, tiling: Tiling, root: Node, rough: bool) -> Function:
+    """`root` from the totals, and from pointers to the first stat on each side."""
+    arguments = "totals, a, a_stride, b, b_stride, parameters"
+    function = Function(plan, arguments, tolerant([root]) if rough else frozenset())
+    function.known = {total(position): f"totals[{position}]" for position in range(len(tiling.totals))}
+    for leaf in walk([root]):
+        if leaf.op == "stat":
+            side, position = leaf.label
+            function.known[leaf] = function.let(f"tl.load({side} + {position} * {side}_stride)")
+    function.line(f"return tl.broadcast_to({function.value(root)}, totals[0].shape)")
+    return function
+
+
+@lru_cache(maxsize=512)
+def reach_slots(plan: Plan) -> Slots:
+    """``reach(limit, parameters)``, which is the limit itself if the plan has no `reach`."""
+    function = Function(plan, "limit, parameters")
+    function.known[LIMIT] = "limit"
+    function.line(f"return tl.broadcast_to({function.value(plan.reach or LIMIT)}, limit.shape)")
+    return Slots(plan, reach=function)

@@ -1,0 +1,58 @@
+"""One call of the engine: its job, its GPU and stream, and the arguments that all its kernels share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpdist._arrays import Array, copied
+from xpdist._engines.gpu.compiling import Kernel
+from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.kernels.records import Rows
+from xpdist._engines.gpu.shapes import ceil_div, row_settings
+from xpdist._engines.gpu.slots import pair_slots
+from xpdist._engines.job import Job
+
+
+class Work:
+    def __init__(self, gpu: Gpu, job: Job, *operands: Array) -> None:
+        assert job.plan is not None
+        self.gpu, self.job, self.plan, self.stream = gpu, job, job.plan, gpu.stream()
+        given = job.formula.parameters
+        # Triton cannot pass an empty tuple.
+        self.parameters = tuple(given[name] for name in (*self.plan.columns, *self.plan.scalars)) or (0,)
+        self.key_dtype = "int64" if job.item_bytes == 8 else "int32"
+        self.features = self.d = operands[0].shape[-1]
+        """`d` counts the elements of a row as kernels read it, which if it is packed are bytes or words."""
+        self.element_bytes = job.item_bytes
+        if self.plan.packed:
+            words = self.d % 4 == 0 and all(gpu.address(rows) % 4 == 0 for rows in operands)
+            self.element_bytes = 4 if words else 1
+            self.features, self.d = 8 * self.d, self.d // self.element_bytes
+        self.row_settings = row_settings(self.d, self.element_bytes)
+
+    def readable(self, rows: Array) -> Array:
+        """`rows` as kernels read them."""
+        if self.plan.packed:
+            return rows.view(self.job.xp.int32) if self.element_bytes == 4 else rows
+        # Alignment decides how features are shared among threads, and so the last bits of their sums.
+        return copied(rows) if self.row_settings["VECTOR"] > 1 and self.gpu.address(rows) % 16 else rows
+
+    def launch(self, kernel: Kernel, programs: int, *args: Any, **settings: Any) -> None:
+        self.gpu.launch(self.stream, kernel, programs, args, settings)
+
+    def launch_pairs(self, kernel: Kernel, count: int, *args: Any, **settings: Any) -> None:
+        """Launches a kernel of `pairs` on `count` of them."""
+        programs, slots = ceil_div(count, self.row_settings["ROWS"]), pair_slots(self.plan)
+        self.launch(
+            kernel, programs, *args, self.d, self.parameters, PAIR=slots, **self.row_settings, **settings
+        )
+
+
+def rows_of(array: Array) -> Rows:
+    """An array (batches, rows, features) as kernels take it."""
+    batches, size, _ = array.shape
+    return Rows(array, size, size if batches > 1 else 0)
+
+
+def batches_of(x: Array, y: Array) -> int:
+    return max(x.shape[0], y.shape[0])

@@ -1,0 +1,145 @@
+"""Searches through each screen, which the general tests are too small to reach."""
+
+import numpy as np
+import pytest
+from support.cases import Case, main_cases
+from support.gpu import HARD, force, hard_rows, on_gpu_engine, record_kernels
+
+import xpdist as xd
+
+pytestmark = on_gpu_engine
+each_method = pytest.mark.parametrize("method", ["fold", "products"])
+
+
+def exact_matrix(backend, x, y, metric, **params):
+    left, right = backend.asarray(x[..., :, None, :]), backend.asarray(y[..., None, :, :])
+    return backend.numpy(xd.paired(left, right, metric, **params))
+
+
+def check_knn(found, exact, allowed=True):
+    """The search gave the very values of `paired`, in the order of a stable sort."""
+    allowed, k = np.broadcast_to(allowed, exact.shape), found.indices.shape[-1]
+    order = np.lexsort((np.where(allowed, exact, 0), ~allowed))[..., :k]
+    present = np.take_along_axis(allowed, order, -1)
+    np.testing.assert_array_equal(found.indices, np.where(present, order, -1))
+    np.testing.assert_array_equal(
+        found.values, np.where(present, np.take_along_axis(exact, order, -1), np.nan)
+    )
+
+
+def check_within(found, exact, radius, allowed=True):
+    queries, indices = np.nonzero((exact <= radius) & allowed)
+    order = np.lexsort((exact[queries, indices], queries))
+    np.testing.assert_array_equal(found.offsets, np.searchsorted(queries, np.arange(len(exact) + 1)))
+    np.testing.assert_array_equal(found.indices, indices[order])
+    np.testing.assert_array_equal(found.values, exact[queries, indices][order])
+
+
+def check_searches(backend, x, y, metric, k, allowed=True, **options):
+    exact, rows = exact_matrix(backend, x, y, metric), (backend.asarray(x), backend.asarray(y))
+    check_knn(backend.numpy(xd.knn(*rows, k=k, metric=metric, pad=True, **options)), exact, allowed)
+    if exact.ndim == 2:
+        radius = float(np.sort(exact, axis=None)[len(x) * k - 1])
+        found = xd.within(*rows, radius=radius, metric=metric, **options)
+        check_within(backend.numpy(found), exact, radius, allowed)
+
+
+@each_method
+@main_cases
+def test_searches_return_the_values_of_paired(backend, monkeypatch, method, case, dtype):
+    force(monkeypatch, method)
+    kernels = record_kernels(monkeypatch)
+    x, y = case.draw(dtype, (7, 24), (1100, 24))
+    y[[5, 6, 900]] = x[2]
+    check_searches(backend, x, y, case.name, 4)
+    multiplied = case.name == "jaccard" or (method == "products" and case.name != "manhattan")
+    assert ("product_keys" if multiplied else "fold_keys") in kernels
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("name", ["euclidean", "cosine", "tanimoto", "dot"])
+def test_bounds_on_hard_rows(backend, monkeypatch, name, kind):
+    force(monkeypatch, "products")
+    case, (x, y) = Case(name, {}), hard_rows(kind, 5, 700, 20)
+    exact, rows = exact_matrix(backend, x, y, name), (backend.asarray(x), backend.asarray(y))
+    found = backend.numpy(xd.knn(*rows, k=3, metric=name))
+    np.testing.assert_array_equal(found.values, np.take_along_axis(exact, found.indices, -1))
+    np.testing.assert_allclose(found.values, np.sort(exact)[:, :3], rtol=1e-5)
+    assert kind != "equal rows" or (found.indices == np.arange(3)).all()
+    case.check_matrix(exact, x, y)
+    radius = float(np.sort(exact, axis=None)[20])
+    check_within(backend.numpy(xd.within(*rows, radius=radius, metric=name)), exact, radius)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_doubtful_groups_of_the_direct_fold_are_recomputed(backend, monkeypatch, scale):
+    force(monkeypatch, "fold")
+    x, y = Case("euclidean", {}).draw("float32", (3, 3), (400, 3))
+    x[1], y[::50] = x[1] * scale, y[::50] * scale
+    check_searches(backend, x, y, "euclidean", 1, mask=np.arange(400) != 100, allowed=np.arange(400) != 100)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
+@pytest.mark.parametrize(("k", "m"), [(1, 9000), (70, 9000), (2100, 9000), (300, 300)])
+def test_any_k(backend, monkeypatch, name, k, m):
+    force(monkeypatch, "products")
+    x, y = Case(name, {}).draw(
+        "float32", (2, 4 if name != "jaccard" else 40), (m, 4 if name != "jaccard" else 40)
+    )
+    check_searches(backend, x, y, name, k)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
+@pytest.mark.parametrize("kind", ["pairs", "rows", "few", "labels"])
+def test_filters(backend, monkeypatch, name, kind):
+    force(monkeypatch, "products")
+    rng, (x, y) = np.random.default_rng(1), Case(name, {}).draw("float32", (6, 16), (900, 16))
+    # The first queries are too far off for their bounds to tell rows apart, and go to the direct fold.
+    x[1:3] *= 1e4
+    y[::7, 0] = np.nan
+    if kind == "labels":
+        labels = rng.integers(8, size=6), rng.integers(8, size=900)
+        allowed, options = labels[0][:, None] != labels[1], {"exclude": labels}
+    else:
+        allowed = rng.random((900,) if kind == "rows" else (6, 900)) < (0.004 if kind == "few" else 0.8)
+        options = {"mask": allowed}
+    check_searches(backend, x, y, name, 4, allowed, **options)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
+def test_self_search_in_pieces(backend, monkeypatch, name):
+    force(monkeypatch, "products")
+    (x,) = Case(name, {}).draw("float32", (260, 8))
+    x[200:] = x[:60]
+    exact, others, rows = exact_matrix(backend, x, x, name), ~np.eye(260, dtype=bool), backend.asarray(x)
+    check_knn(backend.numpy(xd.knn(rows, k=2, metric=name, max_memory=600_000)), exact, others)
+    check_within(backend.numpy(xd.within(rows, radius=0, metric=name, max_memory=600_000)), exact, 0, others)
+
+
+@pytest.mark.parametrize("name", ["euclidean", "manhattan"])
+def test_a_corpus_in_pieces(backend, monkeypatch, name):
+    force(monkeypatch, "products")
+    kernels = record_kernels(monkeypatch)
+    x, y = Case(name, {}).draw("float32", (3, 32), (2500, 32))
+    check_searches(backend, x, y, name, 5, max_memory=600_000)
+    assert kernels.count("product_keys") + kernels.count("fold_keys") > 2
+
+
+@each_method
+@pytest.mark.parametrize("batches", [(3, 1), (1, 3), (3, 3)])
+def test_batches(backend, monkeypatch, method, batches):
+    force(monkeypatch, method)
+    x, y = Case("euclidean", {}).draw("float32", (batches[0], 4, 8), (batches[1], 300, 8))
+    allowed = np.random.default_rng(2).random((3, 4, 300)) < 0.7
+    check_searches(backend, x, y, "euclidean", 3, allowed, mask=allowed)
+
+
+@pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
+def test_an_index_prepares_its_corpus_once(backend, monkeypatch, name):
+    force(monkeypatch, "products")
+    x, y = Case(name, {}).draw("float32", (1, 16), (700, 16))
+    index, exact = xd.Index(backend.asarray(y), name), exact_matrix(backend, x, y, name)
+    index.knn(backend.asarray(x), k=1)
+    kernels = record_kernels(monkeypatch)
+    check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact)
+    assert sum(kernel.startswith("make_") for kernel in kernels) == 1

@@ -1,0 +1,111 @@
+"""Matrices on the tile kernels, which the general tests are too small to reach."""
+
+import numpy as np
+import pytest
+from support.cases import Case, assert_within, every_case, main_cases
+from support.gpu import HARD, force, hard_rows, on_gpu_engine, record_kernels
+
+import xpdist as xd
+
+pytestmark = on_gpu_engine
+each_method = pytest.mark.parametrize("method", ["fold", "products"])
+EUCLIDEAN = Case("euclidean", {})
+
+
+def cdist(backend, case, x, y=None, **options):
+    others = None if y is None else backend.asarray(y)
+    return backend.numpy(xd.cdist(backend.asarray(x), others, **case.keywords(x), **options))
+
+
+@every_case
+def test_every_measure_on_the_direct_fold(backend, monkeypatch, case, dtype):
+    force(monkeypatch, "fold")
+    x, y = case.draw(dtype, (33, 11), (132, 11))
+    case.check_matrix(cdist(backend, case, x, y), x, y)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation", "tanimoto", "dot"])
+def test_estimates_are_accurate_and_equal_rows_exact(backend, monkeypatch, name, weighted):
+    force(monkeypatch, "products")
+    kernels, case = record_kernels(monkeypatch), Case(name, {"w": np.arange} if weighted else {})
+    x, y = case.draw("float32", (70, 68), (132, 68))
+    y[129] = x[5]
+    found = cdist(backend, case, x, y)
+    assert "product_matrix" in kernels
+    case.check_matrix(found, x, y)
+    assert name == "dot" or found[5, 129] == 0
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("name", ["euclidean", "cosine", "tanimoto", "dot"])
+def test_estimates_on_hard_rows(backend, monkeypatch, name, kind):
+    force(monkeypatch, "products")
+    case, (x, y) = Case(name, {}), hard_rows(kind, 64, 130, 20)
+    case.check_matrix(cdist(backend, case, x, y), x, y)
+
+
+@each_method
+def test_rows_beyond_the_range_of_squares_spoil_nothing(backend, monkeypatch, method):
+    force(monkeypatch, method)
+    x, y = EUCLIDEAN.draw("float32", (64, 20), (130, 20))
+    x[1], x[2], y[3], y[4], y[5, 0] = x[1] * 1e30, x[2] * 1e-30, y[3] * 1e30, y[4] * 1e-30, np.inf
+    EUCLIDEAN.check_matrix(cdist(backend, EUCLIDEAN, x, y), x, y)
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "d"),
+    [("fold", "manhattan", 301), ("products", "cosine", 900), ("products", "euclidean", 3100)],
+)
+def test_long_rows_are_summed_in_blocks(backend, monkeypatch, method, name, d):
+    force(monkeypatch, method)
+    case = Case(name, {})
+    x, y = case.draw("float32", (64, d), (64, d))
+    y[:32] = x[:32] + np.linspace(0.05, 2, 32, dtype="float32")[:, None] * y[:32]
+    case.check_matrix(cdist(backend, case, x, y)[:32], x[:32], y)
+
+
+@pytest.mark.parametrize("bits", [7, 168, 256, 2048])
+def test_bit_counts_are_exact(backend, monkeypatch, bits):
+    force(monkeypatch, "products")
+    x, y = np.split(np.random.default_rng(0).random((200, bits)) < 0.3, [67])
+    both = x.astype("float32") @ y.T.astype("float32")
+    either = (x.sum(1)[:, None] + y.sum(1)).astype("float32") - both
+    found = backend.numpy(xd.similarity(backend.asarray(x), backend.asarray(y), "tanimoto"))
+    np.testing.assert_array_equal(found, both / np.maximum(either, 1))
+
+
+@each_method
+@main_cases
+def test_one_operand_gives_a_symmetric_matrix_and_its_triangle(backend, monkeypatch, method, case):
+    force(monkeypatch, method)
+    (x,) = case.draw("float32", (2, 150, 9))
+    x[:, 100:140] = x[:, :40]
+    found = cdist(backend, case, x)
+    case.check_matrix(found, x, x)
+    np.testing.assert_array_equal(found, found.mT)
+    above = (slice(None), *np.triu_indices(150, 1))
+    condensed = backend.numpy(xd.pdist(backend.asarray(x), case.name))
+    assert_within(condensed, case.matrix(x, x)[above], case.allowed_error(x, x)[above])
+
+
+@each_method
+@pytest.mark.parametrize("batches", [(3, 1), (1, 3), (3, 3)])
+def test_batches(backend, monkeypatch, method, batches):
+    force(monkeypatch, method)
+    x, y = EUCLIDEAN.draw("float32", (batches[0], 65, 8), (batches[1], 68, 8))
+    y += np.arange(batches[1], dtype="float32")[:, None, None]
+    EUCLIDEAN.check_matrix(cdist(backend, EUCLIDEAN, x, y), x, y)
+
+
+@pytest.mark.parametrize(("method", "memory"), [("fold", 40_000), ("products", 400_000)])
+def test_blocks_within_little_memory(backend, monkeypatch, method, memory):
+    force(monkeypatch, method)
+    kernels = record_kernels(monkeypatch)
+    (x,) = EUCLIDEAN.draw("float32", (530, 5))
+    x[520] = x[3]
+    found = cdist(backend, EUCLIDEAN, x, max_memory=memory)
+    assert kernels.count("repair_matrix") == 3
+    EUCLIDEAN.check_matrix(found, x, x)
+    condensed = backend.numpy(xd.pdist(backend.asarray(x), max_memory=memory))
+    np.testing.assert_array_equal(condensed, found[np.triu_indices(530, 1)])

@@ -1,0 +1,70 @@
+"""Steering the GPU engine onto the kernels that it would keep for large inputs, and hard rows for them."""
+
+import numpy as np
+import pytest
+
+from support.backends import BACKENDS, selected
+
+on_gpu_engine = pytest.mark.parametrize(
+    "backend", [name for name in selected() if BACKENDS[name].engine == "gpu"], indirect=True
+)
+
+
+def force(monkeypatch, method):
+    """Makes small inputs take the direct "fold", or tensor-core "products" where the measure allows."""
+    from xpdist._engines.gpu import methods
+
+    monkeypatch.setattr(methods, "PAIR_COST", 10**9)
+    monkeypatch.setattr(methods, "LAUNCH_COST", 0)
+    monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)
+
+
+def record_kernels(monkeypatch):
+    """A list that will hold the name of each kernel launched."""
+    from xpdist._engines.gpu.work import Work
+
+    names, launch = [], Work.launch
+
+    def recording(self, kernel, *args, **settings):
+        names.append(kernel.fn.__name__)
+        launch(self, kernel, *args, **settings)
+
+    monkeypatch.setattr(Work, "launch", recording)
+    return names
+
+
+def _clusters(rng, rows, count, spread, ordered=False):
+    labels = rng.integers(count, size=len(rows))
+    return rng.normal(size=(count, rows.shape[1]))[np.sort(labels) if ordered else labels] + spread * rows
+
+
+def _with_row(factor):
+    return lambda rng, rows: rows * np.where(np.arange(len(rows)) % 97 == 0, factor, 1)[:, None]
+
+
+def _with_value(value):
+    return lambda rng, rows: np.where(rng.random(rows.shape) < 0.03 / rows.shape[1], value, rows)
+
+
+HARD = {
+    "offset": lambda rng, rows: rows + 3000,
+    "few tight clusters": lambda rng, rows: _clusters(rng, rows, 2, 1e-3),
+    "many tight clusters": lambda rng, rows: _clusters(rng, rows, 150, 1e-3),
+    "sorted clusters": lambda rng, rows: _clusters(rng, rows, 5, 0.1, ordered=True),
+    "equal rows": lambda rng, rows: rows[:1] + 0 * rows,
+    "giant rows": _with_row(1e17),
+    "tiny rows": _with_row(1e-17),
+    "empty rows": _with_row(0),
+    "giant column": lambda rng, rows: rows * np.where(np.arange(rows.shape[1]) == 1, 1e6, 1),
+    "tiny scale": lambda rng, rows: rows * 1e-17,
+    "huge scale": lambda rng, rows: rows * 1e17,
+    "nan": _with_value(np.nan),
+}
+
+
+def hard_rows(kind, n, m, d):
+    """Queries and a corpus in float32, drawn together."""
+    rng = np.random.default_rng(3)
+    rows = HARD[kind](rng, rng.normal(size=(n + m, d))).astype("float32")
+    queries = np.isin(np.arange(n + m), np.linspace(0, n + m - 1, n).astype(int))
+    return rows[queries], rows[~queries]
