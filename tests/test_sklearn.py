@@ -9,6 +9,7 @@ import xpdist as xd
 
 pytest.importorskip("sklearn")
 
+from scipy.sparse import csr_matrix
 from sklearn import neighbors
 from sklearn.base import clone
 from sklearn.cluster import DBSCAN
@@ -107,6 +108,13 @@ def test_fingerprints():
     searcher = NearestNeighbors(metric="tanimoto").fit(bits)
     assert searcher.n_features_in_ == 70
     np.testing.assert_array_equal(searcher.kneighbors(bits[:3]), xd.knn(bits[:3], bits, k=5))
+
+
+@pytest.mark.parametrize("params", [{}, {"p": 1}, {"metric": "cosine"}])
+def test_sparse_rows(params):
+    rows = X * (X > -2)
+    found = NearestNeighbors(**params).fit(csr_matrix(rows)).kneighbors(csr_matrix(QUERIES))
+    np.testing.assert_allclose(found[0], xd.knn(QUERIES, rows, k=5, **params).values, atol=1e-12)
 
 
 def test_changing_the_rows_after_fit_changes_nothing():

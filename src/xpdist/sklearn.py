@@ -29,7 +29,7 @@ except ImportError as error:
 __all__ = ["KNeighborsTransformer", "NearestNeighbors", "RadiusNeighborsTransformer"]
 
 # scikit-learn's own validation would turn these measures' labels into numbers, and refuse their gaps.
-_READ_LABELS = frozenset(("gower", "hamming", "matching", "hamming_count"))
+_READ_LABELS = frozenset(("gower", "hamming", "hamming_count"))
 _READ_GAPS = _READ_LABELS | {"nan_euclidean"}
 
 
@@ -43,27 +43,43 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps a copy of the rows `X`, on which the measure is also fitted. `y` is ignored."""
         self._check_parameters()
-        params = dict(self.metric_params or {})
-        if isinstance(self.metric, str) and self._metric_name == "minkowski":
-            params.setdefault("p", self.p)
-        self.index_ = xd.Index(self._validated(X, reset=True), self.metric, **params, device=self.device)
+        metric, params = self._metric_and_params()
+        self.index_ = xd.Index(self._validated(X, reset=True), metric, **params, device=self.device)
         self.n_samples_fit_ = self._n_features_out = len(self.index_)
         return self
 
     def _check_parameters(self) -> None:
         """Each mixin adds its own."""
 
+    def _metric_and_params(self) -> tuple[Metric, dict[str, Any]]:
+        params = dict(self.metric_params or {})
+        if not isinstance(self.metric, str) or self.metric.lower() != "minkowski":
+            return self.metric, params
+        # By their own names, these two take sparse rows too.
+        p = params.pop("p", self.p)
+        return (
+            ("manhattan" if p == 1 else "euclidean", params)
+            if p in (1, 2)
+            else (self.metric, params | {"p": p})
+        )
+
     @property
     def _metric_name(self) -> str:
-        return self.metric.info.name if isinstance(self.metric, xd.Measure) else str(self.metric).lower()
+        """The measure's own name, whichever alias was given."""
+        metric = self._metric_and_params()[0]
+        if isinstance(metric, xd.Measure):
+            return metric.info.name
+        name = str(metric).lower()
+        return next((info.name for info in xd.measures().values() if name in info.aliases), name)
 
     def _validated(self, X: Any, reset: bool) -> Any:
-        if isinstance(X, xd.Bits) or self._metric_name in _READ_LABELS:
+        name = self._metric_name
+        if isinstance(X, xd.Bits) or name in _READ_LABELS:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if hasattr(X, "columns"):
             # Says which column is at fault, and which measure could read it.
             read(X, "X").require_numbers()
-        finite = "allow-nan" if self._metric_name in _READ_GAPS else True
+        finite = "allow-nan" if name in _READ_GAPS else True
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
 
     def _queries(self, X: Any) -> Any:
@@ -88,7 +104,9 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self._metric_name != "gower"
+        tags.input_tags.sparse = any(
+            info.sparse for name, info in xd.measures().items() if name == self._metric_name
+        )
         tags.input_tags.allow_nan = self._metric_name in _READ_GAPS
         tags.input_tags.string = self._metric_name in _READ_LABELS
         return tags
@@ -142,7 +160,7 @@ class _RadiusSearcher(_Searcher):
 
     def _radius(self, given: float | None) -> float:
         radius = real_parameter("radius", self.radius if given is None else given)
-        if not (radius >= 0 or self._metric_name in ("dot", "inner_product")):
+        if not (radius >= 0 or self._metric_name == "dot"):
             raise ValueError(f"radius must be at least 0, not {radius}")
         return radius
 
