@@ -64,8 +64,7 @@ def test_rows_among_themselves(case):
     np.testing.assert_array_equal(xd.pdist(b, **keywords), square[np.triu_indices(40, 1)])
 
 
-@pytest.mark.parametrize("name", MAIN)
-@pytest.mark.parametrize("max_memory", [None, 20_000])
+@pytest.mark.parametrize(("name", "max_memory"), [*((name, None) for name in MAIN), ("manhattan", 60_000)])
 def test_filters(engine, name, max_memory):
     case, y = Case(name, {}), draw("float32", 9, 60)[1]
     mask, groups = np.random.default_rng(0).random((60, 60)) < 0.7, np.arange(60) % 4

@@ -16,8 +16,8 @@ from xpdist._engines.cpu.pool import share
 from xpdist._engines.job import Corpus, Filter, Job
 from xpdist._engines.ranking import Hits, offsets_of
 from xpdist._engines.sparse.pairs import redone, values_of
-from xpdist._engines.sparse.panels import Panel, TileKernel, inverted
-from xpdist._engines.sparse.rows import BYTES_A_VALUE, Prepared, Sparse, runs
+from xpdist._engines.sparse.panels import Panel, Queries, TileKernel, inverted
+from xpdist._engines.sparse.rows import BYTES_A_VALUE, Sparse, runs
 from xpdist._engines.sparse.selection import Best, in_order
 from xpdist._engines.tiles import length, mirrored, spans
 from xpdist._inputs.sparse import SparseView
@@ -139,7 +139,7 @@ class _Sweep:
         # Each thread gets the same number of blocks.
         count = math.ceil(max(x.shape[1], 1) / (tallest * self.threads)) * self.threads
         self.blocks = list(runs(x.ends(), math.ceil(x.shape[1] / count), self.room))
-        self._queries: dict[int, Prepared] = {}
+        self._queries: dict[int, Queries] = {}
         stored = int(x.ends()[-1] - x.ends()[0]) + 2 * x.shape[1]
         self._keeps_queries = stored * BYTES_A_VALUE <= job.max_memory // 2
 
@@ -161,7 +161,7 @@ class _Sweep:
         def visit(rows: slice) -> None:
             queries = self._queries.get(rows.start)
             if queries is None:
-                queries = self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows))
+                queries = Queries.of(self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows)))
                 if self._keeps_queries:
                     self._queries[rows.start] = queries
             for columns, panel in panels:

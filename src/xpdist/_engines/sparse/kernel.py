@@ -12,8 +12,8 @@ from xpdist._engines.cpu.jit.values import F32, F64, I32, I64, Value
 from xpdist._engines.cpu.kernels.printer import Printer, packed_parameters
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.sparse.expansion import Expansion
-from xpdist._engines.sparse.panels import Panel
-from xpdist._engines.sparse.rows import Prepared, Sparse
+from xpdist._engines.sparse.panels import Panel, Queries
+from xpdist._engines.sparse.rows import Sparse
 from xpdist._graph.tiling import plane, stat, total
 
 
@@ -52,12 +52,13 @@ def _kernel(machine: Machine, expansion: Expansion, dtype: Precision) -> Kernel:
     return build.finish()
 
 
-def compiled_tile(machine: Machine, sparse: Sparse, queries: Prepared, panel: Panel) -> Array:
+def compiled_tile(machine: Machine, sparse: Sparse, block: Queries, panel: Panel) -> Array:
+    queries = block.rows
     expansion, dtype, values = sparse.expansion, sparse.job.dtype, sparse.parameters
     parameters = packed_parameters(expansion.plan, values, [values[name] for name in expansion.plan.columns])
     tile, sums = np.empty((queries.count, panel.count), dtype), np.zeros(len(expansion.crosses) * panel.count)
     arrays = (
-        *(queries.ends, *panel.find(queries.features), panel.rows),
+        *(queries.ends, *panel.find(block), panel.rows),
         *(queries.planes, queries.stats, panel.planes, panel.stats, sums, tile),
     )
     sizes = queries.count, panel.count, queries.planes.shape[1], panel.planes.shape[1]

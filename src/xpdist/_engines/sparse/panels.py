@@ -12,6 +12,18 @@ from xpdist._engines.sparse.pairs import finished, summed
 from xpdist._engines.sparse.rows import Prepared, Sparse
 
 
+class Queries(NamedTuple):
+    rows: Prepared
+    features: Array
+    """Those that occur, ascending, in which order they are several times as quick to look up."""
+    places: Array
+    """For each stored value, that of its feature."""
+
+    @classmethod
+    def of(cls, rows: Prepared) -> Queries:
+        return cls(rows, *np.unique(rows.features.astype(np.int64), return_inverse=True))
+
+
 class Panel(NamedTuple):
     """Stored values in the order of their features, and then of their rows."""
 
@@ -26,13 +38,13 @@ class Panel(NamedTuple):
     def count(self) -> int:
         return self.stats.shape[1]
 
-    def find(self, features: Array) -> tuple[Array, Array]:
-        """Where the values of each feature start and stop."""
+    def find(self, queries: Queries) -> tuple[Array, Array]:
+        """For each value that the queries store, where the values of its feature start and stop."""
         if not len(self.features):
-            return (np.zeros(len(features), np.int64),) * 2
-        # Another dtype would have NumPy convert the whole vocabulary for each search.
-        places = np.searchsorted(self.features[:-1], features.astype(np.int64, copy=False))
-        return self.ends[places], self.ends[places + (self.features[places] == features)]
+            return (np.zeros(len(queries.places), np.int64),) * 2
+        places = np.searchsorted(self.features[:-1], queries.features)
+        stops = self.ends[places + (self.features[places] == queries.features)]
+        return self.ends[places][queries.places], stops[queries.places]
 
 
 def inverted(rows: Prepared, width: int) -> Panel:
@@ -56,12 +68,12 @@ def inverted(rows: Prepared, width: int) -> Panel:
     return Panel(keys[ends[:-1]], ends, owners.take(order), rows.planes.take(order, axis=1), rows.stats)
 
 
-TileKernel: TypeAlias = Callable[[Sparse, Prepared, Panel], Array]
+TileKernel: TypeAlias = Callable[[Sparse, Queries, Panel], Array]
 """The values (queries, panel rows) in the job's dtype, with NaN for the pairs that must be redone."""
 
 
-def portable_tile(sparse: Sparse, queries: Prepared, panel: Panel) -> Array:
-    starts, stops = panel.find(queries.features)
+def portable_tile(sparse: Sparse, block: Queries, panel: Panel) -> Array:
+    queries, (starts, stops) = block.rows, panel.find(block)
     tile = np.empty((queries.count, panel.count), sparse.job.dtype)
     for query, values in enumerate(tile):
         own = slice(*queries.ends[query : query + 2])

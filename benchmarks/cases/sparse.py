@@ -1,0 +1,83 @@
+"""Sparse documents."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.case import Case
+from benchmarks.peers import cpu
+from benchmarks.works import Matrix, Nearest
+
+TERMS = 2**22
+
+
+@functools.lru_cache(maxsize=2)
+def documents(count, stop_words, seed):
+    """Counts of 150 words a document, drawn by Zipf's law, less the `stop_words` commonest."""
+    from scipy import sparse
+
+    rng, words = np.random.default_rng(seed), 150
+    ranks = np.exp(rng.uniform(np.log(stop_words + 1), np.log(TERMS), count * words)).astype(np.int64)
+    terms = (ranks * 2654435761 % TERMS).astype(np.int32)
+    ends = np.arange(0, len(terms) + 1, words, dtype=np.int32)
+    counts = sparse.csr_array((np.ones(len(terms), np.float32), terms, ends), shape=(count, TERMS))
+    counts.sum_duplicates()
+    return counts
+
+
+class OnDocuments:
+    """Judges by SciPy's sparse arithmetic, which on whole counts is exact."""
+
+    @functools.cached_property
+    def truth(self):
+        few, rows = self.x[self.sample].astype(float), self.corpus.astype(float)
+        if self.metric == "manhattan":
+            return np.array([abs(rows - few[np.full(rows.shape[0], i)]).sum(1) for i in range(few.shape[0])])
+        products, own, other = (few @ rows.T).toarray(), few.power(2).sum(1)[:, None], rows.power(2).sum(1)
+        if self.metric == "cosine":
+            return 1 - products / np.sqrt(own * other)
+        return np.sqrt(own + other - 2 * products)
+
+
+@dataclass(kw_only=True)
+class NearestDocuments(OnDocuments, Nearest):
+    pass
+
+
+@dataclass
+class DocumentMatrix(OnDocuments, Matrix):
+    pass
+
+
+def drawn(bench, n, m, stop_words):
+    return documents(bench.rows(n), stop_words, 0), documents(bench.rows(m), stop_words, 1)
+
+
+def search(name, metric, n, stop_words=0, indexed=False):
+    remark = f", without the {stop_words} commonest" if stop_words else ""
+    return Case(
+        f"sparse/{name}",
+        f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in 100,000 documents over 4 million "
+        f"terms{remark}, k=10",
+        lambda bench: NearestDocuments(*drawn(bench, n, 100_000, stop_words), metric, indexed=indexed),
+        (cpu.sklearn_nearest,),
+        2,
+        scratch=True,
+    )
+
+
+CASES = [
+    search("cosine", "cosine", 1000),
+    search("cosine-rare-terms", "cosine", 1000, stop_words=200),
+    search("euclidean", "euclidean", 1000),
+    search("manhattan", "manhattan", 100),
+    search("one-query", "cosine", 1, indexed=True),
+    Case(
+        "sparse/matrix",
+        "Cosine matrix, 4,000² documents over 4 million terms",
+        lambda bench: DocumentMatrix(*drawn(bench, 4000, 4000, 0), "cosine"),
+        (cpu.sklearn_matrix,),
+        2,
+    ),
+]
