@@ -9,8 +9,11 @@ from xpdist._engines.base import Engine
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.matrix import Layout
 from xpdist._engines.cpu.matrices import fill_matrix, listed_pairs
+from xpdist._engines.cpu.nearest import nearest
+from xpdist._engines.cpu.scanning import Strategy, Window
+from xpdist._engines.cpu.within import within
 from xpdist._engines.cpu.workload import Host, Workload
-from xpdist._engines.job import Job
+from xpdist._engines.job import Corpus, Filter, Job
 
 
 def _wrapped(job: Job, result: Host) -> Array:
@@ -43,3 +46,18 @@ class CpuEngine(Engine):
         numbers = None if chosen is None else (to_numpy(chosen[0]), to_numpy(chosen[1]))
         load = Workload(self.machine, job, x.shape[1])
         return _wrapped(job, listed_pairs(load, to_numpy(x), to_numpy(y), numbers))
+
+    def _search(self, job: Job, x: Array, corpus: Corpus, allow: Filter) -> tuple[Strategy, Window]:
+        y = to_numpy(corpus.rows)
+        window = Window.whole(y if x is corpus.rows else to_numpy(x), y, allow)
+        return Strategy(Workload(self.machine, job, y.shape[2]), window, corpus), window
+
+    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
+        values, indices = nearest(*self._search(job, x, corpus, allow), k)
+        return _wrapped(job, values), _wrapped(job, indices)
+
+    def within(
+        self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
+    ) -> tuple[Array, Array, Array]:
+        values, indices, offsets = within(*self._search(job, x, corpus, allow), radius)
+        return _wrapped(job, values), _wrapped(job, indices), _wrapped(job, offsets)

@@ -11,7 +11,7 @@ import numpy as np
 
 from xpdist._engines.cpu.jit.native import Scratch, address
 from xpdist._engines.cpu.kernels.matrix import CALL_FIELDS, Layout, pairwise_kernel, tiled_kernel
-from xpdist._engines.cpu.kernels.panels import panel_bytes
+from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
@@ -20,6 +20,7 @@ from xpdist._engines.cpu.workload import (
     BLOCK_BYTES,
     LONGEST_TASK,
     PAIRWISE_PENALTY,
+    TINY,
     Host,
     Workload,
     batch_step,
@@ -27,8 +28,6 @@ from xpdist._engines.cpu.workload import (
     even_step,
 )
 
-# Below this much work, preparing tiles takes longer than computing each pair on its own.
-TINY = 2**16
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
 BAND_ROWS = 512
 TASKS_A_THREAD = 8
@@ -92,8 +91,8 @@ def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
         return None
     planes, stats = band_bytes(program, load.d)
     for shape in (shape_for(program, m), shape_for(program, 1)):
-        panel = panel_bytes(program, shape.width, load.d)
-        staging = 0 if program.uses_rows(program.tiling.b) else panel
+        layout = Panels(program, shape.width)
+        panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
         panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, shape.width), (room // 2 - staging) // panel)
         # Against a single block, more rows at a time save nothing and only fall out of the cache.
         wanted = (
@@ -142,9 +141,11 @@ def _pairs_in(part: Part, layout: Layout) -> int:
 
     def above(shift: int) -> int:
         """Entries with column >= row + shift, as a sum of triangles."""
-        edges = ((part.right - part.top, 1), (part.right - part.bottom, -1))
-        edges += ((part.left - part.top, -1), (part.left - part.bottom, 1))  # type: ignore[assignment]
-        return sum(sign * math.comb(max(size - shift + 1, 0), 2) for size, sign in edges)
+        return sum(
+            row_sign * column_sign * math.comb(max(column - row - shift + 1, 0), 2)
+            for row, row_sign in ((part.top, 1), (part.bottom, -1))
+            for column, column_sign in ((part.right, 1), (part.left, -1))
+        )
 
     count = height * width if layout is Layout.FULL else above(1) + above(0) * (layout is Layout.MIRRORED)
     return count * (part.last_batch - part.first_batch)

@@ -8,6 +8,7 @@ import numpy as np
 
 from xpdist._arrays import to_numpy
 from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import program_for
 from xpdist._engines.job import Job
@@ -18,6 +19,8 @@ Host: TypeAlias = np.ndarray[Any, Any]
 LONGEST_TASK = 2**30
 """Short enough for an interrupt even when every pair has to be recomputed, a hundred times more slowly."""
 WORTH_A_THREAD = 2**24
+TINY = 2**16
+"""Below this, preparing tiles takes longer than computing each pair on its own."""
 PAIRWISE_PENALTY = 8
 """How much slower a pair is on its own than in a tile."""
 BLOCK_BYTES = 2**18
@@ -35,6 +38,10 @@ class Workload:
         self.job, self.d, self.program = job, d, program_for(machine, plan, d)
         self._columns = [to_numpy(values[name]) for name in plan.columns]
         self.parameters = packed_parameters(plan, values, self._columns) if values else b""
+
+    @property
+    def parameters_address(self) -> int:
+        return address(np.frombuffer(self.parameters, np.uint8)) if self.parameters else 0
 
     def threads_for(self, work: int) -> int:
         return max(min(self.job.threads, work // WORTH_A_THREAD), 1)

@@ -44,6 +44,10 @@ class Builder:
         types = [ctypes.c_void_p if isinstance(a, Pointer) else ctypes.c_int64 for a in self._arguments]
         return Kernel(self.machine, self.name, source, types, self._callees)
 
+    def leave(self, result: Value) -> None:
+        """Returns early."""
+        self._lines += [f"ret {result}", f"{next(self._names)}:"]
+
     def emit(self, instruction: str) -> None:
         self._lines.append(instruction)
 

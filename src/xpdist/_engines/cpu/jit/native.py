@@ -79,7 +79,7 @@ def _tidy(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
 
 
-_first_byte = ctypes.c_char.from_buffer
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def address(array: np.ndarray[Any, Any]) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -47,6 +47,8 @@ F32, F64 = Kind("float", 32, True), Kind("double", 64, True)
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
+Size = TypeVar("Size", int, "Value")
+"""For arithmetic that both Python and the kernels do."""
 
 
 def _binary(
@@ -61,7 +63,7 @@ def _binary(
 
 
 class Value:
-    """A scalar, which has one lane, or a vector. Scalars and Python numbers broadcast. Integers are signed."""
+    """A vector, or with one lane a scalar. Scalars and Python numbers broadcast. Integers are signed."""
 
     __slots__ = ("builder", "kind", "lanes", "name")
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import I64, Pointer, Value
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, pack_kernel, transpose_kernel
+from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import score_kernel
@@ -78,9 +78,9 @@ def pairwise_kernel(program: Program) -> Kernel:
             )
         with builder.when(~tall), builder.loop(part.top, part.bottom) as row:
             first = part.left.at_least(row + part.diagonal)
-            pairs = x + row * d, 0, None, y + first * d, d, None
+            along = x + row * d, 0, None, y + first * d, d, None
             target = out + (part.row_start(row) + first)
-            builder.call(score, part.parameters, d, part.right - first, *pairs, target, 1)
+            builder.call(score, part.parameters, d, part.right - first, *along, target, 1)
             with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(first, part.right) as column:
                 out[column * part.m + row] = out[row * part.m + column]
     return builder.finish()
@@ -88,20 +88,23 @@ def pairwise_kernel(program: Program) -> Kernel:
 
 @cached
 def tiled_kernel(program: Program, shape: Shape) -> Kernel:
-    """Also takes how many columns to pack at a time, and scratch for the band, the panels and `pack_kernel`."""
+    """Also takes how many columns to pack at a time, and scratch for the band and for packing."""
     builder = Builder(program.machine, "tiled")
     part, block_columns = _Part(builder, program), builder.integer()
     planes, stats = builder.pointer(program.element), builder.pointer(program.real)
     panels, staging = builder.pointer(), builder.pointer()
-    printer, d, pack = Printer(program, part.parameters), part.d, pack_kernel(program, shape.width)
+    printer, d, layout = Printer(program, part.parameters), part.d, Panels(program, shape.width)
     with part.each_batch() as (x, y, out):
         band = Band(x + part.top * d, part.bottom - part.top, planes, stats)
         band.prepare(printer, d)
         with builder.loop(part.left, part.right, block_columns) as left:
             block = Block(y + left * d, d, (part.right - left).at_most(block_columns), panels)
-            builder.call(pack, part.parameters, d, block.count, block.rows, d, panels, staging)
+            builder.call(pack_kernel(layout), part.parameters, d, block.count, block.rows, d, panels, staging)
             diagonal = part.top + part.diagonal - left
-            with Sweep(printer, shape, 1, d, band, block).strips(diagonal) as strip:
+            with (
+                Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site,
+                site.strips() as strip,
+            ):
                 target = out + (part.row_start(part.top + strip.row) + left + strip.column)
                 _store(strip, shape, target, strip.row + diagonal - strip.column, block.count - strip.column)
             part.mirror(out, left, block.count)

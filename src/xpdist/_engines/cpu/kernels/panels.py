@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import Index, Kind, Value, integers
+from xpdist._engines.cpu.jit.values import I64, Kind, Size, Value, integers
+from xpdist._engines.cpu.kernels.counting import by_count_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import side_kernel
 
@@ -58,33 +61,51 @@ def _transpose_kernel(machine: Machine, kind: Kind) -> Kernel:
     return builder.finish()
 
 
-def panel_bytes(program: Program, width: int, d: Index) -> Index:
+class Panels(NamedTuple):
     """A panel is (planes, features, width) elements followed by (stats, width) reals."""
-    return stats_offset(program, width, d) + len(program.tiling.b.stats) * width * program.real.size
 
+    program: Program
+    width: int
+    by_count: bool = False
+    """The rows of each block are in the order of their bit counts, and a panel ends with their places."""
 
-def stats_offset(program: Program, width: int, d: Index) -> Index:
-    return program.plane_length(d) * (len(program.tiling.b.planes) * width * program.element.size)
+    def stats_offset(self, d: Size) -> Size:
+        program = self.program
+        return program.plane_length(d) * (len(program.tiling.b.planes) * self.width * program.element.size)
+
+    def places_offset(self, d: Size) -> Size:
+        return self.stats_offset(d) + len(self.program.tiling.b.stats) * self.width * self.program.real.size
+
+    def size(self, d: Size) -> Size:
+        return self.places_offset(d) + self.by_count * self.width * I64.size
+
+    def staging_size(self, d: int, rows: int) -> int:
+        planes = 0 if self.program.uses_rows(self.program.tiling.b) else self.stats_offset(d)
+        return planes + self.by_count * rows * 2 * I64.size
 
 
 @cached
-def pack_kernel(program: Program, width: int) -> Kernel:
-    """The panels of `count` rows that are `step` apart. `staging` has room for one panel.
-
-    Lanes past the last row keep whatever they held.
-    """
+def pack_kernel(layout: Panels) -> Kernel:
+    """The panels of `count` rows that are `step` apart. Lanes past the last row keep whatever they held."""
+    program, width, by_count = layout
     builder, side = Builder(program.machine, "pack"), program.tiling.b
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     rows, step = builder.pointer(program.stored), builder.integer()
     panels, staging = builder.pointer(), builder.pointer()
-    length = program.plane_length(d) * len(side.planes)
-    transpose = transpose_kernel(program.machine, program.element)
+    length, order = program.plane_length(d) * len(side.planes), (staging + layout.stats_offset(d)).cast(I64)
+    if by_count:
+        builder.call(by_count_kernel(program.machine), d, count, rows, step, order)
     with builder.loop(0, count, width) as first:
-        panel = panels + (first // width) * panel_bytes(program, width, d)
+        panel = panels + (first // width) * layout.size(d)
         some, height = rows + first * step, (count - first).at_most(width)
+        if by_count:
+            with builder.loop(0, height) as lane:
+                (panel + layout.places_offset(d)).cast(I64)[lane] = order[first + lane] - first
         if side.stats or not program.uses_rows(side):
-            stats = panel + stats_offset(program, width, d)
-            builder.call(side_kernel(program, side), parameters, d, height, some, step, staging, stats, width)
+            chosen = (rows, step, order + first) if by_count else (some, step, None)
+            stats = panel + layout.stats_offset(d)
+            builder.call(side_kernel(program, side), parameters, d, height, *chosen, staging, stats, width)
         source = (some, step) if program.uses_rows(side) else (staging, length)
+        transpose = transpose_kernel(program.machine, program.element)
         builder.call(transpose, *source, panel, width, height, length, EVERYTHING)
     return builder.finish()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import cached
-from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Index, Kind
+from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Kind, Size
 from xpdist._graph.nodes import FUNCTIONS, ROW_A, Node, walk
 from xpdist._graph.plan import Plan
 from xpdist._graph.tiling import Side, Tiling
@@ -46,7 +46,7 @@ class Program:
         assert self.plan.tiling is not None
         return self.plan.tiling
 
-    def plane_length(self, d: Index) -> Index:
+    def plane_length(self, d: Size) -> Size:
         return (d + 3) >> 2 if self.plan.packed else d
 
     def uses_rows(self, side: Side) -> bool:

@@ -115,7 +115,7 @@ def score_kernel(program: Program) -> Kernel:
     out, out_step = builder.pointer(program.real), builder.integer()
     printer = Printer(program, parameters)
     with builder.loop(0, count) as pair:
-        a, b = (rows + _listed(numbers, pair) * step for rows, step, numbers in operands)
+        a, b = (rows + listed(numbers, pair) * step for rows, step, numbers in operands)
         row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
         value, *doubt = row_program.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
         out[pair * out_step] = value
@@ -125,7 +125,8 @@ def score_kernel(program: Program) -> Kernel:
     return builder.finish()
 
 
-def _listed(numbers: Pointer, place: Value) -> Value:
+def listed(numbers: Pointer, place: Value) -> Value:
+    """``numbers[place]``, or for a null list `place` itself."""
     number = Variable(place)
     with place.builder.when(numbers.exists()):
         number.value = numbers[place]
@@ -134,18 +135,18 @@ def _listed(numbers: Pointer, place: Value) -> Value:
 
 @cached
 def side_kernel(program: Program, side: Side) -> Kernel:
-    """The planes and stats of `count` rows that are `step` apart.
+    """The planes and stats of `count` rows that are `step` apart, in the order of `places` if there are any.
 
     A row's planes lie one after another, and are not written if the program uses the rows themselves.
     Stat s of row r goes to ``stats[s * pitch + r]``.
     """
     builder, lanes = Builder(program.machine, "side"), program.strands
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
-    rows, step = builder.pointer(program.stored), builder.integer()
+    rows, step, places = builder.pointer(program.stored), builder.integer(), builder.pointer(I64)
     planes, stats, pitch = builder.pointer(program.element), builder.pointer(program.real), builder.integer()
     printer, length = Printer(program, parameters), program.plane_length(d)
     with builder.loop(0, count) as number:
-        row, target = rows + number * step, planes + number * length * len(side.planes)
+        row, target = rows + listed(places, number) * step, planes + number * length * len(side.planes)
         row_program = RowProgram(printer, {ROW_A: row}, d)
         row_program.prepare([*side.stats, *side.planes])
         for position, value in enumerate(row_program.values(side.stats)):

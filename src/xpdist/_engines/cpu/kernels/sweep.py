@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.values import BOOL, Index, Pointer, Value
-from xpdist._engines.cpu.kernels.panels import panel_bytes, stats_offset
+from xpdist._engines.cpu.jit.values import BOOL, I64, Index, Pointer, Value
+from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import common_bits, score_kernel, side_kernel
@@ -55,18 +56,21 @@ def shape_for(program: Program, columns: int) -> Shape:
     return Shape(min(max(spare // (vectors * totals), 1), 8), vectors, program.lanes)
 
 
-class Band(NamedTuple):
+@dataclass(frozen=True)
+class Band:
     """Consecutive rows of x, with their planes and stats as `side_kernel` lays them out."""
 
     rows: Pointer
     count: Value
     planes: Pointer
     stats: Pointer
+    places: Pointer | None = None
+    """The order of the planes and stats, if it is not that of the rows."""
 
     def prepare(self, printer: Printer, d: Value) -> None:
         program, side = printer.program, printer.program.tiling.a
         if side.stats or not program.uses_rows(side):
-            arguments = d, self.count, self.rows, d, self.planes, self.stats, self.count
+            arguments = d, self.count, self.rows, d, self.places, self.planes, self.stats, self.count
             printer.builder.call(side_kernel(program, side), printer.parameters, *arguments)
 
 
@@ -74,11 +78,11 @@ def band_bytes(program: Program, d: int) -> tuple[int, int]:
     """What the planes and the stats of one row of a band take."""
     side = program.tiling.a
     planes = 0 if program.uses_rows(side) else len(side.planes) * program.plane_length(d)
-    assert isinstance(planes, int)
     return planes * program.element.size, len(side.stats) * program.real.size
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """Rows of y that are `step` apart, with their panels."""
 
     rows: Pointer
@@ -87,8 +91,85 @@ class Block(NamedTuple):
     panels: Pointer
 
 
+@dataclass(frozen=True)
+class Sweep:
+    printer: Printer
+    shape: Shape
+    layout: Panels
+    d: Value
+    band: Band
+    block: Block
+
+    @contextmanager
+    def sites(self, diagonal: Index) -> Iterator[Site]:
+        """Loops over the tiles, except some of those in which all columns are below ``row + diagonal``."""
+        builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
+        planes = band.rows if program.uses_rows(program.tiling.a) else band.planes
+        length = program.plane_length(self.d) * len(program.tiling.a.planes)
+        with builder.loop(0, band.count, shape.height) as top:
+            rows = [planes + (top + row).at_most(band.count - 1) * length for row in range(shape.height)]
+            first = (top + diagonal).at_least(0) & -shape.width
+            with builder.loop(first, self.block.count, shape.width) as column:
+                yield Site(self, rows, top, column)
+
+
+class Site:
+    """Where a tile lies: from row `top` of the band and column `column` of the block."""
+
+    def __init__(self, sweep: Sweep, rows: Sequence[Pointer], top: Value, column: Value) -> None:
+        self.sweep, self._rows, self.top, self.column = sweep, rows, top, column
+        self.height = (sweep.band.count - top).at_most(sweep.shape.height)
+        self._panel = sweep.block.panels + (column // sweep.shape.width) * sweep.layout.size(sweep.d)
+
+    def places(self) -> Pointer | None:
+        """How far each lane's row is from `column`, if the block is not in its own order."""
+        layout = self.sweep.layout
+        return (self._panel + layout.places_offset(self.sweep.d)).cast(I64) if layout.by_count else None
+
+    def row_stats(self, row: Value) -> dict[Node, Value]:
+        band, count = self.sweep.band, len(self.sweep.printer.program.tiling.a.stats)
+        return {stat("a", s): band.stats[band.count * s + row] for s in range(count)}
+
+    def column_stats(self, vector: int) -> dict[Node, Value]:
+        shape, program = self.sweep.shape, self.sweep.printer.program
+        stats = (self._panel + self.sweep.layout.stats_offset(self.sweep.d)).cast(program.real)
+        starts = (s * shape.width + vector * shape.lanes for s in range(len(program.tiling.b.stats)))
+        return {stat("b", s): stats.load(start, shape.lanes) for s, start in enumerate(starts)}
+
+    @contextmanager
+    def strips(self, strands: int = 1) -> Iterator[Strip]:
+        """Computes the tile, and loops over its rows."""
+        printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
+        panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
+        tile = Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands)
+        column_stats = [self.column_stats(vector) for vector in range(shape.vectors)]
+        risky_panel = self._risky(1, column_stats)
+        with printer.builder.loop(0, self.height) as row:
+            own = self.row_stats(self.top + row)
+            known = [
+                own | others | {total(t): v.to(program.real) for t, v in enumerate(tile.totals(row, vector))}
+                for vector, others in enumerate(column_stats)
+            ]
+            yield Strip(self.sweep, self.top + row, self.column, known, risky_panel | self._risky(0, [own]))
+
+    def _risky(self, side: int, stats: Sequence[dict[Node, Value]]) -> Value:
+        printer = self.sweep.printer
+        hazards = _hazards(printer.program.tiling.doubt)
+        if hazards is None:
+            return printer.builder.constant(1, BOOL)
+        return either([printer([hazards[side]], known)[0] for known in stats]).any()
+
+
+def _hazards(doubt: Node | None) -> tuple[Node, Node] | None:
+    """Conditions on row a and on row b, if there can be no doubt without one of them."""
+    if doubt is None or doubt.op != "and" or doubt.args[1].op != "or":
+        return None
+    a, b = doubt.args[1].args
+    return (a, b) if a.sides == {"a"} and b.sides == {"b"} else None
+
+
 class Strip:
-    """One row of a finished tile: row `row` of the band against the panel from column `column` of the block."""
+    """One row of a finished tile."""
 
     def __init__(
         self, sweep: Sweep, row: Value, column: Value, known: list[dict[Node, Value]], risky: Value
@@ -97,98 +178,43 @@ class Strip:
         self.totals = [leaves[total()] for leaves in known]
         """The first total, vector by vector."""
 
+    def _vectors(self, root: Node) -> list[Value]:
+        return [
+            self._sweep.printer([root], leaves)[0].spread(self._sweep.shape.lanes) for leaves in self._known
+        ]
+
     def values(self) -> list[Value]:
         """Vector by vector, and not to be trusted where in doubt."""
-        printer, lanes = self._sweep.printer, self._sweep.shape.lanes
-        return [printer([printer.program.tiling.value], leaves)[0].spread(lanes) for leaves in self._known]
+        return self._vectors(self._sweep.printer.program.tiling.value)
 
     def doubts(self) -> Value:
         """A bit for each column."""
-        printer, doubt = self._sweep.printer, self._sweep.printer.program.tiling.doubt
-        word = printer.builder.variable(0)
+        builder, doubt = self._sweep.printer.builder, self._sweep.printer.program.tiling.doubt
+        word = builder.variable(0)
         if doubt is not None:
-            with printer.builder.when(self._risky):
-                lanes = self._sweep.shape.lanes
-                word.value = joined([printer([doubt], leaves)[0].spread(lanes) for leaves in self._known])
+            with builder.when(self._risky):
+                word.value = joined(self._vectors(doubt))
         return word.value
 
     def repair(self, doubts: Value, values: Pointer) -> None:
         """Overwrites the values in doubt with the exact ones."""
-        sweep, printer = self._sweep, self._sweep.printer
+        sweep, printer, block = self._sweep, self._sweep.printer, self._sweep.block
         if printer.program.tiling.doubt is None:
             return
-        with printer.builder.when(doubts.differs(0), rarely=True), printer.builder.each_bit(doubts) as lane:
-            a, b = (
-                sweep.band.rows + self.row * sweep.d,
-                sweep.block.rows + (self.column + lane) * sweep.block.step,
-            )
-            pair = a, 0, None, b, 0, None
-            printer.builder.call(
-                score_kernel(printer.program), printer.parameters, sweep.d, 1, *pair, values + lane, 0
-            )
+        with printer.builder.each_bit(doubts) as lane:
+            a, b = sweep.band.rows + self.row * sweep.d, block.rows + (self.column + lane) * block.step
+            arguments = printer.parameters, sweep.d, 1, a, 0, None, b, 0, None, values + lane, 0
+            printer.builder.call(score_kernel(printer.program), *arguments)
+
+
+def either(masks: Sequence[Value]) -> Value:
+    return reduce(operator.or_, masks)
 
 
 def joined(masks: Sequence[Value]) -> Value:
-    """Vectors of booleans as the bits of one word."""
-    return reduce(Value.__or__, (mask.word() << place * mask.lanes for place, mask in enumerate(masks)))
-
-
-def _hazards(doubt: Node | None) -> tuple[Node, Node] | None:
-    """Conditions on row a and on row b, if there can be no doubt without one of them."""
-    if doubt is None or doubt.op != "and" or doubt.args[1].op != "or":
-        return None
-    a, b = doubt.args[1].args
-    return (a, b) if (a.sides, b.sides) == ({"a"}, {"b"}) else None
-
-
-class Sweep(NamedTuple):
-    printer: Printer
-    shape: Shape
-    strands: int
-    d: Value
-    band: Band
-    block: Block
-
-    @contextmanager
-    def strips(self, diagonal: Index) -> Iterator[Strip]:
-        """Loops over every strip, except some of those in which all columns are below ``row + diagonal``."""
-        printer, shape, strands, d, band, block = self
-        builder, program, tiling = printer.builder, printer.program, printer.program.tiling
-        length = builder.index(program.plane_length(d))
-        planes = band.rows if program.uses_rows(tiling.a) else band.planes
-        with builder.loop(0, band.count, shape.height) as top:
-            numbers = [(top + row).at_most(band.count - 1) for row in range(shape.height)]
-            rows = [planes + number * length * len(tiling.a.planes) for number in numbers]
-            with builder.loop(
-                (top + diagonal).at_least(0) & -shape.width, block.count, shape.width
-            ) as column:
-                panel = block.panels + (column // shape.width) * panel_bytes(program, shape.width, d)
-                tile = Tile(FormulaTerms(printer), shape, rows, panel.cast(program.element), length, strands)
-                stats = (panel + stats_offset(program, shape.width, d)).cast(program.real)
-                panel_stats = [self._panel_stats(stats, vector) for vector in range(shape.vectors)]
-                risky_panel = self._risky(1, panel_stats)
-                with builder.loop(0, (band.count - top).at_most(shape.height)) as row:
-                    own = {
-                        stat("a", s): band.stats[band.count * s + top + row]
-                        for s in range(len(tiling.a.stats))
-                    }
-                    known = [
-                        own
-                        | others
-                        | {total(t): v.to(program.real) for t, v in enumerate(tile.totals(row, vector))}
-                        for vector, others in enumerate(panel_stats)
-                    ]
-                    yield Strip(self, top + row, column, known, risky_panel | self._risky(0, [own]))
-
-    def _panel_stats(self, stats: Pointer, vector: int) -> dict[Node, Value]:
-        shape, count = self.shape, len(self.printer.program.tiling.b.stats)
-        return {
-            stat("b", s): stats.load(s * shape.width + vector * shape.lanes, shape.lanes)
-            for s in range(count)
-        }
-
-    def _risky(self, side: int, stats: Sequence[dict[Node, Value]]) -> Value:
-        hazards = _hazards(self.printer.program.tiling.doubt)
-        if hazards is None:
-            return self.printer.builder.constant(1, BOOL)
-        return reduce(Value.__or__, (self.printer([hazards[side]], known)[0] for known in stats)).any()
+    """Vectors of booleans, of which there are 1, 2 or 4, as the bits of one word."""
+    while len(masks) > 1:
+        masks = [
+            low.shuffle(high, range(2 * low.lanes)) for low, high in zip(masks[::2], masks[1::2], strict=True)
+        ]
+    return masks[0].word()

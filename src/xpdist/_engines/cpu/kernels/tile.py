@@ -34,6 +34,10 @@ class Terms(ABC):
     planes: tuple[int, int]
     """How many a row and a panel have."""
 
+    def starts(self, panel: Pointer, vector: int, lanes: int) -> list[Value]:
+        """The totals before the first feature."""
+        return [panel.builder.constant(fold.start, self.kind, lanes) for fold in self.folds]
+
     @abstractmethod
     def step_at(self, feature: Value) -> Step: ...
 
@@ -48,8 +52,8 @@ def registers_after(
 ) -> list[list[Sequence[Value]]]:
     """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long."""
     builder, lanes = panel.builder, shape.lanes
-    starts = [builder.constant(fold.start, terms.kind, lanes) for fold in terms.folds]
-    tile = [[list(map(Variable, starts)) for _ in range(shape.vectors)] for _ in rows]
+    starts = [terms.starts(panel, vector, lanes) for vector in range(shape.vectors)]
+    tile = [[list(map(Variable, totals)) for totals in starts] for _ in rows]
     panel_planes = [panel + length * (plane * shape.width) for plane in range(terms.planes[1])]
     row_planes = [[row + length * plane for plane in range(terms.planes[0])] for row in rows]
     with builder.loop(*features) as feature:

@@ -1,0 +1,171 @@
+"""What becomes of the pairs that a scan lets through: filters, exact values, and each query's list."""
+
+from __future__ import annotations
+
+import math
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.records import Fields
+from xpdist._engines.cpu.jit.values import I64, Kind, Value, Variable
+from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel, value_in
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import listed, score_kernel
+from xpdist._engines.cpu.kernels.state import State, makes_the_cut, operands
+
+
+@cached
+def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Queues the pairs of one query that the filters allow, and returns how many pairs the queue holds.
+
+    Bit b of `word` stands for ``column + places[b]``, or with no places for ``column + b``, and has the
+    value ``values[b]`` if there are values. If `flipped`, the columns are the queries.
+    """
+    builder = Builder(machine, "enqueue")
+    state, (row, column, word, flipped) = Fields(State, builder.pointer()), builder.integers(4)
+    places, values = builder.pointer(I64), builder.pointer(real)
+    count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
+    # A mask that leaves few rows lets many through the scan, so they are dropped a word at a time.
+    contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)
+    with builder.when(contiguous):
+        flags = state.pointer("mask") + (
+            _mask_place(state, listed(state.pointer("numbers", I64), row)) + column
+        )
+        with builder.when(column + 64 <= state["mask_length"]):
+            bits.value = word & flags.load(0, 64).differs(0).word()
+    with builder.each_bit(bits.value) as bit:
+        other = column + listed(places, bit)
+        query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(other * stride, row)
+        state.pointer("queued_queries", I64)[count.value] = query
+        state.pointer("queued_indices", I64)[count.value] = index
+        with builder.when(values.exists()):
+            state.pointer("queued_values", real)[count.value] = values[bit]
+        count.value += _is_allowed(state, listed(state.pointer("numbers", I64), query), index).to(I64)
+    state["queued"] = count.value
+    return builder.finish(count.value)
+
+
+def _mask_place(state: Fields, query: Value) -> Value:
+    return state["batch"] * state["mask_batch_step"] + query * state["mask_query_step"]
+
+
+def _is_allowed(state: Fields, query: Value, index: Value) -> Value:
+    builder, allowed = query.builder, Variable(index.differs(query + state["diagonal"]))
+
+    def label(side: str, place: Value) -> Value:
+        offset = state["batch"] * state[f"{side}_batch_step"] + place * state[f"{side}_step"]
+        return state.pointer(side, I64)[offset]
+
+    with builder.when(state["mask"].differs(0)):
+        place = _mask_place(state, query) + index * state["mask_row_step"]
+        allowed.value &= state.pointer("mask")[place].differs(0)
+    with builder.when(state["row_labels"].differs(0)):
+        allowed.value &= label("query_labels", query).differs(label("row_labels", index))
+    return allowed.value
+
+
+def _append(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
+    """Adds to a query's list. A full list is cut back to its k best, which tightens the query's limit."""
+    builder, counts, k = slot.builder, state.pointer("counts", I64), state["k"]
+    entries, count = state.pointer("entries", ENTRY) + slot * state["capacity"], counts[slot]
+    entries[count], counts[slot] = entry, count + 1
+    with builder.when((count + 1).equals(state["capacity"])):
+        builder.call(order_kernel(builder.machine), entries, count + 1, k - 1, k)
+        state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
+        state.pointer("lasts", I64)[slot] = index_in(entries[k - 1])
+        counts[slot] = k
+
+
+@cached
+def accept_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Empties a queue that has its values, and returns how many of its pairs were of no use."""
+    builder = Builder(machine, "accept")
+    state = Fields(State, builder.pointer())
+    useless, first = Variable(state["queued"]), state["batch"] * state["n"]
+    with builder.loop(0, state["queued"]) as place:
+        slot = first + state.pointer("queued_queries", I64)[place]
+        index, value = (
+            state.pointer("queued_indices", I64)[place],
+            state.pointer("queued_values", real)[place],
+        )
+        limit, last = state.pointer("limits", real)[slot], state.pointer("lasts", I64)[slot]
+        with builder.when(makes_the_cut(value, limit, index <= last)):
+            useless.value -= 1
+            with builder.when(state["k"] > 0):
+                _append(state, real, slot, entry_of(value, index))
+            with builder.when(state["k"].equals(0)):
+                with builder.when(state["hits"] < state["capacity"]):
+                    entry = entry_of(value, (slot << state["query_shift"]) | index)
+                    state.pointer("entries", ENTRY)[state["hits"]] = entry
+                state["hits"] += 1
+    state["queued"] = builder.constant(0)
+    return builder.finish(useless.value)
+
+
+@cached
+def rescore_kernel(program: Program) -> Kernel:
+    """As `accept_kernel`, for a queue with no values yet."""
+    builder = Builder(program.machine, "rescore")
+    state = Fields(State, builder.pointer())
+    (x, y), d = operands(state, program), state["d"]
+    pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
+    values = state.pointer("queued_values")
+    builder.call(score_kernel(program), state.pointer("parameters"), d, state["queued"], *pairs, values, 1)
+    return builder.finish(builder.call(accept_kernel(program.machine, program.real), state.base))
+
+
+@cached
+def nearest_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Merges the lists of `count` states into the first, and writes the k best of a range of its queries."""
+    builder = Builder(machine, "nearest")
+    states, (count, first, last) = builder.pointer(I64), builder.integers(3)
+    values, indices = builder.pointer(real), builder.pointer(I64)
+    state = Fields(State, builder.at(states[0], I64))
+    k, capacity = state["k"], state["capacity"]
+    with builder.loop(first, last) as slot:
+        with builder.loop(1, count) as thread:
+            other = Fields(State, builder.at(states[thread], I64))
+            with builder.loop(0, other.pointer("counts", I64)[slot]) as place:
+                _append(state, real, slot, other.pointer("entries", ENTRY)[slot * capacity + place])
+        entries, found = state.pointer("entries", ENTRY) + slot * capacity, state.pointer("counts", I64)[slot]
+        builder.call(order_kernel(machine), entries, found, 0, k)
+        with builder.loop(0, found.at_most(k)) as place:
+            values[slot * k + place] = value_in(entries[place], real)
+            indices[slot * k + place] = index_in(entries[place])
+        with builder.loop(found, k) as place:
+            values[slot * k + place], indices[slot * k + place] = math.nan, -1
+    return builder.finish()
+
+
+@cached
+def group_kernel(machine: Machine) -> Kernel:
+    """Advances ``places[query]`` for each of `count` hits, and if there is a target moves the hit there."""
+    builder = Builder(machine, "group")
+    hits, (count, query_shift) = builder.pointer(ENTRY), builder.integers(2)
+    places, target = builder.pointer(I64), builder.pointer(ENTRY)
+    with builder.loop(0, count) as number:
+        query = index_in(hits[number]) >> query_shift
+        with builder.when(target.exists()):
+            target[places[query]] = hits[number]
+        places[query] += 1
+    return builder.finish()
+
+
+@cached
+def within_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Sorts the grouped hits of a range of queries, and writes their values and indices."""
+    builder = Builder(machine, "within")
+    hits, offsets, (first, last, query_shift) = (
+        builder.pointer(ENTRY),
+        builder.pointer(I64),
+        builder.integers(3),
+    )
+    values, indices = builder.pointer(real), builder.pointer(I64)
+    with builder.loop(first, last) as query:
+        start, stop = offsets[query], offsets[query + 1]
+        builder.call(order_kernel(machine), hits + start, stop - start, 0, stop - start)
+        with builder.loop(start, stop) as place:
+            values[place] = value_in(hits[place], real)
+            indices[place] = index_in(hits[place]) - (query << query_shift)
+    return builder.finish()

@@ -1,0 +1,213 @@
+"""Rows as 8-bit codes, each with a bound on what its code has lost. docs/screening.md has the proof."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import F32, I8, I16, I32, I64, Pointer, Size, Value, Variable
+from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
+from xpdist._engines.cpu.kernels.printer import Fold
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import each_vector, side_kernel
+from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms
+from xpdist._graph.tiling import Side
+
+LONGEST_ROW = 2**14
+# A row with a larger entry might overflow in the test, and is never ruled out.
+LARGEST_ENTRY = 2.0**50
+# Every error bound includes this much, which is more than underflow can take away.
+LEAST_ERROR = 2.0**-54
+# Rows are encoded this many at a time, so that their planes stay in the first-level cache.
+GROUP = 16
+
+
+class Table(NamedTuple):
+    """What is known of a row besides its code q. In memory a fourth field follows, for `ByteProducts`."""
+
+    scale: Value
+    error: Value
+    """At least the distance from the row to ``scale * q``."""
+    size: Value
+    """For a gap, at most ``|scale * q|**2 - error**2``. For a product, at least the row's length."""
+
+    @staticmethod
+    def read(table: Pointer, pitch: Value | int, place: Value | int, lanes: int) -> Table:
+        return Table(*(table.load(pitch * field + place, lanes) for field in range(3)))
+
+
+TABLE_FIELDS = 4
+
+
+def has_byte_products(machine: Machine) -> bool:
+    return "avx2" in machine.features
+
+
+def _has_vnni(machine: Machine) -> bool:
+    return ("avx512vnni" if machine.vector_bytes == 64 else "avxvnni") in machine.features
+
+
+def query_offset(machine: Machine) -> int:
+    """Added to a query's code to make it unsigned. Without VNNI, 8 bits would saturate the products."""
+    return 128 if _has_vnni(machine) else 64
+
+
+def code_shape(machine: Machine) -> Shape:
+    return Shape(6, 4, 16) if machine.vector_bytes == 64 else Shape(4, 2, 8)
+
+
+def code_words(d: Size) -> Size:
+    return (d + 3) >> 2
+
+
+def code_panel_size(machine: Machine, d: Size) -> Size:
+    """A panel is (words, width) of four codes each, followed by (`TABLE_FIELDS`, width)."""
+    return (code_words(d) + TABLE_FIELDS) * (4 * code_shape(machine).width)
+
+
+def code_staging_size(program: Program, d: int) -> int:
+    return GROUP * (d * program.real.size + 4 * code_words(d))
+
+
+def rounding(d: Value) -> Value:
+    """At least twice the relative error of a float32 sum of d products, and of 32 more operations."""
+    return (d + 32).to(F32) * 2.0**-23
+
+
+class ByteProducts(Terms):
+    """The exact products of unsigned codes with signed ones, less what the queries' offset adds."""
+
+    kind, folds, planes = I32, (Fold(),), (1, 1)
+
+    def __init__(self, corrections: Pointer) -> None:
+        self._corrections = corrections
+
+    def starts(self, panel: Pointer, vector: int, lanes: int) -> list[Value]:
+        return [self._corrections.load(vector * lanes, lanes)]
+
+    def step_at(self, feature: Value) -> Step:
+        builder, bits = feature.builder, 8 * feature.builder.machine.vector_bytes
+
+        def step(totals: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+            codes, lanes = (a[0].view(I8), b[0].view(I8)), bits // 32
+            if _has_vnni(builder.machine):
+                return [builder.intrinsic(f"x86.avx512.vpdpbusd.{bits}", I32, lanes, totals[0], *codes)]
+            family, suffix = ("avx512", ".512") if bits == 512 else ("avx2", "")
+            names = ("pmaddubs.w", "pmaddw.d") if bits == 512 else ("pmadd.ub.sw", "pmadd.wd")
+            pairs = builder.intrinsic(f"x86.{family}.{names[0]}{suffix}", I16, 2 * lanes, *codes)
+            ones = builder.constant(1, I16, 2 * lanes)
+            return [
+                totals[0] + builder.intrinsic(f"x86.{family}.{names[1]}{suffix}", I32, lanes, pairs, ones)
+            ]
+
+        return step
+
+
+@cached
+def encode_kernel(program: Program) -> Kernel:
+    """The codes, plus `offset`, and the tables of `count` planes that are `step` apart.
+
+    `settings` holds the addresses of the parameters, of the centre, and of the roots of the weights.
+    """
+    builder, machine, tiling = Builder(program.machine, "encode"), program.machine, program.tiling
+    settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
+    planes, step = builder.pointer(program.real), builder.integer()
+    codes, table, pitch = builder.pointer(I32), builder.pointer(F32), builder.integer()
+    centre, roots = builder.at(settings[1], program.real), builder.at(settings[2], program.real)
+    lanes, largest = machine.vector_bytes // 4, Fold(is_sum=False, nonnegative=True)
+    levels = offset.equals(64).select(builder.constant(63, F32), 127)
+
+    def placed(number: Value, place: Value, mask: Value | None) -> Value:
+        value = planes.load(number * step + place, lanes, mask)
+        if tiling.geometry == "gap":
+            value -= centre.load(place, lanes, mask)
+        return (value if tiling.weight is None else value * roots.load(place, lanes, mask)).to(F32)
+
+    # Each stage has its own loop over the rows, so that the processor can overlap their long waits.
+    with builder.loop(0, count) as number:
+        peak = Variable(builder.constant(LEAST_ERROR, F32, lanes))
+
+        def widen(place: Value, mask: Value | None) -> None:
+            peak.value = largest.step(peak.value, placed(number, place, mask))
+
+        each_vector(0, d, lanes, widen)
+        top = largest.across(peak.value)
+        table[number] = (top < LARGEST_ENTRY).select(top / levels, math.nan)
+        table[pitch + number] = levels / top
+    with builder.loop(0, count) as number:
+        scale, inverse, code = table[number], table[pitch + number], codes + number * code_words(d)
+        lost, squares, plain = (Variable(builder.constant(0, F32, lanes)) for _ in range(3))
+        code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
+
+        def encode(place: Value, mask: Value | None) -> None:
+            value, shift = placed(number, place, mask), 1.5 * 2**23 + offset.to(F32)
+            shifted = value.fma(inverse, shift)
+            level = shifted - shift
+            code.cast(I8).store(place, shifted.bits().to(I8), mask)
+            rest = level.fma(-scale, value)
+            lost.value, squares.value = rest.fma(rest, lost.value), level.fma(level, squares.value)
+            plain.value += level
+
+        each_vector(0, d, lanes, encode)
+        for field, total in enumerate((lost, squares, plain), 1):
+            table[pitch * field + number] = Fold().across(total.value)
+    with builder.loop(0, count, lanes) as first:
+        _finish_tables(program, table + first, pitch, rounding(d), lanes)
+    return builder.finish()
+
+
+def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value, lanes: int) -> None:
+    scale, lost, squares, plain = (table.load(pitch * field, lanes) for field in range(TABLE_FIELDS))
+    length = squares.sqrt() * scale
+    error = lost.sqrt() * (1 + 2 * slack) + length * slack + LEAST_ERROR
+    if program.tiling.geometry == "gap":
+        size = length * length * (1 - 2 * slack) - error * error
+    else:
+        size = (length + error) * (1 + slack)
+    table[pitch], table[pitch * 2] = error, size
+    correction = scale.is_nan().select(0, plain * -query_offset(program.machine))
+    table.cast(I32)[pitch * 3] = correction.to(I32)
+
+
+def encode_group(
+    program: Program,
+    side: str,
+    settings: Pointer,
+    rows: Sequence[Value | Pointer],
+    staging: Pointer,
+    target: Sequence[Value | Pointer | int],
+) -> None:
+    """Encodes at most `GROUP` `rows` (d, count, first, step) of a side into `target` (codes, table, pitch)."""
+    builder, (d, count, first, step) = settings.builder, rows
+    wanted = getattr(program.tiling, side)
+    if not program.uses_rows(wanted):
+        planes_only = side_kernel(program, Side(wanted.planes, ()))
+        parameters = builder.at(settings.cast(I64)[0], I8)
+        builder.call(planes_only, parameters, d, count, first, step, None, staging, None, 0)
+        first, step = staging, d
+    offset = query_offset(program.machine) if side == "a" else 0
+    builder.call(encode_kernel(program), settings, d, count, offset, first, step, *target)
+
+
+@cached
+def code_pack_kernel(program: Program) -> Kernel:
+    """As `pack_kernel`, for codes."""
+    builder, width = Builder(program.machine, "code_pack"), code_shape(program.machine).width
+    settings, d, count = builder.pointer(), builder.integer(), builder.integer()
+    rows, step = builder.pointer(program.real), builder.integer()
+    panels, staging = builder.pointer(), builder.pointer()
+    codes, words = staging + d * (GROUP * program.real.size), code_words(d)
+    with builder.loop(0, count, GROUP) as first:
+        panel = (panels + (first // width) * code_panel_size(program.machine, d)).cast(I32) + first % width
+        some, table = (count - first).at_most(GROUP), panel + words * width
+        encode_group(
+            program, "b", settings, (d, some, rows + first * step, step), staging, (codes, table, width)
+        )
+        builder.call(
+            transpose_kernel(program.machine, I32), codes, words, panel, width, some, words, EVERYTHING
+        )
+    return builder.finish()

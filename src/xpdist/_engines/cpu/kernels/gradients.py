@@ -1,0 +1,90 @@
+"""The gradient of a row, one pair at a time: for listed pairs, and for whatever tiles cannot do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import F64, I64, Pointer, Value, Variable
+from xpdist._engines.cpu.kernels.printer import Printer
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
+from xpdist._graph.nodes import FOLDS, Node, walk
+from xpdist._graph.pulling import OTHER, ROWS, Pull
+
+
+def _looked_up(numbers: Pointer, place: Value) -> Value:
+    number = Variable(place)
+    with place.builder.when(numbers.exists()):
+        number.value = numbers[place]
+    return number.value
+
+
+def _add_pair(pair: RowProgram, known: dict[Node, Value], roots: Sequence[Node], seed: Value, sums: Pointer) -> None:
+    # What a branch computes is not defined after it, so each starts from what was known before.
+    pair.known, lanes = dict(known), pair.program.strands
+    pair.prepare(roots)
+
+    def add(place: Value, mask: Value | None) -> None:
+        for position, slope in enumerate(pair.printer(roots, pair.leaves(roots, place, lanes, mask))):
+            at = pair.d * position + place
+            sums.store(at, sums.load(at, lanes, mask) + (slope * seed).to(F64), mask)
+
+    each_vector(0, pair.d, lanes, add)
+
+
+@cached
+def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
+    """Writes the gradients of `row`, `out_step` apart, from its pairs ``order[first:last]``.
+
+    Pair p has the row ``partners[p]`` of `others`, and the seed ``seeds[p * seed_step]``. A null list stands
+    for the numbers themselves. `sums` has room for the result in float64.
+    """
+    builder, real, lanes = Builder(program.machine, "row_gradient"), program.real, program.strands
+    parameters, d, row, others = builder.pointer(), builder.integer(), builder.pointer(real), builder.pointer(real)
+    order, partners, (first, last) = builder.pointer(I64), builder.pointer(I64), builder.integers(2)
+    seeds, seed_step, sums = builder.pointer(real), builder.integer(), builder.pointer(F64)
+    out, out_step = builder.pointer(real), builder.integer()
+    printer, zero = Printer(program, parameters), builder.constant(0, F64, lanes)
+    each_vector(0, d * len(pull.targets), lanes, lambda place, mask: sums.store(place, zero, mask))
+    with builder.when(first < last):
+        alone = RowProgram(printer, {ROWS[pull.side]: row}, d)
+        alone.prepare([each for each in walk(pull.quick) if each.op in FOLDS and each.sides <= {pull.side}])
+        with builder.loop(first, last) as turn:
+            number = _looked_up(order, turn)
+            seed = seeds[number * seed_step]
+            with builder.when(seed.differs(0)):
+                rows = {ROWS[pull.side]: row, ROWS[OTHER[pull.side]]: others + _looked_up(partners, number) * d}
+                pair = RowProgram(printer, rows, d)
+                pair.known = dict(alone.known)
+                if pull.doubt is None:
+                    _add_pair(pair, pair.known, pull.quick, seed, sums)
+                else:
+                    (doubt,), known = pair.values([pull.doubt]), pair.known
+                    with builder.when(doubt, rarely=True):
+                        _add_pair(pair, known, pull.careful, seed, sums)
+                    with builder.when(~doubt):
+                        _add_pair(pair, known, pull.quick, seed, sums)
+
+    def write(place: Value, mask: Value | None) -> None:
+        for position in range(len(pull.targets)):
+            out.store(out_step * position + place, sums.load(d * position + place, lanes, mask).to(real), mask)
+
+    each_vector(0, d, lanes, write)
+    return builder.finish()
+
+
+@cached
+def listed_gradient_kernel(program: Program, pull: Pull) -> Kernel:
+    """The same for the rows from `top` to `bottom`, by a `Listing`. With null lists, row i goes with row i."""
+    builder, real = Builder(program.machine, "listed_gradient"), program.real
+    parameters, d, rows, others = builder.pointer(), builder.integer(), builder.pointer(real), builder.pointer(real)
+    starts, order, partners = (builder.pointer(I64) for _ in range(3))
+    seeds, seed_step = builder.pointer(real), builder.integer()
+    out, out_step, sums = builder.pointer(real), builder.integer(), builder.pointer(F64)
+    with builder.loop(*builder.integers(2)) as row:
+        pairs = order, partners, _looked_up(starts, row), _looked_up(starts, row + 1), seeds, seed_step
+        kernel = row_gradient_kernel(program, pull)
+        builder.call(kernel, parameters, d, rows + row * d, others, *pairs, sums, out + row * d, out_step)
+    return builder.finish()

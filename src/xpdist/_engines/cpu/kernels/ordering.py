@@ -1,0 +1,97 @@
+"""Entries, which are a value and an index as one integer in the order of search results, and sorting them."""
+
+from __future__ import annotations
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import F64, I64, I128, Kind, Pointer, Value, Variable
+
+ENTRY = I128
+LARGEST = 2**63 - 1
+# Up to this many entries are sorted by insertion.
+SHORT_RUN = 12
+
+
+def _ordered_bits(bits: Value) -> Value:
+    """Between the bits of a float and an integer of the same order, in either direction."""
+    return bits ^ (bits >> 63).shifted_down(1)
+
+
+def entry_of(value: Value, index: Value) -> Value:
+    """-0.0 ranks as 0.0, so its sign is kept below the index."""
+    bits, unsigned_zero = value.to(F64).bits(), (value.to(F64) + 0.0).bits()
+    key = value.is_nan().select(LARGEST, _ordered_bits(unsigned_zero))
+    tail = (index << 1) | (value.equals(0) & (bits < 0)).to(I64)
+    return (key.to(ENTRY) << 64) | tail.to(ENTRY, signed=False)
+
+
+def value_in(entry: Value, real: Kind) -> Value:
+    return (_ordered_bits((entry >> 64).to(I64)) | (entry.to(I64) << 63)).view(F64).to(real)
+
+
+def index_in(entry: Value) -> Value:
+    return entry.to(I64) >> 1
+
+
+@cached
+def order_kernel(machine: Machine) -> Kernel:
+    """Of `count` distinct entries, puts in place those that belong from `first` up to `last`.
+
+    The smaller ones end up before them. It is a quicksort that skips the parts that nobody asked for.
+    """
+    builder = Builder(machine, "order")
+    entries, (count, first, last) = builder.pointer(ENTRY), builder.integers(3)
+    pending, depth, random = builder.stack(I64, 2 * 66), builder.variable(2), builder.variable(1)
+    pending[0], pending[1] = 0, count
+    with builder.repeat(lambda: depth.value > 0):
+        depth.value -= 2
+        low, high = pending[depth.value], pending[depth.value + 1]
+        with builder.when((high > first) & (low < last)):
+            with builder.when(high - low <= SHORT_RUN):
+                _insertion_sort(entries, low, high)
+            with builder.when(high - low > SHORT_RUN):
+                middle = _partition(entries, low, high, _pivot(entries, low, high, random))
+                # Taking the shorter part next keeps the stack shallow.
+                lower_next = middle - low < high - middle
+                below, above = (depth.value + side.select(2, 0) for side in (lower_next, ~lower_next))
+                pending[below], pending[below + 1] = low, middle
+                pending[above], pending[above + 1] = middle + 1, high
+                depth.value += 4
+    return builder.finish()
+
+
+def _insertion_sort(entries: Pointer, low: Value, high: Value) -> None:
+    """Every entry is passed all the way down, as that costs less than guessing wrongly where to stop."""
+    builder = entries.builder
+    with builder.loop(low + 1, high) as end:
+        carried = Variable(entries[end])
+        with builder.loop(low, end) as place:
+            held, other = entries[place], carried.value
+            entries[place], carried.value = held.at_most(other), held.at_least(other)
+        entries[end] = carried.value
+
+
+def _pivot(entries: Pointer, low: Value, high: Value, random: Variable) -> Value:
+    """The place of the median of three, drawn so that no order of the input is slow."""
+    places = []
+    for _ in range(3):
+        random.value = random.value * 6364136223846793005 + 1442695040888963407
+        scaled = random.value.to(I128, signed=False) * (high - low).to(I128, signed=False)
+        places.append(low + (scaled >> 64).to(I64))
+    a, b, c = (entries[place] for place in places)
+    return (a < b).equals(b < c).select(places[1], (a < b).equals(a < c).select(places[2], places[0]))
+
+
+def _partition(entries: Pointer, low: Value, high: Value, chosen: Value) -> Value:
+    """Moves the chosen entry to its place, which it returns, with no branch on the data."""
+    pivot, boundary = entries[chosen], Variable(low)
+    entries[chosen] = entries[high - 1]
+    with entries.builder.loop(low, high - 1) as place:
+        entry = entries[place]
+        entries[place] = entries[boundary.value]
+        entries[boundary.value] = entry
+        boundary.value += (entry < pivot).to(I64)
+    entries[high - 1] = entries[boundary.value]
+    entries[boundary.value] = pivot
+    return boundary.value

@@ -1,0 +1,111 @@
+"""The state of one thread's search, which all of its kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.records import Fields, Record, record
+from xpdist._engines.cpu.jit.values import I64, Pointer, Value
+from xpdist._engines.cpu.kernels.printer import Printer
+from xpdist._engines.cpu.kernels.program import Program
+
+NO_DIAGONAL = -(2**62)
+QUEUE_LENGTH = 64
+"""The queue is emptied once it holds this many pairs. It has room for a word of 64 more."""
+
+
+@record
+class State(Record):
+    """Queries, and whatever there is one of for each, are (batches, n). Steps count elements."""
+
+    parameters: int
+    d: int
+    n: int
+    x: int
+    x_batch_step: int
+    y: int
+    y_batch_step: int
+    stride: int
+    """Column j is row ``j * stride`` of y, which is its index."""
+
+    numbers: int
+    """The number by which the filters know each query, or null if that is its place."""
+    diagonal: int
+    mask: int
+    mask_batch_step: int
+    mask_query_step: int
+    mask_row_step: int
+    mask_length: int
+    query_labels: int
+    query_labels_batch_step: int
+    query_labels_step: int
+    row_labels: int
+    row_labels_batch_step: int
+    row_labels_step: int
+
+    limits: int
+    lasts: int
+    """A query wants the rows that rank no later than a row with value `limit` and index `last` would."""
+    k: int
+    """0 in a search for all rows within the limits."""
+    capacity: int
+    entries: int
+    counts: int
+    """For the k nearest: `capacity` entries a query, of which `count` are in use."""
+    hits: int
+    query_shift: int
+    """Otherwise one list for all, whose indices hold the query too. `hits` goes on counting when it is full."""
+
+    batch: int
+    queued: int
+    queued_queries: int
+    queued_indices: int
+    queued_values: int
+
+    credit: int
+    """How many more pairs the screen may let through before it gives up."""
+    most_credit: int
+    stopped_at: int
+
+
+class Scan:
+    """The arguments that every scanning kernel starts with: the state, and batches, queries and columns."""
+
+    def __init__(self, builder: Builder, program: Program) -> None:
+        self.builder, self.program = builder, program
+        self.state = state = Fields(State, builder.pointer())
+        self._batches = builder.integer()
+        self.top, self.bottom, self.left, self.right = builder.integers(4)
+        self.printer, self.d = Printer(program, state.pointer("parameters")), state["d"]
+        self.stride = state["stride"]
+        self.step = self.d * self.stride
+        for field in ("queued_queries", "queued_indices", "queued_values"):
+            state[field] = builder.stack(I64, QUEUE_LENGTH + 64).address()
+
+    @contextmanager
+    def each_batch(self) -> Iterator[tuple[Pointer, Pointer]]:
+        """Loops over x and y."""
+        with self.builder.loop(0, self._batches) as batch:
+            self.state["batch"] = batch
+            yield operands(self.state, self.program)
+
+    def cuts(self) -> tuple[Pointer, Pointer]:
+        """The limits and lasts of the current batch."""
+        first = self.state["batch"] * self.state["n"]
+        return self.state.pointer("limits", self.program.real) + first, self.state.pointer(
+            "lasts", I64
+        ) + first
+
+
+def operands(state: Fields, program: Program) -> tuple[Pointer, Pointer]:
+    x, y = (
+        state.pointer(name, program.stored) + state["batch"] * state[f"{name}_batch_step"] for name in "xy"
+    )
+    return x, y
+
+
+def makes_the_cut(value: Value, limit: Value, early: Value) -> Value:
+    """Whether a value ranks before the limit, or with it while its index is `early` enough. NaN is last."""
+    return (value < limit) | (early & value.equals(limit)) | (limit.is_nan() & (early | ~value.is_nan()))

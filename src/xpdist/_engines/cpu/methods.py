@@ -1,0 +1,175 @@
+"""The three ways to scan a corpus, with the scratch that each needs and what it keeps of the corpus."""
+
+from __future__ import annotations
+
+import ctypes
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from xpdist._arrays import to_numpy
+from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
+from xpdist._engines.cpu.kernels import codes
+from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
+from xpdist._engines.cpu.kernels.rows import side_kernel
+from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, tiled_scan_kernel
+from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
+from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
+from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Host, Workload, ceiling
+from xpdist._engines.job import Corpus
+from xpdist._graph.tiling import Side
+
+MOST_QUERIES = 2**12
+"""In one call of a kernel. Packing the corpus again for each such band costs next to nothing."""
+# Fewer queries than this leave most rows of a tile idle.
+FEW_QUERIES = 3
+CENTRE_SAMPLE = 63
+
+
+class Method(ABC):
+    columns: int
+    """In a block. Calls must start at multiples of it if the method has kept anything."""
+    most_queries = MOST_QUERIES
+    slowness = 1
+    """Compared with a tile."""
+
+    @abstractmethod
+    def kernel(self, both_ways: bool) -> Kernel: ...
+
+    @abstractmethod
+    def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
+        """Those after the ranges, for one thread, and the scratch that they point into."""
+
+
+class Pairwise(Method):
+    slowness = PAIRWISE_PENALTY
+
+    def __init__(self, load: Workload) -> None:
+        self._program = load.program
+        self.columns = 64 * ceiling(BLOCK_BYTES, 64 * load.d * load.program.stored.size)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        return pairwise_scan_kernel(self._program)
+
+    def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
+        return [self.columns], None
+
+
+class _Packed(Method):
+    """A method that reads panels, which `_pack` makes with `_settings`."""
+
+    _kept: Scratch | None = None
+    _settings: int
+    _staging: int
+
+    def __init__(self, load: Workload, m: int, room: int, width: int, panel: int, query_bytes: int) -> None:
+        self._load, self._width, self._panel = load, width, panel
+        # Half of the room is for the queries, and staging takes less than the panels or not much more.
+        self.columns = width * min(max(BLOCK_BYTES // panel, 1), ceiling(m, width), room // 4 // panel)
+        self.most_queries = min(MOST_QUERIES, room // 2 // max(query_bytes, 1))
+
+    @property
+    def fits(self) -> bool:
+        return self.columns > 0 and self.most_queries > 0
+
+    @abstractmethod
+    def _pack(self) -> Kernel: ...
+
+    def _scratch(self, whole_corpus: bool, *sizes: int) -> tuple[list[int], Scratch]:
+        kept = self._kept.parts[0] if self._kept is not None and whole_corpus else 0
+        scratch = Scratch(0 if kept else self.columns // self._width * self._panel, self._staging, 8, *sizes)
+        ctypes.c_int64.from_address(scratch.parts[2]).value = 0
+        return [self.columns, kept, *scratch.parts], scratch
+
+    def keep(self, corpus: Corpus, y: Host, key: Hashable) -> None:
+        """Packs the whole corpus, unless an earlier search has."""
+        self._kept = corpus.derived((key, self._load.program.machine), lambda: self._packed_whole(y))
+
+    def _packed_whole(self, y: Host) -> Scratch:
+        (m, d), pack, step = y.shape, self._pack(), self.columns
+        panels = Scratch(ceiling(m, self._width) * self._panel)
+
+        def work(starts: Iterator[int]) -> None:
+            staging = Scratch(self._staging)
+            for start in starts:
+                target = panels.parts[0] + start // self._width * self._panel
+                pack.run(
+                    self._settings, d, min(step, m - start), address(y[start:]), d, target, staging.parts[0]
+                )
+
+        share(work, range(0, m, step), self._load.threads_for(y.nbytes * PAIRWISE_PENALTY))
+        return panels
+
+
+class Tiled(_Packed):
+    def __init__(self, load: Workload, n: int, m: int, room: int, prune: bool) -> None:
+        program, d, shape = load.program, load.d, shape_for(load.program, m)
+        self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
+        self.layout = Panels(program, shape.width, prune and can_prune(program))
+        self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
+        super().__init__(load, m, room, shape.width, self.layout.size(d), sum(self._band))
+        self._settings, self._staging = load.parameters_address, self.layout.staging_size(d, self.columns)
+
+    def _pack(self) -> Kernel:
+        return pack_kernel(self.layout)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        return tiled_scan_kernel(self.layout, self._shape, both_ways)
+
+    def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
+        return self._scratch(whole_corpus, *(queries * size for size in self._band))
+
+
+class Screened(_Packed):
+    def __init__(self, load: Workload, n: int, m: int, room: int) -> None:
+        machine, d, shape = load.program.machine, load.d, codes.code_shape(load.program.machine)
+        self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
+        query_bytes = 4 * (codes.code_words(d) + codes.TABLE_FIELDS)
+        self._staging = codes.code_staging_size(load.program, d)
+        room -= self._staging + CENTRE_SAMPLE * d * load.program.real.size
+        super().__init__(load, m, room, shape.width, codes.code_panel_size(machine, d), query_bytes)
+
+    @staticmethod
+    def applies(load: Workload) -> bool:
+        plan = load.program.plan
+        if plan.packed or not plan.monotone or plan.reach is None or plan.tiling is None:
+            return False
+        suitable = plan.tiling.geometry is not None and load.d <= codes.LONGEST_ROW
+        return suitable and codes.has_byte_products(load.program.machine)
+
+    def adapt(self, corpus: Corpus, y: Host) -> None:
+        """Settles what rows are measured from, which must be done before anything is encoded."""
+        load, weight = self._load, self._load.program.tiling.weight
+        self._centre = corpus.derived("centre", lambda: self._typical_plane(y))
+        self._roots = (
+            self._centre if weight is None else np.sqrt(to_numpy(load.job.formula.parameters[weight]))
+        )
+        addresses = load.parameters_address, address(self._centre), address(self._roots)
+        self._addresses = np.array(addresses, np.int64)
+        self._settings = address(self._addresses)
+
+    def _typical_plane(self, y: Host) -> Host:
+        """A median, which a few giant or undefined rows do not move."""
+        load, side, (m, d) = self._load, self._load.program.tiling.b, y.shape
+        stride = max(m // CENTRE_SAMPLE, 1)
+        sample = y[::stride][:CENTRE_SAMPLE].copy()
+        if not load.program.uses_rows(side):
+            planes = side_kernel(load.program, Side(side.planes, ()))
+            planes.run(load.parameters, d, len(sample), address(y), stride * d, 0, address(sample), 0, 0)
+        sample.sort(axis=0)
+        middle = sample[len(sample) // 2]
+        return np.where(np.isfinite(middle), middle, 0)
+
+    def _pack(self) -> Kernel:
+        return codes.code_pack_kernel(self._load.program)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        return screened_scan_kernel(self._load.program, self._shape, both_ways)
+
+    def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
+        tables = 4 * codes.TABLE_FIELDS * (queries + 2 * codes.GROUP)
+        arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
+        return [*arguments[:-2], self._settings, *arguments[-2:]], scratch
