@@ -18,7 +18,7 @@ from xpdist._inputs.tables import Table
 
 def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     """`data` as rows. With `allow_vector`, a single row of shape (features,) is accepted as it is."""
-    rows = _recognise(data, name)
+    rows = recognise(data, name)
     if len(rows.shape) < (1 if allow_vector else 2):
         if hasattr(type(data), "to_frame"):
             raise ValueError(
@@ -47,7 +47,7 @@ def is_lazy(data: Any) -> bool:
     return kind is not None and isinstance(data.packed if isinstance(data, Bits) else data, kind)
 
 
-def _recognise(data: Any, name: str) -> Rows:
+def recognise(data: Any, name: str) -> Rows:
     if type(data) is np.ndarray and data.dtype.names is None:
         return ArrayRows(data, name)
     if is_lazy(data):

@@ -165,6 +165,11 @@ class Gower(Measure):
         )
 
     @property
+    def schema(self) -> Schema:
+        """What was fitted of each column."""
+        return self._fitted_schema("schema")
+
+    @property
     def columns(self) -> list[Hashable]:
         """The fitted columns, in the order of `encode` and `terms`."""
         return [attribute.name for attribute in self._fitted_schema("columns").attributes]
