@@ -8,7 +8,7 @@ import pytest
 from support.cases import CASES, Case, assert_within
 
 import xpdist as xd
-from xpdist._engines.sparse import engine as sparse_engine
+from xpdist._engines.sparse import sweep
 
 sp = pytest.importorskip("scipy.sparse")
 
@@ -18,7 +18,7 @@ MAIN = ["cosine", "euclidean", "manhattan", "dot", "jaccard"]
 
 @pytest.fixture(params=["auto", "portable"])
 def engine(request, monkeypatch):
-    monkeypatch.setattr(sparse_engine, "PANEL_ROWS", 27)
+    monkeypatch.setattr(sweep, "PANEL_ROWS", 27)
     with xd.config(engine=request.param):
         assert xd.explain(sp.eye_array(2)).engine == {"auto": "cpu"}.get(request.param, "portable")
         yield
@@ -53,7 +53,8 @@ def test_every_call_matches_the_reference_and_the_others(engine, dtype, case):
 
 
 @pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
-def test_rows_among_themselves(case):
+def test_rows_among_themselves(monkeypatch, case):
+    monkeypatch.setattr(sweep, "PANEL_ROWS", 13)
     y = draw("float64", 9, 40)[1]
     b, keywords = sp.csr_array(y), case.keywords(y)
     square, info = xd.cdist(b, **keywords), xd.measures()[case.name]
@@ -121,6 +122,25 @@ def test_extreme_values_give_what_dense_rows_do(engine, name):
     np.testing.assert_allclose(
         xd.knn(sp.csr_array(x), x, k=9, metric=name).values, np.sort(truth), rtol=1e-12
     )
+
+
+@pytest.mark.parametrize("name", ["cosine", "tanimoto", "jaccard"])
+def test_long_lists_full_of_ties_are_those_of_the_matrix(engine, dtype, name):
+    rows = np.random.default_rng(0).poisson(0.3, size=(150, 8)).astype(dtype)
+    rows[[4, 90], 0] = np.nan
+    b = sp.csr_array(rows)
+    matrix, found = xd.cdist(b[:40], b, name), xd.knn(b[:40], b, k=149, metric=name)
+    np.testing.assert_array_equal(found.indices, np.argsort(matrix, kind="stable")[:, :149])
+    similar = xd.knn(b[:40], b, k=149, metric=name, similarity=True)
+    truth = np.take_along_axis(xd.similarity(b[:40], b, name), similar.indices, 1)
+    np.testing.assert_array_equal(similar.values, truth)
+
+
+def test_long_rows_of_equal_values_stay_accurate():
+    x = np.full((3, 200_000), 0.1)
+    x[1, ::3], x[2, :50] = 0.7, 0
+    for name in ("cosine", "euclidean", "manhattan", "dot"):
+        Case(name, {}).check_matrix(xd.cdist(sp.csr_array(x), metric=name), x, x)
 
 
 def test_a_feature_without_weight_is_not_read():

@@ -58,8 +58,8 @@ def search(name, metric, n, stop_words=0, indexed=False):
     remark = f", without the {stop_words} commonest" if stop_words else ""
     return Case(
         f"sparse/{name}",
-        f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in 100,000 documents over 4 million "
-        f"terms{remark}, k=10",
+        f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in 100,000 documents over "
+        f"4 million terms{remark}, k=10",
         lambda bench: NearestDocuments(*drawn(bench, n, 100_000, stop_words), metric, indexed=indexed),
         (cpu.sklearn_nearest,),
         2,

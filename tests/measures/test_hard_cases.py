@@ -162,6 +162,17 @@ def test_mahalanobis_in_float64_on_close_rows(backend):
     assert distances(backend, x[5:6], x, "mahalanobis", VI=VI)[0, 5] == 0
 
 
+def test_gradients_reach_given_variances_and_are_refused_for_a_given_matrix():
+    torch = pytest.importorskip("torch")
+    x, V = (
+        torch.tensor(correlated(3)[:, ::3]),
+        torch.tensor([0.5, 2], dtype=torch.float64, requires_grad=True),
+    )
+    assert torch.autograd.gradcheck(lambda V: xd.pdist(x, "seuclidean", V=V), (V,))
+    with pytest.raises(ValueError, match="cholesky"):
+        xd.pdist(x, "mahalanobis", VI=torch.diag(V))
+
+
 def test_a_singular_or_asymmetric_matrix_is_its_quadratic_form():
     assert xd.paired([0, 0], [1, 2], "mahalanobis", VI=[[1, 2], [0, 1]]) == pytest.approx(3)
 

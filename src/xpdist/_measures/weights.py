@@ -42,7 +42,8 @@ class Weighted(Measure):
             return {}
         if self.w.shape[0] != setting.width:
             raise ValueError(
-                f"w has {self.w.shape[0]} weights but the rows have {setting.width} features; give one for each"
+                f"w has {self.w.shape[0]} weights but the rows have {setting.width} features; "
+                "give one for each"
             )
         w = setting.column(self.w)
         return {"w": w if is_cheap_to_read(self.w) else setting.xp.where(w < 0, math.nan, w)}

@@ -69,10 +69,15 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
             apart = node("add", apart, new_stat("a", node("sum", neither)))
         crosses.append(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
         totals[total(place)] = node("add", apart, total(place))
-        # Rounding grows with the root of the number of terms, which is at most either row's.
-        roots = [new_stat(name, _root_of_length()) for name in "ab"]
+        as_stored = not plan.columns and tiling.geometry != "product" and tiling.a.planes == (ROW_A,)
+        roundings = [
+            new_stat(name, _roundings(stats[name][leaf.label[1]] if as_stored else None))
+            for name, leaf in zip("ab", own, strict=True)
+        ]
         size = apart if neither is None else stat("a", stats["a"].index(node("sum", neither)))
-        doubts.append(_cancels(total(place), size, node("add", *roots), CANCELLATION[dtype]))
+        if tiling.geometry == "product":
+            size = node("abs", total(place))
+        doubts.append(_cancels(total(place), size, roundings, CANCELLATION[dtype]))
     value = tiling.value
     for doubt in doubts:
         value = node("where", doubt, constant(math.nan), value)
@@ -109,14 +114,32 @@ def _cross(tiling: Tiling, term: Node, apart: Node) -> Node:
     return node("mul", node("mul", factor, plane("a")), plane("b"))
 
 
-def _root_of_length() -> Node:
-    return node("sqrt", node("sum", node("real", node("ne", ROW_A, ZERO))))
+def _roundings(own_total: Node | None) -> Node:
+    """How far a running sum over a row's features may drift, in units of the last place.
+
+    It is negated where the row holds modest whole numbers, if `own_total` is given as a sum of those.
+    """
+    length = node("sum", node("real", node("ne", ROW_A, ZERO)))
+    # Errors mostly average out, but those of equal terms add up.
+    drift = node("add", node("sqrt", length), node("mul", length, constant(1 / 16)))
+    drift = node("add", node("add", drift, drift), constant(4.0))
+    if own_total is None:
+        return drift
+    whole = node("eq", node("sum", node("sub", ROW_A, node("floor", ROW_A))), ZERO)
+    exact = node("and", whole, node("lt", own_total, constant(2.0**48)))
+    return node("where", exact, node("neg", drift), drift)
 
 
-def _cancels(whole: Node, size: Node, roots: Node, tolerance: float) -> Node:
-    error = node("mul", size, node("mul", roots, constant(float(np.finfo(np.float64).eps) / tolerance)))
-    sound = node("and", node("le", error, node("abs", whole)), node("lt", size, constant(math.inf)))
-    return node("not", sound)
+def _cancels(whole: Node, size: Node, roundings: list[Node], tolerance: float) -> Node:
+    # Two rows share no more features than the shorter has. Counts add up exactly, so that their many
+    # duplicates need not be redone.
+    fewest = node("minimum", *(node("abs", side) for side in roundings))
+    inexact = node("or", *(node("lt", ZERO, side) for side in roundings))
+    share = node(
+        "mul", node("where", inexact, fewest, ZERO), constant(float(np.finfo(float).eps) / tolerance)
+    )
+    sound = node("le", node("mul", size, share), node("abs", whole))
+    return node("not", node("and", sound, node("lt", size, constant(math.inf))))
 
 
 def _with_absent_features(definition: Node) -> Node:

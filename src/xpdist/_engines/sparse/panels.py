@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,7 +25,8 @@ class Queries(NamedTuple):
         return cls(rows, *np.unique(rows.features.astype(np.int64), return_inverse=True))
 
 
-class Panel(NamedTuple):
+@dataclass(frozen=True)
+class Panel:
     """Stored values in the order of their features, and then of their rows."""
 
     features: Array

@@ -11,8 +11,20 @@ from xpdist._engines.ranking import Hits, offsets_of
 def in_order(parts: list[Hits]) -> Hits:
     """By query, by value with NaN last, and by index, given that each query's come by index within ties."""
     queries, indices, values = map(np.concatenate, zip(*parts, strict=True))
-    order = np.lexsort((values, queries))
+    order = _order(queries, values)
     return Hits(queries[order], indices[order], values[order])
+
+
+def _order(queries: Array, values: Array) -> Array:
+    """As ``np.lexsort((values, queries))``, through the two sorts that NumPy does with SIMD."""
+    bits = len(values).bit_length()
+    if bits < 10 or int(np.ptp(queries)).bit_length() + 2 * bits > 63:
+        return np.lexsort((values, queries))
+    by_value = np.argsort(values)
+    ascending = values[by_value]
+    keys = (queries[by_value] - queries.min()) << bits
+    keys[1:] += np.cumsum((ascending[1:] != ascending[:-1]) & ~np.isnan(ascending[:-1]))
+    return np.sort(keys << bits | by_value) & ((1 << bits) - 1)
 
 
 class Best:

@@ -1,0 +1,113 @@
+"""Tiles of blocks of queries against panels of the corpus, shared among threads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from xpdist._arrays import Array
+from xpdist._engines.cpu.pool import share
+from xpdist._engines.job import Corpus, Job
+from xpdist._engines.ranking import Hits
+from xpdist._engines.sparse.pairs import redone
+from xpdist._engines.sparse.panels import Panel, Queries, TileKernel, inverted
+from xpdist._engines.sparse.rows import BYTES_A_VALUE, Sparse, runs
+from xpdist._engines.tiles import length
+from xpdist._inputs.sparse import SparseView
+
+T = TypeVar("T")
+R = TypeVar("R")
+Consumer = Callable[[slice, slice, Array], None]
+
+# A query's totals with one panel stay in the cache, and a tile is large enough to hide Python's part in it.
+PANEL_ROWS, PANEL_BYTES, TILE_PAIRS = 4096, 2**27, 2**20
+# The most that choosing among a tile's values holds for each of them.
+BYTES_A_PAIR = 96
+# With less memory than this, a further thread would only make the pieces too small.
+BYTES_A_THREAD = 2**22
+
+
+def usable_threads(job: Job) -> int:
+    return max(min(job.threads, job.max_memory // BYTES_A_THREAD), 1)
+
+
+def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    tasks = list(enumerate(items))
+
+    def take(drawn: Iterator[tuple[int, T]]) -> dict[int, R]:
+        with np.errstate(all="ignore"):
+            return {place: work(item) for place, item in drawn}
+
+    done = dict(pair for part in share(take, tasks, min(threads, len(tasks))) for pair in part.items())
+    return [done[place] for place, _ in tasks]
+
+
+class Sweep:
+    """Shows each block of queries its tiles, from the first corpus row to the last."""
+
+    def __init__(
+        self, job: Job, kernel: TileKernel, x: SparseView, corpus: Corpus, *, upper: bool = False
+    ) -> None:
+        self.upper = upper
+        """Whether only the tiles that reach above the diagonal are shown."""
+        self.job, self.kernel, self.sparse = job, kernel, Sparse(job)
+        self.x, self.y, self.corpus, self.threads = x, corpus.rows, corpus, usable_threads(job)
+        # A thread holds a panel, a tile and pairs to redo, and the rest is for the queries.
+        self.room = job.max_memory // self.threads // 4
+        width = min(PANEL_ROWS, self.y.shape[1])
+        tallest = max(min(TILE_PAIRS, self.room // BYTES_A_PAIR) // max(width, 1), 1)
+        # Each thread gets the same number of blocks.
+        count = math.ceil(max(x.shape[1], 1) / (tallest * self.threads)) * self.threads
+        self.blocks = list(runs(x.ends(), math.ceil(x.shape[1] / count), self.room))
+        self._queries: dict[int, Queries] = {}
+        stored = int(x.ends()[-1] - x.ends()[0]) + 2 * x.shape[1]
+        self._keeps_queries = stored * BYTES_A_VALUE <= job.max_memory // 2
+
+    def _panel(self, columns: slice) -> tuple[slice, Panel]:
+        rows = self.sparse.prepared(self.sparse.expansion.b, self.y.read(columns))
+        return columns, inverted(rows, self.y.shape[-1])
+
+    def run(self, consume: Consumer) -> None:
+        if self.corpus.keep:
+            cuts = runs(self.y.ends(), PANEL_ROWS, PANEL_BYTES)
+            key = self.sparse.expansion
+            self._show(consume, self.corpus.derived(key, lambda: each(self._panel, cuts, self.threads)))
+            return
+        cuts = runs(self.y.ends(), PANEL_ROWS, min(self.room, PANEL_BYTES))
+        while wave := list(itertools.islice(cuts, self.threads)):
+            self._show(consume, each(self._panel, wave, self.threads))
+
+    def _show(self, consume: Consumer, panels: list[tuple[slice, Panel]]) -> None:
+        def visit(rows: slice) -> None:
+            queries = self._queries.get(rows.start)
+            if queries is None:
+                queries = Queries.of(self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows)))
+                if self._keeps_queries:
+                    self._queries[rows.start] = queries
+            for columns, panel in panels:
+                if self.upper and columns.stop <= rows.start:
+                    continue
+                consume(rows, columns, self.kernel(self.sparse, queries, panel))
+                self.job.advance(length(rows) * length(columns))
+
+        each(visit, self.blocks, self.threads)
+
+    def repair(self, rows: slice, columns: slice, tile: Array) -> Array:
+        """`tile` with all of its values final."""
+        hits = self.hits(rows, columns, tile, np.isnan(tile))
+        tile[hits.queries, hits.indices - columns.start] = hits.values
+        return tile
+
+    def hits(self, rows: slice, columns: slice, tile: Array, chosen: Array) -> Hits:
+        """The final values at the `chosen` places. Queries count from the tile's first."""
+        places = np.flatnonzero(chosen)
+        queries, indices = np.divmod(places, tile.shape[1])
+        indices, values = indices + columns.start, tile.ravel()[places]
+        if (doubtful := np.flatnonzero(np.isnan(values))).size:
+            pairs = queries[doubtful] + rows.start, indices[doubtful]
+            values[doubtful] = redone(self.sparse, self.x, self.y, pairs, self.room)
+        return Hits(queries, indices, values)
