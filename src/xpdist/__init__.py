@@ -1,5 +1,8 @@
 """Similarity and distance measures and exact neighbour search for NumPy, PyTorch and CuPy."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from xpdist._calls.contingency import Contingency, contingency
 from xpdist._calls.explain import Explanation, explain
 from xpdist._calls.index import Index
@@ -27,18 +30,55 @@ __all__ = [
     "Measure",
     "Neighbours",
     "cdist",
+    "check_metric",
     "config",
     "contingency",
     "custom",
+    "describe",
+    "duplicates",
     "explain",
+    "impute",
     "knn",
     "measure",
     "measures",
     "pack_bits",
     "paired",
     "pdist",
+    "plot",
+    "prepare",
     "read_fps",
     "similarity",
     "squareform",
+    "stats",
+    "to_distance",
+    "to_similarity",
     "within",
 ]
+
+# These load when they are first used, which keeps the import quick.
+if TYPE_CHECKING:
+    from xpdist import plot, prepare, stats
+    from xpdist._knowing.axioms import check_metric
+    from xpdist._knowing.conversions import to_distance, to_similarity
+    from xpdist._knowing.describe import describe
+    from xpdist._knowing.duplicates import duplicates
+    from xpdist._knowing.impute import impute
+else:
+    _HOMES = {
+        "check_metric": "axioms",
+        "describe": "describe",
+        "duplicates": "duplicates",
+        "impute": "impute",
+        "to_distance": "conversions",
+        "to_similarity": "conversions",
+    }
+
+    def __getattr__(name):
+        if name in ("plot", "prepare", "stats"):
+            return importlib.import_module(f"xpdist.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"xpdist._knowing.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'xpdist' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Looking at data column by column: what `stats`, `prepare` and `plot` share, and the helpers beside them."""

@@ -1,0 +1,57 @@
+"""Groups of rows that are equal or nearly so."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from xpdist._arrays import Array, to_library, to_numpy
+from xpdist._calls.arguments import Metric
+from xpdist._calls.index import Index
+from xpdist._inputs.labels import HostArray
+from xpdist._inputs.reading import read
+
+# A group of m rows has m² matches, so only those of a block of rows are held at a time.
+_PAIRS_AT_A_TIME = 2**24
+
+
+def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: Any) -> list[Array]:
+    """The indices of each group of two or more rows that are linked by distances of at most `radius`.
+
+    A row joins a group if it is that near any member, so the ends of a chain may be further apart.
+    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `within`.
+
+    Examples
+    --------
+    >>> xd.duplicates([[0, 0], [5, 5], [0, 0.1], [9, 9], [5, 5]], radius=0.2)
+    [array([0, 2]), array([1, 4])]
+    """
+    rows = read(data, "data")
+    if len(rows.shape) != 2:
+        raise ValueError(f"data must have shape (rows, features), not {rows.shape}")
+    index, count = Index(rows.source, metric, copy=False, **params), rows.count
+    first, step = np.arange(count), max(_PAIRS_AT_A_TIME // max(count, 1), 512)
+    for start in range(0, max(count, 1), step):
+        stop = min(start + step, count)
+        found = index.within(rows.window(slice(start, stop)).source, radius=radius)
+        queries = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
+        first = _linked(first, queries, to_numpy(found.indices))
+    members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
+    members = members[np.argsort(first[members], kind="stable")]
+    bounds = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1)).tolist()
+    placed = to_library(members, rows.xp, rows.device, rows.xp.int64)
+    return [placed[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:
+    """The first row of each row's group, after joining the groups of each `left` and `right`."""
+    while True:
+        left, right = first[left], first[right]
+        if not (apart := left != right).any():
+            return first
+        left, right = left[apart], right[apart]
+        np.minimum.at(first, np.maximum(left, right), np.minimum(left, right))
+        while not np.array_equal(further := first[first], first):
+            first = further

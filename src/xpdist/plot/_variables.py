@@ -1,0 +1,102 @@
+"""Columns as positions along an axis."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._inputs.columns import Column
+from xpdist._inputs.kinds import kind_of
+from xpdist._inputs.labels import HostArray
+from xpdist._knowing.data import Data, coded, read_data, read_labels
+from xpdist.plot._canvas import Groups, grouped, module, name_ticks, plain
+
+_MICROSECONDS = {"d": 86400e6, "h": 3600e6, "min": 60e6, "s": 1e6}
+
+
+class Variable(NamedTuple):
+    name: str
+    values: HostArray
+    """float64, with NaN for what cannot be drawn."""
+    labels: HostArray | None = None
+    """What the values count, if they are not amounts."""
+    ordered: bool = True
+    dates: bool = False
+
+    def present(self) -> HostArray:
+        return self.values[self.values == self.values]
+
+    def label_axis(self, axis: Any, most: int = 30) -> None:
+        axis.set_label_text(self.name)
+        if self.labels is not None:
+            step = -(-len(self.labels) // most) or 1
+            names = [plain(label, 20) if not place % step else "" for place, label in enumerate(self.labels)]
+            name_ticks(axis, names, most)
+        elif self.dates:
+            dates = module("matplotlib.dates")
+            locator = dates.AutoDateLocator(minticks=2, maxticks=max(min(most, 8), 5))
+            axis.set_major_locator(locator)
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+
+    def spread_out(self, seed: int) -> HostArray:
+        """The values, with those of labels scattered a little so that equal rows do not hide each other."""
+        if self.labels is None:
+            return self.values
+        return self.values + np.random.default_rng(seed).uniform(-0.2, 0.2, len(self.values))
+
+
+def variable(column: Column, name: str) -> Variable:
+    if kind_of(column) != "numeric":
+        codes, labels = coded(column)
+        return Variable(
+            name, np.where(codes < 0, np.nan, codes), labels, ordered=kind_of(column) == "ordinal"
+        )
+    values = np.ascontiguousarray(column.floats())
+    if column.content.startswith("dates"):
+        start = module("matplotlib.dates").date2num(np.datetime64(0, "us"))
+        zone = " (UTC)" * (column.content != "dates")
+        return Variable(name + zone, start + values / _MICROSECONDS["d"], dates=True)
+    if column.content == "numbers":
+        return Variable(name, np.where(np.isinf(values), np.nan, values))
+    longest = np.fmax.reduce(abs(values), initial=0)
+    unit = next((unit for unit, size in _MICROSECONDS.items() if longest >= 3 * size), "s")
+    return Variable(f"{name} ({unit})", values / _MICROSECONDS[unit])
+
+
+def _title(data: Data, column: Column) -> str:
+    if data.vector:
+        return "" if column.name in (0, "") else plain(column.name)
+    return plain(column.name) if data.layout.named else f"column {column.name}"
+
+
+def read_one(x: Any, name: str, amounts: bool = False) -> Variable:
+    data = read_data(x, name)
+    if data.width != 1:
+        raise ValueError(
+            f"{name} must be one column, not {data.width}; pick one, as in {name}['age'] or {name}[:, 0]"
+        )
+    found = variable(data.columns[0], _title(data, data.columns[0]))
+    if amounts and not found.ordered and not data.columns[0].is_blank():
+        raise TypeError(f"{name} holds labels that have no order; xd.plot.histogram counts them")
+    return found
+
+
+def read_groups(by: Any, data: Data | None, count: int) -> Groups:
+    if by is None:
+        return grouped(None, count)
+    column = read_labels(by, "by", data, count)
+    return grouped(column, count, "" if column.name in (0, "") else plain(column.name))
+
+
+def read_table(x: Any, by: Any, most: int) -> tuple[list[Variable], Groups]:
+    """The columns of `x`, other than one that `by` names."""
+    data = read_data(x)
+    groups = read_groups(by, data, data.count)
+    columns = [column for column in data.columns if not (isinstance(by, str | int) and column.name == by)]
+    if not 0 < len(columns) <= most:
+        raise ValueError(
+            f"x has {len(columns)} columns to draw, but this plot shows from 1 to {most}; "
+            "pick some, or reduce them with xd.prepare.pca"
+        )
+    return [variable(column, _title(data, column)) for column in columns], groups

@@ -1,0 +1,142 @@
+"""Sparse matrices from texts and from transactions."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._arrays import is_array, to_numpy
+from xpdist._inputs.frames import is_frame
+from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, is_missing
+from xpdist._knowing.data import in_order
+from xpdist.prepare._transform import transform
+
+_ASCII_WORDS = re.compile(r"\w+", re.ASCII).findall
+
+
+class _Baskets(NamedTuple):
+    """Row i holds the `labels` at ``codes[offsets[i]:offsets[i + 1]]``."""
+
+    codes: HostArray
+    labels: HostArray
+    offsets: HostArray
+
+
+@dataclass(frozen=True, eq=False)
+class Counter:
+    known: Vocabulary = field(repr=False)
+    of_texts: bool
+
+    @property
+    def labels(self) -> list[Any]:
+        """The term or item of each column of the result."""
+        return self.known.labels.tolist()
+
+    def __call__(self, x: Any) -> Any:
+        try:
+            from scipy.sparse import csr_array
+        except ModuleNotFoundError as error:
+            error.add_note("Sparse matrices need SciPy: pip install 'xpdist[sparse]'")
+            raise
+        codes, labels, offsets = _texts(x) if self.of_texts else _transactions(x)
+        columns = np.append(self.known.codes(labels), NO_CODE)[codes]
+        kept = columns != NO_CODE
+        starts = np.append(0, np.cumsum(kept))[offsets]
+        ones = np.ones(starts[-1], dtype=np.int64 if self.of_texts else bool)
+        matrix = csr_array((ones, columns[kept], starts), shape=(len(offsets) - 1, len(self.known)))
+        matrix.sum_duplicates()
+        return matrix
+
+
+def _rows(x: Any, meaning: str) -> Iterable[Any]:
+    if isinstance(x, str | bytes | Mapping) or is_frame(x) or not (isinstance(x, Iterable) or is_array(x)):
+        raise TypeError(f"x must be a list or a column of {meaning}, not a {type(x).__name__}")
+    for method in ("to_pylist", "to_list"):
+        if hasattr(type(x), method):
+            return getattr(x, method)()
+    return to_numpy(x).tolist() if is_array(x) else x
+
+
+def _gathered(rows: Iterable[Iterable[Any]]) -> _Baskets:
+    items: list[Any] = []
+    offsets = [0]
+    for row in rows:
+        items += row
+        offsets.append(len(items))
+    return _Baskets(*factorize(np.fromiter(items, dtype=object, count=len(items))), np.array(offsets))
+
+
+def _texts(x: Any) -> _Baskets:
+    return x if isinstance(x, _Baskets) else _gathered(map(_words, _rows(x, "texts")))
+
+
+def _words(text: Any) -> list[str]:
+    if isinstance(text, str):
+        plain = text.isascii()
+        return (
+            _ASCII_WORDS(text.lower()) if plain else _any_words()(unicodedata.normalize("NFC", text.lower()))
+        )
+    if isinstance(text, list | tuple | np.ndarray):
+        return list(text)
+    if is_missing(text):
+        return []
+    raise TypeError(f"x must hold texts or lists of terms, not {text!r:.60}; decode or convert it")
+
+
+@functools.cache
+def _any_words() -> Callable[[str], list[str]]:
+    """The pattern for a word leaves out combining marks, with which many scripts write their vowels."""
+    letters = map(chr, range(0x20000))
+    marks = "".join(letter for letter in letters if unicodedata.category(letter) in ("Mn", "Mc"))
+    return re.compile(rf"\w[\w{marks}]*").findall
+
+
+def _transactions(x: Any) -> _Baskets:
+    return x if isinstance(x, _Baskets) else _gathered(map(_items, _rows(x, "transactions")))
+
+
+def _items(row: Any) -> Iterable[Any]:
+    if is_array(row):
+        return to_numpy(row).ravel().tolist()
+    if isinstance(row, Iterable) and not isinstance(row, str | bytes):
+        return row
+    if is_missing(row):
+        return ()
+    raise TypeError(f"x must hold a list or a set of items for each row, not {row!r:.60}; split a text first")
+
+
+@transform(_texts)
+def term_counts(x: _Baskets) -> Counter:
+    """How often each term occurs in each text, as a SciPy CSR array with the terms in sorted order.
+
+    A term is a run of letters, digits and underscores, in lower case. For other terms, give lists of them
+    in place of texts. Terms that were not fitted are left out. ``term_counts.fit`` has `labels`.
+
+    Examples
+    --------
+    >>> xd.prepare.term_counts(["To be or not to be", "Be quick"]).toarray()
+    array([[2, 1, 1, 0, 2],
+           [1, 0, 0, 1, 0]])
+    """
+    return Counter(Vocabulary(x.labels[in_order(x.labels)]), of_texts=True)
+
+
+@transform(_transactions)
+def itemsets(x: _Baskets) -> Counter:
+    """Which items each transaction holds, as a SciPy CSR array of booleans with the items in sorted order.
+
+    Items that were not fitted are left out. ``itemsets.fit`` has `labels`.
+
+    Examples
+    --------
+    >>> xd.prepare.itemsets([{"milk", "bread"}, ["milk"]]).toarray()
+    array([[ True,  True],
+           [False,  True]])
+    """
+    return Counter(Vocabulary(x.labels[in_order(x.labels)]), of_texts=False)

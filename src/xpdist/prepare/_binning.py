@@ -1,0 +1,136 @@
+"""Replacing numbers by the interval that they fall in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from xpdist import stats
+from xpdist._arrays import Array, contiguous, detached, to_numpy
+from xpdist._inputs.labels import HostArray
+from xpdist._knowing.data import Data, one_of, read_floats
+from xpdist._knowing.ordered import Ordered
+from xpdist._options import whole_number
+from xpdist.prepare._transform import Fitted, finite_bounds, transform
+
+_MOST_ROUNDS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Thresholds(Fitted):
+    thresholds: HostArray
+
+    def _apply(self, data: Data) -> Array:
+        xp, values = data.xp, data.floats
+        # In the rows' own dtype, so that a float32 0.1 is not above a threshold of 0.1.
+        thresholds = data.here(self.thresholds, data.dtype)
+        above, unknown = xp.astype(values > thresholds, data.dtype), xp.isnan(values)
+        if np.isnan(self.thresholds).any():
+            unknown = unknown | xp.isnan(thresholds)
+        return data.result(xp.where(unknown, xp.nan, above) if xp.any(unknown) else above)
+
+
+@transform()
+def binarize(x: Data, threshold: Any = 0) -> Thresholds:
+    """1 where a value is above the threshold, 0 where it is not, and NaN where it is missing.
+
+    `threshold` is a number, one for each column, or ``"mean"`` or ``"median"`` for each column's own.
+    ``binarize.fit`` has `thresholds`.
+
+    Examples
+    --------
+    >>> xd.prepare.binarize([1, 5, 9], "median")
+    array([0., 0., 1.])
+    """
+    if isinstance(threshold, str):
+        learn = stats.mean if one_of("threshold", threshold, ("mean", "median")) == "mean" else stats.median
+        return Thresholds(x.layout, to_numpy(learn(x)).astype(np.float64).reshape(x.width))
+    given = to_numpy(read_floats(threshold, "threshold")).astype(np.float64)
+    if given.shape not in ((), (x.width,)) or np.isnan(given).any():
+        raise ValueError(
+            f"threshold must be a number, or one for each of {x.width} columns, not {threshold!r}"
+        )
+    return Thresholds(x.layout, np.full(x.width, given))
+
+
+@dataclass(frozen=True, eq=False)
+class Bins(Fitted):
+    edges: list[HostArray]
+    """Of each column, from its least value to its greatest. A column that had no values has none."""
+
+    def _apply(self, data: Data) -> Array:
+        xp, values, columns = data.xp, detached(data.floats), []
+        for place, edges in enumerate(self.edges):
+            column = contiguous(xp.astype(values[:, place], xp.float64, copy=False))
+            bins = xp.astype(xp.searchsorted(data.here(edges[1:-1]), column, side="right"), data.dtype)
+            columns.append(xp.where(xp.isnan(column) | (not len(edges)), xp.nan, bins))
+        return data.stacked(columns)
+
+
+@transform()
+def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "kmeans"] = "width") -> Bins:
+    """The number of each value's bin, from 0, as a float that is NaN where the value is missing.
+
+    A value on an edge is in the upper bin, and a later one beyond the ends is in the nearest. Bins that
+    would have no width are left out, so a constant column gives zeros. ``discretize.fit`` has `edges`.
+
+    Parameters
+    ----------
+    method
+        ``"width"`` makes the bins equally wide and ``"frequency"`` equally full. ``"kmeans"`` cuts midway
+        between the centres that k-means reaches from those of equally wide bins.
+
+    Examples
+    --------
+    >>> xd.prepare.discretize([1, 2, 3, 100], bins=2, method="frequency")
+    array([0., 0., 1., 1.])
+    """
+    bins = whole_number("bins", bins, 1, "a whole number")
+    one_of("method", method, ("width", "frequency", "kmeans"))
+    with x.arithmetic():
+        edges = [np.linspace(low, high, bins + 1) for low, high in zip(*finite_bounds(x), strict=True)]
+        if method != "width":
+            ordered = Ordered(detached(x.floats))
+            columns = [ordered.values[place, : int(ordered.counts[place])] for place in range(x.width)]
+        if method == "frequency":
+            quantiles = to_numpy(ordered.quantiles(np.linspace(0, 1, bins + 1).tolist())).T
+            edges = [_off_the_ends(x, *each) for each in zip(columns, quantiles, strict=True)]
+        elif method == "kmeans":
+            edges = [_k_means(x, *each) for each in zip(columns, edges, strict=True)]
+    return Bins(x.layout, [np.unique(own[own == own]) for own in edges])
+
+
+def _off_the_ends(data: Data, column: Array, edges: HostArray) -> HostArray:
+    """An edge on a tied end value would cut nothing off, so it moves midway to the next value."""
+    if not edges[0] < edges[-1]:
+        return edges
+    xp, inner = data.xp, edges[1:-1]
+    second = float(column[int(xp.count_nonzero(column == column[0]))])
+    last_but_one = float(column[int(xp.count_nonzero(column < column[-1])) - 1])
+    inner = np.where(inner == edges[0], (edges[0] + second) / 2, inner)
+    return np.r_[edges[0], np.where(inner == edges[-1], (edges[-1] + last_but_one) / 2, inner), edges[-1]]
+
+
+def _k_means(data: Data, column: Array, edges: HostArray) -> HostArray:
+    """Lloyd's rounds on a sorted column, where a cluster is a run and its sum a difference of two."""
+    xp, low, count = data.xp, float(edges[0]), column.shape[0]
+    if not low < edges[-1]:
+        return edges
+    values = xp.astype(column, xp.float64) - low
+    running = xp.cumulative_sum(values, include_initial=True)
+    centres = (edges[1:] + edges[:-1]) / 2 - low
+    for _ in range(_MOST_ROUNDS):
+        cuts = np.r_[0, to_numpy(xp.searchsorted(values, data.here((centres[1:] + centres[:-1]) / 2))), count]
+        cuts = np.unique(cuts)
+        moved = np.diff(to_numpy(xp.take(running, data.here(cuts)))) / np.diff(cuts)
+        if len(moved) < len(edges) - 1:
+            # An empty cluster starts again at the value that is furthest from its own centre.
+            ends = to_numpy(xp.take(values, data.here(np.r_[cuts[:-1], cuts[1:] - 1]))).reshape(2, -1)
+            if (gaps := np.where(ends[0] < ends[1], abs(ends - moved), 0)).any():
+                moved = np.sort(np.append(moved, ends.flat[gaps.argmax()]))
+        if np.array_equal(moved, centres):
+            break
+        centres = moved
+    return np.r_[low, low + (centres[1:] + centres[:-1]) / 2, edges[-1]]

@@ -1,0 +1,244 @@
+"""Statistics of each column of an array or a frame, skipping missing values.
+
+Rows of shape (n, d) give d results, and a single column of shape (n,) gives one. Results are in the input's
+library, on its device. A column with no values gives NaN, and an infinity counts as a value.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._arrays import Array, detached, to_numpy
+from xpdist._inputs.columns import Column
+from xpdist._knowing.averages import means, spreads
+from xpdist._knowing.data import Data, coded, read_data, read_floats
+from xpdist._knowing.ordered import Ordered
+from xpdist._knowing.shortcuts import extremes, sorted_columns
+from xpdist._measures.base import real_parameter
+from xpdist._options import whole_number
+
+__all__ = [
+    "FiveNumbers",
+    "five_number",
+    "grouped_median",
+    "iqr",
+    "mean",
+    "mean_absolute_deviation",
+    "median",
+    "midrange",
+    "modes",
+    "outliers",
+    "quantile",
+    "std",
+    "variance",
+]
+
+
+class FiveNumbers(NamedTuple):
+    """The result of `five_number`."""
+
+    minimum: Array
+    q1: Array
+    median: Array
+    q3: Array
+    maximum: Array
+
+
+def mean(x: Any, *, weights: Any = None, trim: float = 0) -> Array:
+    """The mean, with one of `weights` for each row, or after cutting the share `trim` from each end.
+
+    Examples
+    --------
+    >>> xd.stats.mean([[1, 10], [3, None], [8, 20]])
+    array([ 4., 15.])
+    >>> print(xd.stats.mean([1, 2, 3, 4, 100], trim=0.2))
+    3.0
+    """
+    data = read_data(x)
+    if not 0 <= (share := real_parameter("trim", trim)) < 0.5:
+        raise ValueError(f"trim is the share cut from each end, from 0 to below 0.5, not {trim!r}")
+    if share and weights is not None:
+        raise ValueError(f"weights cannot be combined with trim={trim!r}; give one of the two")
+    with data.arithmetic():
+        if share:
+            return data.result(Ordered(data.floats).trimmed_means(share))
+        return data.result(means(data.numbers, None if weights is None else _weights(weights, data)))
+
+
+def _weights(weights: Any, data: Data) -> Array:
+    xp, given = data.xp, data.here(read_floats(weights, "weights"), data.xp.float64)
+    if tuple(given.shape) != (data.count,):
+        raise ValueError(
+            f"weights must hold one number for each of {data.count} rows, not shape {tuple(given.shape)}"
+        )
+    if data.count:
+        low, high = (float(detached(end(given))) for end in (xp.min, xp.max))
+        if not (low >= 0 and 0 < high < math.inf):
+            raise ValueError(
+                f"weights must be finite, not negative and not all 0, but they run from {low} to {high}"
+            )
+    return given
+
+
+def median(x: Any) -> Array:
+    """The middle value, or the mean of the two middle ones."""
+    return quantile(x, 0.5)
+
+
+def grouped_median(edges: Any, counts: Any) -> Array:
+    """The median of values known only by class, taking those of a class as evenly spread over it.
+
+    Class i runs from ``edges[i]`` to ``edges[i + 1]`` and holds ``counts[i]`` values. `counts` may have a
+    column for each of several distributions. A median between two classes lies midway between them.
+
+    Examples
+    --------
+    >>> print(xd.stats.grouped_median([0, 10, 20], [1, 4]))
+    13.75
+    """
+    data = read_data(counts, "counts")
+    xp, ends = data.xp, data.here(read_floats(edges, "edges"), data.xp.float64)
+    if tuple(ends.shape) != (data.count + 1,) or not data.count:
+        raise ValueError(
+            f"edges must hold both ends of at least one class, one more than the {data.count} counts, "
+            f"not shape {tuple(ends.shape)}"
+        )
+    if not xp.all(ends[1:] > ends[:-1]):
+        raise ValueError(f"edges must increase, but are {to_numpy(ends)}")
+    with data.arithmetic():
+        sizes = xp.astype(data.numbers, xp.float64)
+        sizes = xp.where(xp.isnan(sizes), 0.0, sizes)
+        if xp.any((sizes < 0) | xp.isinf(sizes)):
+            raise ValueError(
+                f"counts must be finite and not negative, but are {to_numpy(data.shaped(sizes))}"
+            )
+        running = xp.cumulative_sum(sizes, axis=0)
+        half, found = running[-1, :] / 2, 0.0
+        for before in (running < half, running <= half):
+            place = xp.clip(xp.count_nonzero(before, axis=0), None, data.count - 1)
+            size, upto = (xp.take_along_axis(part, place[None, :], axis=0)[0, :] for part in (sizes, running))
+            low, high = xp.take(ends, place), xp.take(ends, place + 1)
+            found = found + (low + (half - (upto - size)) / size * (high - low)) / 2
+        return data.result(found)
+
+
+def modes(x: Any) -> Array | list[Array]:
+    """All the most frequent values in order, or a list of them for each column. They may be labels.
+
+    Examples
+    --------
+    >>> xd.stats.modes([3, 1, 3, 2, 1])
+    array([1, 3])
+    """
+    data = read_data(x)
+    if data.is_numeric_array:
+        columns = data.numbers
+        binary = columns.dtype == data.xp.bool
+        ordered = sorted_columns(data.xp.astype(columns, data.xp.uint8) if binary else detached(columns))
+        found = [_longest_runs(data, ordered[place, :]) for place in range(data.width)]
+        found = [data.xp.astype(values, columns.dtype) for values in found]
+    else:
+        found = [_commonest(column) for column in data.columns]
+    return found[0] if data.vector else found
+
+
+def _longest_runs(data: Data, ordered: Array) -> Array:
+    xp = data.xp
+    ordered = ordered[: int(xp.count_nonzero(ordered == ordered))]
+    if not ordered.shape[0]:
+        return ordered
+    edge = data.here([True])
+    (starts,) = xp.nonzero(xp.concat([edge, ordered[1:] != ordered[:-1], edge]))
+    lengths = starts[1:] - starts[:-1]
+    return xp.take(ordered, starts[:-1][lengths == xp.max(lengths)])
+
+
+def _commonest(column: Column) -> Array:
+    codes, labels = coded(column)
+    counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+    return labels[counts == counts.max(initial=1)]
+
+
+def midrange(x: Any) -> Array:
+    """The mean of the least and the greatest value."""
+    data = read_data(x)
+    with data.arithmetic():
+        low, high = extremes(data.floats)
+        return data.result(low / 2 + high / 2)
+
+
+def quantile(x: Any, q: Any) -> Array:
+    """The quantiles at the shares `q`, by NumPy's default rule. The axes of `q` come first.
+
+    Examples
+    --------
+    >>> xd.stats.quantile([1, 2, 3, 4], [0.25, 0.5])
+    array([1.75, 2.5 ])
+    """
+    data, shares = read_data(x), to_numpy(read_floats(q, "q"))
+    if not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(f"q must be from 0 to 1, not {q!r}; divide a percentile by 100")
+    with data.arithmetic():
+        found = Ordered(data.floats).quantiles(shares.ravel().tolist())
+        return data.result(data.xp.reshape(found, (*shares.shape, data.width)))
+
+
+def iqr(x: Any) -> Array:
+    """The interquartile range: the third quartile less the first."""
+    data = read_data(x)
+    with data.arithmetic():
+        quartiles = Ordered(data.floats).quantiles([0.25, 0.75])
+        return data.result(quartiles[1, :] - quartiles[0, :])
+
+
+def five_number(x: Any) -> FiveNumbers:
+    """The minimum, the three quartiles and the maximum."""
+    found = quantile(x, [0, 0.25, 0.5, 0.75, 1])
+    return FiveNumbers(*(found[place] if found.ndim == 1 else found[place, :] for place in range(5)))
+
+
+def outliers(x: Any, *, whisker: float = 1.5) -> Array:
+    """Booleans of the shape of `x`, true for a value more than `whisker` IQRs beyond the quartiles.
+
+    Examples
+    --------
+    >>> xd.stats.outliers([1, 2, 3, 4, 100])
+    array([False, False, False, False,  True])
+    """
+    data = read_data(x)
+    if not 0 <= (reach := real_parameter("whisker", whisker)) < math.inf:
+        raise ValueError(f"whisker must be a finite number of IQRs, at least 0, not {whisker!r}")
+    with data.arithmetic():
+        values = detached(data.floats)
+        low, high = Ordered(values).fences(reach)
+        return data.shaped((values < low) | (values > high))
+
+
+def variance(x: Any, *, ddof: int = 0) -> Array:
+    """The population's variance or, with ``ddof=1``, the sample's."""
+    data = read_data(x)
+    with data.arithmetic():
+        return data.result(_deviations(data, ddof) ** 2)
+
+
+def std(x: Any, *, ddof: int = 0) -> Array:
+    """The population's standard deviation or, with ``ddof=1``, the sample's."""
+    data = read_data(x)
+    with data.arithmetic():
+        return data.result(_deviations(data, ddof))
+
+
+def _deviations(data: Data, ddof: int) -> Array:
+    ddof = whole_number("ddof", ddof, 0, "a whole number, 0 for a population and 1 for a sample")
+    xp, (_, _, deviation, count) = data.xp, spreads(data.numbers)
+    return xp.where(count > ddof, deviation * xp.sqrt(count / (count - ddof)), xp.nan) if ddof else deviation
+
+
+def mean_absolute_deviation(x: Any) -> Array:
+    """The mean distance of the values from their mean."""
+    data = read_data(x)
+    with data.arithmetic():
+        return data.result(spreads(data.numbers, absolute=True).deviation)
