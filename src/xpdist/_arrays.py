@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeAlias
 
 import array_api_compat as compat
@@ -55,7 +55,7 @@ def is_host(xp: Namespace, device: Device) -> bool:
 def is_cheap_to_read(x: Array) -> bool:
     """Whether Python can look at the values without waiting for an accelerator."""
     xp = namespace(x)
-    if library(xp) == "torch" and sys.modules["torch"]._C._are_functorch_transforms_active():
+    if library(xp) == "torch" and in_transform():
         return False
     return is_host(xp, device_of(x)) or library(xp) == "array_api_strict"
 
@@ -85,6 +85,25 @@ def tracks_gradient(*arrays: object) -> bool:
     )
 
 
+def in_transform() -> bool:
+    """Whether a transform of torch.func is running, inside which any tensor that is made hides its memory."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._are_functorch_transforms_active()
+
+
+def recomputed(function: Callable[..., Array], *arrays: Array) -> Array:
+    """``function(*arrays)``. If torch records it, its intermediates are made again when they are needed."""
+    torch = sys.modules.get("torch")
+    if torch is None or in_transform() or torch.autograd.forward_ad._current_level >= 0:
+        return function(*arrays)
+    # The function may itself hold a tensor that requires a gradient, which only its result shows.
+    if not tracks_gradient(*arrays) and not tracks_gradient(result := function(*arrays)):
+        return result
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(function, *arrays, use_reentrant=False, preserve_rng_state=False)
+
+
 def in_inference_mode() -> bool:
     """Whether tensors made now could never take part in a gradient, and so must not be kept for later."""
     torch = sys.modules.get("torch")
@@ -99,7 +118,7 @@ def signature(x: Any) -> Hashable:
         return (x.dtype, x.shape) if flags.c_contiguous and flags.aligned else None
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
         plain = x.layout is sys.modules["torch"].strided and x.is_contiguous() and not x.is_neg()
-        return (x.dtype, x.shape, x.device, tracks_gradient(x)) if plain else None
+        return (x.dtype, x.shape, x.device, tracks_gradient(x), in_transform()) if plain else None
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
         return (x.dtype, x.shape, x.device.id) if x.flags.c_contiguous else None
     return None
@@ -115,7 +134,7 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)
     if compat.is_torch_array(x):
         widened = x.float() if x.dtype == sys.modules["torch"].bfloat16 else x
-        if sys.modules["torch"]._C._are_functorch_transforms_active():
+        if in_transform():
             # Inside torch.func.grad, a tensor shows no memory to view.
             return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
         return widened.numpy(force=True)

@@ -15,7 +15,9 @@ from xpdist._arrays import (
     contiguous,
     detached,
     free_memory,
+    in_transform,
     is_cuda,
+    library,
     plain_arithmetic,
     tracks_gradient,
 )
@@ -122,6 +124,7 @@ class Call:
         # Blocks that need converting leave half of the memory to the engine.
         ready = all(map(binding.is_ready, operands))
         memory = self.max_memory if ready else self.max_memory // 2 + 1
+        tracked = tracked or (in_transform() and library(self.xp) == "torch")
         threads = self.options.threads or usable_cores()
         job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
         if operands[0].sparse or operands[-1].sparse:
@@ -137,6 +140,10 @@ class Call:
         if there is not job:
             resident = self.options.device is not None
             choice = Choice(RemoteEngine(choice.engine, there, resident=resident), choice.reason)
+        if tracked and plan is not None:
+            from xpdist._torch.engine import Differentiable
+
+            choice = choice._replace(engine=Differentiable(choice.engine))
         if formula.double and self.dtype == "float32":
             choice = choice._replace(engine=Narrowing(choice.engine))
         return Run(binding, job, choice, self.max_memory // 8)

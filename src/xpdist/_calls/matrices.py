@@ -87,7 +87,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
         if output.is_direct and run.step(rows) >= n:
             if not lead:
-                remember(key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None])[0])
+                remember(key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None]).squeeze(0))
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -184,7 +184,8 @@ def _matrix_replay(run: Run, batched: bool) -> Replay:
     matrix, job = run.engine.matrix, run.job
     if batched:
         return lambda x, y: matrix(job, x, y)
-    return lambda x, y: matrix(job, x[None], None if y is None else y[None])[0]
+    # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
+    return lambda x, y: matrix(job, x[None], None if y is None else y[None]).squeeze(0)
 
 
 def _check_room(call: Call, shape: tuple[int, ...], out: Array | None) -> None:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from xpdist._arrays import Array
 from xpdist._engines import sinks
 from xpdist._engines.job import Corpus, Filter, Job
+
+if TYPE_CHECKING:
+    from xpdist._engines.backward import Backward
 
 
 class Engine(ABC):
@@ -21,6 +25,8 @@ class Engine(ABC):
     """
 
     name: str
+    backward: Backward | None = None
+    """Its kernels for gradients. Without any, they are evaluated tile by tile with the library's operations."""
 
     @abstractmethod
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:

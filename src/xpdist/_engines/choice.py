@@ -42,8 +42,6 @@ def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
         return Choice(PORTABLE, "there is nothing to compute")
     if untraceable is not None:
         found: Engine | str = f"the measure cannot be traced: {untraceable}"
-    elif job.tracked:
-        found = "a tensor requires a gradient"
     else:
         found = fused_engine(job.xp, job.device)
     if isinstance(found, Engine):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
-from xpdist._arrays import Array, is_cuda
+from xpdist._arrays import Array, is_cuda, recomputed
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job, broadcast_window
 from xpdist._engines.tiles import assemble, concatenated, length, spans
@@ -26,7 +27,7 @@ class PortableEngine(Engine):
         symmetric = y is None and job.formula.symmetric
         y = x if y is None else y
         batches, n, m = (y if x.shape[0] == 1 else x).shape[0], x.shape[1], y.shape[1]
-        room, width = _room(job), _width(job, x)
+        room, width = tile_room(job), _width(job, x)
         if job.formula.packed:
             # A product of matrices holds its two operands and its result, and nothing for each feature.
             height = columns = max(min(math.isqrt(room), 4 * room // width), 1)
@@ -62,12 +63,13 @@ class PortableEngine(Engine):
             )
 
         count = (x if chosen is None else chosen[0]).shape[0]
-        return concatenated(job, [part(some) for some in spans(count, _room(job) // _width(job, x))])
+        return concatenated(job, [part(some) for some in spans(count, tile_room(job) // _width(job, x))])
 
 
-def _room(job: Job) -> int:
+def tile_room(job: Job, live: int = LIVE_ARRAYS) -> int:
+    """How many values each of `live` arrays may hold."""
     preferred = GPU_TILE if is_cuda(job.xp, job.device) else CPU_TILE
-    return min(job.max_memory // (LIVE_ARRAYS * job.item_bytes), preferred)
+    return min(job.max_memory // (live * job.item_bytes), preferred)
 
 
 def _width(job: Job, rows: Array) -> int:
@@ -87,7 +89,7 @@ def _values(job: Job, a: Array, b: Array) -> Array:
     if job.formula.packed:
         a, b = _unpacked(job, a), _unpacked(job, b)
     if job.plan is None:
-        values = job.formula.definition(job.xp, a, b, **job.formula.parameters)
+        values = recomputed(partial(job.formula.definition, job.xp, **job.formula.parameters), a, b)
         return job.xp.astype(values[..., 0], job.real, copy=False)
     return _evaluator(job)([job.plan.definition], {ROW_A: a, ROW_B: b})[0][..., 0]
 

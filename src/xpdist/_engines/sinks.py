@@ -55,7 +55,11 @@ def values_at(engine: Engine, job: Job, x: Array, y: Array, indices: Array, *, p
     x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
     if not padded:
         return xp.reshape(exact_pairs(engine, job, x, y, left, right), indices.shape)
-    # A padded place is not computed at all: a stand-in row could carry NaN into the gradient.
+    if job.tracked and job.plan is not None:
+        # No shape here depends on the rows, so this suits vmap and needs no wait for a GPU.
+        values = exact_pairs(engine, job, x, y, left, xp.clip(right, 0, None))
+        return xp.where(indices >= 0, xp.reshape(values, indices.shape), math.nan)
+    # A padded place is not computed at all: a stand-in row could carry NaN into torch's own gradient.
     found = xp.reshape(indices >= 0, (-1,))
     values = exact_pairs(engine, job, x, y, left[found], right[found])
     values = xp.concat([xp.full((1,), math.nan, dtype=job.real, device=job.device), values])

@@ -55,10 +55,7 @@ class Evaluator:
             # The sum of no features is 0, and so by our convention is their maximum.
             fold = xp.max if op == "max" and args[0].shape[-1] else xp.sum
             return fold(args[0], axis=-1, keepdims=True)
-        function = getattr(xp, op)
-        if op in ("sqrt", "pow") and getattr(args[0], "requires_grad", False):
-            return self._flat_at_zero(function, *args)
-        return function(*args)
+        return getattr(xp, op)(*args)
 
     def _number(self, current: Node) -> Array:
         if current not in self._numbers:
@@ -66,9 +63,3 @@ class Evaluator:
             dtype = self.xp.bool if current.boolean else self.dtype
             self._numbers[current] = self.xp.full((), value, dtype=dtype, device=self.device)
         return self._numbers[current]
-
-    def _flat_at_zero(self, function: Callable[..., Array], base: Array, *rest: Array) -> Array:
-        """A root or power with derivative 0 at 0. Masking only the result would leave 0 * inf."""
-        xp, zero = self.xp, base == 0
-        away = function(xp.where(zero, xp.ones_like(base), base), *rest)
-        return xp.where(zero, function(detached(base), *map(detached, rest)), away)

@@ -38,13 +38,16 @@ def _angular(direction: Function, similarity: bool) -> Function:
     ) -> Array:
         (u, a_empty), (v, b_empty) = direction(xp, a, w, **rest), direction(xp, b, w, **rest)
         # Unlike 1 - u.v, half the squared gap keeps its relative accuracy for near-parallel rows.
-        distance = xp.clip(squared_gap(xp, u, v, w) * 0.5, None, 2.0)
+        half = squared_gap(xp, u, v, w) * 0.5
+        # Corrections are frozen, so the gradient does not depend on the gap and need not compute it again.
+        clipped = frozen(xp.clip(half, None, 2.0))
         # Its rounding would leave rows with no feature in common just off a right angle.
-        cosine = frozen(1 - distance)
-        distance = distance + xp.where(xp.abs(cosine) < _right_angle_rounding(xp, a), cosine, 0.0)
+        square = xp.abs(1 - clipped) < _right_angle_rounding(xp, a)
+        distance = half + frozen(xp.where(square, 1.0, clipped) - half)
         return xp.where(
-            (a_empty | b_empty) & ~xp.isnan(distance),
-            empty if similarity else 1 - empty,
+            a_empty | b_empty,
+            # NaN stays NaN, even beside an empty row.
+            (empty if similarity else 1 - empty) + 0 * clipped,
             1 - distance if similarity else distance,
         )
 

@@ -33,7 +33,9 @@ class CpuBackward(Backward):
 
     def _start(self, job: Job, d: int) -> tuple[Workload, Program]:
         load = Workload(self._machine, job, d)
-        return load, load.program if d < SHORT_ROW else program_for(self._machine, load.program.plan, LONG_ROW)
+        return load, load.program if d < SHORT_ROW else program_for(
+            self._machine, load.program.plan, LONG_ROW
+        )
 
     def reads(self, seed: Array) -> bool:
         return seed.stride(2) <= 1
@@ -45,7 +47,11 @@ class CpuBackward(Backward):
         load, program = self._start(job, d)
         kept: list[Array] = []
         fields = _operand(load, program, derivative.a, x, kept)
-        fields += fields if x is y and derivative.a == derivative.b else _operand(load, program, derivative.b, y, kept)
+        fields += (
+            fields
+            if x is y and derivative.a == derivative.b
+            else _operand(load, program, derivative.b, y, kept)
+        )
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
         pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else 2 * PAIRWISE_PENALTY)
@@ -56,7 +62,13 @@ class CpuBackward(Backward):
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
             call = struct.pack(f"{3 + len(fields)}q", d, results[-1].data_ptr(), batches * count * d, *fields)
             kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
-            rows = max(min(LONGEST_TASK // (others * pair_work), batches * count // (1 if threads == 1 else 2 * threads)), 1)
+            rows = max(
+                min(
+                    LONGEST_TASK // (others * pair_work),
+                    batches * count // (1 if threads == 1 else 2 * threads),
+                ),
+                1,
+            )
             # A tile costs as much for a few rows as for many.
             grain = TILE[pull.side][pull.side == "b"] if pull.tiled else 1
             rows = ceiling(rows, grain) * grain if 2 * rows > grain else ceiling(rows, 24) * 24
@@ -92,7 +104,9 @@ class CpuBackward(Backward):
         def work(tops: Iterator[int]) -> None:
             scratch = Scratch(8 * d * len(pull.targets))
             for top in tops:
-                kernel.run(load.parameters, d, *arguments, count * d, *scratch.parts, top, min(top + step, count))
+                kernel.run(
+                    load.parameters, d, *arguments, count * d, *scratch.parts, top, min(top + step, count)
+                )
 
         share(work, range(0, count, step), threads)
         return out
@@ -108,5 +122,5 @@ def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: li
     kept.append(rows.new_empty((plane_size + count * len(side.stats),)))
     planes = kept[-1].data_ptr()
     stats = planes + plane_size * program.real.size
-    side_kernel(program, side).run(load.parameters, d, count, source, d, planes, stats, count)
+    side_kernel(program, side).run(load.parameters, d, count, source, d, None, planes, stats, count)
     return size, batches, source, source if plain else planes, stats

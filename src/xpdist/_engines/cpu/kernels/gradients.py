@@ -6,22 +6,17 @@ from collections.abc import Sequence
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F64, I64, Pointer, Value, Variable
+from xpdist._engines.cpu.jit.values import F64, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
+from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector, listed
 from xpdist._graph.nodes import FOLDS, Node, walk
 from xpdist._graph.pulling import OTHER, ROWS, Pull
 
 
-def _looked_up(numbers: Pointer, place: Value) -> Value:
-    number = Variable(place)
-    with place.builder.when(numbers.exists()):
-        number.value = numbers[place]
-    return number.value
-
-
-def _add_pair(pair: RowProgram, known: dict[Node, Value], roots: Sequence[Node], seed: Value, sums: Pointer) -> None:
+def _add_pair(
+    pair: RowProgram, known: dict[Node, Value], roots: Sequence[Node], seed: Value, sums: Pointer
+) -> None:
     # What a branch computes is not defined after it, so each starts from what was known before.
     pair.known, lanes = dict(known), pair.program.strands
     pair.prepare(roots)
@@ -42,7 +37,12 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
     for the numbers themselves. `sums` has room for the result in float64.
     """
     builder, real, lanes = Builder(program.machine, "row_gradient"), program.real, program.strands
-    parameters, d, row, others = builder.pointer(), builder.integer(), builder.pointer(real), builder.pointer(real)
+    parameters, d, row, others = (
+        builder.pointer(),
+        builder.integer(),
+        builder.pointer(real),
+        builder.pointer(real),
+    )
     order, partners, (first, last) = builder.pointer(I64), builder.pointer(I64), builder.integers(2)
     seeds, seed_step, sums = builder.pointer(real), builder.integer(), builder.pointer(F64)
     out, out_step = builder.pointer(real), builder.integer()
@@ -52,10 +52,10 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
         alone = RowProgram(printer, {ROWS[pull.side]: row}, d)
         alone.prepare([each for each in walk(pull.quick) if each.op in FOLDS and each.sides <= {pull.side}])
         with builder.loop(first, last) as turn:
-            number = _looked_up(order, turn)
+            number = listed(order, turn)
             seed = seeds[number * seed_step]
             with builder.when(seed.differs(0)):
-                rows = {ROWS[pull.side]: row, ROWS[OTHER[pull.side]]: others + _looked_up(partners, number) * d}
+                rows = {ROWS[pull.side]: row, ROWS[OTHER[pull.side]]: others + listed(partners, number) * d}
                 pair = RowProgram(printer, rows, d)
                 pair.known = dict(alone.known)
                 if pull.doubt is None:
@@ -69,7 +69,9 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
 
     def write(place: Value, mask: Value | None) -> None:
         for position in range(len(pull.targets)):
-            out.store(out_step * position + place, sums.load(d * position + place, lanes, mask).to(real), mask)
+            out.store(
+                out_step * position + place, sums.load(d * position + place, lanes, mask).to(real), mask
+            )
 
     each_vector(0, d, lanes, write)
     return builder.finish()
@@ -79,12 +81,17 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
 def listed_gradient_kernel(program: Program, pull: Pull) -> Kernel:
     """The same for the rows from `top` to `bottom`, by a `Listing`. With null lists, row i goes with row i."""
     builder, real = Builder(program.machine, "listed_gradient"), program.real
-    parameters, d, rows, others = builder.pointer(), builder.integer(), builder.pointer(real), builder.pointer(real)
+    parameters, d, rows, others = (
+        builder.pointer(),
+        builder.integer(),
+        builder.pointer(real),
+        builder.pointer(real),
+    )
     starts, order, partners = (builder.pointer(I64) for _ in range(3))
     seeds, seed_step = builder.pointer(real), builder.integer()
     out, out_step, sums = builder.pointer(real), builder.integer(), builder.pointer(F64)
     with builder.loop(*builder.integers(2)) as row:
-        pairs = order, partners, _looked_up(starts, row), _looked_up(starts, row + 1), seeds, seed_step
+        pairs = order, partners, listed(starts, row), listed(starts, row + 1), seeds, seed_step
         kernel = row_gradient_kernel(program, pull)
         builder.call(kernel, parameters, d, rows + row * d, others, *pairs, sums, out + row * d, out_step)
     return builder.finish()

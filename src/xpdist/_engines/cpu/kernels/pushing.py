@@ -44,7 +44,9 @@ class _Input(NamedTuple):
     """0 or 1."""
 
 
-def _accumulate(printer: Printer, so_far: Value, term: Node, known: Mapping[Node, Value], sign: int = 1) -> Value:
+def _accumulate(
+    printer: Printer, so_far: Value, term: Node, known: Mapping[Node, Value], sign: int = 1
+) -> Value:
     """The sum with one more term, in the form that takes the fewest instructions."""
     if term is ZERO:
         return so_far
@@ -68,7 +70,9 @@ def _heavy(term: Node) -> bool:
 class _Band:
     """Emits the work on the rows from `first` to `last` of the pull's side, in one batch."""
 
-    def __init__(self, printer: Printer, derivative: Derivative, pull: Pull, call: Pointer, batch: Value) -> None:
+    def __init__(
+        self, printer: Printer, derivative: Derivative, pull: Pull, call: Pointer, batch: Value
+    ) -> None:
         builder, real = printer.builder, printer.program.real
         self.printer, self.builder, self.derivative, self.pull = printer, builder, derivative, pull
         self.real, self.lanes = real, printer.program.lanes
@@ -78,8 +82,13 @@ class _Band:
         for side in "ab":
             count, batches, rows, planes, stats = (next(fields) for _ in range(5))
             start, width = batch.at_most(batches - 1) * count, len(getattr(derivative, side).planes)
-            rows_at, planes_at = builder.at(rows, real) + start * self.d, builder.at(planes, real) + start * self.d * width
-            self.operands[side] = _Operand(count, rows_at, planes_at, builder.at(stats, real) + start, batches * count)
+            rows_at, planes_at = (
+                builder.at(rows, real) + start * self.d,
+                builder.at(planes, real) + start * self.d * width,
+            )
+            self.operands[side] = _Operand(
+                count, rows_at, planes_at, builder.at(stats, real) + start, batches * count
+            )
         self.inputs = {
             leaf: _Input(builder.at(next(fields), real) + batch * next(fields), next(fields), next(fields))
             for leaf in derivative.inputs
@@ -104,7 +113,11 @@ class _TiledBand(_Band):
         builder, lanes, tiled, side = self.builder, self.lanes, self.pull.tiled, self.pull.side
         assert tiled is not None
         self.tiled, self.first, self.height = tiled, first, last - first
-        self.coefficients, self.pushed, self.sums = scratch[0].cast(self.real), scratch[1].cast(self.real), scratch[2].cast(F64)
+        self.coefficients, self.pushed, self.sums = (
+            scratch[0].cast(self.real),
+            scratch[1].cast(self.real),
+            scratch[2].cast(F64),
+        )
         self.room = self.d.rounded_up(vectors * lanes)
         """For the features of each push of a row."""
         self.tile_size = self.operands["a"].count.at_most(TILE[side][0]).rounded_up(TALLEST) * pitch(side)
@@ -131,7 +144,9 @@ class _TiledBand(_Band):
         builder, lanes, tiled, side = self.builder, self.lanes, self.tiled, self.pull.side
         a, b, zero = self.operands["a"], self.operands["b"], builder.constant(0, self.real, lanes)
         with builder.loop(top, bottom) as row:
-            fixed = {stat("a", s): a.stats[a.stat_step * s + row] for s in range(len(self.derivative.a.stats))}
+            fixed = {
+                stat("a", s): a.stats[a.stat_step * s + row] for s in range(len(self.derivative.a.stats))
+            }
             running = [Variable(zero) for _ in tiled.sums]
 
             def visit(place: Value, mask: Value | None) -> None:
@@ -146,7 +161,9 @@ class _TiledBand(_Band):
                     known[leaf] = loaded.value
                 found = [v.spread(lanes) for v in self.printer([*tiled.coefficients, *tiled.sums], known)]
                 for position, value in enumerate(found[: len(tiled.coefficients)]):
-                    self.coefficients.store(self.tile_size * position + (row - top) * pitch(side) + place, value)
+                    self.coefficients.store(
+                        self.tile_size * position + (row - top) * pitch(side) + place, value
+                    )
                 for position, value in enumerate(found[len(tiled.coefficients) :]):
                     if side == "a":
                         running[position].value += value if mask is None else mask.select(value, zero)
@@ -215,12 +232,16 @@ class _TiledBand(_Band):
         }
         program = RowProgram(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
         for position in range(len(tiled.sums)):
-            program.known[summed(position)] = self.sums[place_in_band + position * pitch(self.pull.side)].to(self.real)
+            program.known[summed(position)] = self.sums[place_in_band + position * pitch(self.pull.side)].to(
+                self.real
+            )
         program.prepare(tiled.finish)
         spoiled = Variable(self.builder.constant(0, BOOL))
 
         def write(place: Value, mask: Value | None) -> None:
-            for position, value in enumerate(self.printer(tiled.finish, program.leaves(tiled.finish, place, lanes, mask))):
+            for position, value in enumerate(
+                self.printer(tiled.finish, program.leaves(tiled.finish, place, lanes, mask))
+            ):
                 self.out.store(self.out_step * position + row * self.d + place, value.spread(lanes), mask)
                 wrong = ~(abs(value.spread(lanes)) < math.inf)
                 spoiled.value |= (wrong if mask is None else wrong & mask).any()
@@ -237,7 +258,12 @@ def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, v
     batches, and the addresses of its rows, planes and stats; for each input its address and three strides.
     """
     builder = Builder(program.machine, "band_gradient")
-    call, parameters, batches, rows = builder.pointer(I64), builder.pointer(), builder.integers(2), builder.integers(2)
+    call, parameters, batches, rows = (
+        builder.pointer(I64),
+        builder.pointer(),
+        builder.integers(2),
+        builder.integers(2),
+    )
     exact, scratch = builder.pointer(F64), [builder.pointer() for _ in range(3)]
     printer = Printer(program, parameters)
     with builder.loop(*batches) as batch:

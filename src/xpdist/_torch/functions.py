@@ -1,0 +1,85 @@
+"""Operations as autograd functions. The derivative of each is another, so all orders and modes follow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from xpdist._arrays import Array, in_transform
+from xpdist._torch.batching import mapped
+from xpdist._torch.operations import Operation
+
+# The operation and its two lists of row numbers come before the inputs.
+FIRST_INPUT = 3
+
+
+def record(operation: Operation, *arrays: Array) -> Sequence[Array]:
+    """``operation.run(*arrays)``, known to autograd and to torch.func."""
+    if in_transform():
+        return _Transformed.apply(operation, *arrays)  # type: ignore[no-untyped-call]
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return _Recorded.apply(operation, *arrays)  # type: ignore[no-untyped-call]
+    return operation.run(*arrays)
+
+
+def _wanted(ctx: Any) -> tuple[int, ...]:
+    return tuple([place for place, needed in enumerate(ctx.needs_input_grad[FIRST_INPUT:]) if needed])
+
+
+def _save(ctx: Any, operation: Operation, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
+    ctx.operation = operation
+    ctx.save_for_forward(*arrays)
+    if operation.order == "values":
+        arrays = (*arrays, outputs[0] if operation.needs_values(_wanted(ctx)) else None)
+    ctx.save_for_backward(*arrays)
+
+
+def _backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
+    operation, arrays, wanted = ctx.operation, ctx.saved_tensors, _wanted(ctx)
+    if operation.order == "values":
+        *arrays, values = arrays
+        seeds = (*seeds, None if values is None else values.detach())
+    found = dict(zip(wanted, record(operation.reverse(wanted), *arrays, *seeds), strict=True))
+    return tuple(map(found.get, range(-FIRST_INPUT, len(ctx.needs_input_grad) - FIRST_INPUT)))
+
+
+def _jvp(ctx: Any, *changes: Array) -> tuple[Array, ...]:
+    given = changes[FIRST_INPUT:]
+    moving = tuple(
+        place for place, change in enumerate(given) if change is not None and change.is_floating_point()
+    )
+    arrays = ctx.saved_tensors[: len(changes) - 1]
+    return tuple(record(ctx.operation.forward(moving), *arrays, *(given[place] for place in moving)))
+
+
+class _Recorded(torch.autograd.Function):
+    """Without `setup_context`, whose use takes as long as a small call does."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, *arrays: Array) -> tuple[Array, ...]:
+        outputs = operation.run(*arrays)
+        _save(ctx, operation, arrays, outputs)
+        return tuple(outputs)
+
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
+
+
+class _Transformed(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, *arrays: Array) -> tuple[Array, ...]:
+        return tuple(operation.run(*arrays))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Array]) -> None:
+        _save(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, operation: Operation, *arrays: Array) -> tuple[Any, Any]:
+        found = mapped(partial(record, operation), operation, arrays, axes[1:], info.batch_size)
+        return found, (0,) * len(found)
+
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
