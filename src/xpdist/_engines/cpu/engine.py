@@ -6,11 +6,13 @@ import numpy as np
 
 from xpdist._arrays import Array, to_library, to_numpy
 from xpdist._engines.base import Engine
+from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.matrix import Layout
 from xpdist._engines.cpu.matrices import fill_matrix, listed_pairs
 from xpdist._engines.cpu.nearest import nearest
-from xpdist._engines.cpu.scanning import Strategy, Window
+from xpdist._engines.cpu.strategy import Strategy
+from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.within import within
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus, Filter, Job
@@ -25,6 +27,7 @@ class CpuEngine(Engine):
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.backward = CpuBackward(self, machine)
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
         layout = Layout.MIRRORED if y is None and job.formula.symmetric else Layout.FULL

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-
+import math
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 
@@ -129,7 +130,7 @@ class Screened(_Packed):
         self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
         query_bytes = 4 * (codes.code_words(d) + codes.TABLE_FIELDS)
         self._staging = codes.code_staging_size(load.program, d)
-        room -= self._staging + CENTRE_SAMPLE * d * load.program.real.size
+        room -= self._staging + 4 * CENTRE_SAMPLE * d * load.program.real.size
         super().__init__(load, m, room, shape.width, codes.code_panel_size(machine, d), query_bytes)
 
     @staticmethod
@@ -142,26 +143,10 @@ class Screened(_Packed):
 
     def adapt(self, corpus: Corpus, y: Host) -> None:
         """Settles what rows are measured from, which must be done before anything is encoded."""
-        load, weight = self._load, self._load.program.tiling.weight
-        self._centre = corpus.derived("centre", lambda: self._typical_plane(y))
-        self._roots = (
-            self._centre if weight is None else np.sqrt(to_numpy(load.job.formula.parameters[weight]))
-        )
-        addresses = load.parameters_address, address(self._centre), address(self._roots)
-        self._addresses = np.array(addresses, np.int64)
-        self._settings = address(self._addresses)
-
-    def _typical_plane(self, y: Host) -> Host:
-        """A median, which a few giant or undefined rows do not move."""
-        load, side, (m, d) = self._load, self._load.program.tiling.b, y.shape
-        stride = max(m // CENTRE_SAMPLE, 1)
-        sample = y[::stride][:CENTRE_SAMPLE].copy()
-        if not load.program.uses_rows(side):
-            planes = side_kernel(load.program, Side(side.planes, ()))
-            planes.run(load.parameters, d, len(sample), address(y), stride * d, 0, address(sample), 0, 0)
-        sample.sort(axis=0)
-        middle = sample[len(sample) // 2]
-        return np.where(np.isfinite(middle), middle, 0)
+        self._frame = centre, factors, zoom = corpus.derived("frame", lambda: _frame(self._load, y))
+        settings = struct.pack("3qd", self._load.parameters_address, address(centre), address(factors), zoom)
+        self._packed_settings = np.frombuffer(bytearray(settings), np.uint8)
+        self._settings = address(self._packed_settings)
 
     def _pack(self) -> Kernel:
         return codes.code_pack_kernel(self._load.program)
@@ -173,3 +158,28 @@ class Screened(_Packed):
         tables = 4 * codes.TABLE_FIELDS * (queries + 2 * codes.GROUP)
         arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
         return [*arguments[:-2], self._settings, *arguments[-2:]], scratch
+
+
+def _frame(load: Workload, y: Host) -> tuple[Host, Host, float]:
+    """A centre, a factor for each feature, and the power of two in those that makes gaps of about 1.
+
+    Any would be right. Medians are not moved by a few giant or undefined rows.
+    """
+    tiling, (m, d) = load.program.tiling, y.shape
+    stride = max(m // CENTRE_SAMPLE, 1)
+    sample = y[::stride][:CENTRE_SAMPLE].copy()
+    if not load.program.uses_rows(tiling.b):
+        planes = side_kernel(load.program, Side(tiling.b.planes, ()))
+        planes.run(load.parameters, d, len(sample), address(y), stride * d, 0, address(sample), 0, 0)
+    middle = np.sort(sample, axis=0)[len(sample) // 2]
+    centre, factors, zoom = np.where(np.isfinite(middle), middle, 0), np.ones(d, y.dtype), 1.0
+    if tiling.weight is not None:
+        factors = np.sqrt(to_numpy(load.job.formula.parameters[tiling.weight]))
+    with np.errstate(all="ignore"):
+        spread = float(np.sort(np.abs((sample - centre) * factors).max(axis=1))[len(sample) // 2])
+        if codes.is_length(tiling) and 0 < spread < math.inf:
+            widest = np.finfo(y.dtype).maxexp - 2
+            wanted = 2.0 ** min(max(-math.frexp(spread)[1], -widest), widest)
+            # A factor must not lose digits to underflow, nor overflow.
+            zoom = wanted if np.array_equal(factors * wanted / wanted, factors) else 1.0
+    return centre, factors * zoom, zoom

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,19 +12,16 @@ from xpdist._engines.capacity import check_hits
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.kernels.candidates import group_kernel, within_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY
-from xpdist._engines.cpu.nearest import ENTRY_WORK
 from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.scanning import Scanner, Strategy, Window, open_cuts, tournament
-from xpdist._engines.cpu.workload import Host
+from xpdist._engines.cpu.scanning import Scanner, open_cuts
+from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
+from xpdist._engines.cpu.window import Window
+from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
 from xpdist._engines.job import Job
 
 FIRST_CAPACITY = 2**18
-# A task that finds every one of its pairs must still be short.
-MOST_PAIRS = 2**23
-SORTED_AT_ONCE = 2**16
+CUT_BYTES = 32
 
-Task = tuple[int, int, int, int]
-"""Ranges of queries and of columns."""
 Found = tuple[Host, Host, Host]
 """Values, indices and offsets."""
 
@@ -45,19 +42,18 @@ class _Tally:
 
 def within(strategy: Strategy, window: Window, radius: float) -> Found:
     tally = _Tally(strategy.load.job, window.n * window.m)
-    if size := strategy.tournament_size(window):
-        games = itertools.chain.from_iterable(tournament(window.n, size))
-        return _search(strategy, window, radius, tally, games, size, strategy.threads, once=True)
-    parts, threads = strategy.parts(window, strategy.room // 32)
+    if window.n * CUT_BYTES <= strategy.room and (tasks := triangle(strategy, window)):
+        return _search(strategy, window, radius, tally, tasks)
+    cut, threads = parts(strategy, window, strategy.room // CUT_BYTES)
     found: dict[int, Found] = {}
 
     def work(some: Iterator[tuple[slice, slice]]) -> None:
         for batches, queries in some:
-            part, sharing = window.part(batches, queries), strategy.threads // threads
-            tasks = ((0, part.n, *span) for span in strategy.spans(part, sharing, MOST_PAIRS))
-            found[queries.start] = _search(strategy, part, radius, tally, tasks, part.n, sharing, once=False)
+            part = window.part(batches, queries)
+            tasks = across(strategy, part, strategy.threads // threads)
+            found[queries.start] = _search(strategy, part, radius, tally, tasks)
 
-    share(work, parts, threads)
+    share(work, cut, threads)
     if len(found) == 1:
         return found[0]
     values, indices, offsets = zip(*(found[start] for start in sorted(found)), strict=True)
@@ -69,44 +65,33 @@ def _entries(count: int) -> Host:
     return np.empty((count, ENTRY.size), np.uint8)
 
 
-def _search(
-    strategy: Strategy,
-    window: Window,
-    radius: float,
-    tally: _Tally,
-    tasks: Iterable[Task],
-    most_queries: int,
-    threads: int,
-    *,
-    once: bool,
-) -> Found:
-    """If each pair comes up only `once`, tasks off the diagonal serve both of its rows."""
+def _search(strategy: Strategy, window: Window, radius: float, tally: _Tally, tasks: Tasks) -> Found:
     limits, lasts = open_cuts(window.n, strategy.load.job.dtype, radius)
     shift = window.m.bit_length()
 
     def work(some: Iterator[Task]) -> list[Host]:
-        scanner, chunks = Scanner(strategy, window, most_queries, 32), []
-        state, buffer = (
-            scanner.state,
-            _entries(min(FIRST_CAPACITY, window.n * window.m, strategy.room // 16 + 1)),
-        )
+        scanner, chunks = Scanner(strategy, window, tasks.most_queries, 32), []
+        state = scanner.state
         state.limits, state.lasts, state.query_shift = address(limits), address(lasts), shift
-        for top, bottom, left, right in some:
-            both_ways = once and top != left
-            pairs = (bottom - top) * (right - left) * (1 + both_ways)
-            for is_repeat in (False, True):
-                state.entries, state.capacity, state.hits = address(buffer), len(buffer), 0
-                scanner.scan(top, bottom, left, right, both_ways)
-                if not is_repeat:
-                    tally.add(state.hits, pairs)
-                if state.hits <= len(buffer):
-                    break
-                buffer = _entries(min(2 * state.hits, pairs))
-            chunks += [buffer[: state.hits].copy()] if state.hits else []
+
+        def count_hits(task: Task, buffer: Host) -> int:
+            state.entries, state.capacity, state.hits = address(buffer), len(buffer), 0
+            scanner.scan(task)
+            return state.hits
+
+        buffer = _entries(min(FIRST_CAPACITY, window.n * window.m, strategy.room // ENTRY.size + 1))
+        for task in some:
+            hits = count_hits(task, buffer)
+            tally.add(hits, task.pairs)
+            if hits > len(buffer):
+                buffer = _entries(min(2 * hits, task.pairs))
+                count_hits(task, buffer)
+            if hits:
+                chunks.append(buffer[:hits].copy())
         return chunks
 
-    chunks = list(itertools.chain.from_iterable(share(work, tasks, threads)))
-    return _in_order(strategy, chunks, window.n, shift, threads)
+    chunks = list(itertools.chain.from_iterable(share(work, tasks.each, tasks.threads)))
+    return _in_order(strategy, chunks, window.n, shift, tasks.threads)
 
 
 def _in_order(strategy: Strategy, chunks: list[Host], n: int, shift: int, threads: int) -> Found:

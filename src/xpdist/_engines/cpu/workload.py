@@ -23,6 +23,9 @@ TINY = 2**16
 """Below this, preparing tiles takes longer than computing each pair on its own."""
 PAIRWISE_PENALTY = 8
 """How much slower a pair is on its own than in a tile."""
+ENTRY_WORK = 2**12
+"""Sorting one search result."""
+SORTED_AT_ONCE = 2**16
 BLOCK_BYTES = 2**18
 """Panels are packed in blocks that stay in the second-level cache."""
 

@@ -137,6 +137,20 @@ class Builder:
             yield current
             counter.value = current + step
 
+    def fence(self, ordering: str) -> None:
+        self.emit(f"fence {ordering}")
+
+    @contextmanager
+    def locked(self, flag: Pointer) -> Iterator[None]:
+        """Spins until no other thread holds the flag, an integer that is otherwise 0."""
+        kind = flag.kind
+        with self.repeat(
+            lambda: self.value(f"atomicrmw xchg {flag}, {kind.name} 1 acquire", kind).differs(0)
+        ):
+            pass
+        yield
+        self.emit(f"store atomic {kind.name} 0, {flag} release, align {kind.size}")
+
     @contextmanager
     def each_bit(self, word: Value) -> Iterator[Value]:
         """Loops over the places of the set bits, from the lowest."""

@@ -14,6 +14,8 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed, score_kernel
 from xpdist._engines.cpu.kernels.state import State, makes_the_cut, operands
 
+SHORT_LIST = 32
+
 
 @cached
 def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
@@ -65,16 +67,32 @@ def _is_allowed(state: Fields, query: Value, index: Value) -> Value:
     return allowed.value
 
 
-def _append(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
-    """Adds to a query's list. A full list is cut back to its k best, which tightens the query's limit."""
-    builder, counts, k = slot.builder, state.pointer("counts", I64), state["k"]
-    entries, count = state.pointer("entries", ENTRY) + slot * state["capacity"], counts[slot]
-    entries[count], counts[slot] = entry, count + 1
-    with builder.when((count + 1).equals(state["capacity"])):
-        builder.call(order_kernel(builder.machine), entries, count + 1, k - 1, k)
-        state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
-        state.pointer("lasts", I64)[slot] = index_in(entries[k - 1])
-        counts[slot] = k
+def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
+    """Adds to a query's list, and tightens its cut whenever the k-th entry is known.
+
+    A short list is kept in order. A long one is left to fill, and then cut back to its k best.
+    """
+    builder, tally, k = slot.builder, state.pointer("counts", I64) + slot * 2, state["k"]
+    entries, in_order = state.pointer("entries", ENTRY) + slot * state["capacity"], k <= SHORT_LIST
+    with builder.locked(tally + 1):
+        place, count = Variable(tally[0]), tally[0] + 1
+        with (
+            builder.when(in_order),
+            builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])),
+        ):
+            entries[place.value] = entries[place.value - 1]
+            place.value -= 1
+        entries[place.value], tally[0] = entry, count
+        with builder.when(count >= in_order.select(k, state["capacity"])):
+            with builder.when(~in_order):
+                builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
+            tally[0], state.pointer("lasts", I64)[slot] = k, index_in(entries[k - 1])
+            builder.fence("release")
+            state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
+
+
+def list_capacity(k: int, m: int) -> int:
+    return k + 1 if k <= SHORT_LIST else min(2 * k, max(m, k) + 1)
 
 
 @cached
@@ -89,11 +107,12 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
             state.pointer("queued_indices", I64)[place],
             state.pointer("queued_values", real)[place],
         )
-        limit, last = state.pointer("limits", real)[slot], state.pointer("lasts", I64)[slot]
-        with builder.when(makes_the_cut(value, limit, index <= last)):
+        limit = state.pointer("limits", real)[slot]
+        builder.fence("acquire")
+        with builder.when(makes_the_cut(value, limit, index <= state.pointer("lasts", I64)[slot])):
             useless.value -= 1
             with builder.when(state["k"] > 0):
-                _append(state, real, slot, entry_of(value, index))
+                _insert(state, real, slot, entry_of(value, index))
             with builder.when(state["k"].equals(0)):
                 with builder.when(state["hits"] < state["capacity"]):
                     entry = entry_of(value, (slot << state["query_shift"]) | index)
@@ -117,19 +136,18 @@ def rescore_kernel(program: Program) -> Kernel:
 
 @cached
 def nearest_kernel(machine: Machine, real: Kind) -> Kernel:
-    """Merges the lists of `count` states into the first, and writes the k best of a range of its queries."""
+    """Writes the k best entries of a range of lists, and pads those that have fewer."""
     builder = Builder(machine, "nearest")
-    states, (count, first, last) = builder.pointer(I64), builder.integers(3)
+    lists, counts, (k, capacity, first, last) = (
+        builder.pointer(ENTRY),
+        builder.pointer(I64),
+        builder.integers(4),
+    )
     values, indices = builder.pointer(real), builder.pointer(I64)
-    state = Fields(State, builder.at(states[0], I64))
-    k, capacity = state["k"], state["capacity"]
     with builder.loop(first, last) as slot:
-        with builder.loop(1, count) as thread:
-            other = Fields(State, builder.at(states[thread], I64))
-            with builder.loop(0, other.pointer("counts", I64)[slot]) as place:
-                _append(state, real, slot, other.pointer("entries", ENTRY)[slot * capacity + place])
-        entries, found = state.pointer("entries", ENTRY) + slot * capacity, state.pointer("counts", I64)[slot]
-        builder.call(order_kernel(machine), entries, found, 0, k)
+        entries, found = lists + slot * capacity, counts[slot * 2]
+        with builder.when(k > SHORT_LIST):
+            builder.call(order_kernel(machine), entries, found, 0, k)
         with builder.loop(0, found.at_most(k)) as place:
             values[slot * k + place] = value_in(entries[place], real)
             indices[slot * k + place] = index_in(entries[place])

@@ -15,7 +15,8 @@ from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import each_vector, side_kernel
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms
-from xpdist._graph.tiling import Side
+from xpdist._graph.nodes import node
+from xpdist._graph.tiling import Side, Tiling, total
 
 LONGEST_ROW = 2**14
 # A row with a larger entry might overflow in the test, and is never ruled out.
@@ -45,6 +46,11 @@ TABLE_FIELDS = 4
 
 def has_byte_products(machine: Machine) -> bool:
     return "avx2" in machine.features
+
+
+def is_length(tiling: Tiling) -> bool:
+    """Whether the value is the length of the gap, which unlike its square can be had at any scale."""
+    return tiling.geometry == "gap" and tiling.value is node("sqrt", total())
 
 
 def _has_vnni(machine: Machine) -> bool:
@@ -111,21 +117,22 @@ class ByteProducts(Terms):
 def encode_kernel(program: Program) -> Kernel:
     """The codes, plus `offset`, and the tables of `count` planes that are `step` apart.
 
-    `settings` holds the addresses of the parameters, of the centre, and of the roots of the weights.
+    `settings` holds the addresses of the parameters, of the centre, and of a factor for each feature,
+    and then as a float64 the zoom that those factors include.
     """
     builder, machine, tiling = Builder(program.machine, "encode"), program.machine, program.tiling
     settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
     planes, step = builder.pointer(program.real), builder.integer()
     codes, table, pitch = builder.pointer(I32), builder.pointer(F32), builder.integer()
-    centre, roots = builder.at(settings[1], program.real), builder.at(settings[2], program.real)
+    centre, factors = builder.at(settings[1], program.real), builder.at(settings[2], program.real)
     lanes, largest = machine.vector_bytes // 4, Fold(is_sum=False, nonnegative=True)
     levels = offset.equals(64).select(builder.constant(63, F32), 127)
 
     def placed(number: Value, place: Value, mask: Value | None) -> Value:
         value = planes.load(number * step + place, lanes, mask)
         if tiling.geometry == "gap":
-            value -= centre.load(place, lanes, mask)
-        return (value if tiling.weight is None else value * roots.load(place, lanes, mask)).to(F32)
+            value = (value - centre.load(place, lanes, mask)) * factors.load(place, lanes, mask)
+        return value.to(F32)
 
     # Each stage has its own loop over the rows, so that the processor can overlap their long waits.
     with builder.loop(0, count) as number:
@@ -153,8 +160,8 @@ def encode_kernel(program: Program) -> Kernel:
             plain.value += level
 
         each_vector(0, d, lanes, encode)
-        for field, total in enumerate((lost, squares, plain), 1):
-            table[pitch * field + number] = Fold().across(total.value)
+        for field, running in enumerate((lost, squares, plain), 1):
+            table[pitch * field + number] = Fold().across(running.value)
     with builder.loop(0, count, lanes) as first:
         _finish_tables(program, table + first, pitch, rounding(d), lanes)
     return builder.finish()
@@ -181,7 +188,7 @@ def encode_group(
     staging: Pointer,
     target: Sequence[Value | Pointer | int],
 ) -> None:
-    """Encodes at most `GROUP` `rows` (d, count, first, step) of a side into `target` (codes, table, pitch)."""
+    """Encodes up to `GROUP` `rows` (d, count, first, step) into `target` (codes, table, pitch)."""
     builder, (d, count, first, step) = settings.builder, rows
     wanted = getattr(program.tiling, side)
     if not program.uses_rows(wanted):

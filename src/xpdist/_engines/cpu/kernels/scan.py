@@ -184,6 +184,7 @@ class _Judge:
                 stored[vector * shape.lanes] = value
             strip.repair(doubts & present, stored)
             values = [stored.load(vector * shape.lanes, shape.lanes) for vector in range(shape.vectors)]
+            builder.fence("acquire")
             wanted = []
             for vector, value in enumerate(values):
                 # Without places, the panel's first index stands for all of them.

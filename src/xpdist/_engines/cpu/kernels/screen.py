@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F32, I32, I64, Pointer, Value
+from xpdist._engines.cpu.jit.values import F32, F64, I32, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.codes import (
     GROUP,
@@ -18,6 +20,7 @@ from xpdist._engines.cpu.kernels.codes import (
     code_panel_size,
     code_words,
     encode_group,
+    is_length,
     rounding,
 )
 from xpdist._engines.cpu.kernels.program import Program
@@ -39,11 +42,17 @@ class _Test(NamedTuple):
     most: Value
 
     @staticmethod
-    def of(scan: Scan, own: Table, limit: Value) -> _Test:
-        bound, slack = reach(scan.printer, limit).to(F32), rounding(scan.d)
-        if scan.program.tiling.geometry == "product":
+    def of(scan: Scan, zoom: Value, own: Table, limit: Value) -> _Test:
+        slack, tiling = rounding(scan.d), scan.program.tiling
+        if tiling.geometry == "product":
+            bound = reach(scan.printer, limit).to(F32)
             return _Test(-own.scale, -own.size, -(own.error + 2 * slack * own.size), -bound)
-        radius = bound.at_least(0).sqrt() * (1 + 2 * slack)
+        if is_length(tiling):
+            least = float(np.finfo(scan.program.plan.dtype).smallest_normal)
+            radius = ((limit.at_least(0) + least) * zoom).to(F32)
+        else:
+            radius = reach(scan.printer, limit).to(F32).at_least(0).sqrt()
+        radius *= 1 + 2 * slack
         # The query's size has had the square of its error taken off, which leaves the cross term.
         most = radius.fma(radius + 2 * own.error, -own.size)
         return _Test(-2 * own.scale, -2 * (radius + own.error), own.size, most)
@@ -99,6 +108,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
     state, d, count = scan.state, scan.d, scan.bottom - scan.top
     # Tables are read a vector at a time from any query.
     pitch, survivors = count.rounded_up(GROUP) + GROUP, _Survivors(scan, shape)
+    zoom = settings.cast(F64)[3].to(program.real)
     with scan.each_batch() as (x, y):
         with packing.unless_held(x + scan.top * d), builder.loop(0, count, GROUP) as first:
             rows = d, (count - first).at_most(GROUP), x + (scan.top + first) * d, d
@@ -111,7 +121,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
                 queries = [
                     codes + (top + row).at_most(count - 1) * code_words(d) for row in range(shape.height)
                 ]
-                _Queries(scan, shape, scan.top + top, queries, tables + top, pitch).sweep(
+                _Queries(scan, shape, scan.top + top, queries, tables + top, pitch, zoom).sweep(
                     block, left, survivors, both_ways
                 )
                 earned = (count - top).at_most(shape.height) * block.count // BREAK_EVEN
@@ -126,15 +136,25 @@ class _Queries:
     """As many queries as a tile has rows, from number `top`."""
 
     def __init__(
-        self, scan: Scan, shape: Shape, top: Value, codes: Sequence[Pointer], tables: Pointer, pitch: Value
+        self,
+        scan: Scan,
+        shape: Shape,
+        top: Value,
+        codes: Sequence[Pointer],
+        tables: Pointer,
+        pitch: Value,
+        zoom: Value,
     ) -> None:
         self._scan, self._shape, self._top, self._codes = scan, shape, top, codes
         self._tables, self._pitch, self._limits = tables, pitch, scan.cuts()[0]
+        self._zoom = zoom
         self._tests = scan.builder.stack(F32, 8 * len(_Test._fields))
 
     def _update_tests(self) -> None:
         own = Table.read(self._tables, self._pitch, 0, 8)
-        for field, factors in enumerate(_Test.of(self._scan, own, self._limits.load(self._top, 8))):
+        for field, factors in enumerate(
+            _Test.of(self._scan, self._zoom, own, self._limits.load(self._top, 8))
+        ):
             self._tests[8 * field] = factors
 
     def sweep(self, block: Block, left: Value, survivors: _Survivors, both_ways: bool) -> None:
@@ -163,7 +183,7 @@ class _Queries:
         for vector in range(shape.vectors):
             others = Table.read(tables.cast(F32), shape.width, vector * lanes, lanes)
             theirs = (
-                _Test.of(scan, others, self._limits.load(column + vector * lanes, lanes))
+                _Test.of(scan, self._zoom, others, self._limits.load(column + vector * lanes, lanes))
                 if both_ways
                 else None
             )

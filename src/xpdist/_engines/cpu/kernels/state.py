@@ -47,16 +47,20 @@ class State(Record):
 
     limits: int
     lasts: int
-    """A query wants the rows that rank no later than a row with value `limit` and index `last` would."""
+    """A query wants the rows that rank no later than a row with value `limit` and index `last` would.
+
+    Other threads tighten this cut meanwhile. They write `last` first, and it is read second, as a new
+    `last` with an old `limit` only lets more through.
+    """
     k: int
     """0 in a search for all rows within the limits."""
     capacity: int
     entries: int
     counts: int
-    """For the k nearest: `capacity` entries a query, of which `count` are in use."""
+    """For the k nearest, shared by all threads: `capacity` entries a query, and a count and a lock."""
     hits: int
     query_shift: int
-    """Otherwise one list for all, whose indices hold the query too. `hits` goes on counting when it is full."""
+    """Otherwise one list a thread, whose indices hold the query too. `hits` counts on when it is full."""
 
     batch: int
     queued: int

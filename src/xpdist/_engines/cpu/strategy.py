@@ -1,0 +1,136 @@
+"""Choosing how a search scans, and cutting it into tasks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened, Tiled
+from xpdist._engines.cpu.symmetry import rounds_symmetrically
+from xpdist._engines.cpu.window import Window
+from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, TINY, Workload, ceiling, even_step
+from xpdist._engines.job import Corpus
+
+# Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
+SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
+# Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
+PRUNE_QUERIES = 64
+# Reading and packing a row costs about as much as this many more queries.
+READING = 8
+TASKS_A_THREAD = 16
+# A task must be short even if a search within a radius finds every one of its pairs.
+MOST_PAIRS = 2**24
+LEAST_TRIANGLE = 2048
+
+
+class Strategy:
+    """How one call scans: directly, and through the screen first if there is one."""
+
+    def __init__(self, load: Workload, window: Window, corpus: Corpus) -> None:
+        n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
+        work = window.batches * (n + READING) * m * load.program.work(load.d)
+        self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
+        self.room = load.job.max_memory // self.threads // 4
+        """For each thread: for the direct scan, for the screen, and twice for its lists."""
+        self.direct: Method = Pairwise(load)
+        self.screen: Screened | None = None
+        if has_tiling and work > 4 * TINY:
+            keep = corpus.keep and len(window.y) == 1
+            self._choose_screen(window, corpus, keep)
+            self._choose_tiles(window, corpus, keep and self.screen is None)
+        self.most_queries = min(self.direct.most_queries, (self.screen or self.direct).most_queries)
+        self.pair_work = load.program.work(load.d) * self.direct.slowness
+        self.task_pairs = max(min(LONGEST_TASK // self.pair_work, MOST_PAIRS), 1)
+
+    def _choose_screen(self, window: Window, corpus: Corpus, keep: bool) -> None:
+        large = (
+            window.m >= SCREEN_ROWS
+            and self.load.d >= SCREEN_FEATURES
+            and (keep or window.n >= SCREEN_QUERIES)
+        )
+        if large and len(window.y) == 1 and Screened.applies(self.load):
+            screen = Screened(self.load, window.n, window.m, self.room)
+            if screen.fits:
+                screen.adapt(corpus, window.y[0])
+                if keep:
+                    screen.keep(corpus, window.y[0], "codes")
+                self.screen = screen
+
+    def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
+        if keep or window.n >= FEW_QUERIES or self.load.d <= 8:
+            tiled = Tiled(self.load, window.n, window.m, self.room, prune=keep or window.n >= PRUNE_QUERIES)
+            if tiled.fits:
+                if keep:
+                    tiled.keep(corpus, window.y[0], tiled.layout[1:])
+                self.direct = tiled
+
+
+def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterable[tuple[slice, slice]], int]:
+    """Ranges of batches and of queries, and how many threads should take one each and not share its corpus."""
+    batches, n, m, threads = window.batches, window.n, window.m, strategy.threads
+    most = max(min(most_queries, strategy.most_queries, strategy.task_pairs // 256), 1)
+    if threads == 1 and batches == 1 and n <= most:
+        return [(slice(0, 1), slice(0, n))], 1
+    apart = batches * n >= 8 * threads * most or m < 4 * n or batches >= 4 * threads
+    if apart:
+        most = min(most, max(ceiling(batches * n, 4 * threads), min(256, ceiling(batches * n, threads))))
+    together = max(min(most // n, strategy.task_pairs // (n * m)), 1) if strategy.screen is None else 1
+    step = even_step(n, most)
+    ranges = (
+        (slice(batch, min(batch + together, batches)), slice(top, min(top + step, n)))
+        for batch in range(0, batches, together)
+        for top in range(0, n, step)
+    )
+    return ranges, threads if apart else 1
+
+
+class Task(NamedTuple):
+    top: int
+    bottom: int
+    left: int
+    """A multiple of 64."""
+    right: int
+    both_ways: bool = False
+    """The columns are queries too, and each pair is offered to both of its rows."""
+
+    @property
+    def pairs(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left) * (1 + self.both_ways)
+
+
+class Tasks(NamedTuple):
+    each: Iterable[Task]
+    most_queries: int
+    threads: int
+
+
+def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
+    """All of the window's queries against one part of the corpus after another."""
+    n, m, block = window.n, window.m, (strategy.screen or strategy.direct).columns
+    pairs_a_column = window.batches * (n + READING)
+    threads = min(threads, strategy.load.threads_for(pairs_a_column * m * strategy.pair_work))
+    most = strategy.task_pairs // pairs_a_column
+    if threads > 1:
+        # For few queries a task is so quick that handing it out must be rare.
+        most = min(most, ceiling(m, threads * (TASKS_A_THREAD if n > READING else 2)))
+    step = even_step(m, most, block if most >= block and block % 64 == 0 else 64)
+    return Tasks((Task(0, n, left, min(left + step, m)) for left in range(0, m, step)), n, threads)
+
+
+def triangle(strategy: Strategy, window: Window) -> Tasks | None:
+    """Tasks that compute each pair once, if the queries are the corpus and that pays."""
+    direct, n = strategy.direct, window.n
+    if window.x is not window.y or window.batches > 1 or n < LEAST_TRIANGLE:
+        return None
+    # Tall bands repeat more pairs on the diagonal, and short ones pack the columns more often.
+    height = min(math.isqrt(128 * n), n // (2 * strategy.threads), strategy.most_queries) // 64 * 64
+    suitable = isinstance(direct, Tiled) and not direct.layout.by_count and height >= 256
+    if not suitable or not rounds_symmetrically(strategy.load.program.plan):
+        return None
+    width = ceiling(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64
+    bands = [(top, min(top + height, n)) for top in range(0, n, height)]
+    squares = (Task(*b, left, min(left + width, b[1])) for b in bands for left in range(*b, width))
+    rest = (Task(*b, left, min(left + width, n), True) for b in bands for left in range(b[1], n, width))
+    return Tasks(itertools.chain(squares, rest), height, strategy.threads)
