@@ -56,7 +56,7 @@ def test_correlation_ignores_an_offset_in_float64(backend):
 
 def test_constant_rows_are_empty_for_correlation(backend, dtype):
     rows = np.array([[0.1, 0.1, 0.1], [0.7, 0.7, 0.7], [0.7, 0.7, 9]], dtype=dtype)
-    np.testing.assert_array_equal(distances(backend, rows[:2], rows, "correlation"), np.ones((2, 3)))
+    np.testing.assert_array_equal(distances(backend, rows[:2].copy(), rows, "correlation"), np.ones((2, 3)))
     assert (distances(backend, rows, rows, "correlation", w=[0.3, 0.6, 0], empty=1) == 0).all()
 
 

@@ -19,6 +19,15 @@ def test_every_pair_of_small_sets_is_correctly_rounded(backend, name):
         np.testing.assert_array_equal(backend.numpy(xd.cdist(backend.asarray(rows), metric=name)), truth)
 
 
+@pytest.mark.parametrize("name", [*BINARY, "hamming"])
+def test_more_shared_features_never_raise_the_distance(name):
+    width, params = 9, {"alpha": 0.9, "beta": 0.1} if name == "tversky" else {}
+    for in_x, in_y in itertools.product(range(width + 1), repeat=2):
+        # Sliding y's features towards x's shares one more at each step.
+        y = [np.roll(np.arange(width) < in_y, shift) for shift in range(min(in_x, width - in_y), -1, -1)]
+        assert (np.diff(xd.cdist([np.arange(width) < in_x], y, name, **params)[0]) <= 0).all()
+
+
 def test_any_value_but_zero_is_present(backend):
     assert backend.numpy(xd.paired(backend.asarray([3, 0, 1]), backend.asarray([2, 1, 0]), "dice")) == 0.5
 
