@@ -50,7 +50,7 @@ class Capped(Nearest):
 
 class Streamed(Nearest):
     def ours(self, bench):
-        queries = bench.place(self.x)
+        queries = bench.place(self.x) if bench.on_gpu else self.x
         return Contender(lambda: xd.knn(queries, self.y, k=self.k))
 
 
