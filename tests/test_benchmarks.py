@@ -34,10 +34,10 @@ def test_results_are_merged_and_rendered(tmp_path, capsys):
     where, alone = ["--results", str(tmp_path)], [f"--skip-peer={name}" for name in ("faiss", "torch")]
     assert main(["matrix/manhattan", *TINY, *alone, "--write", *where]) == 0
     assert "target 3x" in capsys.readouterr().out
-    others = ["matrix/gower", "search/tanimoto", "radius-cosine", "search/self", "tenfold", "hard/nan-rows"]
+    others = ["matrix/gower", "search/tanimoto", "radius-cosine", "search/self", "tenfold"]
     assert main([*others, *TINY, "--no-peers", "--write", *where]) == 0
     rows = json.loads((tmp_path / "cpu.json").read_text("utf-8"))
-    assert len(rows) == 7
+    assert len(rows) == 6
     assert rows["matrix/manhattan"]["peers"]["SciPy"]["passed"]
 
     page, end = tmp_path / "page.md", "<!-- end -->"
@@ -50,6 +50,11 @@ def test_results_are_merged_and_rendered(tmp_path, capsys):
     assert (matrices.count(" matrix, "), rest.count(" matrix, "), rest.count("Tanimoto search")) == (2, 0, 1)
     assert rows["matrix/manhattan"]["hardware"] in matrices
     assert "Manhattan matrix" in (tmp_path / "performance.svg").read_text("utf-8")
+
+
+def test_hard_data_is_timed_beside_an_unscreened_scan(capsys):
+    assert main(["hard/nan-rows", *TINY]) == 0
+    assert capsys.readouterr().out.count("100% right") == 2
 
 
 def test_gpu_cases_run_on_cpu_tensors(capsys):

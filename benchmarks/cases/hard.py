@@ -1,19 +1,21 @@
 """Euclidean searches of data that defeats estimates, beside a scan that makes none."""
 
-import dataclasses
+from unittest import mock
 
 import numpy as np
 
 from benchmarks import data
-from benchmarks.case import Case, peer
+from benchmarks.case import Case, Contender, peer
 from benchmarks.cases.search import SIZES
 from benchmarks.works import Nearest
 
 
-@peer("xpdist, Manhattan scan")
+@peer("xpdist, unscreened")
 def direct_scan(work, bench):
-    """No product bounds Manhattan distance, so every pair is folded directly."""
-    return dataclasses.replace(dataclasses.replace(work, metric="manhattan").ours(bench), read=None)
+    """No option turns the screen off, so this answers the engine's question of whether to use it."""
+    question = "gpu.methods.bounds_pay" if bench.on_gpu else "cpu.methods.Screened.applies"
+    unscreened = mock.patch(f"xpdist._engines.{question}", lambda *_: False)
+    return Contender(unscreened(work.ours(bench).call), compiles=True)
 
 
 def changed(change):

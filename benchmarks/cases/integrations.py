@@ -1,6 +1,8 @@
 """Searches through scikit-learn's interface, and on a Dask cluster."""
 
 import importlib
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -63,7 +65,7 @@ def radius_estimator(bench):
 
 
 class OnTwoWorkers(Nearest):
-    """The corpus is on the workers already, in two chunks each."""
+    """Each worker has read half of the corpus from a file already."""
 
     def ours(self, bench):
         import dask
@@ -76,14 +78,13 @@ class OnTwoWorkers(Nearest):
             "scheduler_kwargs": {"dashboard": False},
         }
         cluster = bench.cleanup.enter_context(LocalCluster(n_workers=2, threads_per_worker=1, **local))
-        client = bench.cleanup.enter_context(Client(cluster))
-        workers = list(client.nthreads())
-        chunks = [
-            da.from_delayed(
-                client.scatter(rows, workers=workers[place % 2], hash=False), rows.shape, rows.dtype
-            )
-            for place, rows in enumerate(np.array_split(self.y, 4))
-        ]
+        bench.cleanup.enter_context(Client(cluster))
+        folder = bench.cleanup.enter_context(tempfile.TemporaryDirectory())
+        paths = [Path(folder, f"{half}.npy") for half in range(2)]
+        chunks = []
+        for path, rows in zip(paths, np.array_split(self.y, 2), strict=True):
+            np.save(path, rows)
+            chunks.append(da.from_delayed(dask.delayed(np.load)(path), rows.shape, rows.dtype))
         corpus = da.concatenate(chunks).persist()
         return Contender(lambda: dask.compute(*xd.knn(self.x, corpus, k=self.k, metric=self.metric)))
 
