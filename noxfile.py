@@ -93,7 +93,7 @@ def torch_cuda(session):
 @nox.session
 def docs(session):
     """Builds the manual into site/, with any warning an error."""
-    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "docs"))
+    session.install("-e", ".[plot,sklearn]", *nox.project.dependency_groups(PROJECT, "docs"))
     session.run("sphinx-build", "--fail-on-warning", "--fresh-env", "--quiet", "docs", "site")
 
 
