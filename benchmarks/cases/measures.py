@@ -28,7 +28,7 @@ def with_gaps(rows):
 
 
 def places(rows):
-    return np.tanh(rows[:, :2]) * np.float32([1.5, 3])
+    return np.tanh(rows) * np.float32([1.5, 3])
 
 
 @peer("FAISS")
@@ -49,11 +49,10 @@ def proportions(rows):
     return np.abs(rows) / np.abs(rows).sum(axis=1, keepdims=True)
 
 
-def matrix(metric, change, *peers, rows=ROWS, **params):
+def matrix(metric, change, *peers, rows=ROWS, width=WIDTH):
     def build(bench):
-        return Matrix(*map(change, data.gaussian(bench, rows, rows, WIDTH)), metric, params=params)
+        return Matrix(*map(change, data.gaussian(bench, rows, rows, width)), metric)
 
-    width = 2 if change is places else WIDTH
     return Case(f"measures/{metric}", f"`{metric}` matrix, {rows:,}² × {width}", build, peers, 2)
 
 
@@ -64,13 +63,13 @@ MATRICES = [
     matrix("hamming", lambda rows: np.round(rows).astype(np.int64), SCIPY),
     matrix("correlation", real, SCIPY),
     matrix("seuclidean", real, SCIPY),
-    matrix("mahalanobis", real, SCIPY, rows=500),
+    matrix("mahalanobis", real, SCIPY, rows=1000, width=64),
     matrix("canberra", real, SCIPY, faiss_matrix),
     matrix("braycurtis", np.abs, SCIPY, faiss_matrix),
     matrix("ruzicka", np.abs, faiss_matrix),
     matrix("jensenshannon", proportions, SCIPY, faiss_matrix, rows=1000),
     matrix("nan_euclidean", with_gaps, SKLEARN, faiss_matrix),
-    matrix("haversine", places, SKLEARN),
+    matrix("haversine", places, SKLEARN, width=2),
 ]
 
 REWRITTEN = {
