@@ -13,7 +13,7 @@ from xpdist._engines.gpu.kernels import candidates, pairs
 from xpdist._engines.gpu.ordering import Lists
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import Screen
-from xpdist._engines.gpu.shapes import ceil_div
+from xpdist._engines.gpu.shapes import LARGEST_GROUP, ceil_div
 from xpdist._engines.gpu.slots import reach_slots
 from xpdist._engines.gpu.work import rows_of
 
@@ -113,7 +113,7 @@ class Candidates:
             *(screened.keys.shape[1], screen.group),
             BLOCK=BLOCK,
             PAIRED=screen.bounds_only,
-            LARGEST_GROUP=128,
+            LARGEST_GROUP=LARGEST_GROUP,
         )
         longest = int(self.counts[some].max())
         return Lists(*screened.rescored(entries, self._entry_rows, owners), longest, owners, starts)

@@ -93,7 +93,7 @@ def compile_kernel(
     signature = dict(zip(kernel.arg_names, map(_type_of, kinds), strict=False))
     signature |= dict.fromkeys(constants, "constexpr")
     leaves = dict(_leaves(kinds))
-    absent = {path: None for path, kind in leaves.items() if kind is None}
+    absent = {path: tl.constexpr(None) for path, kind in leaves.items() if kind is None}
     aligned = {
         path: [["tt.divisibility", 16]]
         for path, kind in leaves.items()

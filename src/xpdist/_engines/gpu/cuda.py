@@ -18,7 +18,7 @@ TENSOR_MAP_BYTES = 128
 # Triton appends pointers to scratch space, which these kernels never use.
 HIDDEN_ARGUMENTS = 4
 
-_PROCESSORS, _MAJOR, _MINOR, _SHARED_MEMORY = 16, 75, 76, 97
+_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76
 _ALLOW_SHARED_MEMORY = 8
 _PROMOTE_TO_128_BYTES = 2
 
@@ -47,7 +47,6 @@ class Context:
         _check(self.driver.cuDevicePrimaryCtxRetain(byref(self._handle), self._device))
         self.capability = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
         self.processors = self._attribute(_PROCESSORS)
-        self.shared_memory = self._attribute(_SHARED_MEMORY)
         self._popped = byref(c_void_p())
 
     def _attribute(self, which: int) -> int:

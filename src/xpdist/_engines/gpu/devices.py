@@ -25,7 +25,6 @@ class Gpu(ABC):
 
     capability: int
     processors: int
-    shared_memory: int
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -92,7 +91,6 @@ class CudaGpu(Gpu):
     def __init__(self, context: cuda.Context) -> None:
         self.context = context
         self.capability, self.processors = context.capability, context.processors
-        self.shared_memory = context.shared_memory
         self._loaded: dict[Any, tuple[cuda.Function, list[tuple[int, Any]]]] = {}
         self._compiling = threading.Lock()
 
@@ -155,7 +153,7 @@ class CupyGpu(CudaGpu):
 class Interpreter(TorchArrays):
     """Triton's interpreter, which runs kernels with NumPy on torch tensors in host memory."""
 
-    device, capability, processors, shared_memory = "cpu", OLDEST_CAPABILITY, 1, 2**17
+    device, capability, processors = "cpu", OLDEST_CAPABILITY, 1
     # The interpreter keeps the running program's number in a global.
     _running = threading.Lock()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from xpdist._arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu import matrices
+from xpdist._engines.gpu.backward import GpuBackward
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.pairs import listed_pairs
 from xpdist._engines.gpu.kernels.records import Rows
@@ -20,6 +21,7 @@ class GpuEngine(Engine):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
+        self.backward = GpuBackward(self, gpu)
 
     def _start(self, job: Job, x: Array, y: Array) -> tuple[Work, Array, Array]:
         work = Work(self.gpu, job, x, y)

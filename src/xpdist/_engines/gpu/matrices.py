@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from xpdist._arrays import Array
@@ -13,11 +12,10 @@ from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks
 from xpdist._engines.gpu.kernels.records import Doubts, Target
 from xpdist._engines.gpu.shapes import ceil_div, round_up
-from xpdist._engines.gpu.slots import pair_slots, tile_slots
+from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._engines.job import broadcast_window
 from xpdist._engines.tiles import length, spans
-from xpdist._graph.nodes import walk
 from xpdist._graph.tiling import Tiling
 
 DOUBT_GROUP: int = sinks.DOUBT_GROUP.value
@@ -128,13 +126,14 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
     tiling = work.plan.tiling
     assert tiling is not None
-    wide = estimated is None and block.y.shape[1] >= 2048
-    shape, signs = shapes.fold_shape(tiling, work.job.item_bytes, work.d, wide), estimated and estimated.signs
-    x = operands.panels(work, tiling.a, block.x, shape.rows, signs)
-    y = operands.panels(work, tiling.b, block.y, shape.columns, signs)
+    spread = 512 if estimated is None and block.y.shape[1] >= 2048 else DOUBT_GROUP
+    shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, spread, False)
+    signs = None if estimated is None else estimated.signs
+    x = operands.panels(work, tiling.a, block.x, shape.queries, signs)
+    y = operands.panels(work, tiling.b, block.y, shape.others, signs)
     doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
     tiles, rest = (
-        _tile_count(block, shape.rows, shape.columns),
+        _tile_count(block, shape.queries, shape.others),
         (work.d, operands.fold_block(work.d), work.parameters),
     )
     settings = {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape, "num_warps": shape.warps} | _layout(
@@ -149,14 +148,12 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
         _repair(work, block, doubts)
 
 
-@lru_cache(maxsize=512)
 def _estimate(tiling: Tiling) -> tuple[Any, int]:
     """The function of `bounds` for the tiling, and how many features tensor cores may add in one run."""
     if tiling.geometry == "product":
         return bounds.product_in_matrix, 768
     # A value that depends on nothing but the gap has no scale but the gap's own.
-    relative = not any(each.op == "stat" for each in walk([tiling.value]))
-    return (bounds.gap_in_matrix, 3072) if relative else (bounds.bounded_gap_in_matrix, 768)
+    return (bounds.gap_in_matrix, 3072) if follows_total(tiling) else (bounds.bounded_gap_in_matrix, 768)
 
 
 def _by_products(work: Work, block: Block) -> None:
@@ -181,7 +178,7 @@ def _by_products(work: Work, block: Block) -> None:
         *operands.loadable(shape, x, y),
         *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts),
         *(depth // shape.depth, run // shape.depth if apart else None, work.parameters),
-        TILE=tile_slots(work.plan, tiling, not packed),
+        TILE=tile_slots(work.plan, tiling, work.may_finish_roughly),
         SHAPE=shape,
         num_warps=shape.warps,
         num_stages=shape.stages,

@@ -9,7 +9,7 @@ from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.records import Operand
-from xpdist._engines.gpu.shapes import ProductShape, ceil_div, power_of_two, round_up
+from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._graph.tiling import Side, Tiling
@@ -43,7 +43,7 @@ def depth_of(work: Work) -> int:
 def _allocate(work: Work, rows: Array, tile: int, length: int, dtype: str, stats: int) -> tuple[Operand, int]:
     """An empty operand, and how many rows a batch has in it."""
     batches, size, _ = rows.shape
-    padded, empty = round_up(size, tile), work.gpu.empty
+    padded, empty = round_up(size, max(tile, LARGEST_GROUP)), work.gpu.empty
     total = batches * padded
     values, stats_array = empty((total, length), dtype), empty((max(stats, 1), total), work.job.dtype)
     return Operand(values, stats_array, total, size, padded if batches > 1 else 0), padded

@@ -126,6 +126,8 @@ class Function:
             return f"real(parameters[{len(plan.columns) + plan.scalars.index(current.label)}], {self.dtype})"
         if op == "real":
             return f"{args[0]}.to({self.dtype})"
+        if op == "div" and plan.packed and plan.dtype == "float32" and current in self.rough:
+            return f"divide_counts({args[0]}, {args[1]})"
         special = _ROUGH_FLOAT32 if current in self.rough else _EXACT_FLOAT32
         return (special[op] if op in special and plan.dtype == "float32" else _EXACT[op]).format(*args)
 

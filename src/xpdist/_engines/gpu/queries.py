@@ -10,6 +10,7 @@ from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Filter, broadcast_window
 
 ALL = slice(None)
+EVERYTHING = Allowed._make([None] * len(Allowed._fields))
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ class Queries:
         numbers = places if self.numbers is None else self.numbers[places]
         return Queries(self.rows[0][places][None], self.allow, numbers)
 
-    def allowed(self, work: Work) -> Allowed | None:
+    def allowed(self, work: Work) -> Allowed:
         """The filter as kernels take it."""
         if not self.allow.is_active:
-            return None
+            return EVERYTHING
 
         def strided(array: Array | None, axes: int) -> list[Array]:
             if array is None:
@@ -57,5 +58,5 @@ class Queries:
         # A mask that is the same for all queries is read once for a whole tile.
         mask[2] = mask[2] or None
         return Allowed(
-            *mask, *strided(labels[0], 2), *strided(labels[1], 2), self.allow.diagonal, self.numbers
+            1, *mask, *strided(labels[0], 2), *strided(labels[1], 2), self.allow.diagonal, self.numbers
         )

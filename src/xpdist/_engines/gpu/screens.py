@@ -11,9 +11,8 @@ from xpdist._engines.gpu import operands, shapes
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.shapes import ceil_div
-from xpdist._engines.gpu.slots import pair_slots, tile_slots
+from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
-from xpdist._graph.nodes import walk
 from xpdist._graph.tiling import Tiling
 
 # Rows that fill up the last tile of either side.
@@ -77,27 +76,27 @@ class FoldScreen(Screen):
     def row_bytes(self) -> int:
         return operands.panel_bytes(self.work, self.tiling)
 
-    @property
-    def _shape(self) -> shapes.FoldShape:
-        work = self.work
-        return shapes.fold_shape(self.tiling, work.job.item_bytes, work.d, False, 1 if work.d > 32 else 16)
+    def _shape(self, queries: int) -> shapes.FoldShape:
+        spread = 32 if queries <= 64 else 128 if queries < 2048 else 512
+        return shapes.fold_shape(self.tiling, self.work.job.item_bytes, self.work.d, spread, True)
 
     def prepare(self, rows: Array) -> Any:
-        return operands.panels(self.work, self.tiling.b, rows, self._shape.columns)
+        return operands.panels(self.work, self.tiling.b, rows, self._shape(1).others)
 
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
-        work, tiling, shape = self.work, self.tiling, self._shape
-        x, slots = operands.panels(work, tiling.a, queries.rows, shape.rows), tile_slots(work.plan, tiling)
-        allow, unfinished = queries.allowed(work), self._finishes_once()
-        tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
+        work, tiling, shape = self.work, self.tiling, self._shape(queries.count)
+        x, allow = operands.panels(work, tiling.a, queries.rows, shape.queries), queries.allowed(work)
+        # Short rows would leave a program too little to do.
+        stretch = shapes.LARGEST_GROUP * (4 if work.d <= 16 else 1)
+        tiles = ceil_div(queries.count, shape.queries) * ceil_div(rows.shape[1], stretch)
         work.launch(
             folds.fold_keys,
             batches_of(queries.rows, rows) * tiles,
-            *(x, prepared, keys, allow, work.d, operands.fold_block(work.d), work.parameters),
-            TILE=slots,
+            *(x, prepared, keys, allow, stretch, work.d, operands.fold_block(work.d), work.parameters),
+            TILE=tile_slots(work.plan, tiling),
             SHAPE=shape,
             GROUP=self.group,
-            UNFINISHED=unfinished,
+            BY_TOTAL=work.plan.monotone and tiling.geometry != "product" and follows_total(tiling),
             num_warps=shape.warps,
         )
         if tiling.doubt is not None:
@@ -107,16 +106,8 @@ class FoldScreen(Screen):
                 *(rows_of(queries.rows), rows_of(rows), keys, allow, self.group, work.d, work.parameters),
                 PAIR=pair_slots(work.plan),
                 **shapes.repair_settings(work.d, work.element_bytes),
-                TILE=slots,
-                UNFINISHED=unfinished,
                 BLOCK=512,
             )
-
-    def _finishes_once(self) -> bool:
-        """Whether the value rises with the one total alone, and `settle_keys` is there to compute it."""
-        tiling = self.tiling
-        rises = self.work.plan.monotone and len(tiling.totals) == 1 and tiling.geometry != "product"
-        return rises and tiling.doubt is not None and not any(n.op == "stat" for n in walk([tiling.value]))
 
 
 @dataclass(frozen=True)
@@ -136,7 +127,7 @@ class ProductScreen(Screen):
             batches_of(queries.rows, rows) * tiles,
             *operands.loadable(shape, x, y),
             *(keys, queries.allowed(work), depth // shape.depth, work.parameters),
-            TILE=tile_slots(work.plan, self.tiling, not work.plan.packed),
+            TILE=tile_slots(work.plan, self.tiling, work.may_finish_roughly),
             SHAPE=shape,
             GROUP=self.group,
             FINISHED=work.plan.reach is None,

@@ -12,7 +12,7 @@ from xpdist._graph.nodes import walk
 from xpdist._graph.tiling import Tiling
 
 HOPPER = 90
-LARGEST_PRODUCT_TILE = 256
+LARGEST_GROUP, LARGEST_PRODUCT_TILE = 128, 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
 
@@ -55,29 +55,30 @@ def repair_settings(d: int, item_bytes: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class FoldShape:
-    rows: int
-    columns: int
+    queries: int
+    others: int
+    """Rows of x and of y in a tile."""
+    search: bool
+    """Whether the queries, and not the others, are spread over the threads."""
     warps: int
     unroll: int
     tail: int
     """Features left over by unrolling."""
     short: bool
     """Whether there are no others."""
-    span: int = 1
-    """Tiles that a search's program takes in turn."""
 
 
 @lru_cache(maxsize=1024)
-def fold_shape(tiling: Tiling, item_bytes: int, d: int, wide: bool, span: int = 1) -> FoldShape:
-    """Flat tiles keep their totals in registers and share each load. Unless `wide`, one warp has a tile."""
+def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool) -> FoldShape:
+    """Flat tiles keep their totals in registers. `spread` rows are shared out among the threads."""
     registers = len(tiling.totals) * item_bytes // 4
     operations = len(walk(tiling.totals))
-    rows = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
+    held = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
     unroll = 8 if operations <= 8 else 4 if operations <= 24 else 1
-    warps = 4 if wide else 1
     if INTERPRETED:
-        rows, unroll = 64, 2
-    return FoldShape(rows, 128 * warps, warps, unroll, d % unroll, d < unroll, span)
+        held, unroll = 128, 2
+    sizes = (spread, held) if search else (held, spread)
+    return FoldShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll)
 
 
 @dataclass(frozen=True)

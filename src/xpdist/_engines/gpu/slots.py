@@ -10,9 +10,9 @@ from typing import Any
 import triton.language as tl
 
 from xpdist._engines.gpu.printing import Function, jit, tolerant
-from xpdist._graph.nodes import LIMIT, ROW_A, ROW_B, Node, constant, passes, walk
+from xpdist._graph.nodes import LIMIT, ROW_A, ROW_B, Node, constant, node, passes, walk
 from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, Tiling, plane, total
+from xpdist._graph.tiling import Side, Tiling, plane, stat, total
 
 
 class Slots:
@@ -100,11 +100,21 @@ def tile_slots(plan: Plan, tiling: Tiling, rough_finish: bool = False) -> Slots:
         merge=merge,
         result=_finish(plan, tiling, tiling.value, rough_finish),
         doubt=_finish(plan, tiling, tiling.doubt or constant(False), False),
+        a_hazard=_hazard(plan, tiling, "a"),
+        b_hazard=_hazard(plan, tiling, "b"),
         has_doubt=tiling.doubt is not None,
         a_planes=len(tiling.a.planes),
         b_planes=len(tiling.b.planes),
+        a_stats=len(tiling.a.stats),
+        b_stats=len(tiling.b.stats),
         is_gap=tiling.geometry == "gap",
     )
+
+
+@lru_cache(maxsize=1024)
+def follows_total(tiling: Tiling) -> bool:
+    """Whether the value depends on one total and on nothing else about the rows."""
+    return len(tiling.totals) == 1 and not any(each.op == "stat" for each in walk([tiling.value]))
 
 
 def _combine(fold: Node, so_far: str, term: str) -> str:
@@ -114,13 +124,11 @@ def _combine(fold: Node, so_far: str, term: str) -> str:
 
 
 def _step(plan: Plan, tiling: Tiling) -> Function:
-    """Adds one feature to the totals, from pointers to its first plane on each side."""
+    """Adds one feature to the totals, from a tuple of its planes on each side."""
     function = Function(plan, "totals, a, b, feature, parameters", tolerant(tiling.totals))
     function.column = f"tl.full((1, 1), tl.load({{}} + feature), {function.dtype})"
-    for axis, (name, side) in enumerate((("a", tiling.a), ("b", tiling.b))):
-        for position in range(len(side.planes)):
-            load = f"tl.load({name} + {position} * {name}.shape[{axis}])"
-            function.known[plane(name, position)] = function.let(load)
+    for name, side in (("a", tiling.a), ("b", tiling.b)):
+        function.known |= {plane(name, i): f"{name}[{i}]" for i in range(len(side.planes))}
     updated = [
         _accumulate(function, fold, f"totals[{position}]", fold.args[0])
         for position, fold in enumerate(tiling.totals)
@@ -137,21 +145,41 @@ def _accumulate(function: Function, fold: Node, so_far: str, term: Node) -> str:
     if fold.op == "sum" and term.op == "real":
         return f"tl.where({function.value(term.args[0])}, {so_far} + 1, {so_far})"
     if fold.op == "sum" and term.op == "where" and term.args[2] is constant(0.0):
-        added = _accumulate(function, fold, so_far, term.args[1])
+        added = _accumulate(function, fold, so_far, _given(term.args[0], term.args[1]))
         return f"tl.where({function.value(term.args[0])}, {added}, {so_far})"
     return _combine(fold, so_far, function.value(term))
 
 
+def _given(condition: Node, term: Node) -> Node:
+    """`term` where `condition` holds. Choosing the lesser of two is a minimum, once the first is not NaN."""
+    numbers = condition.args if condition.op in ("lt", "le", "eq") else ()
+    if term.op == "where" and term.args[0] is node("lt", *term.args[1:]) and term.args[1] in numbers:
+        return node("minimum", *term.args[1:])
+    return term
+
+
 def _finish(plan: Plan, tiling: Tiling, root: Node, rough: bool) -> Function:
-    """`root` from the totals, and from pointers to the first stat on each side."""
-    arguments = "totals, a, a_stride, b, b_stride, parameters"
+    """`root` from the totals, and from a tuple on each side in which the stats follow `SKIP` others."""
+    arguments = "totals, a, b, SKIP: tl.constexpr, parameters"
     function = Function(plan, arguments, tolerant([root]) if rough else frozenset())
     function.known = {total(position): f"totals[{position}]" for position in range(len(tiling.totals))}
-    for leaf in walk([root]):
-        if leaf.op == "stat":
-            side, position = leaf.label
-            function.known[leaf] = function.let(f"tl.load({side} + {position} * {side}_stride)")
+    for name, side in (("a", tiling.a), ("b", tiling.b)):
+        function.known |= {stat(name, i): f"{name}[SKIP + {i}]" for i in range(len(side.stats))}
     function.line(f"return tl.broadcast_to({function.value(root)}, totals[0].shape)")
+    return function
+
+
+def _hazard(plan: Plan, tiling: Tiling, side: str) -> Function:
+    """Whether any row of that side has a hazard. A tile without one on either side has no doubt."""
+    function, doubt = Function(plan, "stats, SKIP: tl.constexpr, parameters"), tiling.doubt
+    gate = doubt.args[1] if doubt is not None and doubt.op == "and" else None
+    if gate is None or gate.op != "or" or [each.sides for each in gate.args] != [{"a"}, {"b"}]:
+        function.line("return tl.full((), 1, tl.int32)")
+        return function
+    stats = (tiling.a if side == "a" else tiling.b).stats
+    function.known = {stat(side, i): f"stats[SKIP + {i}]" for i in range(len(stats))}
+    flags = function.value(gate.args["ab".index(side)])
+    function.line(f"return tl.max(tl.max({flags}.to(tl.int32), 1), 0)")
     return function
 
 

@@ -30,6 +30,12 @@ class Work:
             self.features, self.d = 8 * self.d, self.d // self.element_bytes
         self.row_settings = row_settings(self.d, self.element_bytes)
 
+    @property
+    def may_finish_roughly(self) -> bool:
+        """Whether tensor cores' totals may skip exact division. Counts may, unless a scalar is extreme."""
+        scalars = (abs(self.job.formula.parameters[name]) for name in self.plan.scalars)
+        return not self.plan.packed or all(size == 0 or 1e-10 < size < 1e10 for size in scalars)
+
     def readable(self, rows: Array) -> Array:
         """`rows` as kernels read them."""
         if self.plan.packed:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 def _library(name, stand_in):
@@ -40,6 +40,23 @@ def power(base, exponent):
 def rough_power(base, exponent):
     """Its error is that of a base off by about 2**-22 times its logarithm."""
     return tl.where(exponent == 0, 1.0, tl.exp2(exponent * _rough_log2(base)))
+
+
+@triton.jit
+def divide_counts(top, bottom):
+    """Correctly rounded division without its slow branch, for operands far from the ends of the range."""
+    top, bottom = tl.broadcast(top, bottom)
+    if INTERPRETED:
+        quotient = top / bottom
+    else:
+        inverse = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [bottom], tl.float32, True, 1
+        )
+        negative = bottom * -1
+        inverse = tl.fma(inverse, tl.fma(negative, inverse, 1.0), inverse)
+        quotient = top * inverse
+        quotient = tl.fma(inverse, tl.fma(negative, quotient, top), quotient)
+    return quotient
 
 
 @triton.jit

@@ -1,51 +1,75 @@
-"""The direct fold: any totals, one feature at a time, over panels that hold a tile's rows side by side."""
+"""The direct fold: any totals, one feature at a time, over panels that hold a tile's rows side by side.
+
+Every thread holds all the rows of a tile and a few of its columns. A matrix has the queries down the rows.
+A search has them across the columns, so that each thread finds its queries' best values by itself.
+"""
 
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import program
+from xpdist._engines.gpu.kernels.keys import key_type, no_pair, to_key, to_value
+from xpdist._engines.gpu.kernels.reading import peek_run, stats_of
 from xpdist._engines.gpu.kernels.sinks import (
     DOUBT_GROUP,
     MANY_DOUBTS,
+    allowed_in_tile,
+    count_doubts,
     is_below,
-    keep_best,
-    note_doubts,
     store_tile,
 )
 
 
 @triton.jit
+def _planes(panel, feature, COUNT: tl.constexpr, SIZE: tl.constexpr, DOWN: tl.constexpr):
+    """The planes of one feature, for the rows of a tile or else for its columns."""
+    lane = tl.arange(0, SIZE)[:, None] if DOWN else tl.arange(0, SIZE)[None, :]
+    planes = (lane,)
+    for position in tl.static_range(COUNT):
+        start = panel + (feature * COUNT + position) * SIZE
+        plane = peek_run(start, lane, 4) if DOWN else tl.load(start + lane)
+        planes = planes + (plane,) if position else (plane,)
+    return planes
+
+
+@triton.jit
+def _steps(totals, a, b, first, parameters, TILE: tl.constexpr, SHAPE: tl.constexpr, COUNT: tl.constexpr):
+    a += tl.cast(first, tl.int64) * (SHAPE.queries * TILE.a_planes)
+    b += tl.cast(first, tl.int64) * (SHAPE.others * TILE.b_planes)
+    for step in tl.static_range(COUNT):
+        a_planes = _planes(a, step, TILE.a_planes, SHAPE.queries, not SHAPE.search)
+        b_planes = _planes(b, step, TILE.b_planes, SHAPE.others, SHAPE.search)
+        totals = TILE.step(totals, a_planes, b_planes, first + step, parameters)
+    return totals
+
+
+@triton.jit
+def _zeros(TILE: tl.constexpr, SHAPE: tl.constexpr):
+    return (
+        TILE.start(SHAPE.others, SHAPE.queries) if SHAPE.search else TILE.start(SHAPE.queries, SHAPE.others)
+    )
+
+
+@triton.jit
 def _fold_features(a, b, start, stop, parameters, TILE: tl.constexpr, SHAPE: tl.constexpr):
     """The totals from `start` to `stop`, whose distance is a multiple of `SHAPE.unroll`."""
-    totals = TILE.start(SHAPE.rows, SHAPE.columns)
+    totals = _zeros(TILE, SHAPE)
     for first in range(start, stop, SHAPE.unroll):
         totals = _steps(totals, a, b, first, parameters, TILE, SHAPE, SHAPE.unroll)
     return totals
 
 
 @triton.jit
-def _steps(totals, a, b, first, parameters, TILE: tl.constexpr, SHAPE: tl.constexpr, COUNT: tl.constexpr):
-    A_STRIDE: tl.constexpr = SHAPE.rows * TILE.a_planes
-    B_STRIDE: tl.constexpr = SHAPE.columns * TILE.b_planes
-    a = a + tl.cast(first, tl.int64) * A_STRIDE + tl.arange(0, SHAPE.rows)[:, None]
-    b = b + tl.cast(first, tl.int64) * B_STRIDE + tl.arange(0, SHAPE.columns)[None, :]
-    for step in tl.static_range(COUNT):
-        totals = TILE.step(totals, a + step * A_STRIDE, b + step * B_STRIDE, first + step, parameters)
-    return totals
-
-
-@triton.jit
-def _totals(x, y, batch, top, left, d, block, parameters, TILE: tl.constexpr, SHAPE: tl.constexpr):
+def _totals(x, y, batch, query, other, d, block, parameters, TILE: tl.constexpr, SHAPE: tl.constexpr):
     """The totals of a tile. If `block` is not None, they are summed that many features at a time."""
-    a = x.data + tl.multiple_of((batch * x.batch_stride + top) * d * TILE.a_planes, SHAPE.rows)
-    b = y.data + tl.multiple_of((batch * y.batch_stride + left) * d * TILE.b_planes, SHAPE.columns)
+    a = x.data + (batch * x.batch_stride + query) // SHAPE.queries * d * (SHAPE.queries * TILE.a_planes)
+    b = y.data + (batch * y.batch_stride + other) // SHAPE.others * d * (SHAPE.others * TILE.b_planes)
     whole = d - SHAPE.tail
     if SHAPE.short:
-        totals = TILE.start(SHAPE.rows, SHAPE.columns)
+        totals = _zeros(TILE, SHAPE)
     elif block is None:
         totals = _fold_features(a, b, 0, whole, parameters, TILE, SHAPE)
     else:
-        totals = TILE.start(SHAPE.rows, SHAPE.columns)
+        totals = _zeros(TILE, SHAPE)
         for start in range(0, whole, block):
             stop = tl.minimum(start + block, whole)
             totals = TILE.merge(totals, _fold_features(a, b, start, stop, parameters, TILE, SHAPE))
@@ -53,20 +77,11 @@ def _totals(x, y, batch, top, left, d, block, parameters, TILE: tl.constexpr, SH
 
 
 @triton.jit
-def finish(FUNCTION: tl.constexpr, totals, x, y, batch, i, j, parameters, SKIP: tl.constexpr):
-    """A tile's value or doubt, from stats that follow `SKIP` others."""
-    a_stride, b_stride = x.stat_stride.to(tl.int64), y.stat_stride.to(tl.int64)
-    a = x.stats + SKIP * a_stride + batch * x.batch_stride + i
-    b = y.stats + SKIP * b_stride + batch * y.batch_stride + j
-    return FUNCTION(totals, a, a_stride, b, b_stride, parameters)
-
-
-@triton.jit
-def _tile_at(number, x, y, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The batch, first row and first column. Consecutive tiles share their columns, through the cache."""
-    down, across = tl.cdiv(x.size, ROWS), tl.cdiv(y.size, COLUMNS)
-    batch, top, left = number // down // across, number % down, number // down % across
-    return batch.to(tl.int64), top.to(tl.int64) * ROWS, left.to(tl.int64) * COLUMNS
+def _tile_at(number, x, y, queries, others):
+    """The batch and the first rows of each side. Consecutive tiles share those of y, through the cache."""
+    down, across = tl.cdiv(x.size, queries), tl.cdiv(y.size, others)
+    batch, query, other = number // down // across, number % down, number // down % across
+    return batch.to(tl.int64), query.to(tl.int64) * queries, other.to(tl.int64) * others
 
 
 @triton.jit
@@ -74,13 +89,15 @@ def _matrix_tile(
     x, y, target, doubts, batch, top, left, d, block, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    i, j = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.columns)[None, :]
+    down, across = tl.arange(0, SHAPE.queries)[:, None], tl.arange(0, SHAPE.others)[None, :]
     totals = _totals(x, y, batch, top, left, d, block, parameters, TILE, SHAPE)
-    value = finish(TILE.result, totals, x, y, batch, i, j, parameters, 0)
+    a, b = stats_of(x, batch, top, down, TILE.a_stats, 4), stats_of(y, batch, left, across, TILE.b_stats, 4)
+    value = TILE.result(totals, a, b, 0, parameters)
     if doubts is not None:
-        doubt = finish(TILE.doubt, totals, x, y, batch, i, j, parameters, 0)
-        value = note_doubts(doubts, doubt, value, x, y, batch, i, left)
-    store_tile(target, value, x, y, batch, i, j, CONDENSED, ALIGNED)
+        doubt = TILE.doubt(totals, a, b, 0, parameters)
+        count_doubts(doubts, doubt, x, y, batch, top + down, left)
+        value = tl.where(doubt, float("nan"), value)
+    store_tile(target, value, x, y, batch, top + down, left + across, CONDENSED, ALIGNED)
 
 
 @triton.jit
@@ -89,9 +106,9 @@ def fold_matrix(
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    batch, top, left = _tile_at(tl.program_id(0), x, y, SHAPE.rows, SHAPE.columns)
+    batch, top, left = _tile_at(tl.program_id(0), x, y, SHAPE.queries, SHAPE.others)
     if UPPER:
-        if is_below(target, top, left + SHAPE.columns - 1):
+        if is_below(target, top, left + SHAPE.others - 1):
             return
     _matrix_tile(
         x, y, target, doubts, batch, top, left, d, block, parameters, TILE, SHAPE, CONDENSED, ALIGNED
@@ -108,38 +125,75 @@ def refold_matrix(
     if tl.load(doubts.signs + 1) == 0:
         return
     for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.rows, DOUBT_GROUP)
-        i = top + tl.arange(0, SHAPE.rows)
+        batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, DOUBT_GROUP)
+        i = top + tl.arange(0, SHAPE.queries)
         counted = i < x.size
         if UPPER:
             counted = counted & ~is_below(target, i, left + DOUBT_GROUP - 1)
         place = (batch * tl.cdiv(y.size, DOUBT_GROUP) + left // DOUBT_GROUP) * x.size + i
         counts = tl.load(doubts.counts + place, counted, 0).to(tl.int32)
         # One warp repairs a row's pairs in turn, so a single crowded row also counts as too many.
-        if (tl.sum(counts) >= MANY_DOUBTS * SHAPE.rows) | (tl.max(counts) >= MANY_DOUBTS * 6):
+        if (tl.sum(counts) >= MANY_DOUBTS * SHAPE.queries) | (tl.max(counts) >= MANY_DOUBTS * 6):
             _matrix_tile(
                 x, y, target, doubts, batch, top, left, d, block, parameters, TILE, SHAPE, CONDENSED, ALIGNED
             )
 
 
 @triton.jit
-def fold_keys(
-    x, y, keys, allow, d, block, parameters,
-    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, UNFINISHED: tl.constexpr,
-):  # fmt: skip
-    """The best key of each group, or that of minus infinity if a pair is in doubt.
+def _least_in_rows(tile, ROWS: tl.constexpr):
+    """The least of each `ROWS` rows. It passes over NaN, unless there is nothing else."""
+    if tile.shape[0] == ROWS:
+        tile = tl.min(tile, 0)[None, :]
+    elif ROWS > 1:
+        tile = tl.min(tl.reshape(tile, (tile.shape[0] // ROWS, ROWS, tile.shape[1])), 1)
+    return tile
 
-    If `UNFINISHED`, the key is that of the total, which `settle_keys` finishes once for the whole group.
+
+@triton.jit
+def _best_keys(value, allowed, ROWS: tl.constexpr):
+    if allowed is None:
+        key = to_key(_least_in_rows(value, ROWS))
+    else:
+        key = _least_in_rows(tl.where(allowed, to_key(value), no_pair(value.dtype)), ROWS)
+    return key
+
+
+@triton.jit
+def fold_keys(
+    x, y, keys, allow, stretch, d, block, parameters,
+    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, BY_TOTAL: tl.constexpr,
+):  # fmt: skip
+    """The best key of each group in `stretch` corpus rows, or that of minus infinity if a pair is in doubt.
+
+    If the value rises with the total alone, a group's best is found `BY_TOTAL` and finished once.
     """
-    batch, top, first = _tile_at(tl.program_id(0), x, y, SHAPE.rows, SHAPE.columns * SHAPE.span)
-    i = top + tl.arange(0, SHAPE.rows)[:, None]
-    for tile in range(0, tl.minimum(tl.cdiv(y.size - first, SHAPE.columns), SHAPE.span).to(tl.int32)):
-        left = first + tile * SHAPE.columns
-        j = left + tl.arange(0, SHAPE.columns)[None, :]
-        totals = _totals(x, y, batch, top, left, d, block, parameters, TILE, SHAPE)
-        value = totals[0] if UNFINISHED else finish(TILE.result, totals, x, y, batch, i, j, parameters, 0)
-        if TILE.has_doubt:
-            value = tl.where(
-                finish(TILE.doubt, totals, x, y, batch, i, j, parameters, 0), float("-inf"), value
+    ROWS: tl.constexpr = min(GROUP, SHAPE.others)
+    NONE: tl.constexpr = no_pair(TILE.dtype)
+    batch, query, first = _tile_at(tl.program_id(0), x, y, SHAPE.queries, stretch)
+    down, across = tl.arange(0, SHAPE.others)[:, None], tl.arange(0, SHAPE.queries)[None, :]
+    a, groups = stats_of(x, batch, query, across, TILE.a_stats, 1), tl.cdiv(y.size, GROUP)
+    hazard = TILE.a_hazard(a, 0, parameters)
+    for start in range(0, tl.minimum(y.size - first, stretch).to(tl.int32), max(GROUP, SHAPE.others)):
+        best = tl.full((SHAPE.others // ROWS, SHAPE.queries), NONE, key_type(TILE.dtype))
+        for offset in range(0, GROUP, SHAPE.others):
+            other = first + start + offset
+            totals = _totals(x, y, batch, query, other, d, block, parameters, TILE, SHAPE)
+            b = stats_of(y, batch, other, down, TILE.b_stats, 4)
+            value = totals[0] if BY_TOTAL else TILE.result(totals, a, b, 0, parameters)
+            allowed = (
+                None
+                if allow.active is None
+                else allowed_in_tile(allow, x, y, batch, query + across, other + down)
             )
-        keep_best(keys, value, allow, x, y, batch, i, left, GROUP)
+            key = _best_keys(value, allowed, ROWS)
+            if TILE.has_doubt:
+                if (hazard | TILE.b_hazard(b, 0, parameters)) != 0:
+                    doubt = TILE.doubt(totals, a, b, 0, parameters)
+                    key = _best_keys(tl.where(doubt, float("-inf"), value), allowed, ROWS)
+            best = tl.minimum(best, key)
+        if BY_TOTAL:
+            total = to_value(best)
+            finished = to_key(TILE.result((total,), a, a, 0, parameters))
+            best = tl.where((best == NONE) | (total == float("-inf")), best, finished)
+        group, i = (first + start) // GROUP + tl.arange(0, best.shape[0])[:, None], query + across
+        tl.store(keys + (batch * x.size + i) * groups + group, best, (i < x.size) & (group < groups))

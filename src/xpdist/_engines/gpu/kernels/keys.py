@@ -6,6 +6,8 @@ The largest integer means that there is no pair, and the one before it stands fo
 import triton
 import triton.language as tl
 
+from xpdist._engines.gpu.kernels.reading import peek
+
 
 @triton.constexpr_function
 def key_type(dtype):
@@ -39,7 +41,7 @@ def to_value(key):
 def is_allowed(allow, batch, query, row):
     """Whether the filter lets `query` have `row`. Both must be in range, and they broadcast together."""
     if allow.numbers is not None:
-        query = tl.load(allow.numbers + query)
+        query = peek(allow.numbers + query)
     allowed = (query >= 0) & (row >= 0)
     if allow.diagonal is not None:
         allowed = query + allow.diagonal != row
@@ -47,9 +49,9 @@ def is_allowed(allow, batch, query, row):
         mask = allow.mask + batch * allow.mask_batch_stride + row * allow.mask_row_stride
         if allow.mask_query_stride is not None:
             mask = mask + query * allow.mask_query_stride
-        allowed = allowed & (tl.load(mask) != 0)
+        allowed = allowed & (peek(mask) != 0)
     if allow.query_labels is not None:
-        own = tl.load(allow.query_labels + batch * allow.query_batch_stride + query * allow.query_stride)
-        other = tl.load(allow.row_labels + batch * allow.row_batch_stride + row * allow.row_stride)
+        own = peek(allow.query_labels + batch * allow.query_batch_stride + query * allow.query_stride)
+        other = peek(allow.row_labels + batch * allow.row_batch_stride + row * allow.row_stride)
         allowed = allowed & (own != other)
     return allowed

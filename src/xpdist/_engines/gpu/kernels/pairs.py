@@ -82,7 +82,7 @@ def all_keys(
     place = program() * ROWS + tl.arange(0, ROWS)[:, None]
     batch, i, j = _pair_at(tl.minimum(place, count - 1), x, y)
     key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
-    if allow is not None:
+    if allow.active is not None:
         key = tl.where(is_allowed(allow, batch, i, j), key, no_pair(key.dtype))
     tl.store(keys + (batch * x.size + i) * y.size + j, key, place < count)
 
@@ -103,7 +103,7 @@ def rescore(
     batch, i = query // x.size, query % x.size
     index = tl.load(groups + entry) * group + inside % group
     allowed, j = index < y.size, tl.minimum(index, y.size - 1)
-    if allow is not None:
+    if allow.active is not None:
         allowed = allowed & is_allowed(allow, batch, i, j)
     key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
     tl.store(keys + place, tl.where(allowed, key, no_pair(key.dtype)), place < count)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import multiple
-from xpdist._engines.gpu.kernels.folds import finish
 from xpdist._engines.gpu.kernels.preparing import OWN_STATS
-from xpdist._engines.gpu.kernels.sinks import is_below, keep_best, keep_two, note_doubts, store_tile
+from xpdist._engines.gpu.kernels.reading import stats_of
+from xpdist._engines.gpu.kernels.sinks import count_doubts, is_below, keep_best, keep_two, store_tile
 
 BAND = tl.constexpr(16)
 """This many tiles of rows meet each tile of columns in turn, while it is still in the cache."""
@@ -61,20 +61,19 @@ def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.const
 
 
 @triton.jit
-def _own(side, batch, rows, POSITION: tl.constexpr):
-    place = POSITION * side.stat_stride.to(tl.int64) + batch * side.batch_stride + rows
-    return tl.load(side.stats + place).to(tl.float32)
+def _stats(x, y, batch, top, left, TILE: tl.constexpr, SHAPE: tl.constexpr):
+    down, across = tl.arange(0, SHAPE.rows)[:, None], tl.arange(0, SHAPE.columns)[None, :]
+    a = stats_of(x, batch, top, down, OWN_STATS + TILE.a_stats, 1)
+    return a, stats_of(y, batch, left, across, OWN_STATS + TILE.b_stats, 2)
 
 
 @triton.jit
-def _expanded(product, x, y, batch, i, j, GAP: tl.constexpr, BOUND: tl.constexpr):
-    """The total from a product of scaled rows."""
-    a_scale, a_size = _own(x, batch, i, 0), _own(x, batch, i, 1)
-    product, b_size = product * _own(y, batch, j, 0), _own(y, batch, j, 1)
-    if GAP:
-        a_scale = a_scale * -2
+def _expanded(product, a, b, GAP: tl.constexpr, BOUND: tl.constexpr):
+    """The total from a product of scaled rows, whose stats start with their scale and size."""
+    a_scale, a_size = a[0].to(tl.float32) * (-2 if GAP else 1), a[1].to(tl.float32)
+    b_scale, b_size = b[0].to(tl.float32), b[1].to(tl.float32)
     sizes = a_size * b_size if BOUND and not GAP else a_size + b_size
-    return tl.fma(product, tl.broadcast_to(a_scale, product.shape), sizes)
+    return tl.fma(product * b_scale, tl.broadcast_to(a_scale, product.shape), sizes)
 
 
 @triton.jit
@@ -88,27 +87,26 @@ def product_matrix(
     if UPPER:
         if is_below(target, top, left + SHAPE.columns - 1):
             return
-    i, j = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.columns)[None, :]
     if TILE.packed:
-        totals = (_products(x, y, batch, top, left, steps, SHAPE, tl.int32).to(TILE.dtype),)
+        product = _products(x, y, batch, top, left, steps, SHAPE, tl.int32)
+    elif block is None:
+        product = _split_products(x, y, batch, top, left, 0, steps, steps, SHAPE)
     else:
-        if block is None:
-            product = _split_products(x, y, batch, top, left, 0, steps, steps, SHAPE)
-        else:
-            product = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
-            for start in range(0, steps, block):
-                count = tl.minimum(block, steps - start)
-                product += _split_products(x, y, batch, top, left, start, count, steps, SHAPE)
-        totals = (_expanded(product, x, y, batch, i, j, TILE.is_gap, False),)
-    value = finish(TILE.result, totals, x, y, batch, i, j, parameters, OWN_STATS)
+        product = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
+        for start in range(0, steps, block):
+            product += _split_products(
+                x, y, batch, top, left, start, tl.minimum(block, steps - start), steps, SHAPE
+            )
+    i, j = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.columns)[None, :]
+    a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
+    total = product.to(TILE.dtype) if TILE.packed else _expanded(product, a, b, TILE.is_gap, False)
+    if TILE.has_doubt:
+        if (TILE.a_hazard(a, OWN_STATS, parameters) | TILE.b_hazard(b, OWN_STATS, parameters)) != 0:
+            total = tl.where(TILE.doubt((total,), a, b, OWN_STATS, parameters), float("nan"), total)
+    value = TILE.result((total,), a, b, OWN_STATS, parameters)
     if not TILE.packed:
-        if TILE.is_gap:
-            doubt = ~(totals[0] > _own(x, batch, i, 2) + _own(y, batch, j, 2))
-        else:
-            doubt = totals[0] != totals[0]
-        if TILE.has_doubt:
-            doubt = doubt | finish(TILE.doubt, totals, x, y, batch, i, j, parameters, OWN_STATS)
-        value = note_doubts(doubts, doubt, value, x, y, batch, i, left)
+        value = tl.where(total > a[2] + b[2] if TILE.is_gap else total == total, value, float("nan"))
+        count_doubts(doubts, value != value, x, y, batch, i, left)
     if tiles is None:
         store_tile(target, value, x, y, batch, i, j, CONDENSED, ALIGNED)
     else:
@@ -116,18 +114,18 @@ def product_matrix(
 
 
 @triton.jit
-def _bound_bits(product, x, y, batch, i, j, parameters, TILE: tl.constexpr, FINISHED: tl.constexpr):
-    """Bits that, as signed integers, are in the order of a bound on each pair. `candidates` has the inverse.
+def _bound_bits(product, a, b, parameters, TILE: tl.constexpr, FINISHED: tl.constexpr):
+    """Bits that, as signed integers, are in the order of a bound on each pair. `find_limits` matches them.
 
     Negative floats are in reverse order among themselves, so a negative bound counts as 0.
     """
-    bound = _expanded(product, x, y, batch, i, j, TILE.is_gap, True)
+    bound = _expanded(product, a, b, TILE.is_gap, True)
     if FINISHED:
         totals = ((tl.maximum(bound, 0.0) if TILE.is_gap else bound).to(TILE.dtype),)
-        value = finish(TILE.result, totals, x, y, batch, i, j, parameters, OWN_STATS).to(tl.float32)
+        value = TILE.result(totals, a, b, OWN_STATS, parameters).to(tl.float32)
         known = (value == value) & (tl.abs(bound) < float("inf"))
         if TILE.has_doubt:
-            known = known & ~finish(TILE.doubt, totals, x, y, batch, i, j, parameters, OWN_STATS)
+            known = known & ~TILE.doubt(totals, a, b, OWN_STATS, parameters)
         bound = tl.where(known, value, -1.0)
     bits = bound.to(tl.int32, bitcast=True)
     return bits if TILE.is_gap or FINISHED else ~bits
@@ -143,7 +141,7 @@ def product_keys(
     i = top + tl.arange(0, SHAPE.rows)[:, None]
     DTYPE: tl.constexpr = tl.int32 if TILE.packed else tl.float32
     if SHAPE.short:
-        a = _load(x, batch, top, 0, SHAPE.depth, SHAPE.rows, SHAPE)
+        queries = _load(x, batch, top, 0, SHAPE.depth, SHAPE.rows, SHAPE)
     count = (
         1 if SHAPE.span == 1 else tl.minimum(tl.cdiv(y.size - first, SHAPE.columns), SHAPE.span).to(tl.int32)
     )
@@ -151,14 +149,23 @@ def product_keys(
         left = first + tile * SHAPE.columns
         if SHAPE.short:
             product = tl.dot(
-                a, _load(y, batch, left, 0, SHAPE.depth, SHAPE.columns, SHAPE).T, out_dtype=DTYPE
+                queries, _load(y, batch, left, 0, SHAPE.depth, SHAPE.columns, SHAPE).T, out_dtype=DTYPE
             )
         else:
             product = _products(x, y, batch, top, left, steps, SHAPE, DTYPE)
-        j = left + tl.arange(0, SHAPE.columns)[None, :]
+        a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
         if TILE.packed:
-            value = finish(TILE.result, (product.to(TILE.dtype),), x, y, batch, i, j, parameters, OWN_STATS)
+            value = TILE.result((product.to(TILE.dtype),), a, b, OWN_STATS, parameters)
             keep_best(keys, value, allow, x, y, batch, i, left, GROUP)
         else:
-            bits = _bound_bits(product, x, y, batch, i, j, parameters, TILE, FINISHED)
-            keep_two(keys, bits, allow, x, y, batch, i, left, GROUP)
+            keep_two(
+                keys,
+                _bound_bits(product, a, b, parameters, TILE, FINISHED),
+                allow,
+                x,
+                y,
+                batch,
+                i,
+                left,
+                GROUP,
+            )

@@ -43,12 +43,14 @@ class Doubts(NamedTuple):
     counts: Any
     """uint8 (batches, groups of 128 columns, rows)."""
     signs: Any
-    """Two int32, set if some count is small and if some count is large. None if the plan has no doubt."""
+    """Two int32, set if some count is small and if some count is large."""
 
 
 class Allowed(NamedTuple):
     """A search's filter. Whatever does not apply is None."""
 
+    active: int | None
+    """Triton 3.6 cannot compare a record that holds None with None, so this stands for the whole."""
     mask: Any
     mask_batch_stride: int
     mask_query_stride: int | None

@@ -58,20 +58,16 @@ def repair_matrix(
 def settle_keys(
     x, y, keys, allow, group, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr, UNFINISHED: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Finishes the keys that `fold_keys` left, and replaces those in doubt by their group's exact best."""
+    """Replaces each key that `fold_keys` left in doubt by the exact best of its group."""
     groups, lane = tl.cdiv(y.size, group), tl.arange(0, BLOCK)
     query, first = program() // tl.cdiv(groups, BLOCK), program() % tl.cdiv(groups, BLOCK) * BLOCK
     batch, i = query // x.size, query % x.size
     keys = keys + query * groups + first
     NONE: tl.constexpr = no_pair(PAIR.dtype)
     key = tl.load(keys + lane, first + lane < groups, NONE)
-    value = to_value(key)
-    marked = value == float("-inf")
-    if UNFINISHED:
-        finished = tl.reshape(TILE.result((value[None, :],), keys, 0, keys, 0, parameters), (BLOCK,))
-        tl.store(keys + lane, to_key(finished), (key != NONE) & ~marked)
+    marked = to_value(key) == float("-inf")
     doubtful = first_of(marked, lane)
     while doubtful < BLOCK:
         left = (first + doubtful) * group
@@ -80,7 +76,7 @@ def settle_keys(
         for done in range(0, group, ROWS):
             j = tl.minimum(left + done + tl.arange(0, ROWS)[:, None], last)
             found = to_key(exact(x, y, batch, i + tl.zeros_like(j), j, d, parameters, PAIR, VECTOR, WIDTH))
-            if allow is not None:
+            if allow.active is not None:
                 found = tl.where(is_allowed(allow, batch, i + tl.zeros_like(j), j), found, NONE)
             best = tl.minimum(best, found)
         tl.store(keys + doubtful, tl.min(best))

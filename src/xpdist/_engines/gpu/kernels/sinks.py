@@ -23,19 +23,29 @@ def is_below(target, row, last_column):
 
 @triton.jit
 def _grouped(tile, GROUP: tl.constexpr):
-    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // GROUP, GROUP))
+    """The tile with its columns in groups, along the last axis. One group needs no further axis."""
+    if tile.shape[1] != GROUP:
+        tile = tl.reshape(tile, (tile.shape[0], tile.shape[1] // GROUP, GROUP))
+    return tile
 
 
 @triton.jit
-def note_doubts(doubts, doubt, value, x, y, batch, i, left):
-    """Counts the doubtful pairs of a tile whose first column is `left`, and marks them in `value`."""
-    counts = tl.sum(_grouped(tl.broadcast_to(doubt, value.shape).to(tl.int32), DOUBT_GROUP), 2)
+def _by_group(reduced):
+    """What remains of `_grouped` without its last axis, as (rows, groups)."""
+    if len(reduced.shape) == 1:
+        reduced = reduced[:, None]
+    return reduced
+
+
+@triton.jit
+def count_doubts(doubts, doubt, x, y, batch, i, left):
+    """Counts the doubtful pairs of a tile whose first column is `left`."""
+    counts = _by_group(tl.sum(_grouped(tl.where(doubt, 1.0, 0.0), DOUBT_GROUP), -1)).to(tl.int32)
     groups = tl.cdiv(y.size, DOUBT_GROUP)
     group = left // DOUBT_GROUP + tl.arange(0, counts.shape[1])[None, :]
     inside = (i < x.size) & (group < groups)
     tl.store(doubts.counts + (batch * groups + group) * x.size + i, counts.to(tl.uint8), inside)
     tl.store(doubts.signs + (counts >= MANY_DOUBTS).to(tl.int32), 1, inside & (counts > 0))
-    return tl.where(doubt, float("nan"), value)
 
 
 @triton.jit
@@ -47,13 +57,13 @@ def store_tile(target, value, x, y, batch, i, j, CONDENSED: tl.constexpr, ALIGNE
 
 
 @triton.jit
-def _allowed_in_tile(allow, x, y, batch, i, j):
+def allowed_in_tile(allow, x, y, batch, i, j):
     return is_allowed(allow, batch, tl.minimum(i, x.size - 1), tl.minimum(j, y.size - 1))
 
 
 @triton.jit
 def _store_keys(keys, key, x, y, batch, i, left, GROUP: tl.constexpr):
-    groups = tl.cdiv(y.size, GROUP)
+    key, groups = _by_group(key), tl.cdiv(y.size, GROUP)
     group = left // GROUP + tl.arange(0, key.shape[1])[None, :]
     tl.store(keys + (batch * x.size + i) * groups + group, key, (i < x.size) & (group < groups))
 
@@ -61,12 +71,12 @@ def _store_keys(keys, key, x, y, batch, i, left, GROUP: tl.constexpr):
 @triton.jit
 def keep_best(keys, value, allow, x, y, batch, i, left, GROUP: tl.constexpr):
     """Stores the key of the least allowed value in each group."""
-    if allow is not None:
-        allowed = _allowed_in_tile(allow, x, y, batch, i, left + tl.arange(0, value.shape[1])[None, :])
-        key = tl.min(_grouped(tl.where(allowed, to_key(value), no_pair(value.dtype)), GROUP), 2)
+    if allow.active is not None:
+        allowed = allowed_in_tile(allow, x, y, batch, i, left + tl.arange(0, value.shape[1])[None, :])
+        key = tl.min(_grouped(tl.where(allowed, to_key(value), no_pair(value.dtype)), GROUP), -1)
     else:
         # The minimum passes over NaN, unless there is nothing else.
-        key = to_key(tl.min(_grouped(value, GROUP), 2))
+        key = to_key(tl.min(_grouped(value, GROUP), -1))
     _store_keys(keys, key, x, y, batch, i, left, GROUP)
 
 
@@ -78,11 +88,11 @@ def keep_two(keys, bits, allow, x, y, batch, i, left, GROUP: tl.constexpr):
     """
     lane = tl.arange(0, bits.shape[1])[None, :]
     key = bits & -GROUP | lane & (GROUP - 1)
-    if allow is not None:
-        key = tl.where(_allowed_in_tile(allow, x, y, batch, i, left + lane), key, no_pair(tl.int32))
+    if allow.active is not None:
+        key = tl.where(allowed_in_tile(allow, x, y, batch, i, left + lane), key, no_pair(tl.int32))
     key = _grouped(key, GROUP)
-    first = tl.min(key, 2)
+    first = tl.min(key, -1)
     # Subtracting one more than the least wraps that one round to the top, and keeps the others in order.
-    beyond = key.to(tl.uint32, bitcast=True) + (~first).to(tl.uint32, bitcast=True)[:, :, None]
-    second = tl.min(beyond, 2) - (~first).to(tl.uint32, bitcast=True)
+    beyond = key.to(tl.uint32, bitcast=True) + tl.expand_dims((~first).to(tl.uint32, bitcast=True), -1)
+    second = tl.min(beyond, -1) - (~first).to(tl.uint32, bitcast=True)
     _store_keys(keys, first.to(tl.int64) << 32 | second.to(tl.int64), x, y, batch, i, left, GROUP)

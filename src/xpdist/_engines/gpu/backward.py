@@ -1,0 +1,200 @@
+"""Gradients in two or three launches for both operands. Nothing here waits for the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from xpdist._arrays import Array
+from xpdist._engines.backward import Backward, Listing
+from xpdist._engines.base import Engine
+from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
+from xpdist._engines.gpu.kernels.common import INTERPRETED
+from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
+from xpdist._engines.gpu.kernels.pushing import prepare_sides, push_gradients
+from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
+from xpdist._engines.gpu.slots import side_slots
+from xpdist._engines.gpu.work import Work
+from xpdist._engines.job import Job
+from xpdist._graph.nodes import ROW_A
+from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.tiling import Side
+
+# A running float32 sum of this many equal terms is still good to 3e-5.
+LONGEST_STRETCH = 2048
+SHORTEST_STRETCH = 32
+WARPS_A_PROCESSOR = 16
+# With fewer features the direct fold is as quick as tensor cores.
+FEWEST_FEATURES = 16
+
+
+class Party(NamedTuple):
+    """One operand as the backward kernels take it. Its rows stand in for any array that it does not need."""
+
+    rows: Any
+    planes: Any
+    stats: Any
+    size: int
+    batch_stride: int
+    total: int
+    """Rows in all of its batches."""
+    records: Any
+    """(stretches, batches, rows, pushes * features + sums)."""
+    stretch: int
+    """How many rows of the other operand a program adds up."""
+    out: Any
+
+
+class Strided(NamedTuple):
+    """A value for each pair. A column stride of 1 is None, so that it is known when compiling."""
+
+    data: Any
+    batch_stride: int
+    row_stride: int
+    column_stride: int | None
+
+
+@dataclass(frozen=True)
+class PushShape:
+    rows: int
+    features: int
+    warps: int
+    unroll: int
+    depth: int | None = None
+    """Rows of the other operand in a step of tensor cores, if those are used."""
+    aligned: int = 1
+    precision: str = "tf32x3"
+    stages: int = 2
+
+
+@lru_cache(maxsize=1024)
+def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
+    tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
+    features, single = min(power_of_two(d), 128), derivative.plan.dtype == "float32"
+    if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
+        return PushShape(64, features, 4, 1, 32, 4 if aligned else 1)
+    if INTERPRETED:
+        return PushShape(256, features, 1, 1)
+    registers = (max(len(tiled.pushes) for tiled in tiles) + 1) * (1 if single else 2)
+    values = 1024 if registers <= 2 else 512
+    return PushShape(min(values // features, 8 * max(32 // features, 1)), features, 1, 4)
+
+
+@lru_cache(maxsize=1024)
+def _row_settings(d: int, paired: bool = False) -> dict[str, int]:
+    width = min(power_of_two(d), 1024)
+    pairs = 1 if paired else 256 if INTERPRETED else min(max(512 // width, 1), 32)
+    return {"PAIRS": pairs, "WIDTH": width, "num_warps": 1 if width <= 256 else 4}
+
+
+class GpuBackward(Backward):
+    most_pairs, longest_side = 2**28, 8 * LONGEST_STRETCH
+    records = 8
+
+    def __init__(self, engine: Engine, gpu: Gpu) -> None:
+        super().__init__(engine)
+        self._gpu = gpu
+
+    def block(
+        self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
+    ) -> list[Array]:
+        work, (batches, n, m), d = Work(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
+        sources = tuple([_strided(each) for each in inputs])
+        pulls = {pull.side: pull for pull in derivative.pulls}
+        aligned = not (n | m | d) & 3 and not any((each[1] | each[2]) & 3 for each in sources)
+        shape = push_shape(derivative, d, aligned) if derivative.pulls[0].tiled else None
+        left = _prepared(derivative.a, x)
+        right = left if x is y and derivative.a == derivative.b else _prepared(derivative.b, y)
+        a, a_programs = self._party(job, x, left, pulls.get("a"), shape, batches, m)
+        b, b_programs = self._party(job, y, right, pulls.get("b"), shape, batches, n)
+        settings, rest = _row_settings(d), (batches, d, work.parameters)
+        if left[1] is not x or right[1] is not y:
+            rows = settings["PAIRS"]
+            first = ceil_div(a.total, rows) * (left[1] is not x)
+            second = ceil_div(b.total, rows) * (right[1] is not y and right is not left)
+            slots = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
+            sizes = {"ROWS": rows, "WIDTH": settings["WIDTH"], "num_warps": settings["num_warps"]}
+            work.launch(prepare_sides, first + second, a, b, first, *rest[1:], **slots, **sizes)
+        pushes, finishes = _slots(derivative)
+        if shape is not None:
+            tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
+            work.launch(
+                push_gradients, a_programs + b_programs, a, b, sources, a_programs, *rest, **pushes, **tuning
+            )
+        first, second = batches * n * ("a" in pulls), batches * m * ("b" in pulls)
+        work.launch(finish_gradients, first + second, a, b, sources[0], first, *rest, **finishes, **settings)
+        return [(a if side == "a" else b).out for side in pulls]
+
+    def _party(
+        self,
+        job: Job,
+        rows: Array,
+        prepared: tuple[Array, Array],
+        pull: Pull | None,
+        shape: PushShape | None,
+        batches: int,
+        others: int,
+    ) -> tuple[Party, int]:
+        """The operand, and how many programs push its rows."""
+        own_batches, size, d = rows.shape
+        records, stretch, programs = rows, others, 0
+        out = rows if pull is None else rows.new_empty((len(pull.targets) * batches, size, d))
+        if pull is not None and pull.tiled is not None and shape is not None:
+            tiles = batches * ceil_div(size, shape.rows) * ceil_div(d, shape.features)
+            length = batches * size * (len(pull.tiled.pushes) * d + len(pull.tiled.sums))
+            # Few rows would leave the GPU idle, so they share out the other operand.
+            wanted = self._gpu.processors * WARPS_A_PROCESSOR // shape.warps // 2 // tiles
+            stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
+            stretch = min(
+                round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH
+            )
+            programs, records = (
+                tiles * ceil_div(others, stretch),
+                rows.new_empty((ceil_div(others, stretch) * length,)),
+            )
+        extent = size, size * (own_batches > 1), own_batches * size
+        return Party(rows, *prepared, *extent, records, stretch, out), programs
+
+    def listed(
+        self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
+    ) -> Array:
+        work, (count, d) = Work(self._gpu, job, own, other), own.shape
+        out = own.new_empty((len(pull.targets), count, d))
+        work.launch(
+            listed_gradients,
+            count,
+            *(own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d, work.parameters),
+            PULL=pull_slots(work.plan, pull),
+            **_row_settings(d, listing is None),
+        )
+        return out
+
+
+def _strided(array: Array) -> Strided:
+    batch, row, column = array.stride()
+    return Strided(array, batch, row, None if column == 1 else column)
+
+
+def _prepared(side: Side, rows: Array) -> tuple[Array, Array]:
+    """Room for the planes and the stats. The stats are the rows only if there is nothing to prepare."""
+    (batches, size, d), plain = rows.shape, side.planes == (ROW_A,)
+    if plain and not side.stats:
+        return rows, rows
+    planes = rows if plain else rows.new_empty((batches * size * d * len(side.planes),))
+    return planes, rows.new_empty((batches * size * len(side.stats),))
+
+
+@lru_cache(maxsize=512)
+def _slots(derivative: Derivative) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The constants of the kernels that push and that finish."""
+    pushes: dict[str, Any] = dict.fromkeys("AB")
+    finishes: dict[str, Any] = dict.fromkeys(("A", "A_PUSH", "B", "B_PUSH"))
+    for pull in derivative.pulls:
+        name = pull.side.upper()
+        finishes[name] = pull_slots(derivative.plan, pull)
+        if pull.tiled is not None:
+            pushes[name] = finishes[f"{name}_PUSH"] = push_slots(derivative, pull)
+    return pushes, finishes

@@ -1,0 +1,154 @@
+"""The generated functions that fill the slots of the backward kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from xpdist._engines.gpu.printing import Function, tolerant
+from xpdist._engines.gpu.slots import Slots
+from xpdist._graph.nodes import ROW_A, ROW_B, Node, walk
+from xpdist._graph.plan import Plan
+from xpdist._graph.pulling import (
+    OTHER,
+    Derivative,
+    Pull,
+    TiledPull,
+    coefficient,
+    column,
+    pushed,
+    signed_branches,
+    summed,
+)
+from xpdist._graph.tiling import plane, stat
+
+
+def _tuple_of(names: Iterable[str]) -> str:
+    # Triton cannot pass an empty tuple.
+    return f"({', '.join(names) or 'tl.zeros((1, 1), tl.int32)'},)"
+
+
+def _features(function: Function, roots: Sequence[Node], rows: Mapping[Node, str], first: str) -> list[str]:
+    """The roots for the features from `first`, whose folds are known."""
+    function.line(f"at = {first} + tl.arange(0, WIDTH)[None, :]")
+    function.line("inside = at < d")
+    for row in walk(roots, function.known):
+        if row in rows:
+            function.known[row] = function.let(f"tl.load({rows[row]} + at, inside, 0)")
+    like = next(iter(rows.values()))
+    return [f"tl.broadcast_to({name}, ({like}.shape[0], WIDTH))" for name in function.values(roots)]
+
+
+@lru_cache(maxsize=512)
+def pull_slots(plan: Plan, pull: Pull) -> Slots:
+    """`add_pairs` adds the pairs of two columns of pointers to `sums`, for the features from `first`."""
+    function, rows = (
+        Function(plan, "sums, a, b, seed, first, d, parameters, WIDTH: tl.constexpr"),
+        {ROW_A: "a", ROW_B: "b"},
+    )
+    places = range(len(pull.targets))
+    function.folds(pull.quick if pull.doubt is None else [*pull.quick, pull.doubt], rows)
+    doubt = None if pull.doubt is None else function.let(f"{function.value(pull.doubt)} & (seed != 0)")
+    narrow = {each: name for each, name in function.known.items() if not each.wide}
+    for place, slope in enumerate(_features(function, pull.quick, rows, "first")):
+        function.line(f"slope{place} = {slope}")
+    if doubt is not None:
+        function.known = narrow
+        with function.block(f"if tl.max({doubt}.to(tl.int32)) > 0:"):
+            function.folds(pull.careful, rows)
+            for place, slope in enumerate(_features(function, pull.careful, rows, "first")):
+                function.line(f"slope{place} = tl.where({doubt}, {slope}, slope{place})")
+    added = (
+        f"sums[{p}] + tl.sum(tl.where(seed != 0, slope{p} * seed, 0), 0)[None, :].to(tl.float64)"
+        for p in places
+    )
+    function.line(f"return {_tuple_of(added)}")
+    start = Function(plan, "WIDTH: tl.constexpr")
+    start.line(f"return {_tuple_of('tl.zeros((1, WIDTH), tl.float64)' for _ in places)}")
+    return Slots(plan, start=start, add_pairs=function, targets=len(places), is_a=pull.side == "a")
+
+
+@lru_cache(maxsize=512)
+def push_slots(derivative: Derivative, pull: Pull) -> Slots:
+    """What tiles compute for a pull, whose pushes and sums are tuples, and `finish` for each row."""
+    plan, tiled = derivative.plan, pull.tiled
+    assert tiled is not None
+    own, other = (getattr(derivative, side) for side in (pull.side, OTHER[pull.side]))
+    roots = [*tiled.coefficients, *tiled.sums]
+    weigh = Function(plan, "sums, inputs, own, other, parameters", tolerant(roots))
+    weigh.known = {leaf: f"inputs[{place}]" for place, leaf in enumerate(derivative.inputs)}
+    for name, side, argument in ((pull.side, own, "own"), (OTHER[pull.side], other, "other")):
+        weigh.known |= {stat(name, place): f"{argument}[{place}]" for place in range(len(side.stats))}
+    sums = _tuple_of(f"sums[{place}] + {name}" for place, name in enumerate(weigh.values(tiled.sums)))
+    weigh.line(f"return {_tuple_of(weigh.values(tiled.coefficients))}, {sums}")
+    return Slots(
+        plan,
+        no_pushes=_zeros(plan, len(tiled.pushes)),
+        no_sums=_zeros(plan, len(tiled.sums)),
+        weigh=weigh,
+        step=_step(derivative, pull.side, tiled),
+        finish=_finish(plan, tiled),
+        pushes=len(tiled.pushes),
+        sums=len(tiled.sums),
+        inputs=len(derivative.inputs),
+        columns=len(plan.columns),
+        own_planes=len(own.planes),
+        other_planes=len(other.planes),
+        own_stats=len(own.stats),
+        other_stats=len(other.stats),
+        is_a=pull.side == "a",
+        is_gap=tiled.geometry == "gap",
+    )
+
+
+def _zeros(plan: Plan, count: int) -> Function:
+    function = Function(plan, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
+    function.line(f"return {_tuple_of([f'tl.zeros((ROWS, COLUMNS), {function.dtype})'] * count)}")
+    return function
+
+
+def _step(derivative: Derivative, side: str, tiled: TiledPull) -> Function:
+    """Adds one row of the other operand to the pushes."""
+    plan = derivative.plan
+    function = Function(plan, "pushes, coefficients, own, other, columns, parameters", tolerant(tiled.pushes))
+    function.known = {
+        coefficient(place): f"coefficients[{place}]" for place in range(len(tiled.coefficients))
+    }
+    function.known |= {column(name): f"columns[{place}]" for place, name in enumerate(plan.columns)}
+    for name, argument in ((side, "own"), (OTHER[side], "other")):
+        count = len(getattr(derivative, name).planes)
+        function.known |= {plane(name, place): f"{argument}[{place}]" for place in range(count)}
+    updated = [_accumulate(function, f"pushes[{place}]", push) for place, push in enumerate(tiled.pushes)]
+    function.line(f"return {_tuple_of(updated)}")
+    return function
+
+
+def _accumulate(function: Function, so_far: str, term: Node, sign: int = 1) -> str:
+    """The sum with one more term, in the form that takes the fewest instructions."""
+    if term.op == "neg":
+        return _accumulate(function, so_far, term.args[0], -sign)
+    if (branches := signed_branches(term)) is not None:
+        for condition, branch in branches:
+            added = _accumulate(function, so_far, branch, sign)
+            so_far = function.let(f"tl.where({function.value(condition)}, {added}, {so_far})")
+        return so_far
+    if term.op == "mul":
+        left, right = (f"tl.broadcast_to({name}, {so_far}.shape)" for name in function.values(term.args))
+        return f"tl.fma({left}{'' if sign > 0 else ' * -1'}, {right}, {so_far})"
+    return f"{so_far} {'+' if sign > 0 else '-'} {function.value(term)}"
+
+
+def _finish(plan: Plan, tiled: TiledPull) -> Function:
+    """Writes a row's gradients from its `record` of pushes and sums, and tells whether any is not finite."""
+    function = Function(plan, "row, record, out, out_stride, d, parameters, WIDTH: tl.constexpr")
+    rows = {ROW_A: "row"} | {pushed(p): function.let(f"record + {p} * d") for p in range(len(tiled.pushes))}
+    for place in range(len(tiled.sums)):
+        function.known[summed(place)] = function.let(f"tl.load(record + {len(tiled.pushes)} * d + {place})")
+    function.folds(tiled.finish, rows)
+    function.line("spoiled = tl.zeros((1, WIDTH), tl.int32)")
+    with function.block("for first in range(0, d, WIDTH):"):
+        for place, value in enumerate(_features(function, tiled.finish, rows, "first")):
+            function.line(f"tl.store(out + {place} * out_stride + at, {value}, inside)")
+            function.line(f'spoiled |= (inside & ~(tl.abs({value}) < float("inf"))).to(tl.int32)')
+    function.line("return tl.max(spoiled) > 0")
+    return function

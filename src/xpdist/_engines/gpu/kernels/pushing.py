@@ -1,0 +1,185 @@
+"""Adding up what all pairs of a matrix give to the gradient of each row. No two programs share a sum.
+
+A program has some rows of one operand, some features, and a stretch of the other operand. What it finds
+goes to the rows' records, which `gradients.finish_gradients` adds up.
+"""
+
+import triton
+import triton.language as tl
+
+from xpdist._engines.gpu.kernels.common import multiple, program
+from xpdist._engines.gpu.kernels.reading import peek
+
+# A product rounds as the rows do, not as their gaps. A push below this share of that size is redone.
+CANCELLED = tl.constexpr(1 / 32)
+
+
+@triton.jit
+def _prepare(side, number, d, parameters, SIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    place = tl.minimum(number * ROWS + tl.arange(0, ROWS)[:, None], side.total - 1)
+    row = side.rows + place * d
+    folds = SIDE.folds(row, d, parameters, WIDTH)
+    SIDE.store_stats(side.stats + place, side.total.to(tl.int64), folds, parameters)
+    if not SIDE.plain:
+        for start in range(0, d, WIDTH):
+            at = start + tl.arange(0, WIDTH)[None, :]
+            planes = SIDE.planes(row, at, at < d, folds, parameters)
+            for position in tl.static_range(SIDE.plane_count):
+                tl.store(
+                    side.planes + (place * SIDE.plane_count + position) * d + at, planes[position], at < d
+                )
+
+
+@triton.jit
+def prepare_sides(
+    a, b, a_programs, d, parameters, A: tl.constexpr, B: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    """The planes of each row, one after another, and its stats."""
+    if program() < a_programs:
+        _prepare(a, program(), d, parameters, A, ROWS, WIDTH)
+    else:
+        _prepare(b, program() - a_programs, d, parameters, B, ROWS, WIDTH)
+
+
+@triton.jit
+def _read(pointer, mask):
+    if mask is None:
+        value = peek(pointer)
+    else:
+        value = tl.load(pointer, mask, 0)
+    return value
+
+
+@triton.jit
+def _apart(first, stride, mask, COUNT: tl.constexpr):
+    """`COUNT` values that are `stride` apart, as a tuple that is never empty."""
+    values = (first,)
+    for position in tl.static_range(COUNT):
+        value = _read(first + position * stride.to(tl.int64), mask)
+        values = values + (value,) if position else (value,)
+    return values
+
+
+@triton.jit
+def pair_pointers(source, batch, own, other, IS_A: tl.constexpr, ALIGNED: tl.constexpr):
+    i, j = own if IS_A else other, other if IS_A else own
+    start = source.data + batch * multiple(source.batch_stride, ALIGNED)
+    across = j if source.column_stride is None else j * source.column_stride
+    return start + i * multiple(source.row_stride, ALIGNED) + across
+
+
+@triton.jit
+def _inputs(inputs, batch, i, j, mask, PUSH: tl.constexpr, ALIGNED: tl.constexpr):
+    values = (i,)
+    for position in tl.static_range(PUSH.inputs):
+        value = _read(pair_pointers(inputs[position], batch, i, j, PUSH.is_a, ALIGNED), mask)
+        values = values + (value,) if position else (value,)
+    return values
+
+
+@triton.jit
+def _store(record, pushes, sums, wanted, at, d, PUSH: tl.constexpr):
+    for position in tl.static_range(PUSH.pushes):
+        tl.store(record + position * d + at, pushes[position], wanted & (at < d))
+    for position in tl.static_range(PUSH.sums):
+        total = tl.broadcast_to(tl.sum(sums[position], 1)[:, None], (record.shape[0], at.shape[1]))
+        tl.store(record + d * PUSH.pushes + position + at, total, wanted & (at == 0))
+
+
+@triton.jit
+def _by_fold(
+    own, other, inputs, record, batch, rows, features, start, stop, d, parameters,
+    PUSH: tl.constexpr, SHAPE: tl.constexpr,
+):  # fmt: skip
+    i, at = tl.minimum(rows, own.size - 1), tl.minimum(features, d - 1)
+    place = batch * own.batch_stride + i
+    planes = _apart(own.planes + place * d * PUSH.own_planes + at, d, None, PUSH.own_planes)
+    stats = _apart(own.stats + place, own.total, None, PUSH.own_stats)
+    columns = (at,)
+    for position in tl.static_range(PUSH.columns):
+        value = peek(parameters[position] + at)
+        columns = columns + (value,) if position else (value,)
+    pushes, sums = PUSH.no_pushes(SHAPE.rows, SHAPE.features), PUSH.no_sums(SHAPE.rows, 1)
+    for turn in tl.range(start, stop, loop_unroll_factor=SHAPE.unroll):
+        j = tl.full((1, 1), turn, tl.int64)
+        theirs = batch * other.batch_stride + j
+        other_stats = _apart(other.stats + theirs, other.total, None, PUSH.other_stats)
+        coefficients, sums = PUSH.weigh(
+            sums, _inputs(inputs, batch, i, j, None, PUSH, 1), stats, other_stats, parameters
+        )
+        other_planes = _apart(other.planes + theirs * d * PUSH.other_planes + at, d, None, PUSH.other_planes)
+        pushes = PUSH.step(pushes, coefficients, planes, other_planes, columns, parameters)
+    _store(record, pushes, sums, rows < own.size, features, d, PUSH)
+
+
+@triton.jit
+def _by_products(
+    own, other, inputs, record, batch, i, at, start, stop, d, parameters,
+    PUSH: tl.constexpr, SHAPE: tl.constexpr,
+):  # fmt: skip
+    """The same on tensor cores. It tells whether too much cancelled for the result to stand."""
+    d, stop, wanted = (
+        multiple(d, SHAPE.aligned),
+        multiple(stop, SHAPE.aligned),
+        i < multiple(own.size, SHAPE.aligned),
+    )
+    place = batch * own.batch_stride + i
+    stats = _apart(own.stats + place, own.total, wanted, PUSH.own_stats)
+    centre = tl.zeros((1, SHAPE.features), tl.float32)
+    if PUSH.is_gap:
+        rows = tl.load(own.planes + place * d + at, wanted & (at < d), 0)
+        centre = tl.sum(rows, 0)[None, :] / tl.sum(wanted.to(tl.float32))
+    product, sums = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32), PUSH.no_sums(SHAPE.rows, SHAPE.depth)
+    total = tl.zeros((SHAPE.rows, SHAPE.depth), tl.float32)
+    bulk, peak = total, total
+    for first in range(multiple(start, SHAPE.depth), stop, SHAPE.depth):
+        j = first + tl.arange(0, SHAPE.depth).to(tl.int64)
+        theirs, inside = batch * other.batch_stride + j, j < stop
+        other_stats = _apart(other.stats + theirs[None, :], other.total, inside[None, :], PUSH.other_stats)
+        given = _inputs(inputs, batch, i, j[None, :], wanted & inside[None, :], PUSH, SHAPE.aligned)
+        coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
+        partners = tl.load(other.planes + theirs[:, None] * d + at, inside[:, None] & (at < d), 0)
+        product = tl.dot(coefficients[0], partners - centre, product, input_precision=SHAPE.precision)
+        if PUSH.is_gap:
+            size = tl.abs(coefficients[0])
+            total, bulk, peak = total + coefficients[0], bulk + size, tl.maximum(peak, size)
+    cancelled = tl.zeros((), tl.int32)
+    if PUSH.is_gap:
+        moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0) - centre, tl.sum(total, 1)
+        product = moved * weight[:, None] - product
+        # Errors add up as the root of the sum of the squared coefficients, which this bounds without squares.
+        spread = tl.sqrt(tl.sum(bulk, 1)) * tl.sqrt(tl.max(peak, 1)) + tl.abs(weight)
+        sound = tl.sum(tl.abs(product), 1) >= CANCELLED * spread * tl.sum(tl.abs(moved), 1)
+        cancelled = tl.max((~sound).to(tl.int32))
+    _store(record, (product,), sums, wanted, at, d, PUSH)
+    return cancelled
+
+
+@triton.jit
+def _push(own, other, inputs, number, batches, d, parameters, PUSH: tl.constexpr, SHAPE: tl.constexpr):
+    # Programs that differ only in their features run together, and share the inputs through the cache.
+    strips, bands = tl.cdiv(d, SHAPE.features), tl.cdiv(own.size, SHAPE.rows)
+    at = number % strips * SHAPE.features + tl.arange(0, SHAPE.features)[None, :]
+    i = (number // strips % bands).to(tl.int64) * SHAPE.rows + tl.arange(0, SHAPE.rows)[:, None]
+    stretch, batch = number // strips // bands // batches, (number // strips // bands % batches).to(tl.int64)
+    start = stretch * own.stretch
+    stop = tl.minimum(start + own.stretch, other.size)
+    record = own.records + ((stretch * batches + batch) * own.size + i) * (d * PUSH.pushes + PUSH.sums)
+    if SHAPE.depth is None:
+        _by_fold(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE)
+    elif _by_products(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE) > 0:
+        tl.debug_barrier()
+        _by_fold(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE)
+
+
+@triton.jit
+def push_gradients(
+    a, b, inputs, a_programs, batches, d, parameters, A: tl.constexpr, B: tl.constexpr, SHAPE: tl.constexpr
+):
+    """Both sides in one launch. The slots of a side that needs no gradient are None."""
+    number = tl.program_id(0)
+    if number < a_programs:
+        if A is not None:
+            _push(a, b, inputs, number, batches, d, parameters, A, SHAPE)
+    elif B is not None:
+        _push(b, a, inputs, number - a_programs, batches, d, parameters, B, SHAPE)

@@ -1,0 +1,136 @@
+"""Every kernel compiles for Ampere and Hopper and fits in their shared memory. This needs no GPU."""
+
+import importlib
+import os
+import pkgutil
+import re
+import struct
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+from xpdist._engines import choice
+
+triton = pytest.importorskip("triton")
+if os.environ.get("TRITON_INTERPRET"):
+    pytest.skip("the interpreter compiles nothing", allow_module_level=True)
+
+from xpdist._engines.gpu import candidates, compiling, cuda, devices, engine, kernels  # noqa: E402
+
+# The least that any GPU of that generation gives to one program.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
+
+
+class Recorder(devices.Gpu):
+    """Takes NumPy arrays for a GPU's, and notes each launch in place of making it."""
+
+    processors = 132
+
+    def __init__(self, capability):
+        self.capability, self.launches = capability, {}
+
+    def empty(self, shape, dtype):
+        return np.zeros(shape, dtype)
+
+    def address(self, array):
+        return 0
+
+    def strides(self, array):
+        return tuple(stride // array.itemsize for stride in array.strides)
+
+    def stream(self):
+        return 0
+
+    def wait(self, stream):
+        pass
+
+    def launch(self, stream, kernel, programs, args, settings):
+        kinds = self.flatten(args, [])
+        self.launches[kernel.fn, kinds, *settings.items()] = kernel, kinds, settings
+
+
+def rows(count, d, dtype="float32"):
+    return np.zeros((count, d), dtype)
+
+
+def bits(count, size):
+    return xd.Bits(np.zeros((count, size // 8), "uint8"), size, bitorder="little")
+
+
+def every_function(xp, a, b):
+    return (
+        sum(getattr(xp, name)(a - b) for name in ("exp", "log", "log1p", "sin", "cos", "asin", "tanh")) ** 1.7
+    )
+
+
+FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
+# Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
+CALLS = {
+    "pairs": (
+        lambda: xd.paired(rows(9, 5, "float64"), rows(9, 5), xd.custom(every_function, fold="max")),
+        ".*",
+    ),
+    "small matrix": (lambda: xd.pdist(bits(9, 168)), ".*"),
+    "small search": (lambda: xd.knn(rows(9, 3, "float64"), k=2, metric="chebyshev"), ".*"),
+    "fold": (lambda: xd.cdist(rows(2000, 301, "float64"), metric="chebyshev"), "fold_matrix|mirror"),
+    "estimates": (lambda: xd.cdist(rows(2048, 128), rows(2048, 128)), ".*"),
+    "long estimates": (lambda: xd.pdist(rows(1000, 900), "cosine"), "make_halves|product_matrix"),
+    "bit matrix": (lambda: xd.cdist(bits(4000, 2048), bits(4001, 2048)), ".*"),
+    "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "product_keys"),
+    "bounds": (
+        lambda: xd.knn(rows(500, 128), rows(100_000, 128), k=10),
+        "product_keys|select|rescore|.*_(limits|entries)",
+    ),
+    "filtered bounds": (
+        lambda: xd.knn(rows(30_000, 200), k=100, metric="tanimoto", **FILTERS),
+        "product_keys",
+    ),
+    "filtered fold": (lambda: xd.knn(rows(30_000, 3), k=100, **FILTERS), "fold_keys|settle_keys"),
+}
+
+
+def launches_of(monkeypatch, capability, name):
+    call, wanted = CALLS[name]
+    gpu = Recorder(capability)
+    monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(gpu))
+    monkeypatch.setattr(candidates, "to_numpy", np.ones_like)
+    call()
+    return [launch for launch in gpu.launches.values() if re.fullmatch(wanted, launch[0].fn.__name__)]
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("name", CALLS)
+def test_kernels_compile(monkeypatch, name, capability):
+    launches = launches_of(monkeypatch, capability, name)
+    assert launches
+    for kernel, kinds, settings in launches:
+        compiled = compiling.compile_kernel(kernel, kinds, settings, capability)
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+        # The launcher packs the arguments itself, and gives none of the scratch that Triton may ask for.
+        entry = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
+        found = [8 * int(size) if size else int(width) for width, size in PARAMETER.findall(entry)]
+        packed = [8 * struct.calcsize(each) for each in compiling.formats(kinds)]
+        assert found[: len(packed)] == packed
+        assert len(found) - len(packed) <= cuda.HIDDEN_ARGUMENTS
+        assert compiled.metadata.global_scratch_size == compiled.metadata.profile_scratch_size == 0
+
+
+def test_no_kernel_is_left_out(monkeypatch):
+    modules = [
+        importlib.import_module(f"{kernels.__name__}.{m.name}")
+        for m in pkgutil.iter_modules(kernels.__path__)
+    ]
+    functions = {
+        f.fn.__name__: f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)
+    }
+    # Whatever no other function calls, and is no slot's helper or bound, must be a kernel.
+    bodies = "".join(f.src.partition("\n")[2] for f in functions.values())
+    helpers = (f"{kernels.__name__}.common", f"{kernels.__name__}.bounds")
+    entries = {
+        name for name, f in functions.items() if f"{name}(" not in bodies and f.fn.__module__ not in helpers
+    }
+    assert entries == {
+        launch[0].fn.__name__ for name in CALLS for launch in launches_of(monkeypatch, 90, name)
+    }
