@@ -69,7 +69,7 @@ def mean(x: Any, *, weights: Any = None, trim: float = 0) -> Array:
 
 
 def _weights(weights: Any, data: Data) -> Array:
-    xp, given = data.xp, data.here(read_floats(weights, "weights"), data.xp.float64)
+    xp, given = data.xp, data.here(read_floats(weights, "weights"))
     if tuple(given.shape) != (data.count,):
         raise ValueError(
             f"weights must hold one number for each of {data.count} rows, not shape {tuple(given.shape)}"
@@ -166,7 +166,7 @@ def midrange(x: Any) -> Array:
     """The mean of the least and the greatest value."""
     data = read_data(x)
     with data.arithmetic():
-        low, high = extremes(data.floats)
+        low, high = (data.xp.astype(end, data.dtype) for end in extremes(data.numbers))
         return data.result(low / 2 + high / 2)
 
 

@@ -66,7 +66,7 @@ def test_missing_values_are_skipped_and_constants_give_zeros(backend, dtype, cas
 
 @pytest.mark.parametrize("spread", ["std", "mean_absolute"])
 def test_float32_far_from_zero(backend, spread):
-    x = (np.random.default_rng(1).standard_normal((40_000, 3)) + [1e6, -3e5, 0]).astype("float32")
+    x = (np.random.default_rng(1).standard_normal((40_000, 3)) + np.array([1e6, -3e5, 0])).astype("float32")
     gaps = x - x.mean(axis=0, dtype=float)
     scale = gaps.std(axis=0) if spread == "std" else abs(gaps).mean(axis=0)
     assert_allclose(backend.numpy(xd.prepare.zscore(backend.asarray(x), spread)), gaps / scale, atol=2e-6)

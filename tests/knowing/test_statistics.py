@@ -92,6 +92,15 @@ def test_extreme_sizes(backend):
             assert_allclose(backend.numpy(getattr(xd.stats, name)(x)), [2 * size] * 2, rtol=1e-6)
 
 
+def test_a_rare_value_does_not_spoil_the_spread(backend, dtype):
+    x = np.random.default_rng(3).standard_normal((100_000, 3)).astype(dtype)
+    x[0, 0], x[1:, 1], x[7, 1], x[:-5, 2] = 1e3, 0.1, 0.2, nan
+    for name in ("std", "mean_absolute_deviation"):
+        found = backend.numpy(getattr(xd.stats, name)(backend.asarray(x)))
+        truth = [expected(name, column) for column in x.T]
+        assert_allclose(found, truth, rtol=1e-6 if dtype == "float32" else 1e-10)
+
+
 def test_infinities_are_values(backend):
     x = backend.asarray([[1, -inf, 1, inf], [2, 0, inf, nan], [inf, inf, inf, 1]])
     assert_array_equal(backend.numpy(xd.stats.mean(x)), [inf, nan, inf, inf])

@@ -84,9 +84,8 @@ def check_metric(d: Any, *, tolerance: float | None = None) -> MetricCheck:
             i, j = pair
             k = int(np.nanargmax(to_numpy(least[i, :] - d[j, :])))
             triple = i, j, k
-            violations.append(
-                f"{entry(i, k)} exceeds d[{i}, {j}] + d[{j}, {k}] = {float(d[i, j]):.7g} + {float(d[j, k]):.7g}"
-            )
+            legs = f"{float(d[i, j]):.7g} + {float(d[j, k]):.7g}"
+            violations.append(f"{entry(i, k)} exceeds d[{i}, {j}] + d[{j}, {k}] = {legs}")
         missing = int(xp.count_nonzero(xp.isnan(d)))
     return MetricCheck(not (negative or apart), not uneven, not pair, triple, tuple(violations), missing)
 

@@ -195,7 +195,8 @@ def _measured(column: Column, head: tuple[int, int, Any], ends: tuple[Any, ...])
     else:
         middle = [origin + value for value in middle]
     ratio = column.content == "durations" or (column.content == "numbers" and low >= 0)
-    return Summary("ratio" if ratio else "interval", *head, middle[0], std, ends[0], *middle[1:], ends[1])
+    mean, first, median, third = middle
+    return Summary("ratio" if ratio else "interval", *head, mean, std, ends[0], first, median, third, ends[1])
 
 
 def _values(labels: HostArray, column: Column) -> tuple[Any, ...]:

@@ -134,7 +134,7 @@ def _commonest(keys: HostArray, near: HostArray) -> HostArray:
 
 
 def _filled_array(given: Any, table: Data, fillings: dict[Hashable, _Filling]) -> Any:
-    filled = np.array(to_numpy(given))
+    filled: Any = np.array(to_numpy(given))
     for name, (rows, means, donors) in fillings.items():
         place = name if filled.dtype.names else table.layout.names.index(name)
         column = filled[place] if filled.dtype.names else filled[:, place]
@@ -152,7 +152,7 @@ def _filled_frame(data: Any, table: Data, fillings: dict[Hashable, _Filling]) ->
     frame = nw.from_native(data, eager_only=True).clone()
     for name, (rows, means, donors) in fillings.items():
         series = frame.get_column(name)  # type: ignore[arg-type]
-        if means is None:
+        if donors is not None:
             sources = np.arange(table.count)
             sources[rows] = donors
             series = series[sources]

@@ -11,8 +11,10 @@ import numpy as np
 from xpdist._arrays import Array, device_of, is_host, namespace, to_library, to_numpy, tracks_gradient
 
 _LONG_ROW = 1024
-_RUN = 32
-"""How many floats are added up in their own dtype, before float64 takes over."""
+_RUN = 64
+"""How many rows are added up in their own dtype, before float64 takes over."""
+_DOT_RUN = 4096
+"""The same along a column, which BLAS spreads over many partial sums."""
 
 
 def _side_by_side(x: Array) -> int:
@@ -25,39 +27,64 @@ def _runs_down(x: Array) -> bool:
     return x.shape[1] == 1 or abs(x.strides[0]) < abs(x.strides[1])
 
 
-def sums(x: Array) -> Array:
-    """Of each column, in float64."""
+def sums(x: Array, times: Array | None = None) -> Array:
+    """Of each column, or of its products with that of `times`, which is laid out alike. They are float64."""
     xp = namespace(x)
     if xp is not np:
-        return xp.sum(xp.astype(x, xp.float64, copy=False), axis=0)
-    (count, width), exact = x.shape, x.dtype.kind == "f" and x.itemsize >= 4
-    if _runs_down(x):
-        return np.add.reduce(x, axis=0, dtype=None if exact else np.float64).astype(np.float64)
-    fold = _side_by_side(x)
-    runs = count // (fold * _RUN)
-    if not runs or not width:
-        return np.add.reduce(x, axis=0, dtype=np.float64)
-    whole = runs * fold * _RUN
-    parts = x[:whole].reshape(runs, _RUN, fold * width)
-    if x.dtype == np.float32:
-        long = np.add.reduce(np.add.reduce(parts, axis=1), axis=0, dtype=np.float64)
+        return xp.sum(xp.astype(x if times is None else x * times, xp.float64, copy=False), axis=0)
+    if not x.size:
+        return np.zeros(x.shape[1])
+    return _sums_down(x, times) if _runs_down(x) else _sums_across(x, times)
+
+
+def _is_wide_float(x: Array) -> bool:
+    return x.dtype.kind == "f" and x.itemsize >= 4
+
+
+def _sums_down(x: Array, times: Array | None) -> Array:
+    if times is None:
+        return np.add.reduce(x.T, axis=1, dtype=None if _is_wide_float(x) else np.float64).astype(np.float64)
+    whole = len(x) - len(x) % _DOT_RUN
+    total = np.vecdot(x[whole:].T, times[whole:].T).astype(np.float64)
+    if whole:
+        runs = (side[:whole].T.reshape(x.shape[1], -1, _DOT_RUN) for side in (x, times))
+        total += np.add.reduce(np.vecdot(*runs), axis=1, dtype=np.float64)
+    return total
+
+
+def _sums_across(x: Array, times: Array | None) -> Array:
+    (count, width), fold = x.shape, _side_by_side(x)
+    run = min(count, _RUN)
+    whole = count - count % (fold * run)
+    runs = x[:whole].reshape(-1, run, fold * width)
+    if times is not None:
+        parts = np.einsum("ijk,ijk->ik", runs, times[:whole].reshape(runs.shape))
+    elif _is_wide_float(x):
+        parts = np.ones(run, dtype=x.dtype) @ runs
     else:
-        long = np.add.reduce(parts, axis=(0, 1), dtype=np.float64)
-    return np.add.reduce(long.reshape(fold, width)) + np.add.reduce(x[whole:], axis=0, dtype=np.float64)
+        parts = np.add.reduce(runs, axis=(0, 1), dtype=np.float64)[None]
+    total = np.add.reduce(parts, dtype=np.float64) if len(parts) > 1 else parts[0].astype(np.float64)
+    total = np.add.reduce(total.reshape(fold, width)) if fold > 1 else total
+    return (
+        total if whole == count else total + _sums_across(x[whole:], None if times is None else times[whole:])
+    )
 
 
 def extremes(x: Array) -> tuple[Array, Array]:
-    """The least and the greatest float of each column, or NaN if it has none."""
+    """The least and the greatest value of each column, or NaN if it has none."""
     xp, (count, width) = namespace(x), x.shape
+    if xp is not np or not count:
+        x = x if xp.isdtype(x.dtype, "real floating") else xp.astype(x, xp.float64)
     if not count or not width:
-        nothing = xp.full((width,), xp.nan, dtype=x.dtype, device=device_of(x))
+        nothing = xp.zeros((width,), dtype=x.dtype, device=device_of(x)) * xp.nan
         return nothing, nothing
     if xp is not np:
         missing = xp.isnan(x)
         low = xp.min(xp.where(missing, xp.inf, x), axis=0)
         high = xp.max(xp.where(missing, -xp.inf, x), axis=0)
         return xp.where(low > high, xp.nan, low), xp.where(low > high, xp.nan, high)
-    fold = 1 if _runs_down(x) else _side_by_side(x)
+    if _runs_down(x) or (fold := _side_by_side(x)) == 1:
+        return np.fmin.reduce(x.T, axis=1), np.fmax.reduce(x.T, axis=1)
     whole = count - count % fold
     long = x[:whole].reshape(-1, fold * width)
     low, high = (
@@ -78,5 +105,6 @@ def sorted_columns(x: Array) -> Array:
     step = max(len(rows) if _runs_down(rows) else 2**15 // max(len(columns), 1), 256)
     for start in range(0, len(rows), step):
         columns[:, start : start + step] = rows[start : start + step].T
-    columns.sort(axis=1)
+    # Bytes have no vectorised sort, but their stable one is a quick radix sort.
+    columns.sort(axis=1, kind="stable" if columns.itemsize == 1 else None)
     return to_library(columns, xp, device)

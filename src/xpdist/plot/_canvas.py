@@ -42,7 +42,7 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] | None = None) -> Axe
 
 def plain(label: Any, longest: int = 30) -> str:
     """A label that Matplotlib will not read as a formula."""
-    if isinstance(label, float | np.floating) and label.is_integer() and abs(label) < 1e15:
+    if isinstance(label, float | np.floating) and label.is_integer() and abs(float(label)) < 1e15:
         label = int(label)
     return printable(label, longest).replace("$", r"\$")
 
@@ -53,7 +53,11 @@ def name_ticks(axis: Any, labels: Sequence[str], most: int = 30) -> None:
     shown = labels[::step]
     axis.set_ticks(range(0, len(labels), step), shown)
     inches = axis.axes.bbox.width / axis.axes.figure.dpi
-    if axis.axis_name == "x" and len(shown) * (max(map(len, shown), default=0) + 1) > 12 * inches:
+    # Only neighbours collide, and about 14 letters fill an inch.
+    crowded = max(map(len, map(str.__add__, shown, shown[1:])), default=0) / 2 + 1 > 14 * inches / max(
+        len(shown), 1
+    )
+    if axis.axis_name == "x" and crowded:
         for text in axis.get_ticklabels():
             text.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
 

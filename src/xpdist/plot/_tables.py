@@ -58,7 +58,7 @@ def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) ->
 
 
 def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> Figure:
-    """Each pair of up to 12 columns as a scatter plot, under the columns' histograms. `by` is as in `scatter`."""
+    """Each pair of up to 12 columns as a scatter plot, under their histograms. `by` is as in `scatter`."""
     variables, groups = read_table(x, by, most=12)
     count = len(variables)
     figure = figure_or_new(figure, (min(1.6 * count + 1.2, 15),) * 2)
@@ -80,6 +80,8 @@ def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> F
         variables[column].label_axis(ax.xaxis, most=6)
         ax.set_xlim(limits[column])
         ax.tick_params(labelsize="small")
+        if variables[column].labels is None and not variables[column].dates:
+            ax.locator_params(axis="x", nbins=3, steps=[1, 2, 5, 10])
         for axis, inner in ((ax.xaxis, row < count - 1), (ax.yaxis, column > 0)):
             if inner:
                 axis.set_label_text("")
@@ -159,7 +161,7 @@ def _line_counts(left: HostArray, right: HostArray, groups: Groups) -> HostArray
     group, start, stop = np.unravel_index(lines, (size, _HEIGHTS, _HEIGHTS))
     weights, slices = counts[lines], []
     for step in range(_STEPS):
-        # A steep line covers several cells of one step: it is added at the lowest and taken off above the last.
+        # A steep line covers a run of cells: it is added at the lowest, and taken off above the highest.
         ends = [np.rint(start + (stop - start) * (at / _STEPS)).astype(np.int64) for at in (step, step + 1)]
         first, last = (group * (_HEIGHTS + 1) + end for end in (np.minimum(*ends), np.maximum(*ends) + 1))
         changes = np.bincount(first, weights, size * (_HEIGHTS + 1)) - np.bincount(

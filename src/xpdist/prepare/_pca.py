@@ -90,7 +90,7 @@ def _decomposed(data: Data, x: Array) -> tuple[HostArray, HostArray, HostArray]:
         _, singular, axes = xp.linalg.svd(gaps - drift, full_matrices=False)
         return to_numpy(centre + drift), to_numpy(singular) ** 2, to_numpy(axes)
     total, scatter = xp.zeros_like(centre), centre[:, None] * 0.0
-    for rows in windows(x, at_least=4 * width):
+    for rows in windows(x, at_least=4 * width + 64):
         gaps = xp.astype(x[rows, :], xp.float64, copy=False) - centre
         total, scatter = total + sums(gaps), scatter + gaps.mT @ gaps
     drift = total / count

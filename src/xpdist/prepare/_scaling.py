@@ -24,14 +24,15 @@ class Scaling(Fitted):
     """The digits of the origin that a float has no room for."""
 
     def _apply(self, data: Data) -> Array:
-        xp, sizes = data.xp, np.concatenate([abs(self.origin), self.scale, 1 / self.scale])
-        precision = "float64" if (sizes > 1e30).any() else data.precision
-        nearest = self.origin.astype(precision)
-        rest = (self.origin - nearest + self.remainder).astype(precision)
+        xp, precision = data.xp, data.precision
+        if precision == "float32" and ((abs(self.origin) + self.scale > 1e30) | (self.scale < 1e-30)).any():
+            precision = "float64"
+        nearest, scale = (np.asarray(part, dtype=precision) for part in (self.origin, self.scale))
+        rest = np.asarray(self.origin - nearest + self.remainder, dtype=precision)
         result = xp.astype(data.floats, getattr(xp, precision), copy=False) - data.here(nearest)
         if rest.any():
             result -= data.here(rest)
-        result /= data.here(self.scale.astype(precision))
+        result /= data.here(scale)
         return data.result(result)
 
 

@@ -71,7 +71,7 @@ class Fitted(ABC):
 
 def finite_bounds(data: Data) -> tuple[HostArray, HostArray]:
     """The least and the greatest value of each column, in float64. Raises for an infinity."""
-    low, high = (to_numpy(end).astype(np.float64) for end in extremes(detached(data.floats)))
+    low, high = (to_numpy(end).astype(np.float64) for end in extremes(detached(data.numbers)))
     if (infinite := np.flatnonzero(np.isinf(low) | np.isinf(high))).size:
         refuse_infinity(data, int(infinite[0]))
     return low, high

@@ -1,0 +1,145 @@
+"""What the pictures show, read back from their artists."""
+
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import xpdist as xd
+
+pytest.importorskip("scipy")
+matplotlib = pytest.importorskip("matplotlib")
+Figure = pytest.importorskip("matplotlib.figure").Figure
+
+nan = np.nan
+X = np.random.default_rng(0).standard_normal((60, 3))
+DOLLARS = ["$a^{$", "_b", r"c\$ to $"]
+
+
+@pytest.fixture
+def ax():
+    return Figure().add_subplot()
+
+
+def written(figure):
+    """The figure as SVG, in which text stays text unless it is read as a formula."""
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(page := io.StringIO(), format="svg")
+    return page.getvalue()
+
+
+def draw(name, *args, **params):
+    figure = Figure(figsize=(4, 3))
+    given = {"figure": figure} if name in ("scatter_matrix", "pixels") else {"ax": figure.add_subplot()}
+    assert getattr(xd.plot, name)(*args, **params, **given) is next(iter(given.values()))
+    return figure
+
+
+def test_points_come_from_any_library(backend, ax):
+    x = np.r_[X, [[nan, 1, 1], [np.inf, 1, 1]]]
+    xd.plot.scatter(backend.asarray(x[:, :2]), by=backend.asarray(x[:, 2] > 0), ax=ax)
+    assert sorted(ax.collections[0].get_offsets().tolist()) == sorted(X[:, :2].tolist())
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["False", "True"]
+
+
+@pytest.mark.parametrize("name", xd.plot.__all__)
+def test_labels_stay_text(name):
+    table = np.rec.fromarrays([X[:, 0], X[:, 1], DOLLARS * 20], names=["$x^{$", "$y$", "$kind$"])
+    first, labels = table[["$x^{$"]], table["$kind$"]
+    args, params, shown = {
+        "histogram": ([table[["$kind$"]]], {}, [*DOLLARS, "$kind$"]),
+        "quantile": ([first], {}, ["$x^{$"]),
+        "qq": ([first, table[["$y$"]]], {}, ["$x^{$", "$y$"]),
+        "pixels": ([table], {"order_by": "$y$"}, [*DOLLARS, "$x^{$"]),
+        "heatmap": ([xd.pdist(X[:3])], {"labels": DOLLARS}, DOLLARS),
+        "projection": ([xd.pdist(X)], {"by": labels, "labels": labels}, DOLLARS),
+    }.get(name, ([table], {"by": "$kind$"}, [*DOLLARS, "$x^{$", "$kind$"]))
+    page = written(draw(name, *args, **params))
+    assert [text for text in shown if f">{text}<" not in page] == []
+
+
+@pytest.mark.parametrize("name", [name for name in xd.plot.__all__ if name not in ("heatmap", "projection")])
+@pytest.mark.parametrize("values", [[], [nan, nan], [1e18, 1e18], [1.5, np.inf]], ids=str)
+def test_degenerate_columns_still_draw(name, values):
+    x = np.array(values) if name in ("histogram", "quantile", "qq") else np.c_[values, values]
+    assert np.isfinite([(*own.get_xlim(), *own.get_ylim()) for own in draw(name, x).axes]).all()
+
+
+def test_box_matches_matplotlib(ax):
+    values = np.r_[X[:, 0], 9, -7]
+    xd.plot.box(np.r_[values, nan], ax=ax)
+    theirs = Figure().add_subplot()
+    theirs.boxplot(values, patch_artist=True)
+    for found, expected in zip(ax.lines, theirs.lines, strict=True):
+        assert_allclose(np.sort(found.get_ydata()), np.sort(expected.get_ydata()))
+
+
+def test_histograms_count_every_value():
+    def bars(*args, **params):
+        return [bar.get_height() for bar in draw("histogram", *args, **params).axes[0].patches]
+
+    assert bars([1, 1, 2, 4, None]) == [2, 1, 0, 1]
+    assert bars(["a", "b", "b", None]) == [2, 1]
+    assert bars(X[:, 0], bins=7) == np.histogram(X[:, 0], 7)[0].tolist()
+    far = bars(np.r_[X[:, 0], 1e12])
+    assert (len(far), sum(far)) == (100, 61)
+    assert sum(bars(np.arange("2020-01", "2020-03", dtype="M8[D]"))) == 60
+
+
+def test_quantile_plots():
+    line = draw("quantile", [3, 1, None, 2, 4]).axes[0].lines[0]
+    assert line.get_xydata().tolist() == [[0.125, 1], [0.375, 2], [0.625, 3], [0.875, 4]]
+    assert draw("qq", [2, 1], [0, 2, 4, 6]).axes[0].lines[0].get_xydata().tolist() == [[1, 1], [2, 5]]
+    assert_allclose(draw("qq", [5, 7]).axes[0].lines[0].get_xdata(), [-0.67449, 0.67449], rtol=1e-5)
+
+
+def test_many_rows_are_thinned_but_keep_their_outliers():
+    x = np.random.default_rng(1).standard_normal((50_000, 2))
+    x[123] = 30
+    heights = draw("quantile", x[:, 0]).axes[0].lines[0].get_ydata()
+    assert (len(heights) < 5000, heights[0], heights[-1]) == (True, x[:, 0].min(), 30)
+    cloud = draw("scatter", x).axes[0].images[0].get_array()[..., 3]
+    assert np.count_nonzero(cloud[80:, 80:]) == 1
+    lines = draw("parallel_coordinates", x).axes[0].images[0].get_array()[..., 3]
+    assert (lines[-1].all(), lines[100:-1].any()) == (True, False)
+
+
+def test_pixels_keep_a_row_in_one_place():
+    windows = draw("pixels", [[3, 30], [1, 10], [2, nan]], order_by=0).axes
+    found = [own.images[-1].get_array().filled(nan) for own in windows]
+    assert_array_equal(found, [[[1, 2], [3, nan]], [[10, nan], [30, nan]]])
+
+
+def test_heatmap_brings_clusters_together(backend, ax):
+    d = xd.cdist([[0], [50], [1], [51], [2], [nan]])
+    xd.plot.heatmap(backend.asarray(d), ax=ax)
+    order = [int(text.get_text()) for text in ax.get_yticklabels()]
+    assert np.count_nonzero(np.diff([place % 2 for place in order if place != 5])) == 1
+    assert_array_equal(ax.images[0].get_array().filled(nan), d[np.ix_(order, order)])
+
+
+@pytest.mark.parametrize("count", [2, 30, 300])
+def test_projection_keeps_the_distances_of_a_plane(ax, count):
+    d = xd.pdist(np.random.default_rng(2).random((count, 2)))
+    xd.plot.projection(d, ax=ax)
+    assert_allclose(np.sort(xd.pdist(ax.collections[0].get_offsets().data)), np.sort(d), atol=1e-7)
+    assert ax.get_title() == "stress 0%"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p: p.histogram(X), "one column"),
+        (lambda p: p.quantile(["a", "b"]), "no order"),
+        (lambda p: p.box(["a", "b"]), "no column of numbers"),
+        (lambda p: p.scatter(X), "from 1 to 2"),
+        (lambda p: p.scatter([1, 2], [1]), "2 values but y has 1"),
+        (lambda p: p.scatter_matrix(X, by=[1, 2]), "each of 60 rows"),
+        (lambda p: p.heatmap(X), "square or condensed"),
+        (lambda p: p.projection([1, nan, 1]), r"d\[0, 2\] is nan"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(xd.plot)
