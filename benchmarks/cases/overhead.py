@@ -1,8 +1,10 @@
 """What a call costs besides its arithmetic."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 
 from benchmarks import data
@@ -39,7 +41,14 @@ class FreshProcess(Work):
 
     def ours(self, bench):
         command = [sys.executable, "-c", self.script]
-        return Contender(lambda: json.loads(subprocess.check_output(command)), times_itself=True)
+        # An installed package has its bytecode, which a checkout may lack. The first run writes it here.
+        bytecode = bench.cleanup.enter_context(tempfile.TemporaryDirectory())
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        return Contender(
+            lambda: json.loads(subprocess.check_output(command, env=environment)),
+            compiles=True,
+            times_itself=True,
+        )
 
     def check(self, result):
         error = abs(result - 5) / 5
