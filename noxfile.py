@@ -67,7 +67,7 @@ def interpreter(session):
 @nox.parametrize("triton", ["triton==3.6.0", "triton"], ids=["3.6", "newest"])
 def kernels(session, triton):
     """Compiles each GPU kernel for sm_80 and sm_90, which needs no GPU."""
-    session.install("-e", ".", triton, *TEST)
+    session.install("-e", ".", TORCH, triton, *TEST)
     pytest(session, "numpy", "tests/gpu/test_gpu_compile.py")
 
 

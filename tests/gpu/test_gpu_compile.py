@@ -65,6 +65,16 @@ def every_function(xp, a, b):
     )
 
 
+def gradients(call, n, d, dtype="float32", weighted=False, **params):
+    torch = pytest.importorskip("torch")
+    inputs = [
+        torch.ones(shape, dtype=getattr(torch, dtype), requires_grad=True) for shape in ((n, d), (n, d), d)
+    ]
+    values = call(*inputs[:2], w=inputs[2] if weighted else None, **params)
+    values.backward(torch.ones_like(values))
+
+
+BACKWARD = "prepare_sides|.*_gradients"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
 # Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
 CALLS = {
@@ -88,6 +98,9 @@ CALLS = {
         "product_keys",
     ),
     "filtered fold": (lambda: xd.knn(rows(30_000, 3), k=100, **FILTERS), "fold_keys|settle_keys"),
+    "folded gradients": (lambda: gradients(xd.cdist, 99, 3, "float64", weighted=True, p=3), BACKWARD),
+    "product gradients": (lambda: gradients(xd.cdist, 512, 128, metric="cosine"), BACKWARD),
+    "listed gradients": (lambda: gradients(xd.paired, 9, 2000, metric="chebyshev"), BACKWARD),
 }
 
 
@@ -96,6 +109,10 @@ def launches_of(monkeypatch, capability, name):
     gpu = Recorder(capability)
     monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(gpu))
     monkeypatch.setattr(candidates, "to_numpy", np.ones_like)
+    if name.endswith("gradients"):
+        monkeypatch.setattr(
+            gpu, "empty", lambda *args: pytest.importorskip("torch").from_numpy(np.zeros(*args))
+        )
     call()
     return [launch for launch in gpu.launches.values() if re.fullmatch(wanted, launch[0].fn.__name__)]
 

@@ -86,7 +86,11 @@ def test_batches_broadcast(backend, metric, shapes):
 @on_torch
 @pytest.mark.parametrize("metric", ["euclidean", "tanimoto"])
 def test_little_memory_changes_nothing(backend, metric):
-    (w,), options = leaves(backend, np.arange(9) / 4), {"max_memory": 60_000}
+    # Blocks of a few rows. The GPU engine reckons with more scratch for each.
+    (w,), options = (
+        leaves(backend, np.arange(9) / 4),
+        {"max_memory": 400_000 if backend.engine == "gpu" else 60_000},
+    )
     x, y = gaussian(backend, "float64", (2, 19, 9), (1, 14, 9))
     check_matrix(metric, x, y, w, options=options)
     upper = tuple(torch.triu_indices(19, 19, 1))

@@ -18,9 +18,6 @@ from xpdist._graph.pulling import VALUE, Derivative, Pull
 if TYPE_CHECKING:
     from xpdist._engines.base import Engine
 
-# Each row adds up this many others at most before its sum is set aside, which keeps the rounding small.
-LONGEST_SIDE = 2**16
-
 
 class Listing(NamedTuple):
     """The pairs of row r are ``order[starts[r]:starts[r + 1]]``. Pair p has the other row ``partners[p]``."""
@@ -35,6 +32,10 @@ class Backward(ABC):
 
     most_pairs: int
     """In a block for which matrices have to be made."""
+    longest_side = 2**16
+    """Of a block. Setting each block's sums aside keeps their rounding small."""
+    records = 1
+    """How many partial sums a row of such a block may have."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -77,8 +78,11 @@ class Backward(ABC):
 
     def _steps(self, job: Job, derivative: Derivative, seed: Array, d: int) -> tuple[int, int, int]:
         (batches, n, m), room = seed.shape, job.max_memory // 2 // job.item_bytes
-        matrices, row = len(derivative.totals) + (not self.reads(seed)), derivative.width * (d + 16)
-        n, m = min(n, LONGEST_SIDE), min(m, LONGEST_SIDE)
+        matrices, row = (
+            len(derivative.totals) + (not self.reads(seed)),
+            derivative.width(self.records) * (d + 16),
+        )
+        n, m = min(n, self.longest_side), min(m, self.longest_side)
         while True:
             together = room // ((n + m) * row + n * m * matrices)
             if matrices:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -84,12 +84,24 @@ class Derivative:
     a: Side = Side((ROW_A,), ())
     b: Side = Side((ROW_A,), ())
 
-    @cached_property
-    def width(self) -> int:
-        """At most how many arrays of its own size a row needs while it is worked on."""
+    def width(self, records: int) -> int:
+        """At most how many arrays of its own size a row needs, if it has that many partial sums."""
         pushes = max((len(pull.tiled.pushes) for pull in self.pulls if pull.tiled), default=0)
         targets = max((len(pull.targets) for pull in self.pulls), default=0)
-        return 1 + max(len(self.a.planes), len(self.b.planes)) + pushes + 3 * targets
+        return 1 + max(len(self.a.planes), len(self.b.planes)) + records * pushes + 3 * targets
+
+
+def signed_branches(term: Node) -> list[tuple[Node, Node]] | None:
+    """Conditions that exclude each other, each with its term, if adding those under a mask is cheaper."""
+    if term.op != "where":
+        return None
+    condition, yes, no = term.args
+    if no is ZERO:
+        return [(condition, yes)]
+    opposite = node("lt", *reversed(condition.args)) if condition.op == "lt" else None
+    if no.op == "where" and no.args[0] is opposite and no.args[2] is ZERO:
+        return [(condition, yes), (no.args[0], no.args[1])]
+    return None
 
 
 def _huge(plan: Plan, value: Node) -> Node:

@@ -106,6 +106,8 @@ def on_pairs(
     job: Job, expression: Expression, inputs: Sequence[Array], count: int, chosen: Chosen | None
 ) -> list[Array]:
     sides, d = _sides(expression), inputs[0].shape[1]
+    # A row may be in very many pairs, which are added one after another. Apple's GPUs have no float64.
+    adding = torch.float32 if job.device.type == "mps" else torch.float64
     scattered = [chosen is not None and side in ("a", "b") for side in sides]
     so_far: list[list[Array]] = [[] for _ in sides]
     for some in spans(count, _pairs_at_a_time(job, expression, d)):
@@ -118,20 +120,19 @@ def on_pairs(
         found = _evaluate(job, expression, tile, (length(some), d))
         for place, (value, side, parts) in enumerate(zip(found, sides, so_far, strict=True)):
             if scattered[place]:
-                like = inputs[expression.shaped_as[place] or 0]
-                parts[:] = [
-                    _added_at(parts[0] if parts else value.new_zeros(like.shape), numbers[side], value)
-                ]
+                shape = inputs[expression.shaped_as[place] or 0].shape
+                total = parts.pop() if parts else value.new_zeros(shape, dtype=adding)
+                parts.append(_added_at(total, numbers[side], value))
             else:
                 _joined(job, [parts], [value.contiguous() if side else value.sum(0)], [bool(side)])
-    return [concatenated(job, parts) for parts in so_far]
+    return [concatenated(job, parts).to(job.real) for parts in so_far]
 
 
 def _added_at(total: Array, numbers: Array, rows: Array) -> Array:
     """Of torch's two ways to add rows, each device has one that always does so in the same order."""
     if total.is_cpu:
-        return total.index_add_(0, numbers, rows)
-    return total.index_put_((numbers,), rows, accumulate=True)
+        return total.index_add_(0, numbers, rows.to(total.dtype))
+    return total.index_put_((numbers,), rows.to(total.dtype), accumulate=True)
 
 
 def on_condensed(job: Job, expression: Expression, inputs: Sequence[Array]) -> list[Array]:

@@ -13,9 +13,8 @@ from xpdist._engines.cpu.kernels.gradients import row_gradient_kernel
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
-from xpdist._graph.derivatives import ZERO
 from xpdist._graph.nodes import ROW_A, Node, walk
-from xpdist._graph.pulling import OTHER, Derivative, Pull, coefficient, pushed, summed
+from xpdist._graph.pulling import OTHER, Derivative, Pull, coefficient, pushed, signed_branches, summed
 from xpdist._graph.tiling import plane, stat
 
 TILE = {"a": (48, 512), "b": (96, 192)}
@@ -48,23 +47,18 @@ def _accumulate(
     printer: Printer, so_far: Value, term: Node, known: Mapping[Node, Value], sign: int = 1
 ) -> Value:
     """The sum with one more term, in the form that takes the fewest instructions."""
-    if term is ZERO:
-        return so_far
     if term.op == "neg":
         return _accumulate(printer, so_far, term.args[0], known, -sign)
-    if term.op == "where" and any(each is ZERO for each in walk(term.args[1:])) and not _heavy(term):
-        yes, no = (_accumulate(printer, so_far, branch, known, sign) for branch in term.args[1:])
-        return printer([term.args[0]], known)[0].select(yes, no)
+    if (branches := signed_branches(term)) is not None:
+        for condition, branch in branches:
+            added = _accumulate(printer, so_far, branch, known, sign)
+            so_far = printer([condition], known)[0].select(added, so_far)
+        return so_far
     if term.op == "mul":
         left, right = printer(term.args, known)
         return (left if sign > 0 else -left).fma(right, so_far)
     (value,) = printer([term], known)
     return so_far + value if sign > 0 else so_far - value
-
-
-def _heavy(term: Node) -> bool:
-    """Whether printing the branches apart, each with its own copy of what they share, would cost too much."""
-    return cost([term]) > 8
 
 
 class _Band:
