@@ -80,6 +80,8 @@ def _weights(weights: Any, data: Data) -> Array:
             raise ValueError(
                 f"weights must be finite, not negative and not all 0, but they run from {low} to {high}"
             )
+        # Their size means nothing, so it must not take products out of range.
+        given = given if 1e-6 < high < 1e6 else given / high
     return given
 
 

@@ -131,6 +131,7 @@ def test_impute_returns_the_same_kind_of_frame(library):
 
 
 def test_impute_lists_and_records():
+    assert xd.impute(np.array([[2**60 + 1]])).tolist() == [[2**60 + 1]]
     assert xd.impute([[0, None], [1, 4], [2, 5]]).tolist() == [[0, 4.5], [1, 4], [2, 5]]
     assert xd.impute([[0, None], [1, "a"], [9, "b"]], 1, xd.Gower(nominal=[1]))[0].tolist() == [0, "a"]
     records = np.array([(nan, "a"), (2, "a"), (9, "b")], dtype=[("x", float), ("c", "U1")])
@@ -147,6 +148,8 @@ def test_impute_lists_and_records():
         (lambda: xd.check_metric([1], tolerance=-1), "tolerance"),
         (lambda: xd.duplicates(ROWS, "cosine"), "radius"),
         (lambda: xd.impute([[1, nan], [1, 2]], metric="euclidean"), "cannot compare rows with missing"),
+        (lambda: xd.impute(xd.pack_bits(ROWS > 0.5)), "no missing values"),
+        (lambda: xd.to_similarity(xd.knn(ROWS, k=1)), r"\.values"),
         (lambda: xd.impute(ROWS, 0), "k must"),
     ],
 )

@@ -87,6 +87,12 @@ def test_histograms_count_every_value():
     assert sum(bars(np.arange("2020-01", "2020-03", dtype="M8[D]"))) == 60
 
 
+def test_the_last_day_of_the_calendar():
+    days = np.array(["2020-01-01", "9999-12-31"], dtype="M8[D]")
+    for name, x in (("histogram", days), ("scatter_matrix", np.c_[days, days])):
+        assert ">4000<" in written(draw(name, x))
+
+
 def test_quantile_plots():
     line = draw("quantile", [3, 1, None, 2, 4]).axes[0].lines[0]
     assert line.get_xydata().tolist() == [[0.125, 1], [0.375, 2], [0.625, 3], [0.875, 4]]

@@ -178,6 +178,7 @@ def test_itemsets():
     pytest.importorskip("scipy")
     baskets = [["milk", "milk", "egg"], {"tea", "milk"}, None, [None]]
     assert xd.prepare.itemsets(baskets).toarray().tolist() == [[1, 1, 0], [0, 1, 1], [0, 0, 0], [0, 0, 0]]
+    assert xd.prepare.itemsets(xd.prepare.sample(baskets, 1.0)).shape == (4, 3)
     assert_allclose(xd.pdist(xd.prepare.itemsets(baskets[:2]), "jaccard"), [2 / 3])
     assert xd.prepare.itemsets.fit(np.array([[7, 3], [3, 5]]))([[3.0, 9]]).toarray().tolist() == [[1, 0, 0]]
 

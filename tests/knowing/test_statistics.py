@@ -120,6 +120,8 @@ def test_weighted_and_trimmed_means(backend):
         assert_allclose(backend.numpy(xd.stats.mean(rows, weights=w)), weighted[:width], rtol=1e-13)
         assert_allclose(backend.numpy(xd.stats.mean(rows, trim=0.15)), trimmed[:width], rtol=1e-13)
     assert backend.numpy(xd.stats.mean(backend.asarray([inf, 2, 4]), weights=[0, 1, 1])) == 3
+    tiny = backend.asarray([1e-30, 3e-30], "float32")
+    assert_allclose(backend.numpy(xd.stats.mean(tiny, weights=tiny)), 2.5e-30, rtol=1e-6)
 
 
 def test_quantiles_and_sample_variance(backend):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xpdist._arrays import Array, detached, device_of, dtype_name, is_cuda, namespace
 from xpdist._knowing.shortcuts import extremes, sums
 
-_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**27
+_CPU_BLOCK, _GPU_BLOCK = 2**21, 2**27
 """In bytes of floats."""
 _SAMPLE = 61
 

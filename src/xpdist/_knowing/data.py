@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._arrays import Array, Precision, contiguous, dtype_name, plain_arithmetic, to_library
+from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.squareform import squareform
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize
@@ -141,6 +142,8 @@ def read_data(data: Any, name: str = "x") -> Data:
 
 def read_floats(values: Any, name: str) -> Array:
     """Numbers of any shape, in their working dtype."""
+    if isinstance(values, Neighbours | Matches):
+        raise TypeError(f"{name} is the whole result of a search; pass its .values")
     rows = recognise(values, name)
     if isinstance(rows, ArrayRows) and is_numeric_array(rows):
         flat = Data(ArrayRows(rows.xp.reshape(rows.array, (-1, 1)), name))

@@ -248,7 +248,7 @@ def _written(value: Any, step: float) -> str:
         unit, size = next((entry for entry in units if abs(seconds) >= entry[1]), units[-1])
         return f"{_written(seconds / size, step / size)} {unit}"
     if isinstance(value, dt.datetime | dt.time):
-        precision = "minutes" if step >= 60 else "seconds" if step >= 0.1 else "auto"
+        precision = "minutes" if step >= 6 else "seconds" if step >= 0.1 else "auto"
         if isinstance(value, dt.time):
             return value.isoformat(precision)
         return str(value.date()) if step >= 3600 else value.isoformat(" ", precision).replace("+00:00", "Z")

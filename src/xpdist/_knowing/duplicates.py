@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from xpdist._arrays import Array, to_library, to_numpy
-from xpdist._calls.arguments import Metric
+from xpdist._calls.arguments import Metric, read_metric
 from xpdist._calls.index import Index
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
+from xpdist._options import split_options
 
 # A group of m rows has m² matches, so only those of a block of rows are held at a time.
 _PAIRS_AT_A_TIME = 2**24
@@ -21,7 +22,8 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     """The indices of each group of two or more rows that are linked by distances of at most `radius`.
 
     A row joins a group if it is that near any member, so the ends of a chain may be further apart.
-    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `within`.
+    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `cdist`.
+    A distance of NaN links nothing, so rows with missing values need ``"gower"`` or ``"nan_euclidean"``.
 
     Examples
     --------
@@ -31,7 +33,9 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     rows = read(data, "data")
     if len(rows.shape) != 2:
         raise ValueError(f"data must have shape (rows, features), not {rows.shape}")
-    index, count = Index(rows.source, metric, copy=False, **params), rows.count
+    options, params = split_options(params)
+    measure = read_metric(metric, params, [rows], similarity=False)
+    index, count = Index(rows.source, measure, copy=False, **options), rows.count
     first, step = np.arange(count), max(_PAIRS_AT_A_TIME // max(count, 1), 512)
     for start in range(0, max(count, 1), step):
         stop = min(start + step, count)

@@ -15,8 +15,7 @@ from xpdist._inputs.frames import is_frame
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
-from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.tables import Table
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._knowing.data import Data, coded, read_data, taken
 from xpdist._measures.base import Measure
 from xpdist._measures.gower import Gower
@@ -50,15 +49,16 @@ def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
     >>> xd.impute([[0, 10], [1, 20], [2, np.nan], [9, 90]], k=2)[2]
     array([ 2., 15.])
     """
-    k, table = (
-        whole_number("k", k, 1, "a whole number of neighbours"),
-        read_data(read(data, "data").source, "data"),
-    )
-    if not isinstance(table.rows, Table) and all(c.content in ("numbers", "nothing") for c in table.columns):
-        given = table.floats
+    k = whole_number("k", k, 1, "a whole number of neighbours")
+    table = read_data(read(data, "data").source, "data")
+    if isinstance(table.rows, BitRows):
+        raise TypeError("data is Bits, which have no missing values to fill")
+    given = table.rows.storage
+    if table.is_numeric_array:
         table = Data(ArrayRows(detached(given), "data"))
-    else:
-        given = table.rows.storage
+    elif given is not None and all(column.content in ("numbers", "nothing") for column in table.columns):
+        given = table.floats
+        table = Data(ArrayRows(given, "data"))
     options, params = split_options(params)
     if metric is None and "p" not in params:
         metric = "nan_euclidean" if table.is_numeric_array else "gower"
@@ -73,7 +73,9 @@ def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
             fillings[column.name] = _filling(keys, needy, donors, near, attribute, averaged)
     if is_frame(data):
         return _filled_frame(data, table, fillings)
-    return _filled_array(np.asarray(data) if given is None else given, table, fillings)
+    return _filled_array(
+        np.asarray(data, getattr(data, "dtype", object)) if given is None else given, table, fillings
+    )
 
 
 def _attributes(table: Data, measure: Measure) -> list[tuple[Attribute, Column]]:
@@ -139,7 +141,7 @@ def _filled_array(given: Any, table: Data, fillings: dict[Hashable, _Filling]) -
         place = name if filled.dtype.names else table.layout.names.index(name)
         column = filled[place] if filled.dtype.names else filled[:, place]
         column[rows] = column[donors] if means is None else means
-    if table.xp is np or given.dtype == table.xp.bool:
+    if table.xp is np or not table.xp.isdtype(given.dtype, "real floating"):
         return table.here(filled)
     return table.xp.where(table.xp.isnan(given), table.here(filled), given)
 

@@ -88,7 +88,7 @@ def projection(d: Any, *, labels: Any = None, by: Any = None, ax: Axes | None = 
     for name, place in zip(names, places, strict=False):
         ax.annotate(name, place, xytext=(4, 3), textcoords="offset points", fontsize="small")
     ax.set(xlabel="first coordinate", ylabel="second coordinate", title=f"stress {stress:.0%}")
-    ax.margins(0.1)
+    ax.margins(0.15)
     ax.set_aspect("equal", adjustable="datalim")
     groups.legend(ax)
     return ax

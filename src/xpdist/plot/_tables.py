@@ -74,11 +74,11 @@ def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> F
             ax.set_yticks([])
             ax.spines[["left", "top", "right"]].set_visible(False)
         else:
-            points(ax, spread[column], spread[row], groups, cells=64, size=14)
-            variables[row].label_axis(ax.yaxis, most=6)
+            points(ax, spread[column], spread[row], groups, cells=64, size=18)
             ax.set_ylim(limits[row])
-        variables[column].label_axis(ax.xaxis, most=6)
+            variables[row].label_axis(ax.yaxis, most=6)
         ax.set_xlim(limits[column])
+        variables[column].label_axis(ax.xaxis, most=6)
         ax.tick_params(labelsize="small")
         if variables[column].labels is None and not variables[column].dates:
             ax.locator_params(axis="x", nbins=3, steps=[1, 2, 5, 10])
@@ -175,7 +175,8 @@ def pixels(x: Any, *, order_by: Any = None, figure: Figure | None = None) -> Fig
     """A window for each column, in which each row is one cell, at the same place in all of them.
 
     Rows fill a window line by line from the top, in their own order or that of `order_by`: a value for each
-    row, or the name of a column. Missing values are grey.
+    row, or the name of a column. Missing values are grey. A window with fewer pixels than rows shows a
+    sample of them.
     """
     data = read_data(x)
     variables, _ = read_table(data, None, most=48)

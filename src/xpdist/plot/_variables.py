@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,10 @@ class Variable(NamedTuple):
             name_ticks(axis, names, most)
         elif self.dates:
             dates = module("matplotlib.dates")
+            # The margin beyond a date such as 9999-12-31 is one that Matplotlib cannot name.
+            ends, limits = dates.date2num([dt.date.min, dt.date.max]), axis.get_view_interval()
+            if limits[0] < ends[0] or limits[1] > ends[1]:
+                axis.axes.set(**{f"{axis.axis_name}lim": np.clip(limits, *ends)})
             locator = dates.AutoDateLocator(minticks=2, maxticks=max(min(most, 8), 5))
             axis.set_major_locator(locator)
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))

@@ -43,7 +43,7 @@ def pca(x: Data, k: float | None = None) -> Components:
     Parameters
     ----------
     k
-        How many components to keep, by default all. Below 1, it is the share of the variance to keep.
+        How many components to keep, by default all. A float up to 1.0 is the share of the variance to keep.
 
     Examples
     --------
@@ -52,7 +52,7 @@ def pca(x: Data, k: float | None = None) -> Components:
            [ 0.],
            [ 5.]])
     """
-    by_share = isinstance(k, float | np.floating) and 0 < k < 1
+    by_share = isinstance(k, float | np.floating) and 0 < k <= 1
     if k is not None and not by_share:
         k = whole_number("k", k, 1, "a share between 0 and 1, or a whole number of components")
     xp, values = x.xp, detached(x.floats)

@@ -20,7 +20,7 @@ def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, 
     Parameters
     ----------
     size
-        How many rows to draw or, below 1, what share of them.
+        How many rows to draw or, as a float up to 1.0, what share of them.
     replace
         Whether a row may be drawn more than once.
     stratify
@@ -36,11 +36,14 @@ def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, 
     >>> np.sort(drawn) >= 6
     array([False, False,  True])
     """
+    if isinstance(x, list | tuple) and len({len(row) for row in x if isinstance(row, list | tuple)}) > 1:
+        # Transactions, or the terms of texts, differ in length.
+        x = np.fromiter(x, dtype=object, count=len(x))
     rows, replace = recognise(x, "x"), flag("replace", replace)
     if not rows.shape:
         raise ValueError(f"x must hold rows, not the single value {x!r}")
     count = rows.shape[0]
-    if isinstance(size, float | np.floating) and 0 < size < 1:
+    if isinstance(size, float | np.floating) and 0 < size <= 1:
         size = round(size * count)
     size = whole_number("size", size, 0, "a share between 0 and 1, or a whole number of rows")
     if size > count and not (replace and count):

@@ -70,4 +70,6 @@ def minmax(x: Data) -> Scaling:
     """
     with x.arithmetic():
         low, high = finite_bounds(x)
+        if np.isinf(high - low).any():
+            raise ValueError("x has a column whose range is too wide for a float64; divide it by 2 first")
         return Scaling(x.layout, low, _usable(high - low))
