@@ -126,12 +126,12 @@ class Tiled(_Packed):
 
 class Screened(_Packed):
     def __init__(self, load: Workload, n: int, m: int, room: int) -> None:
-        machine, d, shape = load.program.machine, load.d, codes.code_shape(load.program.machine)
+        d, shape = load.d, codes.code_shape(load.program.machine)
         self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
-        query_bytes = 4 * (codes.code_words(d) + codes.TABLE_FIELDS)
+        query_bytes = 4 * (codes.code_words(d) + codes.table_words(load.program))
         self._staging = codes.code_staging_size(load.program, d)
         room -= self._staging + 4 * CENTRE_SAMPLE * d * load.program.real.size
-        super().__init__(load, m, room, shape.width, codes.code_panel_size(machine, d), query_bytes)
+        super().__init__(load, m, room, shape.width, codes.code_panel_size(load.program, d), query_bytes)
 
     @staticmethod
     def applies(load: Workload) -> bool:
@@ -155,7 +155,7 @@ class Screened(_Packed):
         return screened_scan_kernel(self._load.program, self._shape, both_ways)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
-        tables = 4 * codes.TABLE_FIELDS * (queries + 2 * codes.GROUP)
+        tables = 4 * codes.table_words(self._load.program) * (queries + 2 * codes.GROUP)
         arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
         return [*arguments[:-2], self._settings, *arguments[-2:]], scratch
 
@@ -169,8 +169,19 @@ def _frame(load: Workload, y: Host) -> tuple[Host, Host, float]:
     stride = max(m // CENTRE_SAMPLE, 1)
     sample = y[::stride][:CENTRE_SAMPLE].copy()
     if not load.program.uses_rows(tiling.b):
-        planes = side_kernel(load.program, Side(tiling.b.planes, ()))
-        planes.run(load.parameters, d, len(sample), address(y), stride * d, 0, address(sample), 0, 0)
+        planes = side_kernel(load.program, Side(tiling.b.planes, load.program.row_folds))
+        folds = np.empty(len(load.program.row_folds) * len(sample), y.dtype)
+        planes.run(
+            load.parameters,
+            d,
+            len(sample),
+            address(y),
+            stride * d,
+            0,
+            address(sample),
+            address(folds),
+            len(sample),
+        )
     middle = np.sort(sample, axis=0)[len(sample) // 2]
     centre, factors, zoom = np.where(np.isfinite(middle), middle, 0), np.ones(d, y.dtype), 1.0
     if tiling.weight is not None:

@@ -68,7 +68,7 @@ class Strategy:
 
 
 def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterable[tuple[slice, slice]], int]:
-    """Ranges of batches and of queries, and how many threads should take one each and not share its corpus."""
+    """Ranges of batches and of queries, and how many threads take one each, not sharing its corpus."""
     batches, n, m, threads = window.batches, window.n, window.m, strategy.threads
     most = max(min(most_queries, strategy.most_queries, strategy.task_pairs // 256), 1)
     if threads == 1 and batches == 1 and n <= most:

@@ -140,16 +140,13 @@ class Builder:
     def fence(self, ordering: str) -> None:
         self.emit(f"fence {ordering}")
 
-    @contextmanager
-    def locked(self, flag: Pointer) -> Iterator[None]:
-        """Spins until no other thread holds the flag, an integer that is otherwise 0."""
-        kind = flag.kind
-        with self.repeat(
-            lambda: self.value(f"atomicrmw xchg {flag}, {kind.name} 1 acquire", kind).differs(0)
-        ):
+    def acquire(self, lock: Pointer) -> None:
+        """Spins until no other thread holds the lock, a 64-bit integer that is otherwise 0."""
+        with self.repeat(lambda: self.value(f"atomicrmw xchg {lock}, i64 1 acquire", I64).differs(0)):
             pass
-        yield
-        self.emit(f"store atomic {kind.name} 0, {flag} release, align {kind.size}")
+
+    def release(self, lock: Pointer) -> None:
+        self.emit(f"store atomic i64 0, {lock} release, align 8")
 
     @contextmanager
     def each_bit(self, word: Value) -> Iterator[Value]:

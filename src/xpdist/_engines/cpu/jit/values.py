@@ -225,6 +225,11 @@ class Pointer:
         else:
             self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, {mask})")
 
+    def reload(self, offset: Index, lanes: int) -> Value:
+        """A load that stays where it is, for when registers are too few to hold on to the value."""
+        text = f"load volatile {self.kind.spelled(lanes)}, {self + offset}, align 1"
+        return self.builder.value(text, self.kind, lanes)
+
     def prefetch(self) -> None:
         """Asks for the cache line. The address need not be valid."""
         self.builder.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")

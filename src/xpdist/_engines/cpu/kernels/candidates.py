@@ -41,6 +41,9 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
         query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(other * stride, row)
         state.pointer("queued_queries", I64)[count.value] = query
         state.pointer("queued_indices", I64)[count.value] = index
+        slot = state["batch"] * state["n"] + query
+        (state.pointer("counts", I64) + slot * 2).prefetch()
+        (state.pointer("entries", ENTRY) + slot * state["capacity"]).prefetch()
         with builder.when(values.exists()):
             state.pointer("queued_values", real)[count.value] = values[bit]
         count.value += _is_allowed(state, listed(state.pointer("numbers", I64), query), index).to(I64)
@@ -68,27 +71,26 @@ def _is_allowed(state: Fields, query: Value, index: Value) -> Value:
 
 
 def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
-    """Adds to a query's list, and tightens its cut whenever the k-th entry is known.
+    """Adds to a query's locked list, and tightens its cut whenever the k-th entry is known.
 
     A short list is kept in order. A long one is left to fill, and then cut back to its k best.
     """
     builder, tally, k = slot.builder, state.pointer("counts", I64) + slot * 2, state["k"]
     entries, in_order = state.pointer("entries", ENTRY) + slot * state["capacity"], k <= SHORT_LIST
-    with builder.locked(tally + 1):
-        place, count = Variable(tally[0]), tally[0] + 1
-        with (
-            builder.when(in_order),
-            builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])),
-        ):
-            entries[place.value] = entries[place.value - 1]
-            place.value -= 1
-        entries[place.value], tally[0] = entry, count
-        with builder.when(count >= in_order.select(k, state["capacity"])):
-            with builder.when(~in_order):
-                builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
-            tally[0], state.pointer("lasts", I64)[slot] = k, index_in(entries[k - 1])
-            builder.fence("release")
-            state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
+    place, count = Variable(tally[0]), tally[0] + 1
+    with (
+        builder.when(in_order),
+        builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])),
+    ):
+        entries[place.value] = entries[place.value - 1]
+        place.value -= 1
+    entries[place.value], tally[0] = entry, count
+    with builder.when(count >= in_order.select(k, state["capacity"])):
+        with builder.when(~in_order):
+            builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
+        tally[0], state.pointer("lasts", I64)[slot] = k, index_in(entries[k - 1])
+        builder.fence("release")
+        state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
 
 
 def list_capacity(k: int, m: int) -> int:
@@ -101,6 +103,12 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
     builder = Builder(machine, "accept")
     state = Fields(State, builder.pointer())
     useless, first = Variable(state["queued"]), state["batch"] * state["n"]
+    locks, locked = state.pointer("counts", I64) + 1, builder.variable(-1)
+
+    def unlock() -> None:
+        with builder.when(locked.value >= 0):
+            builder.release(locks + locked.value * 2)
+
     with builder.loop(0, state["queued"]) as place:
         slot = first + state.pointer("queued_queries", I64)[place]
         index, value = (
@@ -112,25 +120,34 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
         with builder.when(makes_the_cut(value, limit, index <= state.pointer("lasts", I64)[slot])):
             useless.value -= 1
             with builder.when(state["k"] > 0):
+                # Locking is slow, and a query's pairs often come together.
+                with builder.when(slot.differs(locked.value)):
+                    unlock()
+                    builder.acquire(locks + slot * 2)
+                    locked.value = slot
                 _insert(state, real, slot, entry_of(value, index))
             with builder.when(state["k"].equals(0)):
                 with builder.when(state["hits"] < state["capacity"]):
                     entry = entry_of(value, (slot << state["query_shift"]) | index)
                     state.pointer("entries", ENTRY)[state["hits"]] = entry
                 state["hits"] += 1
+    unlock()
     state["queued"] = builder.constant(0)
     return builder.finish(useless.value)
 
 
 @cached
-def rescore_kernel(program: Program) -> Kernel:
-    """As `accept_kernel`, for a queue with no values yet."""
+def rescore_kernel(program: Program, informed: bool = False) -> Kernel:
+    """As `accept_kernel`, for a queue with no values yet. `informed` is as in `score_kernel`."""
     builder = Builder(program.machine, "rescore")
     state = Fields(State, builder.pointer())
     (x, y), d = operands(state, program), state["d"]
     pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
-    values = state.pointer("queued_values")
-    builder.call(score_kernel(program), state.pointer("parameters"), d, state["queued"], *pairs, values, 1)
+    arguments = state.pointer("parameters"), d, state["queued"], *pairs, state.pointer("queued_values"), 1
+    if informed:
+        builder.call(score_kernel(program, informed), *arguments, state.pointer("queued_folds"))
+    else:
+        builder.call(score_kernel(program), *arguments)
     return builder.finish(builder.call(accept_kernel(program.machine, program.real), state.base))
 
 

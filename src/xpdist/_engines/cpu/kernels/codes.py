@@ -9,13 +9,14 @@ from typing import NamedTuple
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F32, I8, I16, I32, I64, Pointer, Size, Value, Variable
+from xpdist._engines.cpu.jit.values import F32, I8, I16, I32, I64, Index, Pointer, Size, Value, Variable
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import each_vector, side_kernel
+from xpdist._engines.cpu.kernels.sweep import Band
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms
-from xpdist._graph.nodes import node
+from xpdist._graph.nodes import Node, node
 from xpdist._graph.tiling import Side, Tiling, total
 
 LONGEST_ROW = 2**14
@@ -37,8 +38,8 @@ class Table(NamedTuple):
     """For a gap, at most ``|scale * q|**2 - error**2``. For a product, at least the row's length."""
 
     @staticmethod
-    def read(table: Pointer, pitch: Value | int, place: Value | int, lanes: int) -> Table:
-        return Table(*(table.load(pitch * field + place, lanes) for field in range(3)))
+    def read(table: Pointer, pitch: Index, place: Index, lanes: int) -> Table:
+        return Table(*(table.reload(pitch * field + place, lanes) for field in range(3)))
 
 
 TABLE_FIELDS = 4
@@ -70,9 +71,18 @@ def code_words(d: Size) -> Size:
     return (d + 3) >> 2
 
 
-def code_panel_size(machine: Machine, d: Size) -> Size:
-    """A panel is (words, width) of four codes each, followed by (`TABLE_FIELDS`, width)."""
-    return (code_words(d) + TABLE_FIELDS) * (4 * code_shape(machine).width)
+def table_words(program: Program) -> int:
+    """A table is (`TABLE_FIELDS`, pitch) of four bytes each, followed by the (`row_folds`, pitch)."""
+    return TABLE_FIELDS + len(program.row_folds) * program.real.size // 4
+
+
+def folds_in(program: Program, table: Pointer, pitch: Index) -> Pointer:
+    return (table + pitch * TABLE_FIELDS).cast(program.real)
+
+
+def code_panel_size(program: Program, d: Size) -> Size:
+    """A panel is (words, width) of four codes each, followed by a table."""
+    return (code_words(d) + table_words(program)) * (4 * code_shape(program.machine).width)
 
 
 def code_staging_size(program: Program, d: int) -> int:
@@ -152,6 +162,7 @@ def encode_kernel(program: Program) -> Kernel:
 
         def encode(place: Value, mask: Value | None) -> None:
             value, shift = placed(number, place, mask), 1.5 * 2**23 + offset.to(F32)
+            (planes + ((number + GROUP) * step + place)).prefetch()
             shifted = value.fma(inverse, shift)
             level = shifted - shift
             code.cast(I8).store(place, shifted.bits().to(I8), mask)
@@ -180,24 +191,32 @@ def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value,
     table.cast(I32)[pitch * 3] = correction.to(I32)
 
 
-def encode_group(
-    program: Program,
-    side: str,
-    settings: Pointer,
-    rows: Sequence[Value | Pointer],
-    staging: Pointer,
-    target: Sequence[Value | Pointer | int],
+@cached
+def _group_kernel(program: Program, planes: tuple[Node, ...]) -> Kernel:
+    """As `encode_kernel`, for up to `GROUP` rows, which take the places from `first` in the table."""
+    builder, side = Builder(program.machine, "group"), Side(planes, program.row_folds)
+    settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
+    rows, step, staging, codes = builder.pointer(), builder.integer(), builder.pointer(), builder.pointer()
+    table, pitch, first = builder.pointer(F32), builder.integer(), builder.integer()
+    if side.stats or not program.uses_rows(side):
+        parameters, folds = builder.at(settings[0], I8), folds_in(program, table, pitch) + first
+        builder.call(
+            side_kernel(program, side), parameters, d, count, rows, step, None, staging, folds, pitch
+        )
+    source = (rows, step) if program.uses_rows(side) else (staging, d)
+    builder.call(encode_kernel(program), settings, d, count, offset, *source, codes, table + first, pitch)
+    return builder.finish()
+
+
+def encode_queries(
+    program: Program, settings: Pointer, d: Value, band: Band, staging: Pointer, pitch: Value
 ) -> None:
-    """Encodes up to `GROUP` `rows` (d, count, first, step) into `target` (codes, table, pitch)."""
-    builder, (d, count, first, step) = settings.builder, rows
-    wanted = getattr(program.tiling, side)
-    if not program.uses_rows(wanted):
-        planes_only = side_kernel(program, Side(wanted.planes, ()))
-        parameters = builder.at(settings.cast(I64)[0], I8)
-        builder.call(planes_only, parameters, d, count, first, step, None, staging, None, 0)
-        first, step = staging, d
-    offset = query_offset(program.machine) if side == "a" else 0
-    builder.call(encode_kernel(program), settings, d, count, offset, first, step, *target)
+    """The band's planes become its codes, and its stats its table."""
+    builder, offset = settings.builder, query_offset(program.machine)
+    with builder.loop(0, band.count, GROUP) as first:
+        rows = d, (band.count - first).at_most(GROUP), offset, band.rows + first * d, d
+        target = band.planes + first * code_words(d), band.stats, pitch, first
+        builder.call(_group_kernel(program, program.tiling.a.planes), settings, *rows, staging, *target)
 
 
 @cached
@@ -208,13 +227,14 @@ def code_pack_kernel(program: Program) -> Kernel:
     rows, step = builder.pointer(program.real), builder.integer()
     panels, staging = builder.pointer(), builder.pointer()
     codes, words = staging + d * (GROUP * program.real.size), code_words(d)
+    encode, transpose = (
+        _group_kernel(program, program.tiling.b.planes),
+        transpose_kernel(program.machine, I32),
+    )
     with builder.loop(0, count, GROUP) as first:
-        panel = (panels + (first // width) * code_panel_size(program.machine, d)).cast(I32) + first % width
-        some, table = (count - first).at_most(GROUP), panel + words * width
-        encode_group(
-            program, "b", settings, (d, some, rows + first * step, step), staging, (codes, table, width)
-        )
-        builder.call(
-            transpose_kernel(program.machine, I32), codes, words, panel, width, some, words, EVERYTHING
-        )
+        panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)
+        some, lane = (count - first).at_most(GROUP), first % width
+        target = codes, panel + words * width, width, lane
+        builder.call(encode, settings, d, some, 0, rows + first * step, step, staging, *target)
+        builder.call(transpose, codes, words, panel + lane, width, some, words, EVERYTHING)
     return builder.finish()

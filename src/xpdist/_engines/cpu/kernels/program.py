@@ -9,7 +9,7 @@ from functools import cached_property
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import cached
 from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Kind, Size
-from xpdist._graph.nodes import FUNCTIONS, ROW_A, Node, walk
+from xpdist._graph.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
 from xpdist._graph.plan import Plan
 from xpdist._graph.tiling import Side, Tiling
 
@@ -52,6 +52,12 @@ class Program:
     def uses_rows(self, side: Side) -> bool:
         """Whether the rows can stand for the side's planes. Packed ones need padding to whole words."""
         return side.planes == (ROW_A,) and not self.plan.packed
+
+    @cached_property
+    def row_folds(self) -> tuple[Node, ...]:
+        """The folds of a pair's value that need only one of its rows, in terms of row "a"."""
+        folds = (n for n in walk([self.plan.quick]) if n.op in FOLDS and len(n.sides) == 1)
+        return tuple(dict.fromkeys(substitute(fold, {ROW_B: ROW_A}) for fold in folds))
 
     @cached_property
     def term_cost(self) -> int:

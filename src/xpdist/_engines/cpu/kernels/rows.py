@@ -9,8 +9,10 @@ from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import F64, I8, I64, Index, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, walk
+from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
 from xpdist._graph.tiling import Side
+
+PREFETCH_FEATURES = 512
 
 Visit = Callable[[Value, Value | None], None]
 """Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
@@ -103,20 +105,25 @@ def common_bits(term: Node, words: Mapping[Node, Value]) -> Value:
 
 
 @cached
-def score_kernel(program: Program) -> Kernel:
+def score_kernel(program: Program, informed: bool = False) -> Kernel:
     """The exact values of `count` pairs.
 
     Pair t is the row at ``x + left[t] * x_step`` with the row at ``y + right[t] * y_step``, and goes to
-    ``out[t * out_step]``. A null list stands for t itself.
+    ``out[t * out_step]``. A null list stands for t itself. If `informed`, it also takes the program's
+    `row_folds` as (pairs, folds, 2 rows), and so reads each row only once.
     """
     builder, plan = Builder(program.machine, "score"), program.plan
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     operands = [(builder.pointer(program.stored), builder.integer(), builder.pointer(I64)) for _ in "xy"]
     out, out_step = builder.pointer(program.real), builder.integer()
+    given = builder.pointer(program.real) if informed else None
+    folds = [fold for own in program.row_folds for fold in (own, substitute(own, {ROW_A: ROW_B}))]
     printer = Printer(program, parameters)
     with builder.loop(0, count) as pair:
         a, b = (rows + listed(numbers, pair) * step for rows, step, numbers in operands)
         row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
+        if given is not None:
+            row_program.known |= {fold: given[pair * len(folds) + place] for place, fold in enumerate(folds)}
         value, *doubt = row_program.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
         out[pair * out_step] = value
         if doubt:
@@ -145,6 +152,8 @@ def side_kernel(program: Program, side: Side) -> Kernel:
     rows, step, places = builder.pointer(program.stored), builder.integer(), builder.pointer(I64)
     planes, stats, pitch = builder.pointer(program.element), builder.pointer(program.real), builder.integer()
     printer, length = Printer(program, parameters), program.plane_length(d)
+    # The first pass over a row would otherwise wait for memory, which idles during the later ones.
+    ahead = step * ((d + PREFETCH_FEATURES) // d)
     with builder.loop(0, count) as number:
         row, target = rows + listed(places, number) * step, planes + number * length * len(side.planes)
         row_program = RowProgram(printer, {ROW_A: row}, d)
@@ -153,6 +162,7 @@ def side_kernel(program: Program, side: Side) -> Kernel:
             stats[pitch * position + number] = value
 
         def write(place: Value, mask: Value | None) -> None:
+            (row + (ahead + place)).prefetch()
             values = printer(side.planes, row_program.leaves(side.planes, place, lanes, mask))
             for position, value in enumerate(values):
                 target.store(d * position + place, value.spread(lanes), mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,24 +13,26 @@ from xpdist._engines.cpu.jit.values import F32, F64, I32, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.codes import (
     GROUP,
-    TABLE_FIELDS,
     ByteProducts,
     Table,
     code_pack_kernel,
     code_panel_size,
     code_words,
-    encode_group,
+    encode_queries,
+    folds_in,
     is_length,
     rounding,
 )
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.scan import Packing, reach
-from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan
-from xpdist._engines.cpu.kernels.sweep import Block, joined
+from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, QUEUE_ROOM, Scan
+from xpdist._engines.cpu.kernels.sweep import Band, Block, joined
 from xpdist._engines.cpu.kernels.tile import Shape, registers_after
 
 # The screen pays for as long as it lets no more than one in this many pairs through in vain.
 BREAK_EVEN = 20
+TALLEST = 8
+"""No tile has more rows, so one vector holds a number for each."""
 
 
 class _Test(NamedTuple):
@@ -38,15 +40,16 @@ class _Test(NamedTuple):
 
     product: Value
     error: Value
-    size: Value
     most: Value
+    size: Value | None = None
+    """1 if there is none."""
 
     @staticmethod
     def of(scan: Scan, zoom: Value, own: Table, limit: Value) -> _Test:
         slack, tiling = rounding(scan.d), scan.program.tiling
         if tiling.geometry == "product":
             bound = reach(scan.printer, limit).to(F32)
-            return _Test(-own.scale, -own.size, -(own.error + 2 * slack * own.size), -bound)
+            return _Test(-own.scale, -own.size, -bound, -(own.error + 2 * slack * own.size))
         if is_length(tiling):
             least = float(np.finfo(scan.program.plan.dtype).smallest_normal)
             radius = ((limit.at_least(0) + least) * zoom).to(F32)
@@ -55,39 +58,11 @@ class _Test(NamedTuple):
         radius *= 1 + 2 * slack
         # The query's size has had the square of its error taken off, which leaves the cross term.
         most = radius.fma(radius + 2 * own.error, -own.size)
-        return _Test(-2 * own.scale, -2 * (radius + own.error), own.size, most)
+        return _Test(-2 * own.scale, -2 * (radius + own.error), most)
 
-    def passes(self, scan: Scan, other: Table, product: Value) -> Value:
-        size = other.size * self.size if scan.program.tiling.geometry == "product" else other.size
+    def passes(self, other: Table, product: Value) -> Value:
+        size = other.size if self.size is None else other.size * self.size
         return ~((product * other.scale).fma(self.product, other.error.fma(self.error, size)) > self.most)
-
-
-class _Survivors:
-    """Words of pairs that passed, gathered with no branch and dealt with several at a time."""
-
-    def __init__(self, scan: Scan, shape: Shape) -> None:
-        builder, room = scan.builder, QUEUE_LENGTH + 2 * shape.height
-        self._scan, self._words, self._places = scan, builder.stack(I64, room), builder.stack(I64, room)
-        self._count, self.pairs = builder.variable(0), builder.variable(0)
-
-    def add(self, word: Value, column: Value, row: int, flipped: int) -> None:
-        count = self._count.value
-        self._words[count], self._places[count] = word, (column << 8) | (row << 1 | flipped)
-        self._count.value = count + word.differs(0).to(I64)
-        self.pairs.value += word.apply("ctpop")
-
-    def settle(self, top: Value, right: Value) -> None:
-        """Scores them, apart from those past the last query or column, and charges the useless ones."""
-        scan, builder, state, program = self._scan, self._scan.builder, self._scan.state, self._scan.program
-        enqueue = enqueue_kernel(program.machine, program.real)
-        with builder.loop(0, self._count.value) as number:
-            place = self._places[number]
-            query, column = top + ((place & 255) >> 1), place >> 8
-            word = (query < scan.bottom).select(self._words[number] & builder.first_bits(right - column), 0)
-            queued = builder.call(enqueue, state.base, query, column, word, place & 1, None, None)
-            with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(self._count.value)):
-                state["credit"] -= builder.call(rescore_kernel(program), state.base)
-        self._count.value = self.pairs.value = builder.constant(0)
 
 
 @cached
@@ -99,32 +74,21 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
     """
     builder = Builder(program.machine, "screened_scan")
     scan = Scan(builder, program)
-    packing, settings, codes, tables = (
-        Packing(scan),
-        builder.pointer(),
-        builder.pointer(I32),
-        builder.pointer(F32),
-    )
-    state, d, count = scan.state, scan.d, scan.bottom - scan.top
-    # Tables are read a vector at a time from any query.
-    pitch, survivors = count.rounded_up(GROUP) + GROUP, _Survivors(scan, shape)
-    zoom = settings.cast(F64)[3].to(program.real)
+    packing, settings, state, d = Packing(scan), builder.pointer(), scan.state, scan.d
+    codes, tables, zoom = builder.pointer(I32), builder.pointer(F32), settings.cast(F64)[3].to(program.real)
     with scan.each_batch() as (x, y):
-        with packing.unless_held(x + scan.top * d), builder.loop(0, count, GROUP) as first:
-            rows = d, (count - first).at_most(GROUP), x + (scan.top + first) * d, d
-            target = codes + first * code_words(d), tables + first, pitch
-            encode_group(program, "a", settings, rows, packing.staging, target)
+        band = Band(x + scan.top * d, scan.bottom - scan.top, codes, tables)
+        # Tables are read a vector at a time from any query.
+        pitch = band.count.rounded_up(GROUP) + GROUP
+        with packing.unless_held(band.rows):
+            encode_queries(program, settings, d, band, packing.staging, pitch)
         with builder.loop(scan.left, scan.right, packing.columns) as left:
-            size = code_panel_size(program.machine, d)
-            block = packing.block(y, left, code_pack_kernel(program), settings, shape.width, size)
-            with builder.loop(0, count, shape.height) as top:
-                queries = [
-                    codes + (top + row).at_most(count - 1) * code_words(d) for row in range(shape.height)
-                ]
-                _Queries(scan, shape, scan.top + top, queries, tables + top, pitch, zoom).sweep(
-                    block, left, survivors, both_ways
-                )
-                earned = (count - top).at_most(shape.height) * block.count // BREAK_EVEN
+            block = packing.block(
+                y, left, code_pack_kernel(program), settings, shape.width, code_panel_size(program, d)
+            )
+            with builder.loop(0, band.count, shape.height) as top:
+                _Pass(scan, shape, zoom, band, pitch, top, block, left).run(both_ways)
+                earned = (band.count - top).at_most(shape.height) * block.count // BREAK_EVEN
                 state["credit"] = (state["credit"] + earned).at_most(state["most_credit"])
                 with builder.when(state["credit"] < 0, rarely=True):
                     state["stopped_at"] = scan.bottom.at_most(scan.top + top + shape.height)
@@ -132,69 +96,131 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
     return builder.finish(scan.right)
 
 
-class _Queries:
-    """As many queries as a tile has rows, from number `top`."""
+class _Survivors:
+    """Words of pairs that passed, gathered with no branch."""
 
-    def __init__(
-        self,
-        scan: Scan,
-        shape: Shape,
-        top: Value,
-        codes: Sequence[Pointer],
-        tables: Pointer,
-        pitch: Value,
-        zoom: Value,
-    ) -> None:
-        self._scan, self._shape, self._top, self._codes = scan, shape, top, codes
-        self._tables, self._pitch, self._limits = tables, pitch, scan.cuts()[0]
-        self._zoom = zoom
-        self._tests = scan.builder.stack(F32, 8 * len(_Test._fields))
+    def __init__(self, builder: Builder) -> None:
+        self._words, self._places = builder.stack(I64, QUEUE_ROOM), builder.stack(I64, QUEUE_ROOM)
+        self.count, self.pairs = builder.variable(0), builder.variable(0)
 
-    def _update_tests(self) -> None:
-        own = Table.read(self._tables, self._pitch, 0, 8)
-        for field, factors in enumerate(
-            _Test.of(self._scan, self._zoom, own, self._limits.load(self._top, 8))
-        ):
-            self._tests[8 * field] = factors
+    def add(self, word: Value, column: Value, row: int, flipped: int) -> None:
+        count = self.count.value
+        self._words[count], self._places[count] = word, (column << 8) | (row << 1 | flipped)
+        self.count.value = count + word.differs(0).to(I64)
+        self.pairs.value += word.apply("ctpop")
 
-    def sweep(self, block: Block, left: Value, survivors: _Survivors, both_ways: bool) -> None:
-        scan, shape, builder = self._scan, self._shape, self._scan.builder
-        words, column = code_words(scan.d), builder.variable(0)
-        with builder.repeat(lambda: column.value < block.count):
-            self._update_tests()
+    def read(self, number: Value) -> tuple[Value, Value, Value, Value]:
+        """The arguments of that `add`."""
+        place = self._places[number]
+        return self._words[number], place >> 8, (place & 255) >> 1, place & 1
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One tile's worth of queries, from row `top` of the band, against the block from column `left`."""
+
+    scan: Scan
+    shape: Shape
+    zoom: Value
+    band: Band
+    pitch: Value
+    top: Value
+    block: Block
+    left: Value
+
+    def run(self, both_ways: bool) -> None:
+        scan, builder, band, words = self.scan, self.scan.builder, self.band, code_words(self.scan.d)
+        codes = [
+            band.planes + (self.top + row).at_most(band.count - 1) * words for row in range(self.shape.height)
+        ]
+        limits, column = scan.cuts()[0], builder.variable(0)
+        tests = builder.stack(F32, TALLEST * len(_Test._fields))
+        with builder.repeat(lambda: column.value < self.block.count):
+            own = Table.read(band.stats, self.pitch, self.top, TALLEST)
+            for field, factors in enumerate(
+                _Test.of(scan, self.zoom, own, limits.load(scan.top + self.top, TALLEST))
+            ):
+                if factors is not None:
+                    tests[TALLEST * field] = factors
+            survivors = _Survivors(builder)
             # The inner loop holds no call, which would put its registers on the stack.
             with builder.repeat(
-                lambda: (column.value < block.count) & (survivors.pairs.value < QUEUE_LENGTH)
+                lambda: (column.value < self.block.count) & (survivors.pairs.value < QUEUE_LENGTH)
             ):
-                panel = block.panels.cast(I32) + column.value * (words + TABLE_FIELDS)
-                self._screen(panel, words, left + column.value, survivors, both_ways)
-                column.value += shape.width
-            survivors.settle(self._top, left + block.count)
+                self._screen(codes, column.value, tests, limits if both_ways else None, survivors)
+                column.value += self.shape.width
+            self._settle(survivors)
+
+    def _panel(self, column: Value) -> tuple[Pointer, Pointer]:
+        """Its codes and its table."""
+        size = code_panel_size(self.scan.program, self.scan.d) // self.shape.width
+        codes = (self.block.panels + column * size).cast(I32)
+        return codes, (codes + code_words(self.scan.d) * self.shape.width).cast(F32)
 
     def _screen(
-        self, panel: Pointer, words: Value, column: Value, survivors: _Survivors, both_ways: bool
+        self,
+        codes: list[Pointer],
+        column: Value,
+        tests: Pointer,
+        limits: Pointer | None,
+        survivors: _Survivors,
     ) -> None:
-        scan, shape, lanes = self._scan, self._shape, self._shape.lanes
-        tables = panel + words * shape.width
-        tile = registers_after(
-            ByteProducts(tables + 3 * shape.width), shape, self._codes, panel, words, (0, words)
+        """With `limits`, the columns are queries too."""
+        scan, shape, words, (panel, table) = (
+            self.scan,
+            self.shape,
+            code_words(self.scan.d),
+            self._panel(column),
         )
-        passed: list[list[list[Value]]] = [[[] for _ in range(1 + both_ways)] for _ in tile]
-        for vector in range(shape.vectors):
-            others = Table.read(tables.cast(F32), shape.width, vector * lanes, lanes)
-            theirs = (
-                _Test.of(scan, self._zoom, others, self._limits.load(column + vector * lanes, lanes))
-                if both_ways
-                else None
-            )
+        terms = ByteProducts(table.cast(I32) + 3 * shape.width)
+        tile = registers_after(terms, shape, codes, panel, words, (0, words))
+        passed: list[list[list[Value]]] = [[[] for _ in range(1 + (limits is not None))] for _ in tile]
+        for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
+            others, theirs = Table.read(table, shape.width, lane, shape.lanes), None
+            if limits is not None:
+                theirs = _Test.of(
+                    scan, self.zoom, others, limits.load(self.left + column + lane, shape.lanes)
+                )
             for row, totals in enumerate(tile):
                 product = totals[vector][0].to(F32)
-                test = _Test(*(self._tests[8 * field + row] for field in range(len(_Test._fields))))
-                passed[row][0].append(test.passes(scan, others, product))
+                used = 4 if scan.program.tiling.geometry == "product" else 3
+                factors = [tests.reload(TALLEST * field + row, 1) for field in range(used)]
+                passed[row][0].append(_Test(*factors).passes(others, product))
                 if theirs is not None:
-                    passed[row][1].append(
-                        theirs.passes(scan, Table.read(self._tables, self._pitch, row, 1), product)
-                    )
+                    own = Table.read(self.band.stats + self.top, self.pitch, row, 1)
+                    passed[row][1].append(theirs.passes(own, product))
         for row, ways in enumerate(passed):
             for flipped, masks in enumerate(ways):
                 survivors.add(joined(masks), column, row, flipped)
+
+    def _settle(self, survivors: _Survivors) -> None:
+        """Scores them, apart from those past the last query or column, and charges the useless ones."""
+        scan, builder, state, program = self.scan, self.scan.builder, self.scan.state, self.scan.program
+        enqueue, informed = enqueue_kernel(program.machine, program.real), bool(program.row_folds)
+        state["queued_folds"] = builder.stack(program.real, 2 * len(program.row_folds) * QUEUE_ROOM).address()
+        with builder.loop(0, survivors.count.value) as number:
+            word, column, row, flipped = survivors.read(number)
+            row, before = self.top + row, state["queued"]
+            word = (row < self.band.count).select(word & builder.first_bits(self.block.count - column), 0)
+            queued = builder.call(
+                enqueue, state.base, scan.top + row, self.left + column, word, flipped, None, None
+            )
+            if informed:
+                with builder.loop(before, queued) as place:
+                    self._inform(place, row, column, flipped)
+            with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
+                state["credit"] -= builder.call(rescore_kernel(program, informed), state.base)
+
+    def _inform(self, place: Value, row: Value, column: Value, flipped: Value) -> None:
+        """Copies the folds of the two rows of a queued pair from their tables."""
+        state, program, width = self.scan.state, self.scan.program, self.shape.width
+        query, index = (state.pointer(name, I64)[place] for name in ("queued_queries", "queued_indices"))
+        lane = flipped.equals(0).select(index // self.scan.stride, query) - self.left - column
+        target = state.pointer("queued_folds", program.real) + place * (2 * len(program.row_folds))
+        own, theirs = (
+            folds_in(program, self.band.stats, self.pitch),
+            folds_in(program, self._panel(column)[1], width),
+        )
+        for fold in range(len(program.row_folds)):
+            target[2 * fold + flipped] = own[self.pitch * fold + row]
+            target[2 * fold + 1 - flipped] = theirs[width * fold + lane]

@@ -13,7 +13,8 @@ from xpdist._engines.cpu.kernels.program import Program
 
 NO_DIAGONAL = -(2**62)
 QUEUE_LENGTH = 64
-"""The queue is emptied once it holds this many pairs. It has room for a word of 64 more."""
+"""The queue is emptied once it holds this many pairs."""
+QUEUE_ROOM = QUEUE_LENGTH + 64
 
 
 @record
@@ -67,6 +68,7 @@ class State(Record):
     queued_queries: int
     queued_indices: int
     queued_values: int
+    queued_folds: int
 
     credit: int
     """How many more pairs the screen may let through before it gives up."""
@@ -86,7 +88,7 @@ class Scan:
         self.stride = state["stride"]
         self.step = self.d * self.stride
         for field in ("queued_queries", "queued_indices", "queued_values"):
-            state[field] = builder.stack(I64, QUEUE_LENGTH + 64).address()
+            state[field] = builder.stack(I64, QUEUE_ROOM).address()
 
     @contextmanager
     def each_batch(self) -> Iterator[tuple[Pointer, Pointer]]:
