@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.bench import Bench
 from benchmarks.case import Case, all_cases, matching
+from benchmarks.peers.cpu import start_sklearn
 from benchmarks.running import run
 
 
@@ -65,7 +66,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if skipped - known:
         parser.error(f"no peer is called {min(skipped - known)!r}; they are: {'; '.join(sorted(known))}")
     bench, faulty = Bench(args.device, args.scale, args.dry_run), False
-    for case in _chosen(parser, args):
+    cases = _chosen(parser, args)
+    if not (args.no_peers or args.list) and any("scikit-learn" in p.name for c in cases for p in c.peers):
+        start_sklearn()
+    for case in cases:
         if args.list:
             print(f"{case.name:<40}{case.title}")
             continue

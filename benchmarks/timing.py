@@ -11,7 +11,7 @@ from benchmarks.case import Contender
 ROUNDS = 2
 SECONDS_A_ROUND = 0.2
 # A peer that takes longer is run once.
-SLOW_SECONDS = 1.0
+SLOW_SECONDS = 2.0
 # Shorter calls are timed in batches, as the clock itself takes a while to read.
 BATCH_SECONDS = 2e-4
 

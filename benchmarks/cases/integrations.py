@@ -91,7 +91,8 @@ class OnTwoWorkers(Nearest):
 
 @peer("xpdist, two threads")
 def two_threads(work, bench):
-    return Nearest(work.x, work.y, work.metric, k=work.k, options={"threads": 2}).ours(bench)
+    alone = Nearest(work.x, work.y, work.metric, k=work.k, options={"threads": 2})
+    return Contender(alone.ours(bench).call, compiles=True)
 
 
 CASES = [

@@ -50,7 +50,7 @@ CASES = [
         "matrix/tanimoto",
         "Tanimoto matrix, 4,000² × 2,048 bits",
         lambda bench: Matrix(*data.bits(bench, CPU_ROWS, CPU_ROWS), "tanimoto"),
-        (cpu.numkong_matrix, cpu.numkong_packed_matrix),
+        (cpu.numkong_matrix,),
         2,
         charted=True,
     ),

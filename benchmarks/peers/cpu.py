@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,10 +17,35 @@ from benchmarks.works import Matrix, Nearest, Pairs, Within
 
 # Queries at a time, where a search has to be built from a matrix.
 QUERY_BLOCK = 32
+THREADED_PAIRS = 10**5
 
 
 def as_matches(values: Sequence[np.ndarray], indices: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     return np.concatenate(values), np.concatenate(indices), np.cumsum([0, *map(len, indices)])
+
+
+def start_sklearn() -> None:
+    """Lets scikit-learn list the thread pools now. If it finds FAISS's among them, it runs on one core."""
+    with contextlib.suppress(ImportError):
+        from sklearn.neighbors import NearestNeighbors
+
+        NearestNeighbors(n_neighbors=1, algorithm="brute").fit([[0.0]]).kneighbors([[0.0]])
+
+
+def _on_every_core(
+    work: Matrix, bench: Bench, dtype: str, fill: Callable[[slice, np.ndarray], Any]
+) -> Contender:
+    """A matrix whose rows are shared among threads, each of which calls ``fill(rows, out)``."""
+    pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+    edges = np.linspace(0, len(work.x), bench.threads + 1).astype(int).tolist()
+    shares = list(map(slice, edges, edges[1:]))
+
+    def matrix() -> np.ndarray:
+        out = np.empty((len(work.x), len(work.corpus)), dtype)
+        list(pool.map(lambda rows: fill(rows, out[rows]), shares))
+        return out
+
+    return Contender(matrix)
 
 
 @peer("SciPy")
@@ -27,14 +53,21 @@ def scipy_matrix(work: Matrix, bench: Bench) -> Contender:
     from scipy.spatial.distance import cdist
 
     x, y, name, params = work.x, work.corpus, SCIPY_NAMES.get(work.metric, work.metric), work.params
-    return Contender(lambda: cdist(x, y, name, **params))
+    # Threads would slow a small call, and would each learn a measure's parameters from their own rows.
+    if len(x) * len(y) < THREADED_PAIRS or not work.measure.fitted:
+        return Contender(lambda: cdist(x, y, name, **params))
+    return _on_every_core(
+        work, bench, "float64", lambda rows, out: cdist(x[rows], y, name, out=out, **params)
+    )
 
 
 @peer("scikit-learn")
 def sklearn_matrix(work: Matrix, bench: Bench) -> Contender:
     from sklearn.metrics import pairwise_distances
 
-    return Contender(lambda: pairwise_distances(work.x, work.y, metric=work.metric, **work.params))
+    # Matrix products use every core by themselves.
+    jobs = None if work.metric in ("euclidean", "cosine", "nan_euclidean") else bench.threads
+    return Contender(lambda: pairwise_distances(work.x, work.y, work.metric, n_jobs=jobs, **work.params))
 
 
 def _sklearn_index(work: Pairs) -> tuple[Any, Any]:
@@ -131,30 +164,11 @@ def numkong_matrix(work: Matrix, bench: Bench) -> Contender:
     import numkong
 
     x, y, name, keywords = _numkong_rows(work)
-    dtype = "float64" if x.dtype == np.float64 else "float32"
-    return Contender(
-        lambda: numkong.cdist(x, y, name, threads=bench.threads, out_dtype=dtype, **keywords), np.asarray
+    # It is several times faster writing its own result type into an array that NumPy allocated.
+    dtype = "float32" if work.metric == "tanimoto" else "float64"
+    return _on_every_core(
+        work, bench, dtype, lambda rows, out: numkong.cdist(x[rows], y, name, out=out, **keywords)
     )
-
-
-@peer("NumKong, packed")
-def numkong_packed_matrix(work: Matrix, bench: Bench) -> Contender:
-    import numkong
-
-    x, pool = work.x.packed, bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
-    edges = np.linspace(0, len(x), bench.threads + 1).astype(int).tolist()
-
-    def matrix() -> np.ndarray:
-        y = numkong.hammings_pack(work.corpus.packed)
-        out = numkong.empty((len(x), len(work.corpus)), dtype="float32")
-
-        def fill(start: int, stop: int) -> None:
-            numkong.jaccards_packed(x, y, out=out, start_row=start, end_row=stop)
-
-        list(pool.map(fill, edges, edges[1:]))
-        return np.asarray(out)
-
-    return Contender(matrix)
 
 
 def _smallest(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -184,10 +198,15 @@ def numkong_nearest_of_few(work: Nearest, bench: Bench) -> Contender:
 
     x, y, name, keywords = _numkong_rows(work)
 
+    # Its own threads do not help when one side has few rows.
+    pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+    parts = np.array_split(y, bench.threads)
+
+    def distances(part: np.ndarray) -> np.ndarray:
+        return np.asarray(numkong.cdist(x, part, name, out_dtype="float32", **keywords))
+
     def search() -> tuple[np.ndarray, np.ndarray]:
-        # It shares out the rows of its first argument.
-        matrix = numkong.cdist(y, x, name, threads=bench.threads, out_dtype="float32", **keywords)
-        return _smallest(np.asarray(matrix).T, work.k)
+        return _smallest(np.hstack(list(pool.map(distances, parts))), work.k)
 
     return Contender(search)
 

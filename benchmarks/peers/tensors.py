@@ -14,7 +14,7 @@ from benchmarks.data import NOMINAL_COLUMNS
 from benchmarks.works import Gradient, Matrix, Nearest, Pairs
 
 # Entries of the matrix at a time, where a search has to be built from one.
-CPU_ENTRIES, GPU_ENTRIES = 2**25, 2**30
+CPU_ENTRIES, GPU_ENTRIES = 2**21, 2**30
 
 
 def _tensors(work: Pairs, bench: Bench) -> tuple[Any, Any]:
@@ -72,20 +72,32 @@ def torch_nearest(work: Nearest, bench: Bench) -> Contender:
 
     x, corpus = _tensors(work, bench)
     prepared = _unit(work, corpus) if work.indexed else None
-    step = max((GPU_ENTRIES if bench.on_gpu else CPU_ENTRIES) // len(corpus), 1)
-    similar = work.metric in ("cosine", "tanimoto")
+    similar, (n, m) = work.metric in ("cosine", "tanimoto"), (len(x), len(corpus))
+    # A GPU is fastest on whole rows of the matrix, and a CPU on tiles that stay in its cache.
+    rows, columns = (max(GPU_ENTRIES // m, 1), m) if bench.on_gpu else (n, max(CPU_ENTRIES // n, 8 * work.k))
 
     def search() -> list[Any]:
         y = _unit(work, corpus) if prepared is None else prepared
         counts = y.sum(1).float() if work.metric == "tanimoto" else None
 
-        def scores(queries: Any) -> Any:
+        def best_in(queries: Any, start: int) -> tuple[Any, Any]:
+            part = slice(start, start + columns)
             if counts is not None:
-                return _tanimoto(queries, y, counts)
-            return queries @ y.T if similar else torch.cdist(queries, y, work.order)
+                scores = _tanimoto(queries, y[part], counts[part])
+            else:
+                scores = queries @ y[part].T if similar else torch.cdist(queries, y[part], work.order)
+            values, indices = scores.topk(min(work.k, scores.shape[1]), largest=similar)
+            return values, indices + start if start else indices
 
-        parts = [scores(block).topk(work.k, largest=similar) for block in _unit(work, x).split(step)]
-        return [torch.cat(side) for side in zip(*parts, strict=True)]
+        def best(queries: Any) -> tuple[Any, Any]:
+            lists = [best_in(queries, start) for start in range(0, m, columns)]
+            if len(lists) == 1:
+                return lists[0]
+            values, indices = (torch.cat(side, dim=1) for side in zip(*lists, strict=True))
+            values, places = values.topk(work.k, largest=similar)
+            return values, indices.gather(1, places)
+
+        return [torch.cat(side) for side in zip(*map(best, _unit(work, x).split(rows)), strict=True)]
 
     return Contender(search, lambda found: (1 - found[0] if similar else found[0], found[1]))
 
