@@ -90,7 +90,8 @@ def test_histograms_count_every_value():
 def test_the_last_day_of_the_calendar():
     days = np.array(["2020-01-01", "9999-12-31"], dtype="M8[D]")
     for name, x in (("histogram", days), ("scatter_matrix", np.c_[days, days])):
-        assert ">4000<" in written(draw(name, x))
+        written(figure := draw(name, x))
+        assert figure.axes[0].get_xlim()[1] == days[1].astype(float)
 
 
 def test_quantile_plots():

@@ -93,10 +93,13 @@ def _interpolated(data: Data, values: Array, levels: HostArray) -> Array:
     xp = data.xp
     if len(levels) < 2:
         return xp.where(xp.isnan(values) | (not len(levels)), xp.nan, xp.zeros_like(values))
-    known = data.here(levels)
+    # Searching in ascending order is several times quicker, and pays for the sorts.
+    known, order = data.here(levels), xp.argsort(values, stable=False)
+    values = xp.take(values, order)
     below = xp.clip(xp.searchsorted(known, values, side="right") - 1, 0, len(levels) - 2)
     low, high = xp.take(known, below), xp.take(known, below + 1)
-    return xp.astype(below, xp.float64) + xp.clip((values - low) / (high - low), 0.0, 1.0)
+    ranks = xp.astype(below, xp.float64) + xp.clip((values - low) / (high - low), 0.0, 1.0)
+    return xp.take(ranks, xp.argsort(order, stable=False))
 
 
 @transform()
