@@ -6,9 +6,10 @@ A library is only ever looked up in ``sys.modules``: if the user has not importe
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import array_api_compat as compat
 import numpy as np
@@ -19,6 +20,7 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 Device: TypeAlias = Any
 Precision: TypeAlias = Literal["float32", "float64"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
 
@@ -89,6 +91,29 @@ def in_transform() -> bool:
     """Whether a transform of torch.func is running, inside which any tensor that is made hides its memory."""
     torch = sys.modules.get("torch")
     return torch is not None and torch._C._are_functorch_transforms_active()
+
+
+def is_symbolic(x: object) -> bool:
+    """Whether torch is compiling the caller, or `x` is a tensor that has a shape and no values."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if type(x) is np.ndarray or not isinstance(x, torch.Tensor):
+        return False
+    return x.is_meta or (type(x) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(x))
+
+
+def untraced(function: F) -> F:
+    """Makes torch.compile break its graph around `function`, which builds an object, and not look inside."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run = sys.modules["torch"].compiler.disable(function) if is_symbolic(None) else function
+        return run(*args, **kwargs)
+
+    return cast(F, wrapper)
 
 
 def recomputed(function: Callable[..., Array], *arrays: Array) -> Array:

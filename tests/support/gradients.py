@@ -18,6 +18,7 @@ def _on(condition):
 
 
 on_torch = _on(lambda backend: backend.library == "torch")
+on_cuda = _on(lambda backend: backend.name == "torch-cuda")
 on_fused_torch = _on(lambda backend: backend.library == "torch" and backend.engine != "portable")
 
 

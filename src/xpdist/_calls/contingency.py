@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array
+from xpdist._arrays import Array, is_symbolic
 from xpdist._calls.matrices import cdist, paired
+from xpdist._calls.symbolic import as_operator
 from xpdist._inputs.reading import read, with_row_axis
 from xpdist._measures.binary import SharedCount
 from xpdist._options import only_options
@@ -31,6 +32,8 @@ def contingency(x: Any, y: Any = None, **options: Any) -> Contingency:
     >>> [int(count) for count in xd.contingency([1, 1, 0, 0, 0], [1, 0, 1, 1, 0])]
     [1, 1, 2, 1]
     """
+    if is_symbolic(x):
+        return as_operator("contingency", x=x, y=y, **options)
     given = [read(x, "x", allow_vector=True), read(x if y is None else y, "y", allow_vector=True)]
     left, right = (with_row_axis(rows).source for rows in given)
     xp, width = given[0].xp, given[0].width

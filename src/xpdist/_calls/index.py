@@ -5,17 +5,20 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from xpdist._arrays import is_symbolic, untraced
 from xpdist._calls.arguments import Metric, check_rows, matched, read_metric, require_similarity
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
+from xpdist._calls.symbolic import as_operator
+from xpdist._handles import Findable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Measure
 from xpdist._options import current_options, flag, only_options, split_options
 
 
-class Index:
+class Index(Findable):
     """An exact search index. Several threads may query it, and add to it, at once.
 
     Parameters
@@ -37,6 +40,7 @@ class Index:
     array([[1, 2]])
     """
 
+    @untraced
     def __init__(self, corpus: Any, metric: Metric = None, *, copy: bool = True, **params: Any) -> None:
         rows = read(corpus, "corpus")
         options, params = split_options(params)
@@ -64,6 +68,7 @@ class Index:
             f"dtype={self._options['dtype']}, device={first.device})"
         )
 
+    @untraced
     def add(self, rows: Any) -> None:
         """Appends a copy of `rows`, which take the next indices."""
         added, first = matched(self._read(rows, "rows"), self._segments[0].rows)
@@ -98,6 +103,9 @@ class Index:
         **options: Any,
     ) -> Neighbours:
         """As `xd.knn`. With no queries, the corpus is searched among itself."""
+        if is_symbolic(queries):
+            request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+            return as_operator("knn", index=self, queries=queries, **request, **options)
         search = self._search(queries, flag("similarity", similarity), mask, exclude, options)
         return search.nearest(k, similarity, pad)
 
@@ -112,6 +120,9 @@ class Index:
         **options: Any,
     ) -> Matches:
         """As `xd.within`. With no queries, the corpus is searched among itself."""
+        if is_symbolic(queries):
+            request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+            return as_operator("within", index=self, queries=queries, **request, **options)
         search = self._search(queries, asks_similarity(radius, min_similarity), mask, exclude, options)
         return search.within(radius, min_similarity)
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, Array, contiguous
+from xpdist._arrays import ITEM_BYTES, Array, contiguous, is_symbolic
 from xpdist._calls.arguments import Metric, leading_shape, matched, read_metric, read_operands
 from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
 from xpdist._calls.recent import REPLAYS, Replay, key_of, remember
+from xpdist._calls.symbolic import as_operator
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
-from xpdist._inputs.reading import is_lazy, read, with_row_axis
+from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._options import current_options, flag, split_options
 
@@ -74,6 +75,8 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     >>> xd.pdist([[0], [1], [3]])
     array([1., 3., 2.])
     """
+    if is_symbolic(x):
+        return as_operator("pdist", x=x, metric=metric, out=out, **params)
     key = key_of("pdist", x, None, metric, params) if out is None else None
     if (replay := REPLAYS.get(key)) is not None:
         return replay(x, None)
@@ -87,7 +90,9 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
         if output.is_direct and run.step(rows) >= n:
             if not lead:
-                remember(key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None]).squeeze(0))
+                remember(
+                    key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None]).squeeze(0)
+                )
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -106,18 +111,14 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     >>> xd.paired([[0, 0], [1, 1]], [[3, 4], [1, 1]])
     array([5., 0.])
     """
+    if is_symbolic(x):
+        return as_operator("paired", x=x, y=y, metric=metric, similarity=similarity, **params)
     key = key_of(("paired", flag("similarity", similarity)), x, y, metric, params)
     if (replay := REPLAYS.get(key)) is not None:
         return replay(x, y)
     given = [read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)]
     operands = matched(*map(with_row_axis, given))
-    try:
-        shape = np.broadcast_shapes(*(rows.shape[:-1] for rows in given))
-    except ValueError:
-        raise ValueError(
-            f"x (shape {given[0].shape}) and y (shape {given[1].shape}) must have the same number of rows, "
-            "or one; cdist() compares every row with every other"
-        ) from None
+    shape = paired_shape(*given)
     call = start(operands, metric, params, math.prod(shape), similarity, learn=False)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
@@ -152,6 +153,8 @@ def start(
 
 
 def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
+    if is_symbolic(first):
+        return as_operator(name, x=first, y=second, metric=metric, out=out, **params)
     key = key_of(name, first, second, metric, params) if out is None else None
     if (replay := REPLAYS.get(key)) is not None:
         return replay(first, second)

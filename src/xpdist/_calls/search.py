@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from xpdist._arrays import is_symbolic
 from xpdist._calls.arguments import Metric, read_metric, read_operands
 from xpdist._calls.recent import REPLAYS, key_of
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
+from xpdist._calls.symbolic import as_operator
 from xpdist._inputs.reading import is_lazy
 from xpdist._inputs.rows import Rows
 from xpdist._options import current_options, flag, split_options
@@ -51,6 +53,9 @@ def knn(
     >>> xd.knn([[0]], [[5], [1], [-2]], k=2)
     Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
     """
+    if is_symbolic(queries):
+        request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+        return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **request, **params)
     plain = mask is None and exclude is None and similarity is False and pad is False and type(k) is int
     key = key_of(("knn", k), queries, corpus, metric, params) if plain else None
     if (replay := REPLAYS.get(key)) is not None:
@@ -60,7 +65,7 @@ def knn(
 
         return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
     operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
-    search = _search(operands, metric, params, flag("similarity", similarity), mask, exclude)
+    search = search_of(operands, metric, params, flag("similarity", similarity), mask, exclude)
     found = search.nearest(k, similarity, pad)
     if key is not None:
         search.remember_nearest(key, k)
@@ -88,12 +93,15 @@ def within(
     >>> xd.within([[0], [9]], [[5], [1], [-2]], radius=2)
     Matches(values=array([1., 2.]), indices=array([1, 2]), offsets=array([0, 2, 2]))
     """
+    if is_symbolic(queries):
+        request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+        return as_operator("within", queries=queries, corpus=corpus, metric=metric, **request, **params)
     similarity = asks_similarity(radius, min_similarity)
     operands = read_operands("within", ("queries", "corpus"), queries, corpus)
-    return _search(operands, metric, params, similarity, mask, exclude).within(radius, min_similarity)
+    return search_of(operands, metric, params, similarity, mask, exclude).within(radius, min_similarity)
 
 
-def _search(
+def search_of(
     operands: list[Rows], metric: Metric, params: dict[str, Any], similarity: bool, mask: Any, exclude: Any
 ) -> Search:
     options, params = split_options(params)

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, Array, Namespace, Precision, detached, device_of, to_library
+from xpdist._arrays import (
+    ITEM_BYTES,
+    Array,
+    Namespace,
+    Precision,
+    detached,
+    device_of,
+    in_transform,
+    to_library,
+)
 from xpdist._calls.arguments import leading_shape, matched
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
@@ -19,13 +28,11 @@ from xpdist._calls.segments import Block, Segment, query_blocks
 from xpdist._engines.capacity import check_fits, check_hits
 from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import (
-    best_first,
-    by_query_then_value,
     merge_matches,
     merge_nearest,
+    most_similar_first,
     offsets_of,
     owners,
-    reordered,
     shifted,
     stack_matches,
 )
@@ -99,6 +106,24 @@ class Search:
         if not (run.job.tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
             remember(key, call, run, operands, replay)
 
+    def values_at(self, indices: Array, similarity: bool) -> Array:
+        """The values of neighbours that were found earlier, with their gradients. Where an index is -1, NaN."""
+        xp, parts, first = self.call.xp, [], 0
+        flat = xp.reshape(indices, (math.prod(self.lead), *indices.shape[-2:]))
+        with self.call.working():
+            for blocks in self._blocks(similarity):
+                values = math.nan
+                for block in blocks:
+                    run, count = block.scoring or block.ranking, block.queries.shape[1]
+                    own = flat[:, first : first + count, :] - block.first_index
+                    own = xp.where((own >= 0) & (own < block.rows.shape[1]), own, -1)
+                    if block.rows.shape[1]:
+                        found = values_at(run.engine, run.job, block.queries, block.rows, own, padded=True)
+                        values = xp.where(own >= 0, found, values)
+                parts.append(xp.zeros_like(own, dtype=run.job.real) + values)
+                first += count
+        return xp.reshape(_joined(xp, parts, 1), indices.shape)
+
     def candidates(self, k: int, similarity: bool) -> tuple[Array, ...]:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
         xp = self.call.xp
@@ -158,6 +183,11 @@ def checked_k(k: Any, pad: Any, m: int, leave_self_out: bool) -> int:
 
 
 def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
+    if in_transform():
+        # Under vmap, only the tensor that holds all of the mapped results can be looked at.
+        from xpdist._torch.engine import inspected
+
+        return inspected(lambda plain: check_filled(xp, plain, first_query), indices)
     (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
     if short.shape[0]:
         first, k = int(short[0]), indices.shape[-1]
@@ -182,8 +212,7 @@ def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> 
     """The values and indices to return, from merged lists of distances, indices and perhaps other values."""
     indices, values = best[1], best[2] if len(best) > 2 else best[0]
     if similarity:
-        # Distance and similarity round separately. Rows with equal similarities stay nearest first.
-        values, indices = reordered(xp, best_first(xp, -detached(values), indices), values, indices)
+        values, indices = most_similar_first(xp, best[0], values, indices)
     if values.shape[-1] < k:
         device, shape = device_of(values), (*values.shape[:-1], k - values.shape[-1])
         values = xp.concat([values, xp.full(shape, math.nan, dtype=values.dtype, device=device)], axis=-1)
@@ -220,13 +249,8 @@ def _within_of(
     if least is None:
         return scored[0] if scored else distances, indices, offsets
     inside = scored[0] >= least
-    queries, indices, values = (
-        owners(xp, offsets, indices.shape[0])[inside],
-        indices[inside],
-        scored[0][inside],
-    )
-    if values.shape[0] and xp.any((values[1:] > values[:-1]) & (queries[1:] == queries[:-1])):
-        indices, values = reordered(xp, by_query_then_value(xp, queries, -detached(values)), indices, values)
+    queries, distances = owners(xp, offsets, indices.shape[0])[inside], distances[inside]
+    values, indices = most_similar_first(xp, distances, scored[0][inside], indices[inside], queries)
     return values, indices, offsets_of(xp, queries, offsets.shape[0] - 1)
 
 

@@ -10,13 +10,16 @@ import numpy as np
 from xpdist._arrays import (
     Array,
     device_of,
-    is_array,
     is_cheap_to_read,
+    is_symbolic,
     is_writable,
     namespace,
     to_library,
     to_numpy,
+    tracks_gradient,
 )
+from xpdist._calls.symbolic import as_operator
+from xpdist._inputs.plain import plain_array
 
 
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
@@ -36,7 +39,9 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
            [1., 0., 2.],
            [3., 2., 0.]])
     """
-    d = d if is_array(d) else np.asarray(d)
+    if is_symbolic(d):
+        return as_operator("squareform", d=d, to=to)
+    d = plain_array(d, "d")
     xp, shape = namespace(d), tuple(d.shape)
     if to not in (None, "square", "condensed"):
         raise ValueError(f"to must be 'square' or 'condensed', not {to!r}")
@@ -66,6 +71,10 @@ def _to_square(d: Array) -> Array:
             f"d has {count} entries, but a condensed matrix has n * (n - 1) / 2, "
             f"such as {n * (n - 1) // 2} or {n * (n + 1) // 2}"
         )
+    if tracks_gradient(d):
+        rows, columns = xp.triu_indices(n, n, 1, device=d.device)
+        square = d.new_zeros((*lead, n * n)).index_copy(-1, rows * n + columns, d).unflatten(-1, (n, n))
+        return square + square.mT
     upper, square = _upper(d, lead, n), xp.zeros((*lead, n, n), dtype=d.dtype, device=device_of(d))
     square[upper] = xp.reshape(d, (-1,))
     return xp.where(upper, square, square.mT)
@@ -81,4 +90,7 @@ def _to_condensed(d: Array) -> Array:
                 f"d is not symmetric: entries [{i}, {j}] and [{j}, {i}] differ, and one would be lost. "
                 "Average it with its transpose first."
             )
+    if tracks_gradient(d):
+        # A mask would make the shape depend on values, which vmap cannot follow.
+        return d[(..., *xp.triu_indices(n, n, 1, device=d.device))]
     return xp.reshape(d[_upper(d, lead, n)], (*lead, n * (n - 1) // 2))

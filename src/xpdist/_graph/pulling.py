@@ -230,11 +230,12 @@ def _total_plan(plan: Plan, position: int, doubting: bool) -> Plan:
 def _for_pairs(plan: Plan, tiled: TiledPull, inputs: Sequence[Node], known: dict[Node, Node]) -> TiledPull:
     """`tiled` as it is computed from `inputs`, with NaN for a row that has a pair in doubt."""
     coefficients, sums = (
-        lowered(substitute(each, known) for each in part) for part in (tiled.coefficients, tiled.sums)
+        lowered((substitute(each, known) for each in part), is_masked)
+        for part in (tiled.coefficients, tiled.sums)
     )
     if plan.doubt is None or len(inputs) == 1:
         return replace(tiled, coefficients=coefficients, sums=sums)
-    alarm = where(node("and", _huge(plan, inputs[1]), node("ne", SEED, ZERO)), NAN, ZERO)
+    alarm = where(_huge(plan, inputs[1]), NAN, ZERO)
     finish = tuple(add(each, summed(len(sums))) for each in tiled.finish)
     return replace(tiled, coefficients=coefficients, sums=(*sums, alarm), finish=finish)
 

@@ -6,7 +6,16 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from xpdist._arrays import Array, contiguous, device_of, is_host, namespace, to_library, to_numpy
+from xpdist._arrays import (
+    Array,
+    contiguous,
+    device_of,
+    in_transform,
+    is_host,
+    namespace,
+    to_library,
+    to_numpy,
+)
 
 BitOrder: TypeAlias = Literal["big", "little"]
 
@@ -21,7 +30,7 @@ def _places(like: Array, bitorder: BitOrder) -> Array:
 def pack(present: Array, bitorder: BitOrder) -> Array:
     """Booleans (..., bits) as uint8 (..., bytes), padded with zeros."""
     xp, device = namespace(present), device_of(present)
-    if is_host(xp, device):
+    if is_host(xp, device) and (xp is np or not in_transform()):
         return to_library(contiguous(np.packbits(to_numpy(present), axis=-1, bitorder=bitorder)), xp, device)
     *lead, n_bits = present.shape
     bits = xp.astype(present, xp.uint8)

@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import math
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from xpdist._arrays import Array, Device, Namespace, Precision, contiguous, is_array, to_library
+from xpdist._arrays import (
+    Array,
+    Device,
+    Namespace,
+    Precision,
+    contiguous,
+    library,
+    namespace,
+    to_library,
+    tracks_gradient,
+)
 from xpdist._formula import Formula
+from xpdist._handles import Findable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
+from xpdist._options import plain_number
+
+TAME = 2.0**40
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,11 @@ class Setting:
 
     def column(self, values: Any) -> Array:
         """One number a feature, as a formula's parameters must hold them."""
+        if tracks_gradient(values) and namespace(values) is not self.xp:
+            raise TypeError(
+                f"a parameter of the measure requires a gradient, which a result in {library(self.xp)} cannot "
+                "carry; pass the rows as tensors, or .detach() the parameter"
+            )
         return contiguous(to_library(values, self.xp, self.device, getattr(self.xp, self.dtype)))
 
 
@@ -76,13 +94,18 @@ class OwnValues:
         return rows.numbers(self.dtype)
 
 
+def is_extreme(values: Any) -> bool:
+    """Whether a product of two of these factors, and of a row's values, could leave float32's range."""
+    return bool(((values > TAME) | ((values > 0) & (values < 1 / TAME))).any())
+
+
 def on_numbers(formula: Formula, setting: Setting) -> Binding:
     """The binding of a formula that reads the rows' own values."""
     dtype = setting.dtype
     return Binding(formula, OwnValues(dtype), lambda rows: rows.is_numbers(dtype))
 
 
-class Measure(ABC):
+class Measure(Findable, ABC):
     """A distance between rows, which any call accepts as its `metric`. Measures never change."""
 
     info: ClassVar[MeasureInfo]
@@ -116,6 +139,15 @@ class Measure(ABC):
         """As `learn`, from the `digest` of each part."""
         return self.learn(digests)
 
+    def arranged(self, operands: Sequence[Rows]) -> Self:
+        """This measure with what it holds for each feature in the order of the columns of `operands`."""
+        return self
+
+    @property
+    def outgrows_float32(self) -> bool:
+        """Whether its parameters are so large or small that it must work in float64."""
+        return False
+
     def check(self, rows: Rows) -> None:
         """Raises if this measure cannot read `rows`. Float values are for the binding's `encode` to check."""
         rows.require_numbers()
@@ -130,8 +162,4 @@ class Measure(ABC):
 
 
 def real_parameter(name: str, value: Any) -> float:
-    if is_array(value) and value.ndim == 0 and not getattr(value, "requires_grad", False):
-        value = float(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a plain number, not {value!r}")
-    return float(value)
+    return float(plain_number(name, value))

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from xpdist._arrays import Array, Namespace, copied, device_of, is_array, namespace, to_library
+from xpdist._arrays import Array, Namespace, copied, device_of, is_array, library, namespace, to_library
 from xpdist._formula import Formula
 from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
-from xpdist._graph.tracing import TraceError, Tracer, as_real
+from xpdist._graph.tracing import CAPTURE, TraceError, Tracer, as_real
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
 from xpdist._measures.capture import traced_formula
 
@@ -80,6 +80,23 @@ class Custom(Measure):
             reason = str(error) if isinstance(error, TraceError) else reason
             formula = Formula(self._on_arrays, symmetric=False, untraceable=reason)
         return replace(on_numbers(formula, setting), lasting=False)
+
+    def may_use_tensors(self) -> bool:
+        """Whether the functions take a torch tensor from around them, or cannot be traced to tell."""
+        used: list[Array] = []
+
+        def capture(array: Array) -> Node:
+            used.append(array)
+            return node("column", label="any")
+
+        token = CAPTURE.set(capture)
+        try:
+            self._graph(Tracer("float64"))
+        except Exception:
+            return True
+        finally:
+            CAPTURE.reset(token)
+        return any(library(namespace(array)) == "torch" for array in used)
 
     def _value(self, xp: Namespace, a: Array, b: Array, folded: Callable[[Any], Array]) -> Any:
         terms = self.term(xp, a, b)

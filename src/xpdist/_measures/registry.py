@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from xpdist._arrays import untraced
 from xpdist._measures.base import Measure, MeasureInfo
+from xpdist._options import Options
 
 M = TypeVar("M", bound=type[Measure])
 
@@ -17,7 +19,8 @@ def register(name: str, *aliases: str, **facts: Any) -> Callable[[M], M]:
     """Class decorator that makes a measure known to every call, to `measures` and to the tests."""
 
     def enrol(kind: M) -> M:
-        parameters = tuple(inspect.signature(kind).parameters)
+        taken = inspect.signature(kind).parameters.values()
+        parameters = tuple(p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         kind.info = MeasureInfo(name, aliases=aliases, parameters=parameters, **facts)
         _BY_NAME.update(dict.fromkeys((name, *aliases), kind))
         return kind
@@ -58,8 +61,11 @@ def measures() -> MeasureTable:
     return MeasureTable({kind.info.name: kind.info for kind in _BY_NAME.values()})
 
 
+@untraced
 def measure(name: str, **params: Any) -> Measure:
     """The measure of that name with those parameters, as an object that can be fitted and reused."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be that of a measure, as in xd.measures(), not {name!r}")
     kind = _BY_NAME.get(name.lower())
     if kind is None:
         raise ValueError(f"unknown metric {name!r}.{suggestion(name.lower(), _BY_NAME)} See xd.measures().")
@@ -67,7 +73,8 @@ def measure(name: str, **params: Any) -> Measure:
         if parameter not in kind.info.parameters:
             known = ", ".join(kind.info.parameters) or "none"
             takers = [info.name for info in measures().values() if parameter in info.parameters]
-            hint = f" It belongs to {', '.join(takers)}." if takers else ""
+            keywords = (*kind.info.parameters, *Options._fields, "metric")
+            hint = f" It belongs to {', '.join(takers)}." if takers else suggestion(parameter, keywords)
             raise TypeError(f"{kind.info.name} has no parameter {parameter!r} (it takes: {known}).{hint}")
     return kind(**params)
 

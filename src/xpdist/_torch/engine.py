@@ -70,6 +70,26 @@ def _columns(job: Job) -> list[Array]:
     return [job.formula.parameters[name] for name in job.plan.columns]
 
 
+def inspected(check: Callable[[Array], None], array: Array) -> None:
+    """Calls `check` outside all transforms, on `array` with any mapped axes in front."""
+    _Inspected.apply(check, array)  # type: ignore[no-untyped-call]
+
+
+class _Inspected(torch.autograd.Function):
+    @staticmethod
+    def forward(check: Callable[[Array], None], array: Array) -> None:
+        check(array)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: None) -> None:
+        """There is nothing to differentiate."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, check: Callable[[Array], None], array: Array) -> tuple[None, None]:
+        inspected(check, array.movedim(axes[1], 0))
+        return None, None
+
+
 @dataclass(frozen=True)
 class _Search:
     find: Callable[..., Any]

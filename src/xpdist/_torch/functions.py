@@ -26,6 +26,11 @@ def record(operation: Operation, *arrays: Array) -> Sequence[Array]:
     return operation.run(*arrays)
 
 
+def _outputs(operation: Operation, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    # Autograd restricts what may be done to an output that is a view, even of nothing but scratch.
+    return tuple([each.detach() if each._is_view() else each for each in operation.run(*arrays)])
+
+
 def _wanted(ctx: Any) -> tuple[int, ...]:
     return tuple([place for place, needed in enumerate(ctx.needs_input_grad[FIRST_INPUT:]) if needed])
 
@@ -61,9 +66,9 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operation: Operation, *arrays: Array) -> tuple[Array, ...]:
-        outputs = operation.run(*arrays)
+        outputs = _outputs(operation, arrays)
         _save(ctx, operation, arrays, outputs)
-        return tuple(outputs)
+        return outputs
 
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
@@ -71,7 +76,7 @@ class _Recorded(torch.autograd.Function):
 class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, *arrays: Array) -> tuple[Array, ...]:
-        return tuple(operation.run(*arrays))
+        return _outputs(operation, arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Array]) -> None:

@@ -42,7 +42,7 @@ class Party(NamedTuple):
     total: int
     """Rows in all of its batches."""
     records: Any
-    """(stretches, batches, rows, pushes * features + sums)."""
+    """(stretches, batches, rows, pushes * features + sums), each part padded to a multiple of 4."""
     stretch: int
     """How many rows of the other operand a program adds up."""
     out: Any
@@ -62,25 +62,31 @@ class PushShape:
     rows: int
     features: int
     warps: int
+    band: int
+    """Rows that the direct fold takes at a time."""
     unroll: int
     depth: int | None = None
     """Rows of the other operand in a step of tensor cores, if those are used."""
     aligned: int = 1
-    precision: str = "tf32x3"
     stages: int = 2
+
+    @property
+    def runs(self) -> bool:
+        """Whether a thread must be told to hold several features, over which a coefficient is shared."""
+        return self.features < 128 * self.warps
 
 
 @lru_cache(maxsize=1024)
 def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
     tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
-    features, single = min(power_of_two(d), 128), derivative.plan.dtype == "float32"
+    features, single = min(max(power_of_two(d), 4), 128), derivative.plan.dtype == "float32"
     if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
-        return PushShape(64, features, 4, 1, 32, 4 if aligned else 1)
-    if INTERPRETED:
-        return PushShape(256, features, 1, 1)
+        return PushShape(
+            64, features, 4, 64 if INTERPRETED else min(2048 // features, 64), 2, 32, 4 if aligned else 1
+        )
     registers = (max(len(tiled.pushes) for tiled in tiles) + 1) * (1 if single else 2)
-    values = 1024 if registers <= 2 else 512
-    return PushShape(min(values // features, 8 * max(32 // features, 1)), features, 1, 4)
+    rows = 256 if INTERPRETED else min((1024 if registers <= 2 else 512) // features, 32)
+    return PushShape(rows, features, 1, rows, 4)
 
 
 @lru_cache(maxsize=1024)
@@ -144,7 +150,9 @@ class GpuBackward(Backward):
         out = rows if pull is None else rows.new_empty((len(pull.targets) * batches, size, d))
         if pull is not None and pull.tiled is not None and shape is not None:
             tiles = batches * ceil_div(size, shape.rows) * ceil_div(d, shape.features)
-            length = batches * size * (len(pull.tiled.pushes) * d + len(pull.tiled.sums))
+            length = (
+                batches * size * (len(pull.tiled.pushes) * round_up(d, 4) + round_up(len(pull.tiled.sums), 4))
+            )
             # Few rows would leave the GPU idle, so they share out the other operand.
             wanted = self._gpu.processors * WARPS_A_PROCESSOR // shape.warps // 2 // tiles
             stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)

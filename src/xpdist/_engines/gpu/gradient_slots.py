@@ -102,8 +102,8 @@ def push_slots(derivative: Derivative, pull: Pull) -> Slots:
 
 
 def _zeros(plan: Plan, count: int) -> Function:
-    function = Function(plan, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
-    function.line(f"return {_tuple_of([f'tl.zeros((ROWS, COLUMNS), {function.dtype})'] * count)}")
+    function = Function(plan, "zeros")
+    function.line(f"return {_tuple_of(['zeros'] * count)}")
     return function
 
 
@@ -140,10 +140,14 @@ def _accumulate(function: Function, so_far: str, term: Node, sign: int = 1) -> s
 
 def _finish(plan: Plan, tiled: TiledPull) -> Function:
     """Writes a row's gradients from its `record` of pushes and sums, and tells whether any is not finite."""
-    function = Function(plan, "row, record, out, out_stride, d, parameters, WIDTH: tl.constexpr")
-    rows = {ROW_A: "row"} | {pushed(p): function.let(f"record + {p} * d") for p in range(len(tiled.pushes))}
+    function = Function(plan, "row, record, room, out, out_stride, d, parameters, WIDTH: tl.constexpr")
+    rows = {ROW_A: "row"} | {
+        pushed(p): function.let(f"record + {p} * room") for p in range(len(tiled.pushes))
+    }
     for place in range(len(tiled.sums)):
-        function.known[summed(place)] = function.let(f"tl.load(record + {len(tiled.pushes)} * d + {place})")
+        function.known[summed(place)] = function.let(
+            f"tl.load(record + {len(tiled.pushes)} * room + {place})"
+        )
     function.folds(tiled.finish, rows)
     function.line("spoiled = tl.zeros((1, WIDTH), tl.int32)")
     with function.block("for first in range(0, d, WIDTH):"):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import program
-from xpdist._engines.gpu.kernels.pushing import pair_pointers
+from xpdist._engines.gpu.kernels.pushing import padded, pair_pointers, record_length
 
 
 @triton.jit
@@ -68,11 +68,11 @@ def _finish(
     row, out = own.rows + (batch * own.batch_stride + i) * d, own.out + number * d
     spoiled = number >= 0
     if PUSH is not None:
-        length, block = d * PUSH.pushes + PUSH.sums, tl.zeros((1, 1), tl.int64)
+        length, block = record_length(d, PUSH), tl.zeros((1, 1), tl.int64)
         record = own.records + number * length
         if own.stretch < other.size:
             _add_records(record, length, count * length, tl.cdiv(other.size, own.stretch), PAIRS, WIDTH)
-        spoiled = PUSH.finish(row + block, record + block, out, count * d, d, parameters, WIDTH)
+        spoiled = PUSH.finish(row + block, record + block, padded(d), out, count * d, d, parameters, WIDTH)
         tl.debug_barrier()
     if spoiled:
         line = pair_pointers(seeds, batch, i, 0, PULL.is_a, 1)

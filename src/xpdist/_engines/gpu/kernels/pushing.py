@@ -42,11 +42,11 @@ def prepare_sides(
 
 
 @triton.jit
-def _read(pointer, mask):
+def _read(pointer, mask, OTHERWISE: tl.constexpr = 1):
     if mask is None:
         value = peek(pointer)
     else:
-        value = tl.load(pointer, mask, 0)
+        value = tl.load(pointer, mask, OTHERWISE)
     return value
 
 
@@ -72,25 +72,41 @@ def pair_pointers(source, batch, own, other, IS_A: tl.constexpr, ALIGNED: tl.con
 def _inputs(inputs, batch, i, j, mask, PUSH: tl.constexpr, ALIGNED: tl.constexpr):
     values = (i,)
     for position in tl.static_range(PUSH.inputs):
-        value = _read(pair_pointers(inputs[position], batch, i, j, PUSH.is_a, ALIGNED), mask)
+        # Beyond the matrix the seed, which comes first, is 0. The rest may be divided by.
+        value = _read(
+            pair_pointers(inputs[position], batch, i, j, PUSH.is_a, ALIGNED), mask, min(position, 1)
+        )
         values = values + (value,) if position else (value,)
     return values
 
 
 @triton.jit
-def _store(record, pushes, sums, wanted, at, d, PUSH: tl.constexpr):
+def padded(count):
+    """The room for a part of a record. Alignment gives each thread a run of features, to share a coefficient."""
+    return multiple(count + 3, 4)
+
+
+@triton.jit
+def record_length(d, PUSH: tl.constexpr):
+    return padded(d) * PUSH.pushes + (PUSH.sums + 3) // 4 * 4
+
+
+@triton.jit
+def _store(records, pushes, sums, i, size, at, d, PUSH: tl.constexpr):
+    record = records + i * record_length(d, PUSH)
     for position in tl.static_range(PUSH.pushes):
-        tl.store(record + position * d + at, pushes[position], wanted & (at < d))
+        tl.store(record + padded(d) * position + at, pushes[position], (i < size) & (at < padded(d)))
     for position in tl.static_range(PUSH.sums):
-        total = tl.broadcast_to(tl.sum(sums[position], 1)[:, None], (record.shape[0], at.shape[1]))
-        tl.store(record + d * PUSH.pushes + position + at, total, wanted & (at == 0))
+        first = (i < size) & (tl.min(at) == 0)
+        tl.store(record + padded(d) * PUSH.pushes + position, tl.sum(sums[position], 1)[:, None], first)
 
 
 @triton.jit
 def _by_fold(
-    own, other, inputs, record, batch, rows, features, start, stop, d, parameters,
+    own, other, inputs, records, batch, top, left, start, stop, d, parameters,
     PUSH: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
+    rows, features = top + tl.arange(0, SHAPE.band)[:, None], left + tl.arange(0, SHAPE.features)[None, :]
     i, at = tl.minimum(rows, own.size - 1), tl.minimum(features, d - 1)
     place = batch * own.batch_stride + i
     planes = _apart(own.planes + place * d * PUSH.own_planes + at, d, None, PUSH.own_planes)
@@ -99,39 +115,56 @@ def _by_fold(
     for position in tl.static_range(PUSH.columns):
         value = peek(parameters[position] + at)
         columns = columns + (value,) if position else (value,)
-    pushes, sums = PUSH.no_pushes(SHAPE.rows, SHAPE.features), PUSH.no_sums(SHAPE.rows, 1)
+    zeros = tl.zeros((SHAPE.band, SHAPE.features), PUSH.dtype)
+    if SHAPE.runs:
+        # This load reads nothing, but the tile takes its layout: a run of features to each thread.
+        zeros = tl.load(records + rows * record_length(d, PUSH) + features, start < 0, 0)
+    pushes, sums = PUSH.no_pushes(zeros), PUSH.no_sums(tl.zeros((SHAPE.band, 1), PUSH.dtype))
     for turn in tl.range(start, stop, loop_unroll_factor=SHAPE.unroll):
         j = tl.full((1, 1), turn, tl.int64)
         theirs = batch * other.batch_stride + j
         other_stats = _apart(other.stats + theirs, other.total, None, PUSH.other_stats)
-        coefficients, sums = PUSH.weigh(
-            sums, _inputs(inputs, batch, i, j, None, PUSH, 1), stats, other_stats, parameters
-        )
+        given = _inputs(inputs, batch, i, j, None, PUSH, 1)
+        coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
         other_planes = _apart(other.planes + theirs * d * PUSH.other_planes + at, d, None, PUSH.other_planes)
         pushes = PUSH.step(pushes, coefficients, planes, other_planes, columns, parameters)
-    _store(record, pushes, sums, rows < own.size, features, d, PUSH)
+    _store(records, pushes, sums, rows, own.size, features, d, PUSH)
+
+
+@triton.jit
+def _split(values):
+    """The bits that tensor cores read, and the rest."""
+    high = (values.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
+def _product(left, right):
+    """About as accurate as float32. Small terms go first, as each addition truncates."""
+    left_high, left_low = _split(left)
+    right_high, right_low = _split(right)
+    total = tl.dot(left_low, right_high, input_precision="tf32")
+    total = tl.dot(left_high, right_low, total, input_precision="tf32")
+    return tl.dot(left_high, right_high, total, input_precision="tf32")
 
 
 @triton.jit
 def _by_products(
-    own, other, inputs, record, batch, i, at, start, stop, d, parameters,
+    own, other, inputs, records, batch, top, left, start, stop, d, parameters,
     PUSH: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
     """The same on tensor cores. It tells whether too much cancelled for the result to stand."""
-    d, stop, wanted = (
-        multiple(d, SHAPE.aligned),
-        multiple(stop, SHAPE.aligned),
-        i < multiple(own.size, SHAPE.aligned),
-    )
-    place = batch * own.batch_stride + i
+    i, at = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.features)[None, :]
+    d, stop = multiple(d, SHAPE.aligned), multiple(stop, SHAPE.aligned)
+    wanted, place = i < multiple(own.size, SHAPE.aligned), batch * own.batch_stride + i
     stats = _apart(own.stats + place, own.total, wanted, PUSH.own_stats)
     centre = tl.zeros((1, SHAPE.features), tl.float32)
     if PUSH.is_gap:
         rows = tl.load(own.planes + place * d + at, wanted & (at < d), 0)
         centre = tl.sum(rows, 0)[None, :] / tl.sum(wanted.to(tl.float32))
-    product, sums = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32), PUSH.no_sums(SHAPE.rows, SHAPE.depth)
+    product = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32)
     total = tl.zeros((SHAPE.rows, SHAPE.depth), tl.float32)
-    bulk, peak = total, total
+    bulk, sums = total, PUSH.no_sums(total)
     for first in range(multiple(start, SHAPE.depth), stop, SHAPE.depth):
         j = first + tl.arange(0, SHAPE.depth).to(tl.int64)
         theirs, inside = batch * other.batch_stride + j, j < stop
@@ -139,37 +172,37 @@ def _by_products(
         given = _inputs(inputs, batch, i, j[None, :], wanted & inside[None, :], PUSH, SHAPE.aligned)
         coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
         partners = tl.load(other.planes + theirs[:, None] * d + at, inside[:, None] & (at < d), 0)
-        product = tl.dot(coefficients[0], partners - centre, product, input_precision=SHAPE.precision)
+        product += _product(coefficients[0], partners - centre)
         if PUSH.is_gap:
-            size = tl.abs(coefficients[0])
-            total, bulk, peak = total + coefficients[0], bulk + size, tl.maximum(peak, size)
+            total, bulk = total + coefficients[0], bulk + tl.abs(coefficients[0])
     cancelled = tl.zeros((), tl.int32)
     if PUSH.is_gap:
         moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0) - centre, tl.sum(total, 1)
         product = moved * weight[:, None] - product
         # Errors add up as the root of the sum of the squared coefficients, which this bounds without squares.
-        spread = tl.sqrt(tl.sum(bulk, 1)) * tl.sqrt(tl.max(peak, 1)) + tl.abs(weight)
-        sound = tl.sum(tl.abs(product), 1) >= CANCELLED * spread * tl.sum(tl.abs(moved), 1)
+        spread = tl.sqrt(tl.sum(bulk, 1)) * tl.sqrt(tl.max(bulk, 1)) + tl.abs(weight)
+        sound = tl.sum(tl.abs(product), 1) >= spread * tl.sum(tl.abs(moved), 1) * CANCELLED
         cancelled = tl.max((~sound).to(tl.int32))
-    _store(record, (product,), sums, wanted, at, d, PUSH)
-    return cancelled
+    _store(records, (product,), sums, i, own.size, at, d, PUSH)
+    return cancelled > 0
 
 
 @triton.jit
 def _push(own, other, inputs, number, batches, d, parameters, PUSH: tl.constexpr, SHAPE: tl.constexpr):
     # Programs that differ only in their features run together, and share the inputs through the cache.
     strips, bands = tl.cdiv(d, SHAPE.features), tl.cdiv(own.size, SHAPE.rows)
-    at = number % strips * SHAPE.features + tl.arange(0, SHAPE.features)[None, :]
-    i = (number // strips % bands).to(tl.int64) * SHAPE.rows + tl.arange(0, SHAPE.rows)[:, None]
+    left, top = number % strips * SHAPE.features, (number // strips % bands).to(tl.int64) * SHAPE.rows
     stretch, batch = number // strips // bands // batches, (number // strips // bands % batches).to(tl.int64)
     start = stretch * own.stretch
     stop = tl.minimum(start + own.stretch, other.size)
-    record = own.records + ((stretch * batches + batch) * own.size + i) * (d * PUSH.pushes + PUSH.sums)
+    records = own.records + (stretch * batches + batch) * own.size * record_length(d, PUSH)
     if SHAPE.depth is None:
-        _by_fold(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE)
-    elif _by_products(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE) > 0:
+        _by_fold(own, other, inputs, records, batch, top, left, start, stop, d, parameters, PUSH, SHAPE)
+    elif _by_products(own, other, inputs, records, batch, top, left, start, stop, d, parameters, PUSH, SHAPE):
         tl.debug_barrier()
-        _by_fold(own, other, inputs, record, batch, i, at, start, stop, d, parameters, PUSH, SHAPE)
+        for band in range(top, tl.minimum(top + SHAPE.rows, own.size), SHAPE.band):
+            first = multiple(band, SHAPE.band)
+            _by_fold(own, other, inputs, records, batch, first, left, start, stop, d, parameters, PUSH, SHAPE)
 
 
 @triton.jit

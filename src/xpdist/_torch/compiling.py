@@ -1,0 +1,141 @@
+"""What torch.compile traces in place of a public call: its arguments, sorted into those of an operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from xpdist._arrays import is_symbolic
+from xpdist._calls.contingency import Contingency
+from xpdist._calls.results import Matches, Neighbours
+from xpdist._handles import ALIVE, Findable
+from xpdist._inputs.rows import ArrayRows
+from xpdist._measures.base import Measure
+from xpdist._measures.custom import Custom
+from xpdist._options import current_options, only_options
+from xpdist._torch.operators import ROWS, call, eager_call
+
+# A backward pass may come after the caller has let go of its measure.
+_KEPT_MEASURES: dict[int, Measure] = {}
+_ARRAYS = ("w", "V", "VI", "mask", "exclude.0", "exclude.1")
+
+
+def traced_call(name: str, given: dict[str, Any]) -> Any:
+    arguments = _flattened(given)
+    if arguments is None or torch._C._are_functorch_transforms_active():
+        # An operator has no forward mode, and torch.func.grad refuses it.
+        return _outside_the_graph(name, given)
+    tensors, integers, reals, entries = [], [], [], []
+    for key, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            entries.append(f"{key}=tensor")
+        elif isinstance(value, (bool, str)):
+            entries.append(f"{key}={'text' if isinstance(value, str) else 'flag'}:{value}")
+        elif isinstance(value, Findable):
+            entries.append(f"{key}=object:{id(value)}")
+        else:
+            is_integer = isinstance(value, (int, torch.SymInt))
+            (integers if is_integer else reals).append(value)
+            entries.append(f"{key}={'integer' if is_integer else 'real'}")
+    rows = [value for key, value in arguments.items() if key in ROWS or key.startswith("index.")]
+    wanted = given["index"]._options["dtype"] if "index" in given else given.get("dtype")
+    dtype = (
+        rows[0].dtype if name == "squareform" else _precision(wanted, tuple([each.dtype for each in rows]))
+    )
+    if "dtype" in given and given["dtype"] is not None:
+        entries.append(f"dtype=text:{_precision(given['dtype'], ())}")
+    found = call("\n".join([name, *entries]), tensors, integers, reals, dtype)
+    if name == "knn":
+        return Neighbours(*found)
+    if name == "within":
+        corpus = _parts(given["index"]) if "index" in given else rows[-1:]
+        return Matches.among(sum([each.shape[-2] for each in corpus]), *found)
+    if name == "contingency":
+        return Contingency(*found)
+    out = given.get("out")
+    if out is None:
+        return found[0]
+    if out.shape != found[0].shape or out.dtype != dtype or found[0].requires_grad:
+        raise ValueError("out must have the result's shape and dtype, and cannot be used with gradients")
+    return out.copy_(found[0])
+
+
+def _parts(index: Any) -> list[Any]:
+    return [segment.rows.storage for segment in index._segments]
+
+
+def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments and the tensors within them, or None if an operator could not take one of them."""
+    flat = {
+        key: value
+        for key, value in given.items()
+        if value is not None and key not in ("index", "dtype", "out")
+    }
+    if not all([isinstance(value, torch.Tensor) for key, value in flat.items() if key in ROWS]):
+        return None
+    if isinstance(flat.get("exclude"), tuple) and len(flat["exclude"]) == 2:
+        flat["exclude.0"], flat["exclude.1"] = flat.pop("exclude")
+    for key in _ARRAYS:
+        value = flat.get(key)
+        if isinstance(value, (np.ndarray, list, tuple)):
+            flat[key] = torch.as_tensor(value, dtype=torch.float64 if key in _ARRAYS[:3] else None)
+    measure = flat.get("metric")
+    if "index" in given:
+        flat["index"], measure = given["index"], given["index"].measure
+        for place, part in enumerate(_parts(given["index"])):
+            if not isinstance(part, torch.Tensor):
+                return None
+            flat[f"index.{place}"] = part
+    if isinstance(measure, Measure):
+        on_meta = any([value.is_meta for key, value in flat.items() if key in ROWS])
+        if not on_meta and not _keep(id(measure)):
+            return None
+        for key in ("w", "V"):
+            if isinstance(getattr(measure, key, None), torch.Tensor):
+                flat[f"metric.{key}"] = getattr(measure, key)
+    kinds = (torch.Tensor, Findable, str, int, float, torch.SymInt, torch.SymFloat)
+    return flat if all([isinstance(value, kinds) for value in flat.values()]) else None
+
+
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="xpdist compiles calls on tensors, outside torch.func transforms, whose measure uses no other tensors"
+)
+def _outside_the_graph(name: str, given: dict[str, Any]) -> Any:
+    if any(map(is_symbolic, given.values())):
+        raise TypeError(
+            f"{name}() on tensors without values takes only tensors, numbers, names, and measures that use no "
+            "other tensors"
+        )
+    return eager_call(name, given)
+
+
+# Each of these has a body that is never traced, not even when its caller has fallen out of the graph.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep(handle: int) -> bool:
+    return bool(_kept(handle))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _precision(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+    return _precision_now(wanted, dtypes)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _kept(handle: int) -> bool:
+    """Keeps the measure, unless it uses tensors that the graph would not know of."""
+    measure = ALIVE.get(handle)
+    if measure is None or (isinstance(measure, Custom) and measure.may_use_tensors()):
+        return False
+    _KEPT_MEASURES[handle] = measure
+    return True
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _precision_now(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+    name = current_options(only_options({"dtype": wanted}, "")).dtype
+    if name is None:
+        name = max(ArrayRows(torch.empty((0, 0), dtype=dtype), "").precision for dtype in dtypes)
+    return getattr(torch, name)

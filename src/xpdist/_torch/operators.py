@@ -1,0 +1,177 @@
+"""The public calls as one torch operator and its backward, which a compiled graph runs without looking in.
+
+A call is described by lines of text: its name, then "argument=kind" or "argument=kind:value". Tensors and
+numbers come in lists beside it, in that order, so that they may change without a new graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import xpdist
+from xpdist._calls.arguments import read_operands
+from xpdist._calls.search import search_of
+from xpdist._handles import ALIVE
+from xpdist._torch.operations import KNOWN_VALUES
+from xpdist._torch.shapes import empty_results
+
+ROWS = ("x", "y", "d", "queries", "corpus")
+
+
+def eager_call(name: str, arguments: dict[str, Any]) -> Any:
+    arguments = dict(arguments)
+    return getattr(arguments.pop("index", xpdist), name)(**arguments)
+
+
+def _described(description: str, *lists: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+    name, *entries = description.split("\n")
+    sources, arguments = dict(zip(("tensor", "integer", "real"), map(iter, lists), strict=True)), {}
+    for entry in entries:
+        key, _, kind = entry.partition("=")
+        kind, _, text = kind.partition(":")
+        if kind in sources:
+            arguments[key] = next(sources[kind])
+        elif kind != "object":
+            arguments[key] = text == "True" if kind == "flag" else text
+        elif (found := ALIVE.get(int(text))) is not None:
+            arguments[key] = found
+        else:
+            raise ValueError(
+                f"the {key} of a compiled {name}() is gone; keep it until after the backward pass"
+            )
+    return name, arguments
+
+
+def _assembled(arguments: dict[str, Any], *, anew: bool) -> dict[str, Any]:
+    """The arguments as the call takes them. `anew` builds an index again, around the tensors given."""
+    whole = {key: value for key, value in arguments.items() if "." not in key}
+    if "exclude.0" in arguments:
+        whole["exclude"] = arguments["exclude.0"], arguments["exclude.1"]
+    measure = whole["index"].measure if "index" in whole else whole.get("metric")
+    if held := {
+        key.removeprefix("metric."): value for key, value in arguments.items() if key.startswith("metric.")
+    }:
+        measure = copy.copy(measure)
+        vars(measure).update(held)
+        whole |= {} if "index" in whole else {"metric": measure}
+    if anew and "index" in whole:
+        parts = [value for key, value in arguments.items() if key.startswith("index.")]
+        state = whole["index"].__getstate__() | {"parts": parts, "measure": measure}
+        whole["index"] = xpdist.Index.__new__(xpdist.Index)
+        whole["index"].__setstate__(state)
+    return whole
+
+
+@torch.library.custom_op("xpdist::call", mutates_args=())
+def call(
+    description: str,
+    tensors: Sequence[Tensor],
+    integers: Sequence[int],
+    reals: Sequence[float],
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    name, arguments = _described(description, tensors, integers, reals)
+    with torch.no_grad():
+        found = eager_call(name, _assembled(arguments, anew=False))
+    results = [each.contiguous() for each in (found if isinstance(found, tuple) else (found,))]
+    if results[0].dtype != dtype and name != "contingency":
+        raise ValueError(
+            f"{name}() was compiled for {dtype}, but xd.config now asks for {results[0].dtype}; "
+            "pass dtype= to the call itself"
+        )
+    return results
+
+
+@call.register_fake
+def _call_without_values(description: str, *lists: Any) -> list[Tensor]:
+    name, arguments = _described(description, *lists[:3])
+    return empty_results(name, arguments, lists[3])
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Autograd is switched off inside an operator, more deeply than by no_grad."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield
+
+
+def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) -> Tensor:
+    """The values with their graph, for as little more work as can be."""
+    if name == "knn":
+        similarity, index = arguments.pop("similarity", False), arguments.pop("index", None)
+        queries, corpus, metric = (arguments.pop(key, None) for key in ("queries", "corpus", "metric"))
+        rest = {key: value for key, value in arguments.items() if key not in ("k", "pad", "mask", "exclude")}
+        if index is None:
+            operands = read_operands(name, ("queries", "corpus"), queries, corpus)
+            return search_of(operands, metric, rest, similarity, None, None).values_at(results[1], similarity)
+        return index._search(queries, similarity, None, None, rest).values_at(results[1], similarity)
+    token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
+    try:
+        found = eager_call(name, arguments)
+    finally:
+        KNOWN_VALUES.reset(token)
+    return found[0] if name == "within" else found
+
+
+@torch.library.custom_op("xpdist::call_backward", mutates_args=())
+def call_backward(
+    description: str,
+    tensors: Sequence[Tensor],
+    integers: Sequence[int],
+    reals: Sequence[float],
+    results: Sequence[Tensor],
+    seed: Tensor,
+    wanted: Sequence[int],
+) -> list[Tensor]:
+    with _recording():
+        leaves = [each.detach().requires_grad_(place in wanted) for place, each in enumerate(tensors)]
+        name, arguments = _described(description, leaves, integers, reals)
+        if name != "squareform":
+            arguments |= {"dtype": seed.dtype, "progress": False}
+        values = _values_again(name, _assembled(arguments, anew=True), [each.detach() for each in results])
+        inputs = [leaves[place] for place in wanted]
+        if not values.requires_grad:
+            return [each.new_zeros(each.shape) for each in inputs]
+        found = torch.autograd.grad(values, inputs, seed.detach(), materialize_grads=True)
+    # An operator's results may share memory neither with each other nor with its arguments.
+    return [each.clone(memory_format=torch.contiguous_format) for each in found]
+
+
+@call_backward.register_fake
+def _backward_without_values(description: str, tensors: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    return [tensors[place].new_empty(tensors[place].shape) for place in rest[-1]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+    ctx.description, tensors, ctx.integers, ctx.reals, _ = inputs
+    ctx.count = len(tensors)
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _backward(ctx: Any, seeds: Sequence[Tensor]) -> tuple[Any, ...]:
+    saved, wanted = (
+        ctx.saved_tensors,
+        [place for place, needed in enumerate(ctx.needs_input_grad[1]) if needed],
+    )
+    lists = saved[: ctx.count], ctx.integers, ctx.reals, saved[ctx.count :]
+    found = dict(zip(wanted, call_backward(ctx.description, *lists, seeds[0], wanted), strict=True))
+    # torch takes an empty list for one of tensors, and wants a list of gradients for it.
+    return (
+        None,
+        [found.get(place) for place in range(ctx.count)],
+        *(None if each else [] for each in lists[1:3]),
+        None,
+    )
+
+
+call.register_autograd(_backward, setup_context=_save)
