@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import is_array, library
+from xpdist._arrays import is_array, is_cheap_to_read, library, namespace
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.frames import is_frame, read_frame, read_records
 from xpdist._inputs.lists import NamedVector, read_values
+from xpdist._inputs.plain import is_sparse, plain_array
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
-from xpdist._inputs.sparse import SparseRows, is_sparse
+from xpdist._inputs.sparse import SparseRows
 from xpdist._inputs.tables import Table
 
 
@@ -41,24 +43,39 @@ def with_row_axis(rows: Rows) -> Rows:
     return read(rows.storage if rows.sparse else rows.source[None, ...], rows.name)
 
 
+def paired_shape(first: Rows, second: Rows) -> tuple[int, ...]:
+    """The shape of a result with one value for row i of both."""
+    try:
+        return np.broadcast_shapes(first.shape[:-1], second.shape[:-1])
+    except ValueError:
+        raise ValueError(
+            f"{first.name} (shape {first.shape}) and {second.name} (shape {second.shape}) must have the same "
+            "number of rows, or one; cdist() compares every row with every other"
+        ) from None
+
+
 def is_lazy(data: Any) -> bool:
     """Whether `data` is a Dask array, or `Bits` held in one."""
     kind = getattr(sys.modules.get("dask.array"), "Array", None)
     return kind is not None and isinstance(data.packed if isinstance(data, Bits) else data, kind)
 
 
-def recognise(data: Any, name: str) -> Rows:
-    if type(data) is np.ndarray and data.dtype.names is None:
-        return ArrayRows(data, name)
+def refuse_lazy(data: Any, name: str) -> None:
     if is_lazy(data):
         raise TypeError(
             f"{name} is a Dask array, which only cdist(), similarity() and knn() accept; "
             "use one of those, or call .compute() on it first"
         )
+
+
+def recognise(data: Any, name: str) -> Rows:
+    if type(data) is np.ndarray and data.dtype.names is None:
+        return ArrayRows(data, name)
+    refuse_lazy(data, name)
     if isinstance(data, Bits):
         return BitRows(data, name)
     if isinstance(data, np.ndarray):
-        plain = _plain(data, name)
+        plain = plain_array(data, name)
         return read_records(plain, name) if plain.dtype.names and plain.ndim == 1 else ArrayRows(plain, name)
     if is_sparse(data):
         return SparseRows(data, name)
@@ -67,23 +84,30 @@ def recognise(data: Any, name: str) -> Rows:
     if is_frame(data):
         return read_frame(data, name)
     if is_array(data):
-        return ArrayRows(data, name)
-    if isinstance(data, str | bytes | dict | set) or data is None:
+        return ArrayRows(plain_array(data, name), name)
+    if isinstance(data, str | bytes | Mapping | Set | Iterator) or data is None:
         raise TypeError(
             f"{name} must be an array, a frame, Bits or a list of rows, not {type(data).__name__}"
         )
+    if isinstance(data, list | tuple) and data and (way_out := _way_to_join(data[0])):
+        raise TypeError(f"{name} is a list of {type(data[0]).__name__}; {way_out}")
     try:
         return read_values(data, name)
     except ValueError as error:
         raise ValueError(f"{name} must be a list of rows that all have the same length: {error}") from None
 
 
-def _plain(array: np.ndarray[Any, Any], name: str) -> np.ndarray[Any, Any]:
-    """An ndarray in place of a subclass, whose operators may mean something else."""
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and masked.is_masked(array):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(np.nan)")
-    return np.asarray(array)
+def _way_to_join(row: Any) -> str | None:
+    """How to make one operand of such rows, if NumPy cannot."""
+    if is_sparse(row):
+        return "join them with scipy.sparse.vstack"
+    if isinstance(row, Mapping):
+        return "make a data frame of them"
+    if isinstance(row, Bits):
+        return "select several rows at once, as in bits[[0, 1]], or stack their .packed and pass that to xd.Bits"
+    if is_array(row) and (getattr(row, "requires_grad", False) or not is_cheap_to_read(row)):
+        return f"join them with {library(namespace(row))}.stack"
+    return None
 
 
 def check_together(first: Rows, second: Rows) -> None:
