@@ -155,7 +155,7 @@ def test_results_that_differ_only_in_a_parameter_are_kept_apart():
         (lambda y: xd.cdist(X[:, :4], y), "4 features"),
         (lambda y: xd.cdist(y, "cosine"), "did you mean"),
         (lambda y: xd.cdist(y, metric="cosin"), "unknown metric"),
-        (lambda y: xd.cdist(y, w=[1, 2]), "2 weights"),
+        (lambda y: xd.cdist(y, w=[1, 2]), "w is for 2 features"),
         (lambda y: xd.cdist(y, out=np.empty((41, 41))), "store"),
         (lambda y: xd.cdist(y[None]), r"shape \(rows, features\)"),
         (lambda y: xd.cdist(y[y[:, 0] > 0]), "compute_chunk_sizes"),
@@ -164,6 +164,7 @@ def test_results_that_differ_only_in_a_parameter_are_kept_apart():
         (lambda y: xd.knn(y, k=1, exclude=([1], [1])), "one label for each of 41"),
         (lambda y: xd.within(X, y, radius=1), "corpus is a Dask array"),
         (lambda y: xd.pdist(y), "x is a Dask array"),
+        (lambda y: xd.squareform(y[:3, 0]), "d is a Dask array"),
         (lambda y: xd.Index(y), "corpus is a Dask array"),
     ],
 )

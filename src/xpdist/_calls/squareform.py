@@ -20,6 +20,7 @@ from xpdist._arrays import (
 )
 from xpdist._calls.symbolic import as_operator
 from xpdist._inputs.plain import plain_array
+from xpdist._inputs.reading import refuse_lazy
 
 
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
@@ -41,6 +42,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     """
     if is_symbolic(d):
         return as_operator("squareform", d=d, to=to)
+    refuse_lazy(d, "d")
     d = plain_array(d, "d")
     xp, shape = namespace(d), tuple(d.shape)
     if to not in (None, "square", "condensed"):
