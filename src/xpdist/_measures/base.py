@@ -17,6 +17,7 @@ from xpdist._arrays import (
     library,
     namespace,
     to_library,
+    untraced,
     tracks_gradient,
 )
 from xpdist._formula import Formula
@@ -119,6 +120,7 @@ class Measure(Findable, ABC):
         """Whether what `learn` gives for `operands` would depend on their values."""
         return not self.fitted
 
+    @untraced
     def fit(self, data: Any) -> Self:
         """A copy with whatever this measure learns from data fixed on `data`, so that all calls agree."""
         rows = read(data, "data")

@@ -17,8 +17,6 @@ from xpdist._measures.custom import Custom
 from xpdist._options import current_options, only_options
 from xpdist._torch.operators import ROWS, call, eager_call
 
-# A backward pass may come after the caller has let go of its measure.
-_KEPT_MEASURES: dict[int, Measure] = {}
 _ARRAYS = ("w", "V", "VI", "mask", "exclude.0", "exclude.1")
 
 
@@ -82,16 +80,18 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
         value = flat.get(key)
         if isinstance(value, (np.ndarray, list, tuple)):
             flat[key] = torch.as_tensor(value, dtype=torch.float64 if key in _ARRAYS[:3] else None)
-    measure = flat.get("metric")
     if "index" in given:
-        flat["index"], measure = given["index"], given["index"].measure
+        # The backward pass builds its own index from these, as the caller's may be gone by then.
+        options = {key: value for key, value in given["index"]._options.items() if key != "dtype"}
+        flat = {**options, **flat, "index": given["index"], "metric": given["index"].measure}
         for place, part in enumerate(_parts(given["index"])):
             if not isinstance(part, torch.Tensor):
                 return None
             flat[f"index.{place}"] = part
+    measure = flat.get("metric")
     if isinstance(measure, Measure):
         on_meta = any([value.is_meta for key, value in flat.items() if key in ROWS])
-        if not on_meta and not _keep(id(measure)):
+        if not on_meta and not _is_closed(id(measure)):
             return None
         for key in ("w", "V"):
             if isinstance(getattr(measure, key, None), torch.Tensor):
@@ -114,8 +114,8 @@ def _outside_the_graph(name: str, given: dict[str, Any]) -> Any:
 
 # Each of these has a body that is never traced, not even when its caller has fallen out of the graph.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _keep(handle: int) -> bool:
-    return bool(_kept(handle))
+def _is_closed(handle: int) -> bool:
+    return bool(_is_closed_now(handle))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -124,13 +124,10 @@ def _precision(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _kept(handle: int) -> bool:
-    """Keeps the measure, unless it uses tensors that the graph would not know of."""
+def _is_closed_now(handle: int) -> bool:
+    """Whether the measure uses no tensor that the graph would not know of."""
     measure = ALIVE.get(handle)
-    if measure is None or (isinstance(measure, Custom) and measure.may_use_tensors()):
-        return False
-    _KEPT_MEASURES[handle] = measure
-    return True
+    return measure is not None and not (isinstance(measure, Custom) and measure.may_use_tensors())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

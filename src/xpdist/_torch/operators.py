@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,10 +19,13 @@ import xpdist
 from xpdist._calls.arguments import read_operands
 from xpdist._calls.search import search_of
 from xpdist._handles import ALIVE
+from xpdist._options import only_options
 from xpdist._torch.operations import KNOWN_VALUES
 from xpdist._torch.shapes import empty_results
 
 ROWS = ("x", "y", "d", "queries", "corpus")
+# A backward pass may come after the caller has let go of its measure.
+_RECENT_MEASURES: deque[Any] = deque(maxlen=64)
 
 
 def eager_call(name: str, arguments: dict[str, Any]) -> Any:
@@ -37,34 +41,31 @@ def _described(description: str, *lists: Sequence[Any]) -> tuple[str, dict[str, 
         kind, _, text = kind.partition(":")
         if kind in sources:
             arguments[key] = next(sources[kind])
-        elif kind != "object":
-            arguments[key] = text == "True" if kind == "flag" else text
-        elif (found := ALIVE.get(int(text))) is not None:
-            arguments[key] = found
+        elif kind == "object":
+            arguments[key] = ALIVE.get(int(text))
         else:
-            raise ValueError(
-                f"the {key} of a compiled {name}() is gone; keep it until after the backward pass"
-            )
+            arguments[key] = text == "True" if kind == "flag" else text
     return name, arguments
 
 
 def _assembled(arguments: dict[str, Any], *, anew: bool) -> dict[str, Any]:
-    """The arguments as the call takes them. `anew` builds an index again, around the tensors given."""
+    """The arguments as the call takes them. `anew` builds objects again, around the tensors given."""
     whole = {key: value for key, value in arguments.items() if "." not in key}
     if "exclude.0" in arguments:
         whole["exclude"] = arguments["exclude.0"], arguments["exclude.1"]
-    measure = whole["index"].measure if "index" in whole else whole.get("metric")
-    if held := {
-        key.removeprefix("metric."): value for key, value in arguments.items() if key.startswith("metric.")
-    }:
-        measure = copy.copy(measure)
-        vars(measure).update(held)
-        whole |= {} if "index" in whole else {"metric": measure}
-    if anew and "index" in whole:
-        parts = [value for key, value in arguments.items() if key.startswith("index.")]
-        state = whole["index"].__getstate__() | {"parts": parts, "measure": measure}
-        whole["index"] = xpdist.Index.__new__(xpdist.Index)
-        whole["index"].__setstate__(state)
+    if whole.get("metric", "") is None:
+        raise ValueError("the measure of a compiled call is gone; keep it until after the backward pass")
+    held = {key.partition(".")[2]: value for key, value in arguments.items() if key.startswith("metric.")}
+    if held:
+        whole["metric"] = copy.copy(whole["metric"])
+        vars(whole["metric"]).update(held)
+    if "index" in whole:
+        measure = whole.pop("metric")
+        if anew:
+            parts = [value for key, value in arguments.items() if key.startswith("index.")]
+            whole["index"] = xpdist.Index.__new__(xpdist.Index)
+            options = only_options({"dtype": whole["dtype"]}, "")
+            whole["index"].__setstate__({"parts": parts, "measure": measure, "options": options})
     return whole
 
 
@@ -77,6 +78,7 @@ def call(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     name, arguments = _described(description, tensors, integers, reals)
+    _RECENT_MEASURES.append(arguments.get("metric"))
     with torch.no_grad():
         found = eager_call(name, _assembled(arguments, anew=False))
     results = [each.contiguous() for each in (found if isinstance(found, tuple) else (found,))]
