@@ -94,16 +94,20 @@ def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
         layout = Panels(program, shape.width)
         panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
         panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, shape.width), (room // 2 - staging) // panel)
-        # Against a single block, more rows at a time save nothing and only fall out of the cache.
-        wanted = (
-            BAND_ROWS if planes * BAND_ROWS > BLOCK_BYTES or m > BAND_ROWS else BAND_ROWS * BAND_ROWS // m
-        )
-        rows = min(n, wanted, room // 2 // max(planes + stats, 1))
+        rows = min(n, _band_rows(load, m, planes), room // 2 // max(planes + stats, 1))
         if panels > 0 and rows > 0:
             return _Tiles(
                 shape, rows, panels * shape.width, (rows * planes, rows * stats, panels * panel, staging)
             )
     return None
+
+
+def _band_rows(load: Workload, m: int, plane_bytes: int) -> int:
+    if m <= BAND_ROWS:
+        # Against so few columns, short bands would make tasks too short.
+        return max(min(BAND_ROWS * BAND_ROWS // m, BLOCK_BYTES // max(plane_bytes, 1)), BAND_ROWS)
+    # Cheap pairs wait for the result's fresh pages, which a short band finds still in the cache.
+    return BAND_ROWS if load.program.work(load.d) > 96 else BAND_ROWS // 4
 
 
 def _tiled_steps(tiles: _Tiles, n: int, m: int, pairs: int) -> tuple[int, int]:

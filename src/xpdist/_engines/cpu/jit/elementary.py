@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.values import I32, Value, Variable
+import numpy as np
+
+from xpdist._engines.cpu.jit.values import I32, Value, Variable, integers
 
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
@@ -28,7 +31,36 @@ class _Format(NamedTuple):
 
 
 def _format(x: Value) -> _Format:
-    return _Format(23, 127, 7, 4, 5, 9) if x.kind.bits == 32 else _Format(52, 1023, 13, 9, 9, 23)
+    return _Format(23, 127, 6, 3, 5, 5) if x.kind.bits == 32 else _Format(52, 1023, 11, 7, 9, 13)
+
+
+def _shortened(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+    """Fewer terms that are nearly as good from `low` to `high`, by taking off Chebyshev polynomials."""
+    kept = np.array(series)
+    while (degree := len(kept) - 1) >= terms:
+        roots = np.cos((np.arange(degree) + 0.5) * math.pi / degree) * (high - low) / 2 + (high + low) / 2
+        kept = (kept - kept[-1] * np.poly(roots)[::-1])[:-1]
+    return kept.tolist()
+
+
+@cache
+def _log_series(form: _Format) -> list[float]:
+    """Of (2 - 2 atanh(s) / s) / s**2, in s**2."""
+    return _shortened([-2 / (2 * n + 3) for n in range(form.log_terms + 5)], 0, 0.04, form.log_terms)
+
+
+@cache
+def _exp_series(form: _Format, rate: float) -> list[float]:
+    """Of (exp(rate x) - 1) / x, where the result is within a factor of sqrt(2) of 1."""
+    series, edge = [rate**n / math.factorial(n) for n in range(1, form.exp_terms + 4)], 0.35 / rate
+    return _shortened(series, -edge, edge, form.exp_terms)
+
+
+@cache
+def _asin_series(form: _Format) -> list[float]:
+    """Of (asin(x) / x - 1) / x**2, in x**2."""
+    series = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, 2 * form.asin_terms + 2)]
+    return _shortened(series, 0, 0.25, form.asin_terms)
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
@@ -59,14 +91,34 @@ def _power_of_two(exponent: Value, like: Value) -> Value:
     return ((exponent + _format(like).bias) << _format(like).mantissa).view(like.kind)
 
 
-def _scaled(x: Value, exponent: Value) -> Value:
-    """``x * 2**exponent``, in two steps so that it can overflow or become subnormal."""
+def _avx512(name: str, x: Value, operand: Value | None = None) -> Value:
+    """These instructions give the very bits that the longer forms for other vectors do."""
+    builder, suffix = x.builder, "ps" if x.kind.bits == 32 else "pd"
+    operands = [x] if operand is None else [x, operand]
+    every_lane, current_rounding = builder.constant(-1, integers(x.lanes)), builder.constant(4, I32)
+    name = f"x86.avx512.mask.{name}.{suffix}.512"
+    return builder.intrinsic(name, x.kind, x.lanes, *operands, x, every_lane, current_rounding)
+
+
+def _is_avx512(x: Value) -> bool:
+    return x.builder.machine.vector_bytes == x.lanes * x.kind.size == 64
+
+
+def _scaled(x: Value, whole: Value) -> Value:
+    """``x * 2**whole``, in two steps so that it can overflow or become subnormal."""
+    if _is_avx512(x):
+        return _avx512("scalef", x, whole)
+    _, exponent = _nearest_whole(whole.at_most(_format(x).beyond).at_least(-_format(x).beyond))
     half = exponent >> 1
     return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
 def _decomposed(x: Value) -> tuple[Value, Value]:
-    """m from 0.75 to 1.5 and e with ``x = m * 2**e``. Where the logarithm is not finite, e equals it."""
+    """m from 0.75 to 1.5 and e with ``x = m * 2**e``. Together they keep 0, inf and NaN apart."""
+    if _is_avx512(x):
+        # The operand chooses that range, and NaN for a negative number.
+        mantissa, exponent = _avx512("getmant", x, x.builder.constant(0b1111, I32)), _avx512("getexp", x)
+        return mantissa, (mantissa < 1).select(exponent + 1, exponent)
     form = _format(x)
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = subnormal.select(x * 2.0**form.mantissa, x).bits()
@@ -82,8 +134,7 @@ def _log_near_one(m: Value) -> Value:
     f = m - 1
     s = f / (m + 1)
     square = s * s
-    series = _polynomial(square, [-2 / (2 * n + 3) for n in range(_format(m).log_terms + 1)])
-    return (-s).fma(series.fma(square, f), f)
+    return (-s).fma(_polynomial(square, _log_series(_format(m))).fma(square, f), f)
 
 
 def log(x: Value) -> Value:
@@ -97,48 +148,45 @@ def log1p(x: Value) -> Value:
     return x.equals(0).select(x, log(rounded) + lost.is_nan().select(0, lost))
 
 
-def _reduced_exp(x: Value) -> tuple[Value, Value]:
-    """q and n with ``exp(x) = (1 + q) * 2**n``."""
+def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
+    """q and n with ``exp(x) = (1 + q) * 2**n``, and n again as an integer."""
     form = _format(x)
     whole, exponent = _nearest_whole(x * float(1 / _LOG_2))
     for piece in _pieces(_LOG_2, form.mantissa // 2, 2):
         x = whole.fma(-piece, x)
-    series = _polynomial(x, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
-    return (x * x).fma(series, x), exponent
+    return _polynomial(x, _exp_series(form, 1.0)) * x, whole, exponent
 
 
 def exp(x: Value) -> Value:
     edge = _format(x).beyond * float(_LOG_2)
-    rest, exponent = _reduced_exp(x.at_most(edge).at_least(-edge))
-    return _scaled(rest + 1, exponent)
+    rest, whole, _ = _reduced_exp(x.at_most(edge).at_least(-edge))
+    return _scaled(rest + 1, whole)
 
 
 def tanh(x: Value) -> Value:
-    rest, exponent = _reduced_exp(abs(x).at_most(20) * 2)
+    rest, _, exponent = _reduced_exp(abs(x).at_most(20) * 2)
     power = _power_of_two(exponent, x)
     grown = rest.fma(power, power - 1)
     return (grown / (grown + 2)).apply("copysign", x)
 
 
 def power(x: Value, p: Value) -> Value:
-    """NaN for x < 0. The error grows by about a unit in the last place for each unit of p."""
+    """NaN if x < 0 or p is NaN. The error grows by about a unit in the last place for each unit of p."""
     form = _format(x)
+    # So large a power is as good as infinite, and leaves 1 as it is.
+    p = p.at_most(2.0**100).at_least(-(2.0**100))
     mantissa, exponent = _decomposed(x)
     part = _log_near_one(mantissa) * (p * float(1 / _LOG_2))
-    estimate = exponent.fma(p, part)
-    whole, scale = _nearest_whole(estimate.at_most(form.beyond).at_least(-form.beyond))
+    whole = exponent.fma(p, part).apply("rint")
     # The exponent's product must not be rounded before the whole part has been taken from it.
     if x.builder.machine.has_fma:
         rest = exponent.fma(p, -whole) + part
     else:
         head = (p.bits() & -(1 << 12)).view(p.kind)
         rest = (exponent * head - whole) + exponent * (p - head) + part
-    rest = (abs(estimate) >= form.beyond).select(0, rest)
-    series = [float(_LOG_2**n / math.factorial(n)) for n in range(form.exp_terms + 1)]
-    result = _scaled(_polynomial(rest, series), scale)
-    # An infinite p makes NaN of 0 * inf above, or of inf - inf.
-    limit = (x < 0).select(math.nan, ((x - 1) * p).at_least(0))
-    return (p.equals(0) | x.equals(1)).select(1, abs(p).equals(math.inf).select(limit, result))
+    rest = (abs(whole) >= form.beyond).select(0, rest)
+    result = _scaled(_polynomial(rest, [1, *_exp_series(form, float(_LOG_2))]), whole)
+    return p.equals(0).select(1, result)
 
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
@@ -177,6 +225,5 @@ def asin(x: Value) -> Value:
     small = size <= 0.5
     square = small.select(x * x, (1 - size) * 0.5)
     root = small.select(size, square.sqrt())
-    terms = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, _format(x).asin_terms + 1)]
-    angle = (root * square).fma(_polynomial(square, terms), root)
+    angle = (root * square).fma(_polynomial(square, _asin_series(_format(x))), root)
     return small.select(angle, angle.fma(-2, float(_HALF_PI))).apply("copysign", x)

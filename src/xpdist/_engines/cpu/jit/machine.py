@@ -37,6 +37,11 @@ class Machine:
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 
+    @property
+    def counts_bits(self) -> bool:
+        """Whether one instruction counts the bits of a vector."""
+        return not self.is_x86 or "avx512vpopcntdq" in self.features
+
     def target(self) -> llvm.TargetMachine:
         flags = [f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(self.lacking)]
         target = llvm.Target.from_triple(self.triple)

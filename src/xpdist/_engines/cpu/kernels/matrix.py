@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.values import I64, Pointer, Value
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -101,12 +101,16 @@ def tiled_kernel(program: Program, shape: Shape) -> Kernel:
             block = Block(y + left * d, d, (part.right - left).at_most(block_columns), panels)
             builder.call(pack_kernel(layout), part.parameters, d, block.count, block.rows, d, panels, staging)
             diagonal = part.top + part.diagonal - left
-            with (
-                Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site,
-                site.strips() as strip,
-            ):
-                target = out + (part.row_start(part.top + strip.row) + left + strip.column)
-                _store(strip, shape, target, strip.row + diagonal - strip.column, block.count - strip.column)
+            with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
+                corner = out + (left + site.column)
+                # The result is rarely in the cache, and can be on its way while the tile is computed.
+                with builder.loop(site.top, site.top + site.height) as row:
+                    line = corner + part.row_start(part.top + row)
+                    for column in range(0, shape.width + 1, CACHE_LINE // program.real.size):
+                        (line + column).prefetch()
+                with site.strips() as strip:
+                    columns = strip.row + diagonal - strip.column, block.count - strip.column
+                    _store(strip, shape, corner + part.row_start(part.top + strip.row), *columns)
             part.mirror(out, left, block.count)
     return builder.finish()
 

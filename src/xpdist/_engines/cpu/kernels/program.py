@@ -47,7 +47,8 @@ class Program:
         return self.plan.tiling
 
     def plane_length(self, d: Size) -> Size:
-        return (d + 3) >> 2 if self.plan.packed else d
+        """Packed rows are padded to an even number of words."""
+        return (d + 7) >> 3 << 1 if self.plan.packed else d
 
     def uses_rows(self, side: Side) -> bool:
         """Whether the rows can stand for the side's planes. Packed ones need padding to whole words."""

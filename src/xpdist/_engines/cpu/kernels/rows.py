@@ -171,7 +171,7 @@ def side_kernel(program: Program, side: Side) -> Kernel:
             target.cast(I8).store(place, row.load(place, program.machine.vector_bytes, mask), mask)
 
         if program.plan.packed:
-            target[length - 1] = 0
+            target[length - 2], target[length - 1] = 0, 0
             each_vector(0, d, program.machine.vector_bytes, copy)
         elif not program.uses_rows(side):
             each_vector(0, d, lanes, write)

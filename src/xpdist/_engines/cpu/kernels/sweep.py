@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
-from xpdist._engines.cpu.jit.values import BOOL, I64, Index, Pointer, Value
+from xpdist._engines.cpu.jit.values import BOOL, I32, I64, Index, Pointer, Value
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import common_bits, score_kernel, side_kernel
+from xpdist._engines.cpu.kernels.rows import score_kernel, side_kernel
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, Tile
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import plane, stat, total
@@ -34,18 +34,50 @@ class FormulaTerms(Terms):
                 | {plane("a", i): v for i, v in enumerate(a)}
                 | {plane("b", i): v for i, v in enumerate(b)}
             )
-            if self.kind.real:
-                return printer.advance(folds, totals, known)
-            terms = (common_bits(fold.args[0], known).apply("ctpop") for fold in folds)
-            return [so_far + term for so_far, term in zip(totals, terms, strict=True)]
+            return printer.advance(folds, totals, known)
 
         return step
+
+
+class CommonBits(Terms):
+    """The one total of a packed formula."""
+
+    kind, folds, planes = I32, (Fold(),), (1, 1)
+
+    def step_at(self, feature: Value) -> Step:
+        return lambda totals, a, b: [totals[0] + (a[0] & b[0]).apply("ctpop")]
+
+
+class CarriedBits(Terms):
+    """The same where counting bits is slow, with each half of a row as a plane.
+
+    Two words at a time go into a binary counter in each bit's place, and only its carries are counted.
+    """
+
+    kind, folds, planes = I32, (Fold(),), (2, 2)
+
+    def starts(self, panel: Pointer, vector: int, lanes: int) -> list[Value]:
+        return [panel.builder.constant(0, I32, lanes)] * 2
+
+    def step_at(self, feature: Value) -> Step:
+        def step(totals: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+            (ones, twos), first, second = totals, a[0] & b[0], a[1] & b[1]
+            between = ones ^ first
+            return [between ^ second, twos + ((ones & first) | (between & second)).apply("ctpop")]
+
+        return step
+
+    def finished(self, running: list[Value]) -> list[Value]:
+        ones, twos = running
+        return [ones.apply("ctpop") + (twos + twos)]
 
 
 def shape_for(program: Program, columns: int) -> Shape:
     """The largest tile whose totals and operands fit in registers, or a narrow one for few columns."""
     tiling, registers = program.tiling, program.machine.registers
     totals, planes = len(tiling.totals), len(tiling.b.planes)
+    if program.plan.packed and not program.machine.counts_bits:
+        return Shape(registers // 8, 1 if columns <= program.lanes else 2, program.lanes)
     if program.term_cost > 24:
         # Long terms keep the processor busy by themselves, and each copy takes time to compile.
         return Shape(2, 1 if columns <= program.lanes else 2, program.lanes)
@@ -141,7 +173,12 @@ class Site:
         """Computes the tile, and loops over its rows."""
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
         panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
-        tile = Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands)
+        if not program.plan.packed:
+            tile = Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands)
+        elif program.machine.counts_bits:
+            tile = Tile(CommonBits(), shape, self._rows, panel, length)
+        else:
+            tile = Tile(CarriedBits(), shape, self._rows, panel, length >> 1)
         column_stats = [self.column_stats(vector) for vector in range(shape.vectors)]
         risky_panel = self._risky(1, column_stats)
         with printer.builder.loop(0, self.height) as row:

@@ -38,6 +38,10 @@ class Terms(ABC):
         """The totals before the first feature."""
         return [panel.builder.constant(fold.start, self.kind, lanes) for fold in self.folds]
 
+    def finished(self, running: list[Value]) -> list[Value]:
+        """The totals, from what `starts` gave and the steps have carried along."""
+        return running
+
     @abstractmethod
     def step_at(self, feature: Value) -> Step: ...
 
@@ -64,7 +68,9 @@ def registers_after(
             for b, totals in zip(vectors, row_totals, strict=True):
                 for total, new in zip(totals, step([total.value for total in totals], a, b), strict=True):
                     total.value = new
-    return [[[total.value for total in totals] for totals in row_totals] for row_totals in tile]
+    return [
+        [terms.finished([total.value for total in totals]) for totals in row_totals] for row_totals in tile
+    ]
 
 
 class Tile:

@@ -1,0 +1,34 @@
+"""Other processors than this one, whose code paths it can still run."""
+
+import pytest
+
+from xpdist._engines import cpu
+
+X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
+X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
+FEATURES = {
+    "baseline": X86_BASELINE,
+    "avx2": X86_AVX2,
+    "avx2-vnni": X86_AVX2 | {"avxvnni"},
+    "avx512": X86_AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+}
+_ENGINES = {}
+
+
+def engine_for(name):
+    """The CPU engine for "host" or a name in FEATURES. Skips the test if this processor cannot run it."""
+    from xpdist._engines.cpu.engine import CpuEngine
+    from xpdist._engines.cpu.jit.machine import Machine
+
+    host = _ENGINES.setdefault("host", cpu.load())
+    if name not in _ENGINES:
+        if not host.machine.features >= FEATURES[name]:
+            pytest.skip(f"this processor lacks {name}")
+        _ENGINES[name] = CpuEngine(Machine(host.machine.triple, "x86-64", frozenset(FEATURES[name])))
+    return _ENGINES[name]
+
+
+def use_processor(monkeypatch, name):
+    engine = engine_for(name)
+    monkeypatch.setattr(cpu, "load", lambda: engine)
+    return engine.machine
