@@ -69,7 +69,7 @@ def test_a_refused_addition_loses_nothing():
 
 
 def test_wrong_parameters_raise_when_the_index_is_built():
-    with pytest.raises(ValueError, match="w has 1 weights but the rows have 2"):
+    with pytest.raises(ValueError, match="w has 1 entries but the rows have 2"):
         xd.Index([[1.0, 2.0]], w=[1])
 
 

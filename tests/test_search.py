@@ -195,3 +195,16 @@ def test_matches_as_csr_keep_zero_distances_and_the_corpus_size():
     assert (graph.shape, graph.indices.tolist(), graph.data.tolist()) == ((2, 3), [1, 0], [0, 1])
     graph.sort_indices()
     assert found.indices.tolist() == [1, 0]
+
+
+def test_equal_similarities_go_by_index_unless_they_hide_a_difference(backend):
+    # These similarities round together more often than their distances do.
+    angles = np.linspace(0.30001, 0.3, 300)
+    corpus = np.stack([np.cos(angles), np.sin(angles)], axis=1).astype("float32")
+    query, corpus = backend.asarray(np.array([[1, 0]], "float32")), backend.asarray(corpus)
+    for found in (xd.knn(query, corpus, k=300, similarity=True), xd.within(query, corpus, min_similarity=0)):
+        values, indices = (backend.numpy(field).ravel() for field in found[:2])
+        assert len(set(values)) < 100
+        np.testing.assert_array_equal(np.lexsort((indices, -values)), np.arange(300))
+    near = backend.asarray(np.array([[1, 2e-5], [1, 1e-5]], "float32"))
+    assert backend.numpy(xd.knn(query, near, k=2, similarity=True).indices).tolist() == [[1, 0]]

@@ -50,6 +50,9 @@ class Formula:
     packed: bool = False
     """Rows are stored as packed bits. The formula sees 0 and 1, and may sum only a, b and a * b."""
 
+    sparse: bool = False
+    """Rows are `SparseView`s. The work is in float64, which leaves few pairs to be redone."""
+
     untraceable: str | None = None
     """The reason, if the measure already knows that `definition` runs only on arrays."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Precision, dtype_name
+from xpdist._arrays import Precision, dtype_name, is_array, to_numpy
 from xpdist._devices import device_name
 
 
@@ -25,7 +26,10 @@ class Options(NamedTuple):
 
 
 def _check_dtype(value: Any) -> str:
-    name = dtype_name(np.dtype(value) if value is float else value)
+    try:
+        name = dtype_name(np.dtype(value) if value is float or isinstance(value, str) else value)
+    except TypeError:
+        name = value
     if name not in ("float32", "float64"):
         raise ValueError(
             f"dtype must be float32 or float64, not {value!r}; cast the result if you need another"
@@ -33,12 +37,20 @@ def _check_dtype(value: Any) -> str:
     return name
 
 
-def whole_number(name: str, value: Any, least: int, meaning: str) -> int:
+def plain_number(name: str, value: Any, meaning: str = "a plain number") -> Any:
+    """A real number, which may have come as a 0-d array of any library."""
+    if type(value) is not float and is_array(value) and value.ndim == 0:
+        value = value if getattr(value, "requires_grad", False) else to_numpy(value)[()]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be {meaning}, not {value!r}")
-    if not (value >= least and value % 1 == 0):  # type: ignore[operator]
+    return value
+
+
+def whole_number(name: str, value: Any, least: int, meaning: str) -> int:
+    value = value if type(value) is int else plain_number(name, value, meaning)
+    if not (least <= value < math.inf and value % 1 == 0):
         raise ValueError(f"{name} must be {meaning}, at least {least}, not {value!r}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def _check_engine(value: Any) -> str:

@@ -74,7 +74,7 @@ def read_metric(
         check_rows(found, rows)
     if similarity:
         require_similarity(found)
-    return found
+    return found.arranged(operands)
 
 
 def check_rows(found: Measure, rows: Rows) -> None:

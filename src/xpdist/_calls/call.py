@@ -21,8 +21,7 @@ from xpdist._arrays import (
     plain_arithmetic,
     tracks_gradient,
 )
-from xpdist._calls.placement import Place, wanted_place
-from xpdist._calls.sparse import on_sparse_rows
+from xpdist._calls.placement import Place, remote_place
 from xpdist._engines.base import Engine
 from xpdist._engines.capacity import always_fits
 from xpdist._engines.choice import Choice, choose, warn_if_slow
@@ -31,6 +30,7 @@ from xpdist._engines.narrowing import Narrowing
 from xpdist._engines.remote import RemoteEngine, moved
 from xpdist._graph.plan import plan_of
 from xpdist._inputs.rows import Rows
+from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._options import Options, usable_cores
 
@@ -89,7 +89,7 @@ class Call:
     ) -> None:
         self.measure, self.options, self.pairs = measure, options, pairs
         self.xp, self.device = operands[0].xp, operands[0].device
-        self.remote = streamed_to or wanted_place(options.device, operands[0])
+        self.remote = remote_place(options.device, operands, streamed_to)
         """Where the work is done, if the rows are on the host and it is not."""
         self.dtype = options.dtype or precision_of(operands)
         self.is_repeatable = not (options.progress or options.device or self.remote)
@@ -104,13 +104,10 @@ class Call:
         if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(*place):
             return most
         self.is_repeatable = False
-        return max(min(most, free_memory(*place) // 2), 1)
+        return max(min(most, free_memory(*place, 2 * most) // 2), 1)
 
     def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:
-        binding = self.measure.bind(Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
-        if operands[0].sparse or operands[-1].sparse:
-            return on_sparse_rows(binding, operands, self.options.device)
-        return binding
+        return adapted(self.measure, Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
 
     def run(self, binding: Binding, operands: Sequence[Rows], *, gradients: bool = True) -> Run:
         """Chooses the engine. Without `gradients`, it must be given rows that carry none."""
@@ -119,7 +116,7 @@ class Call:
         if tracked and not gradients:
             parameters = {name: detached(value) for name, value in formula.parameters.items()}
             formula, tracked = replace(formula, parameters=parameters), False
-        traced = plan_of(formula, "float64" if formula.double else self.dtype)
+        traced = plan_of(formula, "float64" if formula.double or formula.sparse else self.dtype)
         plan, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
         # Blocks that need converting leave half of the memory to the engine.
         ready = all(map(binding.is_ready, operands))
@@ -127,12 +124,6 @@ class Call:
         tracked = tracked or (in_transform() and library(self.xp) == "torch")
         threads = self.options.threads or usable_cores()
         job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
-        if operands[0].sparse or operands[-1].sparse:
-            from xpdist._engines.sparse import choose_sparse
-
-            return Run(
-                binding, job, choose_sparse(job, self.options.engine, self.pairs), self.max_memory // 8
-            )
         work = self.pairs * operands[-1].width
         there = moved(job, *self.remote) if self.remote and work else job
         choice = choose(there, self.options.engine, untraceable, work)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from xpdist._arrays import (
 )
 from xpdist._calls.call import as_batches
 from xpdist._engines.job import Filter
-from xpdist._inputs.labels import NO_CODE, joint_codes, label_array
+from xpdist._inputs.columns import column_of
+from xpdist._inputs.labels import NO_CODE, Vocabulary, exact_labels
+from xpdist._inputs.plain import plain_array
 
 
 def read_filter(
@@ -45,7 +48,7 @@ def read_filter(
 
 def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     """`mask` with as many axes as `shape`, in its own library."""
-    mask = mask if is_array(mask) else np.asarray(mask)
+    mask = plain_array(mask, "mask")
     if dtype_name(mask.dtype) != "bool" and math.prod(mask.shape):
         raise TypeError(
             f"mask must be booleans, true where a row may be returned, not {dtype_name(mask.dtype)}"
@@ -53,13 +56,16 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     return _broadcastable("mask", mask, shape)
 
 
-def label_pair(exclude: Any) -> tuple[Any, Any]:
+def label_pair(exclude: Any) -> list[Array]:
     if not isinstance(exclude, tuple) or len(exclude) != 2:
         raise TypeError(
             f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
             "to leave out given rows, use mask="
         )
-    return exclude
+    return [
+        plain_array(side, f"exclude[{position}]") if is_array(side) else exact_labels(side)
+        for position, side in enumerate(exclude)
+    ]
 
 
 def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
@@ -70,20 +76,21 @@ def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
     return namespace(array).reshape(array, own)
 
 
-def _codes(*labels: Any) -> list[Array]:
+def _codes(*labels: Array) -> Sequence[Array]:
     """Whole numbers that are equal exactly where the labels are. A missing label equals none."""
-    arrays = [side if is_array(side) else label_array(side) for side in labels]
-    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in arrays):
-        return arrays
-    hosts = [to_numpy(side) for side in arrays]
-    filled = [side for side in hosts if side.size]
-    if any(side.dtype.kind in "biuf" for side in filled) and any(map(_is_text, filled)):
+    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in labels):
+        return labels
+    queries, corpus = columns = [column_of("exclude", to_numpy(side).ravel()) for side in labels]
+    if "nested values" in (queries.content, corpus.content):
+        raise TypeError("exclude must hold one label for each row, not a list or record")
+    if not queries.can_match(corpus):
         raise TypeError(
-            "exclude has text labels on one side and numbers on the other, so none would be equal"
+            f"exclude has {queries.content} for the queries but {corpus.content} for the corpus, so none "
+            "would be equal; convert one of them"
         )
-    queries, corpus = joint_codes(*hosts)
-    return [np.where(queries == NO_CODE, NO_CODE - 1, queries), corpus]
-
-
-def _is_text(labels: Array) -> bool:
-    return labels.dtype.kind in "OUT" and all(isinstance(label, str) for label in labels.flat)
+    vocabulary, codes = Vocabulary(corpus.distinct()), []
+    for side, column, unmatched in zip(labels, columns, (NO_CODE - 1, NO_CODE), strict=True):
+        own = vocabulary.codes(column.pool)
+        own = own if column.codes is None else np.append(own, NO_CODE)[column.codes]
+        codes.append(np.where(own == NO_CODE, unmatched, own).reshape(tuple(side.shape)))
+    return codes

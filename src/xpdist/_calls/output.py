@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from xpdist._arrays import (
     Array,
     device_of,
@@ -37,6 +39,8 @@ class Output:
         """Whether kernels can write to `flat`, which must otherwise be filled from tiles."""
         if out is not None:
             self._check(out, operands)
+            # A subclass, such as np.matrix, may refuse the shape that kernels rely on.
+            out = np.asarray(out) if job.xp is np else out
             if self.is_direct:
                 self.flat = job.xp.reshape(out, flat_shape)
             elif out.ndim <= len(flat_shape):
@@ -56,6 +60,11 @@ class Output:
             )
         if not is_writable(job.xp) or not getattr(getattr(out, "flags", None), "writeable", True):
             raise ValueError("out is read-only; pass a writable array, or leave it out")
+        steps = out.stride() if hasattr(out, "stride") else getattr(out, "strides", ())
+        if all(out.shape) and any(
+            size > 1 and not step for size, step in zip(out.shape, steps, strict=False)
+        ):
+            raise ValueError("out is a broadcast view, whose entries share memory; use a full array")
         if job.tracked or tracks_gradient(out):
             raise ValueError("out cannot be used when a tensor requires a gradient; leave it out")
         for rows in operands:

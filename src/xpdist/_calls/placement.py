@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,15 @@ from xpdist._inputs.rows import Rows
 class Place(NamedTuple):
     xp: Namespace
     device: Device
+
+
+def remote_place(device: str | None, operands: Sequence[Rows], streamed_to: Place | None) -> Place | None:
+    """Where a call works, or None if that is where its rows are."""
+    if not any(rows.sparse for rows in operands):
+        return streamed_to or wanted_place(device, operands[0])
+    if device not in (None, "auto", "cpu"):
+        raise ValueError(f"sparse rows are worked on by the CPU, not device={device!r}; leave device out")
+    return None
 
 
 def wanted_place(device: str | None, rows: Rows) -> Place | None:

@@ -34,7 +34,7 @@ def key_of(call: Hashable, x: Any, y: Any, metric: Any, params: dict[str, Any]) 
     first, second = signature(x), () if y is None else signature(y)
     if first is None or second is None:
         return None
-    return call, first, second, metric, kinds and (kinds, *params.items()), current_options()
+    return call, first, second, metric, kinds, tuple(params.items()) if params else (), current_options()
 
 
 def remember(key: Hashable, call: Call, run: Run, operands: Sequence[Rows], replay: Replay) -> None:

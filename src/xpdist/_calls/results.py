@@ -31,6 +31,9 @@ class Matches(_MatchFields):
         matches.corpus_size = corpus_size
         return matches
 
+    def _replace(self, **fields: Array) -> Matches:
+        return self.among(self.corpus_size, **(self._asdict() | fields))
+
     def to_scipy(self) -> Any:
         """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
         from scipy.sparse import csr_array

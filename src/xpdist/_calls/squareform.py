@@ -24,7 +24,7 @@ from xpdist._inputs.reading import refuse_lazy
 
 
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
-    """A condensed vector as a square matrix with a zero diagonal, or a symmetric matrix as a condensed vector.
+    """A condensed vector as a square matrix with a zero diagonal, or a symmetric matrix condensed.
 
     Parameters
     ----------

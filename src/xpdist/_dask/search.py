@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, is_array, namespace
+from xpdist._arrays import Array, namespace
 from xpdist._calls.arguments import Metric
 from xpdist._calls.filters import check_mask, label_pair
 from xpdist._calls.results import Neighbours
@@ -17,7 +17,6 @@ from xpdist._calls.searching import Search, check_filled, checked_k, finished
 from xpdist._calls.segments import Segment
 from xpdist._dask.problem import Key, Problem, chunked
 from xpdist._engines.ranking import merge_nearest, shifted
-from xpdist._inputs.labels import label_array
 from xpdist._inputs.reading import read
 from xpdist._measures.base import Measure
 from xpdist._options import Options, flag
@@ -97,7 +96,7 @@ def _filters(mask: Any, exclude: Any, *counts: tuple[int, ...]) -> list[Any]:
         own = [side if size == sum(side) else (1,) for size, side in zip(mask.shape, counts, strict=True)]
         filters[0] = chunked(mask, tuple(own))
     for position, labels in enumerate(() if exclude is None else label_pair(exclude)):
-        labels, side = labels if is_array(labels) else label_array(labels), counts[position]
+        side = counts[position]
         if labels.shape != (sum(side),):
             raise ValueError(
                 f"exclude[{position}] must hold one label for each of {sum(side)} rows, "

@@ -36,6 +36,16 @@ def fused_engine(xp: Namespace, device: Device) -> Engine | str:
 
 def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
     """The engine for the `engine` option `wanted`. `work` is the number of pairs times features."""
+    dense = _for_dense_rows(job, wanted, untraceable, work)
+    if not job.formula.sparse:
+        return dense
+    from xpdist._engines.sparse import beside
+
+    index = "the rows are sparse, and are compared through an inverted index"
+    return Choice(beside(dense.engine), dense.reason if dense.engine is PORTABLE else index)
+
+
+def _for_dense_rows(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
     if wanted == "portable":
         return Choice(PORTABLE, "engine='portable' was asked for")
     if work == 0:

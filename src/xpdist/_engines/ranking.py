@@ -7,7 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpdist._arrays import Array, Namespace, device_of
+from xpdist._arrays import Array, Namespace, detached, device_of, is_cheap_to_read
+
+# Below this distance, equal similarities may hide a true difference, so those rows stay nearest first.
+# Above it they differ by less than a search may be off by, and go by index.
+TOLD_APART = 1 / 64
 
 
 def best_first(xp: Namespace, values: Array, indices: Array) -> Array:
@@ -22,6 +26,30 @@ def best_first(xp: Namespace, values: Array, indices: Array) -> Array:
 
 def reordered(xp: Namespace, order: Array, *arrays: Array) -> tuple[Array, ...]:
     return tuple(xp.take_along_axis(array, order, axis=-1) for array in arrays)
+
+
+def most_similar_first(
+    xp: Namespace, distances: Array, values: Array, indices: Array, queries: Array | None = None
+) -> tuple[Array, ...]:
+    """Lists that are in the order of `distances` in that of their similarities, which round separately.
+
+    With `queries`, they are one run of hits, whose order of queries stays.
+    """
+    if values.shape[-1] < 2:
+        return values, indices
+    keys, near = -detached(values), xp.clip(distances, None, TOLD_APART)
+    if queries is not None or is_cheap_to_read(keys):
+        earlier, later = (..., slice(None, -1)), (..., slice(1, None))
+        tied = (keys[later] == keys[earlier]) & (near[later] == near[earlier])
+        misplaced = (keys[later] < keys[earlier]) | (tied & (indices[later] < indices[earlier]))
+        if not xp.any(misplaced if queries is None else misplaced & (queries[later] == queries[earlier])):
+            return values, indices
+    order = xp.argsort(indices, axis=-1)
+    for key in (near, keys):
+        order = reordered(xp, best_first(xp, *reordered(xp, order, key, indices)), order)[0]
+    if queries is not None:
+        order = xp.take(order, xp.argsort(xp.take(queries, order), stable=True))
+    return reordered(xp, order, values, indices)
 
 
 def merge_nearest(xp: Namespace, k: int, *lists: Sequence[Array]) -> tuple[Array, ...]:

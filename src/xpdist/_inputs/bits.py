@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from xpdist._arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
 from xpdist._inputs.packing import BitOrder, pack, unpack
+from xpdist._inputs.plain import plain_array
+from xpdist._options import whole_number
 
 
 class Bits:
@@ -38,9 +39,9 @@ class Bits:
                 f"packed must be a uint8 array of rows, not {found}. View wider words as uint8, "
                 "or use xd.pack_bits(x) for one value a bit."
             )
-        xp, n_bits = namespace(packed), operator.index(n_bits)
-        packed = xp.astype(packed, xp.uint8, copy=False)
-        if n_bits < 0 or packed.shape[-1] != (n_bits + 7) // 8:
+        xp, n_bits = namespace(packed), whole_number("n_bits", n_bits, 0, "the length of a row")
+        packed = xp.astype(plain_array(packed, "packed"), xp.uint8, copy=False)
+        if packed.shape[-1] != (n_bits + 7) // 8:
             raise ValueError(
                 f"n_bits={n_bits} does not fit packed rows of {packed.shape[-1]} bytes, which hold "
                 f"{max(8 * packed.shape[-1] - 7, 0)} to {8 * packed.shape[-1]} bits"
@@ -106,6 +107,10 @@ class Bits:
             raise IndexError("Bits can be indexed by row only; use .unpack() to reach single bits")
         return self.like(self.packed[(*key, ...)])
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        # NumPy would otherwise take these for a sequence of empty rows.
+        raise TypeError("Bits is no array; use .unpack() for its booleans, or .packed for its bytes")
+
     def unpack(self) -> Array:
         """The rows as booleans."""
         return unpack(self.packed, self.n_bits, self.bitorder)
@@ -127,7 +132,7 @@ def pack_bits(x: Any) -> Bits:
     """Packs rows into `Bits`, in their own library and device. Any value other than zero is a set bit."""
     if isinstance(x, Bits):
         return x
-    x = x if is_array(x) else np.asarray(x)
+    x = plain_array(x, "x")
     name = dtype_name(x.dtype)
     if x.ndim == 0 or not name.startswith(("bool", "int", "uint", "float", "bfloat")):
         raise TypeError(f"x must be rows of booleans or numbers, not {x.ndim}-d {name}")

@@ -19,6 +19,7 @@ Content: TypeAlias = Literal[
     "numbers",
     "booleans",
     "text",
+    "bytes",
     "dates",
     "dates with a time zone",
     "times of day",
@@ -29,6 +30,8 @@ Content: TypeAlias = Literal[
 ]
 
 TEMPORAL: tuple[Content, ...] = ("dates", "dates with a time zone", "times of day", "durations")
+NUMBERS: tuple[Content, ...] = ("numbers", "booleans")
+MAY_BE_SPELLED: tuple[Content, ...] = ("text", "bytes", "mixed values")
 _OF_KIND: dict[str, Content] = {"b": "booleans", "M": "dates", "m": "durations"}
 _OF_KIND |= dict.fromkeys("iuf", "numbers")
 
@@ -60,6 +63,9 @@ class Column:
     def is_blank(self) -> bool:
         """Whether every value is missing, so that the column's type says nothing."""
         return not len(self.pool) or bool(self.pool[0] != self.pool[0] and np.isnan(self.pool).all())
+
+    def can_match(self, other: Column) -> bool:
+        return self.is_blank() or other.is_blank() or comparable(self.content, other.content)
 
     def per_row(self, results: HostArray) -> HostArray:
         """Floats for the entries of the pool as floats for the rows, with NaN where a value is missing."""
@@ -141,6 +147,12 @@ def column_of(name: Hashable, values: HostArray, missing: HostArray | None = Non
     return Column(name, *_typed(labels.astype(object, copy=False)), codes)
 
 
+def comparable(first: Content, second: Content) -> bool:
+    """Whether a value of one could equal a value of the other."""
+    both = {first, second}
+    return len(both) == 1 or both == set(NUMBERS) or bool(both & {"nothing", "mixed values"})
+
+
 def listed(name: Hashable, values: Sequence[Any]) -> Column:
     """A column of Python values, each taken as it is."""
     return column_of(name, np.fromiter(values, dtype=object, count=len(values)))
@@ -184,6 +196,8 @@ def _typed(labels: HostArray) -> tuple[Content, HostArray]:
         return "nothing", labels
     if all_are(str):
         return "text", labels
+    if all_are(bytes):
+        return "bytes", labels
     if all_are(bool, np.bool_):
         return "booleans", labels.astype(bool)
     if all_are(dt.timedelta, np.timedelta64):

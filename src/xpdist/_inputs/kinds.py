@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from xpdist._inputs.columns import TEMPORAL, Column, listed
+from xpdist._inputs.columns import MAY_BE_SPELLED, TEMPORAL, Column, listed
 from xpdist._inputs.labels import NO_CODE
 
 Kind: TypeAlias = Literal["numeric", "ordinal", "nominal"]
@@ -26,7 +26,7 @@ def kind_of(column: Column) -> Kind:
 
 def numeral_in(column: Column) -> Any:
     """If nine in ten of a text column's values read as numbers, so that its kind is in doubt, one of them."""
-    if column.categorical or column.content not in ("text", "mixed values"):
+    if column.categorical or column.content not in MAY_BE_SPELLED:
         return None
     assert column.codes is not None
     counts = np.bincount(column.codes + 1, minlength=len(column.pool) + 1)[1:]

@@ -15,7 +15,7 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 NO_CODE = -1
 """Of a missing value, and of a label that a vocabulary lacks."""
 
-_FLOAT32_COUNTS_TO = 2**24
+_FLOAT32_COUNTS_TO, _FLOAT64_COUNTS_TO = 2**24, 2**53
 
 
 def is_missing(value: Any) -> bool:
@@ -31,6 +31,19 @@ def label_array(labels: Any) -> HostArray:
     array = np.asarray(labels)
     spelled = array.dtype.kind in "US" and not isinstance(labels, np.ndarray)
     return np.asarray(labels, dtype=object) if spelled else array
+
+
+def exact_labels(labels: Any) -> HostArray:
+    """As `label_array`, except that a missing value among long integers does not have them rounded."""
+    array = label_array(labels)
+    if not may_be_rounded(array):
+        return array
+    to_list = getattr(labels, "to_pylist", None) or getattr(labels, "to_list", None)
+    return np.asarray(to_list() if to_list else labels, dtype=object)
+
+
+def may_be_rounded(array: HostArray) -> bool:
+    return array.dtype == np.float64 and bool((abs(array) >= _FLOAT64_COUNTS_TO).any())
 
 
 def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
@@ -50,16 +63,6 @@ def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
     code_at = np.full(len(values), NO_CODE, dtype=np.int64)
     code_at[kept] = np.arange(len(kept))
     return code_at[first], values[kept].astype(object)
-
-
-def joint_codes(*arrays: HostArray) -> list[HostArray]:
-    """For each array, int64 codes of its shape. Over all of them, codes are equal where labels are."""
-    filled = [array.ravel() for array in arrays if array.size]
-    # NumPy would round integers to join them with floats, and spell numbers to join them with text.
-    dtype = object if len({part.dtype.kind for part in filled}) > 1 else None
-    codes = factorize(np.concatenate(filled, dtype=dtype) if filled else np.empty(0))[0]
-    parts = np.split(codes, np.cumsum([array.size for array in arrays[:-1]], dtype=np.int64))
-    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
 class Vocabulary:

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from xpdist._inputs.columns import Column, column_of
-from xpdist._inputs.labels import HostArray, label_array
+from xpdist._inputs.labels import label_array, may_be_rounded
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, as_table
-
-_FLOAT64_COUNTS_TO = 2**53
 
 
 class NamedVector(ArrayRows):
@@ -36,12 +34,8 @@ def read_values(data: Any, name: str) -> Rows:
             vector = NamedVector(array, name)
             vector.names = tuple(data.index)
             return vector
-    elif isinstance(data, list | tuple) and _may_be_rounded(array):
+    elif isinstance(data, list | tuple) and array.ndim == 2 and may_be_rounded(array):
         exact = np.asarray(data, dtype=object)
         if ((exact != array) & (array == array)).any():
             return as_table(ArrayRows(exact, name))
     return ArrayRows(array, name)
-
-
-def _may_be_rounded(array: HostArray) -> bool:
-    return array.ndim == 2 and array.dtype == np.float64 and bool((abs(array) >= _FLOAT64_COUNTS_TO).any())

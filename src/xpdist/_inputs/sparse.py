@@ -14,11 +14,6 @@ from xpdist._inputs.packing import BitOrder
 from xpdist._inputs.rows import ArrayRows, Rows
 
 
-def is_sparse(data: object) -> bool:
-    scipy = sys.modules.get("scipy.sparse")
-    return scipy is not None and scipy.issparse(data)
-
-
 def csr(*arguments: Any, **keywords: Any) -> Any:
     return sys.modules["scipy.sparse"].csr_array(*arguments, **keywords)
 

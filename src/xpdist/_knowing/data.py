@@ -14,12 +14,11 @@ import numpy as np
 from xpdist._arrays import Array, Precision, contiguous, dtype_name, plain_arithmetic, to_library
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.squareform import squareform
-from xpdist._inputs.columns import Column
+from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, as_table
-from xpdist._measures.gower.attributes import NUMBERS
 from xpdist._measures.gower.schema import is_numeric_array
 
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula, Function
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, real_parameter
+from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, is_extreme, real_parameter
 from xpdist._measures.registry import register
 from xpdist._measures.weights import WithEmptyRows
 
@@ -157,6 +159,10 @@ class Tversky(Binary):
 
     def coefficients(self) -> dict[str, float]:
         return {"alpha": real_parameter("alpha", self.alpha), "beta": real_parameter("beta", self.beta)}
+
+    @property
+    def outgrows_float32(self) -> bool:
+        return super().outgrows_float32 or is_extreme(np.array([*self.coefficients().values()]))
 
     def is_symmetric(self) -> bool:
         return bool(self.alpha == self.beta)

@@ -16,8 +16,6 @@ from xpdist._measures.base import Setting
 from xpdist._measures.moments import block_step
 
 _NUMBERS = ("int", "uint", "float", "bfloat", "long", "ulong")
-# Labels of these kinds may equal one another, or say nothing of what they should be.
-_KINDRED = {"booleans": "numbers", "nothing": None, "mixed values": None}
 
 
 def _is_numeric(rows: Rows) -> bool:
@@ -90,8 +88,7 @@ class EqualityCoder:
 def _check_comparable(column: Column, known: Column, owner: str, corpus: str) -> None:
     if column.content == "nested values":
         raise TypeError(f"column {column.name!r} of {owner} holds lists or records, not labels; drop it")
-    kinds = {_KINDRED.get(side.content, side.content) for side in (column, known) if not side.is_blank()}
-    if len(kinds - {None}) > 1:
+    if not column.can_match(known):
         raise TypeError(
             f"column {column.name!r} holds {column.content} in {owner} but {known.content} in {corpus}, "
             "so none would be equal; convert one of them"

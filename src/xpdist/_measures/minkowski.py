@@ -79,10 +79,17 @@ def _power_sum(fixed: float | None) -> dict[str, Any]:
     return {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
 
 
+def _weighted_small_power(xp: Namespace, a: Array, b: Array, w: Array, p: Any) -> Array:
+    # For p < 1 the sum lies nearer to 1 than its root does, so it needs no scaling.
+    return summed(xp, xp.abs(a - b) ** p, w) ** (1 / p)
+
+
 def minkowski_formula(p: float, weights: dict[str, Array]) -> Formula:
     """The formula for exponent `p`, where `weights` is empty or holds "w"."""
     if p in (1, math.inf):
         return Formula(manhattan if p == 1 else chebyshev, weights, monotone=True, reach=_same)
+    if weights and p < 1:
+        return Formula(_weighted_small_power, {**weights, "p": p}, monotone=True)
     # Each of the few cheap exponents gets its own kernel. All others share one.
     fixed = p if p % 0.5 == 0 and p <= LARGEST_EXPANDED_POWER else None
     functions = dict(_power_sum(fixed))

@@ -59,7 +59,7 @@ class Nominal(Weighted):
 class Hamming(Nominal):
     """Its similarity is the simple matching coefficient."""
 
-    share = True
+    share = scale_free = True
 
 
 @register("hamming_count", formula="Σ w [x ≠ y]", true_metric=True)

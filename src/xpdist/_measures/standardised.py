@@ -3,37 +3,21 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, dtype_name, is_array, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._arrays import Array, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding, Measure, Setting, on_numbers
+from xpdist._measures.base import Binding, Setting, on_numbers
+from xpdist._measures.features import PerFeature, column_names
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
 from xpdist._measures.moments import Moments, moments, spread
 from xpdist._measures.registry import register
 from xpdist._measures.whitening import factorised, whitener
-
-
-def _real_array(name: str, value: Any, ndim: int, meaning: str) -> Array:
-    array = value if is_array(value) else np.asarray(value)
-    real = dtype_name(array.dtype).startswith(("int", "uint", "float", "bfloat"))
-    if not real or array.ndim != ndim or len(set(array.shape)) > 1:
-        raise ValueError(
-            f"{name} must be {meaning}, not {dtype_name(array.dtype)} of shape {tuple(array.shape)}"
-        )
-    return array
-
-
-def _check_width(name: str, array: Array, setting: Setting) -> None:
-    if array.shape[0] != setting.width:
-        raise ValueError(
-            f"{name} has shape {tuple(array.shape)} but the rows have {setting.width} features; "
-            "give or fit one for the same features"
-        )
 
 
 def _check_learned(name: str, variances: Array, counts: Array, least: int) -> None:
@@ -49,17 +33,45 @@ def _check_learned(name: str, variances: Array, counts: Array, least: int) -> No
         )
 
 
+class Standardised(PerFeature):
+    """Its parameter, unless that is given, comes from the spread of the data."""
+
+    covariance: ClassVar[bool]
+
+    @property
+    def fitted(self) -> bool:
+        return getattr(self, self.parameter) is not None
+
+    def learn(self, operands: Sequence[Rows]) -> Self:
+        if self.fitted:
+            return self
+        learned = self.from_spread(*spread([moments(operands, covariance=self.covariance)]))
+        return self.having(learned, column_names(operands))
+
+    def digest(self, rows: Rows) -> Moments:
+        return moments([rows], covariance=self.covariance)
+
+    def learn_digests(self, digests: Sequence[Moments]) -> Self:
+        return self.having(self.from_spread(*spread(digests)), None)
+
+    @abstractmethod
+    def from_spread(self, variances: Array, counts: Array, /) -> Array:
+        """The parameter, from the result of `spread`."""
+
+
 @register("seuclidean", formula="√(Σ (x - y)² / V)", true_metric=True)
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StandardisedEuclidean(Measure):
+class StandardisedEuclidean(Standardised):
     """`V` holds each feature's variance. If it is not given, it is learned from the finite values."""
+
+    parameter, covariance = "V", False
 
     V: Any = None
 
     def __post_init__(self) -> None:
         if self.V is None:
             return
-        V = _real_array("V", self.V, 1, "one variance for each feature")
+        V = self.read_parameter(1, "one variance for each feature")
         if is_cheap_to_read(V):
             values = to_numpy(V).astype(np.float64)
             if (bad := np.flatnonzero(~(values >= np.finfo(np.float64).smallest_normal))).size:
@@ -69,23 +81,12 @@ class StandardisedEuclidean(Measure):
             V = V if getattr(V, "requires_grad", False) else values
         object.__setattr__(self, "V", V)
 
-    @property
-    def fitted(self) -> bool:
-        return self.V is not None
-
-    def learn(self, operands: Sequence[Rows]) -> Self:
-        return self if self.fitted else self.learn_digests([moments(operands, covariance=False)])
-
-    def digest(self, rows: Rows) -> Moments:
-        return moments([rows], covariance=False)
-
-    def learn_digests(self, digests: Sequence[Moments]) -> Self:
-        variances, counts = spread(digests)
+    def from_spread(self, variances: Array, counts: Array) -> Array:
         _check_learned("V", variances, counts, 2)
-        return replace(self, V=variances)
+        return variances
 
     def bind(self, setting: Setting) -> Binding:
-        _check_width("V", self.V, setting)
+        self.check_width(setting)
         if not isinstance(self.V, np.ndarray):
             return Euclidean(w=1 / setting.column(self.V)).bind(setting)
         # Weights that the dtype could not hold pass a power of two on to the rows, which is exact.
@@ -100,8 +101,10 @@ class StandardisedEuclidean(Measure):
 
 @register("mahalanobis", formula="√((x - y) VI (x - y)ᵀ)", true_metric=True)
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Mahalanobis(Measure):
+class Mahalanobis(Standardised):
     """`VI` is the inverse of the covariance matrix. By default it is learned from the finite rows."""
+
+    parameter, covariance = "VI", True
 
     VI: Any = None
 
@@ -113,24 +116,13 @@ class Mahalanobis(Measure):
                 "VI requires a gradient, which mahalanobis lacks; with L = torch.linalg.cholesky(VI), "
                 "use the Euclidean distance between x @ L and y @ L"
             )
-        VI = to_numpy(_real_array("VI", self.VI, 2, "a square matrix of numbers")).astype(np.float64)
+        VI = to_numpy(self.read_parameter(2, "a square matrix of numbers")).astype(np.float64)
         if not np.isfinite(VI).all():
             raise ValueError("VI holds NaN or inf; pass the inverse of a covariance matrix, or leave VI out")
         object.__setattr__(self, "VI", VI)
         object.__setattr__(self, "_factors", factorised(VI))
 
-    @property
-    def fitted(self) -> bool:
-        return self.VI is not None
-
-    def learn(self, operands: Sequence[Rows]) -> Self:
-        return self if self.fitted else self.learn_digests([moments(operands, covariance=True)])
-
-    def digest(self, rows: Rows) -> Moments:
-        return moments([rows], covariance=True)
-
-    def learn_digests(self, digests: Sequence[Moments]) -> Self:
-        covariance, counts = spread(digests)
+    def from_spread(self, covariance: Array, counts: Array) -> Array:
         _check_learned("VI", np.diagonal(covariance), counts, len(counts) + 1)
         # As correlations, features in very different units do not look singular.
         deviations = np.sqrt(np.diagonal(covariance))
@@ -141,10 +133,10 @@ class Mahalanobis(Measure):
                 f"the covariance matrix is singular, as features {involved} are linearly dependent; "
                 "drop one, or pass VI=np.linalg.pinv(np.cov(data.T))"
             )
-        return replace(self, VI=(axes / sizes) @ axes.T / deviations / deviations[:, None])
+        return (axes / sizes) @ axes.T / deviations / deviations[:, None]
 
     def bind(self, setting: Setting) -> Binding:
-        _check_width("VI", self.VI, setting)
+        self.check_width(setting)
         formula = minkowski_formula(2, {})
         if not setting.width:
             return on_numbers(formula, setting)

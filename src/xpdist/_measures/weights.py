@@ -5,28 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from xpdist._arrays import Array, dtype_name, is_array, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._arrays import Array, copied, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._formula import Formula
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
+from xpdist._measures.base import Binding, Setting, is_extreme, on_numbers, real_parameter
+from xpdist._measures.features import PerFeature
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Weighted(Measure):
+class Weighted(PerFeature):
     """A measure that takes `w`: one weight a feature, as in SciPy."""
+
+    parameter = "w"
+    scale_free: ClassVar[bool] = False
+    """Whether only the ratios of the weights matter."""
 
     w: Any = None
 
     def __post_init__(self) -> None:
         if self.w is None:
             return
-        w = self.w if is_array(self.w) else np.asarray(self.w)
-        if w.ndim != 1 or not dtype_name(w.dtype).startswith(("bool", "int", "uint", "float", "bfloat")):
-            raise ValueError(f"w must be one number for each feature, not {self.w!r}")
+        w = self.read_parameter(1, "one number for each feature")
         if is_cheap_to_read(w):
             values = to_numpy(w)
             if (bad := np.flatnonzero(~((values >= 0) & (values < math.inf)))).size:
@@ -34,19 +37,30 @@ class Weighted(Measure):
                     f"w[{bad[0]}] is {values[bad[0]]}, but weights must be finite and not negative; "
                     "a weight of 0 leaves a feature out"
                 )
-        object.__setattr__(self, "w", w.copy() if isinstance(w, np.ndarray) else w)
+            # Only a weight that is being trained may change under a measure that holds it.
+            w = w if getattr(w, "requires_grad", False) else copied(w)
+            object.__setattr__(self, "_extreme", not tracks_gradient(w) and is_extreme(values.astype(float)))
+        object.__setattr__(self, "w", w)
+
+    @property
+    def outgrows_float32(self) -> bool:
+        return self._has_extreme_weights()
+
+    def _has_extreme_weights(self) -> bool:
+        return bool(vars(self).get("_extreme"))
 
     def weights(self, setting: Setting) -> dict[str, Array]:
         """The formula parameter "w", if there are weights."""
         if self.w is None:
             return {}
-        if self.w.shape[0] != setting.width:
-            raise ValueError(
-                f"w has {self.w.shape[0]} weights but the rows have {setting.width} features; "
-                "give one for each"
-            )
-        w = setting.column(self.w)
+        self.check_width(setting)
+        w = setting.column(self._near_one() if self.scale_free and self._has_extreme_weights() else self.w)
         return {"w": w if is_cheap_to_read(self.w) else setting.xp.where(w < 0, math.nan, w)}
+
+    def _near_one(self) -> Array:
+        """The weights over a power of four, which changes no ratio of them or of their roots."""
+        values = to_numpy(self.w).astype(np.float64)
+        return np.ldexp(values, -2 * (np.frexp(values.max())[1] // 2))
 
     def weighted(self, setting: Setting, formula_with: Callable[[dict[str, Array]], Formula]) -> Binding:
         """Binds a formula on the rows' own values, none of which counts if its weight is 0."""
@@ -69,6 +83,8 @@ class Weighted(Measure):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WithEmptyRows(Weighted):
     """A measure that is 0 / 0 on all-zero rows. `empty` sets the similarity there."""
+
+    scale_free = True
 
     empty: float | None = None
 

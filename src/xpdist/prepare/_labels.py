@@ -10,10 +10,10 @@ import numpy as np
 
 from xpdist._arrays import Array, contiguous, detached, to_numpy
 from xpdist._engines.capacity import check_fits
-from xpdist._inputs.columns import Column, Content
+from xpdist._inputs.columns import MAY_BE_SPELLED, Column, Content, comparable
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._knowing.data import Data, coded, codes_in
-from xpdist._measures.gower.attributes import Attribute, comparable
+from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.declarations import declare
 from xpdist.prepare._transform import Fitted, refuse_infinity, transform
 
@@ -129,7 +129,7 @@ def rank_scale(x: Data, ordinal: Any = None) -> Ranks:
     for column in [] if x.is_numeric_array else x.columns:
         if column.name not in given and column.levels is not None:
             given[column.name] = column.levels
-        elif column.name not in given and column.content in ("text", "mixed values"):
+        elif column.name not in given and column.content in MAY_BE_SPELLED:
             raise TypeError(
                 f"{x.title(column.name)} holds labels that have no order; give it, as in "
                 f"ordinal={{{column.name!r}: ['low', 'high']}}, or use one_hot"

@@ -7,18 +7,15 @@ each feature that both have (`expansion`). An inverted index of some corpus rows
 
 from functools import partial
 
-from xpdist._engines.choice import Choice, choose
-from xpdist._engines.job import Job
+from xpdist._engines.base import Engine
 from xpdist._engines.sparse.engine import SparseEngine
 from xpdist._engines.sparse.panels import portable_tile
 
 
-def choose_sparse(job: Job, wanted: str, pairs: int) -> Choice:
-    """Tiles are compiled wherever dense rows would be."""
-    dense, reason = choose(job, wanted, None, pairs)
+def beside(dense: Engine) -> Engine:
+    """The engine whose tiles are compiled if those of `dense` are."""
     if (machine := getattr(dense, "machine", None)) is None:
-        return Choice(SparseEngine(dense.name, portable_tile), reason)
+        return SparseEngine(dense.name, portable_tile)
     from xpdist._engines.sparse.kernel import compiled_tile
 
-    engine = SparseEngine(dense.name, partial(compiled_tile, machine))
-    return Choice(engine, "the rows are sparse, and are compared through an inverted index")
+    return SparseEngine(dense.name, partial(compiled_tile, machine))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from xpdist._inputs.columns import TEMPORAL, Column, Content
+from xpdist._inputs.columns import MAY_BE_SPELLED, NUMBERS, TEMPORAL, Column, Content, comparable
 from xpdist._inputs.kinds import parsed
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
 from xpdist._inputs.offsets import Exact
@@ -17,7 +17,6 @@ from xpdist._inputs.offsets import Exact
 Kind: TypeAlias = Literal["numeric", "log", "ordinal", "nominal", "asymmetric", "ignore"]
 
 ABSENT_PRESENT = Vocabulary(np.array([0, 1]))
-NUMBERS: tuple[Content, ...] = ("numbers", "booleans")
 
 
 class Attribute(NamedTuple):
@@ -56,7 +55,7 @@ class Attribute(NamedTuple):
             self._refuse(owner, "lists or records, which have no distance", "ignore")
         if column.is_blank():
             return column
-        if column.content in ("text", "mixed values") and (self.measured or self.kind == "asymmetric"):
+        if column.content in MAY_BE_SPELLED and (self.measured or self.kind == "asymmetric"):
             column = self._parsed(column, owner)
             if column.is_blank():
                 return column
@@ -138,12 +137,6 @@ class Attribute(NamedTuple):
         if self.content in TEMPORAL:
             return str(dt.timedelta(microseconds=int(bound)))
         return str(bound) if isinstance(bound, int) else f"{float(bound):.12g}"
-
-
-def comparable(first: Content, second: Content) -> bool:
-    """Whether a value of one could equal a value of the other."""
-    both = {first, second}
-    return len(both) == 1 or both == set(NUMBERS) or bool(both & {"nothing", "mixed values"})
 
 
 def shown(values: HostArray, position: int) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from xpdist._arrays import is_array, to_numpy
-from xpdist._inputs.columns import TEMPORAL, Column, listed
+from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column, listed
 from xpdist._inputs.labels import NO_CODE, Vocabulary
 from xpdist._measures.base import real_parameter
-from xpdist._measures.gower.attributes import NUMBERS, Kind
+from xpdist._measures.gower.attributes import Kind
 from xpdist._measures.registry import suggestion
 
 

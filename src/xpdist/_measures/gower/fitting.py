@@ -6,14 +6,14 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from xpdist._inputs.columns import Column, Content
+from xpdist._inputs.columns import NUMBERS, Column, Content
 from xpdist._inputs.kinds import kind_of, numeral_in
 from xpdist._inputs.labels import Vocabulary
 from xpdist._inputs.offsets import Exact
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.gower.arrays import array_bounds
-from xpdist._measures.gower.attributes import ABSENT_PRESENT, NUMBERS, Attribute, Kind, listing
+from xpdist._measures.gower.attributes import ABSENT_PRESENT, Attribute, Kind, listing
 from xpdist._measures.gower.declarations import Declarations
 from xpdist._measures.gower.schema import Schema, is_numeric_array
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpdist._arrays import Array, plain_arithmetic, to_library
-from xpdist._inputs.reading import check_together, read, with_row_axis
+from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
@@ -143,13 +143,7 @@ class Gower(Measure):
         check_together(*operands)
         for rows in operands:
             self.check(rows)
-        try:
-            shape = np.broadcast_shapes(*(rows.shape[:-1] for rows in given))
-        except ValueError:
-            raise ValueError(
-                f"a (shape {given[0].shape}) and b (shape {given[1].shape}) must have the same number of "
-                "rows, or one"
-            ) from None
+        shape = paired_shape(*given)
         xp, device = operands[0].xp, operands[0].device
         dtype = max(rows.precision for rows in operands)
         with plain_arithmetic(xp, device):

@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from xpdist._inputs.columns import Column
+from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.labels import Vocabulary
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table, as_table
-from xpdist._measures.gower.attributes import NUMBERS, Attribute
+from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.constants import Constants
 
 # The bytes of an array that one pass over it converts at a time.

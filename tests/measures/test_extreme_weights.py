@@ -1,0 +1,34 @@
+"""Weights near, or beyond, the ends of the dtype's range."""
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+
+ROWS = np.array([[1, 0, 3, 2, 0], [2, 5, 0, 2, 0], [0, 1, 1, 7, 4]], float)
+W = np.array([0.9, 0.5, 0.7, 0.3, 0.8])
+SCALES = {"float32": [1e-60, 1e-37, 3e38, 1e60], "float64": [1e-307, 1.7e308]}
+
+
+@pytest.mark.parametrize("name", ["cosine", "correlation", "tanimoto", "ruzicka", "hamming", "yule"])
+def test_only_ratios_of_weights_matter(backend, dtype, name):
+    for scale in SCALES[dtype]:
+        found = backend.numpy(xd.pdist(backend.asarray(ROWS.astype(dtype)), name, w=W * scale))
+        assert found.dtype == dtype
+        np.testing.assert_allclose(found, xd.pdist(ROWS, name, w=W, engine="portable"), atol=1e-6)
+
+
+def test_weights_that_float32_cannot_hold(backend):
+    rows = backend.asarray(np.array([[0, 0], [3, 4]], "float32"))
+    for w, distance in ((1e60, 5e30), (1e-60, 5e-30)):
+        np.testing.assert_allclose(backend.numpy(xd.knn(rows, k=1, w=[w, w]).values), distance, rtol=1e-6)
+    assert backend.numpy(xd.pdist(rows, "chebyshev", w=[1, 1e-60])) == 4
+    sets = backend.asarray(np.array([[1, 1], [1, 0]], bool))
+    np.testing.assert_allclose(
+        backend.numpy(xd.cdist(sets, metric="tversky", alpha=1e60)), [[0, 1], [0.5, 0]]
+    )
+
+
+def test_a_small_exponent_does_not_overflow_its_weights(backend):
+    rows = backend.asarray(np.array([[0, 0], [0, 2]], "float32"))
+    np.testing.assert_allclose(backend.numpy(xd.pdist(rows, p=0.05, w=[1000, 1])), 2, rtol=1e-4)
