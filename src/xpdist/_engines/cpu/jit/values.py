@@ -128,7 +128,8 @@ class Value:
     def select(self, yes: Operand, no: Operand) -> Value:
         """For a boolean, `yes` where it is true. Two Python numbers are taken as 64-bit integers."""
         yes, no = self.builder.alike(yes, no, lanes=self.lanes)
-        return self.builder.value(f"select {self}, {yes}, {no}", yes.kind, yes.lanes)
+        # A scalar condition would become a branch.
+        return self.builder.value(f"select {self.spread(yes.lanes)}, {yes}, {no}", yes.kind, yes.lanes)
 
     def to(self, kind: Kind, *, signed: bool = True) -> Value:
         """The same number as another kind. A boolean becomes 0 or 1."""
