@@ -106,7 +106,7 @@ def is_symbolic(x: object) -> bool:
 
 
 def untraced(function: F) -> F:
-    """Makes torch.compile break its graph around `function`, which builds an object, and not look inside."""
+    """Makes torch.compile break its graph around `function`, and not look inside."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -242,12 +242,14 @@ def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContex
     return contextlib.nullcontext()
 
 
-def free_memory(xp: Namespace, device: Device) -> int:
-    """Bytes that could be allocated on `device` now, counting what the library holds in reserve."""
+def free_memory(xp: Namespace, device: Device, enough: float = float("inf")) -> int:
+    """Bytes that could be allocated on `device` now. Beyond `enough`, the library's reserve may be left out."""
     if not is_cuda(xp, device):
         return free_host_memory()
     if library(xp) == "cupy":
         with device:
             return int(device.mem_info[0] + sys.modules["cupy"].get_default_memory_pool().free_bytes())
     cuda = sys.modules["torch"].cuda
-    return int(cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device))
+    free = int(cuda.mem_get_info(device)[0])
+    # Reading torch's statistics takes as long as a search for one query.
+    return free if free >= enough else free + int(cuda.memory_reserved(device) - cuda.memory_allocated(device))

@@ -44,7 +44,9 @@ def traced_call(name: str, given: dict[str, Any]) -> Any:
         rows[0].dtype if name == "squareform" else _precision(wanted, tuple([each.dtype for each in rows]))
     )
     if "dtype" in given and given["dtype"] is not None:
-        entries.append(f"dtype=text:{_precision(given['dtype'], ())}")
+        entries.append(
+            f"dtype=text:{'float32' if _precision(given['dtype'], ()) == torch.float32 else 'float64'}"
+        )
     found = call("\n".join([name, *entries]), tensors, integers, reals, dtype)
     if name == "knn":
         return Neighbours(*found)

@@ -15,7 +15,7 @@ from xpdist._engines.choice import PORTABLE
 from xpdist._engines.job import Corpus, Filter, Job
 from xpdist._torch.batching import first_length, merged, one_by_one
 from xpdist._torch.expressions import values_of
-from xpdist._torch.functions import record
+from xpdist._torch.functions import eagerly, record
 from xpdist._torch.operations import Layout, Operation, with_columns
 
 
@@ -62,7 +62,7 @@ class Differentiable(Engine):
     ) -> Any:
         search = _Search(find, self._plain(job), corpus, allow.diagonal, x is corpus.rows, batches)
         arrays = x, corpus.rows, allow.mask, *(allow.labels or (None, None)), *_columns(job)
-        return _Searched.apply(search, *arrays)  # type: ignore[no-untyped-call]
+        return eagerly(_Searched.apply)(search, *arrays)
 
 
 def _columns(job: Job) -> list[Array]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,15 @@ from xpdist._torch.operations import Operation
 FIRST_INPUT = 3
 
 
+def eagerly(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile may leave a transform to run eagerly, and would start tracing again inside `apply`."""
+    return torch.compiler.disable(apply) if "torch._dynamo" in sys.modules else apply
+
+
 def record(operation: Operation, *arrays: Array) -> Sequence[Array]:
     """``operation.run(*arrays)``, known to autograd and to torch.func."""
     if in_transform():
-        return _Transformed.apply(operation, *arrays)  # type: ignore[no-untyped-call]
+        return eagerly(_Transformed.apply)(operation, *arrays)
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return _Recorded.apply(operation, *arrays)  # type: ignore[no-untyped-call]
     return operation.run(*arrays)

@@ -73,7 +73,7 @@ class PushShape:
     @property
     def runs(self) -> bool:
         """Whether a thread must be told to hold several features, over which a coefficient is shared."""
-        return self.features < 128 * self.warps
+        return not INTERPRETED and self.features < 128 * self.warps
 
 
 @lru_cache(maxsize=1024)

@@ -97,7 +97,7 @@ def _store(records, pushes, sums, i, size, at, d, PUSH: tl.constexpr):
     for position in tl.static_range(PUSH.pushes):
         tl.store(record + padded(d) * position + at, pushes[position], (i < size) & (at < padded(d)))
     for position in tl.static_range(PUSH.sums):
-        first = (i < size) & (tl.min(at) == 0)
+        first = (i < size) & (tl.min(at, 1)[:, None] == 0)
         tl.store(record + padded(d) * PUSH.pushes + position, tl.sum(sums[position], 1)[:, None], first)
 
 
