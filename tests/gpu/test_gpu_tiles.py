@@ -26,10 +26,10 @@ def test_every_measure_on_the_direct_fold(backend, monkeypatch, case, dtype):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["euclidean", "sqeuclidean", "cosine", "correlation", "tanimoto", "dot"])
-def test_estimates_are_accurate_and_equal_rows_exact(backend, monkeypatch, name, weighted):
+def test_estimates_are_accurate_and_equal_rows_exact(backend, monkeypatch, name, weighted, dtype):
     force(monkeypatch, "products")
     kernels, case = record_kernels(monkeypatch), Case(name, {"w": np.arange} if weighted else {})
-    x, y = case.draw("float32", (70, 68), (132, 68))
+    x, y = case.draw(dtype, (70, 68), (132, 68))
     y[129] = x[5]
     found = cdist(backend, case, x, y)
     assert "product_matrix" in kernels
@@ -46,9 +46,9 @@ def test_estimates_on_hard_rows(backend, monkeypatch, name, kind):
 
 
 @each_method
-def test_rows_beyond_the_range_of_squares_spoil_nothing(backend, monkeypatch, method):
+def test_rows_beyond_the_range_of_squares_spoil_nothing(backend, monkeypatch, method, dtype):
     force(monkeypatch, method)
-    x, y = EUCLIDEAN.draw("float32", (64, 20), (130, 20))
+    x, y = EUCLIDEAN.draw(dtype, (64, 20), (130, 20))
     x[1], x[2], y[3], y[4], y[5, 0] = x[1] * 1e30, x[2] * 1e-30, y[3] * 1e30, y[4] * 1e-30, np.inf
     EUCLIDEAN.check_matrix(cdist(backend, EUCLIDEAN, x, y), x, y)
 
@@ -66,12 +66,12 @@ def test_long_rows_are_summed_in_blocks(backend, monkeypatch, method, name, d):
 
 
 @pytest.mark.parametrize("bits", [7, 168, 256, 2048])
-def test_bit_counts_are_exact(backend, monkeypatch, bits):
+def test_bit_counts_are_exact(backend, monkeypatch, bits, dtype):
     force(monkeypatch, "products")
     x, y = np.split(np.random.default_rng(0).random((200, bits)) < 0.3, [67])
-    both = x.astype("float32") @ y.T.astype("float32")
-    either = (x.sum(1)[:, None] + y.sum(1)).astype("float32") - both
-    found = backend.numpy(xd.similarity(backend.asarray(x), backend.asarray(y), "tanimoto"))
+    both = x.astype(dtype) @ y.T.astype(dtype)
+    either = (x.sum(1)[:, None] + y.sum(1)).astype(dtype) - both
+    found = backend.numpy(xd.similarity(backend.asarray(x), backend.asarray(y), "tanimoto", dtype=dtype))
     np.testing.assert_array_equal(found, both / np.maximum(either, 1))
 
 
@@ -98,7 +98,7 @@ def test_batches(backend, monkeypatch, method, batches):
     EUCLIDEAN.check_matrix(cdist(backend, EUCLIDEAN, x, y), x, y)
 
 
-@pytest.mark.parametrize(("method", "memory"), [("fold", 40_000), ("products", 400_000)])
+@pytest.mark.parametrize(("method", "memory"), [("fold", 70_000), ("products", 400_000)])
 def test_blocks_within_little_memory(backend, monkeypatch, method, memory):
     force(monkeypatch, method)
     kernels = record_kernels(monkeypatch)

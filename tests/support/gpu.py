@@ -12,8 +12,9 @@ on_gpu_engine = pytest.mark.parametrize(
 
 def force(monkeypatch, method):
     """Makes small inputs take the direct "fold", or tensor-core "products" where the measure allows."""
-    from xpdist._engines.gpu import methods
+    from xpdist._engines.gpu import methods, replays
 
+    monkeypatch.setattr(replays, "_RECORDINGS", {})
     monkeypatch.setattr(methods, "PAIR_COST", 10**9)
     monkeypatch.setattr(methods, "LAUNCH_COST", 0)
     monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)
@@ -21,8 +22,10 @@ def force(monkeypatch, method):
 
 def record_kernels(monkeypatch):
     """A list that will hold the name of each kernel launched."""
+    from xpdist._engines.gpu import replays
     from xpdist._engines.gpu.work import Work
 
+    monkeypatch.setattr(replays, "_RECORDINGS", {})
     names, launch = [], Work.launch
 
     def recording(self, kernel, *args, **settings):

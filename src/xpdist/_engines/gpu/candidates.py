@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,44 +33,50 @@ class Screened:
     keys: Array
 
     def rescored(self, entries: Array, group: int, owners: Array | None = None) -> tuple[Array, Array]:
-        """Exact keys and indices of the rows in the groups `entries`: a row of them a query, or as `owners` say."""
+        """Exact keys and indices of the rows in the groups `entries`: a row a query, unless `owners` say."""
         work, each = self.screen.work, entries.shape[-1]
         shape = (*entries.shape[:-1], each * group)
-        keys = work.gpu.empty(shape, work.key_dtype)
-        indices = None if group == 1 else work.gpu.empty(shape, "int64")
+        keys = work.empty(shape, work.key_dtype)
+        indices = None if group == 1 else work.empty(shape, "int64")
         count = shape[0] * shape[1] if owners is None else shape[0]
         work.launch_pairs(
             pairs.rescore,
             count,
             *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, keys, indices),
-            *(self.queries.allowed(work), count, each, group),
+            *(self.queries.allowed(work), count, each, group.bit_length() - 1),
         )
         return keys, entries if indices is None else indices
 
 
+def empty_counts(screen: Screen, queries: int, m: int) -> Array:
+    """For the entries that each query has in each block of its keys."""
+    return screen.work.empty((queries, ceil_div(m, screen.group * BLOCK)), "int32")
+
+
 class Candidates:
-    """The rows whose keys allow a value within `radius`, or as good as the worst of a query's `winners`.
+    """The rows whose keys allow a value within `radius`, or as good as the worst of a query's `winners`."""
 
-    Making this waits for the GPU, to learn how many there are.
-    """
-
-    def __init__(self, screened: Screened, winners: Array | None, radius: float = 0.0) -> None:
+    def __init__(
+        self, screened: Screened, winners: Array | None, radius: float = 0.0, counts: Array | None = None
+    ) -> None:
         screen, (count, groups) = screened.screen, screened.keys.shape
         work, self._screened = screen.work, screened
-        self._limits = work.gpu.empty((count,), "int32" if screen.bounds_only else work.key_dtype)
-        self._counts = work.gpu.empty((count, ceil_div(groups, BLOCK)), "int32")
-        assert work.plan.tiling is not None or not screen.bounds_only
+        self._limits = work.empty((count,), "int32" if screen.bounds_only else work.key_dtype)
+        self._counts = empty_counts(screen, count, screened.rows.shape[1]) if counts is None else counts
+        self._entry_rows = 1 if screen.bounds_only else screen.group
+        k, geometry = (
+            0 if winners is None else winners.shape[1],
+            work.plan.tiling and work.plan.tiling.geometry,
+        )
         work.launch(
             candidates.find_limits,
-            ceil_div(count, 16),
-            *(winners, self._limits, count, 0 if winners is None else winners.shape[1], radius, screen.group),
-            work.parameters,
+            ceil_div(count, 4),
+            *(winners, self._limits, count, k, radius, screen.group, work.parameters),
             REACH=reach_slots(work.plan),
             PAIRED=screen.bounds_only,
-            DESCENDING=work.plan.reach is not None
-            and getattr(work.plan.tiling, "geometry", None) == "product",
-            ROWS=16,
-            BLOCK=128,
+            DESCENDING=work.plan.reach is not None and geometry == "product",
+            ROWS=4,
+            BLOCK=256,
         )
         work.launch(
             candidates.count_entries,
@@ -78,11 +85,11 @@ class Candidates:
             BLOCK=BLOCK,
             PAIRED=screen.bounds_only,
         )
-        self._entry_rows = 1 if screen.bounds_only else screen.group
-        self.counts: np.ndarray[Any, Any] = (
-            to_numpy(self._counts).sum(axis=1, dtype=np.int64) * self._entry_rows
-        )
-        """For each query, on the host. Set one to 0 to leave that query out."""
+
+    @cached_property
+    def counts(self) -> np.ndarray[Any, Any]:
+        """For each query, on the host, which waits for the GPU. Set one to 0 to leave that query out."""
+        return on_host(self._counts) * self._entry_rows
 
     def spans(self, most: int) -> Iterator[slice]:
         """Consecutive queries with at most that many candidates together, or just one query."""
@@ -94,26 +101,42 @@ class Candidates:
             first = stop
 
     def exact(self, some: slice) -> Lists | None:
-        """The exact keys of the candidates of `some` queries, in the order of their indices, if there are any.
+        """The exact keys of the candidates of `some` queries, in the order of their indices, or None.
 
-        Offsets, which are for all queries, and owners count entries, each of a whole group unless keys are bounds.
+        Owners and offsets count entries, each of which is a whole group unless the keys are bounds.
         """
-        screened, screen = self._screened, self._screened.screen
-        work, offsets = screen.work, np.zeros(len(self.counts) + 1, dtype=np.int64)
+        work, offsets = self._screened.screen.work, np.zeros(len(self.counts) + 1, dtype=np.int64)
         offsets[1:][some] = self.counts[some] // self._entry_rows
         total = int(np.cumsum(offsets, out=offsets)[-1])
         if not total:
             return None
         starts = work.job.xp.asarray(offsets, device=work.job.device)
-        owners, entries = work.gpu.empty((total,), "int64"), work.gpu.empty((total,), "int64")
-        work.launch(
+        owners, entries = work.empty((total,), "int64"), work.empty((total,), "int64")
+        self._list(some.stop, starts, owners, entries, 0)
+        longest = int(self.counts[some].max())
+        return Lists(*self._screened.rescored(entries, self._entry_rows, owners), longest, owners, starts)
+
+    def exact_in(self, room: int) -> tuple[Array, Array]:
+        """Keys and indices (queries, room), without waiting. They are whole where the candidates fit."""
+        screened, count = self._screened, self._counts.shape[0]
+        entries = screened.screen.work.full((count, room), screened.rows.shape[1], "int64")
+        self._list(count, None, None, entries, room)
+        return screened.rescored(entries, 1)
+
+    def _list(
+        self, queries: int, offsets: Array | None, owners: Array | None, entries: Array, room: int
+    ) -> None:
+        keys, screen = self._screened.keys, self._screened.screen
+        screen.work.launch(
             candidates.list_entries,
-            some.stop * self._counts.shape[1],
-            *(screened.keys, self._limits, self._counts, starts, owners, entries),
-            *(screened.keys.shape[1], screen.group),
+            queries * self._counts.shape[1],
+            *(keys, self._limits, self._counts, offsets, owners, entries, room, keys.shape[1], screen.group),
             BLOCK=BLOCK,
             PAIRED=screen.bounds_only,
             LARGEST_GROUP=LARGEST_GROUP,
         )
-        longest = int(self.counts[some].max())
-        return Lists(*screened.rescored(entries, self._entry_rows, owners), longest, owners, starts)
+
+
+def on_host(counts: Array) -> np.ndarray[Any, Any]:
+    """The entries of each query."""
+    return to_numpy(counts).sum(axis=1, dtype=np.int64)

@@ -4,7 +4,7 @@
 Argument                 What the kernel receives
 ======================== =====================================================================
 array                    a pointer, known to be aligned if it is a multiple of 16
-int                      int32, or int64 if it is too large. Its value compiles nothing
+int                      int32 up to 2**30, else int64. Its value compiles nothing
 float                    the bits of a float64, for `common.real` to read
 None                     None, known when compiling
 tuple, NamedTuple        the same, of arguments

@@ -7,10 +7,10 @@ device and stream. The driver's few calls need neither.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
-import threading
 from collections.abc import Mapping, Sequence
-from ctypes import byref, c_char_p, c_int, c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
@@ -69,50 +69,46 @@ class Function:
     """A loaded kernel, whose arguments have the `struct` formats in `formats`."""
 
     def __init__(self, context: Context, binary: bytes, metadata: Any, formats: Sequence[str]) -> None:
-        self._context, self._handle = context, c_void_p()
-        self._threads, self._shared = 32 * metadata.num_warps, metadata.shared
-        driver, module = context.driver, c_void_p()
+        self.handle, self.threads, self.shared = c_void_p(), 32 * metadata.num_warps, metadata.shared
+        driver, module = _driver(), c_void_p()
         with context:
             _check(driver.cuModuleLoadData(byref(module), binary))
-            _check(driver.cuModuleGetFunction(byref(self._handle), module, metadata.name.encode()))
-            _check(driver.cuFuncSetAttribute(self._handle, _ALLOW_SHARED_MEMORY, self._shared))
-        self._layout = struct.Struct("=" + "".join(formats))
-        self._values = ctypes.create_string_buffer(self._layout.size + 8)
-        ends = [struct.calcsize("=" + "".join(formats[:count])) for count in range(len(formats) + 1)]
-        places = [ctypes.addressof(self._values) + end for end in ends + ends[-1:] * HIDDEN_ARGUMENTS]
-        self._places = (c_void_p * len(places))(*places)
-        self._packing = threading.Lock()
-
-    def launch(self, programs: int, stream: int, values: Sequence[Any]) -> None:
-        launch = self._context.driver.cuLaunchKernel
-        with self._packing, self._context:
-            self._layout.pack_into(self._values, 0, *values)
-            _check(
-                launch(
-                    self._handle, programs, 1, 1, self._threads, 1, 1, self._shared, stream, self._places, 0
-                )
-            )
+            _check(driver.cuModuleGetFunction(byref(self.handle), module, metadata.name.encode()))
+            _check(driver.cuFuncSetAttribute(self.handle, _ALLOW_SHARED_MEMORY, self.shared))
+        self.layout = struct.Struct("=" + "".join(formats))
+        starts = list(itertools.accumulate((struct.calcsize("=" + each) for each in formats), initial=0))
+        self.starts = starts + starts[-1:] * HIDDEN_ARGUMENTS
 
 
-def tensor_map(context: Context, address: int, shape: Sequence[int], layout: Mapping[str, Any]) -> bytes:
-    """Describes a contiguous matrix to the copy engine, for tiles with the `layout` that Triton chose."""
-    space = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    start = -ctypes.addressof(space) % TENSOR_MAP_BYTES
-    with context:
+class Launch:
+    """A function with room for its arguments. The driver copies them as it starts the function."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._launch = function, _driver().cuLaunchKernel
+        self._values = (ctypes.c_char * (function.layout.size + 8))()
+        first = ctypes.addressof(self._values)
+        self._places = (c_void_p * len(function.starts))(*[first + start for start in function.starts])
+
+    def pack(self, values: Sequence[Any]) -> None:
+        self._function.layout.pack_into(self._values, 0, *values)
+
+    def start(self, programs: int, stream: int) -> None:
+        """The context must be current."""
+        own = self._function
         _check(
-            context.driver.cuTensorMapEncodeTiled(
-                byref(space, start),
-                layout["elem_type"],
-                2,
-                c_void_p(address),
-                (c_uint64 * 2)(shape[1], shape[0]),
-                (c_uint64 * 1)(shape[1] * layout["elem_size"]),
-                (c_uint32 * 2)(*layout["block_size"][::-1]),
-                (c_uint32 * 2)(1, 1),
-                0,
-                layout["swizzle"],
-                _PROMOTE_TO_128_BYTES,
-                0,
+            self._launch(
+                own.handle, programs, 1, 1, own.threads, 1, 1, own.shared, stream, self._places, None
             )
         )
+
+
+def tensor_map(address: int, shape: Sequence[int], layout: Mapping[str, Any]) -> bytes:
+    """Describes a contiguous matrix to the copy engine, for tiles with the `layout` that Triton chose."""
+    space = (ctypes.c_char * (2 * TENSOR_MAP_BYTES))()
+    start = -ctypes.addressof(space) % TENSOR_MAP_BYTES
+    sizes, strides = struct.pack("2Q", shape[1], shape[0]), struct.pack("Q", shape[1] * layout["elem_size"])
+    tile, steps = struct.pack("2I", *layout["block_size"][::-1]), struct.pack("2I", 1, 1)
+    matrix = (layout["elem_type"], 2, c_void_p(address), sizes, strides)
+    tiles = (tile, steps, 0, layout["swizzle"], _PROMOTE_TO_128_BYTES, 0)
+    _check(_driver().cuTensorMapEncodeTiled(byref(space, start), *matrix, *tiles))
     return space.raw[start : start + TENSOR_MAP_BYTES]

@@ -8,7 +8,7 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,13 +50,13 @@ class Gpu(ABC):
         """Queues `programs` instances of a kernel. `compiling` describes `args` and `settings`."""
 
     def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[Kind, ...]:
-        """The kinds of `args`. Their values are appended to `values`."""
+        """The kinds of `args`. What the kernel takes is appended to `values`, with arrays for addresses."""
         kinds: list[Kind] = []
         for arg in args:
             if arg is None:
                 kinds.append(None)
             elif isinstance(arg, int):
-                kinds.append("i32" if -(2**31) <= arg < 2**31 else "i64")
+                kinds.append("i32" if -(2**30) <= arg <= 2**30 else "i64")
                 values.append(arg)
             elif isinstance(arg, tuple):
                 kinds.append((type(arg), self.flatten(arg, values)))
@@ -67,9 +67,8 @@ class Gpu(ABC):
                 kinds.append(("tiles", arg.array.dtype, arg.tile))
                 values += (arg, *arg.shape, arg.shape[1], 1)
             else:
-                address = self.address(arg)
-                kinds.append(("pointer", arg.dtype, address % 16 == 0))
-                values.append(address)
+                kinds.append(("pointer", arg.dtype, self.address(arg) % 16 == 0))
+                values.append(arg)
         return tuple(kinds)
 
 
@@ -87,48 +86,68 @@ class TorchArrays(Gpu):
         return array.stride()
 
 
+class Loaded(NamedTuple):
+    function: cuda.Function
+    layouts: Sequence[Any]
+    """Of each `Tiles` among its arguments."""
+
+
 class CudaGpu(Gpu):
     def __init__(self, context: cuda.Context) -> None:
-        self.context = context
-        self.capability, self.processors = context.capability, context.processors
-        self._loaded: dict[Any, tuple[cuda.Function, list[tuple[int, Any]]]] = {}
+        self.context, self.capability, self.processors = context, context.capability, context.processors
+        self._loaded: dict[Any, Loaded] = {}
         self._compiling = threading.Lock()
 
     def wait(self, stream: int) -> None:
         self.context.wait(stream)
 
+    def loaded(
+        self, kernel: Kernel, args: Sequence[Any], settings: Mapping[str, Any], values: list[Any]
+    ) -> Loaded:
+        """The kernel for such arguments, compiled if need be. `values` is as in `flatten`."""
+        kinds = self.flatten(args, values)
+        key = (kernel.fn, kinds, *settings.items())
+        found = self._loaded.get(key)
+        if found is None:
+            with self._compiling:
+                compiled = compile_kernel(kernel, kinds, settings, self.capability)
+                function = cuda.Function(
+                    self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds)
+                )
+                layouts = getattr(compiled.metadata, "tensordesc_meta", None) or ()
+                found = self._loaded.setdefault(key, Loaded(function, layouts))
+        return found
+
     def launch(
         self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
     ) -> None:
         values: list[Any] = []
-        kinds = self.flatten(args, values)
-        key = (kernel.fn, kinds, *settings.items())
-        if key not in self._loaded:
-            with self._compiling:
-                if key not in self._loaded:
-                    self._loaded[key] = self._load(kernel, kinds, settings, values)
-        function, layouts = self._loaded[key]
-        for place, layout in layouts:
-            tiles = values[place]
-            values[place] = cuda.tensor_map(self.context, self.address(tiles.array), tiles.shape, layout)
-        function.launch(programs, stream, values)
-
-    def _load(
-        self, kernel: Kernel, kinds: Sequence[Kind], settings: Mapping[str, Any], values: Sequence[Any]
-    ) -> tuple[cuda.Function, list[tuple[int, Any]]]:
-        compiled = compile_kernel(kernel, kinds, settings, self.capability)
-        function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
-        places = [place for place, value in enumerate(values) if isinstance(value, Tiles)]
-        return function, list(zip(places, compiled.metadata.tensordesc_meta if places else (), strict=True))
+        function, layouts = self.loaded(kernel, args, settings, values)
+        launch, remaining = cuda.Launch(function), iter(layouts)
+        with self.context:
+            for position, value in enumerate(values):
+                if isinstance(value, Tiles):
+                    values[position] = cuda.tensor_map(
+                        self.address(value.array), value.shape, next(remaining)
+                    )
+                elif not isinstance(value, int | float):
+                    values[position] = self.address(value)
+            launch.pack(values)
+            launch.start(programs, stream)
 
 
 class TorchGpu(TorchArrays, CudaGpu):
     def __init__(self, context: cuda.Context, index: int) -> None:
         super().__init__(context)
-        self.device = sys.modules["torch"].device("cuda", index)
+        torch = sys.modules["torch"]
+        self.device, self._index = torch.device("cuda", index), index
+        # The public call builds a Stream object, which takes as long as a launch.
+        self._stream_of = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda index: torch.cuda.current_stream(index).cuda_stream
+        )
 
     def stream(self) -> int:
-        return sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
+        return self._stream_of(self._index)
 
 
 class CupyGpu(CudaGpu):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from xpdist._arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu import matrices
@@ -11,6 +13,7 @@ from xpdist._engines.gpu.kernels.pairs import listed_pairs
 from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.nearest import nearest
 from xpdist._engines.gpu.queries import Queries
+from xpdist._engines.gpu.replays import repeatable
 from xpdist._engines.gpu.within import Within
 from xpdist._engines.gpu.work import Work, batches_of
 from xpdist._engines.job import Corpus, Filter, Job
@@ -33,7 +36,8 @@ class GpuEngine(Engine):
         work, x, y = self._start(job, x, x if y is None else y)
         if out is None:
             out = self.gpu.empty((batches_of(x, y), x.shape[1], y.shape[1]), job.dtype)
-        matrices.fill(work, x, y, out, symmetric=symmetric, condensed=False)
+        fill = partial(matrices.fill, work, x, y, out, symmetric=symmetric, condensed=False)
+        repeatable(work, ("matrix", symmetric), (x, y, out), fill)
         return out
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
@@ -42,7 +46,8 @@ class GpuEngine(Engine):
         if out is None:
             out = self.gpu.empty((batches, n * (n - 1) // 2), job.dtype)
         if n > 1:
-            matrices.fill(work, x, x, out, symmetric=False, condensed=True)
+            fill = partial(matrices.fill, work, x, x, out, symmetric=False, condensed=True)
+            repeatable(work, "condensed", (x, out), fill)
         return out
 
     def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:

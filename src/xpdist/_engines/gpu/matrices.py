@@ -54,22 +54,18 @@ def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condens
         if length(some) < batches:
             left, right, part = broadcast_window(x, some), broadcast_window(y, some), out[some]
         for rows in spans(n, steps[1]):
-            top = left if length(rows) == n else left[:, rows]
+            top = _rows_in(left, rows)
             for columns in spans(m, steps[2], rows.start if upper else 0):
-                others = (
-                    top
-                    if x is y and rows == columns
-                    else right
-                    if length(columns) == m
-                    else right[:, columns]
-                )
-                compute(
-                    work,
-                    Block(top, others, Target(part, stride, m, rows.start, columns.start), upper, condensed),
-                )
+                others = top if x is y and rows == columns else _rows_in(right, columns)
+                target = Target(part, stride, m, rows.start, columns.start)
+                compute(work, Block(top, others, target, upper, condensed))
             work.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
     if symmetric:
         work.launch(repairs.mirror, batches * ceil_div(n, 64) ** 2, out, n, SIDE=64)
+
+
+def _rows_in(array: Array, rows: slice) -> Array:
+    return array if length(rows) == array.shape[1] else array[:, rows]
 
 
 def _steps(work: Work, method: methods.Method, batches: int, n: int, m: int) -> tuple[int, int, int] | None:
@@ -78,11 +74,11 @@ def _steps(work: Work, method: methods.Method, batches: int, n: int, m: int) -> 
     assert tiling is not None
     row_bytes = 0 if work.plan.packed else operands.panel_bytes(work, tiling)
     if method == "products":
-        row_bytes += operands.product_bytes(work, tiling, 2)
+        row_bytes += operands.product_bytes(work, tiling, work.job.item_bytes)
 
     def together(rows: int, columns: int) -> int:
         rows, columns = round_up(rows, GRAIN), round_up(columns, GRAIN)
-        size = (rows + columns + 1) * row_bytes + rows * columns // DOUBT_GROUP
+        size = (rows + columns + 1) * row_bytes + rows * columns // 8
         return min(room // size, MOST_TILED_PAIRS // (rows * columns))
 
     side = max(n, m)
@@ -109,11 +105,9 @@ def _layout(work: Work, block: Block) -> dict[str, Any]:
 
 
 def _no_doubts(work: Work, block: Block) -> Doubts:
-    job, shape = (
-        work.job,
-        (batches_of(block.x, block.y), ceil_div(block.y.shape[1], DOUBT_GROUP), block.x.shape[1]),
-    )
-    return Doubts(work.gpu.empty(shape, "uint8"), job.xp.zeros((2,), dtype=job.xp.int32, device=job.device))
+    words = round_up(block.y.shape[1], DOUBT_GROUP) // 32
+    bits = work.empty((batches_of(block.x, block.y), block.x.shape[1], words), "int32")
+    return Doubts(bits, words, work.full((2,), 0, "int32"))
 
 
 def _tile_count(block: Block, rows: int, columns: int) -> int:
@@ -126,19 +120,15 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
     tiling = work.plan.tiling
     assert tiling is not None
-    spread = 512 if estimated is None and block.y.shape[1] >= 2048 else DOUBT_GROUP
-    shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, spread, False)
+    shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, DOUBT_GROUP, False)
     signs = None if estimated is None else estimated.signs
     x = operands.panels(work, tiling.a, block.x, shape.queries, signs)
     y = operands.panels(work, tiling.b, block.y, shape.others, signs)
     doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
-    tiles, rest = (
-        _tile_count(block, shape.queries, shape.others),
-        (work.d, operands.fold_block(work.d), work.parameters),
-    )
-    settings = {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape, "num_warps": shape.warps} | _layout(
-        work, block
-    )
+    tiles = _tile_count(block, shape.queries, shape.others)
+    rest = work.d, operands.fold_block(work.d), work.parameters
+    settings = _layout(work, block) | {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape}
+    settings |= {"num_warps": shape.warps, "maxnreg": shape.registers}
     if estimated is None:
         work.launch(folds.fold_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
     else:
@@ -161,13 +151,18 @@ def _by_products(work: Work, block: Block) -> None:
     assert tiling is not None
     (measure, run), depth = _estimate(tiling), operands.depth_of(work)
     apart = not packed and depth > run
-    shape = shapes.matrix_shape(work.gpu, packed, apart, depth)
+    if not packed and work.job.dtype == "float64":
+        shape, additions = shapes.DOUBLE_SHAPE, depth
+    else:
+        shape = shapes.matrix_shape(work.gpu, packed, depth, run, not follows_total(tiling))
+        # Adding up the runs rounds to nearest, which errs a third as much as one addition on tensor cores.
+        additions = 3 * depth // 16 if shape.interleaved else min(depth, run) // 16 + depth // run // 3
     tile, centre = max(shape.rows, shape.columns), operands.centre_of(work, tiling, block.y)
 
     def prepare(side: Any, rows: Array) -> Any:
         if packed:
             return operands.octets(work, side, rows, tile)
-        return operands.halves(work, side, rows, tile, centre, measure, run)
+        return operands.halves(work, side, rows, tile, centre, measure, additions)
 
     y = prepare(tiling.b, block.y)
     x = y if block.x is block.y and tiling.a == tiling.b else prepare(tiling.a, block.x)
@@ -182,6 +177,7 @@ def _by_products(work: Work, block: Block) -> None:
         SHAPE=shape,
         num_warps=shape.warps,
         num_stages=shape.stages,
+        maxnreg=shape.registers,
         **layout,
     )
     if doubts is not None:
@@ -202,14 +198,14 @@ def _target_tiles(work: Work, block: Block, shape: shapes.ProductShape, aligned:
 
 
 def _repair(work: Work, block: Block, doubts: Doubts) -> None:
-    batches, groups, n = doubts.counts.shape
-    stretches = batches * n * ceil_div(groups, repairs.STRETCH.value)
+    (batches, n, words), settings = doubts.bits.shape, shapes.repair_settings(work.d, work.element_bytes)
+    stretches = batches * ceil_div(n, settings["ROWS"]) * ceil_div(words, repairs.STRETCH.value)
     work.launch(
         repairs.repair_matrix,
         min(stretches, 64 * work.gpu.processors),
         *(rows_of(block.x), rows_of(block.y), block.target, doubts, stretches, work.d, work.parameters),
         PAIR=pair_slots(work.plan),
-        **shapes.repair_settings(work.d, work.element_bytes),
+        **settings,
         UPPER=block.upper,
         CONDENSED=block.condensed,
     )

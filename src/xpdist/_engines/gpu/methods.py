@@ -10,10 +10,12 @@ from xpdist._engines.gpu.work import Work
 Method: TypeAlias = Literal["pairs", "fold", "products"]
 
 # Costs are in terms of the direct fold: one feature of one pair.
-PAIR_COST, PREPARING_COST, LAUNCH_COST = 16, 64, 4 * 10**8
+PAIR_COST, PREPARING_COST, SORTING_COST, LAUNCH_COST = 16, 64, 4000, 4 * 10**8
 BITS_FOR_A_TERM = 128
 # With fewer features the direct fold is as quick as tensor cores.
 FEWEST_FEATURES = 16
+# These GPUs have float64 tensor cores. One running sum of more features than this would miss 1e-12.
+MULTIPLY_DOUBLES, MOST_DOUBLES = (80, 90), 4096
 
 
 def multiplies(work: Work) -> bool:
@@ -41,9 +43,12 @@ def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
 def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
     if not tiles_pay(work, batches, n, m):
         return "pairs"
-    if work.plan.packed or (multiplies(work) and work.job.dtype == "float32" and min(n, m) >= 64):
+    if work.plan.packed:
         return "products"
-    return "fold"
+    if not multiplies(work) or min(n, m) < 64:
+        return "fold"
+    doubles = work.gpu.capability in MULTIPLY_DOUBLES and 3 * FEWEST_FEATURES <= work.d <= MOST_DOUBLES
+    return "products" if work.job.dtype == "float32" or doubles else "fold"
 
 
 def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
@@ -55,6 +60,6 @@ def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
     return tiles_pay(work, batches, n, m) and batches * max(n, 16) * m * work.d > 4 * LAUNCH_COST
 
 
-def most_candidates(m: int) -> int:
+def most_candidates(work: Work, m: int) -> int:
     """Beyond this many for one query, the direct fold costs less than rescoring and sorting them."""
-    return m // (2 * PAIR_COST) + 512
+    return m * work.d // (3 * PAIR_COST * work.d // 2 + SORTING_COST) + 512

@@ -10,9 +10,10 @@ import numpy as np
 
 from xpdist._arrays import Array
 from xpdist._engines.gpu import methods, pieces
-from xpdist._engines.gpu.candidates import Candidates, Screened
-from xpdist._engines.gpu.ordering import Lists, in_order, least
+from xpdist._engines.gpu.candidates import Candidates, Screened, empty_counts, on_host
+from xpdist._engines.gpu.ordering import in_order, least
 from xpdist._engines.gpu.queries import Queries
+from xpdist._engines.gpu.replays import repeatable
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen
 from xpdist._engines.gpu.work import Work, batches_of
 from xpdist._engines.job import Corpus, broadcast_window
@@ -21,6 +22,8 @@ from xpdist._engines.tiles import concatenated, length, spans
 
 # The direct fold rounds otherwise than `pairs`, so groups that all but tie with the k-th are rescored too.
 SPARE_GROUPS = 2
+# Rescoring this many places, most of them empty, takes no longer than waiting to learn which are not.
+FEW_CANDIDATES = 2**17
 
 
 def nearest(work: Work, queries: Queries, rows: Array, k: int, corpus: Corpus | None) -> tuple[Array, Array]:
@@ -81,7 +84,54 @@ def _search(
         return best[0][0], best[0][1]
     if screen.bounds_only and m < k * screen.group:
         return _search(_direct_screen(screen.work, queries, rows, k), queries, rows, k, None, report=report)
+    room = 2 * k + 4 * screen.group + 64
+    few = steps.queries == queries.count and batches * queries.count * room <= min(
+        FEW_CANDIDATES, pieces.candidate_room(screen.work)
+    )
+    if few and (found := _search_at_once(screen, queries, rows, k, corpus, room)):
+        if report:
+            job.advance(batches * queries.count * m)
+        return found
     return _search_whole(screen, queries, rows, k, corpus, steps.queries, report)
+
+
+def _search_at_once(
+    screen: Screen, queries: Queries, rows: Array, k: int, corpus: Corpus | None, room: int
+) -> tuple[Array, Array] | None:
+    """For few queries: all launches in one go, on the guess that each query has at most `room` candidates."""
+    work, shape = screen.work, (batches_of(queries.rows, rows), queries.count, k)
+    out, count = (work.empty(shape, work.job.dtype), work.empty(shape, "int64")), shape[0] * shape[1]
+    prepared, stream = pieces.kept(screen, rows, corpus) or (None, work.stream)
+    counts = [empty_counts(screen, count, rows.shape[1])] if screen.bounds_only else []
+
+    def run() -> None:
+        screened = Screened(
+            screen, queries, rows, screen.keys(queries, rows, prepared or screen.prepare(rows))
+        )
+        if screen.bounds_only:
+            candidates = Candidates(screened, _winners(screened, k), counts=counts[0])
+            in_order(work, least(work, *candidates.exact_in(room), k), count * k, out, k)
+        else:
+            _from_values(screened, k, out)
+
+    allow = queries.allow
+    purpose = (
+        type(screen),
+        screen.group,
+        allow.diagonal,
+        allow.mask is None,
+        allow.labels is None,
+        queries.numbers is None,
+    )
+    repeatable(work, purpose, (queries.rows, rows, *out, *counts, *_arrays_in(prepared)), run)
+    pieces.release(work, stream)
+    return None if counts and on_host(counts[0]).max() > room else out
+
+
+def _arrays_in(prepared: Any) -> list[Array]:
+    if isinstance(prepared, tuple):
+        return [array for member in prepared for array in _arrays_in(member)]
+    return [] if prepared is None or isinstance(prepared, int) else [prepared]
 
 
 def _search_whole(
@@ -89,8 +139,8 @@ def _search_whole(
 ) -> tuple[Array, Array]:
     work, batches, n = screen.work, batches_of(queries.rows, rows), queries.count
     values, indices = (
-        work.gpu.empty((batches, n, k), work.job.dtype),
-        work.gpu.empty((batches, n, k), "int64"),
+        work.empty((batches, n, k), work.job.dtype),
+        work.empty((batches, n, k), "int64"),
     )
     unsettled = []
     for some, screened in pieces.screened_blocks(screen, queries, rows, step, corpus):
@@ -123,19 +173,24 @@ def _from_values(screened: Screened, k: int, out: tuple[Array, Array]) -> None:
     in_order(work, best, count * k, out, k)
 
 
+def _winners(screened: Screened, k: int) -> Array:
+    """The exact keys of k rows with the best bounds. No neighbour is worse than the worst of these."""
+    screen = screened.screen
+    return screened.rescored(least(screen.work, screened.keys, None, k, screen.group).indices, 1)[0]
+
+
 def _from_bounds(screened: Screened, k: int, out: tuple[Array, Array]) -> np.ndarray[Any, Any]:
     """Fills `out`, except for the queries that it returns, which have too many candidates."""
     screen = screened.screen
     work, room = screen.work, pieces.candidate_room(screen.work)
-    winners = least(work, screened.keys, None, k, screen.group).indices
     if screened.queries.allow.is_active:
         out[0][...], out[1][...] = math.nan, -1
-    candidates = Candidates(screened, screened.rescored(winners, 1)[0])
-    most = min(methods.most_candidates(screened.rows.shape[1]) + 4 * k, room)
+    candidates = Candidates(screened, _winners(screened, k))
+    most = min(methods.most_candidates(work, screened.rows.shape[1]) + 4 * k, room)
     unsettled = np.flatnonzero(candidates.counts > most)
     candidates.counts[unsettled] = 0
     for some in candidates.spans(room):
-        lists: Lists | None = candidates.exact(some)
+        lists = candidates.exact(some)
         if lists is not None:
             in_order(work, lists, lists.keys.shape[0], out, k)
         del lists

@@ -12,6 +12,7 @@ from xpdist._engines.gpu.kernels.records import Operand
 from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work, rows_of
+from xpdist._graph.nodes import ROW_A
 from xpdist._graph.tiling import Side, Tiling
 
 OWN_STATS: int = preparing.OWN_STATS.value
@@ -29,10 +30,10 @@ def panel_bytes(work: Work, tiling: Tiling) -> int:
     return max(len(s.planes) * work.d + len(s.stats) + 1 for s in (tiling.a, tiling.b)) * work.job.item_bytes
 
 
-def product_bytes(work: Work, tiling: Tiling, parts: int) -> int:
-    """The same for `halves` in that many `parts`, or for `octets`."""
+def product_bytes(work: Work, tiling: Tiling, feature_bytes: int) -> int:
+    """The same for `halves` with that many bytes a feature, or for `octets`."""
     stats = (OWN_STATS + max(len(tiling.a.stats), len(tiling.b.stats))) * work.job.item_bytes
-    return depth_of(work) * (1 if work.plan.packed else 2 * parts) + stats
+    return depth_of(work) * (1 if work.plan.packed else feature_bytes) + stats
 
 
 def depth_of(work: Work) -> int:
@@ -43,14 +44,14 @@ def depth_of(work: Work) -> int:
 def _allocate(work: Work, rows: Array, tile: int, length: int, dtype: str, stats: int) -> tuple[Operand, int]:
     """An empty operand, and how many rows a batch has in it."""
     batches, size, _ = rows.shape
-    padded, empty = round_up(size, max(tile, LARGEST_GROUP)), work.gpu.empty
+    padded, empty = round_up(size, max(tile, LARGEST_GROUP)), work.empty
     total = batches * padded
     values, stats_array = empty((total, length), dtype), empty((max(stats, 1), total), work.job.dtype)
     return Operand(values, stats_array, total, size, padded if batches > 1 else 0), padded
 
 
 def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None = None) -> Operand:
-    """For the direct fold, in tiles of that many rows. `signs` may tell the kernel that they are not needed."""
+    """For the direct fold, in tiles of that many rows. `signs` may show that none is needed."""
     made, padded = _allocate(
         work, rows, tile, max(len(side.planes), 1) * work.d, work.job.dtype, len(side.stats)
     )
@@ -81,10 +82,10 @@ def centre_of(work: Work, tiling: Tiling, rows: Array) -> Array | None:
     """A point among each batch of corpus rows. Moving both sides by it changes no gap, and shrinks norms."""
     if tiling.geometry != "gap":
         return None
-    centre, features = work.gpu.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
+    centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
     slots = side_slots(work.plan, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
-    parts = min(ceil_div(work.d, features), 1024 if slots.plain else 32)
+    parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)
     work.launch(
         preparing.find_centre,
         rows.shape[0] * parts,
@@ -104,9 +105,9 @@ def halves(
     tile: int,
     centre: Array | None,
     measure: Any,
-    block: int | None = None,
+    additions: int | None = None,
 ) -> Operand:
-    """In float16. For a matrix, which sums `block` features apart, what that rounds off follows each row."""
+    """In float16. A matrix gives its `additions` to one sum, and gets two halves, or float64 as it is."""
     assert work.plan.tiling is not None
     if centre is not None and centre.shape[0] > rows.shape[0]:
         # Each batch of the other side has its own centre, so the one batch here is prepared for each.
@@ -114,19 +115,19 @@ def halves(
     else:
         source = rows_of(rows)
     depth, weight = depth_of(work), work.plan.tiling.weight
-    length = depth if block is None else 2 * depth
-    made, padded = _allocate(work, rows, tile, length, "float16", OWN_STATS + len(side.stats))
+    dtype = "float64" if additions is not None and work.job.dtype == "float64" else "float16"
+    split = additions is not None and dtype == "float16"
+    made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, OWN_STATS + len(side.stats))
     centre_stride = 0 if centre is None or centre.shape[0] == 1 else work.d
     weights = None if weight is None else work.job.formula.parameters[weight]
     work.launch(
         preparing.make_halves,
         ceil_div(made.stat_stride, work.row_settings["ROWS"]),
         *(source, made.data, made.stats, centre, centre_stride, weights, made.stat_stride, padded),
-        *(work.d, depth, work.parameters),
+        *(work.d, depth, additions or depth // 16, work.parameters),
         SIDE=side_slots(work.plan, side),
         MEASURE=measure,
-        BLOCK=block,
-        SPLIT=block is not None,
+        SPLIT=split,
         **work.row_settings,
     )
     return made

@@ -10,7 +10,7 @@ from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.shapes import ceil_div, power_of_two
 from xpdist._engines.gpu.work import Work
 
-LARGEST_BLOCK = 8192
+WARP_BLOCK, LARGEST_BLOCK = 1024, 8192
 FIRST_WAYS, LATER_WAYS = 32, 8
 
 
@@ -32,14 +32,15 @@ def least(work: Work, keys: Array, labels: Array | None, k: int, paired_group: i
     """
     queries, count = keys.shape
     dtype = "int32" if paired_group or keys.dtype == work.job.xp.int32 else "int64"
-    most = LARGEST_BLOCK if dtype == "int32" else LARGEST_BLOCK // 2
+    # One warp selects without barriers, but its chunks repay a second round only if k is small.
+    most = WARP_BLOCK if 16 * k <= WARP_BLOCK else LARGEST_BLOCK if dtype == "int32" else LARGEST_BLOCK // 2
     # Each chunk gives k keys to the next round, so it must be several times as long.
     chunks = ceil_div(count, most) if 4 * k <= most else max(count // (16 * k), 1)
     if 4 * k > most and queries >= work.gpu.processors:
         chunks = 1
     size = ceil_div(count, chunks)
-    block = 256 if size <= 256 else 2048 if size <= 2048 else most
-    best = work.gpu.empty((queries, chunks * k), dtype), work.gpu.empty((queries, chunks * k), "int64")
+    block = 256 if size <= 256 else WARP_BLOCK if size <= WARP_BLOCK else most
+    best = work.empty((queries, chunks * k), dtype), work.empty((queries, chunks * k), "int64")
     work.launch(
         ordering.select,
         queries * chunks,
@@ -47,7 +48,7 @@ def least(work: Work, keys: Array, labels: Array | None, k: int, paired_group: i
         BLOCK=block,
         LONG=size > block,
         PAIRED=paired_group > 0,
-        num_warps=1 if block == 256 else 4 if block == 2048 else 8,
+        num_warps=1 if block <= WARP_BLOCK else 8,
     )
     return Lists(*best, k) if chunks == 1 else least(work, *best, k)
 
@@ -60,9 +61,7 @@ def in_order(work: Work, lists: Lists, total: int, out: tuple[Array, Array], k: 
     while True:
         ways, last = min(ways, ceil_div(longest, run)), run * ways >= longest
         target = (
-            out
-            if last
-            else spare or (work.gpu.empty((total,), work.key_dtype), work.gpu.empty((total,), "int64"))
+            out if last else spare or (work.empty((total,), work.key_dtype), work.empty((total,), "int64"))
         )
         work.launch(
             ordering.merge_runs,

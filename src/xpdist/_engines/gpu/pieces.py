@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xpdist._arrays import Array
 from xpdist._engines.gpu.candidates import BYTES_A_CANDIDATE, Screened
 from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.screens import PADDING, Screen
+from xpdist._engines.gpu.screens import PADDING, PairScreen, Screen
 from xpdist._engines.gpu.shapes import ceil_div
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Corpus
@@ -32,12 +32,12 @@ def candidate_room(work: Work) -> int:
     return max(int(work.job.max_memory * (1 - CORPUS_SHARE - KEY_SHARE)) // BYTES_A_CANDIDATE, 1)
 
 
-def steps_for(screen: Screen, queries: Queries, rows: Array, kept: bool, query_bytes: int) -> Steps:
-    """`query_bytes` is the scratch for a query besides its keys. A corpus that is `kept` takes none."""
+def steps_for(screen: Screen, queries: Queries, rows: Array, is_kept: bool, query_bytes: int) -> Steps:
+    """`query_bytes` is the scratch for a query besides its keys. A corpus that `is_kept` takes none."""
     room, n, m = screen.work.job.max_memory, queries.count, rows.shape[1]
     # Selecting among keys holds up to a quarter as many again, each with an index.
     key_bytes, key_room = screen.key_bytes + 5, int(room * KEY_SHARE)
-    prepared = 0 if kept else screen.row_bytes
+    prepared = 0 if is_kept else screen.row_bytes
     corpus_rows = int(room * CORPUS_SHARE) // prepared - 2 * PADDING if prepared else m
     step = max(min(m, corpus_rows, key_room // key_bytes * screen.group), 1)
     groups = ceil_div(step, screen.group)
@@ -55,10 +55,8 @@ def has_room(screen: Screen) -> bool:
     return 4 * PADDING * screen.row_bytes <= screen.work.job.max_memory * CORPUS_SHARE
 
 
-def screened_blocks(
-    screen: Screen, queries: Queries, rows: Array, step: int, corpus: Corpus | None
-) -> Iterator[tuple[slice, Screened]]:
-    """The keys of `step` queries at a time. If `rows` are those of a `corpus`, it keeps them prepared."""
+def kept(screen: Screen, rows: Array, corpus: Corpus | None) -> tuple[Any, int] | None:
+    """What the `corpus` of these rows keeps for the screen, if anything, and the stream that made it."""
     work = screen.work
 
     def prepare() -> tuple[Any, int]:
@@ -67,13 +65,23 @@ def screened_blocks(
         work.gpu.wait(work.stream)
         return prepared, work.stream
 
-    if corpus is None or not screen.row_bytes:
-        prepared, stream = screen.prepare(rows), work.stream
-    else:
-        prepared, stream = corpus.derived(("gpu", type(screen), getattr(screen, "tiling", None)), prepare)
+    if corpus is None or isinstance(screen, PairScreen):
+        return None
+    return corpus.derived(("gpu", type(screen)), prepare)
+
+
+def release(work: Work, stream: int) -> None:
+    """Once an index is dropped, its memory is reused in the order of the `stream` that allocated it."""
+    if stream != work.stream:
+        work.gpu.wait(work.stream)
+
+
+def screened_blocks(
+    screen: Screen, queries: Queries, rows: Array, step: int, corpus: Corpus | None
+) -> Iterator[tuple[slice, Screened]]:
+    """The keys of `step` queries at a time. If `rows` are those of a `corpus`, it keeps them prepared."""
+    prepared, stream = kept(screen, rows, corpus) or (screen.prepare(rows), screen.work.stream)
     for some in spans(queries.count, step):
         block = queries.window(some)
         yield some, Screened(screen, block, rows, screen.keys(block, rows, prepared))
-    if stream != work.stream:
-        # Once the index is dropped, its memory is reused in the order of the stream that allocated it.
-        work.gpu.wait(work.stream)
+    release(screen.work, stream)

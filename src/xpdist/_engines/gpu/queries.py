@@ -57,6 +57,5 @@ class Queries:
         mask, labels = strided(self.allow.mask, 3), self.allow.labels or (None, None)
         # A mask that is the same for all queries is read once for a whole tile.
         mask[2] = mask[2] or None
-        return Allowed(
-            1, *mask, *strided(labels[0], 2), *strided(labels[1], 2), self.allow.diagonal, self.numbers
-        )
+        own, others = (strided(side, 2) for side in labels)
+        return Allowed._make([1, *mask, *own, *others, self.allow.diagonal, self.numbers])

@@ -48,7 +48,7 @@ class Screen(ABC):
     def keys(self, queries: Queries, rows: Array, prepared: Any) -> Array:
         """The keys (queries of all batches, groups)."""
         shape = (batches_of(queries.rows, rows) * queries.count, ceil_div(rows.shape[1], self.group))
-        keys = self.work.gpu.empty(shape, f"int{8 * self.key_bytes}")
+        keys = self.work.empty(shape, f"int{8 * self.key_bytes}")
         self._fill(keys, queries, rows, prepared)
         return keys
 
@@ -98,6 +98,7 @@ class FoldScreen(Screen):
             GROUP=self.group,
             BY_TOTAL=work.plan.monotone and tiling.geometry != "product" and follows_total(tiling),
             num_warps=shape.warps,
+            maxnreg=shape.registers,
         )
         if tiling.doubt is not None:
             work.launch(
@@ -116,7 +117,7 @@ class ProductScreen(Screen):
 
     @property
     def row_bytes(self) -> int:
-        return operands.product_bytes(self.work, self.tiling, 1)
+        return operands.product_bytes(self.work, self.tiling, 2)
 
     def _multiply(self, keys: Array, queries: Queries, rows: Array, x: Any, y: Any) -> None:
         work, depth = self.work, operands.depth_of(self.work)
@@ -132,6 +133,7 @@ class ProductScreen(Screen):
             GROUP=self.group,
             FINISHED=work.plan.reach is None,
             num_warps=shape.warps,
+            maxnreg=shape.registers,
             num_stages=shape.stages,
         )
 

@@ -66,6 +66,8 @@ class FoldShape:
     """Features left over by unrolling."""
     short: bool
     """Whether there are no others."""
+    registers: int | None
+    """A limit for each thread, so that enough warps fit to hide the latency of loads."""
 
 
 @lru_cache(maxsize=1024)
@@ -74,11 +76,12 @@ def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: boo
     registers = len(tiling.totals) * item_bytes // 4
     operations = len(walk(tiling.totals))
     held = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
-    unroll = 8 if operations <= 8 else 4 if operations <= 24 else 1
+    unroll = 4 if operations <= 24 else 1
     if INTERPRETED:
         held, unroll = 128, 2
+    limit = 128 if registers == 1 and operations <= 12 and not search else None
     sizes = (spread, held) if search else (held, spread)
-    return FoldShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll)
+    return FoldShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll, limit)
 
 
 @dataclass(frozen=True)
@@ -93,12 +96,29 @@ class ProductShape:
     short: bool = False
     """Whether one step holds all features, so that a search's program loads its queries once."""
     span: int = 1
+    """Tiles that a search's program takes in turn."""
+    interleaved: bool = False
+    """Whether a matrix makes all three products of split rows in each step."""
+    band: int = 16
+    registers: int | None = None
 
 
-def matrix_shape(gpu: Gpu, packed: bool, steps_summed_apart: bool, features: int) -> ProductShape:
-    hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
-    warps = 8 if steps_summed_apart or not hopper else 4
-    return ProductShape(128, 128, depth, warps, 3, hopper)
+def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: bool) -> ProductShape:
+    """For rows of which tensor cores may add `run` features to one sum."""
+    hopper = gpu.capability == HOPPER
+    warps = 4 if hopper and (packed or features <= run) else 8
+    if not packed and 3 * features <= run:
+        # Short rows stay in the cache in any order, and this one writes the longest runs.
+        band = 1 if features <= 128 else 16
+        if long_finish and hopper:
+            return ProductShape(128, 128, 32, 8, 3, hopper, interleaved=True, band=band, registers=128)
+        return ProductShape(128, 128, 32, warps, 3, hopper, interleaved=True, band=band)
+    if hopper and not packed and 1024 < features <= run:
+        return ProductShape(128, 256, 64, 8, 3, hopper)
+    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper)
+
+
+DOUBLE_SHAPE = ProductShape(64, 128, 16, 4, 3, copy_engine=False)
 
 
 def search_shape(gpu: Gpu, packed: bool, features: int, queries: int) -> ProductShape:

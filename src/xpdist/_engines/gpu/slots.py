@@ -20,7 +20,7 @@ class Slots:
 
     def __init__(self, plan: Plan, **members: Any) -> None:
         self.dtype, self.packed = getattr(tl, plan.dtype), plan.packed
-        described = [plan.dtype, plan.packed]
+        described: list[Any] = [plan.dtype, plan.packed]
         for name, member in members.items():
             generated = isinstance(member, Function)
             described += [name, member.source(name) if generated else member]

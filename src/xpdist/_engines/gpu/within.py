@@ -76,7 +76,7 @@ class Within:
         for block, screened in pieces.screened_blocks(screen, queries, rows, step, corpus):
             candidates = Candidates(screened, None, self._radius_for(screen))
             left = np.flatnonzero(
-                candidates.counts > (methods.most_candidates(m) * 2 if screens[1:] else math.inf)
+                candidates.counts > (methods.most_candidates(work, m) * 2 if screens[1:] else math.inf)
             )
             candidates.counts[left] = 0
             crowded.append(left + block.start)
@@ -111,7 +111,7 @@ class Within:
         owners = lists.owners[places if screen.bounds_only else places // screen.group]
         offsets = offsets_of(xp, owners, n)
         longest = int(xp.max(offsets[1:] - offsets[:-1]))
-        out = work.gpu.empty((count,), work.job.dtype), work.gpu.empty((count,), "int64")
+        out = work.empty((count,), work.job.dtype), work.empty((count,), "int64")
         in_order(
             work, Lists(lists.keys[places], lists.indices[places], longest, owners, offsets), count, out, None
         )
@@ -123,7 +123,7 @@ class Within:
         check_hits(self.work.job, self.found, max(self.finished, 1) / self.pairs)
 
     def _joined(self, parts: list[Hits], n: int) -> tuple[Array, Array, Array]:
-        job, empty = self.work.job, self.work.gpu.empty
+        job, empty = self.work.job, self.work.empty
         parts = parts or [Hits(empty((0,), "int64"), empty((0,), "int64"), empty((0,), job.dtype))]
         queries, indices, values = (concatenated(job, list(field)) for field in zip(*parts, strict=True))
         if len(parts) > 1 and job.xp.any(queries[1:] < queries[:-1]):

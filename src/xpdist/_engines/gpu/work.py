@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 from xpdist._arrays import Array, copied
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.kernels.common import fill
 from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.shapes import ceil_div, row_settings
 from xpdist._engines.gpu.slots import pair_slots
 from xpdist._engines.job import Job
+
+if TYPE_CHECKING:
+    from xpdist._engines.gpu.replays import Recorder
 
 
 class Work:
     def __init__(self, gpu: Gpu, job: Job, *operands: Array) -> None:
         assert job.plan is not None
         self.gpu, self.job, self.plan, self.stream = gpu, job, job.plan, gpu.stream()
+        self.recorder: Recorder | None = None
         given = job.formula.parameters
         # Triton cannot pass an empty tuple.
         self.parameters = tuple(given[name] for name in (*self.plan.columns, *self.plan.scalars)) or (0,)
@@ -43,8 +49,21 @@ class Work:
         # Alignment decides how features are shared among threads, and so the last bits of their sums.
         return copied(rows) if self.row_settings["VECTOR"] > 1 and self.gpu.address(rows) % 16 else rows
 
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        array = self.gpu.empty(shape, dtype)
+        if self.recorder is not None:
+            self.recorder.allocated(array)
+        return array
+
+    def full(self, shape: tuple[int, ...], value: int, dtype: str) -> Array:
+        array, count = self.empty(shape, dtype), math.prod(shape)
+        self.launch(fill, ceil_div(count, 1024), array, value, count, BLOCK=1024)
+        return array
+
     def launch(self, kernel: Kernel, programs: int, *args: Any, **settings: Any) -> None:
         self.gpu.launch(self.stream, kernel, programs, args, settings)
+        if self.recorder is not None:
+            self.recorder.launched(kernel, programs, args, settings)
 
     def launch_pairs(self, kernel: Kernel, count: int, *args: Any, **settings: Any) -> None:
         """Launches a kernel of `pairs` on `count` of them."""

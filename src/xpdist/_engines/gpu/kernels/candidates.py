@@ -14,7 +14,7 @@ def find_limits(
     REACH: tl.constexpr, PAIRED: tl.constexpr, DESCENDING: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The last key that each query must look at, to find all within `radius` or as good as its k `winners`."""
+    """The last key that a query must look at to find all within `radius`, or as good as its `winners`."""
     query = program() * ROWS + tl.arange(0, ROWS)[:, None]
     if winners is None:
         value = tl.broadcast_to(real(radius, REACH.dtype), query.shape)
@@ -61,26 +61,35 @@ def count_entries(keys, limits, counts, groups, group, BLOCK: tl.constexpr, PAIR
 
 @triton.jit
 def list_entries(
-    keys, limits, counts, offsets, owners, entries, groups, group,
+    keys, limits, counts, offsets, owners, entries, room, groups, group,
     BLOCK: tl.constexpr, PAIRED: tl.constexpr, LARGEST_GROUP: tl.constexpr,
 ):  # fmt: skip
-    """The entries that `count_entries` counted, in order, for the queries to which `offsets` give room."""
+    """The entries that `count_entries` counted, in order, for the queries to which `offsets` give room.
+
+    Without offsets and owners, each query has `room` places, and a block that would not fit is left out.
+    """
     blocks = tl.cdiv(groups, BLOCK)
     query, block, lane = program() // blocks, program() % blocks, tl.arange(0, BLOCK)
-    start = tl.load(offsets + query)
-    if (tl.load(offsets + query + 1) == start) | (tl.load(counts + program()) == 0):
+    start = query * room if offsets is None else tl.load(offsets + query)
+    stop = start + room if offsets is None else tl.load(offsets + query + 1)
+    own = tl.load(counts + program())
+    if (own == 0) | (stop == start):
         return
     for first in range(0, block.to(tl.int32), BLOCK):
         start += tl.sum(tl.load(counts + query * blocks + first + lane, first + lane < block, 0))
+    if start + own > stop:
+        return
     at = block * BLOCK + lane
     sizes, key = _sizes(keys + query * groups, at, groups, tl.load(limits + query), group, PAIRED)
     places = tl.cumsum(sizes) - sizes
     tl.store(entries + start + places, at * group + (key & (group - 1)) if PAIRED else at, sizes == 1)
-    tl.store(owners + start + places, query, sizes == 1)
+    if owners is not None:
+        tl.store(owners + start + places, query, sizes == 1)
     if PAIRED:
         member, crowded = tl.arange(0, LARGEST_GROUP), first_of(sizes > 1, lane)
         while crowded < BLOCK:
             place = start + tl.sum(tl.where(lane == crowded, places, 0)) + member
             tl.store(entries + place, (block * BLOCK + crowded) * group + member, member < group)
-            tl.store(owners + place, query, member < group)
+            if owners is not None:
+                tl.store(owners + place, query, member < group)
             crowded = first_of((sizes > 1) & (lane > crowded), lane)

@@ -88,3 +88,15 @@ def multiple(count, OF: tl.constexpr):
 @triton.jit
 def program():
     return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def places(count, ROWS: tl.constexpr):
+    """This program's share of `count` things, as a column in the type of `count`: int64 divides slowly."""
+    return tl.program_id(0).to(count.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def fill(out, value, count, BLOCK: tl.constexpr):
+    at = program() * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, value, at < count)

@@ -7,14 +7,15 @@ A search has them across the columns, so that each thread finds its queries' bes
 import triton
 import triton.language as tl
 
+from xpdist._engines.gpu.kernels.common import count_bits
 from xpdist._engines.gpu.kernels.keys import key_type, no_pair, to_key, to_value
 from xpdist._engines.gpu.kernels.reading import peek_run, stats_of
 from xpdist._engines.gpu.kernels.sinks import (
     DOUBT_GROUP,
     MANY_DOUBTS,
     allowed_in_tile,
-    count_doubts,
     is_below,
+    note_doubts,
     store_tile,
 )
 
@@ -94,9 +95,7 @@ def _matrix_tile(
     a, b = stats_of(x, batch, top, down, TILE.a_stats, 4), stats_of(y, batch, left, across, TILE.b_stats, 4)
     value = TILE.result(totals, a, b, 0, parameters)
     if doubts is not None:
-        doubt = TILE.doubt(totals, a, b, 0, parameters)
-        count_doubts(doubts, doubt, x, y, batch, top + down, left)
-        value = tl.where(doubt, float("nan"), value)
+        note_doubts(doubts, TILE.doubt(totals, a, b, 0, parameters), x, batch, top + down, left)
     store_tile(target, value, x, y, batch, top + down, left + across, CONDENSED, ALIGNED)
 
 
@@ -126,12 +125,14 @@ def refold_matrix(
         return
     for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, DOUBT_GROUP)
-        i = top + tl.arange(0, SHAPE.queries)
-        counted = i < x.size
+        i = top + tl.arange(0, SHAPE.queries)[:, None]
+        noted = i < x.size
         if UPPER:
-            counted = counted & ~is_below(target, i, left + DOUBT_GROUP - 1)
-        place = (batch * tl.cdiv(y.size, DOUBT_GROUP) + left // DOUBT_GROUP) * x.size + i
-        counts = tl.load(doubts.counts + place, counted, 0).to(tl.int32)
+            noted = noted & ~is_below(target, i, left + DOUBT_GROUP - 1)
+        word = left // 32 + tl.arange(0, DOUBT_GROUP // 32)[None, :]
+        counts = tl.sum(
+            count_bits(tl.load(doubts.bits + (batch * x.size + i) * doubts.words + word, noted, 0)), 1
+        )
         # One warp repairs a row's pairs in turn, so a single crowded row also counts as too many.
         if (tl.sum(counts) >= MANY_DOUBTS * SHAPE.queries) | (tl.max(counts) >= MANY_DOUBTS * 6):
             _matrix_tile(

@@ -40,6 +40,7 @@ def to_value(key):
 @triton.jit
 def is_allowed(allow, batch, query, row):
     """Whether the filter lets `query` have `row`. Both must be in range, and they broadcast together."""
+    batch, query, row = batch.to(tl.int64), query.to(tl.int64), row.to(tl.int64)
     if allow.numbers is not None:
         query = peek(allow.numbers + query)
     allowed = (query >= 0) & (row >= 0)

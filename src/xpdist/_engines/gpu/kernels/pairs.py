@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import multiple, program
+from xpdist._engines.gpu.kernels.common import multiple, places
 from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key
 
 
 @triton.jit
 def row_pointers(rows, batch, row, d, VECTOR: tl.constexpr):
     """Where each `row` starts. Its length `d` is a multiple of `VECTOR`."""
-    return rows.data + (batch * rows.batch_stride + row) * multiple(d, VECTOR)
+    return rows.data + (tl.cast(batch, tl.int64) * rows.batch_stride + row) * multiple(d, VECTOR)
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def listed_pairs(
     x, y, left, right, out, count, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    place = program() * ROWS + tl.arange(0, ROWS)[:, None]
+    place = places(count, ROWS)
     i = tl.minimum(place, count - 1)
     j = i
     if left is not None:
@@ -37,8 +37,8 @@ def listed_pairs(
 @triton.jit
 def _pair_at(place, x, y):
     """The batch and rows of a pair. The shorter side runs fastest, so that the longer is read once."""
-    shorter = tl.minimum(x.size, y.size).to(tl.int64)
-    longer = tl.maximum(x.size, y.size).to(tl.int64)
+    shorter = tl.minimum(x.size, y.size)
+    longer = tl.maximum(x.size, y.size)
     fast, rest = place % shorter, place // shorter
     slow = rest % longer
     return rest // longer, tl.where(x.size <= y.size, fast, slow), tl.where(x.size <= y.size, slow, fast)
@@ -47,7 +47,7 @@ def _pair_at(place, x, y):
 @triton.jit
 def matrix_offset(target, batch, i, j, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr):
     """The place of a pair of the block, whose rows start at multiples of `ALIGNED` places."""
-    i = i + target.first_row
+    batch, i = tl.cast(batch, tl.int64), i.to(tl.int64) + target.first_row
     if CONDENSED:
         start = batch * target.batch_stride + i * (2 * target.width.to(tl.int64) - i - 3) // 2 - 1
     else:
@@ -62,7 +62,7 @@ def all_pairs(
     SYMMETRIC: tl.constexpr, CONDENSED: tl.constexpr,
 ):  # fmt: skip
     """A whole matrix, for inputs that are too small or too thin to repay preparing them."""
-    place = first + program() * ROWS + tl.arange(0, ROWS)[:, None]
+    place = first + places(count, ROWS)
     batch, i, j = _pair_at(tl.minimum(place, count - 1), x, y)
     wanted = place < count
     out = target.data + matrix_offset(target, batch, i, j, CONDENSED, 1)
@@ -79,7 +79,7 @@ def all_keys(
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The exact key of every pair."""
-    place = program() * ROWS + tl.arange(0, ROWS)[:, None]
+    place = places(count, ROWS)
     batch, i, j = _pair_at(tl.minimum(place, count - 1), x, y)
     key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
     if allow.active is not None:
@@ -89,19 +89,19 @@ def all_keys(
 
 @triton.jit
 def rescore(
-    x, y, owners, groups, keys, indices, allow, count, each, group, d, parameters,
+    x, y, owners, groups, keys, indices, allow, count, each, shift, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The exact key and the index of each row in `groups` of `group` rows.
+    """The exact key and the index of each row in `groups` of ``2 ** shift`` rows.
 
     A group belongs to the query in `owners`, counted over all batches. Without that, each has `each`.
     """
-    place = program() * ROWS + tl.arange(0, ROWS)[:, None]
+    place = places(count, ROWS)
     inside = tl.minimum(place, count - 1)
-    entry = inside // group
-    query = entry // each if owners is None else tl.load(owners + entry)
+    entry = inside >> shift
+    query = entry // each if owners is None else tl.load(owners + entry).to(count.dtype)
     batch, i = query // x.size, query % x.size
-    index = tl.load(groups + entry) * group + inside % group
+    index = (tl.load(groups + entry) << shift) + (inside - (entry << shift))
     allowed, j = index < y.size, tl.minimum(index, y.size - 1)
     if allow.active is not None:
         allowed = allowed & is_allowed(allow, batch, i, j)

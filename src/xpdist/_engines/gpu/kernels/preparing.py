@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import largest_so_far, multiple, program
+from xpdist._engines.gpu.kernels.common import largest_so_far, multiple, places, program
+from xpdist._engines.gpu.kernels.keys import real_type
 from xpdist._engines.gpu.kernels.pairs import row_pointers
 
 OWN_STATS = tl.constexpr(3)
@@ -27,12 +28,12 @@ def make_panels(
     if signs is not None:
         if tl.load(signs + 1) == 0:
             return
-    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d = multiple(d, VECTOR)
     folds = SIDE.folds(a, d, parameters, WIDTH)
     SIDE.store_stats(stats + place, total.to(tl.int64), folds, parameters)
-    out = panels + place // tile * tile * d * SIDE.plane_count + place % tile
+    out = panels + (place // tile * tile).to(tl.int64) * d * SIDE.plane_count + place % tile
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
         planes = SIDE.planes(a, at, at < d, folds, parameters)
@@ -73,27 +74,28 @@ def _placed(a, at, d, folds, centre, weights, parameters, SIDE: tl.constexpr):
 
 @triton.jit
 def make_halves(
-    rows, halves, stats, centre, centre_stride, weights, total, padded, d, depth, parameters,
-    SIDE: tl.constexpr, MEASURE: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr,
+    rows, halves, stats, centre, centre_stride, weights, total, padded, d, depth, additions, parameters,
+    SIDE: tl.constexpr, MEASURE: tl.constexpr, SPLIT: tl.constexpr,
     VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Centred rows in float16, each scaled by a power of two, followed if `SPLIT` by what that rounds off.
+    """Rows centred, scaled by a power of two and narrowed, followed if `SPLIT` by what that rounds off.
 
     `MEASURE` is one of `bounds`, and gives a row's size and margin from its norm.
     """
-    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d, depth, stride = multiple(d, VECTOR), multiple(depth, 16), total.to(tl.int64)
     folds = SIDE.folds(a, d, parameters, WIDTH)
     SIDE.store_stats(stats + OWN_STATS * stride + place, stride, folds, parameters)
     if centre is not None:
-        centre = centre + place // padded * multiple(centre_stride, VECTOR)
+        centre = centre + (place // padded).to(tl.int64) * multiple(centre_stride, VECTOR)
     peak = tl.zeros((ROWS, 1), SIDE.dtype)
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
         peak = largest_so_far(
             peak, tl.abs(_placed(a, at, d, folds, centre, weights, parameters, SIDE)[1]), at < d
         )
+    REAL: tl.constexpr = real_type(halves.dtype.element_ty)
     tame = peak < LARGEST
     # The peak is brought to between 2**13 and 2**14, by arithmetic on its exponent.
     exponent = (
@@ -102,20 +104,20 @@ def make_halves(
     factor = ((267 - exponent) << 23).to(tl.float32, bitcast=True)
     scale = ((exponent - 13) << 23).to(tl.float32, bitcast=True)
     squares, plain_squares = tl.zeros((ROWS, 1), tl.float64), tl.zeros((ROWS, 1), tl.float64)
-    out = halves + place * (depth * (2 if SPLIT else 1))
+    out = halves + place.to(tl.int64) * (depth * (2 if SPLIT else 1))
     for start in range(0, depth, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
         plane, moved = _placed(a, at, d, folds, centre, weights, parameters, SIDE)
-        scaled = tl.where(tame, moved * factor, 0).to(tl.float32)
-        high = scaled.to(tl.float16)
+        scaled = tl.where(tame, moved * factor, 0).to(REAL)
+        high = scaled.to(halves.dtype.element_ty)
         tl.store(out + at, high, at < depth)
         if SPLIT:
             tl.store(out + depth + at, (scaled - high.to(tl.float32)).to(tl.float16), at < depth)
         squares += tl.sum(scaled * scaled, 1)[:, None].to(tl.float64)
-        if SPLIT or not SIDE.plain:
+        if SPLIT or tl.float64 == REAL or not SIDE.plain:
             plain_squares += tl.sum(plane * plane, 1)[:, None].to(tl.float64)
-    squares = squares.to(tl.float32) * scale * scale
-    size, margin = MEASURE(squares, plain_squares.to(tl.float32), peak, depth, BLOCK)
+    squares = squares.to(REAL) * scale * scale
+    size, margin = MEASURE(squares, plain_squares.to(REAL), peak, additions)
     tl.store(stats + place, scale)
     tl.store(stats + stride + place, size)
     tl.store(stats + 2 * stride + place, margin)
@@ -127,14 +129,14 @@ def make_bytes(
     SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Packed rows with a byte for each bit, `depth` to a row."""
-    place = tl.minimum(program() * ROWS + tl.arange(0, ROWS)[:, None], total - 1)
+    place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d, depth, stride = multiple(d, VECTOR), multiple(depth // 4, 16), total.to(tl.int64)
     SIDE.store_stats(
         stats + OWN_STATS * stride + place, stride, SIDE.folds(a, d, parameters, WIDTH), parameters
     )
     NIBBLES: tl.constexpr = a.dtype.element_ty.primitive_bitwidth // 4
-    out = octets.to(tl.pointer_type(tl.int32)) + place * depth
+    out = octets.to(tl.pointer_type(tl.int32)) + place.to(tl.int64) * depth
     for start in range(0, depth, WIDTH * NIBBLES):
         at = start + tl.arange(0, WIDTH * NIBBLES)[None, :]
         nibble = tl.load(a + at // NIBBLES, at // NIBBLES < d, 0).to(tl.int32) >> (at % NIBBLES * 4) & 15

@@ -6,14 +6,12 @@ import triton.language as tl
 from xpdist._engines.gpu.kernels.common import multiple
 from xpdist._engines.gpu.kernels.preparing import OWN_STATS
 from xpdist._engines.gpu.kernels.reading import stats_of
-from xpdist._engines.gpu.kernels.sinks import count_doubts, is_below, keep_best, keep_two, store_tile
-
-BAND = tl.constexpr(16)
-"""This many tiles of rows meet each tile of columns in turn, while it is still in the cache."""
+from xpdist._engines.gpu.kernels.sinks import is_below, keep_best, keep_two, note_doubts, store_tile
 
 
 @triton.jit
-def _tile_at(x, y, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _tile_at(x, y, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr):
+    """`BAND` tiles of rows meet each tile of columns in turn, while it is still in the cache."""
     down, across = tl.cdiv(x.size, ROWS), tl.cdiv(y.size, COLUMNS)
     batch, number = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     first, within = number // (BAND * across) * BAND, number % (BAND * across)
@@ -40,7 +38,7 @@ def _products(x, y, batch, top, left, steps, SHAPE: tl.constexpr, DTYPE: tl.cons
     for step in range(steps):
         a = _load(x, batch, top, step, steps * SHAPE.depth, SHAPE.rows, SHAPE)
         b = _load(y, batch, left, step, steps * SHAPE.depth, SHAPE.columns, SHAPE)
-        total = tl.dot(a, b.T, total, out_dtype=DTYPE)
+        total = tl.dot(a, b.T, total, input_precision="ieee", out_dtype=DTYPE)
     return total
 
 
@@ -61,6 +59,19 @@ def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.const
 
 
 @triton.jit
+def _interleaved_products(x, y, batch, top, left, steps, SHAPE: tl.constexpr):
+    """The same with a third fewer loads, and three times as many additions that truncate."""
+    total, length = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32), 2 * steps * SHAPE.depth
+    for step in range(steps):
+        a = _load(x, batch, top, step, length, SHAPE.rows, SHAPE)
+        b = _load(y, batch, left, step, length, SHAPE.columns, SHAPE)
+        a_low = _load(x, batch, top, steps + step, length, SHAPE.rows, SHAPE)
+        b_low = _load(y, batch, left, steps + step, length, SHAPE.columns, SHAPE)
+        total = tl.dot(a, b.T, tl.dot(a_low, b.T, tl.dot(a, b_low.T, total)))
+    return total
+
+
+@triton.jit
 def _stats(x, y, batch, top, left, TILE: tl.constexpr, SHAPE: tl.constexpr):
     down, across = tl.arange(0, SHAPE.rows)[:, None], tl.arange(0, SHAPE.columns)[None, :]
     a = stats_of(x, batch, top, down, OWN_STATS + TILE.a_stats, 1)
@@ -70,8 +81,8 @@ def _stats(x, y, batch, top, left, TILE: tl.constexpr, SHAPE: tl.constexpr):
 @triton.jit
 def _expanded(product, a, b, GAP: tl.constexpr, BOUND: tl.constexpr):
     """The total from a product of scaled rows, whose stats start with their scale and size."""
-    a_scale, a_size = a[0].to(tl.float32) * (-2 if GAP else 1), a[1].to(tl.float32)
-    b_scale, b_size = b[0].to(tl.float32), b[1].to(tl.float32)
+    a_scale, a_size = a[0].to(product.dtype) * (-2 if GAP else 1), a[1].to(product.dtype)
+    b_scale, b_size = b[0].to(product.dtype), b[1].to(product.dtype)
     sizes = a_size * b_size if BOUND and not GAP else a_size + b_size
     return tl.fma(product * b_scale, tl.broadcast_to(a_scale, product.shape), sizes)
 
@@ -82,13 +93,17 @@ def product_matrix(
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    """A matrix from split or unpacked rows, `block` steps at a time. `tiles` may describe the target."""
-    batch, top, left = _tile_at(x, y, SHAPE.rows, SHAPE.columns)
+    """A matrix from split, unpacked or float64 rows, `block` steps at a time. `tiles` may describe the target."""
+    batch, top, left = _tile_at(x, y, SHAPE.rows, SHAPE.columns, SHAPE.band)
     if UPPER:
         if is_below(target, top, left + SHAPE.columns - 1):
             return
     if TILE.packed:
         product = _products(x, y, batch, top, left, steps, SHAPE, tl.int32)
+    elif TILE.dtype == tl.float64:
+        product = _products(x, y, batch, top, left, steps, SHAPE, tl.float64)
+    elif SHAPE.interleaved:
+        product = _interleaved_products(x, y, batch, top, left, steps, SHAPE)
     elif block is None:
         product = _split_products(x, y, batch, top, left, 0, steps, steps, SHAPE)
     else:
@@ -103,10 +118,9 @@ def product_matrix(
     if TILE.has_doubt:
         if (TILE.a_hazard(a, OWN_STATS, parameters) | TILE.b_hazard(b, OWN_STATS, parameters)) != 0:
             total = tl.where(TILE.doubt((total,), a, b, OWN_STATS, parameters), float("nan"), total)
-    value = TILE.result((total,), a, b, OWN_STATS, parameters)
     if not TILE.packed:
-        value = tl.where(total > a[2] + b[2] if TILE.is_gap else total == total, value, float("nan"))
-        count_doubts(doubts, value != value, x, y, batch, i, left)
+        note_doubts(doubts, ~(total > a[2] + b[2]) if TILE.is_gap else total != total, x, batch, i, left)
+    value = TILE.result((total,), a, b, OWN_STATS, parameters)
     if tiles is None:
         store_tile(target, value, x, y, batch, i, j, CONDENSED, ALIGNED)
     else:
@@ -137,7 +151,7 @@ def product_keys(
     TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, FINISHED: tl.constexpr,
 ):  # fmt: skip
     """For packed rows the best key of each group. For others its two best bounds, as `keep_two` has them."""
-    batch, top, first = _tile_at(x, y, SHAPE.rows, SHAPE.columns * SHAPE.span)
+    batch, top, first = _tile_at(x, y, SHAPE.rows, SHAPE.columns * SHAPE.span, SHAPE.band)
     i = top + tl.arange(0, SHAPE.rows)[:, None]
     DTYPE: tl.constexpr = tl.int32 if TILE.packed else tl.float32
     if SHAPE.short:

@@ -56,7 +56,8 @@ def peek_run(start, lane, RUN: tl.constexpr):
     if INTERPRETED:
         value = tl.load(start + lane)
     elif RUN == 2 or BITS == 64:
-        address = (start + (lane & -2)).to(tl.int64)
+        # After a product the first part is the thread's own, and the second is known when compiling.
+        address = (start + (lane & 6)).to(tl.int64) + (lane & -8).to(tl.int64) * (BITS // 8)
         even, odd = tl.inline_asm_elementwise(
             _instruction(2, BITS),
             _constraints(2, BITS),

@@ -38,12 +38,13 @@ class Target(NamedTuple):
 
 
 class Doubts(NamedTuple):
-    """Which pairs of a block of a matrix are to be recomputed. Each is NaN until then."""
+    """Which pairs of a block of a matrix are to be recomputed."""
 
-    counts: Any
-    """uint8 (batches, groups of 128 columns, rows)."""
+    bits: Any
+    """int32 (batches, rows, words), with a bit for each column."""
+    words: int
     signs: Any
-    """Two int32, set if some count is small and if some count is large."""
+    """Two int32, set if some word has few bits and if some word has many."""
 
 
 class Allowed(NamedTuple):

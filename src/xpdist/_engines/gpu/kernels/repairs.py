@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import program
+from xpdist._engines.gpu.kernels.common import count_bits, program
 from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key, to_value
 from xpdist._engines.gpu.kernels.pairs import exact, matrix_offset
 from xpdist._engines.gpu.kernels.sinks import DOUBT_GROUP, is_below
 
 STRETCH = tl.constexpr(32)
-"""How many groups of one row a program repairs at a time."""
+"""How many words of one row's doubts a program repairs at a time."""
 
 
 @triton.jit
@@ -19,39 +19,44 @@ def first_of(marked, lane):
 
 
 @triton.jit
+def _first_bit(words, lane):
+    """The place of each row's first set bit, or the number of bits if there is none."""
+    return tl.min(tl.where(words != 0, lane * 32 + count_bits(~words & (words - 1)), 32 * STRETCH), 1)[
+        :, None
+    ]
+
+
+@triton.jit
 def repair_matrix(
     x, y, target, doubts, stretches, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     UPPER: tl.constexpr, CONDENSED: tl.constexpr,
 ):  # fmt: skip
-    """Gives each NaN in a group with doubts its exact value."""
+    """Gives each doubtful pair its exact value. Each of `ROWS` rows works through its own, in step."""
     if tl.load(doubts.signs) + tl.load(doubts.signs + 1) == 0:
         return
-    groups, near, lane = tl.cdiv(y.size, DOUBT_GROUP), tl.arange(0, STRETCH), tl.arange(0, DOUBT_GROUP)
-    across = tl.cdiv(groups, STRETCH)
-    for number in range(tl.program_id(0), stretches, tl.num_programs(0)):
-        place = tl.cast(number, tl.int64)
-        batch, i, first = place // x.size // across, place % x.size, place // x.size % across * STRETCH
-        counted = first + near < groups
+    down, across, lane = tl.cdiv(x.size, ROWS), tl.cdiv(doubts.words, STRETCH), tl.arange(0, STRETCH)[None, :]
+    for each in range(tl.program_id(0), stretches, tl.num_programs(0)):
+        number = tl.cast(each, stretches.dtype)
+        batch, first = (
+            (number // down // across).to(tl.int64),
+            (number // down % across).to(tl.int64) * STRETCH,
+        )
+        i = number % down * ROWS + tl.arange(0, ROWS)[:, None]
+        noted = (i < x.size) & (first + lane < doubts.words)
         if UPPER:
-            counted = counted & ~is_below(target, i, (first + near + 1) * DOUBT_GROUP - 1)
-        flagged = tl.load(doubts.counts + (batch * groups + first + near) * x.size + i, counted, 0) != 0
-        out = target.data + matrix_offset(target, batch, i, 0, CONDENSED, 1)
-        group = first_of(flagged, near)
-        while group < STRETCH:
-            left = (first + group) * DOUBT_GROUP
-            stored = left + lane < y.size
+            noted = noted & ~is_below(target, i, (first + lane) * 32 | (DOUBT_GROUP - 1))
+        words = tl.load(doubts.bits + (batch * x.size + i) * doubts.words + first + lane, noted, 0)
+        i, column = tl.minimum(i, x.size - 1), _first_bit(words, lane)
+        while tl.min(column) < 32 * STRETCH:
+            j = first * 32 + column
+            wanted = (column < 32 * STRETCH) & (j < y.size)
             if UPPER:
-                stored = stored & ~is_below(target, i + CONDENSED, left + lane)
-            seen = tl.load(out + left + lane, stored, 0)
-            marked = (seen != seen).to(tl.int32)
-            rank, count = tl.cumsum(marked) * marked, tl.sum(marked)
-            for done in range(0, count, ROWS):
-                turn = done + 1 + tl.arange(0, ROWS)[:, None]
-                j = left + tl.sum(tl.where(rank[None, :] == turn, lane[None, :], 0), 1)[:, None]
-                value = exact(x, y, batch, i + tl.zeros_like(j), j, d, parameters, PAIR, VECTOR, WIDTH)
-                tl.store(out + j, value, turn <= count)
-            group = first_of(flagged & (near > group), near)
+                wanted = wanted & ~is_below(target, i + CONDENSED, j)
+            value = exact(x, y, batch, i, tl.minimum(j, y.size - 1), d, parameters, PAIR, VECTOR, WIDTH)
+            tl.store(target.data + matrix_offset(target, batch, i, j, CONDENSED, 1), value, wanted)
+            words = tl.where(lane == column >> 5, words & (words - 1), words)
+            column = _first_bit(words, lane)
 
 
 @triton.jit

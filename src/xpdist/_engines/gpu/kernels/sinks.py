@@ -6,12 +6,13 @@ Tiles have their rows `i` as a column and their columns `j` as a row, both count
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import multiple
+from xpdist._engines.gpu.kernels.common import count_bits, multiple
 from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key
 from xpdist._engines.gpu.kernels.pairs import matrix_offset
 
 DOUBT_GROUP = tl.constexpr(128)
-MANY_DOUBTS = tl.constexpr(4)
+"""The columns of a row whose doubts are written, or left unwritten, together."""
+MANY_DOUBTS = tl.constexpr(8)
 """From this many doubtful pairs in each row of a group, folding the whole tile costs less than repairs."""
 
 
@@ -38,14 +39,14 @@ def _by_group(reduced):
 
 
 @triton.jit
-def count_doubts(doubts, doubt, x, y, batch, i, left):
-    """Counts the doubtful pairs of a tile whose first column is `left`."""
-    counts = _by_group(tl.sum(_grouped(tl.where(doubt, 1.0, 0.0), DOUBT_GROUP), -1)).to(tl.int32)
-    groups = tl.cdiv(y.size, DOUBT_GROUP)
-    group = left // DOUBT_GROUP + tl.arange(0, counts.shape[1])[None, :]
-    inside = (i < x.size) & (group < groups)
-    tl.store(doubts.counts + (batch * groups + group) * x.size + i, counts.to(tl.uint8), inside)
-    tl.store(doubts.signs + (counts >= MANY_DOUBTS).to(tl.int32), 1, inside & (counts > 0))
+def note_doubts(doubts, doubt, x, batch, i, left):
+    """Stores a bit for each doubtful pair of a tile whose first column is `left`."""
+    bit = 1 << (tl.arange(0, doubt.shape[1])[None, :] & 31)
+    words = tl.sum(_grouped(tl.where(doubt, bit, 0), 32), 2)
+    word = left // 32 + tl.arange(0, words.shape[1])[None, :]
+    inside = (i < x.size) & (word < multiple(doubts.words, 4))
+    tl.store(doubts.bits + (batch * x.size + i) * multiple(doubts.words, 4) + word, words, inside)
+    tl.store(doubts.signs + (count_bits(words) >= MANY_DOUBTS).to(tl.int32), 1, inside & (words != 0))
 
 
 @triton.jit
