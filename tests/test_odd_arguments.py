@@ -56,6 +56,23 @@ def test_a_measure_fitted_on_a_frame_knows_its_columns(pd, name):
     np.testing.assert_allclose(xd.pdist(frame[list("cab")], fitted), xd.pdist(rows, name), rtol=1e-10)
 
 
+def test_numbered_weights_follow_their_positions():
+    np.testing.assert_array_equal(xd.pdist(X, w={2: 5, 0: 1, 1: 0}), xd.pdist(X, w=[1, 0, 5]))
+
+
+def test_added_rows_are_refused_under_their_own_name(pd):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    with pytest.raises(ValueError, match="'c' is in corpus but not in rows"):
+        xd.Index(frame).add(frame[["a", "b"]])
+
+
+def test_near_misses_name_the_way():
+    with pytest.raises(TypeError, match=r"xd\.similarity"):
+        xd.cdist(X, similarity=True)
+    with pytest.raises(TypeError, match=r"finish\(xp, total\)"):
+        xd.custom(lambda xp, a, b: (a - b) ** 2, np.sqrt)
+
+
 def test_exclude_compares_labels_by_value(pd):
     def nearest(*labels):
         return xd.knn(X, k=1, exclude=labels).indices.tolist()

@@ -32,3 +32,15 @@ def test_weights_that_float32_cannot_hold(backend):
 def test_a_small_exponent_does_not_overflow_its_weights(backend):
     rows = backend.asarray(np.array([[0, 0], [0, 2]], "float32"))
     np.testing.assert_allclose(backend.numpy(xd.pdist(rows, p=0.05, w=[1000, 1])), 2, rtol=1e-4)
+
+
+@pytest.mark.skip_backends("torch-cuda", "cupy", reason="a GPU may flush subnormal numbers to zero")
+def test_weights_do_not_round_the_least_numbers(backend, dtype):
+    rows = backend.asarray(ROWS.astype(dtype) * np.finfo(dtype).smallest_subnormal)
+    found = backend.numpy(xd.pdist(rows, "braycurtis", w=W))
+    np.testing.assert_allclose(found, xd.pdist(ROWS, "braycurtis", w=W, engine="portable"), atol=1e-6)
+
+
+def test_the_largest_weights_on_sparse_rows():
+    rows = pytest.importorskip("scipy.sparse").csr_array([[1e-10], [3e-10]])
+    np.testing.assert_allclose(xd.pdist(rows, "sqeuclidean", w=[1e308]), 4e288, rtol=1e-12)

@@ -53,6 +53,11 @@ def read_metric(
     metric: Metric, params: dict[str, Any], operands: Sequence[Rows], similarity: bool
 ) -> Measure:
     """The measure that a call names, having checked that it suits the rows."""
+    if "similarity" in params:
+        raise TypeError(
+            "this call takes no similarity=; use xd.similarity() for a matrix, min_similarity= in within(), "
+            "or similarity=True in knn() and paired()"
+        )
     if metric is None:
         metric = _default_name(params, operands, similarity)
     if isinstance(metric, str):

@@ -77,13 +77,13 @@ class Index(Findable):
                 f"rows has shape {added.shape}, but the corpus has leading axes {first.shape[:-2]}"
             )
         added = added.joined()
-        added.name = first.name
         newest = Segment(added, keep=True)
         # Rows that the measure refuses must be refused here, before they become part of the corpus.
         options = current_options(self._options | {"progress": False})
         Search(self._measure, options, added.window(slice(0, 0)), [newest], None, None).nearest(
             0, False, False
         )
+        added.name = first.name
         with self._adding:
             segments = [*self._segments, newest]
             # Joining a segment to one at most twice its size keeps them few, and copies each row rarely.

@@ -1,4 +1,4 @@
-"""The two searches, over blocks: what `knn`, `within` and `Index` share."""
+"""The two searches and their arguments: what `knn`, `within` and `Index` share."""
 
 from __future__ import annotations
 
@@ -13,30 +13,23 @@ from xpdist._arrays import (
     Array,
     Namespace,
     Precision,
-    detached,
-    device_of,
     in_transform,
     to_library,
 )
 from xpdist._calls.arguments import leading_shape, matched
+from xpdist._calls.blocks import best_of, finished, within_of
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
 from xpdist._calls.placement import on_host, streaming_place, wanted_place
 from xpdist._calls.recent import remember
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment, query_blocks
-from xpdist._engines.capacity import check_fits, check_hits
+from xpdist._engines.capacity import check_fits
 from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import (
-    merge_matches,
-    merge_nearest,
-    most_similar_first,
-    offsets_of,
-    owners,
-    shifted,
     stack_matches,
 )
-from xpdist._engines.sinks import exact_pairs, values_at
+from xpdist._engines.sinks import values_at
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Measure, real_parameter
 from xpdist._options import Options, flag, whole_number
@@ -82,7 +75,7 @@ class Search:
         check_fits(xp, call.device, size, f"A result of shape {shape}", "Lower k, or pass fewer queries.")
         with call.working():
             parts = [
-                finished(xp, _best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
+                finished(xp, best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
             ]
             values, indices = (xp.reshape(_joined(xp, side, 1), shape) for side in zip(*parts, strict=True))
         if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
@@ -90,7 +83,7 @@ class Search:
         return Neighbours(self._delivered(values), self._delivered(indices))
 
     def remember_nearest(self, key: Hashable, k: int) -> None:
-        """Lets later searches with this key, which have no filter but themselves, go straight to the engine."""
+        """Lets later searches with this key, whose only filter is themselves, go straight to the engine."""
         call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
         if self.lead or not (k and self.n and call.is_repeatable):
             return
@@ -107,7 +100,7 @@ class Search:
             remember(key, call, run, operands, replay)
 
     def values_at(self, indices: Array, similarity: bool) -> Array:
-        """The values of neighbours that were found earlier, with their gradients. Where an index is -1, NaN."""
+        """The values of neighbours found earlier, with their gradients. Where an index is -1, NaN."""
         xp, parts, first = self.call.xp, [], 0
         flat = xp.reshape(indices, (math.prod(self.lead), *indices.shape[-2:]))
         with self.call.working():
@@ -128,7 +121,7 @@ class Search:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
         xp = self.call.xp
         with self.call.working():
-            parts = [_best_of(xp, blocks, k) for blocks in self._blocks(similarity)]
+            parts = [best_of(xp, blocks, k) for blocks in self._blocks(similarity)]
         return tuple(_joined(xp, field, 1) for field in zip(*parts, strict=True))
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
@@ -146,7 +139,7 @@ class Search:
                 radius += 16 * float(np.finfo(call.dtype).eps) * (1 + abs(radius))
         radius = _in_dtype("radius", radius, call.dtype)
         with call.working():
-            parts = [_within_of(xp, blocks, radius, least) for blocks in self._blocks(least is not None)]
+            parts = [within_of(xp, blocks, radius, least) for blocks in self._blocks(least is not None)]
         return Matches.among(self.m, *map(self._delivered, stack_matches(xp, parts)))
 
 
@@ -187,7 +180,8 @@ def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
         # Under vmap, only the tensor that holds all of the mapped results can be looked at.
         from xpdist._torch.engine import inspected
 
-        return inspected(lambda plain: check_filled(xp, plain, first_query), indices)
+        inspected(lambda plain: check_filled(xp, plain, first_query), indices)
+        return
     (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
     if short.shape[0]:
         first, k = int(short[0]), indices.shape[-1]
@@ -197,76 +191,3 @@ def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
             f"k={k} is more than the {left} rows that the filters leave for query {query}; "
             "lower k, or pass pad=True to fill with index -1 and NaN"
         )
-
-
-def _best_of(xp: Namespace, blocks: Iterator[Block], k: int) -> tuple[Array, ...]:
-    """The k nearest rows of one block of queries, with the fields of `_nearest_in`."""
-    best: tuple[Array, ...] = ()
-    for block in blocks:
-        found = _nearest_in(block, k)
-        best = merge_nearest(xp, k, best, found) if best else found
-    return best
-
-
-def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> tuple[Array, Array]:
-    """The values and indices to return, from merged lists of distances, indices and perhaps other values."""
-    indices, values = best[1], best[2] if len(best) > 2 else best[0]
-    if similarity:
-        values, indices = most_similar_first(xp, best[0], values, indices)
-    if values.shape[-1] < k:
-        device, shape = device_of(values), (*values.shape[:-1], k - values.shape[-1])
-        values = xp.concat([values, xp.full(shape, math.nan, dtype=values.dtype, device=device)], axis=-1)
-        indices = xp.concat([indices, xp.full(shape, -1, dtype=xp.int64, device=device)], axis=-1)
-    return values, indices
-
-
-def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
-    """Distances and indices, followed by the values to return if those are others."""
-    job, x, y = block.ranking.job, block.queries, block.rows
-    xp, shape = job.xp, ((y if x.shape[0] == 1 else x).shape[0], x.shape[1], min(k, y.shape[1]))
-    if math.prod(shape):
-        distances, indices = block.ranking.engine.nearest(
-            job, block.plain_queries, block.corpus, shape[2], block.allow
-        )
-    else:
-        distances, indices = (xp.empty(shape, dtype=kind, device=job.device) for kind in (job.real, xp.int64))
-    scored = []
-    if (scoring := block.scoring) is not None:
-        scored = [values_at(scoring.engine, scoring.job, x, y, indices, padded=block.allow.is_active)]
-    return distances, shifted(xp, indices, block.first_index), *scored
-
-
-def _within_of(
-    xp: Namespace, blocks: Iterator[Block], radius: float, least: float | None
-) -> tuple[Array, Array, Array]:
-    """The values, indices and offsets of one block of queries."""
-    found, count = [], 0
-    for block in blocks:
-        found.append(_within_in(block, radius))
-        count += found[-1][0].shape[0]
-        check_hits(block.ranking.job, count)
-    distances, indices, offsets, *scored = merge_matches(xp, found)
-    if least is None:
-        return scored[0] if scored else distances, indices, offsets
-    inside = scored[0] >= least
-    queries, distances = owners(xp, offsets, indices.shape[0])[inside], distances[inside]
-    values, indices = most_similar_first(xp, distances, scored[0][inside], indices[inside], queries)
-    return values, indices, offsets_of(xp, queries, offsets.shape[0] - 1)
-
-
-def _within_in(block: Block, radius: float) -> tuple[Array, ...]:
-    """Distances, indices and offsets, followed by the values to return if those are others."""
-    job, x, y = block.ranking.job, block.queries, block.rows
-    xp = job.xp
-    if x.shape[1] and y.shape[1]:
-        distances, indices, offsets = block.ranking.engine.within(
-            job, block.plain_queries, block.corpus, radius, block.allow
-        )
-    else:
-        distances, indices = (xp.empty((0,), dtype=kind, device=job.device) for kind in (job.real, xp.int64))
-        offsets = xp.zeros((x.shape[1] + 1,), dtype=xp.int64, device=job.device)
-    scored = []
-    if (scoring := block.scoring) is not None:
-        queries = owners(xp, offsets, indices.shape[0])
-        scored = [exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)]
-    return distances, indices + block.first_index if block.first_index else indices, offsets, *scored

@@ -12,7 +12,7 @@ from xpdist._engines.tiles import assemble, concatenated, length, spans
 from xpdist._graph.evaluation import Evaluator
 from xpdist._graph.nodes import ROW_A, ROW_B
 from xpdist._graph.tiling import stat, total
-from xpdist._inputs.packing import unpack
+from xpdist._packing import unpack
 
 # How many arrays of a tile's full size a formula may hold at once.
 LIVE_ARRAYS = 8

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpdist._arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
-from xpdist._inputs.packing import BitOrder, pack, unpack
 from xpdist._inputs.plain import plain_array
 from xpdist._options import whole_number
+from xpdist._packing import BitOrder, pack, unpack
 
 
 class Bits:

@@ -21,7 +21,7 @@ from xpdist._arrays import (
     namespace,
 )
 from xpdist._inputs.bits import Bits
-from xpdist._inputs.packing import BitOrder, pack, reverse_bit_order
+from xpdist._packing import BitOrder, pack, reverse_bit_order
 
 _NARROW = frozenset(("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"))
 _WIDE = frozenset(("int32", "uint32", "int64", "uint64", "longlong", "ulonglong", "float64", "longdouble"))

@@ -24,6 +24,10 @@ def _half_of_largest(xp: Namespace, like: Array) -> float:
     return float(xp.finfo(like.dtype).max) / 2
 
 
+def _least_sound(xp: Namespace, like: Array) -> float:
+    return float(xp.finfo(like.dtype).smallest_normal) / float(xp.finfo(like.dtype).eps)
+
+
 def _canberra_shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> tuple[Array, Array]:
     size = xp.abs(a) + xp.abs(b)
     value = summed(xp, xp.abs(a - b) / xp.where(size == 0, 1.0, size), w)
@@ -51,14 +55,18 @@ def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) 
             value = ratio(xp, whole - part, whole, xp.where(part == 0, empty, -math.inf))
         else:
             value = ratio(xp, part, whole, xp.where(part == 0, 1 - empty, math.inf))
-        return value, ~(part + whole < math.inf)
+        # Sums of the least numbers are exact, but their products with weights are not.
+        overflowed = ~(part + whole < math.inf)
+        return value, overflowed if w is None else overflowed | (part + whole < _least_sound(xp, a))
 
     def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
         factor = taming_factor(xp, xp.maximum(peak(xp, a), peak(xp, b)))
         return shortcut(xp, a * factor, b * factor, empty, w)[0]
 
     def hazard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
-        return summed(xp, xp.abs(a), w) > _half_of_largest(xp, a) / 8
+        size = summed(xp, xp.abs(a), w)
+        huge = size > _half_of_largest(xp, a) / 8
+        return huge if w is None else huge | ((size < _least_sound(xp, a)) & (peak(xp, a) > 0))
 
     return {"definition": definition, "shortcut": shortcut, "hazard": hazard}
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from xpdist._arrays import Array, Namespace, copied, device_of, is_array, library, namespace, to_library
 from xpdist._formula import Formula
 from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
@@ -50,7 +52,8 @@ def custom(
 
 def _check_function(name: str, function: Any, *arguments: str) -> None:
     form = f"{name} must be a function {name}({', '.join(arguments)})"
-    if not callable(function):
+    # A ufunc would take its last argument for the array to write into.
+    if not callable(function) or isinstance(function, np.ufunc):
         raise TypeError(f"{form}, not {function!r}")
     try:
         inspect.signature(function).bind(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,9 @@ class PerFeature(Measure):
     def read_parameter(self, ndim: int, meaning: str) -> Array:
         """The parameter as an array. Any names that it came with are kept."""
         name, given = self.parameter, getattr(self, self.parameter)
+        if isinstance(given, Mapping) and all(isinstance(key, numbers.Integral) for key in given):
+            # Such keys are also positions in an array.
+            given = dict(sorted(given.items()))
         object.__setattr__(self, "feature_names", _names_of(given))
         array = plain_array(list(given.values()) if isinstance(given, Mapping) else given, name)
         real = dtype_name(array.dtype).startswith(("bool", "int", "uint", "float", "bfloat"))

@@ -139,7 +139,9 @@ def _cancels(whole: Node, size: Node, roundings: list[Node], tolerance: float) -
         "mul", node("where", inexact, fewest, ZERO), constant(float(np.finfo(float).eps) / tolerance)
     )
     sound = node("le", node("mul", size, share), node("abs", whole))
-    return node("not", node("and", sound, node("lt", size, constant(math.inf))))
+    return node(
+        "not", node("and", sound, node("lt", node("add", size, node("abs", whole)), constant(math.inf)))
+    )
 
 
 def _with_absent_features(definition: Node) -> Node:

@@ -17,7 +17,7 @@ from xpdist._engines.sparse.pairs import redone
 from xpdist._engines.sparse.panels import Panel, Queries, TileKernel, inverted
 from xpdist._engines.sparse.rows import BYTES_A_VALUE, Sparse, runs
 from xpdist._engines.tiles import length
-from xpdist._inputs.sparse import SparseView
+from xpdist._sparse_view import SparseView
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,0 +1,96 @@
+"""Searching one block of queries against each block of the corpus, and merging what is found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from xpdist._arrays import (
+    Array,
+    Namespace,
+    device_of,
+)
+from xpdist._calls.segments import Block
+from xpdist._engines.capacity import check_hits
+from xpdist._engines.ranking import (
+    merge_matches,
+    merge_nearest,
+    most_similar_first,
+    offsets_of,
+    owners,
+    shifted,
+)
+from xpdist._engines.sinks import exact_pairs, values_at
+
+
+def best_of(xp: Namespace, blocks: Iterator[Block], k: int) -> tuple[Array, ...]:
+    """The k nearest rows of one block of queries, with the fields of `_nearest_in`."""
+    best: tuple[Array, ...] = ()
+    for block in blocks:
+        found = _nearest_in(block, k)
+        best = merge_nearest(xp, k, best, found) if best else found
+    return best
+
+
+def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> tuple[Array, Array]:
+    """The values and indices to return, from merged lists of distances, indices and perhaps other values."""
+    indices, values = best[1], best[2] if len(best) > 2 else best[0]
+    if similarity:
+        values, indices = most_similar_first(xp, best[0], values, indices)
+    if values.shape[-1] < k:
+        device, shape = device_of(values), (*values.shape[:-1], k - values.shape[-1])
+        values = xp.concat([values, xp.full(shape, math.nan, dtype=values.dtype, device=device)], axis=-1)
+        indices = xp.concat([indices, xp.full(shape, -1, dtype=xp.int64, device=device)], axis=-1)
+    return values, indices
+
+
+def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
+    """Distances and indices, followed by the values to return if those are others."""
+    job, x, y = block.ranking.job, block.queries, block.rows
+    xp, shape = job.xp, ((y if x.shape[0] == 1 else x).shape[0], x.shape[1], min(k, y.shape[1]))
+    if math.prod(shape):
+        distances, indices = block.ranking.engine.nearest(
+            job, block.plain_queries, block.corpus, shape[2], block.allow
+        )
+    else:
+        distances, indices = (xp.empty(shape, dtype=kind, device=job.device) for kind in (job.real, xp.int64))
+    scored = []
+    if (scoring := block.scoring) is not None:
+        scored = [values_at(scoring.engine, scoring.job, x, y, indices, padded=block.allow.is_active)]
+    return distances, shifted(xp, indices, block.first_index), *scored
+
+
+def within_of(
+    xp: Namespace, blocks: Iterator[Block], radius: float, least: float | None
+) -> tuple[Array, Array, Array]:
+    """The values, indices and offsets of one block of queries."""
+    found, count = [], 0
+    for block in blocks:
+        found.append(_within_in(block, radius))
+        count += found[-1][0].shape[0]
+        check_hits(block.ranking.job, count)
+    distances, indices, offsets, *scored = merge_matches(xp, found)
+    if least is None:
+        return scored[0] if scored else distances, indices, offsets
+    inside = scored[0] >= least
+    queries, distances = owners(xp, offsets, indices.shape[0])[inside], distances[inside]
+    values, indices = most_similar_first(xp, distances, scored[0][inside], indices[inside], queries)
+    return values, indices, offsets_of(xp, queries, offsets.shape[0] - 1)
+
+
+def _within_in(block: Block, radius: float) -> tuple[Array, ...]:
+    """Distances, indices and offsets, followed by the values to return if those are others."""
+    job, x, y = block.ranking.job, block.queries, block.rows
+    xp = job.xp
+    if x.shape[1] and y.shape[1]:
+        distances, indices, offsets = block.ranking.engine.within(
+            job, block.plain_queries, block.corpus, radius, block.allow
+        )
+    else:
+        distances, indices = (xp.empty((0,), dtype=kind, device=job.device) for kind in (job.real, xp.int64))
+        offsets = xp.zeros((x.shape[1] + 1,), dtype=xp.int64, device=job.device)
+    scored = []
+    if (scoring := block.scoring) is not None:
+        queries = owners(xp, offsets, indices.shape[0])
+        scored = [exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)]
+    return distances, indices + block.first_index if block.first_index else indices, offsets, *scored
