@@ -132,7 +132,7 @@ def test_searches_under_transforms(backend):
     assert torch.equal(found, xd.knn(x, y, k=4, exclude=(labels, others)).indices)
     with pytest.raises(ValueError, match="filters leave"):
         func.vmap(lambda x, own: index.knn(x, k=5, exclude=(own, others)).indices)(x, labels)
-    with pytest.raises(ValueError, match="within.*vmap"):
+    with pytest.raises(ValueError, match="cannot run under vmap"):
         func.vmap(lambda x: xd.within(x, y, radius=9).values)(x)
     found = func.grad(lambda x: xd.within(x, y, radius=99).values.sum() * xd.cdist(y).mean())(x[0])
     assert_close(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from xpdist._arrays import Array
@@ -59,9 +60,10 @@ class Backward(ABC):
     def matrix(
         self, job: Job, derivative: Derivative, x: Array, y: Array, seed: Array, values: Array | None
     ) -> dict[Node, Array]:
-        """The gradients that are not 0, by their targets, from the gradient `seed` by a matrix of `values`."""
-        given = [seed, values] if VALUE in derivative.inputs else [seed]
-        steps = self._steps(job, derivative, seed, x.shape[2])
+        """Each target's gradient, unless that is 0, from the gradient `seed` by a matrix of `values`."""
+        given: list[Array] = [seed, values] if VALUE in derivative.inputs else [seed]
+        room = job.max_memory // 2 // job.item_bytes
+        steps = _steps(type(self), derivative, seed.shape, x.shape[2], room, not self.reads(seed))
         if steps == seed.shape:
             return self._whole(job, derivative, x, y, given)
         found: dict[Node, Array] = {}
@@ -75,21 +77,6 @@ class Backward(ABC):
                     parts = self._whole(job, derivative, left, right, [a[some, rows, columns] for a in given])
                     _add(found, parts, places)
         return found
-
-    def _steps(self, job: Job, derivative: Derivative, seed: Array, d: int) -> tuple[int, int, int]:
-        (batches, n, m), room = seed.shape, job.max_memory // 2 // job.item_bytes
-        matrices, row = (
-            len(derivative.totals) + (not self.reads(seed)),
-            derivative.width(self.records) * (d + 16),
-        )
-        n, m = min(n, self.longest_side), min(m, self.longest_side)
-        while True:
-            together = room // ((n + m) * row + n * m * matrices)
-            if matrices:
-                together = min(together, self.most_pairs // (n * m))
-            if together or n == m == 1:
-                return min(max(together, 1), batches), n, m
-            n, m = ((n + 1) // 2, m) if n > m else (n, (m + 1) // 2)
 
     def _whole(
         self, job: Job, derivative: Derivative, x: Array, y: Array, given: Sequence[Array]
@@ -166,10 +153,26 @@ class Backward(ABC):
         return found
 
 
+@lru_cache(maxsize=1024)
+def _steps(
+    kind: type[Backward], derivative: Derivative, shape: tuple[int, int, int], d: int, room: int, copies: bool
+) -> tuple[int, int, int]:
+    """The batches, rows and columns of a block whose scratch is at most `room` values."""
+    matrices, row = len(derivative.totals) + copies, derivative.width(kind.records) * (d + 16)
+    n, m = (min(size, kind.longest_side) for size in shape[1:])
+    while True:
+        together = room // ((n + m) * row + n * m * matrices)
+        if matrices:
+            together = min(together, kind.most_pairs // (n * m))
+        if together or n == m == 1:
+            return min(max(together, 1), shape[0]), n, m
+        n, m = ((n + 1) // 2, m) if n > m else (n, (m + 1) // 2)
+
+
 def _add(
-    found: dict[Node, Array], parts: dict[Node, Array], places: dict[Node, tuple[Array, tuple[slice, ...]]]
+    found: dict[Node, Array], parts: dict[Node, Array], places: Mapping[Node, tuple[Array, Sequence[slice]]]
 ) -> None:
-    """Adds one block's `parts` to the gradients `found`. `places` holds each operand, and where the block is."""
+    """Adds one block's `parts` to the gradients. `places` holds each operand, and where the block is."""
     for target, part in parts.items():
         whole, cuts = places.get(target, (part, ()))
         if target not in found:

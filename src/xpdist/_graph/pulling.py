@@ -23,6 +23,7 @@ SEED, VALUE = node("total", label="seed"), node("total", label="value")
 ROWS = {"a": ROW_A, "b": ROW_B}
 OTHER = {"a": "b", "b": "a"}
 NAN = constant(math.nan)
+PLAIN = Side((ROW_A,), ())
 
 
 def column(name: str) -> Node:
@@ -81,8 +82,8 @@ class Derivative:
     """What tiles read for each pair: `SEED`, and then `VALUE` or some totals."""
     totals: tuple[Plan, ...] = ()
     """Plans whose values are those totals."""
-    a: Side = Side((ROW_A,), ())
-    b: Side = Side((ROW_A,), ())
+    a: Side = PLAIN
+    b: Side = PLAIN
 
     def width(self, records: int) -> int:
         """At most how many arrays of its own size a row needs, if it has that many partial sums."""
@@ -263,10 +264,10 @@ def derivative_of(plan: Plan, targets: tuple[Node, ...]) -> Derivative:
     plans = [_total_plan(plan, each.label, each is inputs[1]) for each in inputs if each in totals]
     sides = []
     for name in "ab":
-        side: Side = getattr(tiling, name)
-        kept = [place for place in range(len(side.stats)) if stat(name, place) in used]
+        whole: Side = getattr(tiling, name)
+        kept = [place for place in range(len(whole.stats)) if stat(name, place) in used]
         known |= {stat(name, old): stat(name, new) for new, old in enumerate(kept)}
-        sides.append(Side(side.planes, tuple(side.stats[place] for place in kept)))
+        sides.append(Side(whole.planes, tuple(whole.stats[place] for place in kept)))
     pulls = [
         replace(pull, tiled=_for_pairs(plan, tiled, inputs, known))
         for pull, tiled in zip(pulls, tiles, strict=True)

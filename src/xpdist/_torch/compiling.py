@@ -25,7 +25,9 @@ def traced_call(name: str, given: dict[str, Any]) -> Any:
     if arguments is None or torch._C._are_functorch_transforms_active():
         # An operator has no forward mode, and torch.func.grad refuses it.
         return _outside_the_graph(name, given)
-    tensors, integers, reals, entries = [], [], [], []
+    tensors, entries = [], []
+    integers: list[Any] = []
+    reals: list[Any] = []
     for key, value in arguments.items():
         if isinstance(value, torch.Tensor):
             tensors.append(value)
@@ -74,7 +76,7 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
         for key, value in given.items()
         if value is not None and key not in ("index", "dtype", "out")
     }
-    if not all([isinstance(value, torch.Tensor) for key, value in flat.items() if key in ROWS]):
+    if not all(isinstance(value, torch.Tensor) for key, value in flat.items() if key in ROWS):
         return None
     if isinstance(flat.get("exclude"), tuple) and len(flat["exclude"]) == 2:
         flat["exclude.0"], flat["exclude.1"] = flat.pop("exclude")
@@ -92,47 +94,47 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
             flat[f"index.{place}"] = part
     measure = flat.get("metric")
     if isinstance(measure, Measure):
-        on_meta = any([value.is_meta for key, value in flat.items() if key in ROWS])
+        on_meta = any(value.is_meta for key, value in flat.items() if key in ROWS)
         if not on_meta and not _is_closed(id(measure)):
             return None
         for key in ("w", "V"):
             if isinstance(getattr(measure, key, None), torch.Tensor):
                 flat[f"metric.{key}"] = getattr(measure, key)
     kinds = (torch.Tensor, Findable, str, int, float, torch.SymInt, torch.SymFloat)
-    return flat if all([isinstance(value, kinds) for value in flat.values()]) else None
+    return flat if all(isinstance(value, kinds) for value in flat.values()) else None
 
 
-@torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="xpdist compiles calls on tensors, outside torch.func transforms, whose measure uses no other tensors"
+@torch.compiler.disable(
+    reason="xpdist compiles calls on tensors, outside torch.func, whose measure uses no other tensors"
 )
 def _outside_the_graph(name: str, given: dict[str, Any]) -> Any:
     if any(map(is_symbolic, given.values())):
         raise TypeError(
-            f"{name}() on tensors without values takes only tensors, numbers, names, and measures that use no "
-            "other tensors"
+            f"{name}() on tensors without values takes only tensors, numbers, names, and measures that use "
+            "no other tensors"
         )
     return eager_call(name, given)
 
 
 # Each of these has a body that is never traced, not even when its caller has fallen out of the graph.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _is_closed(handle: int) -> bool:
     return bool(_is_closed_now(handle))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _precision(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
     return _precision_now(wanted, dtypes)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _is_closed_now(handle: int) -> bool:
     """Whether the measure uses no tensor that the graph would not know of."""
     measure = ALIVE.get(handle)
     return measure is not None and not (isinstance(measure, Custom) and measure.may_use_tensors())
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _precision_now(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
     name = current_options(only_options({"dtype": wanted}, "")).dtype
     if name is None:

@@ -72,7 +72,7 @@ def _columns(job: Job) -> list[Array]:
 
 def inspected(check: Callable[[Array], None], array: Array) -> None:
     """Calls `check` outside all transforms, on `array` with any mapped axes in front."""
-    _Inspected.apply(check, array)  # type: ignore[no-untyped-call]
+    _Inspected.apply(check, array)
 
 
 class _Inspected(torch.autograd.Function):

@@ -28,7 +28,7 @@ def record(operation: Operation, *arrays: Array) -> Sequence[Array]:
     if in_transform():
         return eagerly(_Transformed.apply)(operation, *arrays)
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return _Recorded.apply(operation, *arrays)  # type: ignore[no-untyped-call]
+        return _Recorded.apply(operation, *arrays)
     return operation.run(*arrays)
 
 

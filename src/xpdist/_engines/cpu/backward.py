@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from xpdist._arrays import Array
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Scratch
+from xpdist._engines.cpu.jit.native import Kernel, Scratch
 from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
@@ -22,6 +23,11 @@ from xpdist._graph.tiling import Side
 
 # Gradients need not round as values do, so rows this long or longer all use whole vectors.
 SHORT_ROW, LONG_ROW = 8, 2**20
+# Whole vectors of coefficients, and whole groups of rows whatever their height.
+FEWEST_ROWS = 48
+
+_Task = tuple[Kernel, str, tuple[int, int, int, int]]
+"""A kernel, its side, and ranges of batches and of rows."""
 
 
 class CpuBackward(Backward):
@@ -54,39 +60,20 @@ class CpuBackward(Backward):
         )
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
-        pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else 2 * PAIRWISE_PENALTY)
-        threads = load.threads_for(batches * n * m * pair_work * len(derivative.pulls))
-        results, tasks, sizes = [], [], []
+        tasks, sizes, work = _schedule(program, derivative, batches, n, m, d, job.threads)
+        results, calls = [], {}
         for pull in derivative.pulls:
-            count, others = (n, m) if pull.side == "a" else (m, n)
+            count = n if pull.side == "a" else m
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
-            call = struct.pack(f"{3 + len(fields)}q", d, results[-1].data_ptr(), batches * count * d, *fields)
-            kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
-            rows = max(
-                min(
-                    LONGEST_TASK // (others * pair_work),
-                    batches * count // (1 if threads == 1 else 2 * threads),
-                ),
-                1,
-            )
-            # A tile costs as much for a few rows as for many.
-            grain = TILE[pull.side][pull.side == "b"] if pull.tiled else 1
-            rows = ceiling(rows, grain) * grain if 2 * rows > grain else ceiling(rows, 24) * 24
-            together = max(rows // count, 1)
-            tasks += [
-                (kernel.run, call, batch, min(batch + together, batches), top, min(top + rows, count))
-                for batch in range(0, batches, together)
-                for top in range(0, count, rows)
-            ]
-            sizes.append(scratch_sizes(program, pull, n, m, d))
-        largest = [max(size) for size in zip(*sizes, strict=True)]
+            out = results[-1].data_ptr(), batches * count * d
+            calls[pull.side] = struct.pack(f"{3 + len(fields)}q", d, *out, *fields)
 
-        def work(mine: Iterator[tuple[Array, ...]]) -> None:
-            scratch = Scratch(*largest)
-            for run, call, *ranges in mine:
-                run(call, load.parameters, *ranges, *scratch.parts)
+        def run(mine: Iterator[_Task]) -> None:
+            scratch = Scratch(*sizes)
+            for kernel, side, ranges in mine:
+                kernel.run(calls[side], load.parameters, *ranges, *scratch.parts)
 
-        share(work, tasks, max(min(threads, job.max_memory // 2 // sum(largest)), 1))
+        share(run, tasks, min(load.threads_for(work), job.max_memory // 2 // sum(sizes)))
         return results
 
     def listed(
@@ -110,6 +97,35 @@ class CpuBackward(Backward):
 
         share(work, range(0, count, step), threads)
         return out
+
+
+@lru_cache(maxsize=64)
+def _schedule(
+    program: Program, derivative: Derivative, batches: int, n: int, m: int, d: int, threads: int
+) -> tuple[list[_Task], list[int], int]:
+    """The tasks of a block, the scratch of a thread, and the work in all."""
+    pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else 2 * PAIRWISE_PENALTY)
+    tasks, sizes = [], []
+    for pull in derivative.pulls:
+        count, others = (n, m) if pull.side == "a" else (m, n)
+        kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
+        rows = max(min(LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
+        if pull.tiled is not None:
+            band = TILE[pull.side][pull.side == "b"]
+            grain = band if 2 * rows > band else FEWEST_ROWS
+            rows = ceiling(rows, grain) * grain
+        together = max(rows // count, 1)
+        tasks += [
+            (kernel, pull.side, (batch, min(batch + together, batches), top, min(top + rows, count)))
+            for batch in range(0, batches, together)
+            for top in range(0, count, rows)
+        ]
+        sizes.append(scratch_sizes(program, pull, n, m, d))
+    return (
+        tasks,
+        list(map(max, zip(*sizes, strict=True))),
+        batches * n * m * pair_work * len(derivative.pulls),
+    )
 
 
 def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: list[Array]) -> tuple[int, ...]:

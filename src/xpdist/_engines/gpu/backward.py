@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xpdist._arrays import Array
@@ -15,12 +15,13 @@ from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
 from xpdist._engines.gpu.kernels.pushing import prepare_sides, push_gradients
+from xpdist._engines.gpu.replays import repeatable
 from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
 from xpdist._graph.nodes import ROW_A
-from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.pulling import Derivative, Pull, TiledPull
 from xpdist._graph.tiling import Side
 
 # A running float32 sum of this many equal terms is still good to 3e-5.
@@ -108,63 +109,14 @@ class GpuBackward(Backward):
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
         work, (batches, n, m), d = Work(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
-        sources = tuple([_strided(each) for each in inputs])
-        pulls = {pull.side: pull for pull in derivative.pulls}
-        aligned = not (n | m | d) & 3 and not any((each[1] | each[2]) & 3 for each in sources)
-        shape = push_shape(derivative, d, aligned) if derivative.pulls[0].tiled else None
-        left = _prepared(derivative.a, x)
-        right = left if x is y and derivative.a == derivative.b else _prepared(derivative.b, y)
-        a, a_programs = self._party(job, x, left, pulls.get("a"), shape, batches, m)
-        b, b_programs = self._party(job, y, right, pulls.get("b"), shape, batches, n)
-        settings, rest = _row_settings(d), (batches, d, work.parameters)
-        if left[1] is not x or right[1] is not y:
-            rows = settings["PAIRS"]
-            first = ceil_div(a.total, rows) * (left[1] is not x)
-            second = ceil_div(b.total, rows) * (right[1] is not y and right is not left)
-            slots = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
-            sizes = {"ROWS": rows, "WIDTH": settings["WIDTH"], "num_warps": settings["num_warps"]}
-            work.launch(prepare_sides, first + second, a, b, first, *rest[1:], **slots, **sizes)
-        pushes, finishes = _slots(derivative)
-        if shape is not None:
-            tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
-            work.launch(
-                push_gradients, a_programs + b_programs, a, b, sources, a_programs, *rest, **pushes, **tuning
-            )
-        first, second = batches * n * ("a" in pulls), batches * m * ("b" in pulls)
-        work.launch(finish_gradients, first + second, a, b, sources[0], first, *rest, **finishes, **settings)
-        return [(a if side == "a" else b).out for side in pulls]
-
-    def _party(
-        self,
-        job: Job,
-        rows: Array,
-        prepared: tuple[Array, Array],
-        pull: Pull | None,
-        shape: PushShape | None,
-        batches: int,
-        others: int,
-    ) -> tuple[Party, int]:
-        """The operand, and how many programs push its rows."""
-        own_batches, size, d = rows.shape
-        records, stretch, programs = rows, others, 0
-        out = rows if pull is None else rows.new_empty((len(pull.targets) * batches, size, d))
-        if pull is not None and pull.tiled is not None and shape is not None:
-            tiles = batches * ceil_div(size, shape.rows) * ceil_div(d, shape.features)
-            length = (
-                batches * size * (len(pull.tiled.pushes) * round_up(d, 4) + round_up(len(pull.tiled.sums), 4))
-            )
-            # Few rows would leave the GPU idle, so they share out the other operand.
-            wanted = self._gpu.processors * WARPS_A_PROCESSOR // shape.warps // 2 // tiles
-            stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
-            stretch = min(
-                round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH
-            )
-            programs, records = (
-                tiles * ceil_div(others, stretch),
-                rows.new_empty((ceil_div(others, stretch) * length,)),
-            )
-        extent = size, size * (own_batches > 1), own_batches * size
-        return Party(rows, *prepared, *extent, records, stretch, out), programs
+        results = [
+            x.new_empty((len(pull.targets) * batches, n if pull.side == "a" else m, d))
+            for pull in derivative.pulls
+        ]
+        purpose = derivative, *[each.stride() for each in inputs]
+        launch = partial(_launch, work, derivative, x, y, inputs, results)
+        repeatable(work, purpose, (x, y, *inputs, *results), launch)
+        return results
 
     def listed(
         self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
@@ -181,18 +133,66 @@ class GpuBackward(Backward):
         return out
 
 
+def _launch(
+    work: Work, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array], results: Sequence[Array]
+) -> None:
+    (batches, n, m), d = inputs[0].shape, work.d
+    sources = tuple(map(_strided, inputs))
+    aligned = not any(size % 4 for size in (n, m, d, *(stride for each in sources for stride in each[1:3])))
+    shape = push_shape(derivative, d, aligned) if derivative.pulls[0].tiled else None
+    shared = x is y and derivative.a == derivative.b
+    parties = {"a": _party(work, derivative.a, x)}
+    parties["b"] = parties["a"] if shared else _party(work, derivative.b, y)
+    pushing, finishing = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
+    for pull, out in zip(derivative.pulls, results, strict=True):
+        party, others = parties[pull.side]._replace(out=out), m if pull.side == "a" else n
+        if pull.tiled is not None and shape is not None:
+            party, pushing[pull.side] = _with_records(work, party, pull.tiled, shape, batches, others)
+        parties[pull.side], finishing[pull.side] = party, batches * party.size
+    (a, b), settings, (pushes, finishes) = parties.values(), _row_settings(d), _slots(derivative)
+
+    def launch(kernel: Any, programs: Iterable[int], given: tuple[Any, ...], **constants: Any) -> None:
+        first, second = programs
+        if first + second:
+            work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
+
+    totals = a.total * (a.stats is not x), b.total * (b.stats is not y and not shared)
+    sides = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
+    launch(prepare_sides, (ceil_div(total, settings["PAIRS"]) for total in totals), (), **sides, **settings)
+    if shape is not None:
+        tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
+        launch(push_gradients, pushing.values(), (sources, batches), **pushes, **tuning)
+    launch(finish_gradients, finishing.values(), (sources[0], batches), **finishes, **settings)
+
+
 def _strided(array: Array) -> Strided:
     batch, row, column = array.stride()
     return Strided(array, batch, row, None if column == 1 else column)
 
 
-def _prepared(side: Side, rows: Array) -> tuple[Array, Array]:
-    """Room for the planes and the stats. The stats are the rows only if there is nothing to prepare."""
-    (batches, size, d), plain = rows.shape, side.planes == (ROW_A,)
-    if plain and not side.stats:
-        return rows, rows
-    planes = rows if plain else rows.new_empty((batches * size * d * len(side.planes),))
-    return planes, rows.new_empty((batches * size * len(side.stats),))
+def _party(work: Work, side: Side, rows: Array) -> Party:
+    """With room for its planes and stats. The stats are the rows only if there is nothing to prepare."""
+    (batches, size, d), plain, dtype = rows.shape, side.planes == (ROW_A,), work.job.dtype
+    total = batches * size
+    planes = rows if plain else work.empty((total, len(side.planes), d), dtype)
+    stats = rows if plain and not side.stats else work.empty((max(len(side.stats), 1), total), dtype)
+    return Party(rows, planes, stats, size, size * (batches > 1), total, rows, 1, rows)
+
+
+def _with_records(
+    work: Work, party: Party, tiled: TiledPull, shape: PushShape, batches: int, others: int
+) -> tuple[Party, int]:
+    """Also gives the number of programs that fill them."""
+    job, tiles = work.job, batches * ceil_div(party.size, shape.rows) * ceil_div(work.d, shape.features)
+    length = batches * party.size * (len(tiled.pushes) * round_up(work.d, 4) + round_up(len(tiled.sums), 4))
+    # Few rows would leave the GPU idle, so they share out the other operand.
+    wanted = work.gpu.processors * WARPS_A_PROCESSOR // (2 * shape.warps * tiles)
+    stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
+    stretch = min(round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH)
+    stretches = ceil_div(others, stretch)
+    return party._replace(
+        records=work.empty((stretches, length), job.dtype), stretch=stretch
+    ), tiles * stretches
 
 
 @lru_cache(maxsize=512)

@@ -79,7 +79,7 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
 
 @cached
 def listed_gradient_kernel(program: Program, pull: Pull) -> Kernel:
-    """The same for the rows from `top` to `bottom`, by a `Listing`. With null lists, row i goes with row i."""
+    """The same for the rows from `top` to `bottom`, by a `Listing`. Null lists pair row i with row i."""
     builder, real = Builder(program.machine, "listed_gradient"), program.real
     parameters, d, rows, others = (
         builder.pointer(),

@@ -18,7 +18,7 @@ from xpdist._graph.pulling import OTHER, Derivative, Pull, coefficient, pushed, 
 from xpdist._graph.tiling import plane, stat
 
 TILE = {"a": (48, 512), "b": (96, 192)}
-"""The rows and columns of the matrix whose coefficients are made at a time, for the gradients of each side."""
+"""The rows and columns whose coefficients are made at a time, for the gradients of each side."""
 TALLEST = 8
 """Scratch has room for this many rows beyond the band."""
 
@@ -29,7 +29,7 @@ def pitch(side: str) -> int:
 
 
 class _Operand(NamedTuple):
-    count: Value
+    size: Value
     rows: Pointer
     planes: Pointer
     stats: Pointer
@@ -88,13 +88,13 @@ class _Band:
             for leaf in derivative.inputs
         }
         self.own, self.other = self.operands[pull.side], self.operands[OTHER[pull.side]]
-        self.out = out + batch * self.own.count * self.d
+        self.out = out + batch * self.own.size * self.d
 
     def redo(self, row: Value, exact: Pointer) -> None:
         seeds, own_step, other_step = self.inputs[self.derivative.inputs[0]]
         if self.pull.side == "b":
             own_step, other_step = other_step, own_step
-        pairs = self.other.rows, None, None, 0, self.other.count, seeds + row * own_step, other_step
+        pairs = self.other.rows, None, None, 0, self.other.size, seeds + row * own_step, other_step
         self.builder.call(
             row_gradient_kernel(self.printer.program, self.pull),
             *(self.printer.parameters, self.d, self.own.rows + row * self.d, *pairs),
@@ -114,15 +114,15 @@ class _TiledBand(_Band):
         )
         self.room = self.d.rounded_up(vectors * lanes)
         """For the features of each push of a row."""
-        self.tile_size = self.operands["a"].count.at_most(TILE[side][0]).rounded_up(TALLEST) * pitch(side)
+        self.tile_size = self.operands["a"].size.at_most(TILE[side][0]).rounded_up(TALLEST) * pitch(side)
         self.tile_size += TALLEST * pitch(side)
         with builder.loop(0, (self.height + TALLEST) * self.room * len(tiled.pushes), lanes) as place:
             self.pushed.store(place, builder.constant(0, self.real, lanes))
         with builder.loop(0, pitch(side) * len(tiled.sums)) as place:
             self.sums[place] = 0
         step = TILE[side][side == "a"]
-        with builder.loop(0, self.other.count, step) as start:
-            own, other = (first, last), (start, self.other.count.at_most(start + step))
+        with builder.loop(0, self.other.size, step) as start:
+            own, other = (first, last), (start, self.other.size.at_most(start + step))
             self._make_coefficients(*((*own, *other) if side == "a" else (*other, *own)))
             if tiled.pushes:
                 whole = self.d & -(vectors * lanes)
@@ -267,7 +267,7 @@ def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, v
                 band.redo(row, exact)
         else:
             step = TILE[pull.side][pull.side == "b"]
-            with builder.loop(*rows, step) as first:
+            with builder.loop(rows[0], rows[1], step) as first:
                 last = rows[1].at_most(first + step)
                 _TiledBand(printer, derivative, pull, call, batch).run(first, last, vectors, scratch, exact)
     return builder.finish()

@@ -85,7 +85,7 @@ def _finish(
 
 @triton.jit
 def finish_gradients(
-    a, b, seeds, a_programs, batches, d, parameters,
+    a, b, a_programs, seeds, batches, d, parameters,
     A: tl.constexpr, A_PUSH: tl.constexpr, B: tl.constexpr, B_PUSH: tl.constexpr,
     PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip

@@ -15,8 +15,8 @@ CANCELLED = tl.constexpr(1 / 32)
 
 
 @triton.jit
-def _prepare(side, number, d, parameters, SIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    place = tl.minimum(number * ROWS + tl.arange(0, ROWS)[:, None], side.total - 1)
+def _prepare(side, number, d, parameters, SIDE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
+    place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
     row = side.rows + place * d
     folds = SIDE.folds(row, d, parameters, WIDTH)
     SIDE.store_stats(side.stats + place, side.total.to(tl.int64), folds, parameters)
@@ -32,22 +32,26 @@ def _prepare(side, number, d, parameters, SIDE: tl.constexpr, ROWS: tl.constexpr
 
 @triton.jit
 def prepare_sides(
-    a, b, a_programs, d, parameters, A: tl.constexpr, B: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    a,
+    b,
+    a_programs,
+    d,
+    parameters,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
     """The planes of each row, one after another, and its stats."""
     if program() < a_programs:
-        _prepare(a, program(), d, parameters, A, ROWS, WIDTH)
+        _prepare(a, program(), d, parameters, A, PAIRS, WIDTH)
     else:
-        _prepare(b, program() - a_programs, d, parameters, B, ROWS, WIDTH)
+        _prepare(b, program() - a_programs, d, parameters, B, PAIRS, WIDTH)
 
 
 @triton.jit
 def _read(pointer, mask, OTHERWISE: tl.constexpr = 1):
-    if mask is None:
-        value = peek(pointer)
-    else:
-        value = tl.load(pointer, mask, OTHERWISE)
-    return value
+    return peek(pointer) if mask is None else tl.load(pointer, mask, OTHERWISE)
 
 
 @triton.jit
@@ -82,7 +86,7 @@ def _inputs(inputs, batch, i, j, mask, PUSH: tl.constexpr, ALIGNED: tl.constexpr
 
 @triton.jit
 def padded(count):
-    """The room for a part of a record. Alignment gives each thread a run of features, to share a coefficient."""
+    """The room for a part of a record, which is aligned so that a thread can hold a run of features."""
     return multiple(count + 3, 4)
 
 
@@ -207,7 +211,7 @@ def _push(own, other, inputs, number, batches, d, parameters, PUSH: tl.constexpr
 
 @triton.jit
 def push_gradients(
-    a, b, inputs, a_programs, batches, d, parameters, A: tl.constexpr, B: tl.constexpr, SHAPE: tl.constexpr
+    a, b, a_programs, inputs, batches, d, parameters, A: tl.constexpr, B: tl.constexpr, SHAPE: tl.constexpr
 ):
     """Both sides in one launch. The slots of a side that needs no gradient are None."""
     number = tl.program_id(0)
