@@ -155,7 +155,7 @@ def test_results_that_differ_only_in_a_parameter_are_kept_apart():
         (lambda y: xd.cdist(X[:, :4], y), "4 features"),
         (lambda y: xd.cdist(y, "cosine"), "did you mean"),
         (lambda y: xd.cdist(y, metric="cosin"), "unknown metric"),
-        (lambda y: xd.cdist(y, w=[1, 2]), "w is for 2 features"),
+        (lambda y: xd.cdist(y, w=[1, 2]), "w has 2 entries"),
         (lambda y: xd.cdist(y, out=np.empty((41, 41))), "store"),
         (lambda y: xd.cdist(y[None]), r"shape \(rows, features\)"),
         (lambda y: xd.cdist(y[y[:, 0] > 0]), "compute_chunk_sizes"),
