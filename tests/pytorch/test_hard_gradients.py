@@ -79,6 +79,19 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_pairs(backend, metric, val
 
 
 @on_torch
+def test_maxima_with_ties_in_some_rows(backend):
+    x, y = gaussian(backend, "float32", (9, 20), (12, 20))
+    check_matrix("chebyshev", torch.cat([x, x.round()]), torch.cat([y[:6].round(), x[:2]]))
+    signed = xd.custom(lambda xp, a, b: a * b, lambda xp, top: top**3, fold="max")
+    check(
+        lambda x, y: xd.cdist(x.round(), y, signed) + xd.cdist(x, y.round(), signed),
+        lambda x, y: (x.round()[:, None] * y).amax(-1) ** 3 + (x[:, None] * y.round()).amax(-1) ** 3,
+        x,
+        y,
+    )
+
+
+@on_torch
 def test_searches_leave_out_nan_rows_and_padding(backend):
     found = gradient_of_sum(backend, lambda x, y: xd.knn(x, y, k=1)[0], [[0, 0]], [[3, 4], [NAN, 0]])
     np.testing.assert_allclose(found, [[-0.6, -0.8]], rtol=1e-6)

@@ -14,7 +14,8 @@ from xpdist._engines.job import Job, broadcast_window, ignore_progress
 from xpdist._engines.ranking import offsets_of
 from xpdist._engines.tiles import length, spans
 from xpdist._graph.nodes import ROW_A, ROW_B, Node
-from xpdist._graph.pulling import VALUE, Derivative, Pull
+from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.pushing import VALUE
 
 if TYPE_CHECKING:
     from xpdist._engines.base import Engine

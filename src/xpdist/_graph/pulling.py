@@ -6,56 +6,20 @@ overflow. If anything goes wrong the result is not finite, and the row is then r
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
-from xpdist._graph.derivatives import ONE, ZERO, add, gradients, is_masked, lowered, mul, sub, where
+from xpdist._graph.derivatives import ONE, ZERO, add, gradients, is_masked, lowered, sub, where
 from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, translate, walk
 from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Geometry, Side, Tiling, plane, split, stat, total
+from xpdist._graph.pushing import NAN, SEED, VALUE, TiledPull, summed, tiled_pull
+from xpdist._graph.tiling import Side, split, stat, total
 
-SEED, VALUE = node("total", label="seed"), node("total", label="value")
-"""For each pair, the gradient by its value, and that value as the forward pass gave it."""
 ROWS = {"a": ROW_A, "b": ROW_B}
-OTHER = {"a": "b", "b": "a"}
-NAN = constant(math.nan)
 PLAIN = Side((ROW_A,), ())
-
-
-def column(name: str) -> Node:
-    return node("column", label=name)
-
-
-def coefficient(position: int) -> Node:
-    return node("total", label=("coefficient", position))
-
-
-def pushed(position: int) -> Node:
-    return node("plane", label=("a", "pushed", position))
-
-
-def summed(position: int) -> Node:
-    return node("stat", label=("a", "summed", position))
-
-
-@dataclass(frozen=True)
-class TiledPull:
-    """The gradient of a row in the form that tile kernels run."""
-
-    coefficients: tuple[Node, ...]
-    """For each pair, in terms of the derivative's `inputs` and stats."""
-    sums: tuple[Node, ...]
-    """Likewise. Added up over the other operand, they are `summed`."""
-    pushes: tuple[Node, ...]
-    """For each pair and feature, in terms of `coefficient` and planes. Added up, they are `pushed`."""
-    finish: tuple[Node, ...]
-    """The gradient by each target, in terms of `summed`, `pushed` and the row, which here is `ROW_A`."""
-    geometry: Geometry | None
-    """Set if the one push is the one coefficient times the other plane, or times the gap from it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,19 +54,6 @@ class Derivative:
         pushes = max((len(pull.tiled.pushes) for pull in self.pulls if pull.tiled), default=0)
         targets = max((len(pull.targets) for pull in self.pulls), default=0)
         return 1 + max(len(self.a.planes), len(self.b.planes)) + records * pushes + 3 * targets
-
-
-def signed_branches(term: Node) -> list[tuple[Node, Node]] | None:
-    """Conditions that exclude each other, each with its term, if adding those under a mask is cheaper."""
-    if term.op != "where":
-        return None
-    condition, yes, no = term.args
-    if no is ZERO:
-        return [(condition, yes)]
-    opposite = node("lt", *reversed(condition.args)) if condition.op == "lt" else None
-    if no.op == "where" and no.args[0] is opposite and no.args[2] is ZERO:
-        return [(condition, yes), (no.args[0], no.args[1])]
-    return None
 
 
 def _huge(plan: Plan, value: Node) -> Node:
@@ -143,78 +94,6 @@ def _by_pair(root: Node, side: str, targets: Sequence[Node]) -> tuple[Node, ...]
     return lowered((substitute(each, originals) for each in found), is_masked)
 
 
-def _without_coefficients(pushes: Sequence[Node]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The largest parts of `pushes` that are the same for all features of a pair, and what is left."""
-    found: dict[Node, Node] = {}
-    wide = [each for each in walk(pushes) if each.wide]
-    for part in (*pushes, *(argument for each in wide for argument in each.args)):
-        if not part.wide and part.sides:
-            found.setdefault(_unsigned(part), coefficient(len(found)))
-    signed = {
-        each: node("neg", found[_unsigned(each)])
-        for each in walk(pushes)
-        if not each.wide and each not in found and _unsigned(each) in found
-    }
-    return tuple(found), lowered((substitute(push, found | signed) for push in pushes), is_masked)
-
-
-def _unsigned(value: Node) -> Node:
-    return value.args[0] if value.op == "neg" else value
-
-
-def _tiled(tiling: Tiling, side: str, targets: Sequence[Node]) -> TiledPull:
-    own: Side = getattr(tiling, side)
-    columns = [each for each in targets if each.op == "column"]
-    in_row = [ROW_A if each.op == "row" else each for each in targets]
-
-    def moving(parts: Sequence[Node]) -> list[int]:
-        changes = (gradients([(part, pushed(0))], in_row) for part in parts)
-        return [place for place, found in enumerate(changes) if set(found) != {ZERO}]
-
-    planes, stats = moving(own.planes), moving(own.stats)
-    totals = [total(place) for place in range(len(tiling.totals))]
-    slopes = gradients([(tiling.value, SEED)], [*totals, *(stat(side, place) for place in stats)])
-    # Each slope stands as a leaf while the terms are differentiated, so that no rule takes it apart.
-    stand_ins = [node("total", label=("slope", place)) for place in range(len(totals))]
-    folds, weight = tiling.totals, ONE
-    if tiling.geometry == "gap":
-        gap = sub(plane(side), plane(OTHER[side]))
-        folds, weight = (node("sum", mul(gap, gap)),), column(tiling.weight) if tiling.weight else ONE
-    live = [place for place in range(len(totals)) if slopes[place] is not ZERO]
-    by_plane = gradients([(folds[t], stand_ins[t]) for t in live], [plane(side, place) for place in planes])
-    by_column = gradients([(tiling.totals[t], stand_ins[t]) for t in live], columns if side == "a" else [])
-    pushes = [each for each in dict.fromkeys((*by_plane, *by_column)) if each is not ZERO]
-    sums = [each for each in dict.fromkeys(slopes[len(totals) :]) if each is not ZERO]
-
-    seeds = [
-        (
-            own.planes[place],
-            pushed(pushes.index(push)) if weight is ONE else mul(pushed(pushes.index(push)), weight),
-        )
-        for place, push in zip(planes, by_plane, strict=True)
-        if push is not ZERO
-    ]
-    seeds += [
-        (c, pushed(pushes.index(push)))
-        for c, push in zip(columns, by_column, strict=False)
-        if push is not ZERO
-    ]
-    seeds += [
-        (own.stats[place], summed(sums.index(slope)))
-        for place, slope in zip(stats, slopes[len(totals) :], strict=True)
-        if slope is not ZERO
-    ]
-    coefficients, terms = _without_coefficients(pushes)
-    known = dict(zip(stand_ins, slopes, strict=False))
-    return TiledPull(
-        tuple(substitute(each, known) for each in coefficients),
-        tuple(sums),
-        terms,
-        lowered(gradients(seeds, in_row)),
-        tiling.geometry if tuple(pushes) == by_plane and len(pushes) == len(coefficients) == 1 else None,
-    )
-
-
 def _total_plan(plan: Plan, position: int, doubting: bool) -> Plan:
     """Its values are one total of `plan`. If it is `doubting`, they are NaN where that cannot be trusted."""
     assert plan.tiling is not None
@@ -251,10 +130,9 @@ def derivative_of(plan: Plan, targets: tuple[Node, ...]) -> Derivative:
         if moving := [each for each in both if each[1] is not ZERO or each[2] is not ZERO]:
             moved, quick, careful = zip(*moving, strict=True)
             pulls.append(Pull(side, moved, quick, doubt, careful, None))
-    # Sharing a maximum among its ties takes a second pass over the pair.
-    if tiling is None or any(fold.op == "max" for fold in tiling.totals):
+    if tiling is None:
         return Derivative(plan, tuple(pulls))
-    tiles = [_tiled(tiling, pull.side, pull.targets) for pull in pulls]
+    tiles = [tiled_pull(tiling, pull.side, pull.targets) for pull in pulls]
     roots = [root for tiled in tiles for root in (*tiled.coefficients, *tiled.sums)]
     totals, known = [total(place) for place in range(len(tiling.totals))], {tiling.value: VALUE}
     if any(each in totals for each in walk(roots, known)):

@@ -8,7 +8,8 @@ from functools import cached_property, lru_cache
 from xpdist._graph.derivatives import ONE, either_is_zero, gradients, lowered, scaled, tangents
 from xpdist._graph.nodes import ROW_A, ROW_B, Node, node
 from xpdist._graph.plan import Plan
-from xpdist._graph.pulling import SEED, VALUE, column, exact
+from xpdist._graph.pulling import exact
+from xpdist._graph.pushing import SEED, VALUE, column
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,8 @@ import torch
 from xpdist._arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
-from xpdist._graph.pulling import VALUE, Derivative, derivative_of
+from xpdist._graph.pulling import Derivative, derivative_of
+from xpdist._graph.pushing import VALUE
 from xpdist._torch import expressions, portable
 from xpdist._torch.expressions import Expression
 

@@ -21,7 +21,8 @@ from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
 from xpdist._graph.nodes import ROW_A
-from xpdist._graph.pulling import Derivative, Pull, TiledPull
+from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.pushing import TiledPull
 from xpdist._graph.tiling import Side
 
 # A running float32 sum of this many equal terms is still good to 3e-5.

@@ -9,17 +9,8 @@ from xpdist._engines.gpu.printing import Function, tolerant
 from xpdist._engines.gpu.slots import Slots
 from xpdist._graph.nodes import ROW_A, ROW_B, Node, walk
 from xpdist._graph.plan import Plan
-from xpdist._graph.pulling import (
-    OTHER,
-    Derivative,
-    Pull,
-    TiledPull,
-    coefficient,
-    column,
-    pushed,
-    signed_branches,
-    summed,
-)
+from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.pushing import OTHER, TiledPull, coefficient, column, pushed, signed_branches, summed
 from xpdist._graph.tiling import plane, stat
 
 

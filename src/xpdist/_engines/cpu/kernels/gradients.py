@@ -11,7 +11,8 @@ from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector, listed
 from xpdist._graph.nodes import FOLDS, Node, walk
-from xpdist._graph.pulling import OTHER, ROWS, Pull
+from xpdist._graph.pulling import ROWS, Pull
+from xpdist._graph.pushing import OTHER
 
 
 def _add_pair(

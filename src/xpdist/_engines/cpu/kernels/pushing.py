@@ -14,7 +14,8 @@ from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
 from xpdist._graph.nodes import ROW_A, Node, walk
-from xpdist._graph.pulling import OTHER, Derivative, Pull, coefficient, pushed, signed_branches, summed
+from xpdist._graph.pulling import Derivative, Pull
+from xpdist._graph.pushing import OTHER, coefficient, pushed, signed_branches, summed
 from xpdist._graph.tiling import plane, stat
 
 TILE = {"a": (48, 512), "b": (96, 192)}
