@@ -205,3 +205,10 @@ def test_a_measure_of_named_functions_can_be_pickled():
 def test_bad_functions_are_refused(build, error, message):
     with pytest.raises(error, match=message):
         xd.cdist(X, Y, build())
+
+
+def test_a_negative_gap_takes_whole_powers_from_an_array(backend):
+    powers = np.array([2.0, 3.0, 0.5])
+    measure = xd.custom(lambda xp, a, b: (a - b) ** powers)
+    found = xd.cdist(backend.asarray([[0.0, 0, 4]]), backend.asarray([[3.0, 2, 0], [0, 0, 5]]), measure)
+    np.testing.assert_allclose(backend.numpy(found), [[9 - 8 + 2, np.nan]], rtol=1e-6)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpdist._arrays import Array, Precision, detached, is_array
-from xpdist._graph.nodes import FUNCTIONS, Node, constant, node
+from xpdist._graph.nodes import FUNCTIONS, Node, constant, is_nonnegative, node
 
 LARGEST_EXPANDED_POWER = 32
 
@@ -62,6 +62,8 @@ def _product(left: Node, right: Node) -> Node:
 def _power(base: Node, exponent: Node) -> Node:
     """Whole and half powers become multiplications and at most one square root."""
     p = exponent.label
+    if (exponent.wide or exponent.sides) and not is_nonnegative(base):
+        return _signed_power(base, exponent)
     if exponent.op != "constant" or not math.isfinite(p):
         return node("pow", base, exponent)
     if p < 0:
@@ -74,6 +76,15 @@ def _power(base: Node, exponent: Node) -> Node:
         return node("pow", base, exponent)
     half = _power(base, constant(p // 2))
     return node("mul", _product(half, half), base) if p % 2 else _product(half, half)
+
+
+def _signed_power(base: Node, exponent: Node) -> Node:
+    """A "pow" takes no negative base, but an exponent that comes from data may be whole."""
+    negative, half = node("lt", base, constant(0.0)), node("mul", exponent, constant(0.5))
+    whole, even = (node("eq", node("floor", value), value) for value in (exponent, half))
+    sign = node("where", even, constant(1.0), node("where", whole, constant(-1.0), constant(math.nan)))
+    size = node("pow", node("where", negative, node("neg", base), base), exponent)
+    return node("mul", node("where", negative, sign, constant(1.0)), size)
 
 
 def _operator(build: Callable[..., Node], *, swap: bool = False) -> Callable[..., Symbol]:
