@@ -243,7 +243,7 @@ def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContex
 
 
 def free_memory(xp: Namespace, device: Device, enough: float = float("inf")) -> int:
-    """Bytes that could be allocated on `device` now. Beyond `enough`, the library's reserve may be left out."""
+    """Bytes that `device` could allocate now. Beyond `enough`, the library's reserve may be left out."""
     if not is_cuda(xp, device):
         return free_host_memory()
     if library(xp) == "cupy":
@@ -252,4 +252,6 @@ def free_memory(xp: Namespace, device: Device, enough: float = float("inf")) -> 
     cuda = sys.modules["torch"].cuda
     free = int(cuda.mem_get_info(device)[0])
     # Reading torch's statistics takes as long as a search for one query.
-    return free if free >= enough else free + int(cuda.memory_reserved(device) - cuda.memory_allocated(device))
+    return (
+        free if free >= enough else free + int(cuda.memory_reserved(device) - cuda.memory_allocated(device))
+    )

@@ -26,7 +26,7 @@ class Engine(ABC):
 
     name: str
     backward: Backward | None = None
-    """Its kernels for gradients. Without any, they are evaluated tile by tile with the library's operations."""
+    """Its kernels for gradients. Without any, the library's operations evaluate them tile by tile."""
 
     @abstractmethod
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:

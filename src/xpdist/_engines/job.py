@@ -73,7 +73,7 @@ class Filter:
     mask: Array | None = None
     """Booleans (batches, n, m), true where allowed. Any axis may have length 1, and any stride."""
     labels: tuple[Array, Array] | None = None
-    """int64 (batches, n) and (batches, m), with any strides and perhaps one batch. Equal ones are left out."""
+    """int64 (batches, n) and (batches, m), with any strides and perhaps one batch. Equals are left out."""
     diagonal: int | None = None
     """Leaves out the pairs with j == i + diagonal: the rows themselves."""
 

@@ -119,6 +119,6 @@ class RemoteEngine(Engine):
 
 
 def _step(job: Job, rows: Array) -> int:
-    """How many rows to send at once: a block of queries and up to three of the corpus share half the memory."""
+    """How many rows to send at once: a block of queries and three of the corpus share half the memory."""
     row_bytes = rows.shape[0] * rows.shape[2] * rows.itemsize
     return max(min(job.max_memory // 8, STREAMED_BLOCK_BYTES) // row_bytes, 1)

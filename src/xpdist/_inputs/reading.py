@@ -104,7 +104,7 @@ def _way_to_join(row: Any) -> str | None:
     if isinstance(row, Mapping):
         return "make a data frame of them"
     if isinstance(row, Bits):
-        return "select several rows at once, as in bits[[0, 1]], or stack their .packed and pass that to xd.Bits"
+        return "select the rows at once, as in bits[[0, 1]], or make one xd.Bits of their stacked .packed"
     if is_array(row) and (getattr(row, "requires_grad", False) or not is_cheap_to_read(row)):
         return f"join them with {library(namespace(row))}.stack"
     return None

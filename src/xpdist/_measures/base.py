@@ -17,8 +17,8 @@ from xpdist._arrays import (
     library,
     namespace,
     to_library,
-    untraced,
     tracks_gradient,
+    untraced,
 )
 from xpdist._formula import Formula
 from xpdist._handles import Findable
@@ -66,8 +66,8 @@ class Setting:
         """One number a feature, as a formula's parameters must hold them."""
         if tracks_gradient(values) and namespace(values) is not self.xp:
             raise TypeError(
-                f"a parameter of the measure requires a gradient, which a result in {library(self.xp)} cannot "
-                "carry; pass the rows as tensors, or .detach() the parameter"
+                f"a parameter of the measure requires a gradient, which a result in {library(self.xp)} "
+                "cannot carry; pass the rows as tensors, or .detach() the parameter"
             )
         return contiguous(to_library(values, self.xp, self.device, getattr(self.xp, self.dtype)))
 
