@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("patterns", nargs="*", metavar="PATTERN", help="a case's name, or part of several; * is a wildcard")
     add("--list", action="store_true", help="name the cases and run nothing")
+    add("--rank", action="store_true", help="list the recorded rows by ratio, worst first, and run nothing")
     add("--device", choices=("cpu", "cuda", "cupy"), default="cpu", help="NumPy, torch on a GPU, or CuPy")
     add("--no-peers", action="store_true", help="time xpdist alone")
     add("--skip-peer", action="append", default=[], metavar="NAME", help="leave one out; may be repeated")
@@ -67,6 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"no peer is called {min(skipped - known)!r}; they are: {'; '.join(sorted(known))}")
     bench, faulty = Bench(args.device, args.scale, args.dry_run), False
     cases = _chosen(parser, args)
+    if args.rank:
+        recorded = results.load(args.results, args.device)
+        print(results.ranked({case.name: recorded[case.name] for case in cases if case.name in recorded}))
+        return 0
     if not (args.no_peers or args.list) and any("scikit-learn" in p.name for c in cases for p in c.peers):
         start_sklearn()
     for case in cases:

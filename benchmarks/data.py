@@ -15,7 +15,7 @@ BLOCK_ROWS = 2**14
 
 
 @functools.lru_cache(maxsize=2)
-def _normal(count: int, width: int, dtype: str, seed: int) -> np.ndarray:
+def normal(count: int, width: int, dtype: str, seed: int) -> np.ndarray:
     rows = np.empty((count, width), dtype)
 
     def fill(start: int) -> None:
@@ -30,7 +30,7 @@ def _normal(count: int, width: int, dtype: str, seed: int) -> np.ndarray:
 
 def gaussian(bench: Bench, n: int, m: int, width: int, dtype: str = "float32") -> Pair:
     """The next case may be given the same arrays, so they must not be changed."""
-    return _normal(bench.rows(n), width, dtype, 0), _normal(bench.rows(m), width, dtype, 1)
+    return normal(bench.rows(n), width, dtype, 0), normal(bench.rows(m), width, dtype, 1)
 
 
 def clusters(

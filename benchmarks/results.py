@@ -77,6 +77,16 @@ def printed(name: str, row: Row) -> str:
     return "\n".join(lines)
 
 
+def ranked(rows: dict[str, Row]) -> str:
+    """A line for each row that has a peer, from the lowest ratio up."""
+    lines = []
+    for factor, name in sorted((factor, name) for name, row in rows.items() if (factor := ratio(row))):
+        who, entry = timed_peers(rows[name])[0]
+        ours, theirs = duration(rows[name]["ours"]["seconds"]), duration(entry["seconds"])
+        lines.append(f"{times(factor):>7}  {name:<58}{ours:>9}  {who} {theirs}")
+    return "\n".join(lines) or "No row with a peer is recorded; run the cases with --write."
+
+
 def load(folder: Path, device: str) -> dict[str, Row]:
     path = folder / f"{device}.json"
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}

@@ -33,6 +33,11 @@ class Pairs(Work):
     """The measure's."""
     options: dict[str, Any] = field(default_factory=dict)
     """Those of `xd.config`."""
+    tensors: bool = False
+    """Whether xpdist is given torch tensors on the CPU too."""
+
+    def placed(self, bench: Bench, rows: Any) -> Any:
+        return bench.tensor(rows) if self.tensors and rows is not None else bench.place(rows)
 
     @property
     def corpus(self) -> Any:
@@ -89,9 +94,8 @@ class Matrix(Pairs):
         return self.x if self.y is None else np.concatenate([self.x, self.y])
 
     def ours(self, bench: Bench) -> Contender:
-        return Contender(
-            functools.partial(xd.cdist, bench.place(self.x), bench.place(self.y), **self.keywords)
-        )
+        x, y = self.placed(bench, self.x), self.placed(bench, self.y)
+        return Contender(functools.partial(xd.cdist, x, y, **self.keywords))
 
     def check(self, result: Any) -> Accuracy:
         return Accuracy(*self.value_error(to_numpy(result[self.sample]), self.truth))
@@ -103,7 +107,7 @@ class Search(Pairs):
     """Whether the corpus is prepared off the clock, as it always is for a peer with an index."""
 
     def searching(self, bench: Bench, call: str, **request: Any) -> Contender:
-        x, y = bench.place(self.x), bench.place(self.y)
+        x, y = self.placed(bench, self.x), self.placed(bench, self.y)
         if not self.indexed:
             return Contender(functools.partial(getattr(xd, call), x, y, **request, **self.keywords))
         index = xd.Index(x if y is None else y, **self.keywords)

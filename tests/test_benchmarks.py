@@ -66,6 +66,25 @@ def test_gpu_cases_run_on_cpu_tensors(capsys):
     assert (printed.count("    torch "), printed.count("failed")) == (4, 0)
 
 
+def test_every_call_of_the_sweep_is_checked_and_ranked(tmp_path, capsys):
+    pytest.importorskip("torch")
+    calls = [
+        "pdist-euclidean-30",
+        "paired-euclidean-257",
+        "to-square-euclidean-150",
+        "to-condensed",
+        "pack_bits",
+    ]
+    searches = ["knn-exclude", "knn-similarity-dot", "batched-cdist-manhattan", "parts100"]
+    where, alone = ["--results", str(tmp_path)], ["--skip-peer=faiss", "--skip-peer=scikit-learn"]
+    assert main([*calls, *searches, *TINY, *alone, "--write", *where]) == 0
+    assert "failed" not in capsys.readouterr().out
+    assert main(["sweep/", "--rank", *where]) == 0
+    ratios = [float(line.split("x")[0]) for line in capsys.readouterr().out.splitlines()]
+    assert len(ratios) == 8
+    assert ratios == sorted(ratios)
+
+
 @pytest.mark.parametrize("arguments", [["no-such-case"], ["--skip-peer", "nobody"], [*TINY, "--write"]])
 def test_bad_arguments(arguments):
     with pytest.raises(SystemExit, match="2"):

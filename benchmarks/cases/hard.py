@@ -14,7 +14,7 @@ from benchmarks.works import Nearest
 def direct_scan(work, bench):
     """No option turns the screen off, so this answers the engine's question of whether to use it."""
     question = "gpu.methods.bounds_pay" if bench.on_gpu else "cpu.methods.Screened.applies"
-    unscreened = mock.patch(f"xpdist._engines.{question}", lambda *_: False)
+    unscreened = mock.patch(f"xpdist._engines.{question}", lambda *_: False)  # noqa: PT008
     return Contender(unscreened(work.ours(bench).call), compiles=True)
 
 

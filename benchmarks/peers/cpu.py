@@ -37,7 +37,7 @@ def _on_every_core(
 ) -> Contender:
     """A matrix whose rows are shared among threads, each of which calls ``fill(rows, out)``."""
     pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
-    edges = np.linspace(0, len(work.x), bench.threads + 1).astype(int).tolist()
+    edges = np.linspace(0, len(work.x), min(bench.threads, len(work.x)) + 1).astype(int).tolist()
     shares = list(map(slice, edges, edges[1:]))
 
     def matrix() -> np.ndarray:
@@ -54,7 +54,7 @@ def scipy_matrix(work: Matrix, bench: Bench) -> Contender:
 
     x, y, name, params = work.x, work.corpus, SCIPY_NAMES.get(work.metric, work.metric), work.params
     # Threads would slow a small call, and would each learn a measure's parameters from their own rows.
-    if len(x) * len(y) < THREADED_PAIRS or not work.measure.fitted:
+    if len(x) * len(y) < THREADED_PAIRS or len(x) < bench.threads or not work.measure.fitted:
         return Contender(lambda: cdist(x, y, name, **params))
     return _on_every_core(
         work, bench, "float64", lambda rows, out: cdist(x[rows], y, name, out=out, **params)
@@ -80,7 +80,7 @@ def _sklearn_index(work: Pairs) -> tuple[Any, Any]:
 @peer("scikit-learn")
 def sklearn_nearest(work: Nearest, bench: Bench) -> Contender:
     index, queries = _sklearn_index(work)
-    return Contender(lambda: index.kneighbors(queries, work.k), lambda found: _narrowed(work, *found))
+    return Contender(lambda: index.kneighbors(queries, work.k), lambda found: narrowed(work, *found))
 
 
 @peer("scikit-learn")
@@ -88,13 +88,13 @@ def sklearn_within(work: Within, bench: Bench) -> Contender:
     index, queries = _sklearn_index(work)
     return Contender(
         lambda: index.radius_neighbors(queries, work.radius, sort_results=True),
-        lambda found: _narrowed(work, *as_matches(*found)),
+        lambda found: narrowed(work, *as_matches(*found)),
     )
 
 
-def _narrowed(work: Pairs, values: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
+def narrowed(work: Pairs, values: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
     """A peer that widens its values is judged by the tolerances of its input."""
-    return values.astype(work.x.dtype), *rest
+    return values.astype(np.result_type(work.x.dtype, np.float32)), *rest
 
 
 def _faiss_metric(work: Pairs) -> tuple[int, float, Callable[[np.ndarray], np.ndarray]]:
@@ -105,6 +105,7 @@ def _faiss_metric(work: Pairs) -> tuple[int, float, Callable[[np.ndarray], np.nd
         return faiss.METRIC_Lp, work.order, lambda powers: powers ** (1 / work.order)
     metric, read = {
         "euclidean": (faiss.METRIC_L2, lambda squares: np.sqrt(np.maximum(squares, 0))),
+        "sqeuclidean": (faiss.METRIC_L2, np.asarray),
         "manhattan": (faiss.METRIC_L1, np.asarray),
         "chebyshev": (faiss.METRIC_Linf, np.asarray),
         "cosine": (faiss.METRIC_INNER_PRODUCT, lambda products: 1 - products),
@@ -121,7 +122,7 @@ def faiss_matrix(work: Matrix, bench: Bench) -> Contender:
     return Contender(lambda: faiss.pairwise_distances(work.x, work.corpus, metric, argument), read)
 
 
-def _faiss_index(work: Pairs) -> tuple[Any, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+def faiss_index(work: Pairs) -> tuple[Any, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     import faiss
 
     metric, argument, read = _faiss_metric(work)
@@ -136,7 +137,7 @@ def _faiss_index(work: Pairs) -> tuple[Any, np.ndarray, Callable[[np.ndarray], n
 
 @peer("FAISS")
 def faiss_nearest(work: Nearest, bench: Bench) -> Contender:
-    index, x, read = _faiss_index(work)
+    index, x, read = faiss_index(work)
     # It has no search of rows among themselves: the custom is to ask for one more and drop the first.
     own = int(work.y is None)
     return Contender(
@@ -146,7 +147,7 @@ def faiss_nearest(work: Nearest, bench: Bench) -> Contender:
 
 @peer("FAISS")
 def faiss_within(work: Within, bench: Bench) -> Contender:
-    index, x, read = _faiss_index(work)
+    index, x, read = faiss_index(work)
     bound = 1 - work.radius if work.metric == "cosine" else work.radius**2
     return Contender(
         lambda: index.range_search(x, bound), lambda found: (read(found[1]), found[2], found[0].astype(int))

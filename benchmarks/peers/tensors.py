@@ -17,7 +17,7 @@ from benchmarks.works import Gradient, Matrix, Nearest, Pairs
 CPU_ENTRIES, GPU_ENTRIES = 2**21, 2**30
 
 
-def _tensors(work: Pairs, bench: Bench) -> tuple[Any, Any]:
+def tensors_of(work: Pairs, bench: Bench) -> tuple[Any, Any]:
     """Bits are unpacked to float16 off the clock, at 16 times their size."""
     import torch
 
@@ -31,9 +31,17 @@ def _tensors(work: Pairs, bench: Bench) -> tuple[Any, Any]:
     return tensor(work.x), tensor(work.corpus)
 
 
-def _unit(work: Pairs, rows: Any) -> Any:
+def _floats(work: Pairs, rows: Any) -> Any:
+    """In the precision in which xpdist works on them."""
+    if isinstance(work.x, xd.Bits) or (rows.is_floating_point() and rows.itemsize >= 4):
+        return rows
+    return rows.float() if rows.itemsize < 4 else rows.double()
+
+
+def unit_rows(work: Pairs, rows: Any) -> Any:
     import torch
 
+    rows = _floats(work, rows)
     return torch.nn.functional.normalize(rows) if work.metric == "cosine" else rows
 
 
@@ -43,41 +51,43 @@ def _tanimoto(x: Any, y: Any, y_counts: Any) -> Any:
     return both / (x.sum(1).float()[:, None] + y_counts - both)
 
 
-def _eager(work: Pairs) -> Callable[[Any, Any], Any]:
+def eager_matrix(work: Pairs) -> Callable[[Any, Any], Any]:
     import torch
 
     if work.metric == "cosine":
-        return lambda x, y: 1 - _unit(work, x) @ _unit(work, y).T
+        return lambda x, y: 1 - unit_rows(work, x) @ unit_rows(work, y).T
     order = work.order
+    if work.x.dtype.kind != "f":
+        return lambda x, y: torch.cdist(_floats(work, x), _floats(work, y), order)
     return lambda x, y: torch.cdist(x, y, order)
 
 
 @peer("torch")
 def torch_matrix(work: Matrix, bench: Bench) -> Contender:
-    x, y = _tensors(work, bench)
+    x, y = tensors_of(work, bench)
     if work.metric == "tanimoto":
         return Contender(lambda: _tanimoto(x, y, y.sum(1).float()), lambda similarities: 1 - similarities)
-    matrix = _eager(work)
+    matrix = eager_matrix(work)
     return Contender(lambda: matrix(x, y))
 
 
 @peer("torch")
 def torch_gradient(work: Gradient, bench: Bench) -> Contender:
-    return work.differentiating(bench, _eager(work))
+    return work.differentiating(bench, eager_matrix(work))
 
 
 @peer("torch")
 def torch_nearest(work: Nearest, bench: Bench) -> Contender:
     import torch
 
-    x, corpus = _tensors(work, bench)
-    prepared = _unit(work, corpus) if work.indexed else None
+    x, corpus = tensors_of(work, bench)
+    prepared = unit_rows(work, corpus) if work.indexed else None
     similar, (n, m) = work.metric in ("cosine", "tanimoto"), (len(x), len(corpus))
     # A GPU is fastest on whole rows of the matrix, and a CPU on tiles that stay in its cache.
     rows, columns = (max(GPU_ENTRIES // m, 1), m) if bench.on_gpu else (n, max(CPU_ENTRIES // n, 8 * work.k))
 
     def search() -> list[Any]:
-        y = _unit(work, corpus) if prepared is None else prepared
+        y = unit_rows(work, corpus) if prepared is None else prepared
         counts = y.sum(1).float() if work.metric == "tanimoto" else None
 
         def best_in(queries: Any, start: int) -> tuple[Any, Any]:
@@ -97,7 +107,7 @@ def torch_nearest(work: Nearest, bench: Bench) -> Contender:
             values, places = values.topk(work.k, largest=similar)
             return values, indices.gather(1, places)
 
-        return [torch.cat(side) for side in zip(*map(best, _unit(work, x).split(rows)), strict=True)]
+        return [torch.cat(side) for side in zip(*map(best, unit_rows(work, x).split(rows)), strict=True)]
 
     return Contender(search, lambda found: (1 - found[0] if similar else found[0], found[1]))
 
@@ -115,7 +125,7 @@ def _manhattan(x: Any, y: Any) -> Any:
 
 @peer("torch.compile")
 def compiled_manhattan(work: Matrix, bench: Bench) -> Contender:
-    (x, y), matrix = _tensors(work, bench), _compiled(_manhattan)
+    (x, y), matrix = tensors_of(work, bench), _compiled(_manhattan)
     return Contender(lambda: matrix(x, y), compiles=True)
 
 
@@ -148,9 +158,9 @@ def _from_squares(work: Pairs) -> Callable[[Any], Any]:
 def flashlib_nearest(work: Nearest, bench: Bench) -> Contender:
     from flashlib import flash_knn
 
-    x, y = _tensors(work, bench)
+    x, y = tensors_of(work, bench)
     return Contender(
-        lambda: flash_knn(_unit(work, x), _unit(work, y), work.k), _from_squares(work), compiles=True
+        lambda: flash_knn(unit_rows(work, x), unit_rows(work, y), work.k), _from_squares(work), compiles=True
     )
 
 
@@ -158,10 +168,10 @@ def flashlib_nearest(work: Nearest, bench: Bench) -> Contender:
 def keops_nearest(work: Nearest, bench: Bench) -> Contender:
     from pykeops.torch import LazyTensor
 
-    x, y = _tensors(work, bench)
+    x, y = tensors_of(work, bench)
 
     def search() -> Any:
-        differences = LazyTensor(_unit(work, x)[:, None, :]) - LazyTensor(_unit(work, y)[None, :, :])
+        differences = LazyTensor(unit_rows(work, x)[:, None, :]) - LazyTensor(unit_rows(work, y)[None, :, :])
         terms = differences.abs() if work.metric == "manhattan" else differences**2
         return terms.sum(-1).Kmin_argKmin(work.k, dim=1)
 
