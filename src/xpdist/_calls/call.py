@@ -32,7 +32,7 @@ from xpdist._graph.plan import plan_of
 from xpdist._inputs.rows import Rows
 from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Binding, Measure, Setting
-from xpdist._options import Options, usable_cores
+from xpdist._options import Options, limited, usable_cores
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
 
@@ -86,6 +86,7 @@ class Call:
         operands: Sequence[Rows],
         pairs: int,
         streamed_to: Place | None = None,
+        kept: int = 0,
     ) -> None:
         self.measure, self.options, self.pairs = measure, options, pairs
         self.xp, self.device = operands[0].xp, operands[0].device
@@ -94,7 +95,8 @@ class Call:
         self.dtype = options.dtype or precision_of(operands)
         self.is_repeatable = not (options.progress or options.device or self.remote)
         """Whether the same arguments would be run in the same way later, whatever the rows' values."""
-        self.max_memory = options.max_memory or self._default_memory(operands)
+        # The last `kept` operands belong to an index, and what is made of them is not scratch.
+        self.max_memory = options.max_memory or self._default_memory(operands[: len(operands) - kept])
         self.advance: Callable[[int], object] = ignore_progress
 
     def _default_memory(self, operands: Sequence[Rows]) -> int:
@@ -143,7 +145,7 @@ class Call:
     def working(self) -> Iterator[None]:
         """The block in which the call computes, with its progress bar if it has one."""
         there = plain_arithmetic(*self.remote) if self.remote else contextlib.nullcontext()
-        with plain_arithmetic(self.xp, self.device), there:
+        with plain_arithmetic(self.xp, self.device), there, limited(self.options):
             if not self.options.progress:
                 yield
                 return

@@ -6,7 +6,8 @@ import threading
 from typing import Any
 
 from xpdist._arrays import is_symbolic, untraced
-from xpdist._calls.arguments import Metric, check_rows, matched, read_metric, require_similarity
+from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
+from xpdist._calls.recent import key_of
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
 from xpdist._calls.segments import Segment
@@ -45,7 +46,7 @@ class Index(Findable):
         rows = read(corpus, "corpus")
         options, params = split_options(params)
         measure = read_metric(metric, params, [rows], similarity=False)
-        self._measure = measure if measure.fitted else measure.learn([rows])
+        self._measure = learnt(measure, [rows], current_options(options))
         self._options = options | {"dtype": current_options(options).dtype or rows.precision}
         owned = rows.joined() if flag("copy", copy) and not rows.memory_mapped else rows
         self._segments: tuple[Segment, ...] = (Segment(owned, keep=True),)
@@ -106,8 +107,16 @@ class Index(Findable):
         if is_symbolic(queries):
             request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **request, **options)
+        first, *others = self._segments
+        plain = mask is None and exclude is None and similarity is False and pad is False and type(k) is int
+        key = key_of(k, queries, None, None, options) if plain and first.keep and not others else None
+        if (replay := first.replays.get(key)) is not None:
+            return replay(queries, None)
         search = self._search(queries, flag("similarity", similarity), mask, exclude, options)
-        return search.nearest(k, similarity, pad)
+        found = search.nearest(k, similarity, pad)
+        if key is not None and search.segments == (first,) and first.keep:
+            search.remember_nearest(key, k)
+        return found
 
     def within(
         self,

@@ -37,7 +37,14 @@ def key_of(call: Hashable, x: Any, y: Any, metric: Any, params: dict[str, Any]) 
     return call, first, second, metric, kinds, tuple(params.items()) if params else (), current_options()
 
 
-def remember(key: Hashable, call: Call, run: Run, operands: Sequence[Rows], replay: Replay) -> None:
+def remember(
+    key: Hashable,
+    call: Call,
+    run: Run,
+    operands: Sequence[Rows],
+    replay: Replay,
+    table: dict[Hashable, Replay] = REPLAYS,
+) -> None:
     """Keeps `replay` for calls with this key, if nothing that went into `run` can have changed by then."""
     binding, job = run.binding, run.job
     if (
@@ -52,6 +59,6 @@ def remember(key: Hashable, call: Call, run: Run, operands: Sequence[Rows], repl
         with plain_arithmetic(job.xp, job.device):
             return replay(x, y)
 
-    if len(REPLAYS) >= MOST_REMEMBERED:
-        REPLAYS.clear()
-    REPLAYS[key] = guarded
+    if len(table) >= MOST_REMEMBERED:
+        table.clear()
+    table[key] = guarded

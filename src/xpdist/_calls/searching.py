@@ -21,7 +21,7 @@ from xpdist._calls.blocks import best_of, finished, within_of
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
 from xpdist._calls.placement import on_host, streaming_place, wanted_place
-from xpdist._calls.recent import remember
+from xpdist._calls.recent import REPLAYS, remember
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment, query_blocks
 from xpdist._engines.capacity import check_fits
@@ -58,7 +58,10 @@ class Search:
         self.n, self.m = sum(rows.count for rows in self.queries), sum(rows.count for rows in corpus)
         self.lead = leading_shape([self.queries[0], corpus[0]])
         shape = (*self.lead, self.n, self.m)
-        self.call = Call(measure, options, [*self.queries, *corpus], math.prod(shape), self._streamed_to)
+        kept = len(segments) * all(segment.keep for segment in segments)
+        self.call = Call(
+            measure, options, [*self.queries, *corpus], math.prod(shape), self._streamed_to, kept
+        )
         self.allow = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
 
     def _blocks(self, similarity: bool) -> Iterator[Iterator[Block]]:
@@ -87,17 +90,19 @@ class Search:
         call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
         if self.lead or not (k and self.n and call.is_repeatable):
             return
-        run = call.run(call.bind(operands), operands)
+        block = next(next(self._blocks(False))) if self.segments[0].keep else None
+        run = call.run(call.bind(operands), operands) if block is None else block.ranking
+        kept, table = (None, REPLAYS) if block is None else (block.corpus, self.segments[0].replays)
 
         def replay(queries: Array, corpus: Array | None) -> Neighbours:
             x = queries[None]
             values, indices = run.engine.nearest(
-                run.job, x, Corpus(x if corpus is None else corpus[None]), k, allow
+                run.job, x, kept or Corpus(x if corpus is None else corpus[None]), k, allow
             )
             return Neighbours(values[0], indices[0])
 
         if not (run.job.tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
-            remember(key, call, run, operands, replay)
+            remember(key, call, run, operands, replay, table)
 
     def values_at(self, indices: Array, similarity: bool) -> Array:
         """The values of neighbours found earlier, with their gradients. Where an index is -1, NaN."""

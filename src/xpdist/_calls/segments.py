@@ -22,6 +22,8 @@ class Segment:
         # What is derived from a memory map may not fit in memory, and a graph can be used only once.
         self.keep = keep and not rows.memory_mapped and not getattr(rows.storage, "requires_grad", False)
         self._kept: dict[tuple[Any, ...], Any] = {}
+        self.replays: dict[Any, Any] = {}
+        """How recent searches of these rows alone were run."""
 
     def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
         if not self.keep:

@@ -23,7 +23,7 @@ def size_text(count: float) -> str:
 
 
 def check_fits(xp: Namespace, device: Device, size: float, result: str, way_out: str) -> None:
-    if size > always_fits(xp, device) and size > (free := free_memory(xp, device)):
+    if size > always_fits(xp, device) and size > (free := free_memory(xp, device, size)):
         raise ValueError(f"{result} would take {size_text(size)}, and {size_text(free)} is free. {way_out}")
 
 
