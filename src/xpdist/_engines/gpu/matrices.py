@@ -128,7 +128,7 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     tiles = _tile_count(block, shape.queries, shape.others)
     rest = work.d, operands.fold_block(work.d), work.parameters
     settings = _layout(work, block) | {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape}
-    settings |= {"num_warps": shape.warps, "maxnreg": shape.registers}
+    settings |= {"num_warps": shape.warps, "maxnreg": None if doubts else shape.registers}
     if estimated is None:
         work.launch(folds.fold_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
     else:

@@ -47,8 +47,8 @@ def _bounding_screen(work: Work, queries: Queries, rows: Array, k: int, kept: bo
 def _direct_screen(work: Work, queries: Queries, rows: Array, k: int) -> Screen:
     m, tiling = rows.shape[1], work.plan.tiling
     if tiling is not None and methods.tiles_pay(work, batches_of(queries.rows, rows), queries.count, m):
-        # The best k groups are rescored whole, which should cost little beside the screen.
-        group = _largest_group((128, 16, 4, 1), m // (64 * (k + SPARE_GROUPS)))
+        # This balances the keys to be selected among with the rows of the best k groups, to be rescored.
+        group = _largest_group((128, 32, 16, 4, 1), math.isqrt(m // (k + SPARE_GROUPS)))
         screen = (BitScreen if work.plan.packed else FoldScreen)(work, group, tiling)
         if pieces.has_room(screen):
             return screen

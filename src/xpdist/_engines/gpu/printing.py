@@ -57,6 +57,8 @@ class Function:
         """The variable that holds each node that has been printed."""
         self.column = "tl.load({} + at, inside, 0)"
         """How to read a column, given its pointer."""
+        self.moderate = False
+        """Whether no divisor that matters is 0, infinite or near the ends of the range."""
         self._arguments, self._lines, self._depth = arguments, list[str](), 1
 
     def line(self, text: str) -> None:
@@ -126,8 +128,8 @@ class Function:
             return f"real(parameters[{len(plan.columns) + plan.scalars.index(current.label)}], {self.dtype})"
         if op == "real":
             return f"{args[0]}.to({self.dtype})"
-        if op == "div" and plan.packed and plan.dtype == "float32" and current in self.rough:
-            return f"divide_counts({args[0]}, {args[1]})"
+        if op == "div" and self.moderate and plan.dtype == "float32":
+            return f"divide_moderate({args[0]}, {args[1]})"
         special = _ROUGH_FLOAT32 if current in self.rough else _EXACT_FLOAT32
         return (special[op] if op in special and plan.dtype == "float32" else _EXACT[op]).format(*args)
 

@@ -121,7 +121,9 @@ class ProductScreen(Screen):
 
     def _multiply(self, keys: Array, queries: Queries, rows: Array, x: Any, y: Any) -> None:
         work, depth = self.work, operands.depth_of(self.work)
-        shape = shapes.search_shape(work.gpu, work.plan.packed, depth, queries.count)
+        shape = shapes.search_shape(
+            work.gpu, work.plan.packed, depth, queries.count, not work.plan.packed and work.plan.reach is None
+        )
         tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
         work.launch(
             products.product_keys,

@@ -118,13 +118,14 @@ def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: b
     return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper)
 
 
-DOUBLE_SHAPE = ProductShape(64, 128, 16, 4, 3, copy_engine=False)
+DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
 
 
-def search_shape(gpu: Gpu, packed: bool, features: int, queries: int) -> ProductShape:
+def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_finish: bool) -> ProductShape:
     hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
     if queries <= 64:
         return ProductShape(64, 128, depth, 4, 3, hopper)
+    warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
     if not packed and features <= 128:
-        return ProductShape(128, 128, round_up(features, 64), 4 if hopper else 8, 2, hopper, True, 16)
-    return ProductShape(128, 128, depth, 4 if hopper else 8, 3, hopper)
+        return ProductShape(128, 128, features, warps, 2, hopper, short=True, span=16, registers=registers)
+    return ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers)

@@ -162,6 +162,8 @@ def _finish(plan: Plan, tiling: Tiling, root: Node, rough: bool) -> Function:
     """`root` from the totals, and from a tuple on each side in which the stats follow `SKIP` others."""
     arguments = "totals, a, b, SKIP: tl.constexpr, parameters"
     function = Function(plan, arguments, tolerant([root]) if rough else frozenset())
+    # Counts are moderate, and a formula with a shortcut doubts the pairs whose values are not.
+    function.moderate = rough and (plan.packed or tiling.doubt is not None)
     function.known = {total(position): f"totals[{position}]" for position in range(len(tiling.totals))}
     for name, side in (("a", tiling.a), ("b", tiling.b)):
         function.known |= {stat(name, i): f"{name}[SKIP + {i}]" for i in range(len(side.stats))}

@@ -43,7 +43,7 @@ def rough_power(base, exponent):
 
 
 @triton.jit
-def divide_counts(top, bottom):
+def divide_moderate(top, bottom):
     """Correctly rounded division without its slow branch, for operands far from the ends of the range."""
     top, bottom = tl.broadcast(top, bottom)
     if INTERPRETED:

@@ -96,7 +96,7 @@ def _matrix_tile(
     value = TILE.result(totals, a, b, 0, parameters)
     if doubts is not None:
         note_doubts(doubts, TILE.doubt(totals, a, b, 0, parameters), x, batch, top + down, left)
-    store_tile(target, value, x, y, batch, top + down, left + across, CONDENSED, ALIGNED)
+    store_tile(target, value, x, y, batch, top, left, CONDENSED, ALIGNED)
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def fold_keys(
             allowed = (
                 None
                 if allow.active is None
-                else allowed_in_tile(allow, x, y, batch, query + across, other + down)
+                else allowed_in_tile(allow, x, y, batch, query + across, other, down)
             )
             key = _best_keys(value, allowed, ROWS)
             if TILE.has_doubt:

@@ -38,21 +38,22 @@ def to_value(key):
 
 
 @triton.jit
-def is_allowed(allow, batch, query, row):
-    """Whether the filter lets `query` have `row`. Both must be in range, and they broadcast together."""
-    batch, query, row = batch.to(tl.int64), query.to(tl.int64), row.to(tl.int64)
+def is_allowed(allow, batch, query, first, lane):
+    """Whether `query` may have row ``first + lane``. Both must be in range, and they broadcast together."""
+    batch, query, first = batch.to(tl.int64), query.to(tl.int64), tl.cast(first, tl.int64)
     if allow.numbers is not None:
         query = peek(allow.numbers + query)
-    allowed = (query >= 0) & (row >= 0)
+    allowed = tl.full((1, 1), 1, tl.int32) != 0
     if allow.diagonal is not None:
-        allowed = query + allow.diagonal != row
+        own = query + allow.diagonal - first
+        allowed = tl.where((own >= 0) & (own <= no_pair(lane.dtype)), own, -1).to(lane.dtype) != lane
     if allow.mask is not None:
-        mask = allow.mask + batch * allow.mask_batch_stride + row * allow.mask_row_stride
+        mask = allow.mask + batch * allow.mask_batch_stride + first * allow.mask_row_stride
         if allow.mask_query_stride is not None:
             mask = mask + query * allow.mask_query_stride
-        allowed = allowed & (peek(mask) != 0)
+        allowed = allowed & (peek(mask + lane.to(tl.int64) * allow.mask_row_stride) != 0)
     if allow.query_labels is not None:
-        own = peek(allow.query_labels + batch * allow.query_batch_stride + query * allow.query_stride)
-        other = peek(allow.row_labels + batch * allow.row_batch_stride + row * allow.row_stride)
-        allowed = allowed & (own != other)
+        label = peek(allow.query_labels + batch * allow.query_batch_stride + query * allow.query_stride)
+        others = allow.row_labels + batch * allow.row_batch_stride + first * allow.row_stride
+        allowed = allowed & (label != peek(others + lane.to(tl.int64) * allow.row_stride))
     return allowed

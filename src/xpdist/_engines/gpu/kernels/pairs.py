@@ -83,7 +83,7 @@ def all_keys(
     batch, i, j = _pair_at(tl.minimum(place, count - 1), x, y)
     key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
     if allow.active is not None:
-        key = tl.where(is_allowed(allow, batch, i, j), key, no_pair(key.dtype))
+        key = tl.where(is_allowed(allow, batch, i, 0, j), key, no_pair(key.dtype))
     tl.store(keys + (batch * x.size + i) * y.size + j, key, place < count)
 
 
@@ -104,7 +104,7 @@ def rescore(
     index = (tl.load(groups + entry) << shift) + (inside - (entry << shift))
     allowed, j = index < y.size, tl.minimum(index, y.size - 1)
     if allow.active is not None:
-        allowed = allowed & is_allowed(allow, batch, i, j)
+        allowed = allowed & is_allowed(allow, batch, i, 0, j)
     key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
     tl.store(keys + place, tl.where(allowed, key, no_pair(key.dtype)), place < count)
     if indices is not None:

@@ -93,7 +93,7 @@ def product_matrix(
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    """A matrix from split, unpacked or float64 rows, `block` steps at a time. `tiles` may describe the target."""
+    """A matrix, summed `block` steps at a time. `tiles` may describe the target to the copy engine."""
     batch, top, left = _tile_at(x, y, SHAPE.rows, SHAPE.columns, SHAPE.band)
     if UPPER:
         if is_below(target, top, left + SHAPE.columns - 1):
@@ -112,7 +112,7 @@ def product_matrix(
             product += _split_products(
                 x, y, batch, top, left, start, tl.minimum(block, steps - start), steps, SHAPE
             )
-    i, j = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.columns)[None, :]
+    i = top + tl.arange(0, SHAPE.rows)[:, None]
     a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
     total = product.to(TILE.dtype) if TILE.packed else _expanded(product, a, b, TILE.is_gap, False)
     if TILE.has_doubt:
@@ -122,7 +122,7 @@ def product_matrix(
         note_doubts(doubts, ~(total > a[2] + b[2]) if TILE.is_gap else total != total, x, batch, i, left)
     value = TILE.result((total,), a, b, OWN_STATS, parameters)
     if tiles is None:
-        store_tile(target, value, x, y, batch, i, j, CONDENSED, ALIGNED)
+        store_tile(target, value, x, y, batch, top, left, CONDENSED, ALIGNED)
     else:
         tiles.store([top.to(tl.int32), left.to(tl.int32)], value)
 

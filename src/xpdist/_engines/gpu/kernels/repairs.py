@@ -82,7 +82,7 @@ def settle_keys(
             j = tl.minimum(left + done + tl.arange(0, ROWS)[:, None], last)
             found = to_key(exact(x, y, batch, i + tl.zeros_like(j), j, d, parameters, PAIR, VECTOR, WIDTH))
             if allow.active is not None:
-                found = tl.where(is_allowed(allow, batch, i + tl.zeros_like(j), j), found, NONE)
+                found = tl.where(is_allowed(allow, batch, i + tl.zeros_like(j), 0, j), found, NONE)
             best = tl.minimum(best, found)
         tl.store(keys + doubtful, tl.min(best))
         doubtful = first_of(marked & (lane > doubtful), lane)

@@ -50,16 +50,35 @@ def note_doubts(doubts, doubt, x, batch, i, left):
 
 
 @triton.jit
-def store_tile(target, value, x, y, batch, i, j, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr):
-    inside = (i < x.size) & (j < multiple(y.size, ALIGNED))
-    if CONDENSED:
-        inside = inside & (i + target.first_row < j + target.first_column)
-    tl.store(target.data + matrix_offset(target, batch, i, j, CONDENSED, ALIGNED), value, inside)
+def _at_most(count, MOST: tl.constexpr):
+    """A count as int32, cut off where a tile's own lanes could not tell the difference."""
+    return tl.minimum(tl.maximum(count, -MOST), MOST).to(tl.int32)
 
 
 @triton.jit
-def allowed_in_tile(allow, x, y, batch, i, j):
-    return is_allowed(allow, batch, tl.minimum(i, x.size - 1), tl.minimum(j, y.size - 1))
+def store_tile(target, value, x, y, batch, top, left, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr):
+    """Only the corner's place takes 64-bit arithmetic, which for every row would cost more than the fold."""
+    down, across = tl.arange(0, value.shape[0])[:, None], tl.arange(0, value.shape[1])[None, :]
+    inside = (down < _at_most(x.size - top, 1024)) & (
+        across < multiple(_at_most(y.size - left, 1024), ALIGNED)
+    )
+    corner = target.data + matrix_offset(target, batch, top, multiple(left, ALIGNED), CONDENSED, ALIGNED)
+    if CONDENSED:
+        first_row = top + target.first_row
+        inside = inside & (down - across < _at_most(left + target.first_column - first_row, 1024))
+        stride = (target.width - 2 - first_row).to(target.width.dtype)
+        rows = down.to(tl.int64) * stride - down * (down - 1) // 2
+    else:
+        rows = down.to(tl.int64) * multiple(target.width, ALIGNED)
+    tl.store(corner + across + rows, value, inside)
+
+
+@triton.jit
+def allowed_in_tile(allow, x, y, batch, i, first, lane):
+    """For queries `i` and corpus rows ``first + lane``. Padding is treated as the rows that it repeats."""
+    last = tl.minimum(first, y.size - 1)
+    lane = tl.minimum(lane, _at_most(y.size - 1 - last, 1024))
+    return is_allowed(allow, batch, tl.minimum(i, x.size - 1), last, lane)
 
 
 @triton.jit
@@ -73,7 +92,7 @@ def _store_keys(keys, key, x, y, batch, i, left, GROUP: tl.constexpr):
 def keep_best(keys, value, allow, x, y, batch, i, left, GROUP: tl.constexpr):
     """Stores the key of the least allowed value in each group."""
     if allow.active is not None:
-        allowed = allowed_in_tile(allow, x, y, batch, i, left + tl.arange(0, value.shape[1])[None, :])
+        allowed = allowed_in_tile(allow, x, y, batch, i, left, tl.arange(0, value.shape[1])[None, :])
         key = tl.min(_grouped(tl.where(allowed, to_key(value), no_pair(value.dtype)), GROUP), -1)
     else:
         # The minimum passes over NaN, unless there is nothing else.
@@ -90,7 +109,7 @@ def keep_two(keys, bits, allow, x, y, batch, i, left, GROUP: tl.constexpr):
     lane = tl.arange(0, bits.shape[1])[None, :]
     key = bits & -GROUP | lane & (GROUP - 1)
     if allow.active is not None:
-        key = tl.where(allowed_in_tile(allow, x, y, batch, i, left + lane), key, no_pair(tl.int32))
+        key = tl.where(allowed_in_tile(allow, x, y, batch, i, left, lane), key, no_pair(tl.int32))
     key = _grouped(key, GROUP)
     first = tl.min(key, -1)
     # Subtracting one more than the least wraps that one round to the top, and keeps the others in order.
