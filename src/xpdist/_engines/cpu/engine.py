@@ -9,7 +9,7 @@ from xpdist._engines.base import Engine
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.matrix import Layout
-from xpdist._engines.cpu.matrices import fill_matrix, listed_pairs
+from xpdist._engines.cpu.matrices import empty_result, fill_matrix, listed_pairs
 from xpdist._engines.cpu.nearest import nearest
 from xpdist._engines.cpu.strategy import Strategy
 from xpdist._engines.cpu.window import Window
@@ -34,14 +34,14 @@ class CpuEngine(Engine):
         x = to_numpy(x)
         y = x if y is None else to_numpy(y)
         shape = (max(x.shape[0], y.shape[0]), x.shape[1], y.shape[1])
-        target = np.empty(shape, job.dtype) if out is None else to_numpy(out)
+        target = empty_result(job, shape) if out is None else to_numpy(out)
         fill_matrix(Workload(self.machine, job, x.shape[2]), x, y, target, layout)
         return _wrapped(job, target) if out is None else out
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
         x = to_numpy(x)
         batches, n, d = x.shape
-        target = np.empty((batches, n * (n - 1) // 2), job.dtype) if out is None else to_numpy(out)
+        target = empty_result(job, (batches, n * (n - 1) // 2)) if out is None else to_numpy(out)
         fill_matrix(Workload(self.machine, job, d), x, x, target, Layout.CONDENSED)
         return _wrapped(job, target) if out is None else out
 

@@ -18,7 +18,6 @@ from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.workload import (
     BLOCK_BYTES,
-    LONGEST_TASK,
     PAIRWISE_PENALTY,
     TINY,
     Host,
@@ -27,10 +26,12 @@ from xpdist._engines.cpu.workload import (
     ceiling,
     even_step,
 )
+from xpdist._engines.job import Job
 
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
 BAND_ROWS = 512
 TASKS_A_THREAD = 8
+HUGE_PAGE = 2**21
 
 _packed_call = struct.Struct(f"{CALL_FIELDS}q").pack
 
@@ -51,6 +52,16 @@ class _Tiles(NamedTuple):
     scratch: tuple[int, ...]
 
 
+def empty_result(job: Job, shape: tuple[int, ...]) -> Host:
+    """A large one lies wholly on huge pages. Otherwise its ends would take hundreds of page faults."""
+    count, spare = math.prod(shape), HUGE_PAGE // job.item_bytes
+    if count < 8 * spare or job.max_memory < 64 * HUGE_PAGE:
+        return np.empty(shape, job.dtype)
+    memory = np.empty(count + 2 * spare, job.dtype)
+    first = -address(memory) % HUGE_PAGE // job.item_bytes
+    return memory[first : first + count].reshape(shape)
+
+
 def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> None:
     batches, n, m, d, program = out.shape[0], x.shape[1], y.shape[1], load.d, load.program
     operands = address(x), batch_step(x), address(y), batch_step(y), address(out)
@@ -68,7 +79,7 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
     else:
         kernel = tiled_kernel(program, tiles.shape)
     share_of_pairs = ceiling(out.size, TASKS_A_THREAD * threads) if threads > 1 else batches * n * m
-    task_pairs = max(min(LONGEST_TASK // pair_work, share_of_pairs), 1)
+    task_pairs = min(load.task_pairs(pair_work), share_of_pairs)
     steps = (
         _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
     )
@@ -87,7 +98,7 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
 def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
     """How to tile within the memory allowed, or None if tiles do not fit or would not pay."""
     program, room = load.program, load.job.max_memory // threads
-    if program.plan.tiling is None or (min(n, m) < 3 and load.d > 8) or m < 3:
+    if program.plan.tiling is None or n < 4 or m < 3:
         return None
     planes, stats = band_bytes(program, load.d)
     for shape in (shape_for(program, m), shape_for(program, 1)):
@@ -160,7 +171,7 @@ def listed_pairs(load: Workload, x: Host, y: Host, chosen: tuple[Host, Host] | N
     out = np.empty(len(x if chosen is None else chosen[0]), load.job.dtype)
     count, pair_work = len(out), load.program.work(d) * PAIRWISE_PENALTY
     threads = load.threads_for(count * pair_work)
-    step = max(min(LONGEST_TASK // pair_work, ceiling(count, threads if threads == 1 else 4 * threads)), 1)
+    step = max(min(load.task_pairs(pair_work), ceiling(count, threads if threads == 1 else 4 * threads)), 1)
 
     def work(starts: Iterator[int]) -> None:
         for start in starts:

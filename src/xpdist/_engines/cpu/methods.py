@@ -68,13 +68,15 @@ class _Packed(Method):
 
     def __init__(self, load: Workload, m: int, room: int, width: int, panel: int, query_bytes: int) -> None:
         self._load, self._width, self._panel = load, width, panel
-        # Half of the room is for the queries, and staging takes less than the panels or not much more.
-        self.columns = width * min(max(BLOCK_BYTES // panel, 1), ceiling(m, width), room // 4 // panel)
-        self.most_queries = min(MOST_QUERIES, room // 2 // max(query_bytes, 1))
+        panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, width), max(room // 2 // panel, 1))
+        self.columns, self.most_queries = (
+            panels * width,
+            min(MOST_QUERIES, (room - panels * panel) // max(query_bytes, 1)),
+        )
 
     @property
     def fits(self) -> bool:
-        return self.columns > 0 and self.most_queries > 0
+        return self.most_queries > 0
 
     @abstractmethod
     def _pack(self) -> Kernel: ...
@@ -111,7 +113,9 @@ class Tiled(_Packed):
         self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
         self.layout = Panels(program, shape.width, prune and can_prune(program))
         self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
-        super().__init__(load, m, room, shape.width, self.layout.size(d), sum(self._band))
+        panel = self.layout.size(d)
+        room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // panel, 1))
+        super().__init__(load, m, room, shape.width, panel, sum(self._band))
         self._settings, self._staging = load.parameters_address, self.layout.staging_size(d, self.columns)
 
     def _pack(self) -> Kernel:
@@ -130,7 +134,7 @@ class Screened(_Packed):
         self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
         query_bytes = 4 * (codes.code_words(d) + codes.table_words(load.program))
         self._staging = codes.code_staging_size(load.program, d)
-        room -= self._staging + 4 * CENTRE_SAMPLE * d * load.program.real.size
+        room -= self._staging + 2 * codes.GROUP * 4 * codes.table_words(load.program)
         super().__init__(load, m, room, shape.width, codes.code_panel_size(load.program, d), query_bytes)
 
     @staticmethod
@@ -166,8 +170,9 @@ def _frame(load: Workload, y: Host) -> tuple[Host, Host, float]:
     Any would be right. Medians are not moved by a few giant or undefined rows.
     """
     tiling, (m, d) = load.program.tiling, y.shape
-    stride = max(m // CENTRE_SAMPLE, 1)
-    sample = y[::stride][:CENTRE_SAMPLE].copy()
+    count = max(min(CENTRE_SAMPLE, load.job.max_memory // (8 * y[0].nbytes)), 1)
+    stride = max(m // count, 1)
+    sample = y[::stride][:count].copy()
     if not load.program.uses_rows(tiling.b):
         planes = side_kernel(load.program, Side(tiling.b.planes, load.program.row_folds))
         folds = np.empty(len(load.program.row_folds) * len(sample), y.dtype)

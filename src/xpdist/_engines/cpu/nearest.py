@@ -49,6 +49,7 @@ class _Lists:
             state = scanner.state
             state.k, state.capacity, state.entries = self._k, self._capacity, self._entries.parts[0]
             state.limits, state.lasts, state.counts = map(address, (self._limits, self._lasts, self._counts))
+            state.is_shared = tasks.threads > 1
             for task in some:
                 scanner.scan(task)
                 advance(self._window.batches * task.pairs)
@@ -83,7 +84,7 @@ def nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host]:
         lists.fill(tasks, job.advance)
         lists.write(values, indices, strategy.threads)
         return values, indices
-    cut, threads = parts(strategy, window, min(2 * strategy.room, LIST_BYTES) // list_bytes)
+    cut, threads = parts(strategy, window, min(strategy.room, LIST_BYTES) // list_bytes)
 
     def work(some: Iterator[tuple[slice, slice]]) -> None:
         for part in some:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, TINY, Workload, ceiling, even_step
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, Workload, ceiling, even_step
 from xpdist._engines.job import Corpus
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
@@ -32,8 +32,8 @@ class Strategy:
         n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
-        self.room = load.job.max_memory // self.threads // 4
-        """For each thread: for the direct scan, for the screen, and twice for its lists."""
+        self.room = load.job.max_memory // self.threads // 3
+        """For each thread: for the direct scan, for the screen, and for its lists."""
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
         if has_tiling and work > 4 * TINY:
@@ -42,7 +42,7 @@ class Strategy:
             self._choose_tiles(window, corpus, keep and self.screen is None)
         self.most_queries = min(self.direct.most_queries, (self.screen or self.direct).most_queries)
         self.pair_work = load.program.work(load.d) * self.direct.slowness
-        self.task_pairs = max(min(LONGEST_TASK // self.pair_work, MOST_PAIRS), 1)
+        self.task_pairs = min(load.task_pairs(self.pair_work), MOST_PAIRS)
 
     def _choose_screen(self, window: Window, corpus: Corpus, keep: bool) -> None:
         large = (
@@ -60,7 +60,8 @@ class Strategy:
 
     def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
         if keep or window.n >= FEW_QUERIES or self.load.d <= 8:
-            tiled = Tiled(self.load, window.n, window.m, self.room, prune=keep or window.n >= PRUNE_QUERIES)
+            room = self.room * (2 if self.screen is None else 1)
+            tiled = Tiled(self.load, window.n, window.m, room, prune=keep or window.n >= PRUNE_QUERIES)
             if tiled.fits:
                 if keep:
                     tiled.keep(corpus, window.y[0], tiled.layout[1:])

@@ -42,9 +42,9 @@ class _Tally:
 
 def within(strategy: Strategy, window: Window, radius: float) -> Found:
     tally = _Tally(strategy.load.job, window.n * window.m)
-    if window.n * CUT_BYTES <= strategy.room and (tasks := triangle(strategy, window)):
+    if window.n * CUT_BYTES <= strategy.room // 2 and (tasks := triangle(strategy, window)):
         return _search(strategy, window, radius, tally, tasks)
-    cut, threads = parts(strategy, window, strategy.room // CUT_BYTES)
+    cut, threads = parts(strategy, window, strategy.room // 2 // CUT_BYTES)
     found: dict[int, Found] = {}
 
     def work(some: Iterator[tuple[slice, slice]]) -> None:
@@ -79,7 +79,7 @@ def _search(strategy: Strategy, window: Window, radius: float, tally: _Tally, ta
             scanner.scan(task)
             return state.hits
 
-        buffer = _entries(min(FIRST_CAPACITY, window.n * window.m, strategy.room // ENTRY.size + 1))
+        buffer = _entries(min(FIRST_CAPACITY, window.n * window.m, strategy.room // 2 // ENTRY.size + 1))
         for task in some:
             hits = count_hits(task, buffer)
             tally.add(hits, task.pairs)

@@ -46,6 +46,10 @@ class Workload:
     def parameters_address(self) -> int:
         return address(np.frombuffer(self.parameters, np.uint8)) if self.parameters else 0
 
+    def task_pairs(self, pair_work: int) -> int:
+        """How many pairs a task may hold. In short rows it is a repair that takes the time."""
+        return max(LONGEST_TASK // (pair_work + self.program.repair_cost), 1)
+
     def threads_for(self, work: int) -> int:
         return max(min(self.job.threads, work // WORTH_A_THREAD), 1)
 

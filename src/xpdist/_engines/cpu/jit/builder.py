@@ -154,5 +154,5 @@ class Builder:
         left = Variable(word)
         with self.repeat(lambda: left.value.differs(0)):
             current = left.value
-            yield self.value(f"call i64 @llvm.cttz({current}, i1 true)", I64)
+            yield current.lowest_bit()
             left.value = current & (current - 1)

@@ -156,6 +156,10 @@ class Value:
         """Booleans as the low bits of a 64-bit integer."""
         return self.view(integers(self.lanes)).to(I64, signed=False)
 
+    def lowest_bit(self) -> Value:
+        """Its place, in a word that is not 0."""
+        return self.builder.value(f"call i64 @llvm.cttz({self}, i1 true)", I64)
+
     def any(self) -> Value:
         return self.word().differs(0)
 

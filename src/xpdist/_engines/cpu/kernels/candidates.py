@@ -8,11 +8,11 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import I64, Kind, Value, Variable
+from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel, value_in
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed, score_kernel
-from xpdist._engines.cpu.kernels.state import State, makes_the_cut, operands
+from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, State, makes_the_cut, operands
 
 SHORT_LIST = 32
 
@@ -22,7 +22,8 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
     """Queues the pairs of one query that the filters allow, and returns how many pairs the queue holds.
 
     Bit b of `word` stands for ``column + places[b]``, or with no places for ``column + b``, and has the
-    value ``values[b]`` if there are values. If `flipped`, the columns are the queries.
+    value ``values[b]`` if there are values, 64 of them. If `flipped`, the columns are the queries.
+    With a word of 0, `row` need not exist.
     """
     builder = Builder(machine, "enqueue")
     state, (row, column, word, flipped) = Fields(State, builder.pointer()), builder.integers(4)
@@ -30,12 +31,20 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
     # A mask that leaves few rows lets many through the scan, so they are dropped a word at a time.
     contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)
-    with builder.when(contiguous):
+    with builder.when(contiguous & word.differs(0)):
         flags = state.pointer("mask") + (
             _mask_place(state, listed(state.pointer("numbers", I64), row)) + column
         )
         with builder.when(column + 64 <= state["mask_length"]):
             bits.value = word & flags.load(0, 64).differs(0).word()
+    # Of one query's values, only the k least can be of use, and one more in case its own row is among them.
+    enough, unfiltered = (
+        state["k"] + state["diagonal"].differs(NO_DIAGONAL).to(I64),
+        state["mask"] | state["row_labels"],
+    )
+    crowded = (state["k"] > 0) & (word.apply("ctpop") > enough + 3)
+    with builder.when(crowded & values.exists() & (flipped | unfiltered).equals(0)):
+        bits.value = _least(values.load(0, 64), values, word, enough)
     with builder.each_bit(bits.value) as bit:
         other = column + listed(places, bit)
         query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(other * stride, row)
@@ -49,6 +58,20 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
         count.value += _is_allowed(state, listed(state.pointer("numbers", I64), query), index).to(I64)
     state["queued"] = count.value
     return builder.finish(count.value)
+
+
+def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
+    """The bits of the `count` least values, with any that tie with them, by a quickselect on the word."""
+    builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).word())
+    with builder.repeat(lambda: pivots.value.differs(0)):
+        pivot = values[pivots.value.lowest_bit()]
+        below, up_to = (vector < pivot).word(), (vector <= pivot).word() & word
+        suffices = up_to.apply("ctpop") >= count
+        kept.value, pivots.value = (
+            suffices.select(up_to, kept.value),
+            pivots.value & suffices.select(below, ~up_to),
+        )
+    return kept.value
 
 
 def _mask_place(state: Fields, query: Value) -> Value:
@@ -121,7 +144,7 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
             useless.value -= 1
             with builder.when(state["k"] > 0):
                 # Locking is slow, and a query's pairs often come together.
-                with builder.when(slot.differs(locked.value)):
+                with builder.when(slot.differs(locked.value) & state["is_shared"].differs(0)):
                     unlock()
                     builder.acquire(locks + slot * 2)
                     locked.value = slot

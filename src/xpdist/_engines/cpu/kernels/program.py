@@ -42,6 +42,11 @@ class Program:
         return self.machine.vector_bytes // self.element.size
 
     @property
+    def row_lanes(self) -> int:
+        """For work on one row alone, whose order no tile has to follow."""
+        return 1 if self.strands == 1 else self.lanes
+
+    @property
     def tiling(self) -> Tiling:
         assert self.plan.tiling is not None
         return self.plan.tiling
@@ -64,6 +69,10 @@ class Program:
     def term_cost(self) -> int:
         """Roughly how many instructions each feature of a pair takes."""
         return cost([self.plan.quick] if self.plan.tiling is None else self.plan.tiling.totals)
+
+    @cached_property
+    def repair_cost(self) -> int:
+        return 0 if self.plan.doubt is None else 2 * cost([self.plan.definition])
 
     def work(self, d: int) -> int:
         """Roughly how many operations on a lane a pair takes."""

@@ -45,9 +45,14 @@ class RowProgram:
         """Computes all that `roots` need which does not vary along the features."""
         for folds in passes(roots, self.known):
             self._hoist([fold.args[0] for fold in folds])
-            totals = self._counts(folds) if self.program.plan.packed else self._totals(folds)
-            self.known.update(zip(folds, totals, strict=True))
+            for lanes in dict.fromkeys(map(self._lanes, folds)):
+                some = [fold for fold in folds if self._lanes(fold) == lanes]
+                totals = self._counts(some) if self.program.plan.packed else self._totals(some, lanes)
+                self.known.update(zip(some, totals, strict=True))
         self._hoist(roots)
+
+    def _lanes(self, fold: Node) -> int:
+        return self.program.strands if len(fold.sides) == 2 else self.program.row_lanes
 
     def _hoist(self, roots: Sequence[Node]) -> None:
         fixed = [current for current in walk(roots, self.known) if not current.wide]
@@ -61,8 +66,8 @@ class RowProgram:
         needed = (current for current in walk(roots, self.known) if current in sources)
         return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
 
-    def _totals(self, folds: Sequence[Node]) -> list[Value]:
-        builder, real, lanes, d = self.builder, self.program.real, self.program.strands, self.d
+    def _totals(self, folds: Sequence[Node], lanes: int) -> list[Value]:
+        builder, real, d = self.builder, self.program.real, self.d
         rules = [Fold.of(fold) for fold in folds]
         running = [Variable(builder.constant(rule.start, real, lanes)) for rule in rules]
         overall = [Variable(builder.constant(rule.start, F64, lanes)) for rule in rules]
@@ -147,7 +152,7 @@ def side_kernel(program: Program, side: Side) -> Kernel:
     A row's planes lie one after another, and are not written if the program uses the rows themselves.
     Stat s of row r goes to ``stats[s * pitch + r]``.
     """
-    builder, lanes = Builder(program.machine, "side"), program.strands
+    builder, lanes = Builder(program.machine, "side"), program.row_lanes
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     rows, step, places = builder.pointer(program.stored), builder.integer(), builder.pointer(I64)
     planes, stats, pitch = builder.pointer(program.element), builder.pointer(program.real), builder.integer()

@@ -179,7 +179,7 @@ class _Judge:
         limits = [[limit], self._of_columns(self.limits)] if self.both_ways else [[limit]]
         with builder.when(self._is_near(strip, limits) | doubts.differs(0), rarely=True):
             present = builder.first_bits((self.site.sweep.block.count - strip.column).at_most(shape.width))
-            stored, places = builder.stack(self.scan.program.real, shape.width), self.site.places()
+            stored, places = builder.stack(self.scan.program.real, 64), self.site.places()
             for vector, value in enumerate(strip.values()):
                 stored[vector * shape.lanes] = value
             strip.repair(doubts & present, stored)

@@ -58,7 +58,8 @@ class State(Record):
     capacity: int
     entries: int
     counts: int
-    """For the k nearest, shared by all threads: `capacity` entries a query, and a count and a lock."""
+    """For the k nearest, common to all threads: `capacity` entries a query, and a count and a lock."""
+    is_shared: int
     hits: int
     query_shift: int
     """Otherwise one list a thread, whose indices hold the query too. `hits` counts on when it is full."""

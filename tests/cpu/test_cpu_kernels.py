@@ -1,0 +1,220 @@
+"""Every kernel at the edges of its tiles, on each processor's code path."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from support.processors import FEATURES, use_processor
+
+import xpdist as xd
+from xpdist._engines import cpu
+from xpdist._engines.cpu import methods, strategy
+from xpdist._engines.cpu.engine import CpuEngine
+from xpdist._engines.cpu.jit import native
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._formula import Formula
+
+SIGNED_MAX = xd.custom(lambda xp, a, b: a * b - 50, fold="max")
+
+
+def draw(metric, dtype, *shape, seed=0):
+    rows = np.random.default_rng(seed).standard_normal(shape)
+    return rows > np.linspace(0, 2, shape[-2])[:, None] if metric == "jaccard" else rows.astype(dtype)
+
+
+def exact(x, y, metric, **params):
+    return xd.paired(x[..., :, None, :], y[..., None, :, :], metric, **params)
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=1e-5 if found.dtype == np.float32 else 1e-13)
+
+
+def assert_searches_match(values, search):
+    """`search(call, **bound)` returns exactly what sorting the exact `values` does."""
+    order = np.argsort(values, axis=-1, kind="stable")
+    ranked = np.take_along_axis(values, order, -1)
+    for k in {min(k, values.shape[-1] - 1) for k in (1, 7, 40)} - {0}:
+        found = search("knn", k=k)
+        np.testing.assert_array_equal(found.indices, order[..., :k])
+        np.testing.assert_array_equal(found.values, ranked[..., :k])
+    radius = np.nanquantile(values, 0.02, method="lower")
+    found = search("within", radius=radius)
+    np.testing.assert_array_equal(found.indices, order[ranked <= radius])
+    np.testing.assert_array_equal(found.values, ranked[ranked <= radius])
+    np.testing.assert_array_equal(np.diff(found.offsets), (ranked <= radius).sum(axis=1))
+
+
+def check_everything(x, y, metric, **params):
+    values = exact(x, y, metric, **params)
+    assert_close(values, xd.cdist(x, y, metric, engine="portable", **params))
+    assert_close(xd.cdist(x, y, metric, **params), values)
+    square = xd.cdist(y, None, metric, **params)
+    assert_close(square, exact(y, y, metric, **params))
+    np.testing.assert_array_equal(square, square.T)
+    assert_close(xd.pdist(y, metric, **params), square[np.triu_indices(len(y), 1)])
+    assert_searches_match(
+        values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, **bound, **params)
+    )
+
+
+@pytest.mark.parametrize(
+    "metric", ["euclidean", "cosine", "jaccard", pytest.param(SIGNED_MAX, id="signed max")]
+)
+def test_sizes_around_every_edge(metric):
+    sizes = [
+        (5, 63, 129),
+        (6, 64, 128),
+        (7, 65, 127),
+        (97, 15, 96),
+        (300, 17, 95),
+        (13, 193, 12),
+        (61, 130, 11),
+    ]
+    for n, m, d in [*sizes, (70, 129, 1), (2, 70, 2049), (9, 67, 4200)]:
+        check_everything(draw(metric, "float32", n, d), draw(metric, "float32", m, d, seed=1), metric)
+
+
+@pytest.mark.parametrize("processor", FEATURES)
+@pytest.mark.parametrize(
+    ("metric", "precision"), [("euclidean", "float32"), ("cosine", "float64"), ("jaccard", "float32")]
+)
+def test_other_processors(monkeypatch, processor, metric, precision):
+    use_processor(monkeypatch, processor)
+    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    check_everything(draw(metric, precision, 67, 99), draw(metric, precision, 135, 99, seed=1), metric)
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "jaccard"])
+@pytest.mark.parametrize("max_memory", [1, 2**16, 2**19])
+def test_little_memory_changes_no_answer(metric, max_memory):
+    x, y = draw(metric, "float32", 70, 100), draw(metric, "float32", 150, 100, seed=1)
+    x, y = (xd.pack_bits(rows) if metric == "jaccard" else rows for rows in (x, y))
+    values = xd.cdist(x, y, metric)
+    assert_close(xd.cdist(x, y, metric, max_memory=max_memory), values)
+    found = xd.knn(x, y, k=5, metric=metric, max_memory=max_memory)
+    np.testing.assert_array_equal(found, xd.knn(x, y, k=5, metric=metric))
+
+
+def test_batches_run_in_one_pass():
+    x, y = draw("euclidean", "float32", 300, 9, 5), draw("euclidean", "float32", 300, 21, 5, seed=1)
+    for left, right in ((x, y), (x[:1], y), (x, y[:1])):
+        values = exact(left, right, "euclidean")
+        assert_close(xd.cdist(left, right), values)
+        np.testing.assert_array_equal(xd.knn(left, right, k=3).values, np.sort(values)[..., :3])
+
+
+def test_a_formula_with_no_tiling():
+    x, y = draw("", "float64", 40, 30), draw("", "float64", 70, 30, seed=1)
+
+    def spread(xp, a, b):
+        gap = xp.abs(a - b)
+        return xp.sum(gap / (1 + xp.max(gap, axis=-1, keepdims=True)), axis=-1, keepdims=True)
+
+    class Spread(type(xd.measure("manhattan"))):
+        def bind(self, setting):
+            return self.weighted(setting, lambda _: Formula(spread))
+
+    check_everything(x, y, Spread())
+
+
+@pytest.mark.parametrize("n", [1, 8])
+def test_a_million_terms_keep_their_accuracy(n):
+    x, y = np.zeros((n, 10**6), np.float32), np.full((3, 10**6), 0.1, np.float32)
+    np.testing.assert_allclose(xd.cdist(x, y, "manhattan"), 100000.0015, rtol=2e-6)
+
+
+def test_a_self_search_computes_each_pair_once_and_ranks_it_for_both(monkeypatch):
+    used = []
+    for method in (methods.Tiled, methods.Screened):
+        monkeypatch.setattr(
+            method, "kernel", lambda self, both, f=method.kernel: used.append(both) or f(self, both)
+        )
+    for metric, d in (("cosine", 16), ("manhattan", 3)):
+        rows = np.round(draw(metric, "float32", 2100, d) * 2)
+        rows[5, 0], labels = np.nan, np.arange(2100) % 50
+        for options in ({"k": 4}, {"k": 4, "exclude": (labels, labels)}, {"radius": 0.4}):
+            call = xd.knn if "k" in options else xd.within
+            used.clear()
+            found = call(rows, metric=metric, **options)
+            assert any(used)
+            expected = call(rows.copy(), rows, metric=metric, mask=~np.eye(2100, dtype=bool), **options)
+            for ours, theirs in zip(found, expected, strict=True):
+                np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("metric", ["jaccard", xd.measure("tversky", alpha=0.9, beta=0.1), "yule"])
+def test_pruning_by_bit_counts_loses_nothing(metric):
+    rng = np.random.default_rng(0)
+    y = rng.random((1500, 170)) < rng.random((1500, 1)) ** 3
+    x = y[:70] ^ (rng.random((70, 170)) < 0.01)
+    values, index = exact(x, y, metric), xd.Index(y, metric)
+    assert_searches_match(values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, **bound))
+    assert_searches_match(values[:2], lambda call, **bound: getattr(index, call)(x[:2], **bound))
+
+
+def test_a_sample_that_misleads_costs_no_neighbour():
+    y = draw("", "float32", 9000, 4) + 10
+    y[::127] -= 10
+    y[::31] -= 10
+    x, mask = draw("", "float32", 40, 4), np.random.default_rng(0).random((40, 9000)) < 0.9
+    values = np.where(mask, exact(x, y, "euclidean"), np.inf)
+    for k in (20, 100):
+        found = xd.knn(x, y, k=k, mask=mask)
+        np.testing.assert_array_equal(found.indices, np.argsort(values, axis=1, kind="stable")[:, :k])
+
+
+def before_a_guard_page(array):
+    """A copy that ends where the memory that may be touched does."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("processor", ["host", "avx2"])
+@pytest.mark.parametrize("metric", ["euclidean", "jaccard"])
+def test_nothing_is_touched_past_the_end(monkeypatch, processor, metric):
+    use_processor(monkeypatch, processor)
+    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    x, y = draw(metric, "float32", 67, 99), draw(metric, "float32", 135, 99, seed=1)
+    values, mask = exact(x, y, metric), before_a_guard_page(np.ones((67, 135), bool))
+    if metric == "jaccard":
+        x, y = (
+            xd.Bits(before_a_guard_page(np.packbits(rows, axis=1)), 99, bitorder="big") for rows in (x, y)
+        )
+    else:
+        x, y = map(before_a_guard_page, (x, y))
+    assert_close(xd.cdist(x, y, metric, out=before_a_guard_page(values * 0)), values)
+    square = xd.cdist(y, None, metric, out=before_a_guard_page(np.zeros((135, 135), np.float32)))
+    condensed = xd.pdist(y, metric, out=before_a_guard_page(np.zeros(135 * 67, np.float32)))
+    np.testing.assert_array_equal(condensed, square[np.triu_indices(135, 1)])
+    assert_searches_match(
+        values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, mask=mask, **bound)
+    )
+
+
+def test_kernels_compile_for_arm(monkeypatch):
+    llvm = pytest.importorskip("llvmlite.binding")
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    engine, listings = CpuEngine(Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))), {}
+    nothing = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 0)
+
+    def print_only(self, module, target, name):
+        self._code, listings[name] = None, listings.get(name, "") + target.emit_assembly(module)
+        return ctypes.cast(nothing, ctypes.c_void_p).value
+
+    monkeypatch.setattr(native.Kernel, "_load", print_only)
+    monkeypatch.setattr(cpu, "load", lambda: engine)
+    for metric, params in (("cosine", {}), ("minkowski", {"p": 1.7}), ("jaccard", {})):
+        x = draw(metric, "float32", 100, 99)
+        xd.cdist(x, x[:50], metric, **params)
+        xd.within(x, x[:90], radius=0.5, metric=metric, **params)
+    assert "fmla" in listings["tiled"]
+    assert "cnt" in listings["tiled_scan"]

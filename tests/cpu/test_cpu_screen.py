@@ -1,0 +1,125 @@
+"""The int8 screen rules out nothing that a direct scan finds, and does rule out most of the rest."""
+
+import numpy as np
+import pytest
+from support.processors import use_processor
+
+import xpdist as xd
+from xpdist._engines.cpu import methods, scanning, strategy
+from xpdist._engines.cpu.kernels.codes import has_byte_products
+
+ENDLESS_CREDIT = 2**40
+
+
+def with_values(rows, place, value):
+    rows[place] = value
+    return rows
+
+
+def worst_rounding(rng, shape):
+    """Every entry lies just short of halfway between two codes, and all are off the same way."""
+    rows = rng.integers(-3, 4, shape) + rng.choice([-0.499, 0.499], (shape[0], 1))
+    return with_values(rows, np.s_[:, 0], 127)
+
+
+KINDS = {
+    "gaussian": lambda rng, shape: rng.standard_normal(shape),
+    "heavy tails": lambda rng, shape: rng.standard_cauchy(shape),
+    "offset": lambda rng, shape: rng.standard_normal(shape) + 3000,
+    "tight clusters": lambda rng, shape: (
+        rng.integers(0, 2, (shape[0], 1)) * 2 - 1 + 1e-5 * rng.standard_normal(shape)
+    ),
+    "ties": lambda rng, shape: rng.integers(-1, 2, shape) * (rng.random(shape) < 0.1),
+    "codes that lose nothing": lambda rng, shape: with_values(rng.integers(-2, 3, shape), np.s_[:, 0], 127),
+    "worst rounding": worst_rounding,
+    "on a line": lambda rng, shape: rng.standard_normal((shape[0], 1)) * rng.standard_normal(shape[1]),
+    "every scale": lambda rng, shape: (
+        rng.standard_normal(shape) * 10.0 ** rng.integers(-44, 37, (shape[0], 1))
+    ),
+    "one scale": lambda rng, shape: rng.standard_normal(shape) * 10.0 ** rng.integers(-42, 37),
+    "giant column": lambda rng, shape: with_values(rng.standard_normal(shape), np.s_[::2, 1], 1e6),
+    "nan": lambda rng, shape: with_values(rng.standard_normal(shape), np.s_[::7, 3], np.nan),
+    "inf": lambda rng, shape: with_values(rng.standard_normal(shape), np.s_[::7, 3], np.inf),
+}
+
+
+@pytest.fixture
+def scanners(monkeypatch):
+    """Makes every search use the screen and never give up. Holds the scanners, with the credit left."""
+    made, start = [], scanning.Scanner.__init__
+
+    def start_with_credit(self, *arguments):
+        start(self, *arguments)
+        self.state.credit, self.state.most_credit = ENDLESS_CREDIT, 2 * ENDLESS_CREDIT
+        made.append(self)
+
+    monkeypatch.setattr(scanning.Scanner, "__init__", start_with_credit)
+    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    return made
+
+
+def use_screening_processor(monkeypatch, name):
+    if not has_byte_products(use_processor(monkeypatch, name)):
+        pytest.skip("this processor has no screen")
+
+
+@pytest.mark.parametrize(
+    ("processor", "metric", "precision", "weighted"),
+    [
+        *(("host", metric, "float32", False) for metric in ("euclidean", "sqeuclidean", "cosine", "dot")),
+        *(("host", metric, "float64", True) for metric in ("euclidean", "dot")),
+        ("host", "cosine", "float32", True),
+        ("avx2", "euclidean", "float32", False),
+    ],
+)
+def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, precision, weighted):
+    use_screening_processor(monkeypatch, processor)
+    rng = np.random.default_rng(0)
+    for name, kind in [*KINDS.items()] * 3:
+        d = rng.integers(96, 200)
+        rows = kind(rng, (440, d)).astype(precision)
+        x, y = rows[:40], rows[30:]
+        params = {"metric": metric, **({"w": 10 ** rng.uniform(-3, 3, d)} if weighted else {})}
+
+        def searches(x=x, y=y, params=params):
+            nearest = xd.knn(x, y, k=5, **params)
+            radius = np.nan_to_num(np.sort(nearest.values[:, -1])[10])
+            return [*nearest, *xd.within(x, y, radius=radius, **params)]
+
+        screened = searches()
+        assert scanners[-1]._strategy.screen is not None
+        with monkeypatch.context() as patch:
+            patch.setattr(methods.Screened, "applies", lambda load: False)
+            for found, expected in zip(screened, searches(), strict=True):
+                np.testing.assert_array_equal(found, expected, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("metric", "scale"),
+    [("euclidean", 1), ("euclidean", 1e-25), ("euclidean", 1e25), ("cosine", 1), ("dot", 1)],
+)
+def test_the_screen_lets_few_through_in_vain(monkeypatch, scanners, metric, scale):
+    use_screening_processor(monkeypatch, "host")
+    rows = np.random.default_rng(0).standard_normal((3050, 100), np.float32) * np.float32(scale)
+    xd.knn(rows[:50], rows[50:], k=5, metric=metric, threads=1)
+    # Each pair earns a twentieth of what one that passes in vain costs.
+    assert scanners[-1].state.credit > ENDLESS_CREDIT
+
+
+def test_giving_up_loses_nothing(monkeypatch):
+    use_screening_processor(monkeypatch, "host")
+    order = []
+    for method in (methods.Tiled, methods.Screened):
+        monkeypatch.setattr(
+            method, "kernel", lambda self, both, f=method.kernel: order.append(type(self)) or f(self, both)
+        )
+    rng = np.random.default_rng(0)
+    y = rng.standard_normal((20000, 100), np.float32)
+    y[3000:6000] = y[3000] + 1e-5 * y[6000:9000]
+    x = y[3000:3050]
+    found = xd.knn(x, y, k=5, threads=1)
+    assert methods.Tiled in order
+    assert order[-1] is methods.Screened
+    np.testing.assert_array_equal(
+        found.indices, np.argsort(xd.paired(x[:, None], y), axis=1, kind="stable")[:, :5]
+    )
