@@ -151,3 +151,16 @@ def test_a_result_beyond_a_memory_cap_raises_with_its_size():
     assert "37.25 GiB" in matrix
     assert "within() finds about" in matches
     assert "GiB" in matches
+
+
+@pytest.mark.parametrize("metric", [xd.Gower(nominal=[0, 1]), "seuclidean", "hamming"])
+def test_learning_from_the_corpus_stays_within_max_memory(metric):
+    corpus, limit = np.random.default_rng(0).integers(50, size=(60_000, 16)), 2**21
+    xd.knn(corpus[:9], corpus, k=1, metric=metric, max_memory=limit)
+    tracemalloc.start()
+    try:
+        found = xd.knn(corpus[:9], corpus, k=1, metric=metric, max_memory=limit)
+        assert tracemalloc.get_traced_memory()[1] <= limit
+    finally:
+        tracemalloc.stop()
+    assert found.indices[:, 0].tolist() == list(range(9))

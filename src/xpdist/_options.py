@@ -123,5 +123,10 @@ def config(**options: Any) -> Iterator[None]:
         _CURRENT.reset(token)
 
 
+def limited(options: Options) -> contextlib.AbstractContextManager[None]:
+    """A block in which a call's own max_memory is also that of the measure's passes over its rows."""
+    return config(max_memory=options.max_memory) if options.max_memory else contextlib.nullcontext()
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

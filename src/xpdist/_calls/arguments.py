@@ -12,6 +12,7 @@ from xpdist._inputs.reading import check_together, read
 from xpdist._inputs.rows import BitRows, Rows
 from xpdist._measures.base import Measure
 from xpdist._measures.registry import measure, measures
+from xpdist._options import Options, limited
 
 Metric = str | Measure | None
 
@@ -107,3 +108,11 @@ def _default_name(params: dict[str, Any], operands: Sequence[Rows], similarity: 
     if any(isinstance(rows, BitRows) for rows in operands):
         return "tanimoto"
     return "cosine" if similarity else "euclidean"
+
+
+def learnt(found: Measure, operands: Sequence[Rows], options: Options) -> Measure:
+    """The measure, fitted on `operands` if it has anything left to learn."""
+    if found.fitted:
+        return found
+    with limited(options):
+        return found.learn(operands)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._arrays import ITEM_BYTES, Array, contiguous, is_symbolic
-from xpdist._calls.arguments import Metric, leading_shape, matched, read_metric, read_operands
+from xpdist._calls.arguments import Metric, leading_shape, learnt, matched, read_metric, read_operands
 from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
 from xpdist._calls.recent import REPLAYS, Replay, key_of, remember
@@ -145,9 +145,8 @@ def start(
             f"metric {measure.info.name!r} learns from data, which paired() cannot do for you; "
             f"pass metric=xd.measure({measure.info.name!r}).fit(data), or give what it would learn"
         )
-    call = Call(
-        measure if measure.fitted else measure.learn(operands), current_options(options), operands, pairs
-    )
+    chosen = current_options(options)
+    call = Call(learnt(measure, operands, chosen), chosen, operands, pairs)
     call.is_repeatable &= measure.fitted
     return call
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpdist._arrays import is_symbolic
-from xpdist._calls.arguments import Metric, read_metric, read_operands
+from xpdist._calls.arguments import Metric, learnt, read_metric, read_operands
 from xpdist._calls.recent import REPLAYS, key_of
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search, asks_similarity
@@ -106,7 +106,7 @@ def search_of(
 ) -> Search:
     options, params = split_options(params)
     measure = read_metric(metric, params, operands, similarity)
-    fitted = measure if measure.fitted else measure.learn(operands[-1:])
+    fitted = learnt(measure, operands[-1:], current_options(options))
     queries = operands[0] if len(operands) == 2 else None
     search = Search(
         fitted, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude

@@ -12,8 +12,8 @@ from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import NO_CODE, Vocabulary, as_floats
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import as_table, side_by_side
+from xpdist._inputs.windows import windows
 from xpdist._measures.base import Setting
-from xpdist._measures.moments import block_step
 
 _NUMBERS = ("int", "uint", "float", "bfloat", "long", "ulong")
 
@@ -52,10 +52,7 @@ class EqualityCoder:
         corpus, xp, dtype = self._corpus, self._setting.xp, self._setting.dtype
         if _always_fits(corpus, dtype):
             return True
-        step = block_step(corpus)
-        blocks = (
-            corpus.window(slice(at, min(at + step, corpus.count))) for at in range(0, corpus.count, step)
-        )
+        blocks = windows(corpus)
         return not any(
             xp.any(xp.isnan(_exactly(block, dtype)) & (block.storage == block.storage)) for block in blocks
         )

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, is_cuda, to_numpy
+from xpdist._arrays import Array, detached, to_numpy
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.windows import window_rows
 
-CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**19, 2**27
+CACHED_BYTES = 2**19
 
 
 def block_step(rows: Rows) -> int:
     """How many rows to work on at a time, so that the arrays made of them stay small."""
-    room = GPU_BLOCK_BYTES if is_cuda(rows.xp, rows.device) else CPU_BLOCK_BYTES
-    return max(room // max(rows.row_bytes, 1), 64)
+    return max(window_rows(rows, CACHED_BYTES), 64)
 
 
 def flat_block(rows: Rows, start: int, count: int) -> Array:

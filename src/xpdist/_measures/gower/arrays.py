@@ -26,9 +26,10 @@ from xpdist._arrays import (
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._inputs.offsets import LONG_INTEGERS, Exact, offsets, two_floats
 from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.windows import window_rows, windows
 from xpdist._measures.gower.layout import Scale, log_ratio
 from xpdist._measures.gower.lookup import are_own_codes, known_labels, label_codes, level_ranks, own_codes
-from xpdist._measures.gower.schema import WINDOW_BYTES, Schema, windows
+from xpdist._measures.gower.schema import Schema
 
 
 def fits_in(rows: Rows, dtype: Precision) -> bool:
@@ -60,7 +61,7 @@ def array_bounds(schema: Schema, operands: Sequence[Rows]) -> list[list[tuple[Ex
     if not parts or not found:
         return found
     pieces: Iterable[Array] = (_flat(schema, part) for part in parts)
-    small = sum(part.count * part.row_bytes for part in parts) <= WINDOW_BYTES
+    small = sum(part.count for part in parts) <= window_rows(parts[0])
     if small and len(parts) > 1 and len({part.storage.dtype for part in parts}) == 1:
         # For so few rows, copying costs less than the launches that it saves.
         flats = list(pieces)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,11 +12,11 @@ from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.labels import Vocabulary
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table, as_table
+from xpdist._inputs.windows import windows
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.constants import Constants
 
 # The bytes of an array that one pass over it converts at a time.
-WINDOW_BYTES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +109,3 @@ class Schema:
 def is_numeric_array(rows: Rows) -> bool:
     dtype = getattr(rows.storage, "dtype", None)
     return dtype is not None and not (isinstance(dtype, np.dtype) and dtype.kind in "OUSTMm")
-
-
-def windows(rows: Rows) -> Iterator[Rows]:
-    """At least one window, and together all of `rows`."""
-    # Each window costs a GPU several launches, so there they are larger.
-    room = WINDOW_BYTES * (1 if str(rows.device) == "cpu" else 16)
-    step = max(room // max(rows.row_bytes, 1), 1)
-    if rows.count <= step:
-        return iter([rows])
-    return (rows.window(slice(start, min(start + step, rows.count))) for start in range(0, rows.count, step))

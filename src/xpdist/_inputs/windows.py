@@ -1,0 +1,30 @@
+"""Looking through rows a few at a time, as measures do when they learn from data or code its labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xpdist._arrays import is_cuda
+from xpdist._inputs.rows import Rows
+from xpdist._options import current_options
+
+# Each window costs a GPU several launches, so there they are larger.
+HOST_WINDOW_BYTES, GPU_WINDOW_BYTES = 2**24, 2**28
+# About how many arrays of a window's size are made from it.
+COPIES = 8
+
+
+def window_rows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES) -> int:
+    """How many rows to take at a time: `host_bytes` of them on the host, or fewer under max_memory."""
+    room = GPU_WINDOW_BYTES if is_cuda(rows.xp, rows.device) else host_bytes
+    if limit := current_options().max_memory:
+        room = min(room, limit // COPIES)
+    return max(room // max(rows.row_bytes, 1), 1)
+
+
+def windows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES) -> Iterator[Rows]:
+    """At least one window, and together all of `rows`."""
+    step = window_rows(rows, host_bytes)
+    if rows.count <= step:
+        return iter([rows])
+    return (rows.window(slice(start, min(start + step, rows.count))) for start in range(0, rows.count, step))
