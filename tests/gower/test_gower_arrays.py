@@ -10,7 +10,7 @@ from support.gower_reference import KINDS, gower, mixed_rows
 
 import xpdist as xd
 from xpdist._inputs import labels
-from xpdist._measures.gower import arrays, schema
+from xpdist._measures.gower import arrays
 
 ABSOLUTE = {"float32": 1e-6, "float64": 1e-14}
 NAN = np.nan
@@ -40,10 +40,9 @@ def test_every_kind_of_column_in_every_call(backend, dtype):
     close(values, np.take_along_axis(searched, indices, 1), dtype)
 
 
-def test_narrowing_and_small_blocks_change_nothing(backend, monkeypatch):
-    monkeypatch.setattr(schema, "WINDOW_BYTES", 40)
+def test_narrowing_and_small_blocks_change_nothing(backend):
     x, y = mixed_rows(7, 2), mixed_rows(12, 3)
-    found = matrix(backend, x, y, xd.Gower(**KINDS), dtype="float32", max_memory=4000)
+    found = matrix(backend, x, y, xd.Gower(**KINDS), dtype="float32", max_memory=2000)
     close(found, gower(x, y, **KINDS), "float32")
 
 
