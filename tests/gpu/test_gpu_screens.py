@@ -135,6 +135,16 @@ def test_batches(backend, monkeypatch, method, batches):
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
+def test_an_index_too_large_to_keep_prepared_is_searched_in_pieces(backend, monkeypatch, name):
+    force(monkeypatch, "products")
+    monkeypatch.setattr("xpdist._engines.gpu.pieces.free_memory", lambda xp, device: 0)
+    kernels, (x, y) = record_kernels(monkeypatch), Case(name, {}).draw("float32", (1, 32), (2500, 32))
+    index = xd.Index(backend.asarray(y), name, max_memory=600_000)
+    check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact_matrix(backend, x, y, name))
+    assert kernels.count("product_keys") + kernels.count("fold_keys") > 1
+
+
+@pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
 def test_an_index_prepares_its_corpus_once(backend, monkeypatch, name):
     force(monkeypatch, "products")
     x, y = Case(name, {}).draw("float32", (1, 16), (700, 16))

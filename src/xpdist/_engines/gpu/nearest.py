@@ -28,10 +28,9 @@ FEW_CANDIDATES = 2**17
 
 def nearest(work: Work, queries: Queries, rows: Array, k: int, corpus: Corpus | None) -> tuple[Array, Array]:
     """As `Engine.nearest`. If the rows will be searched again, `corpus` is theirs."""
-    screen = _bounding_screen(work, queries, rows, k, corpus is not None) or _direct_screen(
-        work, queries, rows, k
-    )
-    return _search(screen, queries, rows, k, corpus, report=True)
+    bounding = _bounding_screen(work, queries, rows, k, corpus is not None)
+    screen = bounding or _direct_screen(work, queries, rows, k)
+    return _search(screen, queries, rows, k, pieces.keeper(screen, rows, corpus), report=True)
 
 
 def _bounding_screen(work: Work, queries: Queries, rows: Array, k: int, kept: bool) -> Screen | None:
@@ -85,9 +84,8 @@ def _search(
     if screen.bounds_only and m < k * screen.group:
         return _search(_direct_screen(screen.work, queries, rows, k), queries, rows, k, None, report=report)
     room = 2 * k + 4 * screen.group + 64
-    few = steps.queries == queries.count and batches * queries.count * room <= min(
-        FEW_CANDIDATES, pieces.candidate_room(screen.work)
-    )
+    most = min(FEW_CANDIDATES, pieces.candidate_room(screen.work))
+    few = steps.queries == queries.count and batches * queries.count * room <= most
     if few and (found := _search_at_once(screen, queries, rows, k, corpus, room)):
         if report:
             job.advance(batches * queries.count * m)
@@ -114,14 +112,13 @@ def _search_at_once(
         else:
             _from_values(screened, k, out)
 
+    # A filter's arrays are unknown to a recording, so a search that has any is never replayed.
     allow = queries.allow
     purpose = (
         type(screen),
         screen.group,
         allow.diagonal,
-        allow.mask is None,
-        allow.labels is None,
-        queries.numbers is None,
+        allow.mask is allow.labels is queries.numbers is None,
     )
     repeatable(work, purpose, (queries.rows, rows, *out, *counts, *_arrays_in(prepared)), run)
     pieces.release(work, stream)
@@ -138,10 +135,8 @@ def _search_whole(
     screen: Screen, queries: Queries, rows: Array, k: int, corpus: Corpus | None, step: int, report: bool
 ) -> tuple[Array, Array]:
     work, batches, n = screen.work, batches_of(queries.rows, rows), queries.count
-    values, indices = (
-        work.empty((batches, n, k), work.job.dtype),
-        work.empty((batches, n, k), "int64"),
-    )
+    values = work.empty((batches, n, k), work.job.dtype)
+    indices = work.empty((batches, n, k), "int64")
     unsettled = []
     for some, screened in pieces.screened_blocks(screen, queries, rows, step, corpus):
         out = (values, indices) if length(some) == n else (values[:, some], indices[:, some])

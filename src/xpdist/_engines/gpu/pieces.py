@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array
+from xpdist._arrays import Array, free_memory
 from xpdist._engines.gpu.candidates import BYTES_A_CANDIDATE, Screened
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import PADDING, PairScreen, Screen
@@ -53,6 +53,16 @@ def steps_for(screen: Screen, queries: Queries, rows: Array, is_kept: bool, quer
 def has_room(screen: Screen) -> bool:
     """Whether the scratch holds enough prepared rows for a tile kernel."""
     return 4 * PADDING * screen.row_bytes <= screen.work.job.max_memory * CORPUS_SHARE
+
+
+def keeper(screen: Screen, rows: Array, corpus: Corpus | None) -> Corpus | None:
+    """The corpus, unless what the screen prepares would take over half of the memory that is free."""
+    job, size = screen.work.job, rows.shape[0] * rows.shape[1] * screen.row_bytes
+
+    def fits() -> bool:
+        return size <= job.max_memory // 2 or 2 * size <= free_memory(job.xp, job.device)
+
+    return corpus if corpus is not None and corpus.derived(("gpu fits", type(screen)), fits) else None
 
 
 def kept(screen: Screen, rows: Array, corpus: Corpus | None) -> tuple[Any, int] | None:

@@ -37,6 +37,7 @@ class Within:
         """As `Engine.within`. If the rows will be searched again, `corpus` is theirs."""
         job, n, m = self.work.job, queries.count, rows.shape[1]
         screens = self._screens(n, m, corpus is not None)
+        corpus = pieces.keeper(screens[0], rows, corpus)
         # Even if every row is a candidate, those of one query must fit.
         fitting = (
             pieces.steps_for(s, queries, rows, corpus is not None and s is screens[0], 0) for s in screens
@@ -60,10 +61,8 @@ class Within:
             if work.plan.packed:
                 screens += [BitScreen(work, 128, tiling), BitScreen(work, 1, tiling)]
             else:
-                screens += [
-                    FoldScreen(work, group, _at_least(tiling, work.job.dtype))
-                    for group in (16, 1)[len(screens) :]
-                ]
+                groups = (1,) if screens else (16, 1)
+                screens += [FoldScreen(work, group, _at_least(tiling, work.job.dtype)) for group in groups]
         screens = [screen for screen in screens if pieces.has_room(screen)]
         return screens if screens and screens[-1].group == 1 else [*screens, PairScreen(work, 1)]
 
@@ -73,11 +72,10 @@ class Within:
         """Hits of disjoint sets of queries, each set in its final order."""
         work, screen, m = self.work, screens[0], rows.shape[1]
         step, crowded = pieces.steps_for(screen, queries, rows, corpus is not None, 16).queries, []
+        most = 2 * methods.most_candidates(work, m) if screens[1:] else math.inf
         for block, screened in pieces.screened_blocks(screen, queries, rows, step, corpus):
             candidates = Candidates(screened, None, self._radius_for(screen))
-            left = np.flatnonzero(
-                candidates.counts > (methods.most_candidates(work, m) * 2 if screens[1:] else math.inf)
-            )
+            left = np.flatnonzero(candidates.counts > most)
             candidates.counts[left] = 0
             crowded.append(left + block.start)
             for some in candidates.spans(pieces.candidate_room(work)):
@@ -112,9 +110,8 @@ class Within:
         offsets = offsets_of(xp, owners, n)
         longest = int(xp.max(offsets[1:] - offsets[:-1]))
         out = work.empty((count,), work.job.dtype), work.empty((count,), "int64")
-        in_order(
-            work, Lists(lists.keys[places], lists.indices[places], longest, owners, offsets), count, out, None
-        )
+        hits = Lists(lists.keys[places], lists.indices[places], longest, owners, offsets)
+        in_order(work, hits, count, out, None)
         return Hits(owners, out[1], out[0])
 
     def _count(self, hits: int, pairs: int) -> None:
