@@ -26,6 +26,22 @@ def test_a_repeat_equals_a_first_call(case):
         np.testing.assert_array_equal(repeated, call(*second, **case.keywords(first[0])))
 
 
+@pytest.mark.parametrize("metric", ["cosine", "dot", "tanimoto"])
+@pytest.mark.parametrize("form", [np.float32, np.int64, np.float16, np.asfortranarray])
+def test_a_repeat_converts_its_own_rows(metric, form):
+    first, second = (list(map(form, 9 * np.random.default_rng(seed).random((2, 9, 4)))) for seed in (0, 1))
+    similar = lambda x, y, **keywords: xd.knn(x, y, k=8, similarity=True, **keywords)  # noqa: E731
+    for call in (*CALLS, xd.paired, similar):
+        call(*first, metric=metric)
+        repeated = call(*second, metric=metric)
+        REPLAYS.clear()
+        np.testing.assert_array_equal(repeated, call(*second, metric=metric))
+    index = xd.Index(second[1], metric)
+    index.knn(first[0], k=8, similarity=True)
+    np.testing.assert_array_equal(index.knn(second[0], k=8, similarity=True), similar(*second, metric=metric))
+    np.testing.assert_array_equal(index.knn(second[0], k=8), xd.knn(*second, k=8, metric=metric))
+
+
 def test_repeats_stay_in_their_library(backend):
     x, y = backend.asarray([[0.0], [1], [3]]), backend.asarray([[5.0], [7], [9]])
     for call in (*CALLS, xd.paired):
@@ -49,6 +65,9 @@ def test_a_repeat_is_still_refused_for_its_values_layout_or_options():
         xd.cdist(x / 5, metric=metric)
         with pytest.raises(ValueError, match="x "):
             xd.cdist(wrong, metric=metric)
+    xd.cdist(np.uint8(x > 2), metric="tanimoto")
+    with pytest.raises(ValueError, match="x is uint8"):
+        xd.cdist(np.uint8(x), metric="tanimoto")
 
 
 def test_only_so_many_calls_are_remembered():

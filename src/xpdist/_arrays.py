@@ -38,6 +38,7 @@ def device_of(x: Array) -> Device:
     return "cpu" if isinstance(x, np.ndarray | np.generic) else compat.device(x)
 
 
+@functools.cache
 def library(xp: Namespace) -> str:
     """The name that a namespace's library is imported by, such as "numpy", "torch" or "cupy"."""
     return str(xp.__name__).removeprefix("array_api_compat.").partition(".")[0]
@@ -78,12 +79,15 @@ def tracks_gradient(*arrays: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    return any(
+    return any(_is_tracked(torch, x) for x in arrays if isinstance(x, torch.Tensor))
+
+
+def _is_tracked(torch: Any, x: Array) -> bool:
+    forward = torch.autograd.forward_ad
+    return bool(
         (x.requires_grad and torch.is_grad_enabled())
         or torch._C._functorch.is_functorch_wrapped_tensor(x)
-        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
-        for x in arrays
-        if isinstance(x, torch.Tensor)
+        or (forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None)
     )
 
 
@@ -136,16 +140,17 @@ def in_inference_mode() -> bool:
 
 
 def signature(x: Any) -> Hashable:
-    """What a call needs to know of an array besides its values, or None unless it is plain and contiguous."""
+    """What a call needs to know of an array besides its values, or None unless it is a plain one."""
     kind = type(x)
     if kind is np.ndarray:
         flags = x.flags
-        return (x.dtype, x.shape) if flags.c_contiguous and flags.aligned else None
-    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-        plain = x.layout is sys.modules["torch"].strided and x.is_contiguous() and not x.is_neg()
-        return (x.dtype, x.shape, x.device, tracks_gradient(x), in_transform()) if plain else None
+        return x.dtype, x.shape, flags.c_contiguous and flags.aligned
+    if kind is getattr(torch := sys.modules.get("torch"), "Tensor", None) and torch is not None:
+        if x.layout is not torch.strided or x.is_nested or x.is_neg():
+            return None
+        return x.dtype, x.shape, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return (x.dtype, x.shape, x.device.id) if x.flags.c_contiguous else None
+        return x.dtype, x.shape, x.flags.c_contiguous, x.device.id
     return None
 
 
@@ -155,17 +160,17 @@ def detached(x: Array) -> Array:
 
 def to_numpy(x: Array) -> np.ndarray[Any, Any]:
     """The values on the host: a view where that is possible, else a copy."""
-    if isinstance(x, np.ndarray) or not is_array(x):
+    if isinstance(x, np.ndarray):
         return np.asarray(x)
     if compat.is_torch_array(x):
-        widened = x.float() if x.dtype == sys.modules["torch"].bfloat16 else x
+        widened = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
         if in_transform():
             # Inside torch.func.grad, a tensor shows no memory to view.
             return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
         return widened.numpy(force=True)
     if compat.is_cupy_array(x):
         return x.get()
-    if library(xp := namespace(x)) == "array_api_strict":
+    if is_array(x) and library(xp := namespace(x)) == "array_api_strict":
         return np.from_dlpack(x.to_device(xp.Device("CPU_DEVICE")))
     return np.asarray(x)
 

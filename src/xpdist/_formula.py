@@ -45,6 +45,9 @@ class Formula:
     For a monotone formula. It lets search compare totals and finish only the candidates.
     """
 
+    from_distance: Callable[[Array], Array] | None = None
+    """Gives this similarity bit for bit from the measure's distance, so that search need not compute both."""
+
     symmetric: bool = True
 
     packed: bool = False

@@ -10,6 +10,7 @@ from xpdist._arrays import (
     Namespace,
     device_of,
 )
+from xpdist._calls.call import Run
 from xpdist._calls.segments import Block
 from xpdist._engines.capacity import check_hits
 from xpdist._engines.ranking import (
@@ -55,9 +56,16 @@ def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
     else:
         distances, indices = (xp.empty(shape, dtype=kind, device=job.device) for kind in (job.real, xp.int64))
     scored = []
-    if (scoring := block.scoring) is not None:
-        scored = [values_at(scoring.engine, scoring.job, x, y, indices, padded=block.allow.is_active)]
+    if block.scoring is not None:
+        scored = [scores(block.scoring, x, y, distances, indices, padded=block.allow.is_active)]
     return distances, shifted(xp, indices, block.first_index), *scored
+
+
+def scores(scoring: Run, x: Array, y: Array, distances: Array, indices: Array, *, padded: bool) -> Array:
+    """The values to return for lists that were found by their `distances`."""
+    if scoring.from_distance is not None:
+        return scoring.from_distance(distances)
+    return values_at(scoring.engine, scoring.job, x, y, indices, padded=padded)
 
 
 def within_of(
@@ -90,7 +98,9 @@ def _within_in(block: Block, radius: float) -> tuple[Array, ...]:
         distances, indices = (xp.empty((0,), dtype=kind, device=job.device) for kind in (job.real, xp.int64))
         offsets = xp.zeros((x.shape[1] + 1,), dtype=xp.int64, device=job.device)
     scored = []
-    if (scoring := block.scoring) is not None:
+    if (scoring := block.scoring) is not None and scoring.from_distance is not None:
+        scored = [scoring.from_distance(distances)]
+    elif scoring is not None:
         queries = owners(xp, offsets, indices.shape[0])
         scored = [exact_pairs(scoring.engine, scoring.job, x[0, ...], y[0, ...], queries, indices)]
     return distances, indices + block.first_index if block.first_index else indices, offsets, *scored

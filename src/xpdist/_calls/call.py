@@ -51,6 +51,12 @@ class Run:
     def engine(self) -> Engine:
         return self.choice.engine
 
+    @property
+    def from_distance(self) -> Callable[[Array], Array] | None:
+        """The formula's, unless its values need gradients or are rounded from wider ones."""
+        formula = self.job.formula
+        return None if self.job.tracked or formula.double or formula.sparse else formula.from_distance
+
     def step(self, rows: Rows) -> int:
         """How many of `rows` to encode at a time."""
         if self.binding.is_ready(rows):

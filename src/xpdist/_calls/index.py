@@ -108,8 +108,14 @@ class Index(Findable):
             request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **request, **options)
         first, *others = self._segments
-        plain = mask is None and exclude is None and similarity is False and pad is False and type(k) is int
-        key = key_of(k, queries, None, None, options) if plain and first.keep and not others else None
+        plain = (
+            mask is None and exclude is None and type(similarity) is bool and pad is False and type(k) is int
+        )
+        key = (
+            key_of((k, similarity), queries, None, None, options)
+            if plain and first.keep and not others
+            else None
+        )
         if (replay := first.replays.get(key)) is not None:
             return replay(queries, None)
         search = self._search(queries, flag("similarity", similarity), mask, exclude, options)

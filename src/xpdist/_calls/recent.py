@@ -1,4 +1,4 @@
-"""Remembering how recent calls on plain float arrays were run.
+"""Remembering how recent calls on plain arrays were run.
 
 Checking and binding take longer than a small call's arithmetic, and depend only on what is in the key.
 """
@@ -10,12 +10,12 @@ from typing import Any
 
 from xpdist._arrays import Array, plain_arithmetic, signature
 from xpdist._calls.call import Call, Run
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.base import OwnValues
 from xpdist._options import current_options
 
 Replay = Callable[[Array, Array | None], Any]
-"""The result of a call, from its two operands."""
+"""The result of a call, from its two operands as the engine takes them."""
 
 MOST_REMEMBERED = 256
 _SIMPLE = frozenset((str, int, float, bool, type(None)))
@@ -51,13 +51,21 @@ def remember(
         key is None
         or not call.is_repeatable
         or not (binding.lasting and isinstance(binding.encode, OwnValues))
-        or not all(map(binding.is_ready, operands))
+        or not all(isinstance(rows, ArrayRows) and run.step(rows) >= rows.count for rows in operands)
     ):
         return
+    ready, measure = all(map(binding.is_ready, operands)), call.measure
+    names = operands[0].name, operands[-1].name
+
+    def encoded(array: Array, name: str) -> Array:
+        measure.check(rows := ArrayRows(array, name))
+        return binding.encode(rows)
 
     def guarded(x: Array, y: Array | None) -> Any:
         with plain_arithmetic(job.xp, job.device):
-            return replay(x, y)
+            if ready:
+                return replay(x, y)
+            return replay(encoded(x, names[0]), None if y is None else encoded(y, names[1]))
 
     if len(table) >= MOST_REMEMBERED:
         table.clear()

@@ -56,8 +56,8 @@ def knn(
     if is_symbolic(queries):
         request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
         return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **request, **params)
-    plain = mask is None and exclude is None and similarity is False and pad is False and type(k) is int
-    key = key_of(("knn", k), queries, corpus, metric, params) if plain else None
+    plain = mask is None and exclude is None and type(similarity) is bool and pad is False and type(k) is int
+    key = key_of(("knn", k, similarity), queries, corpus, metric, params) if plain else None
     if (replay := REPLAYS.get(key)) is not None:
         return replay(queries, corpus)
     if is_lazy(queries) or is_lazy(corpus):

@@ -17,18 +17,16 @@ from xpdist._arrays import (
     to_library,
 )
 from xpdist._calls.arguments import leading_shape, matched
-from xpdist._calls.blocks import best_of, finished, within_of
+from xpdist._calls.blocks import best_of, finished, scores, within_of
 from xpdist._calls.call import Call
 from xpdist._calls.filters import read_filter
 from xpdist._calls.placement import on_host, streaming_place, wanted_place
 from xpdist._calls.recent import REPLAYS, remember
 from xpdist._calls.results import Matches, Neighbours
-from xpdist._calls.segments import Block, Segment, query_blocks
+from xpdist._calls.segments import Block, Segment, query_blocks, runs_for
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.job import Corpus
-from xpdist._engines.ranking import (
-    stack_matches,
-)
+from xpdist._engines.ranking import most_similar_first, stack_matches
 from xpdist._engines.sinks import values_at
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Measure, real_parameter
@@ -65,7 +63,10 @@ class Search:
         self.allow = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
 
     def _blocks(self, similarity: bool) -> Iterator[Iterator[Block]]:
-        return query_blocks(self.call, self.queries, self.segments, self.lead, self.allow, similarity)
+        self._runs = [
+            [runs_for(self.call, rows, s, similarity) for s in self.segments] for rows in self.queries
+        ]
+        return query_blocks(self.queries, self.segments, self._runs, self.lead, self.allow)
 
     def _delivered(self, result: Array) -> Array:
         return result if self._streamed_to is None else to_library(result, *self._streamed_to)
@@ -86,23 +87,26 @@ class Search:
         return Neighbours(self._delivered(values), self._delivered(indices))
 
     def remember_nearest(self, key: Hashable, k: int) -> None:
-        """Lets later searches with this key, whose only filter is themselves, go straight to the engine."""
+        """Lets searches like the last `nearest`, whose only filter is themselves, go straight to the engine."""
         call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
         if self.lead or not (k and self.n and call.is_repeatable):
             return
-        block = next(next(self._blocks(False))) if self.segments[0].keep else None
-        run = call.run(call.bind(operands), operands) if block is None else block.ranking
-        kept, table = (None, REPLAYS) if block is None else (block.corpus, self.segments[0].replays)
+        segment, (run, scoring) = self.segments[0], self._runs[0][0]
+        kept = next(segment.blocks(run, operands[0], ()))[2] if segment.keep else None
 
         def replay(queries: Array, corpus: Array | None) -> Neighbours:
             x = queries[None]
-            values, indices = run.engine.nearest(
-                run.job, x, kept or Corpus(x if corpus is None else corpus[None]), k, allow
-            )
+            searched = kept or Corpus(x if corpus is None else corpus[None])
+            values, indices = run.engine.nearest(run.job, x, searched, k, allow)
+            if scoring is not None:
+                similarities = scores(scoring, x, searched.rows, values, indices, padded=False)
+                values, indices = most_similar_first(run.job.xp, values, similarities, indices)
             return Neighbours(values[0], indices[0])
 
-        if not (run.job.tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
-            remember(key, call, run, operands, replay, table)
+        tracked = run.job.tracked or (scoring is not None and scoring.job.tracked)
+        if not (tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
+            given, table = (operands, REPLAYS) if kept is None else (operands[:1], segment.replays)
+            remember(key, call, run, given, replay, table)
 
     def values_at(self, indices: Array, similarity: bool) -> Array:
         """The values of neighbours found earlier, with their gradients. Where an index is -1, NaN."""

@@ -13,6 +13,9 @@ from xpdist._engines.tiles import spans
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding
 
+Runs = tuple[Run, Run | None]
+"""The `ranking` and the `scoring` of a `Block`."""
+
 
 class Segment:
     """Consecutive rows of a corpus. If they are to be searched again, it keeps what was made of them."""
@@ -73,24 +76,22 @@ class Block:
 
 
 def query_blocks(
-    call: Call,
     queries: Sequence[Rows],
     segments: Sequence[Segment],
+    all_runs: Sequence[Sequence[Runs]],
     lead: tuple[int, ...],
     allow: Filter,
-    similarity: bool,
 ) -> Iterator[Iterator[Block]]:
     """For each block of queries in turn, its blocks of the corpus from the first row to the last."""
     first_query = 0
-    for rows in queries:
-        runs = [_runs(call, rows, segment, similarity) for segment in segments]
+    for rows, runs in zip(queries, all_runs, strict=True):
         for span in spans(rows.count, min(ranking.step(rows) for ranking, _ in runs)):
             place = slice(first_query + span.start, first_query + span.stop)
             yield _corpus_blocks(rows, span, place, segments, runs, lead, allow)
         first_query += rows.count
 
 
-def _runs(call: Call, queries: Rows, segment: Segment, similarity: bool) -> tuple[Run, Run | None]:
+def runs_for(call: Call, queries: Rows, segment: Segment, similarity: bool) -> Runs:
     operands, binding = [queries, segment.rows], segment.binding(call, queries, False)
     ranking = call.run(binding, operands, gradients=False)
     if similarity:
@@ -104,7 +105,7 @@ def _corpus_blocks(
     span: slice,
     place: slice,
     segments: Sequence[Segment],
-    runs: Sequence[tuple[Run, Run | None]],
+    runs: Sequence[Runs],
     lead: tuple[int, ...],
     allow: Filter,
 ) -> Iterator[Block]:

@@ -7,7 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpdist._arrays import Array, Namespace, detached, device_of, is_cheap_to_read
+import numpy as np
+
+from xpdist._arrays import (
+    Array,
+    Namespace,
+    detached,
+    device_of,
+    is_cheap_to_read,
+    is_host,
+    to_numpy,
+    tracks_gradient,
+)
 
 # Below this distance, equal similarities may hide a true difference, so those rows stay nearest first.
 # Above it they differ by less than a search may be off by, and go by index.
@@ -33,17 +44,42 @@ def most_similar_first(
 ) -> tuple[Array, ...]:
     """Lists that are in the order of `distances` in that of their similarities, which round separately.
 
-    With `queries`, they are one run of hits, whose order of queries stays.
+    With `queries`, they are one run of hits, whose order of queries stays. The arrays may be overwritten.
     """
     if values.shape[-1] < 2:
         return values, indices
+    if queries is None and not is_cheap_to_read(values):
+        return _by_similarity(xp, distances, values, indices, queries)
+    plain, earlier, later = detached(values), (..., slice(None, -1)), (..., slice(1, None))
+    unsure = plain[later] >= plain[earlier]
+    unsure = unsure if queries is None else unsure & (queries[later] == queries[earlier])
+    if not xp.any(unsure):
+        return values, indices
+    near = xp.clip(distances, None, TOLD_APART)
+    tied = (near[later] == near[earlier]) & (indices[later] < indices[earlier])
+    misplaced = unsure & (tied | (plain[later] > plain[earlier]))
+    if not xp.any(misplaced):
+        return values, indices
+    if not is_host(xp, device_of(values)) or tracks_gradient(values):
+        return _by_similarity(xp, distances, values, indices, queries)
+    # Few lists have such a place, and only those are sorted.
+    misplaced, views = to_numpy(misplaced), [to_numpy(field) for field in (distances, values, indices)]
+    if queries is None:
+        wrong, owned = misplaced.any(axis=-1), None
+    else:
+        owned = to_numpy(queries)
+        wrong = np.isin(owned, owned[1:][misplaced])
+        owned = owned[wrong]
+    views[1][wrong], views[2][wrong] = _by_similarity(
+        np, views[0][wrong], views[1][wrong], views[2][wrong], owned
+    )
+    return values, indices
+
+
+def _by_similarity(
+    xp: Namespace, distances: Array, values: Array, indices: Array, queries: Array | None
+) -> tuple[Array, ...]:
     keys, near = -detached(values), xp.clip(distances, None, TOLD_APART)
-    if queries is not None or is_cheap_to_read(keys):
-        earlier, later = (..., slice(None, -1)), (..., slice(1, None))
-        tied = (keys[later] == keys[earlier]) & (near[later] == near[earlier])
-        misplaced = (keys[later] < keys[earlier]) | (tied & (indices[later] < indices[earlier]))
-        if not xp.any(misplaced if queries is None else misplaced & (queries[later] == queries[earlier])):
-            return values, indices
     order = xp.argsort(indices, axis=-1)
     for key in (near, keys):
         order = reordered(xp, best_first(xp, *reordered(xp, order, key, indices)), order)[0]

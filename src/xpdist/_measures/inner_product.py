@@ -28,7 +28,14 @@ def unit_row(xp: Namespace, a: Array, w: Array | None = None) -> tuple[Array, Ar
 
 def angular_formula(direction: Function, similarity: bool, parameters: dict[str, Any]) -> Formula:
     """One minus the cosine between rows, which `direction` makes into unit rows as `unit_row` does."""
-    return Formula(_angular(direction, similarity), parameters, monotone=True, reach=_angular_reach)
+    # Another similarity of empty rows might not come back from its distance exactly.
+    from_distance = _complement if similarity and parameters["empty"] in (-1, 0, 1) else None
+    definition = _angular(direction, similarity)
+    return Formula(definition, parameters, monotone=True, reach=_angular_reach, from_distance=from_distance)
+
+
+def _complement(distances: Array) -> Array:
+    return 1 - distances
 
 
 @cache
@@ -142,7 +149,8 @@ def _dot(similarity: bool) -> dict[str, Any]:
     def reach(xp: Namespace, limit: Array, w: Array | None = None) -> Array:
         return -limit
 
-    return {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
+    functions = {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
+    return functions | {"from_distance": (lambda distances: 0 - distances) if similarity else None}
 
 
 @register(
