@@ -16,10 +16,15 @@ def with_values(rows, place, value):
     return rows
 
 
-def worst_rounding(rng, shape):
-    """Every entry lies just short of halfway between two codes, and all are off the same way."""
-    rows = rng.integers(-3, 4, shape) + rng.choice([-0.499, 0.499], (shape[0], 1))
-    return with_values(rows, np.s_[:, 0], 127)
+def worst_rounding(rng, shape, level):
+    """Each row's entries lie about halfway between two codes, and all round the same way.
+
+    A third of the rows are zero and a third negative, which keeps the centre at zero.
+    """
+    rows = with_values(
+        np.full(shape, level + 0.5) + rng.uniform(-0.01, 0.01, (shape[0], 1)), np.s_[:, 0], 127
+    )
+    return rows * rng.integers(-1, 2, (shape[0], 1))
 
 
 KINDS = {
@@ -31,7 +36,8 @@ KINDS = {
     ),
     "ties": lambda rng, shape: rng.integers(-1, 2, shape) * (rng.random(shape) < 0.1),
     "codes that lose nothing": lambda rng, shape: with_values(rng.integers(-2, 3, shape), np.s_[:, 0], 127),
-    "worst rounding": worst_rounding,
+    "worst for a gap": lambda rng, shape: worst_rounding(rng, shape, 1),
+    "worst for a product": lambda rng, shape: worst_rounding(rng, shape, 120),
     "on a line": lambda rng, shape: rng.standard_normal((shape[0], 1)) * rng.standard_normal(shape[1]),
     "every scale": lambda rng, shape: (
         rng.standard_normal(shape) * 10.0 ** rng.integers(-44, 37, (shape[0], 1))
@@ -82,8 +88,8 @@ def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, prec
         params = {"metric": metric, **({"w": 10 ** rng.uniform(-3, 3, d)} if weighted else {})}
 
         def searches(x=x, y=y, params=params):
-            nearest = xd.knn(x, y, k=5, **params)
-            radius = np.nan_to_num(np.sort(nearest.values[:, -1])[10])
+            nearest = xd.knn(x, y, k=25, **params)
+            radius = np.nan_to_num(np.sort(nearest.values[:, -1])[25])
             return [*nearest, *xd.within(x, y, radius=radius, **params)]
 
         screened = searches()

@@ -72,7 +72,7 @@ class Program:
 
     @cached_property
     def repair_cost(self) -> int:
-        return 0 if self.plan.doubt is None else 2 * cost([self.plan.definition])
+        return 0 if self.plan.doubt is None else 5 * cost([self.plan.definition])
 
     def work(self, d: int) -> int:
         """Roughly how many operations on a lane a pair takes."""
