@@ -5,12 +5,15 @@ from __future__ import annotations
 import weakref
 from typing import Any, Self
 
+from xpdist._arrays import untraced
+
 ALIVE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Findable:
     """It is in `ALIVE` for as long as it exists, even if it was made by copying or unpickling."""
 
+    @untraced
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         made = super().__new__(cls)
         ALIVE[id(made)] = made

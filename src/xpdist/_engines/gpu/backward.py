@@ -11,10 +11,11 @@ from xpdist._arrays import Array
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
+from xpdist._engines.gpu.gradient_slots import is_centred, pull_slots, push_slots
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
-from xpdist._engines.gpu.kernels.pushing import prepare_sides, push_gradients
+from xpdist._engines.gpu.kernels.pushing import push_gradients
+from xpdist._engines.gpu.kernels.sides import prepare_sides
 from xpdist._engines.gpu.replays import repeatable
 from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
@@ -28,7 +29,6 @@ from xpdist._graph.tiling import Side
 # A running float32 sum of this many equal terms is still good to 3e-5.
 LONGEST_STRETCH = 2048
 SHORTEST_STRETCH = 32
-WARPS_A_PROCESSOR = 16
 # With fewer features the direct fold is as quick as tensor cores.
 FEWEST_FEATURES = 16
 
@@ -39,6 +39,8 @@ class Party(NamedTuple):
     rows: Any
     planes: Any
     stats: Any
+    halves: Any
+    """For tensor cores, else None: bfloat16 (rows, 2, features padded to a multiple of 8)."""
     size: int
     batch_stride: int
     total: int
@@ -67,6 +69,8 @@ class PushShape:
     band: int
     """Rows that the direct fold takes at a time."""
     unroll: int
+    crowd: int
+    """How many programs each processor should get."""
     depth: int | None = None
     """Rows of the other operand in a step of tensor cores, if those are used."""
     aligned: int = 1
@@ -83,12 +87,11 @@ def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
     tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
     features, single = min(max(power_of_two(d), 4), 128), derivative.plan.dtype == "float32"
     if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
-        return PushShape(
-            64, features, 4, 64 if INTERPRETED else min(2048 // features, 64), 2, 32, 4 if aligned else 1
-        )
+        band = 64 if INTERPRETED else min(2048 // features, 64)
+        return PushShape(64, features, 4, band, 2, 4, 32, 4 if aligned else 1, 3)
     registers = (max(len(tiled.pushes) for tiled in tiles) + 1) * (1 if single else 2)
     rows = 256 if INTERPRETED else min((1024 if registers <= 2 else 512) // features, 32)
-    return PushShape(rows, features, 1, rows, 4)
+    return PushShape(rows, features, 1, rows, 4, 48)
 
 
 @lru_cache(maxsize=1024)
@@ -141,9 +144,9 @@ def _launch(
     sources = tuple(map(_strided, inputs))
     aligned = not any(size % 4 for size in (n, m, d, *(stride for each in sources for stride in each[1:3])))
     shape = push_shape(derivative, d, aligned) if derivative.pulls[0].tiled else None
-    shared = x is y and derivative.a == derivative.b
-    parties = {"a": _party(work, derivative.a, x)}
-    parties["b"] = parties["a"] if shared else _party(work, derivative.b, y)
+    shared, halved = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
+    parties = {"a": _party(work, derivative.a, x, halved)}
+    parties["b"] = parties["a"] if shared else _party(work, derivative.b, y, halved)
     pushing, finishing = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
     for pull, out in zip(derivative.pulls, results, strict=True):
         party, others = parties[pull.side]._replace(out=out), m if pull.side == "a" else n
@@ -157,9 +160,10 @@ def _launch(
         if first + second:
             work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
 
-    totals = a.total * (a.stats is not x), b.total * (b.stats is not y and not shared)
+    totals = a.total * (halved or a.stats is not x), b.total * ((halved or b.stats is not y) and not shared)
     sides = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
-    launch(prepare_sides, (ceil_div(total, settings["PAIRS"]) for total in totals), (), **sides, **settings)
+    programs = (ceil_div(total, settings["PAIRS"]) for total in totals)
+    launch(prepare_sides, programs, (), CENTRED=is_centred(derivative), **sides, **settings)
     if shape is not None:
         tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
         launch(push_gradients, pushing.values(), (sources, batches), **pushes, **tuning)
@@ -171,13 +175,14 @@ def _strided(array: Array) -> Strided:
     return Strided(array, batch, row, None if column == 1 else column)
 
 
-def _party(work: Work, side: Side, rows: Array) -> Party:
+def _party(work: Work, side: Side, rows: Array, halved: bool) -> Party:
     """With room for its planes and stats. The stats are the rows only if there is nothing to prepare."""
     (batches, size, d), plain, dtype = rows.shape, side.planes == (ROW_A,), work.job.dtype
     total = batches * size
     planes = rows if plain else work.empty((total, len(side.planes), d), dtype)
     stats = rows if plain and not side.stats else work.empty((max(len(side.stats), 1), total), dtype)
-    return Party(rows, planes, stats, size, size * (batches > 1), total, rows, 1, rows)
+    halves = work.empty((total, 2, round_up(d, 8)), "float16") if halved else None
+    return Party(rows, planes, stats, halves, size, size * (batches > 1), total, rows, 1, rows)
 
 
 def _with_records(
@@ -187,7 +192,7 @@ def _with_records(
     job, tiles = work.job, batches * ceil_div(party.size, shape.rows) * ceil_div(work.d, shape.features)
     length = batches * party.size * (len(tiled.pushes) * round_up(work.d, 4) + round_up(len(tiled.sums), 4))
     # Few rows would leave the GPU idle, so they share out the other operand.
-    wanted = work.gpu.processors * WARPS_A_PROCESSOR // (2 * shape.warps * tiles)
+    wanted = work.gpu.processors * shape.crowd // (2 * tiles)
     stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
     stretch = min(round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH)
     stretches = ceil_div(others, stretch)

@@ -7,46 +7,14 @@ goes to the rows' records, which `gradients.finish_gradients` adds up.
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import multiple, program
+from xpdist._engines.gpu.kernels.common import multiple
 from xpdist._engines.gpu.kernels.reading import peek
+from xpdist._engines.gpu.kernels.sides import as_half, centre_of, load_half, split, top_bits
 
 # A product rounds as the rows do, not as their gaps. A push below this share of that size is redone.
-CANCELLED = tl.constexpr(1 / 32)
-
-
-@triton.jit
-def _prepare(side, number, d, parameters, SIDE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
-    place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
-    row = side.rows + place * d
-    folds = SIDE.folds(row, d, parameters, WIDTH)
-    SIDE.store_stats(side.stats + place, side.total.to(tl.int64), folds, parameters)
-    if not SIDE.plain:
-        for start in range(0, d, WIDTH):
-            at = start + tl.arange(0, WIDTH)[None, :]
-            planes = SIDE.planes(row, at, at < d, folds, parameters)
-            for position in tl.static_range(SIDE.plane_count):
-                tl.store(
-                    side.planes + (place * SIDE.plane_count + position) * d + at, planes[position], at < d
-                )
-
-
-@triton.jit
-def prepare_sides(
-    a,
-    b,
-    a_programs,
-    d,
-    parameters,
-    A: tl.constexpr,
-    B: tl.constexpr,
-    PAIRS: tl.constexpr,
-    WIDTH: tl.constexpr,
-):
-    """The planes of each row, one after another, and its stats."""
-    if program() < a_programs:
-        _prepare(a, program(), d, parameters, A, PAIRS, WIDTH)
-    else:
-        _prepare(b, program() - a_programs, d, parameters, B, PAIRS, WIDTH)
+CANCELLED = tl.constexpr(1 / 12)
+# Tensor cores truncate as they add. Over this many rows that costs as much as splitting the operands does.
+TRUNCATING_RUN = tl.constexpr(256)
 
 
 @triton.jit
@@ -136,56 +104,44 @@ def _by_fold(
 
 
 @triton.jit
-def _split(values):
-    """The bits that tensor cores read, and the rest."""
-    high = (values.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-    return high, values - high
-
-
-@triton.jit
-def _product(left, right):
-    """About as accurate as float32. Small terms go first, as each addition truncates."""
-    left_high, left_low = _split(left)
-    right_high, right_low = _split(right)
-    total = tl.dot(left_low, right_high, input_precision="tf32")
-    total = tl.dot(left_high, right_low, total, input_precision="tf32")
-    return tl.dot(left_high, right_high, total, input_precision="tf32")
-
-
-@triton.jit
 def _by_products(
     own, other, inputs, records, batch, top, left, start, stop, d, parameters,
     PUSH: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
     """The same on tensor cores. It tells whether too much cancelled for the result to stand."""
     i, at = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.features)[None, :]
-    d, stop = multiple(d, SHAPE.aligned), multiple(stop, SHAPE.aligned)
+    stop, room = multiple(stop, SHAPE.aligned), multiple(d + 7, 8)
     wanted, place = i < multiple(own.size, SHAPE.aligned), batch * own.batch_stride + i
     stats = _apart(own.stats + place, own.total, wanted, PUSH.own_stats)
-    centre = tl.zeros((1, SHAPE.features), tl.float32)
-    if PUSH.is_gap:
-        rows = tl.load(own.planes + place * d + at, wanted & (at < d), 0)
-        centre = tl.sum(rows, 0)[None, :] / tl.sum(wanted.to(tl.float32))
     product = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32)
-    total = tl.zeros((SHAPE.rows, SHAPE.depth), tl.float32)
-    bulk, sums = total, PUSH.no_sums(total)
+    sums = PUSH.no_sums(tl.zeros((SHAPE.rows, SHAPE.depth), tl.float32))
+    total, squares = tl.zeros((SHAPE.rows, 16), tl.float32), tl.zeros((SHAPE.rows, 16), tl.float32)
+    ones = as_half(top_bits(tl.full((SHAPE.depth, 16), 1, tl.float32)))
     for first in range(multiple(start, SHAPE.depth), stop, SHAPE.depth):
         j = first + tl.arange(0, SHAPE.depth).to(tl.int64)
         theirs, inside = batch * other.batch_stride + j, j < stop
         other_stats = _apart(other.stats + theirs[None, :], other.total, inside[None, :], PUSH.other_stats)
         given = _inputs(inputs, batch, i, j[None, :], wanted & inside[None, :], PUSH, SHAPE.aligned)
         coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
-        partners = tl.load(other.planes + theirs[:, None] * d + at, inside[:, None] & (at < d), 0)
-        product += _product(coefficients[0], partners - centre)
+        high_bits, low_bits = split(coefficients[0])
+        high, low = as_half(high_bits), as_half(low_bits)
+        halves, there = other.halves + theirs[:, None] * 2 * room + at, inside[:, None] & (at < room)
+        other_high, other_low = load_half(halves, there), load_half(halves + room, there)
+        product = tl.dot(high, other_high, tl.dot(low, other_high, tl.dot(high, other_low, product)))
         if PUSH.is_gap:
-            total, bulk = total + coefficients[0], bulk + tl.abs(coefficients[0])
+            # Summing in any other way makes Triton compute the coefficients twice, in two layouts.
+            total = tl.dot(high, ones, tl.dot(low, ones, total))
+            squares = tl.dot(as_half(top_bits(coefficients[0] * coefficients[0])), ones, squares)
     cancelled = tl.zeros((), tl.int32)
     if PUSH.is_gap:
-        moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0) - centre, tl.sum(total, 1)
+        moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0), tl.max(total, 1)
+        if PUSH.centred:
+            moved -= centre_of(other, batch * other.batch_stride, at, d)
         product = moved * weight[:, None] - product
-        # Errors add up as the root of the sum of the squared coefficients, which this bounds without squares.
-        spread = tl.sqrt(tl.sum(bulk, 1)) * tl.sqrt(tl.max(bulk, 1)) + tl.abs(weight)
-        sound = tl.sum(tl.abs(product), 1) >= spread * tl.sum(tl.abs(moved), 1) * CANCELLED
+        # Rounding errors add up as squares do, unless those have underflowed. Truncation just adds up.
+        size, variance = tl.sum(tl.abs(product), 1), tl.max(squares, 1)
+        spread = tl.sqrt(variance) + tl.abs(weight) * (stop - start).to(tl.float32) / TRUNCATING_RUN
+        sound = (size >= spread * tl.sum(tl.abs(moved), 1) * CANCELLED) & ((variance > 1e-34) | (size == 0))
         cancelled = tl.max((~sound).to(tl.int32))
     _store(records, (product,), sums, i, own.size, at, d, PUSH)
     return cancelled > 0
