@@ -133,3 +133,38 @@ def test_from_rdkit():
         xd.Bits.from_rdkit([*vectors, structs.ExplicitBitVect(13)])
     with pytest.raises(ValueError, match="empty"):
         xd.Bits.from_rdkit([])
+
+
+def mutated(rng, content):
+    pieces = (
+        b"",
+        b"\t",
+        b"\n",
+        b"\r",
+        b"#",
+        b" ",
+        b"0",
+        b"f",
+        b"\0",
+        b"\xff",
+        b"#num_bits=",
+        b"9" * 30,
+        "٣".encode(),
+    )
+    for _ in range(rng.integers(1, 4)):
+        start = rng.integers(len(content) + 1)
+        content = content[:start] + pieces[rng.integers(len(pieces))] + content[start + rng.integers(3) :]
+    return content
+
+
+def test_a_damaged_file_is_read_whole_or_refused_by_name(read):
+    rng, refusals = np.random.default_rng(0), []
+    for content in [TEXT.encode(), TEXT.encode()[:19], gzip.compress(TEXT.encode(), mtime=0)] * 150:
+        try:
+            bits, ids = read(mutated(rng, content))
+        except ValueError as error:
+            refusals.append(str(error))
+        else:
+            assert len(bits) == len(ids) == sum(map(bool, ids))
+    assert 0 < len(refusals) < 450
+    assert [message for message in refusals if "some.fps" not in message] == []

@@ -87,7 +87,7 @@ class Search:
         return Neighbours(self._delivered(values), self._delivered(indices))
 
     def remember_nearest(self, key: Hashable, k: int) -> None:
-        """Lets searches like the last `nearest`, whose only filter is themselves, go straight to the engine."""
+        """Lets searches like the last one, whose only filter is themselves, go straight to the engine."""
         call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
         if self.lead or not (k and self.n and call.is_repeatable):
             return
