@@ -11,6 +11,11 @@ pytestmark = on_gpu_engine
 each_method = pytest.mark.parametrize("method", ["fold", "products"])
 
 
+def little_memory(name):
+    """Just enough for the tile kernels. Rows that have to be packed leave them half."""
+    return 1_200_000 if name == "jaccard" else 600_000
+
+
 def exact_matrix(backend, x, y, metric, **params):
     left, right = backend.asarray(x[..., :, None, :]), backend.asarray(y[..., None, :, :])
     return backend.numpy(xd.paired(left, right, metric, **params))
@@ -112,8 +117,13 @@ def test_self_search_in_pieces(backend, monkeypatch, name):
     (x,) = Case(name, {}).draw("float32", (260, 8))
     x[200:] = x[:60]
     exact, others, rows = exact_matrix(backend, x, x, name), ~np.eye(260, dtype=bool), backend.asarray(x)
-    check_knn(backend.numpy(xd.knn(rows, k=2, metric=name, max_memory=600_000)), exact, others)
-    check_within(backend.numpy(xd.within(rows, radius=0, metric=name, max_memory=600_000)), exact, 0, others)
+    check_knn(backend.numpy(xd.knn(rows, k=2, metric=name, max_memory=little_memory(name))), exact, others)
+    check_within(
+        backend.numpy(xd.within(rows, radius=0, metric=name, max_memory=little_memory(name))),
+        exact,
+        0,
+        others,
+    )
 
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan"])
@@ -139,7 +149,7 @@ def test_an_index_too_large_to_keep_prepared_is_searched_in_pieces(backend, monk
     force(monkeypatch, "products")
     monkeypatch.setattr("xpdist._engines.gpu.pieces.free_memory", lambda xp, device: 0)
     kernels, (x, y) = record_kernels(monkeypatch), Case(name, {}).draw("float32", (1, 32), (2500, 32))
-    index = xd.Index(backend.asarray(y), name, max_memory=600_000)
+    index = xd.Index(backend.asarray(y), name, max_memory=little_memory(name))
     check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact_matrix(backend, x, y, name))
     assert kernels.count("product_keys") + kernels.count("fold_keys") > 1
 

@@ -34,7 +34,7 @@ def test_a_small_exponent_does_not_overflow_its_weights(backend):
     np.testing.assert_allclose(backend.numpy(xd.pdist(rows, p=0.05, w=[1000, 1])), 2, rtol=1e-4)
 
 
-@pytest.mark.skip_backends("torch-cuda", "cupy", reason="a GPU may flush subnormal numbers to zero")
+@pytest.mark.skip_backends("cupy-portable", reason="CuPy flushes subnormal float32 numbers to zero")
 def test_weights_do_not_round_the_least_numbers(backend, dtype):
     rows = backend.asarray(ROWS.astype(dtype) * np.finfo(dtype).smallest_subnormal)
     found = backend.numpy(xd.pdist(rows, "braycurtis", w=W))

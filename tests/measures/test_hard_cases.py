@@ -34,6 +34,8 @@ def test_every_formula_can_be_tiled(case):
 @pytest.mark.parametrize("name", ["correlation", "canberra", "braycurtis", "ruzicka", "jensenshannon"])
 @pytest.mark.parametrize("scale", [1e-38, 6e37])
 def test_scale_free_measures_neither_overflow_nor_underflow(backend, name, scale):
+    if backend.name == "cupy-portable" and scale < 1:
+        pytest.skip("CuPy flushes subnormal float32 numbers to zero")
     case = Case(name, {})
     x, y = (np.clip(rows, -5, 5) * np.float32(scale) for rows in case.draw("float32", (5, 40), (6, 40)))
     case.check_matrix(distances(backend, x, y, name), x, y)

@@ -100,6 +100,8 @@ def within(
     xp, tile, n = job.xp, _tiles(engine, job, x, y), x.shape[1]
     height, width = _search_steps(job, x, y, 1)
     loose = radius + TILE_ERROR[job.dtype] * (abs(radius) + 0.01) if math.isfinite(radius) else radius
+    # CuPy warns of a number that the dtype cannot hold.
+    loose = loose if loose <= float(xp.finfo(job.real).max) else math.inf
     found: list[Hits] = []
     count = seen = 0
     for rows in spans(n, height):
