@@ -15,7 +15,7 @@ import pytest
 
 import xpdist as xd
 from xpdist._engines import cpu
-from xpdist._engines.cpu import pool, scanning, workload
+from xpdist._engines.cpu import pool, scanning, within, workload
 from xpdist._engines.cpu.jit import native
 
 RNG = np.random.default_rng(0)
@@ -169,3 +169,12 @@ def test_kernels_that_are_no_longer_used_are_freed():
 def test_without_llvmlite_there_is_a_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "xpdist._engines.cpu.jit.machine", None)
     assert "llvmlite" in cpu.load.__wrapped__()
+
+
+@pytest.mark.parametrize("among_themselves", [True, False])
+def test_sorted_rows_do_not_inflate_the_estimate_of_hits(monkeypatch, among_themselves):
+    seen, rows = [], np.arange(12000, dtype=np.float32)[:, None] // 300
+    monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**16 if among_themselves else 2**12)
+    monkeypatch.setattr(within, "check_hits", lambda job, found, share: seen.append((found, share)))
+    total = len(xd.within(*([rows] if among_themselves else [rows[:50], rows]), radius=0, threads=1).indices)
+    assert max(found / share for found, share in seen if found > total / 2) < 2 * total

@@ -54,7 +54,7 @@ class _Lists:
                 scanner.scan(task)
                 advance(self._window.batches * task.pairs)
 
-        share(work, tasks.each, tasks.threads)
+        share(work, tasks.in_order(), tasks.threads)
 
     def write(self, values: Host, indices: Host, threads: int) -> None:
         load, count, k = self._strategy.load, len(self._counts), self._k

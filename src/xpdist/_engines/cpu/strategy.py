@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened, Tiled
@@ -23,6 +23,7 @@ TASKS_A_THREAD = 16
 # A task must be short even if a search within a radius finds every one of its pairs.
 MOST_PAIRS = 2**24
 LEAST_TRIANGLE = 2048
+GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
 class Strategy:
@@ -102,9 +103,26 @@ class Task(NamedTuple):
 
 
 class Tasks(NamedTuple):
-    each: Iterable[Task]
+    total: int
+    numbered: Callable[[int], Task]
+    """Some numbers may give a task with no columns."""
     most_queries: int
     threads: int
+
+    def in_order(self) -> Iterator[Task]:
+        return self._taking(range(self.total))
+
+    def scattered(self) -> Iterator[Task]:
+        return self._taking(scattered(self.total))
+
+    def _taking(self, numbers: Iterable[int]) -> Iterator[Task]:
+        return (task for task in map(self.numbered, numbers) if task.left < task.right)
+
+
+def scattered(count: int) -> Iterator[int]:
+    """The numbers below `count`, in an order of which any beginning is spread evenly over them."""
+    step = next(step for step in itertools.count(round(count * GOLDEN_SECTION)) if math.gcd(step, count) == 1)
+    return (number * step % count for number in range(count))
 
 
 def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
@@ -117,7 +135,7 @@ def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
         # For few queries a task is so quick that handing it out must be rare.
         most = min(most, ceiling(m, threads * (TASKS_A_THREAD if n > READING else 2)))
     step = even_step(m, most, block if most >= block and block % 64 == 0 else 64)
-    return Tasks((Task(0, n, left, min(left + step, m)) for left in range(0, m, step)), n, threads)
+    return Tasks(ceiling(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
 
 
 def triangle(strategy: Strategy, window: Window) -> Tasks | None:
@@ -131,7 +149,15 @@ def triangle(strategy: Strategy, window: Window) -> Tasks | None:
     if not suitable or not rounds_symmetrically(strategy.load.program.plan):
         return None
     width = ceiling(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64
-    bands = [(top, min(top + height, n)) for top in range(0, n, height)]
-    squares = (Task(*b, left, min(left + width, b[1])) for b in bands for left in range(*b, width))
-    rest = (Task(*b, left, min(left + width, n), True) for b in bands for left in range(b[1], n, width))
-    return Tasks(itertools.chain(squares, rest), height, strategy.threads)
+    bands, on_diagonal = ceiling(n, height), ceiling(height, width)
+
+    def numbered(number: int) -> Task:
+        """The diagonal comes first, and neighbours are in different bands so that threads keep apart."""
+        turn, top = number // bands, number % bands * height
+        bottom = min(top + height, n)
+        if turn < on_diagonal:
+            return Task(top, bottom, top + turn * width, min(top + (turn + 1) * width, bottom))
+        left = bottom + (turn - on_diagonal) * width
+        return Task(top, bottom, left, min(left + width, n), both_ways=True)
+
+    return Tasks(bands * (on_diagonal + ceiling(n, width)), numbered, height, strategy.threads)

@@ -14,7 +14,7 @@ from xpdist._engines.cpu.kernels.candidates import group_kernel, within_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
-from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
+from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, scattered, triangle
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
 from xpdist._engines.job import Job
@@ -27,7 +27,10 @@ Found = tuple[Host, Host, Host]
 
 
 class _Tally:
-    """Refuses a result that will not fit, as soon as the hits so far show it."""
+    """Refuses a result that will not fit, as soon as the hits so far show it.
+
+    Work is taken in a scattered order, or sorted rows would seem to have far more hits than they do.
+    """
 
     def __init__(self, job: Job, pairs: int) -> None:
         self._job, self._all, self._lock = job, pairs, threading.Lock()
@@ -53,7 +56,8 @@ def within(strategy: Strategy, window: Window, radius: float) -> Found:
             tasks = across(strategy, part, strategy.threads // threads)
             found[queries.start] = _search(strategy, part, radius, tally, tasks)
 
-    share(work, cut, threads)
+    ranges = list(cut)
+    share(work, (ranges[number] for number in scattered(len(ranges))), threads)
     if len(found) == 1:
         return found[0]
     values, indices, offsets = zip(*(found[start] for start in sorted(found)), strict=True)
@@ -90,7 +94,7 @@ def _search(strategy: Strategy, window: Window, radius: float, tally: _Tally, ta
                 chunks.append(buffer[:hits].copy())
         return chunks
 
-    chunks = list(itertools.chain.from_iterable(share(work, tasks.each, tasks.threads)))
+    chunks = list(itertools.chain.from_iterable(share(work, tasks.scattered(), tasks.threads)))
     return _in_order(strategy, chunks, window.n, shift, tasks.threads)
 
 
