@@ -135,6 +135,11 @@ def test_from_rdkit():
         xd.Bits.from_rdkit([])
 
 
+def test_a_length_that_no_array_can_have_is_refused(read):
+    with pytest.raises(ValueError, match=r"line 1: num_bits=9+ is more"):
+        read("#num_bits=" + "9" * 30)
+
+
 def mutated(rng, content):
     pieces = (
         b"",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import os
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -91,6 +92,8 @@ class _Records:
     def _set_length(self, value: str) -> None:
         if not value.isdecimal() or not int(value):
             raise ValueError(f"num_bits must be a positive whole number, not {value!r}")
+        if int(value) > sys.maxsize:
+            raise ValueError(f"num_bits={value} is more than an array can hold")
         if self.n_bits not in (None, int(value)):
             raise ValueError(f"num_bits={value} follows fingerprints of {self.n_bits} bits; split the file")
         self.n_bits = int(value)
