@@ -74,7 +74,7 @@ def gradients(call, n, d, dtype="float32", weighted=False, **params):
     values.backward(torch.ones_like(values))
 
 
-BACKWARD = "prepare_sides|.*_gradients"
+BACKWARD = ".*_sides|.*_gradients"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
 # Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
 CALLS = {

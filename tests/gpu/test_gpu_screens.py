@@ -76,6 +76,17 @@ def test_bounds_on_hard_rows(backend, monkeypatch, name, kind):
     check_within(backend.numpy(xd.within(*rows, radius=radius, metric=name)), exact, radius)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float32", 1e-41), ("float32", 1e-25), ("float32", 3e37), ("float64", 1e-200)]
+)
+def test_lengths_are_screened_at_any_scale(backend, monkeypatch, dtype, scale):
+    force(monkeypatch, "products")
+    kernels = record_kernels(monkeypatch)
+    x, y = (rows * scale for rows in Case("euclidean", {}).draw(dtype, (4, 16), (900, 16)))
+    check_searches(backend, x, y, "euclidean", 3)
+    assert "fold_keys" not in kernels
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_doubtful_groups_of_the_direct_fold_are_recomputed(backend, monkeypatch, scale):
     force(monkeypatch, "fold")

@@ -31,6 +31,11 @@ class Screened:
     queries: Queries
     rows: Array
     keys: Array
+    zoom: Array | None
+
+    @classmethod
+    def by(cls, screen: Screen, queries: Queries, rows: Array, prepared: Any) -> Screened:
+        return cls(screen, queries, rows, screen.keys(queries, rows, prepared), screen.zoom(prepared))
 
     def rescored(self, entries: Array, group: int, owners: Array | None = None) -> tuple[Array, Array]:
         """Exact keys and indices of the rows in the groups `entries`: a row a query, unless `owners` say."""
@@ -71,7 +76,7 @@ class Candidates:
         work.launch(
             candidates.find_limits,
             ceil_div(count, 4),
-            *(winners, self._limits, count, k, radius, screen.group, work.parameters),
+            *(winners, self._limits, count, k, radius, screened.zoom, screen.group, work.parameters),
             REACH=reach_slots(work.plan),
             PAIRED=screen.bounds_only,
             DESCENDING=work.plan.reach is not None and geometry == "product",

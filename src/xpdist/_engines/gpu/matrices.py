@@ -157,12 +157,12 @@ def _by_products(work: Work, block: Block) -> None:
         shape = shapes.matrix_shape(work.gpu, packed, depth, run, not follows_total(tiling))
         # Adding up the runs rounds to nearest, which errs a third as much as one addition on tensor cores.
         additions = 3 * depth // 16 if shape.interleaved else min(depth, run) // 16 + depth // run // 3
-    tile, centre = max(shape.rows, shape.columns), operands.centre_of(work, tiling, block.y)
+    tile, frame = max(shape.rows, shape.columns), operands.frame_of(work, tiling, block.y)
 
     def prepare(side: Any, rows: Array) -> Any:
         if packed:
             return operands.octets(work, side, rows, tile)
-        return operands.halves(work, side, rows, tile, centre, measure, additions)
+        return operands.halves(work, side, rows, tile, frame, measure, additions)
 
     y = prepare(tiling.b, block.y)
     x = y if block.x is block.y and tiling.a == tiling.b else prepare(tiling.a, block.x)
@@ -171,7 +171,7 @@ def _by_products(work: Work, block: Block) -> None:
         products.product_matrix,
         _tile_count(block, shape.rows, shape.columns),
         *operands.loadable(shape, x, y),
-        *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts),
+        *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts, frame.zoom),
         *(depth // shape.depth, run // shape.depth if apart else None, work.parameters),
         TILE=tile_slots(work.plan, tiling, work.may_finish_roughly),
         SHAPE=shape,

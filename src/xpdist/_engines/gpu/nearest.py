@@ -103,9 +103,7 @@ def _search_at_once(
     counts = [empty_counts(screen, count, rows.shape[1])] if screen.bounds_only else []
 
     def run() -> None:
-        screened = Screened(
-            screen, queries, rows, screen.keys(queries, rows, prepared or screen.prepare(rows))
-        )
+        screened = Screened.by(screen, queries, rows, prepared or screen.prepare(rows))
         if screen.bounds_only:
             candidates = Candidates(screened, _winners(screened, k), counts=counts[0])
             in_order(work, least(work, *candidates.exact_in(room), k), count * k, out, k)

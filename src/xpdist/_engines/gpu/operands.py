@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpdist._arrays import Array
 from xpdist._engines.gpu.compiling import Tiles
@@ -10,7 +10,7 @@ from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.records import Operand
 from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, ceil_div, power_of_two, round_up
-from xpdist._engines.gpu.slots import side_slots
+from xpdist._engines.gpu.slots import is_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._graph.nodes import ROW_A
 from xpdist._graph.tiling import Side, Tiling
@@ -78,24 +78,33 @@ def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None =
     return made
 
 
-def centre_of(work: Work, tiling: Tiling, rows: Array) -> Array | None:
+class Frame(NamedTuple):
+    """Where rows are put to be multiplied. Neither part applies to an inner product."""
+
+    centre: Array | None = None
     """A point among each batch of corpus rows. Moving both sides by it changes no gap, and shrinks norms."""
+    zoom: Array | None = None
+    """A power of two that brings rows to where their squares can be held, if the value is a length."""
+
+
+def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
     if tiling.geometry != "gap":
-        return None
+        return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
+    zoom = work.empty((1,), work.job.dtype) if is_length(tiling) else None
     slots = side_slots(work.plan, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)
     work.launch(
         preparing.find_centre,
         rows.shape[0] * parts,
-        *(rows_of(rows), centre, parts, work.d, work.parameters),
+        *(rows_of(rows), centre, zoom, parts, work.d, work.parameters),
         SIDE=slots,
         WIDTH=256,
         FEATURES=features,
         num_warps=8,
     )
-    return centre
+    return Frame(centre, zoom)
 
 
 def halves(
@@ -103,12 +112,13 @@ def halves(
     side: Side,
     rows: Array,
     tile: int,
-    centre: Array | None,
+    frame: Frame,
     measure: Any,
     additions: int | None = None,
 ) -> Operand:
     """In float16. A matrix gives its `additions` to one sum, and gets two halves, or float64 as it is."""
     assert work.plan.tiling is not None
+    centre, zoom = frame
     if centre is not None and centre.shape[0] > rows.shape[0]:
         # Each batch of the other side has its own centre, so the one batch here is prepared for each.
         source, rows = rows_of(rows), work.job.xp.broadcast_to(rows, (centre.shape[0], *rows.shape[1:]))
@@ -123,7 +133,7 @@ def halves(
     work.launch(
         preparing.make_halves,
         ceil_div(made.stat_stride, work.row_settings["ROWS"]),
-        *(source, made.data, made.stats, centre, centre_stride, weights, made.stat_stride, padded),
+        *(source, made.data, made.stats, centre, centre_stride, zoom, weights, made.stat_stride, padded),
         *(work.d, depth, additions or depth // 16, work.parameters),
         SIDE=side_slots(work.plan, side),
         MEASURE=measure,

@@ -92,6 +92,5 @@ def screened_blocks(
     """The keys of `step` queries at a time. If `rows` are those of a `corpus`, it keeps them prepared."""
     prepared, stream = kept(screen, rows, corpus) or (screen.prepare(rows), screen.work.stream)
     for some in spans(queries.count, step):
-        block = queries.window(some)
-        yield some, Screened(screen, block, rows, screen.keys(block, rows, prepared))
+        yield some, Screened.by(screen, queries.window(some), rows, prepared)
     release(screen.work, stream)

@@ -13,7 +13,7 @@ from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.shapes import ceil_div
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
-from xpdist._graph.tiling import Tiling
+from xpdist._graph.tiling import Side, Tiling
 
 # Rows that fill up the last tile of either side.
 PADDING = 512
@@ -44,6 +44,10 @@ class Screen(ABC):
 
     @abstractmethod
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None: ...
+
+    def zoom(self, prepared: Any) -> Array | None:
+        """The factor by which rows were scaled for the keys, if they were."""
+        return None
 
     def keys(self, queries: Queries, rows: Array, prepared: Any) -> Array:
         """The keys (queries of all batches, groups)."""
@@ -159,16 +163,17 @@ class HalfScreen(ProductScreen):
     bounds_only = True
 
     def prepare(self, rows: Array) -> Any:
-        centre = operands.centre_of(self.work, self.tiling, rows)
-        measure = bounds.product_of_row if centre is None else bounds.gap_of_row
-        return centre, operands.halves(
-            self.work, self.tiling.b, rows, shapes.LARGEST_PRODUCT_TILE, centre, measure
-        )
+        frame = operands.frame_of(self.work, self.tiling, rows)
+        return frame, self._halves(self.tiling.b, rows, frame, bounds.gap_of_row)
+
+    def zoom(self, prepared: Any) -> Array | None:
+        return prepared[0].zoom
+
+    def _halves(self, side: Side, rows: Array, frame: operands.Frame, for_gap: Any) -> Any:
+        measure = for_gap if self.tiling.geometry == "gap" else bounds.product_of_row
+        return operands.halves(self.work, side, rows, shapes.LARGEST_PRODUCT_TILE, frame, measure)
 
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
-        centre, y = prepared
-        measure = bounds.product_of_row if centre is None else bounds.gap_of_query
-        x = operands.halves(
-            self.work, self.tiling.a, queries.rows, shapes.LARGEST_PRODUCT_TILE, centre, measure
-        )
+        frame, y = prepared
+        x = self._halves(self.tiling.a, queries.rows, frame, bounds.gap_of_query)
         self._multiply(keys, queries, rows, x, y)

@@ -10,7 +10,7 @@ from xpdist._engines.gpu.kernels.repairs import first_of
 
 @triton.jit
 def find_limits(
-    winners, limits, count, k, radius, group, parameters,
+    winners, limits, count, k, radius, zoom, group, parameters,
     REACH: tl.constexpr, PAIRED: tl.constexpr, DESCENDING: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -26,7 +26,12 @@ def find_limits(
         value = to_value(worst)
     if PAIRED:
         # One step beyond the nearest float32 allows for rounding a limit that is float64.
-        limit = REACH.reach(value, parameters).to(tl.float32)
+        if zoom is None:
+            limit = REACH.reach(value, parameters).to(tl.float32)
+        else:
+            # The least number above 0 is more than a subnormal value can have lost to rounding.
+            length = (to_value(to_key(tl.abs(value)) + 1) * tl.load(zoom)).to(tl.float32)
+            limit = length * length * (1 + 1e-6)
         if DESCENDING:
             key = tl.where(limit > 0, ~(limit.to(tl.int32, bitcast=True) - 1), no_pair(tl.int32))
         else:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import largest_so_far, multiple, places, program
-from xpdist._engines.gpu.kernels.keys import real_type
+from xpdist._engines.gpu.kernels.keys import key_type, real_type
 from xpdist._engines.gpu.kernels.pairs import row_pointers
 
 OWN_STATS = tl.constexpr(3)
@@ -42,30 +42,59 @@ def make_panels(
 
 
 @triton.jit
+def _ranks(values):
+    """The place of each value of a sample (rows, columns) within its column."""
+    own, other, sample = values[:, None, :], values[None, :, :], tl.arange(0, SAMPLE)
+    earlier = sample[None, :, None] < sample[:, None, None]
+    return tl.sum(((other < own) | ((other == own) & earlier)).to(tl.int32), 1)
+
+
+@triton.jit
+def _zoom(a, d, folds, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """The power of two that brings the median of the sample's largest magnitudes to about 1."""
+    peak = tl.zeros((SAMPLE, 1), SIDE.dtype)
+    for start in range(0, d, WIDTH):
+        at = start + tl.arange(0, WIDTH)[None, :]
+        peak = largest_so_far(peak, tl.abs(SIDE.planes(a, at, at < d, folds, parameters)[0]), at < d)
+    peak = tl.where(peak < float("inf"), peak, 0)
+    median = tl.sum(tl.where(_ranks(peak) == SAMPLE // 2, peak, 0))
+    SHIFT: tl.constexpr = 52 if SIDE.dtype == tl.float64 else 23
+    BIAS: tl.constexpr = 1023 if SIDE.dtype == tl.float64 else 127
+    exponent = tl.where(median > 0, median.to(key_type(SIDE.dtype), bitcast=True) >> SHIFT, BIAS)
+    return (2 * BIAS - tl.minimum(tl.maximum(exponent, 1), 2 * BIAS - 1) << SHIFT).to(
+        SIDE.dtype, bitcast=True
+    )
+
+
+@triton.jit
 def find_centre(
-    rows, centre, parts, d, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr
+    rows, centre, zoom, parts, d, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr
 ):
     """For each feature, the mean of the middle half of a sample of rows, which no few rows can move far."""
     batch, sample = program() // parts, tl.arange(0, SAMPLE)
     a = row_pointers(rows, batch, sample[:, None].to(tl.int64) * rows.size // SAMPLE, d, 1)
     folds = SIDE.folds(a, d, parameters, WIDTH)
+    if zoom is not None:
+        if program() == 0:
+            tl.store(zoom, _zoom(a, d, folds, parameters, SIDE, WIDTH))
     for start in range(tl.program_id(0) % parts * FEATURES, d, parts * FEATURES):
         at = start + tl.arange(0, FEATURES)[None, :]
         values = SIDE.planes(a, at, at < d, folds, parameters)[0]
         values = tl.where(tl.abs(values) < float("inf"), values, 0)
-        own, other = values[:, None, :], values[None, :, :]
-        earlier = sample[None, :, None] < sample[:, None, None]
-        rank = tl.sum(((other < own) | ((other == own) & earlier)).to(tl.int32), 1)
+        rank = _ranks(values)
         middle = (rank >= SAMPLE // 4) & (rank < 3 * SAMPLE // 4)
         mean = tl.sum(tl.where(middle, values * (2 / SAMPLE), 0), 0)
         tl.store(centre + batch * d + at, mean[None, :], at < d)
 
 
 @triton.jit
-def _placed(a, at, d, folds, centre, weights, parameters, SIDE: tl.constexpr):
+def _placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE: tl.constexpr):
     """Some features of the plane, as they are and as they are to be multiplied."""
     plane = tl.where(at < d, SIDE.planes(a, at, at < d, folds, parameters)[0], 0)
-    moved = plane if centre is None else plane - tl.load(centre + at, at < d, 0)
+    middle = 0 if centre is None else tl.load(centre + at, at < d, 0)
+    if zoom is not None:
+        plane, middle = plane * tl.load(zoom), middle * tl.load(zoom)
+    moved = plane - middle
     if weights is not None:
         root = tl.sqrt(tl.load(weights + at, at < d, 0).to(tl.float64)).to(plane.dtype)
         plane, moved = plane * root, moved * root
@@ -74,8 +103,8 @@ def _placed(a, at, d, folds, centre, weights, parameters, SIDE: tl.constexpr):
 
 @triton.jit
 def make_halves(
-    rows, halves, stats, centre, centre_stride, weights, total, padded, d, depth, additions, parameters,
-    SIDE: tl.constexpr, MEASURE: tl.constexpr, SPLIT: tl.constexpr,
+    rows, halves, stats, centre, centre_stride, zoom, weights, total, padded, d, depth, additions,
+    parameters, SIDE: tl.constexpr, MEASURE: tl.constexpr, SPLIT: tl.constexpr,
     VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Rows centred, scaled by a power of two and narrowed, followed if `SPLIT` by what that rounds off.
@@ -93,7 +122,7 @@ def make_halves(
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
         peak = largest_so_far(
-            peak, tl.abs(_placed(a, at, d, folds, centre, weights, parameters, SIDE)[1]), at < d
+            peak, tl.abs(_placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE)[1]), at < d
         )
     REAL: tl.constexpr = real_type(halves.dtype.element_ty)
     tame = peak < LARGEST
@@ -107,7 +136,7 @@ def make_halves(
     out = halves + place.to(tl.int64) * (depth * (2 if SPLIT else 1))
     for start in range(0, depth, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        plane, moved = _placed(a, at, d, folds, centre, weights, parameters, SIDE)
+        plane, moved = _placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE)
         scaled = tl.where(tame, moved * factor, 0).to(REAL)
         high = scaled.to(halves.dtype.element_ty)
         tl.store(out + at, high, at < depth)

@@ -89,7 +89,7 @@ def _expanded(product, a, b, GAP: tl.constexpr, BOUND: tl.constexpr):
 
 @triton.jit
 def product_matrix(
-    x, y, target, tiles, doubts, steps, block, parameters,
+    x, y, target, tiles, doubts, zoom, steps, block, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
@@ -115,12 +115,14 @@ def product_matrix(
     i = top + tl.arange(0, SHAPE.rows)[:, None]
     a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
     total = product.to(TILE.dtype) if TILE.packed else _expanded(product, a, b, TILE.is_gap, False)
-    if TILE.has_doubt:
+    if TILE.has_doubt and zoom is None:
         if (TILE.a_hazard(a, OWN_STATS, parameters) | TILE.b_hazard(b, OWN_STATS, parameters)) != 0:
             total = tl.where(TILE.doubt((total,), a, b, OWN_STATS, parameters), float("nan"), total)
     if not TILE.packed:
         note_doubts(doubts, ~(total > a[2] + b[2]) if TILE.is_gap else total != total, x, batch, i, left)
     value = TILE.result((total,), a, b, OWN_STATS, parameters)
+    if zoom is not None:
+        value *= (1 / tl.load(zoom).to(tl.float64)).to(TILE.dtype)
     if tiles is None:
         store_tile(target, value, x, y, batch, top, left, CONDENSED, ALIGNED)
     else:
