@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.backends import BACKENDS
 from support.cases import every_case
 from support.gradients import (
     PLAIN,
@@ -17,6 +18,7 @@ from support.gradients import (
     seed_for,
     torch,
 )
+from support.processors import use_processor
 
 import xpdist as xd
 
@@ -226,3 +228,10 @@ def test_an_index_gives_gradients_for_each_search(backend, copy):
     truth = gradients(lambda x, *y: plain_matrix("euclidean")(x, torch.cat(y)).sort()[0][:, :9], *wide)
     for _ in range(2):
         assert_close(gradients(lambda x, *_: index.knn(x, k=9).values, x, y, more), truth)
+
+
+@pytest.mark.parametrize("processor", ["baseline", "avx2"])
+@pytest.mark.parametrize("metric", ["manhattan", "tanimoto"])
+def test_other_processors(monkeypatch, processor, metric):
+    use_processor(monkeypatch, processor)
+    check_matrix(metric, *gaussian(BACKENDS["torch"], "float32", (53, 37), (201, 37)))

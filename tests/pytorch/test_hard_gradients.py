@@ -119,6 +119,13 @@ def test_rows_on_which_products_cancel(backend, metric, kind):
 
 
 @on_torch
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "tanimoto"])
+def test_rows_in_one_direction_with_equal_seeds(backend, metric):
+    x, y = (rows + 30 for rows in gaussian(backend, "float32", (2, 40, 33), (2, 90, 33)))
+    check(lambda x, y: xd.cdist(x, y, metric).sum(), lambda x, y: plain_matrix(metric)(x, y).sum(), x, y)
+
+
+@on_torch
 @pytest.mark.parametrize("metric", ["cosine", "tanimoto"])
 @pytest.mark.parametrize("scale", [1e-30, 1e25])
 def test_measures_without_a_scale(backend, metric, scale):

@@ -1,4 +1,4 @@
-"""Gradients in two or three launches for both operands. Nothing here waits for the GPU."""
+"""Gradients in two to four launches for both operands. Nothing here waits for the GPU."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from xpdist._arrays import Array
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.gradient_slots import is_centred, pull_slots, push_slots
+from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
 from xpdist._engines.gpu.kernels.pushing import push_gradients
-from xpdist._engines.gpu.kernels.sides import prepare_sides
+from xpdist._engines.gpu.kernels.sides import halve_sides, prepare_sides
 from xpdist._engines.gpu.replays import repeatable
 from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
@@ -87,8 +87,8 @@ def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
     tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
     features, single = min(max(power_of_two(d), 4), 128), derivative.plan.dtype == "float32"
     if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
-        band = 64 if INTERPRETED else min(2048 // features, 64)
-        return PushShape(64, features, 4, band, 2, 4, 32, 4 if aligned else 1, 3)
+        band = 64 if INTERPRETED else min(4096 // features, 64)
+        return PushShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
     registers = (max(len(tiled.pushes) for tiled in tiles) + 1) * (1 if single else 2)
     rows = 256 if INTERPRETED else min((1024 if registers <= 2 else 512) // features, 32)
     return PushShape(rows, features, 1, rows, 4, 48)
@@ -160,10 +160,18 @@ def _launch(
         if first + second:
             work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
 
-    totals = a.total * (halved or a.stats is not x), b.total * ((halved or b.stats is not y) and not shared)
+    groups = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
     sides = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
-    programs = (ceil_div(total, settings["PAIRS"]) for total in totals)
-    launch(prepare_sides, programs, (), CENTRED=is_centred(derivative), **sides, **settings)
+    launch(
+        prepare_sides,
+        (groups[0] * (a.stats is not x), groups[1] * (b.stats is not y)),
+        (),
+        **sides,
+        **settings,
+    )
+    if halved:
+        is_gap = any(pull.tiled and pull.tiled.geometry == "gap" for pull in derivative.pulls)
+        launch(halve_sides, groups, (), CENTRED=is_gap, **settings)
     if shape is not None:
         tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
         launch(push_gradients, pushing.values(), (sources, batches), **pushes, **tuning)

@@ -89,14 +89,7 @@ def push_slots(derivative: Derivative, pull: Pull) -> Slots:
         other_stats=len(other.stats),
         is_a=pull.side == "a",
         is_gap=tiled.geometry == "gap",
-        centred=is_centred(derivative),
     )
-
-
-def is_centred(derivative: Derivative) -> bool:
-    """Whether tensor cores take rows less a centre. Planes that are not the rows have lost any offset."""
-    tiling = derivative.plan.tiling
-    return tiling is not None and tiling.geometry == "gap" and tiling.a.planes == tiling.b.planes == (ROW_A,)
 
 
 def _zeros(plan: Plan, count: int) -> Function:

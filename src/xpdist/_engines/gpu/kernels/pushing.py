@@ -12,9 +12,9 @@ from xpdist._engines.gpu.kernels.reading import peek
 from xpdist._engines.gpu.kernels.sides import as_half, centre_of, load_half, split, top_bits
 
 # A product rounds as the rows do, not as their gaps. A push below this share of that size is redone.
-CANCELLED = tl.constexpr(1 / 12)
+CANCELLED = tl.constexpr(1 / 8)
 # Tensor cores truncate as they add. Over this many rows that costs as much as splitting the operands does.
-TRUNCATING_RUN = tl.constexpr(256)
+TRUNCATING_RUN = tl.constexpr(768)
 
 
 @triton.jit
@@ -135,8 +135,7 @@ def _by_products(
     cancelled = tl.zeros((), tl.int32)
     if PUSH.is_gap:
         moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0), tl.max(total, 1)
-        if PUSH.centred:
-            moved -= centre_of(other, batch * other.batch_stride, at, d)
+        moved -= centre_of(other, batch * other.batch_stride, at, d)
         product = moved * weight[:, None] - product
         # Rounding errors add up as squares do, unless those have underflowed. Truncation just adds up.
         size, variance = tl.sum(tl.abs(product), 1), tl.max(squares, 1)

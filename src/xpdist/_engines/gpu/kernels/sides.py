@@ -42,45 +42,69 @@ def load_half(pointer, mask):
 
 @triton.jit
 def centre_of(side, first, at, d):
-    """The mean of a few rows of the batch that starts at row `first`, to the same bits in every kernel."""
-    centre = tl.load(side.rows + first * d + at, at < d, 0) * (1 / SAMPLE)
+    """The mean of a few planes of the batch that starts at row `first`, to the same bits in every kernel."""
+    centre = tl.load(side.planes + first * d + at, at < d, 0) * (1 / SAMPLE)
     for position in tl.static_range(1, SAMPLE):
         row = first + side.size // SAMPLE * position
-        centre += tl.load(side.rows + row * d + at, at < d, 0) * (1 / SAMPLE)
+        centre += tl.load(side.planes + row * d + at, at < d, 0) * (1 / SAMPLE)
     return centre
 
 
 @triton.jit
-def _prepare(
-    side, number, d, parameters,
-    SIDE: tl.constexpr, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+def _prepare(side, number, d, parameters, SIDE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
     place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
-    row, room = side.rows + place * d, multiple(d + 7, 8)
+    row = side.rows + place * d
     folds = SIDE.folds(row, d, parameters, WIDTH)
     SIDE.store_stats(side.stats + place, side.total.to(tl.int64), folds, parameters)
-    for start in range(0, d, WIDTH):
-        at = start + tl.arange(0, WIDTH)[None, :]
-        planes = SIDE.planes(row, at, at < d, folds, parameters)
-        if not SIDE.plain:
+    if not SIDE.plain:
+        for start in range(0, d, WIDTH):
+            at = start + tl.arange(0, WIDTH)[None, :]
+            planes = SIDE.planes(row, at, at < d, folds, parameters)
             for position in tl.static_range(SIDE.plane_count):
                 target = side.planes + (place * SIDE.plane_count + position) * d + at
                 tl.store(target, planes[position], at < d)
-        if side.halves is not None:
-            moved = planes[0] - centre_of(side, place - place % side.size, at, d) if CENTRED else planes[0]
-            high, low = split(tl.where(at < d, moved, 0))
-            halves = side.halves.to(tl.pointer_type(tl.int16)) + place * 2 * room + at
-            tl.store(halves, high, at < room)
-            tl.store(halves + room, low, at < room)
 
 
 @triton.jit
 def prepare_sides(
-    a, b, a_programs, d, parameters,
-    A: tl.constexpr, B: tl.constexpr, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """The stats of each row, its planes one after another, and for tensor cores its one plane in halves."""
+    a,
+    b,
+    a_programs,
+    d,
+    parameters,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """The stats of each row, and its planes one after another."""
     if program() < a_programs:
-        _prepare(a, program(), d, parameters, A, CENTRED, PAIRS, WIDTH)
+        _prepare(a, program(), d, parameters, A, PAIRS, WIDTH)
     else:
-        _prepare(b, program() - a_programs, d, parameters, B, CENTRED, PAIRS, WIDTH)
+        _prepare(b, program() - a_programs, d, parameters, B, PAIRS, WIDTH)
+
+
+@triton.jit
+def _halve(side, number, d, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
+    place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
+    room = multiple(d + 7, 8)
+    for start in range(0, d, WIDTH):
+        at = start + tl.arange(0, WIDTH)[None, :]
+        plane = tl.load(side.planes + place * d + at, at < d, 0)
+        if CENTRED:
+            plane -= centre_of(side, place - place % side.size, at, d)
+        high, low = split(plane)
+        halves = side.halves.to(tl.pointer_type(tl.int16)) + place * 2 * room + at
+        tl.store(halves, high, at < room)
+        tl.store(halves + room, low, at < room)
+
+
+@triton.jit
+def halve_sides(
+    a, b, a_programs, d, parameters, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr
+):
+    """The one plane of each row as tensor cores take it. Gaps from a centre have less to cancel."""
+    if program() < a_programs:
+        _halve(a, program(), d, CENTRED, PAIRS, WIDTH)
+    else:
+        _halve(b, program() - a_programs, d, CENTRED, PAIRS, WIDTH)
