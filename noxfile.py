@@ -106,8 +106,8 @@ def oldest(session):
     ]
     extras = PROJECT["project"]["optional-dependencies"]
     floors += [r.replace(">=", "==") for name in ("sparse", "sklearn", "dask", "plot") for r in extras[name]]
-    session.install("-e", ".", *floors, "pandas", *TEST)
-    # The estimator checks of scikit-learn 1.6 cannot be listed without it.
+    session.install("-e", ".", *floors, "pandas", *TEST, "pytest==8.3.*")
+    # The estimator checks of scikit-learn 1.6 cannot be listed without it, nor by a later pytest.
     session.env["SCIPY_ARRAY_API"] = "1"
     pytest(session, "numpy,numpy-portable")
 
