@@ -98,7 +98,7 @@ def in_transform() -> bool:
 
 
 def is_symbolic(x: object) -> bool:
-    """Whether torch is compiling the caller, or `x` is a tensor that has a shape and no values."""
+    """Whether torch is compiling or tracing the caller, or `x` is a tensor that has a shape and no values."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
@@ -106,6 +106,12 @@ def is_symbolic(x: object) -> bool:
         return True
     if type(x) is np.ndarray or not isinstance(x, torch.Tensor):
         return False
+    # A tracer that runs on real tensors would not see the kernels, and take their result for a constant.
+    if torch._C._get_tracing_state() or (
+        torch._C._len_torch_dispatch_stack()
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    ):
+        return True
     return x.is_meta or (type(x) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(x))
 
 
@@ -166,7 +172,13 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
         widened = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
         if in_transform():
             # Inside torch.func.grad, a tensor shows no memory to view.
-            return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
+            try:
+                return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
+            except RuntimeError as error:
+                raise ValueError(
+                    "values cannot be read under vmap, as this call needs to; if the measure learns from "
+                    "data, pass metric=xd.measure(name).fit(data), or else use leading axes in place of vmap"
+                ) from error
         return widened.numpy(force=True)
     if compat.is_cupy_array(x):
         return x.get()
@@ -185,6 +197,11 @@ def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Arra
     # torch can wrap neither negative strides nor a foreign byte order, and warns of read-only memory.
     host = contiguous(to_numpy(x))
     return xp.asarray(host if host.flags.writeable else host.copy(), dtype=dtype, device=device)
+
+
+def from_host(x: np.ndarray[Any, Any], xp: Namespace) -> Array:
+    """A new NumPy array as one of a library that `is_host`, with no copy."""
+    return x if xp is np else sys.modules["torch"].from_numpy(x)
 
 
 def is_contiguous(x: Array) -> bool:

@@ -29,9 +29,9 @@ from xpdist._engines.job import Job, ignore_progress
 from xpdist._engines.narrowing import Narrowing
 from xpdist._engines.remote import RemoteEngine, moved
 from xpdist._graph.plan import plan_of
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.adapting import adapted
-from xpdist._measures.base import Binding, Measure, Setting
+from xpdist._measures.base import Binding, Measure, OwnValues, Setting
 from xpdist._options import Options, limited, usable_cores
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
@@ -65,7 +65,11 @@ class Run:
 
     def encode(self, rows: Rows, span: slice) -> Array:
         whole = span.start == 0 and span.stop == rows.count
-        return self.binding.encode(rows if whole else rows.window(span))
+        rows, encode = rows if whole else rows.window(span), self.binding.encode
+        if isinstance(encode, OwnValues) and isinstance(rows, ArrayRows) and not self.binding.is_ready(rows):
+            converted = self.engine.converted(self.job, rows.array, encode.dtype)
+            return encode(rows) if converted is None else converted
+        return encode(rows)
 
     def batches(self, rows: Rows, span: slice, lead: tuple[int, ...]) -> Array:
         """Some of `rows` as engines take them."""

@@ -59,7 +59,7 @@ def remember(
 
     def encoded(array: Array, name: str) -> Array:
         measure.check(rows := ArrayRows(array, name))
-        return binding.encode(rows)
+        return run.encode(rows, slice(0, rows.count))
 
     def guarded(x: Array, y: Array | None) -> Any:
         with plain_arithmetic(job.xp, job.device):

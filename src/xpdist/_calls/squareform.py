@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from xpdist._arrays import (
+    ITEM_BYTES,
     Array,
+    contiguous,
     device_of,
+    dtype_name,
+    from_host,
     is_cheap_to_read,
     is_symbolic,
     is_writable,
@@ -19,8 +23,16 @@ from xpdist._arrays import (
     tracks_gradient,
 )
 from xpdist._calls.symbolic import as_operator
+from xpdist._engines.choice import host_machine
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.reading import refuse_lazy
+from xpdist._options import current_options, usable_cores
+
+if TYPE_CHECKING:
+    from xpdist._engines.cpu.jit.machine import Machine
+
+# Fewer entries than this are not worth loading the compiler for.
+LEAST_COMPILED = 2**12
 
 
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
@@ -59,6 +71,15 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     return _to_condensed(d)
 
 
+def _machine_for(d: Array) -> Machine | None:
+    worth_it = math.prod(d.shape) >= LEAST_COMPILED and dtype_name(d.dtype) in ITEM_BYTES
+    return host_machine(d, current_options().engine) if worth_it else None
+
+
+def _threads() -> int:
+    return current_options().threads or usable_cores()
+
+
 def _upper(like: Array, lead: tuple[int, ...], n: int) -> Array:
     xp = namespace(like)
     places = xp.arange(n, dtype=xp.int32, device=device_of(like))
@@ -73,6 +94,10 @@ def _to_square(d: Array) -> Array:
             f"d has {count} entries, but a condensed matrix has n * (n - 1) / 2, "
             f"such as {n * (n - 1) // 2} or {n * (n + 1) // 2}"
         )
+    if (machine := _machine_for(d)) is not None:
+        from xpdist._engines.cpu.copying import squared
+
+        return from_host(squared(machine, contiguous(to_numpy(d)), n, _threads()), xp)
     if tracks_gradient(d):
         rows, columns = xp.triu_indices(n, n, 1, device=d.device)
         square = d.new_zeros((*lead, n * n)).index_copy(-1, rows * n + columns, d).unflatten(-1, (n, n))
@@ -84,6 +109,11 @@ def _to_square(d: Array) -> Array:
 
 def _to_condensed(d: Array) -> Array:
     xp, lead, n = namespace(d), tuple(d.shape[:-2]), d.shape[-1]
+    if (machine := _machine_for(d)) is not None:
+        from xpdist._engines.cpu.copying import condensed_if_symmetric
+
+        if (condensed := condensed_if_symmetric(machine, contiguous(to_numpy(d)), _threads())) is not None:
+            return from_host(condensed, xp)
     if is_cheap_to_read(d) and xp.any(unequal := d != d.mT):
         places = np.argwhere(to_numpy(unequal & ((d == d) | (d.mT == d.mT))))
         if places.size:

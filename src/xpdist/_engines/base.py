@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-from xpdist._arrays import Array
+from xpdist._arrays import Array, Precision
 from xpdist._engines import sinks
 from xpdist._engines.job import Corpus, Filter, Job
 
@@ -42,6 +42,10 @@ class Engine(ABC):
         `chosen` holds two contiguous int64 arrays of row numbers; without it, row i goes with row i.
         A pair's value does not depend on its position or on the other pairs.
         """
+
+    def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
+        """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""
+        return None
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
         """The values (batches, n * (n - 1) / 2) above the diagonal, row by row. `out` is as in `matrix`."""

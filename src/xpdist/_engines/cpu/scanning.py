@@ -7,10 +7,12 @@ import ctypes
 import numpy as np
 
 from xpdist._engines.cpu.jit.native import Scratch, address
+from xpdist._engines.cpu.kernels.boxes import PAIR_WORK, boxed_scan_kernel
 from xpdist._engines.cpu.kernels.ordering import LARGEST
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, State
 from xpdist._engines.cpu.methods import Method
 from xpdist._engines.cpu.strategy import Strategy, Task
+from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import Host, batch_step, ceiling
 
@@ -46,6 +48,9 @@ class Scanner:
         )
         self.address = ctypes.addressof(state)
         state.credit = state.most_credit = most_queries * warm_up + 1024
+        if strategy.tree is not None:
+            self._earned = window.m * strategy.pair_work + warm_up * PAIR_WORK // 4
+            state.credit, state.most_credit = self._earned, 8 * self._earned
         self._filter(window)
 
     def _filter(self, window: Window) -> None:
@@ -68,7 +73,18 @@ class Scanner:
             self.address, self._window.batches, *ranges, *self._arguments[method][0]
         )
 
+    def _scan_tree(self, tree: Tree, task: Task) -> None:
+        """A query earns what a direct scan would cost. While the tree is in debt, that scan takes over."""
+        kernel, (top, bottom, left, right, _) = boxed_scan_kernel(self._strategy.load.program), task
+        top = kernel.run(self.address, 1, top, bottom, left, right, *tree.arguments, self._earned)
+        if top < bottom:
+            self._run(self._strategy.direct, False, top, bottom, left, right)
+            self.state.credit += (bottom - top) * self._earned // 8
+
     def scan(self, task: Task) -> None:
+        if self._strategy.tree is not None:
+            self._scan_tree(self._strategy.tree, task)
+            return
         top, bottom, left, right, both_ways = task
         screen, direct, state = self._strategy.screen, self._strategy.direct, self.state
         while left < right:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
+from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, Workload, ceiling, even_step
 from xpdist._engines.job import Corpus
@@ -22,22 +23,28 @@ READING = 8
 TASKS_A_THREAD = 16
 # A task must be short even if a search within a radius finds every one of its pairs.
 MOST_PAIRS = 2**24
+# A tree passes over most pairs, so each of its tasks spans as many as this many others.
+TREE_TASKS = 8
 LEAST_TRIANGLE = 2048
 GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
 class Strategy:
-    """How one call scans: directly, and through the screen first if there is one."""
+    """How one call scans: directly, and through the tree or the screen first if there is one."""
 
     def __init__(self, load: Workload, window: Window, corpus: Corpus) -> None:
         n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
         self.room = load.job.max_memory // self.threads // 3
-        """For each thread: for the direct scan, for the screen, and for its lists."""
+        """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
-        if has_tiling and work > 4 * TINY:
+        self.tree: Tree | None = None
+        if window.batches == 1 and Tree.pays(load, n, m, corpus.keep):
+            self.tree = corpus.derived(("tree", load.program.machine), lambda: Tree(load, window.y[0]))
+            self._choose_tiles(window, corpus, keep=False)
+        elif has_tiling and work > 4 * TINY:
             keep = corpus.keep and len(window.y) == 1
             self._choose_screen(window, corpus, keep)
             self._choose_tiles(window, corpus, keep and self.screen is None)
@@ -61,7 +68,7 @@ class Strategy:
 
     def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
         if keep or window.n >= FEW_QUERIES or self.load.d <= 8:
-            room = self.room * (2 if self.screen is None else 1)
+            room = self.room * (2 if self.screen is None and self.tree is None else 1)
             tiled = Tiled(self.load, window.n, window.m, room, prune=keep or window.n >= PRUNE_QUERIES)
             if tiled.fits:
                 if keep:
@@ -76,6 +83,7 @@ def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterab
     if threads == 1 and batches == 1 and n <= most:
         return [(slice(0, 1), slice(0, n))], 1
     apart = batches * n >= 8 * threads * most or m < 4 * n or batches >= 4 * threads
+    apart = apart or (strategy.tree is not None and n >= 64 * threads)
     if apart:
         most = min(most, max(ceiling(batches * n, 4 * threads), min(256, ceiling(batches * n, threads))))
     together = max(min(most // n, strategy.task_pairs // (n * m)), 1) if strategy.screen is None else 1
@@ -126,7 +134,9 @@ def scattered(count: int) -> Iterator[int]:
 
 
 def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
-    """All of the window's queries against one part of the corpus after another."""
+    """All of the window's queries against one part of the corpus after another, or for a tree the reverse."""
+    if strategy.tree is not None:
+        return _by_queries(strategy, window)
     n, m, block = window.n, window.m, (strategy.screen or strategy.direct).columns
     pairs_a_column = window.batches * (n + READING)
     threads = min(threads, strategy.load.threads_for(pairs_a_column * m * strategy.pair_work))
@@ -138,10 +148,16 @@ def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
     return Tasks(ceiling(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
 
 
+def _by_queries(strategy: Strategy, window: Window) -> Tasks:
+    n, m = window.n, window.m
+    step = even_step(n, TREE_TASKS * strategy.task_pairs // m)
+    return Tasks(ceiling(n, step), lambda i: Task(i * step, min((i + 1) * step, n), 0, m), step, 1)
+
+
 def triangle(strategy: Strategy, window: Window) -> Tasks | None:
     """Tasks that compute each pair once, if the queries are the corpus and that pays."""
     direct, n = strategy.direct, window.n
-    if window.x is not window.y or window.batches > 1 or n < LEAST_TRIANGLE:
+    if window.x is not window.y or window.batches > 1 or n < LEAST_TRIANGLE or strategy.tree is not None:
         return None
     # Tall bands repeat more pairs on the diagonal, and short ones pack the columns more often.
     height = min(math.isqrt(128 * n), n // (2 * strategy.threads), strategy.most_queries) // 64 * 64

@@ -93,6 +93,22 @@ def _is_allowed(state: Fields, query: Value, index: Value) -> Value:
     return allowed.value
 
 
+def insert_in_order(entries: Pointer, count: Value, entry: Value) -> None:
+    place = Variable(count)
+    with count.builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])):
+        entries[place.value] = entries[place.value - 1]
+        place.value -= 1
+    entries[place.value] = entry
+
+
+def write_list(entries: Pointer, count: Value, k: Value, values: Pointer, indices: Pointer) -> None:
+    """The first k of `count` entries that are in order, padded if there are fewer."""
+    with count.builder.loop(0, count.at_most(k)) as place:
+        values[place], indices[place] = value_in(entries[place], values.kind), index_in(entries[place])
+    with count.builder.loop(count, k) as place:
+        values[place], indices[place] = math.nan, -1
+
+
 def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
     """Adds to a query's locked list, and tightens its cut whenever the k-th entry is known.
 
@@ -100,14 +116,10 @@ def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
     """
     builder, tally, k = slot.builder, state.pointer("counts", I64) + slot * 2, state["k"]
     entries, in_order = state.pointer("entries", ENTRY) + slot * state["capacity"], k <= SHORT_LIST
-    place, count = Variable(tally[0]), tally[0] + 1
-    with (
-        builder.when(in_order),
-        builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])),
-    ):
-        entries[place.value] = entries[place.value - 1]
-        place.value -= 1
-    entries[place.value], tally[0] = entry, count
+    before, count = tally[0], tally[0] + 1
+    entries[before], tally[0] = entry, count
+    with builder.when(in_order):
+        insert_in_order(entries, before, entry)
     with builder.when(count >= in_order.select(k, state["capacity"])):
         with builder.when(~in_order):
             builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
@@ -188,11 +200,7 @@ def nearest_kernel(machine: Machine, real: Kind) -> Kernel:
         entries, found = lists + slot * capacity, counts[slot * 2]
         with builder.when(k > SHORT_LIST):
             builder.call(order_kernel(machine), entries, found, 0, k)
-        with builder.loop(0, found.at_most(k)) as place:
-            values[slot * k + place] = value_in(entries[place], real)
-            indices[slot * k + place] = index_in(entries[place])
-        with builder.loop(found, k) as place:
-            values[slot * k + place], indices[slot * k + place] = math.nan, -1
+        write_list(entries, found, k, values + slot * k, indices + slot * k)
     return builder.finish()
 
 

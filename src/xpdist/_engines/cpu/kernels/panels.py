@@ -16,7 +16,7 @@ EVERYTHING = -(2**62)
 """The `diagonal` that leaves nothing out."""
 
 
-def _transposed(square: list[Value]) -> list[Value]:
+def transposed(square: list[Value]) -> list[Value]:
     """Swaps ever larger blocks across the diagonal, which keeps half of the shuffles within 128 bits."""
     lanes, square, size = len(square), list(square), 1
     while size < lanes:
@@ -49,7 +49,7 @@ def _transpose_kernel(machine: Machine, kind: Kind) -> Kernel:
                 square.append(corner.load(0, lanes))
                 corner += source_step
             corner = target + (left * target_step + top)
-            for vector in _transposed(square):
+            for vector in transposed(square):
                 corner.store(0, vector)
                 corner += target_step
         with (

@@ -1,0 +1,183 @@
+"""A tree of boxes over rows of few features: building it, and scanning only the leaves within reach.
+
+Level 0 holds the rows, in an order in which each aligned run of a power of two is compact. Each further
+level holds a box around every `FAN` items of the last. Items are stored in groups of `FAN`, one to a lane.
+"""
+
+from __future__ import annotations
+
+import math
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable
+from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
+from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel
+from xpdist._engines.cpu.kernels.printer import Fold
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.scan import reach
+from xpdist._engines.cpu.kernels.state import Scan
+from xpdist._graph.nodes import ROW_A, node
+from xpdist._graph.tiling import plane
+
+FAN = 16
+MOST_LEVELS = 16
+# In the units of `Program.work`: testing a group, and scoring a pair.
+GROUP_WORK, PAIR_WORK = 2**12, 2**12
+
+_GAPS = [node("abs", node("sub", plane(first), plane(second))) for first, second in ("ab", "ba")]
+
+
+def can_be_boxed(program: Program) -> bool:
+    """Whether a total grows with each feature's gap, so that no row of a box beats its nearest point."""
+    plan, tiling = program.plan, program.plan.tiling
+    if tiling is None or plan.reach is None or plan.packed or program.strands > 1:
+        return False
+    on_rows = tiling.a.planes == tiling.b.planes == (ROW_A,) and len(tiling.totals) == 1
+    return plan.monotone and on_rows and (tiling.geometry == "gap" or tiling.totals[0].args[0] in _GAPS)
+
+
+def _widest(y: Pointer, d: Value, entries: Pointer, count: Value) -> Value:
+    """The feature in which a sample of the rows is most spread out."""
+    builder, step = y.builder, (count // FAN).at_least(1)
+    best, widest = builder.variable(0), Variable(builder.constant(0, y.kind))
+    with builder.loop(0, d) as feature:
+        low, high = (Variable(builder.constant(start, y.kind)) for start in (math.inf, -math.inf))
+        with builder.loop(0, count, step) as place:
+            value = y[index_in(entries[place]) * d + feature]
+            low.value, high.value = low.value.at_most(value), high.value.at_least(value)
+        spread = high.value - low.value
+        best.value, widest.value = (
+            (spread > widest.value).select(feature, best.value),
+            widest.value.at_least(spread),
+        )
+    return best.value
+
+
+@cached
+def halving_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Splits each run of `size` entries from `first` to `last` into halves, down to runs of `smallest`."""
+    builder = Builder(machine, "halving")
+    y, entries = builder.pointer(real), builder.pointer(ENTRY)
+    d, first, last, largest, smallest = builder.integers(5)
+    size = Variable(largest)
+    with builder.repeat(lambda: size.value > smallest):
+        half = size.value >> 1
+        with builder.loop(first, last - half, size.value) as start:
+            run, count = entries + start, (last - start).at_most(size.value)
+            feature = _widest(y, d, run, count)
+            with builder.loop(0, count) as place:
+                index = index_in(run[place])
+                run[place] = entry_of(y[index * d + feature], index)
+            builder.call(order_kernel(machine), run, count, half - 1, half)
+        size.value = half
+    return builder.finish()
+
+
+@cached
+def leaves_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Writes the rows of the entries from `first` to `last` as (groups, d, FAN), and their indices."""
+    builder = Builder(machine, "leaves")
+    y, entries, leaves, indices = (builder.pointer(kind) for kind in (real, ENTRY, real, I64))
+    d, first, last = builder.integers(3)
+    with builder.loop(first, last) as place:
+        indices[place] = index = index_in(entries[place])
+        with builder.loop(0, d) as feature:
+            leaves[((place // FAN) * d + feature) * FAN + place % FAN] = y[index * d + feature]
+    return builder.finish()
+
+
+@cached
+def enclosing_kernel(machine: Machine, real: Kind) -> Kernel:
+    """Writes boxes (groups, 2, d, FAN) around `count` items, whose groups have 1 or 2 `corners`.
+
+    NaN is left out: such a row ranks last, and a query that could still want it rules out no box.
+    """
+    builder = Builder(machine, "enclosing")
+    items, boxes, (d, count, corners) = builder.pointer(real), builder.pointer(real), builder.integers(3)
+    with builder.loop(0, (count + FAN - 1) // FAN) as group, builder.loop(0, d) as feature:
+        lows = items + (group * corners * d + feature) * FAN
+        low, high = (Variable(builder.constant(start, real)) for start in (math.inf, -math.inf))
+        with builder.loop(0, (count - group * FAN).at_most(FAN)) as lane:
+            low.value = low.value.at_most(lows[lane])
+            high.value = high.value.at_least(lows[(corners - 1) * d * FAN + lane])
+        box = boxes + (((group // FAN) * 2 * d + feature) * FAN + group % FAN)
+        box[0], box[d * FAN] = low.value, high.value
+    return builder.finish()
+
+
+def _totals(scan: Scan, query: Pointer, lows: Pointer, highs: Pointer | None) -> Value:
+    """Of the query with a group's rows, or its boxes' nearest points, summed as a single pair is.
+
+    One that is not finite proves nothing, and becomes 0.
+    """
+    builder, printer, folds = scan.builder, scan.printer, scan.program.tiling.totals
+    running = Variable(builder.constant(Fold.of(folds[0]).start, scan.program.real, FAN))
+    with builder.loop(0, scan.d) as feature:
+        own, other = query[feature].spread(FAN), lows.load(feature * FAN, FAN)
+        if highs is not None:
+            other = own.at_least(other).at_most(highs.load(feature * FAN, FAN))
+        weights = {leaf: column[feature].spread(FAN) for leaf, column in printer.columns(folds).items()}
+        known = weights | {plane("a"): own, plane("b"): other}
+        (running.value,) = printer.advance(folds, [running.value], known)
+    return (running.value < math.inf).select(running.value, 0)
+
+
+def _least(vector: Value) -> Value:
+    while vector.lanes > 1:
+        vector = Value.at_most(*vector.halves())
+    return vector
+
+
+@cached
+def boxed_scan_kernel(program: Program) -> Kernel:
+    """Scans whole rows of one batch, nearest box first. Also takes the tree, and the credit a query earns.
+
+    The tree is its top level, the rows' indices, and each level's address and number of items. When the
+    state's credit has run out it gives up, and returns the first query that is left.
+    """
+    builder, real = Builder(program.machine, "boxed_scan"), program.real
+    scan = Scan(builder, program)
+    top, indices, levels, earned = (
+        builder.integer(),
+        builder.pointer(I64),
+        builder.pointer(I64),
+        builder.integer(),
+    )
+    state, d, enqueue = scan.state, scan.d, enqueue_kernel(program.machine, real)
+    # For each level, the group that is open and the totals of its boxes, which are inf once visited.
+    groups, waiting = builder.stack(I64, MOST_LEVELS), builder.stack(real, MOST_LEVELS * FAN)
+    with scan.each_batch() as (x, _), builder.loop(scan.top, scan.bottom) as query:
+        with builder.when(state["credit"] < 0):
+            builder.leave(query)
+        state["credit"] = (state["credit"] + earned).at_most(state["most_credit"])
+        row, level, chosen = x + query * d, Variable(top), builder.variable(0)
+        with builder.repeat(lambda: level.value <= top):
+            here, group = level.value, chosen.value
+            with builder.when(group >= 0):
+                state["credit"] -= GROUP_WORK
+                items = builder.at(levels[2 * here], real)
+                present = builder.first_lanes(levels[2 * here + 1] - group * FAN, FAN)
+                with builder.when(here > 0):
+                    lows = items + group * d * (2 * FAN)
+                    groups[here] = group
+                    waiting[here * FAN] = present.select(_totals(scan, row, lows, lows + d * FAN), math.inf)
+                with builder.when(here.equals(0)):
+                    beyond = _totals(scan, row, items + group * d * FAN, None) > reach(
+                        scan.printer, scan.cuts()[0][query]
+                    )
+                    with builder.when((word := (present & ~beyond).word()).differs(0)):
+                        builder.call(enqueue, state.base, query, 0, word, 0, indices + group * FAN, None)
+                        useless = builder.call(rescore_kernel(program), state.base)
+                        state["credit"] -= useless * PAIR_WORK
+            here = here.at_least(1)
+            totals = waiting.load(here * FAN, FAN)
+            best = _least(totals)
+            lane = totals.equals(best).word().lowest_bit()
+            visited = builder.first_lanes(lane + 1, FAN) & ~builder.first_lanes(lane, FAN)
+            waiting[here * FAN] = visited.select(math.inf, totals)
+            descends = (best < math.inf) & ~(best > reach(scan.printer, scan.cuts()[0][query]))
+            level.value = here + descends.select(-1, 1)
+            chosen.value = descends.select(groups[here] * FAN + lane, -1)
+    return builder.finish(scan.bottom)
