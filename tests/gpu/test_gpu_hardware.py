@@ -69,6 +69,15 @@ def test_a_repeated_call_reads_its_own_arrays_and_parameters(backend):
         np.testing.assert_array_equal(backend.numpy(found.values), np.sort(exact)[:, :3])
 
 
+def test_a_repeated_search_reads_its_own_filter(backend):
+    x, y = gaussian(backend, 20, 64), gaussian(backend, 50_000, 64, seed=1)
+    index, exact = xd.Index(y), backend.numpy(xd.paired(x[:, None], y[None]))
+    for seed, shape in enumerate([(20, 50_000), (20, 50_000), (50_000,), (50_000,)]):
+        mask = np.random.default_rng(seed).random(shape) < 0.3
+        found = backend.numpy(index.knn(x, k=3, mask=mask))
+        np.testing.assert_array_equal(found.indices, np.argsort(np.where(mask, exact, np.inf))[:, :3])
+
+
 def test_threads_on_their_own_streams_share_an_index(backend):
     cuda, y = backend.xp.cuda, gaussian(backend, 200_000, 64)
     index, expected = xd.Index(y), backend.numpy(xd.knn(y[:8] * 2, y, k=5).indices)

@@ -17,6 +17,7 @@ def force(monkeypatch, method):
     monkeypatch.setattr(replays, "_RECORDINGS", {})
     monkeypatch.setattr(methods, "PAIR_COST", 10**9)
     monkeypatch.setattr(methods, "LAUNCH_COST", 0)
+    monkeypatch.setattr(methods, "QUERY_COST", 0)
     monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)
 
 

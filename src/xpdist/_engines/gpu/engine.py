@@ -55,9 +55,9 @@ class GpuEngine(Engine):
         count = (x if chosen is None else chosen[0]).shape[0]
         out = self.gpu.empty((count,), job.dtype)
         if count:
-            work.launch_pairs(
-                listed_pairs, count, Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
-            )
+            arguments = Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
+            launch = partial(work.launch_pairs, listed_pairs, count, *arguments)
+            repeatable(work, "pairs", (x, y, out, *(chosen or ())), launch)
         job.advance(count)
         return out
 

@@ -11,6 +11,8 @@ Method: TypeAlias = Literal["pairs", "fold", "products"]
 
 # Costs are in terms of the direct fold: one feature of one pair.
 PAIR_COST, PREPARING_COST, SORTING_COST, LAUNCH_COST = 16, 64, 4000, 4 * 10**8
+# Counting and listing one query's candidates.
+QUERY_COST = 10**5
 BITS_FOR_A_TERM = 128
 # With fewer features the direct fold is as quick as tensor cores.
 FEWEST_FEATURES = 16
@@ -55,8 +57,10 @@ def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
     """Whether a search should start from float16 bounds. A corpus that is `kept` has them ready."""
     if work.plan.packed or not multiplies(work):
         return False
-    if kept and batches * m * work.d * PAIR_COST > 4 * LAUNCH_COST:
-        return True
+    if m * work.d < QUERY_COST:
+        return False
+    if kept:
+        return batches * n * m * work.d * PAIR_COST > LAUNCH_COST
     return tiles_pay(work, batches, n, m) and batches * max(n, 16) * m * work.d > 4 * LAUNCH_COST
 
 

@@ -47,7 +47,7 @@ def _direct_screen(work: Work, queries: Queries, rows: Array, k: int) -> Screen:
     m, tiling = rows.shape[1], work.plan.tiling
     if tiling is not None and methods.tiles_pay(work, batches_of(queries.rows, rows), queries.count, m):
         # This balances the keys to be selected among with the rows of the best k groups, to be rescored.
-        group = _largest_group((128, 32, 16, 4, 1), math.isqrt(m // (k + SPARE_GROUPS)))
+        group = _largest_group((128, 32, 16, 4, 1), math.isqrt(m // (k + SPARE_GROUPS)) if m > 256 else 1)
         screen = (BitScreen if work.plan.packed else FoldScreen)(work, group, tiling)
         if pieces.has_room(screen):
             return screen
@@ -110,23 +110,18 @@ def _search_at_once(
         else:
             _from_values(screened, k, out)
 
-    # A filter's arrays are unknown to a recording, so a search that has any is never replayed.
-    allow = queries.allow
-    purpose = (
-        type(screen),
-        screen.group,
-        allow.diagonal,
-        allow.mask is allow.labels is queries.numbers is None,
-    )
-    repeatable(work, purpose, (queries.rows, rows, *out, *counts, *_arrays_in(prepared)), run)
+    allow = queries.allowed(work) if queries.allow.is_active else ()
+    strides = [each if each is None or isinstance(each, int) else ... for each in allow]
+    arrays = (queries.rows, rows, *out, *counts, *_arrays_in(prepared), *_arrays_in(allow))
+    repeatable(work, (type(screen), screen.group, *strides), arrays, run)
     pieces.release(work, stream)
     return None if counts and on_host(counts[0]).max() > room else out
 
 
-def _arrays_in(prepared: Any) -> list[Array]:
-    if isinstance(prepared, tuple):
-        return [array for member in prepared for array in _arrays_in(member)]
-    return [] if prepared is None or isinstance(prepared, int) else [prepared]
+def _arrays_in(value: Any) -> list[Array]:
+    if isinstance(value, tuple):
+        return [array for member in value for array in _arrays_in(member)]
+    return [] if value is None or isinstance(value, int) else [value]
 
 
 def _search_whole(
