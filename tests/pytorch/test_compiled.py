@@ -27,7 +27,7 @@ def labels(rows):
 
 
 CALLS = {
-    "cdist": lambda x, y: xd.cdist(x, y),
+    "cdist": lambda x, y: xd.to_distance(xd.to_similarity(xd.cdist(x, y))),
     "weights": lambda x, y: xd.cdist(x, y, p=1.5, w=y[0].abs()) + xd.cdist(x, y, w=[1, 2, 0, 4, 5]),
     "similarity": lambda x, y: xd.similarity(x, dtype=torch.float64) * y.sum(),
     "pdist": lambda x, y: xd.squareform(xd.pdist(x, "manhattan")) * xd.squareform(xd.cdist(y)).sum(),
@@ -122,8 +122,18 @@ def test_meta_tensors(name):
 def test_meta_tensors_of_any_size_are_checked():
     rows = torch.empty((10**7, 64), device="meta")
     assert xd.cdist(rows).shape == (10**7, 10**7)
+    assert xd.Index(rows).knn(k=2).indices.shape == (10**7, 2)
     with pytest.raises(ValueError, match="same features"):
         xd.cdist(rows, rows[:, 1:])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is deprecated")
+def test_tracers_that_run_on_real_tensors_record_the_call():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    rows = torch.arange(6.0).reshape(3, 2)
+    for traced in (make_fx(lambda x: xd.cdist(x))(rows), torch.jit.trace(lambda x: xd.cdist(x), rows)):
+        assert torch.equal(traced(rows * 2), xd.cdist(rows) * 2)
 
 
 def test_the_first_call_may_be_a_compiled_one():

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 from support.cases import every_case
-from support.gradients import PLAIN, assert_close, gaussian, leaves, on_torch, plain_matrix, seed_for, torch
+from support.gradients import (
+    PLAIN,
+    assert_close,
+    gaussian,
+    leaves,
+    on_fused_torch,
+    on_torch,
+    plain_matrix,
+    seed_for,
+    torch,
+)
 
 import xpdist as xd
 
@@ -76,6 +86,7 @@ def test_grad_and_jvp(backend, metric):
 
 
 @on_torch
+@slow_in_interpreter
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("axes", [(0, 0, None), (1, None, None), (None, 0, None), (None, None, 0)], ids=str)
 def test_vmap_agrees_with_a_loop(backend, name, axes):
@@ -99,7 +110,7 @@ def test_vmap_agrees_with_a_loop(backend, name, axes):
     assert_close(func.vmap(everything, axes)(*inputs), truth)
 
 
-@on_torch
+@on_fused_torch
 @slow_in_interpreter
 @every_case
 def test_every_measure_under_vmap(backend, case):
@@ -132,6 +143,9 @@ def test_searches_under_transforms(backend):
     assert torch.equal(found, xd.knn(x, y, k=4, exclude=(labels, others)).indices)
     with pytest.raises(ValueError, match="filters leave"):
         func.vmap(lambda x, own: index.knn(x, k=5, exclude=(own, others)).indices)(x, labels)
+    with pytest.raises(ValueError, match="fit"):
+        func.vmap(lambda x: xd.cdist(x, y, "seuclidean"))(x)
+    assert func.vmap(lambda x: xd.cdist(x, y))(x[:0]).shape == (0, 4, 6)
     with pytest.raises(ValueError, match="cannot run under vmap"):
         func.vmap(lambda x: xd.within(x, y, radius=9).values)(x)
     found = func.grad(lambda x: xd.within(x, y, radius=99).values.sum() * xd.cdist(y).mean())(x[0])

@@ -104,7 +104,7 @@ class Index(Findable):
         **options: Any,
     ) -> Neighbours:
         """As `xd.knn`. With no queries, the corpus is searched among itself."""
-        if is_symbolic(queries):
+        if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **request, **options)
         first, *others = self._segments
@@ -135,7 +135,7 @@ class Index(Findable):
         **options: Any,
     ) -> Matches:
         """As `xd.within`. With no queries, the corpus is searched among itself."""
-        if is_symbolic(queries):
+        if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
             return as_operator("within", index=self, queries=queries, **request, **options)
         search = self._search(queries, asks_similarity(radius, min_similarity), mask, exclude, options)

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
-from xpdist._arrays import Array, detached, device_of, is_cheap_to_read, namespace, plain_arithmetic
+from xpdist._arrays import (
+    Array,
+    detached,
+    device_of,
+    is_cheap_to_read,
+    is_symbolic,
+    namespace,
+    plain_arithmetic,
+)
+from xpdist._calls.symbolic import as_operator
 from xpdist._knowing.data import one_of, read_floats
 from xpdist._knowing.shortcuts import extremes
 
@@ -27,6 +36,8 @@ def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
     >>> xd.to_similarity([0, 1, 3], "reciprocal")
     array([1.  , 0.5 , 0.25])
     """
+    if is_symbolic(d):
+        return as_operator("to_similarity", d=d, method=method)
     one_of("method", method, _METHODS)
     d = read_floats(d, "d")
     xp = namespace(d)
@@ -48,6 +59,8 @@ def to_distance(s: Any, method: Method = "complement") -> Array:
         ``"complement"`` is 1 - s. ``"reciprocal"`` is 1 / s - 1 and ``"exponential"`` is -log(s), both for
         s ≥ 0. ``"minmax"`` is (max - s) / (max - min), over all finite entries.
     """
+    if is_symbolic(s):
+        return as_operator("to_distance", s=s, method=method)
     one_of("method", method, _METHODS)
     s = read_floats(s, "s")
     xp = namespace(s)

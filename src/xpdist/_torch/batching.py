@@ -77,7 +77,7 @@ def mapped(
             numbers[place] = (in_front(arrays[place], axes[place], size) + firsts).flatten()
     found = []
     for value, like in zip(apply(*numbers, *flat), expression.shaped_as, strict=True):
-        value = value.unflatten(0, (size, value.shape[0] // max(size, 1)))
+        value = value.unflatten(0, (size, value.shape[0] // size))
         broadcast = not listed and like is not None and first_length(*inputs[like][:2]) != batches
         found.append(value.sum(1, keepdim=True) if broadcast else value)
     return tuple(found)

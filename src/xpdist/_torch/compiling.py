@@ -16,6 +16,7 @@ from xpdist._measures.base import Measure
 from xpdist._measures.custom import Custom
 from xpdist._options import current_options, only_options
 from xpdist._torch.operators import ROWS, call, eager_call
+from xpdist._torch.shapes import CONVERSIONS
 
 _ARRAYS = ("w", "V", "VI", "mask", "exclude.0", "exclude.1")
 
@@ -42,12 +43,10 @@ def traced_call(name: str, given: dict[str, Any]) -> Any:
             entries.append(f"{key}={'integer' if is_integer else 'real'}")
     rows = [value for key, value in arguments.items() if key in ROWS or key.startswith("index.")]
     wanted = given["index"]._options["dtype"] if "index" in given else given.get("dtype")
-    dtype = (
-        rows[0].dtype if name == "squareform" else _precision(wanted, tuple([each.dtype for each in rows]))
-    )
+    dtype = _precision(name, wanted, tuple([each.dtype for each in rows]))
     if "dtype" in given and given["dtype"] is not None:
         entries.append(
-            f"dtype=text:{'float32' if _precision(given['dtype'], ()) == torch.float32 else 'float64'}"
+            f"dtype=text:{'float32' if _precision(name, given['dtype'], ()) == torch.float32 else 'float64'}"
         )
     found = call("\n".join([name, *entries]), tensors, integers, reals, dtype)
     if name == "knn":
@@ -123,8 +122,8 @@ def _is_closed(handle: int) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _precision(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
-    return _precision_now(wanted, dtypes)
+def _precision(name: str, wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+    return _precision_now(name, wanted, dtypes)
 
 
 @torch.compiler.disable
@@ -135,8 +134,9 @@ def _is_closed_now(handle: int) -> bool:
 
 
 @torch.compiler.disable
-def _precision_now(wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
-    name = current_options(only_options({"dtype": wanted}, "")).dtype
-    if name is None:
-        name = max(ArrayRows(torch.empty((0, 0), dtype=dtype), "").precision for dtype in dtypes)
-    return getattr(torch, name)
+def _precision_now(name: str, wanted: Any, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+    if name == "squareform":
+        return dtypes[0]
+    asked = None if name in CONVERSIONS else current_options(only_options({"dtype": wanted}, "")).dtype
+    given = (ArrayRows(torch.empty((0, 0), dtype=dtype), "").precision for dtype in dtypes)
+    return getattr(torch, asked or max(given))

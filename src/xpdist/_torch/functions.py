@@ -90,7 +90,14 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, operation: Operation, *arrays: Array) -> tuple[Any, Any]:
-        found = mapped(partial(record, operation), operation, arrays, axes[1:], info.batch_size)
-        return found, (0,) * len(found)
+        size = info.batch_size
+        if not size:
+            # Kernels take no empty axis, so one place of zeros stands in.
+            pairs = zip(arrays, axes[1:], strict=True)
+            arrays = tuple(
+                a if axis is None else a.sum(axis, keepdim=True, dtype=a.dtype) for a, axis in pairs
+            )
+        found = mapped(partial(record, operation), operation, arrays, axes[1:], size or 1)
+        return found if size else tuple(each[:0] for each in found), (0,) * len(found)
 
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)

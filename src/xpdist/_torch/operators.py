@@ -21,9 +21,9 @@ from xpdist._calls.search import search_of
 from xpdist._handles import ALIVE
 from xpdist._options import only_options
 from xpdist._torch.operations import KNOWN_VALUES
-from xpdist._torch.shapes import empty_results
+from xpdist._torch.shapes import CONVERSIONS, empty_results
 
-ROWS = ("x", "y", "d", "queries", "corpus")
+ROWS = ("x", "y", "d", "s", "queries", "corpus")
 # A backward pass may come after the caller has let go of its measure.
 _RECENT_MEASURES: deque[Any] = deque(maxlen=64)
 
@@ -138,7 +138,7 @@ def call_backward(
     with _recording():
         leaves = [each.detach().requires_grad_(place in wanted) for place, each in enumerate(tensors)]
         name, arguments = _described(description, leaves, integers, reals)
-        if name != "squareform":
+        if name not in ("squareform", *CONVERSIONS):
             arguments |= {"dtype": seed.dtype, "progress": False}
         values = _values_again(name, _assembled(arguments, anew=True), [each.detach() for each in results])
         inputs = [leaves[place] for place in wanted]

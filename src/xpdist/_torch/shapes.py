@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CONVERSIONS = ("to_similarity", "to_distance")
+
 
 def empty_results(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> list[Tensor]:
     if name == "squareform":
         return [arguments["d"].new_empty(_other_form(arguments["d"].shape, arguments.get("to")))]
+    if name in CONVERSIONS:
+        values = arguments["d" if "d" in arguments else "s"]
+        return [values.new_empty(values.shape, dtype=dtype)]
     parts = [value for key, value in arguments.items() if key.startswith("index.")]
     given = [arguments[key] for key in ("x", "y", "queries", "corpus") if key in arguments] + parts
     x, y, least = given[0], given[-1], 1 if name in ("paired", "contingency") else 2
