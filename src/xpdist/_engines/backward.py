@@ -34,7 +34,7 @@ class Backward(ABC):
 
     most_pairs: int
     """In a block for which matrices have to be made."""
-    longest_side = 2**16
+    longest_side = 2**13
     """Of a block. Setting each block's sums aside keeps their rounding small."""
     records = 1
     """How many partial sums a row of such a block may have."""
