@@ -1,4 +1,4 @@
-"""Every call and measure on shapes that nothing was tuned on. `--rank` lists the results, worst first."""
+"""Every call and measure on odd shapes, dtypes and strides. `--rank` lists the results, worst first."""
 
 import numpy as np
 

@@ -27,6 +27,8 @@ TOLD_APART = 1 / 64
 
 def best_first(xp: Namespace, values: Array, indices: Array) -> Array:
     """The order along the last axis. Equal values keep their places, and index -1 goes after NaN."""
+    if xp is np:
+        return np.lexsort((indices < 0, values), axis=-1)
     undefined = xp.isnan(values)
     # Libraries disagree on where NaN sorts, and on whether -0.0 comes before 0.0.
     order = xp.argsort(xp.where(undefined, math.inf, values + 0.0), axis=-1, stable=True)

@@ -60,7 +60,7 @@ class CpuEngine(Engine):
             values, indices = brief_nearest(load, x, y, k, allow.diagonal)
         else:
             window = Window.whole(x, y, allow)
-            values, indices = nearest(Strategy(load, window, corpus), window, k)
+            values, indices = nearest(Strategy(load, window, corpus, k), window, k)
         return from_host(values, job.xp), from_host(indices, job.xp)
 
     def within(

@@ -31,6 +31,8 @@ from xpdist._engines.job import Job
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
 BAND_ROWS = 512
 TASKS_A_THREAD = 8
+# Each task prepares its own rows and columns, which for fewer pairs than this is much of its work.
+LEAST_TASK = 2**16
 HUGE_PAGE = 2**21
 
 _packed_call = struct.Struct(f"{CALL_FIELDS}q").pack
@@ -67,7 +69,8 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
     operands = address(x), batch_step(x), address(y), batch_step(y), address(out)
     call = _packed_call(*operands, layout, n, m, d) + load.parameters
     pair_work = program.work(d)
-    if out.size * pair_work <= TINY:
+    # A single pair repeats the folds over its own rows, which tiles do once.
+    if out.size * pair_work <= TINY * (1 if program.row_folds else 4):
         pairwise_kernel(program).run(call, 0, batches, 0, n, 0, m)
         load.job.advance(out.size)
         return
@@ -78,8 +81,8 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
         threads = load.threads_for(out.size * pair_work)
     else:
         kernel = tiled_kernel(program, tiles.shape)
-    share_of_pairs = ceiling(out.size, TASKS_A_THREAD * threads) if threads > 1 else batches * n * m
-    task_pairs = min(load.task_pairs(pair_work), share_of_pairs)
+    tasks = threads * min(max(out.size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
+    task_pairs = min(load.task_pairs(pair_work), ceiling(out.size, tasks) if threads > 1 else batches * n * m)
     steps = (
         _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
     )

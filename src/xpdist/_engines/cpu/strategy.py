@@ -11,11 +11,13 @@ from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened,
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, Workload, ceiling, even_step
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, ceiling, even_step
 from xpdist._engines.job import Corpus
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
+# The screen is about this many times as fast as a direct scan.
+SCREEN_GAIN = 4
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
 PRUNE_QUERIES = 64
 # Reading and packing a row costs about as much as this many more queries.
@@ -32,7 +34,7 @@ GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 class Strategy:
     """How one call scans: directly, and through the tree or the screen first if there is one."""
 
-    def __init__(self, load: Workload, window: Window, corpus: Corpus) -> None:
+    def __init__(self, load: Workload, window: Window, corpus: Corpus, k: int = 0) -> None:
         n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
@@ -46,19 +48,21 @@ class Strategy:
             self._choose_tiles(window, corpus, keep=False)
         elif has_tiling and work > 4 * TINY:
             keep = corpus.keep and len(window.y) == 1
-            self._choose_screen(window, corpus, keep)
-            self._choose_tiles(window, corpus, keep and self.screen is None)
+            crowded = n >= SCREEN_QUERIES and m < k * _rows_a_neighbour(load)
+            if not crowded:
+                self._choose_screen(window, corpus, keep)
+            # Panels are kept only for a corpus that would never be screened.
+            self._choose_tiles(window, corpus, keep and not self._can_screen(window))
         self.most_queries = min(self.direct.most_queries, (self.screen or self.direct).most_queries)
         self.pair_work = load.program.work(load.d) * self.direct.slowness
         self.task_pairs = min(load.task_pairs(self.pair_work), MOST_PAIRS)
 
+    def _can_screen(self, window: Window) -> bool:
+        large = window.m >= SCREEN_ROWS and self.load.d >= SCREEN_FEATURES
+        return large and len(window.y) == 1 and Screened.applies(self.load)
+
     def _choose_screen(self, window: Window, corpus: Corpus, keep: bool) -> None:
-        large = (
-            window.m >= SCREEN_ROWS
-            and self.load.d >= SCREEN_FEATURES
-            and (keep or window.n >= SCREEN_QUERIES)
-        )
-        if large and len(window.y) == 1 and Screened.applies(self.load):
+        if (keep or window.n >= SCREEN_QUERIES) and self._can_screen(window):
             screen = Screened(self.load, window.n, window.m, self.room)
             if screen.fits:
                 screen.adapt(corpus, window.y[0])
@@ -74,6 +78,11 @@ class Strategy:
                 if keep:
                     tiled.keep(corpus, window.y[0], tiled.layout[1:])
                 self.direct = tiled
+
+
+def _rows_a_neighbour(load: Workload) -> int:
+    """With fewer, scoring the screen's candidates one by one takes longer than a direct scan of all rows."""
+    return (128 if load.program.row_folds else 64) * (load.d + 64) // load.d
 
 
 def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterable[tuple[slice, slice]], int]:
@@ -139,11 +148,14 @@ def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
         return _by_queries(strategy, window)
     n, m, block = window.n, window.m, (strategy.screen or strategy.direct).columns
     pairs_a_column = window.batches * (n + READING)
-    threads = min(threads, strategy.load.threads_for(pairs_a_column * m * strategy.pair_work))
+    screened_work = strategy.load.program.work(strategy.load.d) // SCREEN_GAIN
+    column_work = pairs_a_column * (strategy.pair_work if strategy.screen is None else screened_work)
+    threads = min(threads, strategy.load.threads_for(m * column_work))
     most = strategy.task_pairs // pairs_a_column
     if threads > 1:
         # For few queries a task is so quick that handing it out must be rare.
-        most = min(most, ceiling(m, threads * (TASKS_A_THREAD if n > READING else 2)))
+        tasks = min(TASKS_A_THREAD if n > READING else 2, ceiling(m * column_work, threads * WORTH_A_THREAD))
+        most = min(most, ceiling(m, threads * tasks))
     step = even_step(m, most, block if most >= block and block % 64 == 0 else 64)
     return Tasks(ceiling(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
 

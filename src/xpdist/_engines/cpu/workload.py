@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpdist._arrays import to_numpy
 from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import program_for
 from xpdist._engines.job import Job
@@ -44,7 +44,7 @@ class Workload:
 
     @property
     def parameters_address(self) -> int:
-        return address(np.frombuffer(self.parameters, np.uint8)) if self.parameters else 0
+        return ctypes.c_void_p.from_buffer(ctypes.c_char_p(self.parameters)).value or 0
 
     def task_pairs(self, pair_work: int) -> int:
         """How many pairs a task may hold. In short rows it is a repair that takes the time."""
