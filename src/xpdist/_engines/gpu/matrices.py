@@ -154,7 +154,9 @@ def _by_products(work: Work, block: Block) -> None:
     if not packed and work.job.dtype == "float64":
         shape, additions = shapes.DOUBLE_SHAPE, depth
     else:
-        shape = shapes.matrix_shape(work.gpu, packed, depth, run, not follows_total(tiling))
+        # More warps share out a long finish, but lack the registers for one that also has doubts.
+        long_finish = not follows_total(tiling) and tiling.doubt is None
+        shape = shapes.matrix_shape(work.gpu, packed, depth, run, long_finish)
         # Adding up the runs rounds to nearest, which errs a third as much as one addition on tensor cores.
         additions = 3 * depth // 16 if shape.interleaved else min(depth, run) // 16 + depth // run // 3
     tile, frame = max(shape.rows, shape.columns), operands.frame_of(work, tiling, block.y)

@@ -84,14 +84,14 @@ class Frame(NamedTuple):
     centre: Array | None = None
     """A point among each batch of corpus rows. Moving both sides by it changes no gap, and shrinks norms."""
     zoom: Array | None = None
-    """A power of two that brings rows to where their squares can be held, if the value is a length."""
+    """For a length: a power of two that brings rows to where squares can be held, and its inverse."""
 
 
 def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
     if tiling.geometry != "gap":
         return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
-    zoom = work.empty((1,), work.job.dtype) if is_length(tiling) else None
+    zoom = work.empty((2,), work.job.dtype) if is_length(tiling) else None
     slots = side_slots(work.plan, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)

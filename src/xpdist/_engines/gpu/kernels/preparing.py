@@ -76,7 +76,10 @@ def find_centre(
     folds = SIDE.folds(a, d, parameters, WIDTH)
     if zoom is not None:
         if program() == 0:
-            tl.store(zoom, _zoom(a, d, folds, parameters, SIDE, WIDTH))
+            factor = _zoom(a, d, folds, parameters, SIDE, WIDTH)
+            tl.store(zoom, factor)
+            # Exact division is a call, and any call in a kernel makes its tensor-core products wait in turn.
+            tl.store(zoom + 1, 1 / factor.to(tl.float64))
     for start in range(tl.program_id(0) % parts * FEATURES, d, parts * FEATURES):
         at = start + tl.arange(0, FEATURES)[None, :]
         values = SIDE.planes(a, at, at < d, folds, parameters)[0]

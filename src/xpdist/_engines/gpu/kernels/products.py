@@ -46,7 +46,10 @@ def _products(x, y, batch, top, left, steps, SHAPE: tl.constexpr, DTYPE: tl.cons
 def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.constexpr):
     """High by low, low by high, then high by high. Small terms go first, as each addition truncates."""
     total = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
-    for turn in range(3 * count):
+    # A path round the loop would set the total between products, which makes each wait for the last.
+    turns = 3 * count
+    tl.assume(turns > 0)
+    for turn in range(turns):
         second, third = (turn >= count) & (turn < 2 * count), turn >= 2 * count
         step = start + turn - tl.where(second, count, tl.where(third, 2 * count, 0))
         a = _load(
@@ -122,7 +125,7 @@ def product_matrix(
         note_doubts(doubts, ~(total > a[2] + b[2]) if TILE.is_gap else total != total, x, batch, i, left)
     value = TILE.result((total,), a, b, OWN_STATS, parameters)
     if zoom is not None:
-        value *= (1 / tl.load(zoom).to(tl.float64)).to(TILE.dtype)
+        value *= tl.load(zoom + 1)
     if tiles is None:
         store_tile(target, value, x, y, batch, top, left, CONDENSED, ALIGNED)
     else:
