@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import pytest
-from support.processors import FEATURES, use_processor
+from support.processors import FEATURES, screen_small_searches, use_processor
 
 import xpdist as xd
 from xpdist._engines import cpu
-from xpdist._engines.cpu import methods, strategy
+from xpdist._engines.cpu import methods
 from xpdist._engines.cpu.engine import CpuEngine
 from xpdist._engines.cpu.jit import native
 from xpdist._engines.cpu.jit.machine import Machine
@@ -83,7 +83,7 @@ def test_sizes_around_every_edge(metric):
 )
 def test_other_processors(monkeypatch, processor, metric, precision):
     use_processor(monkeypatch, processor)
-    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    screen_small_searches(monkeypatch)
     check_everything(draw(metric, precision, 67, 99), draw(metric, precision, 135, 99, seed=1), metric)
 
 
@@ -181,7 +181,7 @@ def before_a_guard_page(array):
 @pytest.mark.parametrize("metric", ["euclidean", "jaccard"])
 def test_nothing_is_touched_past_the_end(monkeypatch, processor, metric):
     use_processor(monkeypatch, processor)
-    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    screen_small_searches(monkeypatch)
     x, y = draw(metric, "float32", 67, 99), draw(metric, "float32", 135, 99, seed=1)
     values, mask = exact(x, y, metric), before_a_guard_page(np.ones((67, 135), bool))
     if metric == "jaccard":

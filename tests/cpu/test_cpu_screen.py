@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.processors import use_processor
+from support.processors import screen_small_searches, use_processor
 
 import xpdist as xd
-from xpdist._engines.cpu import methods, scanning, strategy
+from xpdist._engines.cpu import methods, scanning
 from xpdist._engines.cpu.kernels.codes import has_byte_products
 
 ENDLESS_CREDIT = 2**40
@@ -60,7 +60,7 @@ def scanners(monkeypatch):
         made.append(self)
 
     monkeypatch.setattr(scanning.Scanner, "__init__", start_with_credit)
-    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    screen_small_searches(monkeypatch)
     return made
 
 
@@ -92,8 +92,9 @@ def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, prec
             radius = np.nan_to_num(np.sort(nearest.values[:, -1])[25])
             return [*nearest, *xd.within(x, y, radius=radius, **params)]
 
+        scanners.clear()
         screened = searches()
-        assert scanners[-1]._strategy.screen is not None
+        assert {scanner._strategy.screen is None for scanner in scanners} == {False}
         with monkeypatch.context() as patch:
             patch.setattr(methods.Screened, "applies", lambda load: False)
             for found, expected in zip(screened, searches(), strict=True):

@@ -3,6 +3,7 @@
 import pytest
 
 from xpdist._engines import cpu
+from xpdist._engines.cpu import nearest, strategy
 
 X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
 X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
@@ -26,6 +27,12 @@ def engine_for(name):
             pytest.skip(f"this processor lacks {name}")
         _ENGINES[name] = CpuEngine(Machine(host.machine.triple, "x86-64", frozenset(FEATURES[name])))
     return _ENGINES[name]
+
+
+def screen_small_searches(monkeypatch):
+    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
+    monkeypatch.setattr(strategy, "ROWS_A_NEIGHBOUR", 0)
+    monkeypatch.setattr(nearest, "BRIEF_WORK", 0)
 
 
 def use_processor(monkeypatch, name):

@@ -36,6 +36,8 @@ class Job:
     """To be told, from any thread, how many more pairs are finished."""
     tracked: bool = False
     """Whether the result must carry gradients back to the rows or parameters."""
+    decided: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """How the engine cut up this job for rows of some shape, which a repeat need not work out again."""
 
     @property
     def real(self) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.native import Scratch, address
+from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels.matrix import CALL_FIELDS, Layout, pairwise_kernel, tiled_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.rows import score_kernel
@@ -74,18 +74,10 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
         pairwise_kernel(program).run(call, 0, batches, 0, n, 0, m)
         load.job.advance(out.size)
         return
-    threads = load.threads_for((out.size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work)
-    tiles = _tiles_for(load, n, m, threads)
-    if tiles is None:
-        kernel, pair_work = pairwise_kernel(program), pair_work * PAIRWISE_PENALTY
-        threads = load.threads_for(out.size * pair_work)
-    else:
-        kernel = tiled_kernel(program, tiles.shape)
-    tasks = threads * min(max(out.size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
-    task_pairs = min(load.task_pairs(pair_work), ceiling(out.size, tasks) if threads > 1 else batches * n * m)
-    steps = (
-        _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
-    )
+    key = out.shape, n, d
+    if key not in load.job.decided:
+        load.job.decided[key] = _schedule(load, batches, n, m, out.size)
+    kernel, tiles, steps, threads = load.job.decided[key]
 
     def work(parts: Iterator[Part]) -> None:
         scratch = None if tiles is None else Scratch(*tiles.scratch)
@@ -94,8 +86,27 @@ def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> 
             kernel.run(call, *part, *extras)
             load.job.advance(_pairs_in(part, layout))
 
-    together = max(task_pairs // (n * m), 1)
-    share(work, _parts((batches, n, m), (together, *steps), layout, threads), threads)
+    share(work, _parts((batches, n, m), steps, layout, threads), threads)
+
+
+def _schedule(
+    load: Workload, batches: int, n: int, m: int, size: int
+) -> tuple[Kernel, _Tiles | None, tuple[int, int, int], int]:
+    """The kernel, its tiles, the batches, rows and columns of a task, and the threads, for `size` pairs."""
+    program, pair_work = load.program, load.program.work(load.d)
+    threads = load.threads_for((size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work)
+    tiles = _tiles_for(load, n, m, threads)
+    if tiles is None:
+        kernel, pair_work = pairwise_kernel(program), pair_work * PAIRWISE_PENALTY
+        threads = load.threads_for(size * pair_work)
+    else:
+        kernel = tiled_kernel(program, tiles.shape)
+    tasks = threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
+    task_pairs = min(load.task_pairs(pair_work), ceiling(size, tasks) if threads > 1 else batches * n * m)
+    steps = (
+        _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
+    )
+    return kernel, tiles, (max(task_pairs // (n * m), 1), *steps), threads
 
 
 def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:

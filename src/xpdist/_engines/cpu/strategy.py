@@ -16,6 +16,8 @@ from xpdist._engines.job import Corpus
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
+# With fewer rows for each neighbour, scoring the screen's candidates takes longer than a direct scan.
+ROWS_A_NEIGHBOUR = 64
 # The screen is about this many times as fast as a direct scan.
 SCREEN_GAIN = 4
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
@@ -81,8 +83,8 @@ class Strategy:
 
 
 def _rows_a_neighbour(load: Workload) -> int:
-    """With fewer, scoring the screen's candidates one by one takes longer than a direct scan of all rows."""
-    return (128 if load.program.row_folds else 64) * (load.d + 64) // load.d
+    """`ROWS_A_NEIGHBOUR`, raised where a pair on its own costs more: if it is short, or folds its rows."""
+    return ROWS_A_NEIGHBOUR * (2 if load.program.row_folds else 1) * (load.d + 64) // load.d
 
 
 def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterable[tuple[slice, slice]], int]:
