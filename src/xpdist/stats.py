@@ -108,9 +108,9 @@ def grouped_median(edges: Any, counts: Any) -> Array:
             f"edges must hold both ends of at least one class, one more than the {data.count} counts, "
             f"not shape {tuple(ends.shape)}"
         )
-    if not xp.all(ends[1:] > ends[:-1]):
-        raise ValueError(f"edges must increase, but are {to_numpy(ends)}")
     with data.arithmetic():
+        if not xp.all(ends[1:] > ends[:-1]):
+            raise ValueError(f"edges must increase, but are {to_numpy(ends)}")
         sizes = xp.astype(data.numbers, xp.float64)
         sizes = xp.where(xp.isnan(sizes), 0.0, sizes)
         if xp.any((sizes < 0) | xp.isinf(sizes)):
@@ -136,15 +136,15 @@ def modes(x: Any) -> Array | list[Array]:
     array([1, 3])
     """
     data = read_data(x)
-    if data.is_numeric_array:
-        columns = data.numbers
-        binary = columns.dtype == data.xp.bool
-        ordered = sorted_columns(data.xp.astype(columns, data.xp.uint8) if binary else detached(columns))
-        found = [_longest_runs(data, ordered[place, :]) for place in range(data.width)]
-        found = [data.xp.astype(values, columns.dtype) for values in found]
-    else:
-        found = [_commonest(column) for column in data.columns]
+    with data.arithmetic():
+        found = _commonest_numbers(data) if data.is_numeric_array else list(map(_commonest, data.columns))
     return found[0] if data.vector else found
+
+
+def _commonest_numbers(data: Data) -> list[Array]:
+    xp, columns = data.xp, detached(data.numbers)
+    ordered = sorted_columns(xp.astype(columns, xp.uint8) if columns.dtype == xp.bool else columns)
+    return [xp.astype(_longest_runs(data, ordered[place, :]), columns.dtype) for place in range(data.width)]
 
 
 def _longest_runs(data: Data, ordered: Array) -> Array:
@@ -168,8 +168,8 @@ def midrange(x: Any) -> Array:
     """The mean of the least and the greatest value."""
     data = read_data(x)
     with data.arithmetic():
-        low, high = (data.xp.astype(end, data.dtype) for end in extremes(data.numbers))
-        return data.result(low / 2 + high / 2)
+        low, high = (data.xp.astype(end, data.dtype, copy=False) for end in extremes(data.numbers))
+        return data.result(low * 0.5 + high * 0.5)
 
 
 def quantile(x: Any, q: Any) -> Array:
@@ -223,24 +223,22 @@ def variance(x: Any, *, ddof: int = 0) -> Array:
     """The population's variance or, with ``ddof=1``, the sample's."""
     data = read_data(x)
     with data.arithmetic():
-        return data.result(_deviations(data, ddof) ** 2)
+        return data.result(spreads(data.numbers).variance(_checked(ddof)))
 
 
 def std(x: Any, *, ddof: int = 0) -> Array:
     """The population's standard deviation or, with ``ddof=1``, the sample's."""
     data = read_data(x)
     with data.arithmetic():
-        return data.result(_deviations(data, ddof))
+        return data.result(spreads(data.numbers).deviation(_checked(ddof)))
 
 
-def _deviations(data: Data, ddof: int) -> Array:
-    ddof = whole_number("ddof", ddof, 0, "a whole number, 0 for a population and 1 for a sample")
-    xp, (_, _, deviation, count) = data.xp, spreads(data.numbers)
-    return xp.where(count > ddof, deviation * xp.sqrt(count / (count - ddof)), xp.nan) if ddof else deviation
+def _checked(ddof: int) -> int:
+    return whole_number("ddof", ddof, 0, "a whole number, 0 for a population and 1 for a sample")
 
 
 def mean_absolute_deviation(x: Any) -> Array:
     """The mean distance of the values from their mean."""
     data = read_data(x)
     with data.arithmetic():
-        return data.result(spreads(data.numbers, absolute=True).deviation)
+        return data.result(spreads(data.numbers, absolute=True).deviation())

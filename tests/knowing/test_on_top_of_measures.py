@@ -156,3 +156,31 @@ def test_impute_lists_and_records():
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_equal_rows_are_duplicates_whatever_they_hold(backend):
+    def groups(x, *args):
+        return [backend.numpy(group).tolist() for group in xd.duplicates(backend.asarray(x), *args)]
+
+    x = [[1, nan], [inf, 0], [1, nan], [inf, -0.0], [1, 2], [1, 2.01], [nan, 1]]
+    assert groups(x) == [[0, 2], [1, 3]]
+    assert groups(x, 0.1) == [[0, 2], [1, 3], [4, 5]]
+    assert groups(np.array([[2**60], [2**60 + 1], [2**60]])) == [[0, 2]]
+    with pytest.raises(ValueError, match="radius must be at least 0"):
+        groups(x, -1)
+
+
+def test_equal_rows_of_a_mixed_frame_are_those_of_pandas():
+    pd, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
+    pools = {"n": [1, 2, nan], "t": ["a", "b", None], "d": pd.to_datetime(["2020", "2021", None])}
+    frame = pd.DataFrame(
+        {name: pd.Series(pool).array[rng.integers(3, size=40)] for name, pool in pools.items()}
+    )
+    later = sorted(row for group in xd.duplicates(frame) for row in group[1:])
+    assert later == np.flatnonzero(frame.duplicated()).tolist()
+
+
+def test_impute_leaves_long_integers_whole():
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame({"at": [0, 1, 2, 3], "id": [2**60 + 5, None, 2**60 + 1, 2**60 + 3]})
+    assert (xd.impute(frame, 3)["id"] - 2**60).to_list() == [5, 3, 1, 3]

@@ -209,3 +209,38 @@ def test_itemsets():
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(xd.prepare)
+
+
+def test_no_constant_is_above_its_mean(backend, dtype):
+    x = np.tile(np.arange(1, 30) / 10, (7, 1)).astype(dtype)
+    assert not backend.numpy(xd.prepare.binarize(backend.asarray(x), "mean")).any()
+
+
+def test_values_on_round_edges_are_in_the_upper_bin(backend):
+    found = xd.prepare.discretize(backend.asarray(np.arange(11) / 10), 10)
+    assert backend.numpy(found).tolist() == [*range(10), 9]
+    assert xd.prepare.discretize([-1e308, -1e307, 1e307, 1e308], 4).tolist() == [0, 1, 2, 3]
+
+
+def test_thresholds_are_matched_by_name():
+    pd = pytest.importorskip("pandas")
+    frame, by_name = pd.DataFrame({"a": [1, 5], "b": [10, 50]}), {"b": 20, "a": 2}
+    for threshold in by_name, pd.Series(by_name), pd.Series([2, 20]):
+        assert xd.prepare.binarize(frame, threshold).tolist() == [[0, 0], [1, 1]]
+    with pytest.raises(ValueError, match="no number for column 'b'"):
+        xd.prepare.binarize(frame, {"a": 2})
+
+
+def test_bare_columns_keep_their_type():
+    pd, pa = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    sizes = pd.Categorical(["L", "S", "M"], ["S", "M", "L"], ordered=True)
+    assert xd.prepare.rank_scale(sizes).tolist() == [1, 0, 0.5]
+    assert xd.describe(sizes)[0].type == "ordinal"
+    assert xd.prepare.sample(sizes, 2).dtype == sizes.dtype
+    assert xd.prepare.rank_scale(["b", "a"], pd.Series(["a", "b"])).tolist() == [1, 0]
+    assert set(xd.prepare.sample(pa.array([2**60 + 1, None]), 2).to_pylist()) == {2**60 + 1, None}
+
+
+def test_counts_are_not_taken_for_items():
+    with pytest.raises(TypeError, match="values would be ignored"):
+        xd.prepare.itemsets([{"milk": 1, "bread": 0}])

@@ -205,3 +205,25 @@ def test_modules_load_on_first_use():
         "assert not {'matplotlib', 'scipy'} & set(sys.modules) and not hasattr(xd, 'statistics')"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_variance_is_not_the_square_of_a_rounded_root(backend):
+    assert float(xd.stats.variance(backend.asarray([1, 2, 3, 4]))) == 1.25
+    assert float(xd.stats.variance(backend.asarray([1, 2, 3, 4, 5]), ddof=1)) == 2.5
+
+
+@pytest.mark.parametrize("shape", [(20, 300), (65, 3), (9000, 1), (9000, 3)])
+@pytest.mark.parametrize("order", "CF")
+def test_spreads_far_from_zero_in_every_layout(dtype, shape, order):
+    x = np.asarray(np.random.default_rng(0).standard_normal(shape) + 1e5, dtype, order)
+    gaps = x.astype(float) - 1e5
+    gaps -= gaps.mean(axis=0)
+    tolerance = 2e-6 if dtype == "float32" else 1e-12
+    assert_allclose(xd.stats.variance(x), (gaps**2).mean(axis=0), rtol=tolerance)
+    assert_allclose(xd.stats.mean_absolute_deviation(x), abs(gaps).mean(axis=0), rtol=tolerance)
+    assert_allclose(xd.prepare.zscore(x), gaps / gaps.std(axis=0), atol=tolerance)
+
+
+def test_a_nan_with_a_sign_is_missing_too(backend, dtype):
+    x = np.r_[-nan, np.arange(5000), -nan].astype(dtype)
+    assert float(xd.stats.median(backend.asarray(x))) == 2499.5

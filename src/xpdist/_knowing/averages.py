@@ -1,12 +1,13 @@
-"""Means and deviations of columns, in float64, skipping NaN."""
+"""Means and deviations of columns, skipping NaN, in the dtype of their `sums`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from xpdist._arrays import Array, detached, device_of, dtype_name, is_cuda, namespace
-from xpdist._knowing.shortcuts import extremes, sums
+from xpdist._arrays import Array, detached, device_of, dtype_name, is_cuda, namespace, tracks_gradient
+from xpdist._knowing.shortcuts import anywhere, extremes, magnitudes, sums
 
 _CPU_BLOCK, _GPU_BLOCK = 2**21, 2**27
 """In bytes of floats."""
@@ -26,35 +27,37 @@ def windows(x: Array, at_least: int = 64) -> Iterator[slice]:
 
 def _averages(
     x: Array, origins: Sequence[Array], summed: Callable[[Array], Sequence[Array]]
-) -> tuple[list[Array], Array]:
+) -> tuple[list[Array], Array | int]:
     """What `summed` gives for `x` less each of the `origins` in turn, over the number of values, and that."""
     xp = namespace(x)
+
+    def gaps(block: Array) -> Array:
+        found = xp.astype(block, origins[0].dtype, copy=False) - origins[0]
+        for origin in origins[1:]:
+            found -= origin
+        return found
+
     totals: list[Array] = []
     count, incomplete = 0, False
     for rows in windows(x):
         block = x[rows, :]
-        gaps = xp.astype(block, origins[0].dtype, copy=False) - origins[0]
-        for origin in origins[1:]:
-            gaps -= origin
         if not incomplete:
-            found, present = summed(gaps), block.shape[0]
+            found, present = summed(gaps(block)), block.shape[0]
             # A NaN shows in the sums, so complete data never pays for a mask.
-            incomplete = bool(xp.any(xp.isnan(found[0])))
+            incomplete = anywhere(xp.isnan(found[0]))
         if incomplete:
             kept = block == block
-            found, present = summed(xp.where(kept, gaps, 0.0)), sums(kept)
+            found, present = summed(xp.where(kept, gaps(block), 0.0)), sums(kept)
         totals = [total + part for total, part in zip(totals, found, strict=True)] if totals else list(found)
         count = count + present
-        # Freed now, its memory serves the next block while it is still in the cache.
-        del gaps
-    return [total / count for total in totals], count + xp.zeros_like(totals[0])
+    return [total / count for total in totals], count
 
 
 def means(x: Array, weights: Array | None = None) -> Array:
     """`weights` are floats, finite and not negative."""
     xp = namespace(x)
     quick = sums(x) / x.shape[0] if weights is None else _weighted_sums(x, weights) / sums(weights[:, None])
-    if xp.all(xp.isfinite(quick)):
+    if not anywhere(~xp.isfinite(quick)):
         return quick
     # With this factor, a power of two, no sum of finite values overflows.
     unit, total, count = 2.0**-64 if xp.any(xp.isinf(quick)) else 1.0, 0.0, 0.0
@@ -83,56 +86,90 @@ class Spread(NamedTuple):
 
     centre: Array
     drift: Array
-    deviation: Array
-    size: Array
+    average: Array
+    """Of the absolute or squared differences from the mean, taken in the `unit`."""
+    size: Array | int
     """The number of values."""
+    absolute: bool
+    unit: Array | None = None
+    """Where some column needs one to keep its squares in range."""
+
+    def variance(self, ddof: int = 0) -> Array:
+        average = self._corrected(ddof)
+        return average if self.unit is None else average * self.unit * self.unit
+
+    def deviation(self, ddof: int = 0) -> Array:
+        xp, found = namespace(self.average), self._corrected(ddof)
+        if not self.absolute and tracks_gradient(found):
+            # The root of 0 has no gradient.
+            found = xp.where(found == 0, 0.0, xp.sqrt(xp.where(found == 0, 1.0, found)))
+        elif not self.absolute:
+            found = xp.sqrt(found)
+        return found if self.unit is None else found * self.unit
+
+    def _corrected(self, ddof: int) -> Array:
+        if not ddof:
+            return self.average
+        if isinstance(self.size, int):
+            return self.average * (self.size / (self.size - ddof) if self.size > ddof else math.nan)
+        xp, enough = namespace(self.average), self.size > ddof
+        return xp.where(enough, self.average * self.size / xp.where(enough, self.size - ddof, 1.0), xp.nan)
 
 
 def spreads(x: Array, absolute: bool = False) -> Spread:
-    """With the population's standard deviation, or else the mean absolute deviation."""
-    xp, narrow = namespace(x), _is_narrow(x)
-    found = _absolute(x) if absolute else _standard(x, max(x.shape[0] // _SAMPLE, 1) | 1)
+    """With the mean squared deviation, or else the mean absolute one."""
+    xp, least = namespace(x), 1e-15 if _is_narrow(x) else 1e-140
+    found = _absolute(x) if absolute else _squared(x, max(x.shape[0] // _SAMPLE, 1) | 1)
     # A column is done again, in a unit of its own, if its centre was far off or its squares out of range.
-    least = xp.abs(found.drift) + (1e-15 if narrow else 1e-140)
-    doubtful = ~((found.deviation > least) & (found.deviation < xp.inf))
-    if not xp.any(doubtful):
+    bound = xp.abs(found.drift) + least if absolute else found.drift * found.drift + least**2
+    doubtful = ~((found.average > bound) & (found.average < xp.inf))
+    if not anywhere(doubtful):
         return found
     part = xp.take(x, xp.nonzero(doubtful)[0], axis=1)
     low, high = (xp.astype(end, xp.float64) for end in extremes(detached(part)))
     if xp.all((low == high) | xp.isnan(low)):
-        again = Spread(low, xp.zeros_like(low), low - high, low)
+        centre, drift, average, unit = low, xp.zeros_like(low), low - high, xp.ones_like(low)
     else:
         unit = 2.0 ** xp.floor(xp.log2(xp.clip(xp.maximum(xp.abs(low), xp.abs(high)), 1e-300, 1e300)))
         part = xp.astype(part, xp.float64, copy=False) / unit
-        again = Spread(*(field * unit for field in (_absolute(part) if absolute else _standard(part, 1))))
+        again = _absolute(part) if absolute else _squared(part, 1)
+        centre, drift = again.centre * unit, again.drift * unit
+        average = xp.where(again.average < 0, 0.0, again.average)
     places = xp.clip(xp.cumulative_sum(xp.astype(doubtful, xp.int64)) - 1, 0, None)
-    centre, drift, deviation = (
-        xp.where(doubtful, xp.take(new, places), old) for new, old in zip(again[:3], found, strict=False)
+
+    def merged(new: Array, old: Array | float) -> Array:
+        return xp.where(doubtful, xp.take(new, places), old)
+
+    return found._replace(
+        centre=merged(centre, found.centre),
+        drift=merged(drift, found.drift),
+        average=merged(average, found.average),
+        unit=merged(unit, 1.0),
     )
-    return Spread(centre, drift, deviation, found.size)
 
 
 def _rounded(centre: Array, x: Array) -> Array:
     xp = namespace(x)
-    return xp.astype(centre, xp.float32) if _is_narrow(x) else centre
+    return xp.astype(centre, xp.float32, copy=False) if _is_narrow(x) else centre
 
 
-def _standard(x: Array, step: int) -> Spread:
+def _squared(x: Array, step: int) -> Spread:
     """Any centre near the mean will do, so that of every `step`-th row saves a pass over all of them."""
     xp, centre = namespace(x), means(detached(x)[::step, :])
     centre = _rounded(centre if step == 1 or xp.all(xp.isfinite(centre)) else means(detached(x)), x)
     (drift, squares), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(gaps, gaps)])
-    variance = squares - drift * drift
-    # The root of 0 has no gradient.
-    flat = variance <= 0
-    deviation = xp.where(flat, 0.0, xp.sqrt(xp.where(flat, 1.0, variance)))
-    return Spread(xp.astype(centre, xp.float64, copy=False), drift, deviation, size)
+    return Spread(centre, drift, squares - drift * drift, size, absolute=False)
 
 
 def _absolute(x: Array) -> Spread:
     xp, centre = namespace(x), _rounded(means(x), x)
-    (drift, deviation), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(xp.abs(gaps))])
+    if not _is_narrow(x):
+        # Near 0, a float64 mean has no drift that would be worth adding up.
+        (average,), size = _averages(x, [centre], lambda gaps: [sums(magnitudes(gaps))])
+        if not anywhere(xp.abs(centre) > 64 * average):
+            return Spread(centre, xp.zeros_like(centre), average, size, absolute=True)
+    (drift, average), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(magnitudes(gaps))])
     # The deviation is off by at most the drift, which matters only far from 0.
-    if xp.any(xp.abs(drift) > (1e-6 if _is_narrow(x) else 1e-13) * deviation):
-        (deviation,), _ = _averages(x, [centre, _rounded(drift, x)], lambda gaps: [sums(xp.abs(gaps))])
-    return Spread(xp.astype(centre, xp.float64, copy=False), drift, deviation, size)
+    if anywhere(xp.abs(drift) > (1e-6 if _is_narrow(x) else 1e-13) * average):
+        (average,), _ = _averages(x, [centre, _rounded(drift, x)], lambda gaps: [sums(magnitudes(gaps))])
+    return Spread(centre, drift, average, size, absolute=True)

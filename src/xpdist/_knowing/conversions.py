@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from xpdist._arrays import (
     Array,
+    Namespace,
     detached,
     device_of,
     is_cheap_to_read,
@@ -18,8 +20,21 @@ from xpdist._knowing.data import one_of, read_floats
 from xpdist._knowing.shortcuts import extremes
 
 Method: TypeAlias = Literal["complement", "reciprocal", "exponential", "minmax"]
+_Formulas: TypeAlias = dict[str, Callable[[Namespace, Array], Array]]
 
-_METHODS = ("complement", "reciprocal", "exponential", "minmax")
+_TO_SIMILARITY: _Formulas = {
+    "complement": lambda xp, d: 1 - d,
+    "reciprocal": lambda xp, d: 1 / (1 + d),
+    "exponential": lambda xp, d: xp.exp(-d),
+    "minmax": lambda xp, d: 1 - _stretched(d),
+}
+# These are written so that -0.0 gives no -inf, and 1 no -0.0.
+_TO_DISTANCE: _Formulas = {
+    "complement": lambda xp, s: 1 - s,
+    "reciprocal": lambda xp, s: (1 - s) / xp.abs(s),
+    "exponential": lambda xp, s: 0 - xp.log(s),
+    "minmax": lambda xp, s: _stretched(-s),
+}
 
 
 def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
@@ -38,16 +53,7 @@ def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
     """
     if is_symbolic(d):
         return as_operator("to_similarity", d=d, method=method)
-    one_of("method", method, _METHODS)
-    d = read_floats(d, "d")
-    xp = namespace(d)
-    with plain_arithmetic(xp, device_of(d)):
-        if method == "complement":
-            return 1 - d
-        if method == "minmax":
-            return 1 - _stretched(d)
-        d = _not_negative(d, "d", method)
-        return 1 / (1 + d) if method == "reciprocal" else xp.exp(-d)
+    return _converted(d, "d", method, _TO_SIMILARITY)
 
 
 def to_distance(s: Any, method: Method = "complement") -> Array:
@@ -61,16 +67,16 @@ def to_distance(s: Any, method: Method = "complement") -> Array:
     """
     if is_symbolic(s):
         return as_operator("to_distance", s=s, method=method)
-    one_of("method", method, _METHODS)
-    s = read_floats(s, "s")
-    xp = namespace(s)
-    with plain_arithmetic(xp, device_of(s)):
-        if method == "complement":
-            return 1 - s
-        if method == "minmax":
-            return _stretched(-s)
-        s = xp.abs(_not_negative(s, "s", method))
-        return (1 - s) / s if method == "reciprocal" else 0 - xp.log(s)
+    return _converted(s, "s", method, _TO_DISTANCE)
+
+
+def _converted(given: Any, name: str, method: str, formulas: _Formulas) -> Array:
+    formula, values = formulas[one_of("method", method, formulas)], read_floats(given, name)
+    xp = namespace(values)
+    with plain_arithmetic(xp, device_of(values)):
+        if method in ("reciprocal", "exponential"):
+            values = _not_negative(values, name, method)
+        return formula(xp, values)
 
 
 def _not_negative(values: Array, name: str, method: str) -> Array:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, contiguous, dtype_name, plain_arithmetic, to_library
+from xpdist._arrays import Array, Precision, contiguous, plain_arithmetic, to_library
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.squareform import squareform
 from xpdist._inputs.columns import NUMBERS, Column
+from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import ArrayRows, Rows
@@ -25,7 +26,7 @@ from xpdist._measures.gower.schema import is_numeric_array
 class Layout(NamedTuple):
     """The columns that something was learnt from."""
 
-    names: tuple[Hashable, ...]
+    names: Sequence[Hashable]
     named: bool
 
 
@@ -44,7 +45,7 @@ class Data:
     def layout(self) -> Layout:
         if isinstance(self.rows, Table):
             return Layout(self.rows.names, not self.vector)
-        return Layout(tuple(range(self.width)), False)
+        return Layout(range(self.width), False)
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -59,9 +60,13 @@ class Data:
             return floats[0][:, None] if self.width == 1 else np.reshape(floats, (self.width, self.count)).T
         if not isinstance(self.rows, ArrayRows):
             return self.rows.present()
-        if not self.xp.isdtype(self.rows.array.dtype, ("bool", "integral", "real floating")):
-            raise TypeError(f"{self.name} must hold real numbers, not {dtype_name(self.rows.array.dtype)}")
-        return self.rows.array
+        array = self.rows.array
+        # The first test is the usual case, and far quicker.
+        if array.dtype != self.dtype and not self.xp.isdtype(
+            array.dtype, ("bool", "integral", "real floating")
+        ):
+            raise TypeError(f"{self.name} must hold real numbers, not {self.rows.dtype}")
+        return array
 
     @cached_property
     def floats(self) -> Array:
@@ -87,8 +92,7 @@ class Data:
 
     def result(self, values: Array) -> Array:
         """Floats whose last axis is the columns, as they are returned."""
-        values = self.xp.astype(values, self.dtype, copy=False)
-        return self.shaped(values)
+        return self.shaped(values if values.dtype == self.dtype else self.xp.astype(values, self.dtype))
 
     def shaped(self, values: Array) -> Array:
         if not self.vector:
@@ -112,22 +116,32 @@ class Data:
                 )
             return Data(self.rows.expecting(layout.names, "the fitted data"))
         if self.width != len(layout.names):
-            hint = f"; use {self.name}[None] for one row" if self.vector else "; pass the same columns"
+            one_row = "frame[i : i + 1]" if isinstance(self.rows, Table) else f"{self.name}[None]"
+            hint = f"; use {one_row} for one row" if self.vector else "; pass the same columns"
             raise ValueError(
                 f"{self.name} has {self.width} column(s), but the fitted data had {len(layout.names)}{hint}"
             )
         return self
 
 
+def as_frame(data: Any) -> Any:
+    """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
+    if isinstance(data, np.ndarray) or is_frame(data):
+        return None
+    arrow, pandas = sys.modules.get("pyarrow"), sys.modules.get("pandas")
+    if arrow is not None and isinstance(data, arrow.Array | arrow.ChunkedArray):
+        return arrow.table([data], names=[""])
+    if pandas is not None and isinstance(data, pandas.api.extensions.ExtensionArray):
+        data = pandas.Series(data)
+    return data.to_frame() if hasattr(type(data), "to_frame") else None
+
+
 def read_data(data: Any, name: str = "x") -> Data:
     if isinstance(data, Data):
         return data
-    arrow = sys.modules.get("pyarrow")
-    if arrow is not None and isinstance(data, arrow.Array | arrow.ChunkedArray):
-        return Data(recognise(arrow.table([data], names=[""]), name), vector=True)
-    if hasattr(type(data), "to_frame") and not hasattr(type(data), "columns"):
-        frame = recognise(data.to_frame(), name)
-        return Data(frame, vector=frame.width == 1)
+    if (frame := as_frame(data)) is not None:
+        table = recognise(frame, name)
+        return Data(table, vector=table.width == 1)
     rows = recognise(data, name)
     if rows.sparse:
         raise TypeError(f"{name} is sparse; pass {name}.toarray() if that fits in memory")
@@ -206,14 +220,15 @@ def codes_in(known: Vocabulary, column: Column) -> HostArray:
 def taken(rows: Rows, positions: HostArray) -> Any:
     """Some rows of a table or an array, for a call on them."""
     if not isinstance(rows, Table):
-        return rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
-    columns = [
-        replace(column, pool=column.pool[positions])
-        if column.codes is None
-        else column.recoded(column.codes[positions])
-        for column in rows.columns()
-    ]
-    return Table.of(rows.name, len(positions), columns)
+        with plain_arithmetic(rows.xp, rows.device):
+            return rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
+    return Table.of(rows.name, len(positions), [picked(column, positions) for column in rows.columns()])
+
+
+def picked(column: Column, positions: HostArray) -> Column:
+    if column.codes is None:
+        return replace(column, pool=column.pool[positions])
+    return column.recoded(column.codes[positions])
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

@@ -185,7 +185,8 @@ def _measured(column: Column, head: tuple[int, int, Any], ends: tuple[Any, ...])
     low = column.bounds()[0]
     origin = int(low) if column.content in TEMPORAL or isinstance(low, int) else 0
     values = column.floats(origin)[:, None]
-    centre, drift, deviation, _ = (float(field[0]) for field in spreads(values))
+    spread = spreads(values)
+    centre, drift, deviation = (float(own[0]) for own in (spread.centre, spread.drift, spread.deviation()))
     mean = centre + drift if math.isfinite(centre) else centre
     middle = [mean, *Ordered(values).quantiles(_QUARTILES[1:4])[:, 0].tolist()]
     std: Any = deviation

@@ -12,6 +12,10 @@ from xpdist._calls.arguments import Metric, read_metric
 from xpdist._calls.index import Index
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.tables import as_table
+from xpdist._knowing.data import coded, picked
+from xpdist._measures.base import real_parameter
 from xpdist._options import split_options
 
 # A group of m rows has m² matches, so only those of a block of rows are held at a time.
@@ -23,7 +27,10 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
 
     A row joins a group if it is that near any member, so the ends of a chain may be further apart.
     Indices ascend within a group, and groups by their first. `metric` and `params` are as in `cdist`.
-    A distance of NaN links nothing, so rows with missing values need ``"gower"`` or ``"nan_euclidean"``.
+
+    With no `metric`, equal rows are always a group: values of any type are compared exactly, and a missing
+    one equals another. Otherwise a distance of NaN links nothing, so rows with missing values need
+    ``"gower"`` or ``"nan_euclidean"``.
 
     Examples
     --------
@@ -34,19 +41,42 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     if len(rows.shape) != 2:
         raise ValueError(f"data must have shape (rows, features), not {rows.shape}")
     options, params = split_options(params)
-    measure = read_metric(metric, params, [rows], similarity=False)
-    index, count = Index(rows.source, measure, copy=False, **options), rows.count
-    first, step = np.arange(count), max(_PAIRS_AT_A_TIME // max(count, 1), 512)
-    for start in range(0, max(count, 1), step):
-        stop = min(start + step, count)
-        found = index.within(rows.window(slice(start, stop)).source, radius=radius)
-        queries = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
-        first = _linked(first, queries, to_numpy(found.indices))
+    count, plain = rows.count, metric is None and not params
+    if plain and not real_parameter("radius", radius) >= 0:
+        raise ValueError(f"radius must be at least 0, not {radius!r}")
+    by_value = plain and not rows.sparse
+    first = _first_equal(rows) if by_value else np.arange(count)
+    if radius or not by_value:
+        index = Index(
+            rows.source, read_metric(metric, params, [rows], similarity=False), copy=False, **options
+        )
+        step = max(_PAIRS_AT_A_TIME // max(count, 1), 512)
+        for start in range(0, max(count, 1), step):
+            stop = min(start + step, count)
+            found = index.within(rows.window(slice(start, stop)).source, radius=radius)
+            queries = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
+            first = _linked(first, queries, to_numpy(found.indices))
     members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
     members = members[np.argsort(first[members], kind="stable")]
     bounds = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1)).tolist()
     placed = to_library(members, rows.xp, rows.device, rows.xp.int64)
     return [placed[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _first_equal(rows: Rows) -> HostArray:
+    """The first row that each row equals. A row that is already unlike all others is not read further."""
+    table = as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows)
+    first, tied = np.arange(rows.count), np.arange(rows.count)
+    groups = np.zeros_like(tied)
+    for column in table.columns():
+        codes, labels = coded(picked(column, tied))
+        _, groups, sizes = np.unique(
+            groups * (len(labels) + 1) + codes, return_inverse=True, return_counts=True
+        )
+        tied, groups = tied[sizes[groups] > 1], groups[sizes[groups] > 1]
+    _, leaders, groups = np.unique(groups, return_index=True, return_inverse=True)
+    first[tied] = tied[leaders][groups]
+    return first
 
 
 def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:

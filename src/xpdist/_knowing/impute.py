@@ -34,9 +34,10 @@ class _Filling(NamedTuple):
 def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
     """A copy of an array or a frame, with each missing value filled from the `k` nearest rows that have it.
 
-    Numbers take the mean of those rows, ordinal columns and times their lower median, and other columns
-    their most frequent value, with a tie going to the nearest row. A row that can be compared with no other
-    is filled from the whole column. A column that has no values, or that `Gower` ignores, stays as it is.
+    Numbers take the mean of those rows, and labels their most frequent value, with a tie going to the
+    nearest row. Ordinal columns, times and integers too long for a float take the lower median. A row that
+    can be compared with no other is filled from the whole column. A column that has no values, or that
+    `Gower` ignores, stays as it is.
 
     Parameters
     ----------
@@ -95,6 +96,11 @@ def _keys(attribute: Attribute, column: Column) -> tuple[HostArray, bool]:
     if attribute.levels is not None:
         return column.per_row(attribute.ranks(column, "data").astype(np.float64)), False
     if attribute.measured:
+        # Whole numbers that floats would round must keep their type, which a mean would not.
+        if column.pool.dtype.kind in "iu" and len(column.pool):
+            low, high = column.bounds()
+            if max(-low, high) > 2**53:
+                return column.floats(low), False
         return column.floats(), column.content == "numbers"
     codes = coded(column)[0]
     return np.where(codes < 0, np.nan, codes), False

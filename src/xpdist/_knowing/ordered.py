@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xpdist._arrays import Array, device_of, namespace
-from xpdist._knowing.shortcuts import sorted_columns, sums
+from xpdist._knowing.shortcuts import anywhere, sorted_columns, sums
 
 
 class Ordered:
@@ -18,7 +18,7 @@ class Ordered:
             x = xp.full((1, x.shape[1]), xp.nan, dtype=x.dtype, device=self.device)
         self.values = sorted_columns(x)
         self.counts = xp.full((x.shape[1],), float(x.shape[0]), dtype=xp.float64, device=self.device)
-        self.complete = not xp.any(xp.isnan(self.values[:, -1]))
+        self.complete = not anywhere(xp.isnan(self.values[:, -1]))
         if not self.complete:
             self.counts = xp.astype(xp.count_nonzero(self.values == self.values, axis=1), xp.float64)
 

@@ -1,4 +1,4 @@
-"""The three reductions down the columns, with the forms that NumPy needs to be quick and accurate.
+"""Reductions down the columns, with the forms that NumPy needs to be quick and accurate.
 
 NumPy reduces C-ordered rows one row at a time: slowly if they are short, and with an error that grows with
 their number. So runs of rows are first laid side by side as longer ones.
@@ -13,8 +13,22 @@ from xpdist._arrays import Array, device_of, is_host, namespace, to_library, to_
 _LONG_ROW = 1024
 _RUN = 64
 """How many rows are added up in their own dtype, before float64 takes over."""
+_FEW = 2048
+"""Up to this many values, arranging them takes longer than adding them up."""
 _DOT_RUN = 4096
 """The same along a column, which BLAS spreads over many partial sums."""
+
+
+def anywhere(flags: Array) -> bool:
+    """`any`, which NumPy's own function takes several times as long to start."""
+    return bool(np.count_nonzero(flags) if isinstance(flags, np.ndarray) else namespace(flags).any(flags))
+
+
+def magnitudes(scratch: Array) -> Array:
+    """The absolute values, which may overwrite `scratch`."""
+    return (
+        np.abs(scratch, out=scratch) if isinstance(scratch, np.ndarray) else namespace(scratch).abs(scratch)
+    )
 
 
 def _side_by_side(x: Array) -> int:
@@ -28,12 +42,19 @@ def _runs_down(x: Array) -> bool:
 
 
 def sums(x: Array, times: Array | None = None) -> Array:
-    """Of each column, or of its products with that of `times`, which is laid out alike. They are float64."""
+    """Of each column, or of its products with that of `times`, which is laid out alike.
+
+    They are float64, except that NumPy's for a single run of float32 rows stay float32.
+    """
     xp = namespace(x)
     if xp is not np:
         return xp.sum(xp.astype(x if times is None else x * times, xp.float64, copy=False), axis=0)
     if not x.size:
         return np.zeros(x.shape[1])
+    if len(x) <= _RUN and x.dtype in (np.float32, np.float64):
+        return np.add.reduce(x) if times is None else np.einsum("ij,ij->j", x, times)
+    if x.size <= _FEW:
+        return np.add.reduce(x if times is None else x * times, dtype=np.float64)
     return _sums_down(x, times) if _runs_down(x) else _sums_across(x, times)
 
 
@@ -42,12 +63,15 @@ def _is_wide_float(x: Array) -> bool:
 
 
 def _sums_down(x: Array, times: Array | None) -> Array:
-    if times is None:
-        return np.add.reduce(x.T, axis=1, dtype=None if _is_wide_float(x) else np.float64).astype(np.float64)
-    whole = len(x) - len(x) % _DOT_RUN
-    total = np.vecdot(x[whole:].T, times[whole:].T).astype(np.float64)
+    if times is None and not (_is_wide_float(x) and x.strides[0] == x.itemsize):
+        return np.add.reduce(x.T, axis=1, dtype=np.float64)
+    whole, ones = len(x) - len(x) % _DOT_RUN, np.ones(min(len(x), _DOT_RUN), dtype=x.dtype)
+    total = np.vecdot(x[whole:].T, ones[: len(x) - whole] if times is None else times[whole:].T).astype(
+        np.float64
+    )
     if whole:
-        runs = (side[:whole].T.reshape(x.shape[1], -1, _DOT_RUN) for side in (x, times))
+        shape = x.shape[1], -1, _DOT_RUN
+        runs = x[:whole].T.reshape(shape), ones if times is None else times[:whole].T.reshape(shape)
         total += np.add.reduce(np.vecdot(*runs), axis=1, dtype=np.float64)
     return total
 
@@ -84,7 +108,7 @@ def extremes(x: Array) -> tuple[Array, Array]:
         high = xp.max(xp.where(missing, -xp.inf, x), axis=0)
         return xp.where(low > high, xp.nan, low), xp.where(low > high, xp.nan, high)
     if _runs_down(x) or (fold := _side_by_side(x)) == 1:
-        return np.fmin.reduce(x.T, axis=1), np.fmax.reduce(x.T, axis=1)
+        return np.fmin.reduce(x), np.fmax.reduce(x)
     whole = count - count % fold
     long = x[:whole].reshape(-1, fold * width)
     low, high = (
@@ -98,6 +122,9 @@ def sorted_columns(x: Array) -> Array:
     """Shape (columns, rows), each ascending, with NaN last."""
     xp, device = namespace(x), device_of(x)
     if not is_host(xp, device) or tracks_gradient(x):
+        if xp.isdtype(x.dtype, "real floating"):
+            # On CUDA, torch sorts by bit pattern, which puts first the NaN with a sign that 0 / 0 gives.
+            x = xp.where(xp.isnan(x), xp.nan, x)
         return xp.sort(x.mT, axis=1, stable=False)
     rows = to_numpy(x)
     columns = np.empty(rows.shape[::-1], dtype=rows.dtype)

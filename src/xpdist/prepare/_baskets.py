@@ -104,6 +104,10 @@ def _transactions(x: Any) -> _Baskets:
 def _items(row: Any) -> Iterable[Any]:
     if is_array(row):
         return to_numpy(row).ravel().tolist()
+    if isinstance(row, Mapping):
+        raise TypeError(
+            f"x holds the mapping {row!r:.60}, whose values would be ignored; list the items present"
+        )
     if isinstance(row, Iterable) and not isinstance(row, str | bytes):
         return row
     if is_missing(row):

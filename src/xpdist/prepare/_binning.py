@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import numpy as np
 from xpdist import stats
 from xpdist._arrays import Array, contiguous, detached, to_numpy
 from xpdist._inputs.labels import HostArray
+from xpdist._knowing.averages import spreads
 from xpdist._knowing.data import Data, one_of, read_floats
 from xpdist._knowing.ordered import Ordered
 from xpdist._options import whole_number
@@ -36,8 +38,8 @@ class Thresholds(Fitted):
 def binarize(x: Data, threshold: Any = 0) -> Thresholds:
     """1 where a value is above the threshold, 0 where it is not, and NaN where it is missing.
 
-    `threshold` is a number, one for each column, or ``"mean"`` or ``"median"`` for each column's own.
-    ``binarize.fit`` has `thresholds`.
+    `threshold` is a number, one for each column in order or by name, or ``"mean"`` or ``"median"`` for
+    each column's own. ``binarize.fit`` has `thresholds`.
 
     Examples
     --------
@@ -45,14 +47,29 @@ def binarize(x: Data, threshold: Any = 0) -> Thresholds:
     array([0., 0., 1.])
     """
     if isinstance(threshold, str):
-        learn = stats.mean if one_of("threshold", threshold, ("mean", "median")) == "mean" else stats.median
-        return Thresholds(x.layout, to_numpy(learn(x)).astype(np.float64).reshape(x.width))
-    given = to_numpy(read_floats(threshold, "threshold")).astype(np.float64)
+        if one_of("threshold", threshold, ("mean", "median")) == "median":
+            return Thresholds(x.layout, to_numpy(stats.median(x)).astype(np.float64).reshape(x.width))
+        # A plain mean may round to just below a constant column, all of which would then be above it.
+        with x.arithmetic():
+            found = spreads(detached(x.numbers))
+            mean = x.xp.where(x.xp.isfinite(found.centre), found.centre + found.drift, found.centre)
+        return Thresholds(x.layout, to_numpy(mean).astype(np.float64))
+    given = to_numpy(read_floats(_by_column(threshold, x), "threshold")).astype(np.float64)
     if given.shape not in ((), (x.width,)) or np.isnan(given).any():
         raise ValueError(
             f"threshold must be a number, or one for each of {x.width} columns, not {threshold!r}"
         )
     return Thresholds(x.layout, np.full(x.width, given))
+
+
+def _by_column(threshold: Any, data: Data) -> Any:
+    """The values of a mapping, or of a pandas Series that names columns, in the order of the columns."""
+    given, names = dict(threshold.items()) if hasattr(threshold, "items") else {}, data.layout.names
+    if not isinstance(threshold, Mapping) and not (data.layout.named and given.keys() & set(names)):
+        return threshold
+    if lacking := [name for name in names if name not in given]:
+        raise ValueError(f"threshold has no number for column {lacking[0]!r}; give one for each column")
+    return [given[name] for name in names]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +81,9 @@ class Bins(Fitted):
         xp, values, columns = data.xp, detached(data.floats), []
         for place, edges in enumerate(self.edges):
             column = contiguous(xp.astype(values[:, place], xp.float64, copy=False))
-            bins = xp.astype(xp.searchsorted(data.here(edges[1:-1]), column, side="right"), data.dtype)
+            # CuPy reads outside an empty array of cuts, so there is always one below all values.
+            cuts = data.here(np.r_[-np.inf, edges[1:-1]])
+            bins = xp.astype(xp.searchsorted(cuts, column, side="right") - 1, data.dtype)
             columns.append(xp.where(xp.isnan(column) | (not len(edges)), xp.nan, bins))
         return data.stacked(columns)
 
@@ -90,16 +109,26 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     bins = whole_number("bins", bins, 1, "a whole number")
     one_of("method", method, ("width", "frequency", "kmeans"))
     with x.arithmetic():
-        edges = [np.linspace(low, high, bins + 1) for low, high in zip(*finite_bounds(x), strict=True)]
+        edges = [_equally_wide(low, high, bins) for low, high in zip(*finite_bounds(x), strict=True)]
         if method != "width":
             ordered = Ordered(detached(x.floats))
             columns = [ordered.values[place, : int(ordered.counts[place])] for place in range(x.width)]
         if method == "frequency":
-            quantiles = to_numpy(ordered.quantiles(np.linspace(0, 1, bins + 1).tolist())).T
+            quantiles = to_numpy(ordered.quantiles([place / bins for place in range(bins + 1)])).T
             edges = [_off_the_ends(x, *each) for each in zip(columns, quantiles, strict=True)]
         elif method == "kmeans":
             edges = [_k_means(x, *each) for each in zip(columns, edges, strict=True)]
     return Bins(x.layout, [np.unique(own[own == own]) for own in edges])
+
+
+def _equally_wide(low: float, high: float, bins: int) -> HostArray:
+    """Dividing last puts the edge at 0.3 where `linspace` has it just above, and 0.3 in the wrong bin."""
+    shares = np.arange(1, bins)
+    with np.errstate(all="ignore"):
+        inner = low + (high - low) * shares / bins
+        if not np.isfinite(inner).all():
+            inner = low / bins * shares[::-1] + high / bins * shares
+    return np.r_[low, inner, high]
 
 
 def _off_the_ends(data: Data, column: Array, edges: HostArray) -> HostArray:

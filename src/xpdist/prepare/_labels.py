@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,7 +121,7 @@ def rank_scale(x: Data, ordinal: Any = None) -> Ranks:
     array([1. , 0. , 0.5])
     """
     names, named = x.layout
-    by_column = ordinal if ordinal is None or hasattr(ordinal, "items") else dict.fromkeys(names, ordinal)
+    by_column = ordinal if ordinal is None or isinstance(ordinal, Mapping) else dict.fromkeys(names, ordinal)
     given = {
         name: known.labels
         for name, known in declare({}, by_column, None, None).resolved(names, set(), named).levels.items()

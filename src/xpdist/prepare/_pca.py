@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, to_numpy
+from xpdist._arrays import Array, detached, namespace, to_numpy
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.averages import means, windows
 from xpdist._knowing.data import Data
-from xpdist._knowing.shortcuts import sums
+from xpdist._knowing.shortcuts import anywhere, sums
 from xpdist._options import whole_number
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
@@ -29,8 +29,17 @@ class Components(Fitted):
         xp, x = data.xp, data.floats
         mean, axes = data.here(self.mean), data.here(self.components.T)
         # float64 keeps the digits that an offset, or TF32, would take from a float32 product.
-        blocks = ((xp.astype(x[rows, :], xp.float64, copy=False) - mean) @ axes for rows in windows(x))
+        blocks = (_centred(x[rows, :], mean) @ axes for rows in windows(x))
         return xp.concat([xp.astype(block, data.dtype, copy=False) for block in blocks], axis=0)
+
+
+def _centred(x: Array, centre: Array) -> Array:
+    """In float64, with one copy of the rows."""
+    if x.dtype == centre.dtype:
+        return x - centre
+    gaps = namespace(x).astype(x, centre.dtype)
+    gaps -= centre
+    return gaps
 
 
 @transform()
@@ -57,7 +66,7 @@ def pca(x: Data, k: float | None = None) -> Components:
         k = whole_number("k", k, 1, "a share between 0 and 1, or a whole number of components")
     xp, values = x.xp, detached(x.floats)
     with x.arithmetic():
-        if not xp.all(xp.isfinite(values)):
+        if anywhere(~xp.isfinite(sums(values))):
             finite_bounds(x)
             values = xp.take(values, xp.nonzero(~xp.any(xp.isnan(values), axis=1))[0], axis=0)
         count, most = values.shape[0], min(values.shape)
@@ -83,15 +92,15 @@ def pca(x: Data, k: float | None = None) -> Components:
 def _decomposed(data: Data, x: Array) -> tuple[HostArray, HostArray, HostArray]:
     """The mean, and the sum of squares along each axis, greatest first, with those axes as rows."""
     xp, (count, width) = data.xp, x.shape
-    centre = means(x)
+    centre = xp.astype(means(x), xp.float64)
     if count < 10 * width:
-        gaps = xp.astype(x, xp.float64) - centre
+        gaps = _centred(x, centre)
         drift = xp.mean(gaps, axis=0)
         _, singular, axes = xp.linalg.svd(gaps - drift, full_matrices=False)
         return to_numpy(centre + drift), to_numpy(singular) ** 2, to_numpy(axes)
     total, scatter = xp.zeros_like(centre), centre[:, None] * 0.0
     for rows in windows(x, at_least=4 * width + 64):
-        gaps = xp.astype(x[rows, :], xp.float64, copy=False) - centre
+        gaps = _centred(x[rows, :], centre)
         total, scatter = total + sums(gaps), scatter + gaps.mT @ gaps
     drift = total / count
     squares, axes = xp.linalg.eigh(scatter - total[:, None] * drift)

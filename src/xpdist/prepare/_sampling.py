@@ -10,7 +10,7 @@ from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import BitRows, Rows
-from xpdist._knowing.data import coded, read_labels, taken
+from xpdist._knowing.data import as_frame, coded, read_labels, taken
 from xpdist._options import flag, whole_number
 
 
@@ -73,7 +73,7 @@ def _picked(x: Any, rows: Rows, positions: HostArray) -> Any:
         return x.tocsr()[positions]
     if isinstance(rows, BitRows):
         return x.like(taken(rows, positions))
-    if is_frame(x) or hasattr(type(x), "to_frame"):
+    if is_frame(x) or as_frame(x) is not None:
         # pandas and Arrow take rows by position, and Polars indexes by it.
         return x.take(positions) if hasattr(type(x), "take") else x[positions]
     if rows.storage is None:

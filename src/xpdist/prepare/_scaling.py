@@ -11,7 +11,10 @@ from xpdist._arrays import Array, detached, to_numpy
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.averages import spreads
 from xpdist._knowing.data import Data, one_of
+from xpdist._knowing.shortcuts import anywhere, extremes
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
+
+_ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,25 +23,32 @@ class Scaling(Fitted):
 
     origin: HostArray
     scale: HostArray
-    remainder: HostArray | float = field(default=0.0, repr=False)
+    remainder: HostArray | None = field(default=None, repr=False)
     """The digits of the origin that a float has no room for."""
 
     def _apply(self, data: Data) -> Array:
         xp, precision = data.xp, data.precision
-        if precision == "float32" and ((abs(self.origin) + self.scale > 1e30) | (self.scale < 1e-30)).any():
+        if precision == "float32" and not self._suits_float32():
             precision = "float64"
         nearest, scale = (np.asarray(part, dtype=precision) for part in (self.origin, self.scale))
-        rest = np.asarray(self.origin - nearest + self.remainder, dtype=precision)
+        rest = self.remainder
+        if nearest.itemsize < self.origin.itemsize:
+            rest = self.origin - nearest + (0.0 if rest is None else rest)
         result = xp.astype(data.floats, getattr(xp, precision), copy=False) - data.here(nearest)
-        if rest.any():
-            result -= data.here(rest)
+        # It costs a pass over the rows, and shows only in columns that are far from 0.
+        if rest is not None and anywhere(abs(rest) > _ROUNDING[precision] * scale):
+            result -= data.here(rest.astype(precision))
         result /= data.here(scale)
         return data.result(result)
+
+    def _suits_float32(self) -> bool:
+        largest = max(np.fmax.reduce(part, initial=0) for part in (abs(self.origin), self.scale))
+        return bool(largest < 1e30 and np.fmin.reduce(self.scale, initial=1) > 1e-30)
 
 
 def _usable(scale: HostArray) -> HostArray:
     """With 1 for a constant column, which then gives zeros but keeps the differences of later rows."""
-    return np.where(scale == 0, 1.0, scale)
+    return np.where(flat, 1.0, scale) if anywhere(flat := scale == 0) else scale
 
 
 @transform()
@@ -55,8 +65,9 @@ def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     """
     absolute = one_of("spread", spread, ("std", "mean_absolute")) == "mean_absolute"
     with x.arithmetic():
-        centre, drift, deviation, _ = map(to_numpy, spreads(detached(x.numbers), absolute))
-        if not np.isfinite(centre).all():
+        found = spreads(detached(x.numbers), absolute)
+        centre, drift, deviation = map(to_numpy, (found.centre, found.drift, found.deviation()))
+        if anywhere(np.isinf(centre) | np.isnan(deviation)):
             finite_bounds(x)
     origin = centre + drift
     return Scaling(x.layout, origin, _usable(deviation), centre - origin + drift)
@@ -69,7 +80,11 @@ def minmax(x: Data) -> Scaling:
     A constant column gives zeros, and a missing value stays NaN. ``minmax.fit`` has `origin` and `scale`.
     """
     with x.arithmetic():
-        low, high = finite_bounds(x)
-        if np.isinf(high - low).any():
-            raise ValueError("x has a column whose range is too wide for a float64; divide it by 2 first")
-        return Scaling(x.layout, low, _usable(high - low))
+        low, high = (to_numpy(x.xp.astype(end, x.dtype, copy=False)) for end in extremes(detached(x.numbers)))
+        with np.errstate(all="ignore"):
+            span = np.subtract(high, low, dtype=np.float64)
+        if anywhere(~np.isfinite(span)):
+            finite_bounds(x)
+            if np.isinf(span).any():
+                raise ValueError("x has a column whose range is too wide for a float64; divide it by 2 first")
+    return Scaling(x.layout, low, _usable(span))
