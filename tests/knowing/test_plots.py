@@ -150,3 +150,28 @@ def test_projection_keeps_the_distances_of_a_plane(ax, count):
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(xd.plot)
+
+
+def test_amounts_colour_by_range(ax):
+    xd.plot.scatter(X[:, :2], by=np.r_[np.arange(50) / 2, [nan] * 10], ax=ax)
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert names == ["0 to 4.5", "5 to 9.5", "10 to 14.5", "15 to 19.5", "20 to 24.5", "(missing)"]
+    assert np.unique(ax.collections[0].get_facecolors(), axis=0, return_counts=True)[1].tolist() == [10] * 6
+
+
+def test_dates_as_groups_and_as_bins():
+    days = np.datetime64("2020-01-01") + np.arange(60)
+    assert "2020-01-01 to 2020-01-12<" in written(draw("scatter", X[:, :2], by=days))
+    assert ">2020-01-02<" in written(draw("scatter", X[:2, :2], by=days[:2]))
+    bars = draw("histogram", days, bins=np.array(["2020-01", "2020-02", "2020-03"], "M8[D]")).axes[0].patches
+    assert [bar.get_height() for bar in bars] == [31, 29]
+
+
+def test_a_huge_constant_has_a_bar(ax):
+    (bar,) = xd.plot.histogram([1e18] * 3, ax=ax).patches
+    assert (bar.get_height(), bar.get_width() > 0) == (3, True)
+
+
+def test_a_frame_names_the_rows_of_a_heatmap(ax):
+    frame = pytest.importorskip("pandas").DataFrame(xd.cdist(X[:3]), columns=list("abc"))
+    assert {text.get_text() for text in xd.plot.heatmap(frame, ax=ax).get_yticklabels()} == set("abc")

@@ -8,7 +8,8 @@ import numpy as np
 
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.ordered import Ordered
-from xpdist.plot._canvas import Axes, axes_or_new, cells_of, module, name_ticks
+from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks
+from xpdist.plot._points import cells_of, padded
 from xpdist.plot._variables import Variable, read_one, read_table
 
 _MOST_BARS = 30
@@ -93,7 +94,7 @@ def draw_histogram(
 ) -> None:
     values = own.present()
     if own.labels is None:
-        counts, edges = np.histogram(values, _edges(values) if bins is None else bins)
+        counts, edges = np.histogram(values, _edges(values) if bins is None else _placed(bins, own))
         outline = {"edgecolor": "white", "linewidth": 0.5 * (len(counts) <= 50)}
         ax.bar(edges[:-1], counts, np.diff(edges), align="edge", color=colour, **outline)
         own.label_axis(ax.xaxis)
@@ -110,6 +111,11 @@ def draw_histogram(
     own.label_axis(ax.xaxis)
 
 
+def _placed(bins: Any, own: Variable) -> Any:
+    """Edges that are dates, as positions along the axis."""
+    return read_one(bins, "bins").values if own.dates and np.ndim(bins) else bins
+
+
 def _edges(values: HostArray) -> Any:
     """As NumPy's own choice, but never too many to see, and with as many whole numbers in every bin."""
     if not len(values):
@@ -122,7 +128,7 @@ def _edges(values: HostArray) -> Any:
     if max(-low, high) < 2**50 and (values == np.floor(values)).all():
         width = 1 if high - low < 20 else np.ceil((high - low + 1) / count)
         return low - 0.5 + width * np.arange((high - low) // width + 2)
-    return np.unique(np.linspace(low, high, count + 1)) if low < high else [low - 0.5, high + 0.5]
+    return np.unique(np.linspace(low, high, count + 1)) if low < high else padded(values)
 
 
 def _shares(count: int) -> HostArray:

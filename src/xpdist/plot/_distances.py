@@ -8,9 +8,11 @@ import numpy as np
 
 from xpdist._arrays import to_numpy
 from xpdist._calls.squareform import squareform
+from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import coded, read_labels, read_square
-from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks, plain, points
+from xpdist._knowing.data import coded, read_data, read_labels, read_square
+from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks, plain
+from xpdist.plot._points import points
 from xpdist.plot._variables import read_groups
 
 _MOST_NAMES = 50
@@ -31,12 +33,13 @@ def heatmap(d: Any, *, labels: Any = None, ax: Axes | None = None) -> Axes:
     """A square or condensed matrix of distances, in the order of average-linkage clustering.
 
     Groups of near rows show as dark squares on the diagonal, and missing distances are grey. Up to 50 rows
-    are named, by their `labels` or their indices.
+    are named, by their `labels`, a frame's column names, or their indices.
     """
     matrix = to_numpy(read_square(d))
     count, order = len(matrix), np.arange(len(matrix))
     if not count:
         raise ValueError("d has no rows, so there is nothing to draw")
+    labels = [str(name) for name in read_data(d).layout.names] if labels is None and is_frame(d) else labels
     names = [str(place) for place in order] if labels is None else _names(labels, count)
     if count > 2:
         hierarchy = module("scipy.cluster.hierarchy")

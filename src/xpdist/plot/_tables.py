@@ -10,23 +10,10 @@ import numpy as np
 
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.data import read_data, read_labels
-from xpdist.plot._canvas import (
-    GREY,
-    Axes,
-    Figure,
-    Groups,
-    axes_or_new,
-    cells_of,
-    colour_cycle,
-    figure_or_new,
-    module,
-    name_ticks,
-    padded,
-    plain,
-    points,
-    shade,
-)
+from xpdist.plot._canvas import Axes, Figure, axes_or_new, figure_or_new, module, name_ticks, plain
 from xpdist.plot._columns import draw_histogram
+from xpdist.plot._groups import GREY, Groups, colour_cycle
+from xpdist.plot._points import cells_of, points, shade
 from xpdist.plot._variables import Variable, read_groups, read_one, read_table, variable
 
 _MOST_LINES = 2000
@@ -53,6 +40,9 @@ def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) ->
     points(ax, variables[0].spread_out(0), variables[1].spread_out(1), groups)
     variables[0].label_axis(ax.xaxis)
     variables[1].label_axis(ax.yaxis)
+    for own, side in zip(variables, "xy", strict=True):
+        if own.labels is not None:
+            ax.set(**{f"{side}lim": own.limits()})
     groups.legend(ax)
     return ax
 
@@ -63,10 +53,7 @@ def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> F
     count = len(variables)
     figure = figure_or_new(figure, (min(1.6 * count + 1.2, 15),) * 2)
     grid, spread = figure.add_gridspec(count, count), [own.spread_out(i) for i, own in enumerate(variables)]
-    limits = [
-        padded(own.values) if own.labels is None else (-0.6, max(len(own.labels), 1) - 0.4)
-        for own in variables
-    ]
+    limits = [own.limits() for own in variables]
     for column, row in itertools.combinations_with_replacement(range(count), 2):
         ax = figure.add_subplot(grid[row, column])
         if row == column:

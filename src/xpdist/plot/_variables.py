@@ -11,7 +11,9 @@ from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.data import Data, coded, read_data, read_labels
-from xpdist.plot._canvas import Groups, grouped, module, name_ticks, plain
+from xpdist.plot._canvas import module, name_ticks, plain
+from xpdist.plot._groups import Groups, grouped
+from xpdist.plot._points import padded
 
 _MICROSECONDS = {"d": 86400e6, "h": 3600e6, "min": 60e6, "s": 1e6}
 
@@ -27,6 +29,9 @@ class Variable(NamedTuple):
 
     def present(self) -> HostArray:
         return self.values[self.values == self.values]
+
+    def limits(self) -> tuple[float, float]:
+        return padded(self.values) if self.labels is None else (-0.6, max(len(self.labels), 1) - 0.4)
 
     def label_axis(self, axis: Any, most: int = 30) -> None:
         axis.set_label_text(self.name)
