@@ -142,3 +142,17 @@ def test_bad_parameters_are_refused_by_fit(estimator, message):
 def test_too_many_neighbours():
     with pytest.raises(ValueError, match=r"n_samples = 120 .* lower n_neighbors"):
         NearestNeighbors(n_neighbors=120).fit(X).kneighbors()
+
+
+@pytest.mark.parametrize("metric", ["minkowski", "gower"])
+def test_tensors_give_what_arrays_give(metric):
+    tensor = pytest.importorskip("torch").tensor(X, requires_grad=True)
+    found, expected = (KNeighborsTransformer(metric=metric).fit_transform(rows) for rows in (tensor, X))
+    np.testing.assert_array_equal(found.toarray(), expected.toarray())
+
+
+def test_the_default_that_is_not_used_may_be_none():
+    assert NearestNeighbors(n_neighbors=1, radius=None).fit(X).kneighbors(X[3:4])[1].tolist() == [[3]]
+    assert NearestNeighbors(n_neighbors=None, radius=0).fit(X).radius_neighbors(X[3:4])[1][0].tolist() == [3]
+    with pytest.raises(ValueError, match=r"use sklearn\.neighbors"):
+        NearestNeighbors(metric="precomputed").fit(X)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 import xpdist as xd
-from xpdist._arrays import Array
+from xpdist._arrays import Array, is_array, to_numpy
 from xpdist._calls.arguments import Metric
 from xpdist._inputs.reading import read
 from xpdist._measures.base import real_parameter
@@ -17,7 +18,7 @@ from xpdist._options import usable_cores, whole_number
 
 try:
     from joblib import effective_n_jobs
-    from scipy.sparse import csr_array, csr_matrix
+    from scipy.sparse import csr_array, csr_matrix, issparse
     from sklearn import get_config
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.utils.validation import check_is_fitted, validate_data
@@ -33,12 +34,15 @@ _READ_LABELS = frozenset(("gower", "hamming", "hamming_count"))
 _READ_GAPS = _READ_LABELS | {"nan_euclidean"}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Searcher(BaseEstimator):  # type: ignore[misc]
-    metric: Metric
-    p: float
-    metric_params: dict[str, Any] | None
-    n_jobs: int | None
-    device: str | None
+    """Parameters are fields, as scikit-learn reads them from the signature of each `__init__`."""
+
+    metric: Metric = "minkowski"
+    p: float = 2
+    metric_params: dict[str, Any] | None = None
+    n_jobs: int | None = None
+    device: str | None = None
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps a copy of the rows `X`, on which the measure is also fitted. `y` is ignored."""
@@ -53,6 +57,10 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     def _metric_and_params(self) -> tuple[Metric, dict[str, Any]]:
         params = dict(self.metric_params or {})
+        if isinstance(self.metric, str) and self.metric == "precomputed":
+            raise ValueError(
+                "metric='precomputed' leaves no distances to compute; use sklearn.neighbors on such a matrix"
+            )
         if not isinstance(self.metric, str) or self.metric.lower() != "minkowski":
             return self.metric, params
         # By their own names, these two take sparse rows too.
@@ -74,6 +82,8 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     def _validated(self, X: Any, reset: bool) -> Any:
         name = self._metric_name
+        # Results are NumPy and SciPy's, whichever library the rows are in.
+        X = to_numpy(X) if is_array(X) and not (isinstance(X, np.ndarray) or issparse(X)) else X
         if isinstance(X, xd.Bits) or name in _READ_LABELS:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if hasattr(X, "columns"):
@@ -121,12 +131,14 @@ def _count(n_neighbors: Any) -> int:
     return whole_number("n_neighbors", n_neighbors, 1, "a whole number")
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _NearestSearcher(_Searcher):
-    n_neighbors: int
+    n_neighbors: int | None = 5
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        _count(self.n_neighbors)
+        if self.n_neighbors is not None:
+            _count(self.n_neighbors)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """The distances and indices of the nearest fitted rows to each row of `X`, nearest first.
@@ -151,12 +163,14 @@ class _NearestSearcher(_Searcher):
         return self._graph(values, indices, np.arange(0, indices.size + 1, indices.shape[1]), mode)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _RadiusSearcher(_Searcher):
-    radius: float
+    radius: float | None = 1.0
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        self._radius(None)
+        if self.radius is not None:
+            self._radius(None)
 
     def _radius(self, given: float | None) -> float:
         radius = real_parameter("radius", self.radius if given is None else given)
@@ -200,8 +214,9 @@ class _RadiusSearcher(_Searcher):
         return self._graph(*self._within(X, radius), mode)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher):  # type: ignore[misc]
-    mode: str
+    mode: str = "distance"
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -213,6 +228,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher)
         return tags
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
     """Finds the nearest rows, or those within a radius, exactly.
 
@@ -238,22 +254,8 @@ class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
     (array([[1., 2.]]), array([[1, 2]]))
     """
 
-    def __init__(
-        self,
-        *,
-        n_neighbors: int = 5,
-        radius: float = 1.0,
-        metric: Metric = "minkowski",
-        p: float = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        device: str | None = None,
-    ) -> None:
-        self.n_neighbors, self.radius = n_neighbors, radius
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.device = n_jobs, device
 
-
+@dataclass(kw_only=True, eq=False, repr=False)
 class KNeighborsTransformer(_Transformer, _NearestSearcher):
     """Turns rows into a sparse graph of their nearest fitted rows, for ``metric="precomputed"``.
 
@@ -261,47 +263,18 @@ class KNeighborsTransformer(_Transformer, _NearestSearcher):
     With ``"connectivity"`` it gets `n_neighbors` ones. The other parameters are those of `NearestNeighbors`.
     """
 
-    def __init__(
-        self,
-        *,
-        mode: str = "distance",
-        n_neighbors: int = 5,
-        metric: Metric = "minkowski",
-        p: float = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        device: str | None = None,
-    ) -> None:
-        self.mode, self.n_neighbors = mode, n_neighbors
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.device = n_jobs, device
-
     def transform(self, X: Any) -> Any:
         """A CSR matrix of the rows of `X` by the fitted rows."""
-        return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
+        return self.kneighbors_graph(X, _count(self.n_neighbors) + (self.mode == "distance"), self.mode)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RadiusNeighborsTransformer(_Transformer, _RadiusSearcher):
     """Turns rows into a sparse graph of the fitted rows within `radius`, for ``metric="precomputed"``.
 
     Its entries are distances, or ones with ``mode="connectivity"``. The other parameters are those of
     `NearestNeighbors`.
     """
-
-    def __init__(
-        self,
-        *,
-        mode: str = "distance",
-        radius: float = 1.0,
-        metric: Metric = "minkowski",
-        p: float = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        device: str | None = None,
-    ) -> None:
-        self.mode, self.radius = mode, radius
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.device = n_jobs, device
 
     def transform(self, X: Any) -> Any:
         """A CSR matrix of the rows of `X` by the fitted rows."""

@@ -22,6 +22,8 @@ _AS_FLAGS = {
     "pad=True": "--pad",
     "device='auto'": "--device auto",
     "metric='gower'": "--metric gower",
+    "metric='ruzicka'": "--metric ruzicka",
+    "pass xd.Bits(packed, n_bits, bitorder=...)": "use an .fps file",
     "xd.measures()": "the list in `xpdist search --help`",
     "; convert its distances with xd.to_similarity(d, method), or use": "; use",
 }

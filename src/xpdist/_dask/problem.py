@@ -40,6 +40,7 @@ class Operand:
 
     @classmethod
     def of(cls, data: Any, name: str) -> Operand:
+        given = data
         if not is_lazy(data):
             data = read(data, name).source
         array = data.packed if isinstance(data, Bits) else data
@@ -47,7 +48,8 @@ class Operand:
         if not is_array(sample) or library(namespace(sample)) not in ("numpy", "cupy"):
             raise TypeError(
                 f"with Dask, {name} must be a NumPy or CuPy array, or a Dask array with such chunks, not "
-                f"{type(sample).__name__}; convert it, for a table with xd.Gower().fit(table).encode(table)"
+                f"{type(sample if is_lazy(data) else given).__name__}; convert it, "
+                "for a table with xd.Gower().fit(table).encode(table)"
             )
         if any(map(math.isnan, array.shape)):
             raise ValueError(f"{name} has chunks of unknown size; call .compute_chunk_sizes() on it first")
