@@ -244,3 +244,9 @@ def test_bare_columns_keep_their_type():
 def test_counts_are_not_taken_for_items():
     with pytest.raises(TypeError, match="values would be ignored"):
         xd.prepare.itemsets([{"milk": 1, "bread": 0}])
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_components_do_not_depend_on_the_unit(backend, unit):
+    found = backend.numpy(xd.prepare.pca(backend.asarray(CORPUS * unit), 0.9))
+    assert_allclose(found / unit, xd.prepare.pca(CORPUS, 0.9), atol=1e-11)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,7 +78,10 @@ def pca(x: Data, k: float | None = None) -> Components:
             )
         if k is not None and k > most:
             raise ValueError(f"k={k} is more than the {most} components of {count} rows of {x.width} columns")
-        mean, squares, axes = _decomposed(x, values)
+        # A few rows tell whether squares would be out of range.
+        size = float(xp.max(xp.abs(values[:: count // 16 + 1, :])))
+        unit = 1.0 if not size or 1e-100 < size < 1e100 else 2.0 ** math.floor(math.log2(size))
+        mean, squares, axes = _decomposed(x, values if unit == 1 else values / unit)
     share = squares / (squares.sum() or 1)
     kept = (
         min(int(np.searchsorted(np.cumsum(share), k, side="right")) + 1, most)
@@ -86,7 +90,9 @@ def pca(x: Data, k: float | None = None) -> Components:
     )
     axes = axes[:kept]
     signs = np.sign(axes[np.arange(kept), abs(axes).argmax(axis=1)])
-    return Components(x.layout, mean, axes * signs[:, None], squares[:kept] / (count - 1), share[:kept])
+    with np.errstate(over="ignore"):
+        variance = squares[:kept] / (count - 1) * unit * unit
+    return Components(x.layout, mean * unit, axes * signs[:, None], variance, share[:kept])
 
 
 def _decomposed(data: Data, x: Array) -> tuple[HostArray, HostArray, HostArray]:
@@ -102,6 +108,8 @@ def _decomposed(data: Data, x: Array) -> tuple[HostArray, HostArray, HostArray]:
     for rows in windows(x, at_least=4 * width + 64):
         gaps = _centred(x[rows, :], centre)
         total, scatter = total + sums(gaps), scatter + gaps.mT @ gaps
+        # Freed now, its memory serves the next block.
+        del gaps
     drift = total / count
     squares, axes = xp.linalg.eigh(scatter - total[:, None] * drift)
     return to_numpy(centre + drift), np.maximum(to_numpy(squares)[::-1], 0), to_numpy(axes).T[::-1]
