@@ -74,3 +74,14 @@ def test_only_so_many_calls_are_remembered():
     for n in range(1, 2 * MOST_REMEMBERED):
         xd.paired(np.ones((n, 1)), np.ones((n, 1)))
     assert 0 < len(REPLAYS) <= MOST_REMEMBERED
+
+
+def test_gower_is_repeated_only_with_what_it_was_fitted_on(backend):
+    narrow, wide = backend.asarray([[0.0], [1], [2]]), backend.asarray([[0.0], [1], [4]])
+    plain = xd.Gower()
+    for measure, expected in (
+        (plain, [0.5, 0.25]),
+        (plain.fit(narrow), [0.5, 0.5]),
+        (plain.fit(wide), [0.25, 0.25]),
+    ):
+        assert [backend.numpy(xd.cdist(rows, rows, measure))[0, 1] for rows in (narrow, wide)] == expected

@@ -1,5 +1,7 @@
 """Distance matrices."""
 
+import numpy as np
+
 import xpdist as xd
 from benchmarks import data
 from benchmarks.case import Case
@@ -28,8 +30,9 @@ def on_gpu(metric, width, target, peers=(tensors.torch_matrix,)):
     )
 
 
-def gower(bench, rows, missing):
-    return Matrix(*data.mixed(bench, rows, rows, missing), xd.Gower(nominal=data.NOMINAL_COLUMNS))
+def gower(bench, rows, missing, fitted=False):
+    tables, measure = data.mixed(bench, rows, rows, missing), xd.Gower(nominal=data.NOMINAL_COLUMNS)
+    return Matrix(*tables, measure.fit(np.concatenate(tables)) if fitted else measure)
 
 
 FOLDING = cpu.scipy_matrix, cpu.sklearn_matrix, tensors.torch_matrix
@@ -94,6 +97,14 @@ CASES = [
         4.5,
         on="gpu",
         charted=True,
+    ),
+    Case(
+        "matrix/gower-fitted",
+        "The same with its ranges fitted beforehand, as the peer's are",
+        lambda bench: gower(bench, GPU_ROWS, missing=0.05, fitted=True),
+        (tensors.compiled_gower,),
+        4.5,
+        on="gpu",
     ),
     Case(
         "matrix/manhattan-gradient",

@@ -11,7 +11,7 @@ from typing import Any
 from xpdist._arrays import Array, plain_arithmetic, signature
 from xpdist._calls.call import Call, Run
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._measures.base import OwnValues
+from xpdist._measures.base import Measure, OwnValues
 from xpdist._options import current_options
 
 Replay = Callable[[Array, Array | None], Any]
@@ -25,7 +25,7 @@ REPLAYS: dict[Hashable, Replay] = {}
 
 def key_of(call: Hashable, x: Any, y: Any, metric: Any, params: dict[str, Any]) -> Hashable:
     """All that decides how a call is run, or None if it takes more than these to tell."""
-    if metric is not None and type(metric) is not str:
+    if metric is not None and type(metric) is not str and not (isinstance(metric, Measure) and metric.sealed):
         return None
     # True equals 1, but only one of them is a number here.
     kinds = tuple(map(type, params.values())) if params else ()
@@ -47,14 +47,13 @@ def remember(
 ) -> None:
     """Keeps `replay` for calls with this key, if nothing that went into `run` can have changed by then."""
     binding, job = run.binding, run.job
-    if (
-        key is None
-        or not call.is_repeatable
-        or not (binding.lasting and isinstance(binding.encode, OwnValues))
-        or not all(isinstance(rows, ArrayRows) and run.step(rows) >= rows.count for rows in operands)
-    ):
+    if key is None or not (call.is_repeatable and binding.lasting):
         return
     ready, measure = all(map(binding.is_ready, operands)), call.measure
+    if not (isinstance(binding.encode, OwnValues) or (ready and binding.trusting)) or not all(
+        isinstance(rows, ArrayRows) and run.step(rows) >= rows.count for rows in operands
+    ):
+        return
     names = operands[0].name, operands[-1].name
 
     def encoded(array: Array, name: str) -> Array:

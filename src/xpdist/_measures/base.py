@@ -83,6 +83,8 @@ class Binding:
     """Whether `encode` would copy nothing, so that the rows need not be split into blocks."""
     lasting: bool = True
     """Whether a later call on the same rows may use it again."""
+    trusting: bool = False
+    """Whether `encode` passes rows that are ready without looking at their values."""
 
 
 class OwnValues:
@@ -110,6 +112,8 @@ class Measure(Findable, ABC):
     """A distance between rows, which any call accepts as its `metric`. Measures never change."""
 
     info: ClassVar[MeasureInfo]
+    sealed: ClassVar[bool] = False
+    """Whether it holds nothing that its user could change, such as a tensor of weights."""
 
     @property
     def fitted(self) -> bool:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, contiguous
+from xpdist._arrays import Array, Precision, contiguous, is_cheap_to_read
 from xpdist._formula import Formula
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, Setting
@@ -48,7 +48,10 @@ def bind(schema: Schema, setting: Setting) -> Binding:
             return encode_table(schema, scales, known(), rows, dtype)
 
     traced = replace(_formula(schema, replace(setting, dtype=dtype), layout, floor=False), double=double)
-    return Binding(traced, encode, lambda rows: encoder is not None and encoder.is_ready(rows))
+    trusting = arrays and not is_cheap_to_read(corpus.storage)
+    return Binding(
+        traced, encode, lambda rows: encoder is not None and encoder.is_ready(rows), trusting=trusting
+    )
 
 
 def portable_floats(schema: Schema, rows: Rows) -> Array:

@@ -52,6 +52,8 @@ class Gower(Measure):
     array([0.625, 1.   , 0.75 ])
     """
 
+    sealed = True
+
     def __init__(
         self,
         nominal: Iterable[Hashable] = (),
