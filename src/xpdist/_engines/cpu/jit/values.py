@@ -178,6 +178,10 @@ class Value:
         text = f"shufflevector {self}, {other}, <{len(places)} x i32> <{', '.join(places)}>"
         return self.builder.value(text, self.kind, len(places))
 
+    def least(self) -> Value:
+        """Of the lanes, none of which is NaN."""
+        return self if self.lanes == 1 else Value.at_most(*self.halves()).least()
+
     def halves(self) -> tuple[Value, Value]:
         half = self.lanes // 2
         return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))

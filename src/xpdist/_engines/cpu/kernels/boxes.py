@@ -124,12 +124,6 @@ def _totals(scan: Scan, query: Pointer, lows: Pointer, highs: Pointer | None) ->
     return (running.value < math.inf).select(running.value, 0)
 
 
-def _least(vector: Value) -> Value:
-    while vector.lanes > 1:
-        vector = Value.at_most(*vector.halves())
-    return vector
-
-
 @cached
 def boxed_scan_kernel(program: Program) -> Kernel:
     """Scans whole rows of one batch, nearest box first. Also takes the tree, and the credit a query earns.
@@ -173,7 +167,7 @@ def boxed_scan_kernel(program: Program) -> Kernel:
                         state["credit"] -= useless * PAIR_WORK
             here = here.at_least(1)
             totals = waiting.load(here * FAN, FAN)
-            best = _least(totals)
+            best = totals.least()
             lane = totals.equals(best).word().lowest_bit()
             visited = builder.first_lanes(lane + 1, FAN) & ~builder.first_lanes(lane, FAN)
             waiting[here * FAN] = visited.select(math.inf, totals)

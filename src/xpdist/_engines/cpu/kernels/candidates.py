@@ -8,7 +8,7 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable
+from xpdist._engines.cpu.jit.values import BOOL, I64, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel, value_in
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed, score_kernel
@@ -63,6 +63,8 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
 def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
     """The bits of the `count` least values, with any that tie with them, by a quickselect on the word."""
     builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).word())
+    with builder.when(count.equals(1)):
+        pivots.value &= vector.equals(pivots.value.view(BOOL).select(vector, math.inf).least()).word()
     with builder.repeat(lambda: pivots.value.differs(0)):
         pivot = values[pivots.value.lowest_bit()]
         below, up_to = (vector < pivot).word(), (vector <= pivot).word() & word
