@@ -53,7 +53,7 @@ def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
     squares = count[:, None] * count if covariance else count
     with np.errstate(all="ignore"):
         for values, finite in _blocks(operands, covariance):
-            count = count + xp.astype(xp.count_nonzero(finite, axis=0), xp.float64)
+            count = count + xp.sum(xp.astype(finite, xp.float64), axis=0)
             total = total + xp.sum(xp.where(finite, values, 0.0), axis=0)
         # A second pass corrects the mean, after which a constant feature has no variance at all.
         mean = total / count
