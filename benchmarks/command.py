@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         start_sklearn()
     for case in cases:
         if args.list:
-            print(f"{case.name:<40}{case.title}")
+            print(f"{case.name:<39} {case.title}")
             continue
         peers = [peer for peer in case.peers if not args.no_peers and peer.name.lower() not in skipped]
         row = run(case, bench, peers)
