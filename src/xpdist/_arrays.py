@@ -151,7 +151,8 @@ def signature(x: Any) -> Hashable:
     if kind is np.ndarray:
         flags = x.flags
         return x.dtype, x.shape, flags.c_contiguous and flags.aligned
-    if kind is getattr(torch := sys.modules.get("torch"), "Tensor", None) and torch is not None:
+    torch = sys.modules.get("torch")
+    if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
         if x.layout is not torch.strided or x.is_nested or x.is_neg():
             return None
         return x.dtype, x.shape, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from xpdist._arrays import ITEM_BYTES, Array, contiguous, is_symbolic
 from xpdist._calls.arguments import Metric, leading_shape, learnt, matched, read_metric, read_operands
 from xpdist._calls.call import Call, Run
 from xpdist._calls.output import Output
-from xpdist._calls.recent import REPLAYS, Replay, key_of, remember
+from xpdist._calls.recent import REPLAYS, key_of, remember
 from xpdist._calls.symbolic import as_operator
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
@@ -171,7 +172,14 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
         output = Output(run.job, out, shape, flat_shape, operands)
         if output.is_direct and run.step(x) >= x.count and run.step(y) >= y.count:
             if all(rows.shape[:-2] == lead for rows in operands) and len(lead) < 2:
-                remember(key, call, run, operands, _matrix_replay(run, batched=bool(lead)))
+                replay = (
+                    partial(run.engine.matrix, run.job) if lead else run.engine.unbatched(run.job, x is y)
+                )
+                remember(key, call, run, operands, replay)
+                if run.job.tracked:
+                    # Checkpointing runs a call twice, and both times must record the same graph.
+                    left, *rest = (contiguous(run.encode(rows, slice(0, rows.count))) for rows in operands)
+                    return replay(left, rest[0] if rest else None)
             right = None if x is y else run.batches(y, slice(0, y.count), lead)
             return output.finish(
                 run.engine.matrix(run.job, run.batches(x, slice(0, x.count), lead), right, output.flat)
@@ -180,14 +188,6 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
         steps = min(run.step(x), side), min(run.step(y), side)
         tile, symmetric = _block_tiles(run, x, y, lead), x is y and run.job.formula.symmetric
         return output.finish(assemble(run.job, tile, flat_shape, steps, symmetric=symmetric, out=output.flat))
-
-
-def _matrix_replay(run: Run, batched: bool) -> Replay:
-    matrix, job = run.engine.matrix, run.job
-    if batched:
-        return lambda x, y: matrix(job, x, y)
-    # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
-    return lambda x, y: matrix(job, x[None], None if y is None else y[None]).squeeze(0)
 
 
 def _check_room(call: Call, shape: tuple[int, ...], out: Array | None) -> None:

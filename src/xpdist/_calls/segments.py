@@ -22,11 +22,18 @@ class Segment:
 
     def __init__(self, rows: Rows, *, keep: bool) -> None:
         self.rows = rows
-        # What is derived from a memory map may not fit in memory, and a graph can be used only once.
-        self.keep = keep and not rows.memory_mapped and not getattr(rows.storage, "requires_grad", False)
+        # What is derived from a memory map may not fit in memory.
+        self._keep = keep and not rows.memory_mapped
         self._kept: dict[tuple[Any, ...], Any] = {}
         self.replays: dict[Any, Any] = {}
         """How recent searches of these rows alone were run."""
+
+    @property
+    def keep(self) -> bool:
+        # Rows that are being trained change, and they may have been frozen when the segment was made.
+        if getattr(self.rows.storage, "requires_grad", False):
+            self._keep = False
+        return self._keep
 
     def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
         if not self.keep:
@@ -38,7 +45,7 @@ class Segment:
         binding = call.bind([queries.window(slice(0, 0)), self.rows], similarity)
         parameters = binding.formula.parameters.values()
         if not binding.lasting or any(getattr(value, "requires_grad", False) for value in parameters):
-            self.keep = False
+            self._keep = False
             return binding
         return self._kept.setdefault(key, binding)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +14,7 @@ from xpdist._engines.job import Job, broadcast_window, ignore_progress
 from xpdist._engines.ranking import offsets_of
 from xpdist._engines.tiles import length, spans
 from xpdist._graph.nodes import ROW_A, ROW_B, Node
+from xpdist._graph.plan import Plan
 from xpdist._graph.pulling import Derivative, Pull
 from xpdist._graph.pushing import VALUE
 
@@ -61,12 +62,18 @@ class Backward(ABC):
     def matrix(
         self, job: Job, derivative: Derivative, x: Array, y: Array, seed: Array, values: Array | None
     ) -> dict[Node, Array]:
-        """Each target's gradient, unless that is 0, from the gradient `seed` by a matrix of `values`."""
-        given: list[Array] = [seed, values] if VALUE in derivative.inputs else [seed]
-        room = job.max_memory // 2 // job.item_bytes
-        steps = _steps(type(self), derivative, seed.shape, x.shape[2], room, not self.reads(seed))
+        """Each target's gradient, unless that is 0, from the gradient `seed` by a matrix of `values`.
+
+        Values that are needed and not given are computed again.
+        """
+        given, plans = [seed], derivative.totals
+        if values is not None:
+            given.append(values)
+        elif VALUE in derivative.inputs:
+            plans = (derivative.plan, *plans)
+        steps = self.steps(job, derivative, seed.shape, x.shape[2], len(plans) + (not self.reads(seed)))
         if steps == seed.shape:
-            return self._whole(job, derivative, x, y, given)
+            return self._whole(job, derivative, x, y, given, plans)
         found: dict[Node, Array] = {}
         for some in spans(seed.shape[0], steps[0]):
             for rows in spans(seed.shape[1], steps[1]):
@@ -75,15 +82,36 @@ class Backward(ABC):
                     left, right = (
                         broadcast_window(array, *cuts).contiguous() for array, cuts in places.values()
                     )
-                    parts = self._whole(job, derivative, left, right, [a[some, rows, columns] for a in given])
-                    _add(found, parts, places)
+                    windows = [each[some, rows, columns] for each in given]
+                    _add(found, self._whole(job, derivative, left, right, windows, plans), places)
         return found
 
+    def steps(
+        self, job: Job, derivative: Derivative, shape: tuple[int, int, int], d: int, matrices: int
+    ) -> tuple[int, int, int]:
+        """The batches, rows and columns of a block for which so many `matrices` have to be made."""
+        return _steps(type(self), derivative, shape, d, job.max_memory // 2 // job.item_bytes, matrices)
+
+    def unbatched(self, job: Job, derivative: Derivative) -> Callable[..., list[Array]]:
+        """`matrix` for arrays with no batch axis and fixed shapes, by rows only. It lists each pull's."""
+
+        def gradients(x: Array, y: Array, seed: Array, values: Array | None) -> list[Array]:
+            found = self.matrix(job, derivative, *with_batch_axis(x, y, seed, values))
+            return [found[pull.targets[0]].squeeze(0) for pull in derivative.pulls]
+
+        return gradients
+
     def _whole(
-        self, job: Job, derivative: Derivative, x: Array, y: Array, given: Sequence[Array]
+        self,
+        job: Job,
+        derivative: Derivative,
+        x: Array,
+        y: Array,
+        given: Sequence[Array],
+        plans: Sequence[Plan],
     ) -> dict[Node, Array]:
         inputs = [each if self.reads(each) else each.contiguous() for each in given]
-        for plan in derivative.totals:
+        for plan in plans:
             part = replace(job, plan=plan, max_memory=job.max_memory // 2 + 1, advance=ignore_progress)
             inputs.append(self.engine.matrix(part, x, y))
         found: dict[Node, Array] = {}
@@ -154,12 +182,23 @@ class Backward(ABC):
         return found
 
 
+def with_batch_axis(x: Array, y: Array, *others: Array | None) -> list[Array]:
+    """Views of the arrays, in which y is still x if it was."""
+    left = x.unsqueeze(0)
+    return [left, left if y is x else y.unsqueeze(0), *[a if a is None else a.unsqueeze(0) for a in others]]
+
+
 @lru_cache(maxsize=1024)
 def _steps(
-    kind: type[Backward], derivative: Derivative, shape: tuple[int, int, int], d: int, room: int, copies: bool
+    kind: type[Backward],
+    derivative: Derivative,
+    shape: tuple[int, int, int],
+    d: int,
+    room: int,
+    matrices: int,
 ) -> tuple[int, int, int]:
-    """The batches, rows and columns of a block whose scratch is at most `room` values."""
-    matrices, row = len(derivative.totals) + copies, derivative.width(kind.records) * (d + 16)
+    """For a block whose scratch is at most `room` values."""
+    row = derivative.width(kind.records) * (d + 16)
     n, m = (min(size, kind.longest_side) for size in shape[1:])
     while True:
         together = room // ((n + m) * row + n * m * matrices)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from xpdist._arrays import Array, Precision
@@ -42,6 +43,12 @@ class Engine(ABC):
         `chosen` holds two contiguous int64 arrays of row numbers; without it, row i goes with row i.
         A pair's value does not depend on its position or on the other pairs.
         """
+
+    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
+        """`matrix` for rows with no batch axis and fixed shapes. If they are the `same`, y is unused."""
+        matrix = self.matrix
+        # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
+        return lambda x, y: matrix(job, x[None], None if same else y[None]).squeeze(0)
 
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""

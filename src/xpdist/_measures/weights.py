@@ -16,6 +16,16 @@ from xpdist._measures.base import Binding, Setting, is_extreme, on_numbers, real
 from xpdist._measures.features import PerFeature
 
 
+def _checked(w: Array) -> Array:
+    values = to_numpy(w)
+    if (bad := np.flatnonzero(~((values >= 0) & (values < math.inf)))).size:
+        raise ValueError(
+            f"w[{bad[0]}] is {values[bad[0]]}, but weights must be finite and not negative; "
+            "a weight of 0 leaves a feature out"
+        )
+    return values
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Weighted(PerFeature):
     """A measure that takes `w`: one weight a feature, as in SciPy."""
@@ -31,12 +41,7 @@ class Weighted(PerFeature):
             return
         w = self.read_parameter(1, "one number for each feature")
         if is_cheap_to_read(w):
-            values = to_numpy(w)
-            if (bad := np.flatnonzero(~((values >= 0) & (values < math.inf)))).size:
-                raise ValueError(
-                    f"w[{bad[0]}] is {values[bad[0]]}, but weights must be finite and not negative; "
-                    "a weight of 0 leaves a feature out"
-                )
+            values = _checked(w)
             # Only a weight that is being trained may change under a measure that holds it.
             w = w if getattr(w, "requires_grad", False) else copied(w)
             object.__setattr__(self, "_extreme", not tracks_gradient(w) and is_extreme(values.astype(float)))
@@ -54,6 +59,8 @@ class Weighted(PerFeature):
         if self.w is None:
             return {}
         self.check_width(setting)
+        if getattr(self.w, "requires_grad", False) and is_cheap_to_read(self.w):
+            _checked(self.w)
         w = setting.column(self._near_one() if self.scale_free and self._has_extreme_weights() else self.w)
         return {"w": w if is_cheap_to_read(self.w) else setting.xp.where(w < 0, math.nan, w)}
 

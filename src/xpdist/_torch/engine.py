@@ -17,6 +17,7 @@ from xpdist._torch.batching import first_length, merged, one_by_one
 from xpdist._torch.expressions import values_of
 from xpdist._torch.functions import eagerly, record
 from xpdist._torch.operations import Layout, Operation, with_columns
+from xpdist._torch.unbatched import Unbatched, is_plain_autograd
 
 
 class Differentiable(Engine):
@@ -42,6 +43,14 @@ class Differentiable(Engine):
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
         return self._values(job, "matrix", x, y, (None, None))
+
+    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
+        assert job.plan is not None
+        general = super().unbatched(job, same)
+        if job.plan.columns or self.inner.backward is None:
+            return general
+        quick = Unbatched(Operation(self.inner, self._plain(job), "matrix", same, values_of(job.plan)))
+        return lambda x, y: quick(x, y) if is_plain_autograd() else general(x, y)
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
         return self._values(job, "condensed", x, None, (None, None))

@@ -32,28 +32,50 @@ def record(operation: Operation, *arrays: Array) -> Sequence[Array]:
     return operation.run(*arrays)
 
 
+def as_output(result: Array) -> Array:
+    """Autograd restricts what may be done to an output that is a view, even of nothing but scratch."""
+    return result.detach() if result._is_view() else result
+
+
 def _outputs(operation: Operation, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    # Autograd restricts what may be done to an output that is a view, even of nothing but scratch.
-    return tuple([each.detach() if each._is_view() else each for each in operation.run(*arrays)])
+    return tuple(map(as_output, operation.run(*arrays)))
 
 
 def _wanted(ctx: Any) -> tuple[int, ...]:
     return tuple([place for place, needed in enumerate(ctx.needs_input_grad[FIRST_INPUT:]) if needed])
 
 
-def _save(ctx: Any, operation: Operation, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
-    ctx.operation = operation
+def _save(ctx: Any, operation: Operation, arrays: Sequence[Array], result: Callable[[], Array]) -> None:
+    ctx.operation, ctx.witness = operation, None
     ctx.save_for_forward(*arrays)
     if operation.order == "values":
-        arrays = (*arrays, outputs[0] if operation.needs_values(_wanted(ctx)) else None)
+        arrays = (*arrays, result() if operation.needs_values(_wanted(ctx)) else None)
     ctx.save_for_backward(*arrays)
+
+
+def watched(ctx: Any, result: Array) -> Array:
+    """`result` as it may be saved without forbidding changes in place, which `unchanged` then notices."""
+    if result.is_inference():
+        return None
+    # The witness shares the result's count of changes, but must not keep its memory.
+    ctx.witness = witness = result.detach()
+    witness.data = result.new_empty(0)
+    ctx.version = result._version
+    return result.data
+
+
+def unchanged(ctx: Any, values: Array) -> Array:
+    """The saved `values`, or None if they have to be computed again."""
+    if values is None or (ctx.witness is not None and ctx.witness._version != ctx.version):
+        return None
+    return values.detach() if values.requires_grad else values
 
 
 def _backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
     operation, arrays, wanted = ctx.operation, ctx.saved_tensors, _wanted(ctx)
     if operation.order == "values":
         *arrays, values = arrays
-        seeds = (*seeds, None if values is None else values.detach())
+        seeds = (*seeds, unchanged(ctx, values))
     found = dict(zip(wanted, record(operation.reverse(wanted), *arrays, *seeds), strict=True))
     return tuple(map(found.get, range(-FIRST_INPUT, len(ctx.needs_input_grad) - FIRST_INPUT)))
 
@@ -73,7 +95,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, *arrays: Array) -> tuple[Array, ...]:
         outputs = _outputs(operation, arrays)
-        _save(ctx, operation, arrays, outputs)
+        _save(ctx, operation, arrays, lambda: watched(ctx, outputs[0]))
         return outputs
 
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)
@@ -86,7 +108,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Array]) -> None:
-        _save(ctx, inputs[0], inputs[1:], output)
+        _save(ctx, inputs[0], inputs[1:], lambda: output[0])
 
     @staticmethod
     def vmap(info: Any, axes: Any, operation: Operation, *arrays: Array) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from xpdist._arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
+from xpdist._graph.plan import Plan
 from xpdist._graph.pulling import Derivative, derivative_of
 from xpdist._graph.pushing import VALUE
 from xpdist._torch import expressions, portable
@@ -34,6 +36,13 @@ def with_columns(job: Job, columns: Sequence[Array]) -> Job:
     return replace(job, formula=replace(job.formula, parameters={**job.formula.parameters, **given}))
 
 
+@lru_cache(maxsize=1024)
+def derivative_by(plan: Plan, wanted: tuple[int, ...]) -> Derivative:
+    """For the gradients by the `wanted` inputs of the plan's values."""
+    leaves = expressions.values_of(plan).leaves
+    return derivative_of(plan, tuple([leaves[place] for place in wanted]))
+
+
 class Operation(NamedTuple):
     """It takes two lists of row numbers, which may be None, and then the inputs of its expression."""
 
@@ -46,15 +55,10 @@ class Operation(NamedTuple):
     order: Literal["values", "gradients", "higher"] = "values"
     """Engines have kernels for the first two."""
 
-    def derivative(self, wanted: Sequence[int | None]) -> Derivative:
-        assert self.job.plan is not None
-        leaves = self.expression.leaves
-        return derivative_of(self.job.plan, tuple([leaves[place or 0] for place in wanted]))
-
-    def needs_values(self, wanted: Sequence[int]) -> bool:
+    def needs_values(self, wanted: tuple[int, ...]) -> bool:
         """Whether kernels could use the values for the gradients by the `wanted` inputs."""
         fused = self.layout != "pairs" and self.engine.backward is not None
-        return fused and bool(wanted) and VALUE in self.derivative(wanted).inputs
+        return fused and bool(wanted) and VALUE in derivative_by(self.job.plan, wanted).inputs
 
     def reverse(self, wanted: tuple[int, ...]) -> Operation:
         if self.order == "values":
@@ -106,7 +110,10 @@ class Operation(NamedTuple):
         x, y, *_, seed, values = inputs
         backward, wanted = self.engine.backward, self.expression.shaped_as
         assert backward is not None
-        derivative, seed = self.derivative(wanted), seed.resolve_neg()
+        derivative, seed = derivative_by(job.plan, wanted), seed.resolve_neg()
+        # Hooks on saved tensors may hand them back in another layout.
+        x, y = x.contiguous(), y.contiguous()
+        chosen = chosen and (chosen[0].contiguous(), chosen[1].contiguous())
         if not derivative.pulls or not seed.numel() or seed._is_zerotensor():
             found = {}
         elif self.layout == "pairs":

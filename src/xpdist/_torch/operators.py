@@ -20,6 +20,7 @@ from xpdist._calls.arguments import read_operands
 from xpdist._calls.search import search_of
 from xpdist._handles import ALIVE
 from xpdist._options import only_options
+from xpdist._torch.functions import as_output
 from xpdist._torch.operations import KNOWN_VALUES
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
@@ -81,7 +82,7 @@ def call(
     _RECENT_MEASURES.append(arguments.get("metric"))
     with torch.no_grad():
         found = eager_call(name, _assembled(arguments, anew=False))
-    results = [each.contiguous() for each in (found if isinstance(found, tuple) else (found,))]
+    results = [as_output(each.contiguous()) for each in (found if isinstance(found, tuple) else (found,))]
     if results[0].dtype != dtype and name != "contingency":
         raise ValueError(
             f"{name}() was compiled for {dtype}, but xd.config now asks for {results[0].dtype}; "
@@ -157,7 +158,8 @@ def _backward_without_values(description: str, tensors: Sequence[Tensor], *rest:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.description, tensors, ctx.integers, ctx.reals, _ = inputs
     ctx.count = len(tensors)
-    ctx.save_for_backward(*tensors, *output)
+    # A copy leaves the caller free to change a result in place. Inductor drops it where nothing does.
+    ctx.save_for_backward(*tensors, *(each.clone() for each in output))
 
 
 def _backward(ctx: Any, seeds: Sequence[Tensor]) -> tuple[Any, ...]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xpdist._arrays import Array
-from xpdist._engines.backward import Backward, Listing
+from xpdist._engines.backward import Backward, Listing, with_batch_axis
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
@@ -16,7 +16,7 @@ from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
 from xpdist._engines.gpu.kernels.pushing import push_gradients
 from xpdist._engines.gpu.kernels.sides import halve_sides, prepare_sides
-from xpdist._engines.gpu.replays import repeatable
+from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
 from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
@@ -112,15 +112,41 @@ class GpuBackward(Backward):
     def block(
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
-        work, (batches, n, m), d = Work(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
+        (batches, n, m), d = inputs[0].shape, x.shape[2]
         results = [
             x.new_empty((len(pull.targets) * batches, n if pull.side == "a" else m, d))
             for pull in derivative.pulls
         ]
+        self._fill(job, derivative, x, y, *inputs, *results)
+        return results
+
+    def unbatched(self, job: Job, derivative: Derivative) -> Callable[..., list[Array]]:
+        general = super().unbatched(job, derivative)
+        repeats: dict[Hashable, Repeat | None] = {}
+
+        def gradients(x: Array, y: Array, seed: Array, values: Array | None) -> list[Array]:
+            inputs = (seed,) if values is None else (seed, values)
+            layout = y is x, seed.stride(), None if values is None else values.stride()
+            if layout not in repeats:
+                shape, given = (1, len(x), len(y)), len(inputs) == len(derivative.inputs)
+                one_block = given and self.steps(job, derivative, shape, x.shape[1], 0) == shape
+                repeats[layout] = Repeat(self._gpu) if one_block else None
+            if (repeat := repeats[layout]) is None:
+                return general(x, y, seed, values)
+            results = [x.new_empty((x if pull.side == "a" else y).shape) for pull in derivative.pulls]
+            arrays = x, y, *inputs, *results
+            repeat(arrays, lambda: self._fill(job, derivative, *with_batch_axis(*arrays)))
+            return results
+
+        return gradients
+
+    def _fill(self, job: Job, derivative: Derivative, x: Array, y: Array, *rest: Array) -> Recording | None:
+        """The `rest` are the derivative's inputs, and then an array to be filled for each pull."""
+        work, count = Work(self._gpu, job, x, y), len(derivative.inputs)
+        inputs, results = rest[:count], rest[count:]
         purpose = derivative, *[each.stride() for each in inputs]
         launch = partial(_launch, work, derivative, x, y, inputs, results)
-        repeatable(work, purpose, (x, y, *inputs, *results), launch)
-        return results
+        return repeatable(work, purpose, (x, y, *rest), launch)
 
     def listed(
         self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None

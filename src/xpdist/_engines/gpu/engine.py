@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from xpdist._arrays import Array
@@ -13,7 +14,7 @@ from xpdist._engines.gpu.kernels.pairs import listed_pairs
 from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.nearest import nearest
 from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.replays import repeatable
+from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
 from xpdist._engines.gpu.within import Within
 from xpdist._engines.gpu.work import Work, batches_of
 from xpdist._engines.job import Corpus, Filter, Job
@@ -32,13 +33,30 @@ class GpuEngine(Engine):
         return work, left, left if y is x else work.readable(y)
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        if out is None:
+            right = x if y is None else y
+            out = self.gpu.empty((batches_of(x, right), x.shape[1], right.shape[1]), job.dtype)
+        self._fill(job, x, y, out)
+        return out
+
+    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
+        if job.plan is None or job.plan.columns:
+            return super().unbatched(job, same)
+        repeat = Repeat(self.gpu)
+
+        def matrix(x: Array, y: Array) -> Array:
+            y = x if same else y
+            out = self.gpu.empty((x.shape[0], y.shape[0]), job.dtype)
+            repeat((x, y, out), lambda: self._fill(job, x[None], None if same else y[None], out[None]))
+            return out
+
+        return matrix
+
+    def _fill(self, job: Job, x: Array, y: Array | None, out: Array) -> Recording | None:
         symmetric = y is None and job.formula.symmetric
         work, x, y = self._start(job, x, x if y is None else y)
-        if out is None:
-            out = self.gpu.empty((batches_of(x, y), x.shape[1], y.shape[1]), job.dtype)
         fill = partial(matrices.fill, work, x, y, out, symmetric=symmetric, condensed=False)
-        repeatable(work, ("matrix", symmetric), (x, y, out), fill)
-        return out
+        return repeatable(work, ("matrix", symmetric), (x, y, out), fill)
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
         work, x, _ = self._start(job, x, x)

@@ -6,6 +6,7 @@ only on the plan and the shapes, so a later call needs just its own addresses fi
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from xpdist._arrays import Array
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import Kernel, Tiles
-from xpdist._engines.gpu.devices import CudaGpu
+from xpdist._engines.gpu.devices import CudaGpu, Gpu
 from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import ignore_progress
@@ -54,17 +55,19 @@ class Recording:
             addresses.append(gpu.address(scratch))
         with self._packing, gpu.context:
             # A caching allocator tends to hand a loop the same memory each time round.
-            moved, packed_for, self._packed_for = addresses != self._packed_for, addresses, []
+            before, self._packed_for = self._packed_for, []
+            moved = addresses != before
             for step in self._steps:
                 if moved:
-                    self._pack(step, addresses)
+                    self._pack(step, addresses, before)
                 step.launch.start(step.programs, stream)
-            self._packed_for = packed_for
+            self._packed_for = addresses
 
-    def _pack(self, step: Step, addresses: list[int]) -> None:
+    def _pack(self, step: Step, addresses: list[int], before: list[int]) -> None:
         for position, array, offset, tiles in step.places:
-            address = addresses[array] + offset
-            step.values[position] = address if tiles is None else cuda.tensor_map(address, *tiles)
+            if not before or addresses[array] != before[array]:
+                address = addresses[array] + offset
+                step.values[position] = address if tiles is None else cuda.tensor_map(address, *tiles)
         step.launch.pack(step.values)
 
 
@@ -109,7 +112,9 @@ class Recorder:
 _RECORDINGS: dict[Hashable, Recording | None] = {}
 
 
-def repeatable(work: Work, purpose: Hashable, arrays: Sequence[Array], run: Callable[[], object]) -> None:
+def repeatable(
+    work: Work, purpose: Hashable, arrays: Sequence[Array], run: Callable[[], object]
+) -> Recording | None:
     """Calls `run`, or repeats what it launched for the same `purpose` and `arrays` of the same shapes.
 
     It may do nothing but launch kernels, on those arrays, the parameters, and scratch from `Work.empty`.
@@ -117,7 +122,7 @@ def repeatable(work: Work, purpose: Hashable, arrays: Sequence[Array], run: Call
     gpu, job = work.gpu, work.job
     if not isinstance(gpu, CudaGpu) or job.advance is not ignore_progress:
         run()
-        return
+        return None
     columns = len(work.plan.columns)
     arrays = (*arrays, *work.parameters[:columns])
     addresses, identities = list(map(gpu.address, arrays)), list(map(id, arrays))
@@ -127,7 +132,7 @@ def repeatable(work: Work, purpose: Hashable, arrays: Sequence[Array], run: Call
     recording = _RECORDINGS.get(key)
     if recording is not None:
         recording.replay(work.stream, addresses)
-        return
+        return recording
     work.recorder = recorder = Recorder(gpu, arrays)
     try:
         run()
@@ -135,4 +140,23 @@ def repeatable(work: Work, purpose: Hashable, arrays: Sequence[Array], run: Call
         work.recorder = None
     if len(_RECORDINGS) >= MOST_RECORDINGS:
         _RECORDINGS.clear()
-    _RECORDINGS[key] = recorder.recording()
+    _RECORDINGS[key] = recording = recorder.recording()
+    return recording
+
+
+class Repeat:
+    """Keeps the recording of a call with no column parameters, of which only the addresses ever change."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._recording: Recording | None = None
+
+    def __call__(self, arrays: Sequence[Array], run: Callable[[], Recording | None]) -> None:
+        """`run` returns what `repeatable` does, having given it views of the `arrays` in this order."""
+        addresses = list(map(self._gpu.address, arrays))
+        if math.gcd(*addresses) % 16:
+            run()
+        elif self._recording is None:
+            self._recording = run()
+        else:
+            self._recording.replay(self._gpu.stream(), addresses)
