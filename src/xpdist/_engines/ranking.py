@@ -14,7 +14,9 @@ from xpdist._arrays import (
     Namespace,
     detached,
     device_of,
+    in_transform,
     is_cheap_to_read,
+    is_cuda,
     is_host,
     to_numpy,
     tracks_gradient,
@@ -50,7 +52,9 @@ def most_similar_first(
     """
     if values.shape[-1] < 2:
         return values, indices
-    if queries is None and not is_cheap_to_read(values):
+    # A GPU is worth a wait here, as sorting takes a hundred launches and is rarely needed.
+    readable = is_cheap_to_read(values) or (is_cuda(xp, device_of(values)) and not in_transform())
+    if queries is None and not readable:
         return _by_similarity(xp, distances, values, indices, queries)
     plain, earlier, later = detached(values), (..., slice(None, -1)), (..., slice(1, None))
     unsure = plain[later] >= plain[earlier]
