@@ -39,10 +39,17 @@ def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Form
         graph = graph_of(Tracer(setting.dtype))
     finally:
         CAPTURE.reset(token)
+    formula, numbers = _with_scalars(graph)
+    return replace(formula, parameters=parameters | numbers)
+
+
+@lru_cache(maxsize=256)
+def _with_scalars(graph: Node) -> tuple[Formula, dict[str, float]]:
+    """The formula in which the graph's numbers are parameters, and their values."""
     numbers = [n for n in walk([graph]) if n.op == "constant" and n.label not in _LITERAL]
     scalars = {number: node("scalar", label=f"number{place}") for place, number in enumerate(numbers)}
-    parameters |= {scalar.label: number.label for number, scalar in scalars.items()}
-    return replace(_formula(substitute(graph, scalars), _last_step(graph)), parameters=parameters)
+    formula = _formula(substitute(graph, scalars), _last_step(graph))
+    return formula, {scalar.label: number.label for number, scalar in scalars.items()}
 
 
 def _captured(array: Array, setting: Setting, parameters: dict[str, Array | float]) -> Node:
