@@ -19,6 +19,7 @@ MAIN = ["cosine", "euclidean", "manhattan", "dot", "jaccard"]
 @pytest.fixture(params=["auto", "portable"])
 def engine(request, monkeypatch):
     monkeypatch.setattr(sweep, "PANEL_ROWS", 27)
+    monkeypatch.setattr(sweep, "KEPT_PANEL_ROWS", 27)
     with xd.config(engine=request.param):
         assert xd.explain(sp.eye_array(2)).engine == {"auto": "cpu"}.get(request.param, "portable")
         yield

@@ -24,7 +24,9 @@ R = TypeVar("R")
 Consumer = Callable[[slice, slice, Array], None]
 
 # A query's totals with one panel stay in the cache, and a tile is large enough to hide Python's part in it.
-PANEL_ROWS, PANEL_BYTES, TILE_PAIRS = 4096, 2**27, 2**20
+PANEL_ROWS, PANEL_BYTES, TILE_PAIRS = 1024, 2**27, 2**19
+# Small panels are sorted within the cache. Those of an index are sorted once, and visited by every search.
+KEPT_PANEL_ROWS = 4096
 # The most that choosing among a tile's values holds for each of them.
 BYTES_A_PAIR = 96
 # With less memory than this, a further thread would only make the pieces too small.
@@ -58,7 +60,7 @@ class Sweep:
         self.x, self.y, self.corpus, self.threads = x, corpus.rows, corpus, usable_threads(job)
         # A thread holds a panel, a tile and pairs to redo, and the rest is for the queries.
         self.room = job.max_memory // self.threads // 4
-        width = min(PANEL_ROWS, self.y.shape[1])
+        width = min(KEPT_PANEL_ROWS if corpus.keep else PANEL_ROWS, self.y.shape[1])
         tallest = max(min(TILE_PAIRS, self.room // BYTES_A_PAIR) // max(width, 1), 1)
         # Each thread gets the same number of blocks.
         count = math.ceil(max(x.shape[1], 1) / (tallest * self.threads)) * self.threads
@@ -73,7 +75,7 @@ class Sweep:
 
     def run(self, consume: Consumer) -> None:
         if self.corpus.keep:
-            cuts = runs(self.y.ends(), PANEL_ROWS, PANEL_BYTES)
+            cuts = runs(self.y.ends(), KEPT_PANEL_ROWS, PANEL_BYTES)
             key = self.sparse.expansion
             self._show(consume, self.corpus.derived(key, lambda: each(self._panel, cuts, self.threads)))
             return
