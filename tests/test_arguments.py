@@ -117,20 +117,8 @@ def test_progress_shows_a_bar_only_when_asked(capsys):
 
 
 def test_importing_loads_no_extra_and_no_compiler():
-    heavy = [
-        "torch",
-        "cupy",
-        "triton",
-        "llvmlite",
-        "scipy",
-        "sklearn",
-        "dask",
-        "matplotlib",
-        "pandas",
-        "narwhals",
-        "tqdm",
-        "psutil",
-    ]
+    heavy = ["torch", "cupy", "triton", "llvmlite", "scipy", "sklearn", "dask", "matplotlib"]
+    heavy += ["pandas", "narwhals", "tqdm", "psutil"]
     code = f"import sys, xpdist; print([name for name in {heavy} if name in sys.modules])"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
