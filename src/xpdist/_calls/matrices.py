@@ -128,7 +128,7 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
         count = shape[-1] if shape else 1
         step = min((run.step(rows) for rows in operands if rows.count == count), default=1)
         parts = [_paired_block(run, operands, span) for span in spans(count, step)]
-        return call.xp.reshape(concatenated(run.job, parts, axis=-1), shape)
+        return call.xp.reshape(concatenated(run.job.xp, parts, axis=-1), shape)
 
 
 def start(

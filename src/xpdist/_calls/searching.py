@@ -28,6 +28,7 @@ from xpdist._engines.capacity import check_fits
 from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import most_similar_first, stack_matches
 from xpdist._engines.sinks import values_at
+from xpdist._engines.tiles import concatenated
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Measure, real_parameter
 from xpdist._options import Options, flag, whole_number
@@ -81,7 +82,9 @@ class Search:
             parts = [
                 finished(xp, best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
             ]
-            values, indices = (xp.reshape(_joined(xp, side, 1), shape) for side in zip(*parts, strict=True))
+            values, indices = (
+                xp.reshape(concatenated(xp, side, 1), shape) for side in zip(*parts, strict=True)
+            )
         if not pad and k and (self.allow.mask is not None or self.allow.labels is not None):
             check_filled(xp, indices)
         return Neighbours(self._delivered(values), self._delivered(indices))
@@ -124,14 +127,14 @@ class Search:
                         values = xp.where(own >= 0, found, values)
                 parts.append(xp.zeros_like(own, dtype=run.job.real) + values)
                 first += count
-        return xp.reshape(_joined(xp, parts, 1), indices.shape)
+        return xp.reshape(concatenated(xp, parts, 1), indices.shape)
 
     def candidates(self, k: int, similarity: bool) -> tuple[Array, ...]:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
         xp = self.call.xp
         with self.call.working():
             parts = [best_of(xp, blocks, k) for blocks in self._blocks(similarity)]
-        return tuple(_joined(xp, field, 1) for field in zip(*parts, strict=True))
+        return tuple(concatenated(xp, field, 1) for field in zip(*parts, strict=True))
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
         call, xp = self.call, self.call.xp
@@ -159,10 +162,6 @@ def asks_similarity(radius: Any, min_similarity: Any) -> bool:
             f"min_similarity={min_similarity!r}"
         )
     return min_similarity is not None
-
-
-def _joined(xp: Namespace, parts: Sequence[Array], axis: int = 0) -> Array:
-    return parts[0] if len(parts) == 1 else xp.concat(parts, axis=axis)
 
 
 def _in_dtype(name: str, bound: Any, dtype: Precision) -> float:

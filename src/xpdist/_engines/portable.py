@@ -51,7 +51,7 @@ class PortableEngine(Engine):
             )
 
         parts = [part(some) for some in spans(batches, together)]
-        return concatenated(job, parts) if out is None else out
+        return concatenated(job.xp, parts) if out is None else out
 
     def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
         def part(some: slice) -> Array:
@@ -63,7 +63,7 @@ class PortableEngine(Engine):
             )
 
         count = (x if chosen is None else chosen[0]).shape[0]
-        return concatenated(job, [part(some) for some in spans(count, tile_room(job) // _width(job, x))])
+        return concatenated(job.xp, [part(some) for some in spans(count, tile_room(job) // _width(job, x))])
 
 
 def tile_room(job: Job, live: int = LIVE_ARRAYS) -> int:

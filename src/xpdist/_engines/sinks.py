@@ -91,7 +91,7 @@ def nearest(engine: Engine, job: Job, x: Array, y: Array, k: int, allow: Filter)
         return reordered(xp, best_first(xp, values, indices), values, indices)
 
     values, indices = zip(*map(search, spans(x.shape[1], height)), strict=True)
-    return concatenated(job, list(values), axis=1), concatenated(job, list(indices), axis=1)
+    return concatenated(job.xp, values, axis=1), concatenated(job.xp, indices, axis=1)
 
 
 def within(
@@ -116,7 +116,7 @@ def within(
             count += found[-1].values.shape[0]
         seen += length(rows)
         check_hits(job, count, seen / max(n, 1))
-    queries, indices, values = (concatenated(job, list(parts)) for parts in zip(*found, strict=True))
+    queries, indices, values = (concatenated(job.xp, parts) for parts in zip(*found, strict=True))
     queries, indices, values = reordered(
         xp, by_query_then_value(xp, queries, values), queries, indices, values
     )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from xpdist._arrays import Array, is_writable
+from xpdist._arrays import Array, Namespace, is_writable
 from xpdist._engines.job import Job
 
 Tile = Callable[[slice, slice], Array]
@@ -18,12 +18,16 @@ def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
         yield slice(first, min(first + step, stop))
 
 
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
 def length(span: slice) -> int:
     return span.stop - span.start
 
 
-def concatenated(job: Job, parts: list[Array], axis: int = 0) -> Array:
-    return parts[0] if len(parts) == 1 else job.xp.concat(parts, axis=axis)
+def concatenated(xp: Namespace, parts: Sequence[Array], axis: int = 0) -> Array:
+    return parts[0] if len(parts) == 1 else xp.concat(parts, axis=axis)
 
 
 def mirrored(job: Job, square: Array) -> Array:
@@ -46,7 +50,7 @@ def assemble(
     height, width = (min(steps),) * 2 if symmetric else steps
     if out is None and (job.tracked or not is_writable(job.xp) or (height >= n and width >= m)):
         bands = [[tile(rows, columns) for columns in spans(m, width)] for rows in spans(n, height)]
-        whole = concatenated(job, [concatenated(job, band, axis=2) for band in bands], axis=1)
+        whole = concatenated(job.xp, [concatenated(job.xp, band, axis=2) for band in bands], axis=1)
         return mirrored(job, whole) if symmetric else whole
     out = job.xp.empty(shape, dtype=job.real, device=job.device) if out is None else out
     for rows in spans(n, height):
@@ -65,7 +69,9 @@ def assemble_condensed(job: Job, tile: Tile, shape: tuple[int, int], width: int,
     height = min(job.max_memory // max(batches * n * 48, 1), width, max(n // 8, 64))
 
     def band(rows: slice) -> Array:
-        values = concatenated(job, [tile(rows, columns) for columns in spans(n, width, rows.start)], axis=2)
+        values = concatenated(
+            job.xp, [tile(rows, columns) for columns in spans(n, width, rows.start)], axis=2
+        )
         own = xp.arange(length(rows), device=job.device)
         # Row r of the band starts (r + 1) * (r + 2) / 2 places later in the square than in the triangle.
         ends = (own + 1) * (values.shape[2] - 1) - own * (own + 1) // 2
@@ -75,7 +81,7 @@ def assemble_condensed(job: Job, tile: Tile, shape: tuple[int, int], width: int,
         return xp.take(flat, places + (row + 1) * (row + 2) // 2, axis=1)
 
     if out is None and (job.tracked or not is_writable(xp)):
-        return concatenated(job, [band(rows) for rows in spans(n, height)], axis=1)
+        return concatenated(job.xp, [band(rows) for rows in spans(n, height)], axis=1)
     out = xp.empty((batches, _above(n, n)), dtype=job.real, device=job.device) if out is None else out
     for rows in spans(n, height):
         out[:, _above(n, rows.start) : _above(n, rows.stop)] = band(rows)

@@ -40,6 +40,11 @@ class Tiling:
     weight: str | None
     """The column parameter w of a weighted gap. It is not negative."""
 
+    @property
+    def is_length(self) -> bool:
+        """Whether the value is the length of the gap, which unlike its square can be had at any scale."""
+        return self.geometry == "gap" and self.value is node("sqrt", total())
+
 
 def plane(side: str, position: int = 0) -> Node:
     return node("plane", label=(side, position))

@@ -84,7 +84,7 @@ def on_matrix(job: Job, expression: Expression, inputs: Sequence[Array]) -> list
         for cut in spans(extent[axis], steps[axis]):
             _joined(job, so_far, over((*cuts, cut)), kept)
         along = (axis if side == "ab" else min(axis, 1) for side in sides)
-        return [concatenated(job, parts, at) for parts, at in zip(so_far, along, strict=True)]
+        return [concatenated(job.xp, parts, at) for parts, at in zip(so_far, along, strict=True)]
 
     return over(())
 
@@ -125,7 +125,7 @@ def on_pairs(
                 parts.append(_added_at(total, numbers[side], value))
             else:
                 _joined(job, [parts], [value.contiguous() if side else value.sum(0)], [bool(side)])
-    return [concatenated(job, parts).to(job.real) for parts in so_far]
+    return [concatenated(job.xp, parts).to(job.real) for parts in so_far]
 
 
 def _added_at(total: Array, numbers: Array, rows: Array) -> Array:

@@ -16,8 +16,9 @@ from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
 from xpdist._engines.cpu.kernels.rows import side_kernel
 from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload, ceiling
+from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload
 from xpdist._engines.job import Job
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.pulling import Derivative, Pull
 from xpdist._graph.tiling import Side
 
@@ -86,7 +87,7 @@ class CpuBackward(Backward):
         arguments = own.data_ptr(), other.data_ptr(), *lists, seed.data_ptr(), seed.stride(0), out.data_ptr()
         total = (seed.shape[0] + count) * program.work(d) * 2 * PAIRWISE_PENALTY
         threads = load.threads_for(total)
-        step = ceiling(count, max(ceiling(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
+        step = ceil_div(count, max(ceil_div(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
 
         def work(tops: Iterator[int]) -> None:
             scratch = Scratch(8 * d * len(pull.targets))
@@ -113,7 +114,7 @@ def _schedule(
         if pull.tiled is not None:
             band = TILE[pull.side][pull.side == "b"]
             grain = band if 2 * rows > band else FEWEST_ROWS
-            rows = ceiling(rows, grain) * grain
+            rows = ceil_div(rows, grain) * grain
         together = max(rows // count, 1)
         tasks += [
             (kernel, pull.side, (batch, min(batch + together, batches), top, min(top + rows, count)))

@@ -13,7 +13,8 @@ from xpdist._engines.cpu.jit.values import integers
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
 from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.workload import Host, ceiling
+from xpdist._engines.cpu.workload import Host
+from xpdist._engines.tiles import ceil_div
 
 LEAST_CONVERTED = 2**17
 BYTES_A_THREAD = 2**20
@@ -23,8 +24,8 @@ BYTES_A_TASK = 2**22
 def _sharing(rows: int, size: int, threads: int, multiple: int) -> tuple[int, int]:
     """How many of these rows, which together take `size` bytes, make a task, and on how many threads."""
     threads = max(min(threads, size // BYTES_A_THREAD), 1)
-    tasks = ceiling(size, BYTES_A_TASK * threads) * threads
-    return ceiling(rows, tasks * multiple) * multiple, threads
+    tasks = ceil_div(size, BYTES_A_TASK * threads) * threads
+    return ceil_div(rows, tasks * multiple) * multiple, threads
 
 
 def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:

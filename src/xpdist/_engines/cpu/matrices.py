@@ -23,10 +23,10 @@ from xpdist._engines.cpu.workload import (
     Host,
     Workload,
     batch_step,
-    ceiling,
     even_step,
 )
 from xpdist._engines.job import Job
+from xpdist._engines.tiles import ceil_div
 
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
 BAND_ROWS = 512
@@ -102,7 +102,7 @@ def _schedule(
     else:
         kernel = tiled_kernel(program, tiles.shape)
     tasks = threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
-    task_pairs = min(load.task_pairs(pair_work), ceiling(size, tasks) if threads > 1 else batches * n * m)
+    task_pairs = min(load.task_pairs(pair_work), ceil_div(size, tasks) if threads > 1 else batches * n * m)
     steps = (
         _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
     )
@@ -118,7 +118,7 @@ def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
     for shape in (shape_for(program, m), shape_for(program, 1)):
         layout = Panels(program, shape.width)
         panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
-        panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, shape.width), (room // 2 - staging) // panel)
+        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, shape.width), (room // 2 - staging) // panel)
         rows = min(n, _band_rows(load, m, planes), room // 2 // max(planes + stats, 1))
         if panels > 0 and rows > 0:
             return _Tiles(
@@ -185,7 +185,7 @@ def listed_pairs(load: Workload, x: Host, y: Host, chosen: tuple[Host, Host] | N
     out = np.empty(len(x if chosen is None else chosen[0]), load.job.dtype)
     count, pair_work = len(out), load.program.work(d) * PAIRWISE_PENALTY
     threads = load.threads_for(count * pair_work)
-    step = max(min(load.task_pairs(pair_work), ceiling(count, threads if threads == 1 else 4 * threads)), 1)
+    step = max(min(load.task_pairs(pair_work), ceil_div(count, threads if threads == 1 else 4 * threads)), 1)
 
     def work(starts: Iterator[int]) -> None:
         for start in starts:

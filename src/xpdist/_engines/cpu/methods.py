@@ -19,8 +19,9 @@ from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, ti
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
 from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Host, Workload, ceiling
+from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Host, Workload
 from xpdist._engines.job import Corpus
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.tiling import Side
 
 MOST_QUERIES = 2**12
@@ -50,7 +51,7 @@ class Pairwise(Method):
 
     def __init__(self, load: Workload) -> None:
         self._program = load.program
-        self.columns = 64 * ceiling(BLOCK_BYTES, 64 * load.d * load.program.stored.size)
+        self.columns = 64 * ceil_div(BLOCK_BYTES, 64 * load.d * load.program.stored.size)
 
     def kernel(self, both_ways: bool) -> Kernel:
         return pairwise_scan_kernel(self._program)
@@ -68,7 +69,7 @@ class _Packed(Method):
 
     def __init__(self, load: Workload, m: int, room: int, width: int, panel: int, query_bytes: int) -> None:
         self._load, self._width, self._panel = load, width, panel
-        panels = min(max(BLOCK_BYTES // panel, 1), ceiling(m, width), max(room // 2 // panel, 1))
+        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, width), max(room // 2 // panel, 1))
         self.columns, self.most_queries = (
             panels * width,
             min(MOST_QUERIES, (room - panels * panel) // max(query_bytes, 1)),
@@ -93,7 +94,7 @@ class _Packed(Method):
 
     def _packed_whole(self, y: Host) -> Scratch:
         (m, d), pack, step = y.shape, self._pack(), self.columns
-        panels = Scratch(ceiling(m, self._width) * self._panel)
+        panels = Scratch(ceil_div(m, self._width) * self._panel)
 
         def work(starts: Iterator[int]) -> None:
             staging = Scratch(self._staging)
@@ -193,7 +194,7 @@ def _frame(load: Workload, y: Host) -> tuple[Host, Host, float]:
         factors = np.sqrt(to_numpy(load.job.formula.parameters[tiling.weight]))
     with np.errstate(all="ignore"):
         spread = float(np.sort(np.abs((sample - centre) * factors).max(axis=1))[len(sample) // 2])
-        if codes.is_length(tiling) and 0 < spread < math.inf:
+        if tiling.is_length and 0 < spread < math.inf:
             widest = np.finfo(y.dtype).maxexp - 2
             wanted = 2.0 ** min(max(-math.frexp(spread)[1], -widest), widest)
             # A factor must not lose digits to underflow, nor overflow.

@@ -18,8 +18,9 @@ from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host, Workload, ceiling
+from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host, Workload
 from xpdist._engines.job import Filter, ignore_progress
+from xpdist._engines.tiles import ceil_div
 
 # Lists beyond this size no longer stay in any cache, and cost more to fault in than to scan again.
 LIST_BYTES = 2**25
@@ -65,7 +66,7 @@ class _Lists:
     def write(self, values: Host, indices: Host, threads: int) -> None:
         load, count, k = self._strategy.load, len(self._counts), self._k
         threads = min(threads, load.threads_for(values.size * ENTRY_WORK))
-        step = min(ceiling(count, threads), ceiling(SORTED_AT_ONCE, k))
+        step = min(ceil_div(count, threads), ceil_div(SORTED_AT_ONCE, k))
         kernel = nearest_kernel(load.program.machine, load.program.real)
         lists = self._entries.parts[0], address(self._counts), k, self._capacity
 

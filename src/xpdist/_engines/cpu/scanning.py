@@ -14,7 +14,8 @@ from xpdist._engines.cpu.methods import Method
 from xpdist._engines.cpu.strategy import Strategy, Task
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import Host, batch_step, ceiling
+from xpdist._engines.cpu.workload import Host, batch_step
+from xpdist._engines.tiles import ceil_div
 
 # After giving up, the screen waits for at least this many columns, and four times as many each time.
 FIRST_WAIT = 4096
@@ -91,7 +92,7 @@ class Scanner:
             if screen is None or self._waiting:
                 stop = right if screen is None else min(left + self._waiting, right)
                 self._run(direct, both_ways, top, bottom, left, stop)
-                self._waiting, left = max(self._waiting - ceiling(stop - left, 64) * 64, 0), stop
+                self._waiting, left = max(self._waiting - ceil_div(stop - left, 64) * 64, 0), stop
                 continue
             start, left = left, self._run(screen, both_ways, top, bottom, left, right)
             if left - start >= FIRST_WAIT:

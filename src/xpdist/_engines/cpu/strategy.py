@@ -11,8 +11,9 @@ from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened,
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, ceiling, even_step
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, even_step
 from xpdist._engines.job import Corpus
+from xpdist._engines.tiles import ceil_div
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
@@ -96,7 +97,7 @@ def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterab
     apart = batches * n >= 8 * threads * most or m < 4 * n or batches >= 4 * threads
     apart = apart or (strategy.tree is not None and n >= 64 * threads)
     if apart:
-        most = min(most, max(ceiling(batches * n, 4 * threads), min(256, ceiling(batches * n, threads))))
+        most = min(most, max(ceil_div(batches * n, 4 * threads), min(256, ceil_div(batches * n, threads))))
     together = max(min(most // n, strategy.task_pairs // (n * m)), 1) if strategy.screen is None else 1
     step = even_step(n, most)
     ranges = (
@@ -156,16 +157,16 @@ def across(strategy: Strategy, window: Window, threads: int) -> Tasks:
     most = strategy.task_pairs // pairs_a_column
     if threads > 1:
         # For few queries a task is so quick that handing it out must be rare.
-        tasks = min(TASKS_A_THREAD if n > READING else 2, ceiling(m * column_work, threads * WORTH_A_THREAD))
-        most = min(most, ceiling(m, threads * tasks))
+        tasks = min(TASKS_A_THREAD if n > READING else 2, ceil_div(m * column_work, threads * WORTH_A_THREAD))
+        most = min(most, ceil_div(m, threads * tasks))
     step = even_step(m, most, block if most >= block and block % 64 == 0 else 64)
-    return Tasks(ceiling(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
+    return Tasks(ceil_div(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
 
 
 def _by_queries(strategy: Strategy, window: Window) -> Tasks:
     n, m = window.n, window.m
     step = even_step(n, TREE_TASKS * strategy.task_pairs // m)
-    return Tasks(ceiling(n, step), lambda i: Task(i * step, min((i + 1) * step, n), 0, m), step, 1)
+    return Tasks(ceil_div(n, step), lambda i: Task(i * step, min((i + 1) * step, n), 0, m), step, 1)
 
 
 def triangle(strategy: Strategy, window: Window) -> Tasks | None:
@@ -178,8 +179,8 @@ def triangle(strategy: Strategy, window: Window) -> Tasks | None:
     suitable = isinstance(direct, Tiled) and not direct.layout.by_count and height >= 256
     if not suitable or not rounds_symmetrically(strategy.load.program.plan):
         return None
-    width = ceiling(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64
-    bands, on_diagonal = ceiling(n, height), ceiling(height, width)
+    width = ceil_div(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64
+    bands, on_diagonal = ceil_div(n, height), ceil_div(height, width)
 
     def numbered(number: int) -> Task:
         """The diagonal comes first, and neighbours are in different bands so that threads keep apart."""
@@ -190,4 +191,4 @@ def triangle(strategy: Strategy, window: Window) -> Tasks | None:
         left = bottom + (turn - on_diagonal) * width
         return Task(top, bottom, left, min(left + width, n), both_ways=True)
 
-    return Tasks(bands * (on_diagonal + ceiling(n, width)), numbered, height, strategy.threads)
+    return Tasks(bands * (on_diagonal + ceil_div(n, width)), numbered, height, strategy.threads)

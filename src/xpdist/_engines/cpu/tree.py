@@ -11,7 +11,8 @@ from xpdist._engines.cpu.kernels import boxes
 from xpdist._engines.cpu.kernels.boxes import FAN
 from xpdist._engines.cpu.kernels.ordering import ENTRY
 from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.workload import Host, Workload, ceiling
+from xpdist._engines.cpu.workload import Host, Workload
+from xpdist._engines.tiles import ceil_div
 
 # Placing a row in the tree costs as much as scanning it for about half this many queries.
 LEAST_QUERIES = 1024
@@ -25,12 +26,12 @@ class Tree:
     def __init__(self, load: Workload, y: Host) -> None:
         (m, d), machine, real = y.shape, load.program.machine, load.program.real
         self._indices = np.empty(m, np.int64)
-        self._levels = [np.empty((ceiling(m, FAN), 1, d, FAN), y.dtype)]
+        self._levels = [np.empty((ceil_div(m, FAN), 1, d, FAN), y.dtype)]
         self._place_rows(load, y)
         counts = [m]
         while counts[-1] > FAN or len(counts) < 2:
             items = self._levels[-1]
-            self._levels.append(np.empty((ceiling(len(items), FAN), 2, d, FAN), y.dtype))
+            self._levels.append(np.empty((ceil_div(len(items), FAN), 2, d, FAN), y.dtype))
             extent = d, counts[-1], items.shape[1]
             boxes.enclosing_kernel(machine, real).run(address(items), address(self._levels[-1]), *extent)
             counts.append(len(items))
@@ -67,6 +68,6 @@ class Tree:
                 write.run(*rows, address(self._levels[0]), address(self._indices), *span)
 
         while size > last_size:
-            share(split, range(0, m, size), min(threads, ceiling(m, size)))
+            share(split, range(0, m, size), min(threads, ceil_div(m, size)))
             size //= 2
         share(finish, range(0, m, size), threads)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from xpdist._arrays import to_numpy
-from xpdist._engines.cpu.workload import Host, ceiling
+from xpdist._engines.cpu.workload import Host
 from xpdist._engines.job import Filter, broadcast_window
+from xpdist._engines.tiles import ceil_div
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Window:
 
     @property
     def m(self) -> int:
-        return ceiling(self.y.shape[1], self.stride)
+        return ceil_div(self.y.shape[1], self.stride)
 
     def part(self, batches: slice, queries: slice) -> Window:
         count = batches.stop - batches.start

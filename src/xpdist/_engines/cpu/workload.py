@@ -12,6 +12,7 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import program_for
 from xpdist._engines.job import Job
+from xpdist._engines.tiles import ceil_div
 
 Host: TypeAlias = np.ndarray[Any, Any]
 
@@ -59,10 +60,6 @@ def batch_step(rows: Host) -> int:
     return 0 if rows.shape[0] == 1 else rows.shape[1] * rows.shape[2]
 
 
-def ceiling(count: int, step: int) -> int:
-    return -(-count // step)
-
-
 def even_step(count: int, most: int, multiple: int = 1) -> int:
     """The step that cuts `count` into the fewest parts of `most` or so, all of about one size."""
-    return ceiling(ceiling(count, ceiling(count, max(most, 1))), multiple) * multiple
+    return ceil_div(ceil_div(count, ceil_div(count, max(most, 1))), multiple) * multiple

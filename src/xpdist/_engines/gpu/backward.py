@@ -17,10 +17,11 @@ from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradi
 from xpdist._engines.gpu.kernels.pushing import push_gradients
 from xpdist._engines.gpu.kernels.sides import halve_sides, prepare_sides
 from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
-from xpdist._engines.gpu.shapes import ceil_div, power_of_two, round_up
+from xpdist._engines.gpu.shapes import power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.nodes import ROW_A
 from xpdist._graph.pulling import Derivative, Pull
 from xpdist._graph.pushing import TiledPull

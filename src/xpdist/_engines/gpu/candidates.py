@@ -14,9 +14,10 @@ from xpdist._engines.gpu.kernels import candidates, pairs
 from xpdist._engines.gpu.ordering import Lists
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import Screen
-from xpdist._engines.gpu.shapes import LARGEST_GROUP, ceil_div
+from xpdist._engines.gpu.shapes import LARGEST_GROUP
 from xpdist._engines.gpu.slots import reach_slots
 from xpdist._engines.gpu.work import rows_of
+from xpdist._engines.tiles import ceil_div
 
 BLOCK = 2048
 BYTES_A_CANDIDATE = 80

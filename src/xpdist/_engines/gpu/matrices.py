@@ -11,11 +11,11 @@ from xpdist._engines.gpu import methods, operands, shapes
 from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks
 from xpdist._engines.gpu.kernels.records import Doubts, Target
-from xpdist._engines.gpu.shapes import ceil_div, round_up
+from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._engines.job import broadcast_window
-from xpdist._engines.tiles import length, spans
+from xpdist._engines.tiles import ceil_div, length, spans
 from xpdist._graph.tiling import Tiling
 
 DOUBT_GROUP: int = sinks.DOUBT_GROUP.value

@@ -71,7 +71,7 @@ def _search(
             _search(screen, queries.in_batches(some), broadcast_window(rows, some), k, None, report=report)
             for some in spans(batches, steps.batches)
         ]
-        values, indices = (concatenated(job, list(side)) for side in zip(*parts, strict=True))
+        values, indices = (concatenated(job.xp, side) for side in zip(*parts, strict=True))
         return values, indices
     if steps.rows < m:
         best: list[tuple[Array, ...]] = []

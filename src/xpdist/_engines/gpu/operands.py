@@ -9,9 +9,10 @@ from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.records import Operand
-from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, ceil_div, power_of_two, round_up
-from xpdist._engines.gpu.slots import is_length, side_slots
+from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, power_of_two, round_up
+from xpdist._engines.gpu.slots import is_plain_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.nodes import ROW_A
 from xpdist._graph.tiling import Side, Tiling
 
@@ -91,7 +92,7 @@ def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
     if tiling.geometry != "gap":
         return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
-    zoom = work.empty((2,), work.job.dtype) if is_length(tiling) else None
+    zoom = work.empty((2,), work.job.dtype) if is_plain_length(tiling) else None
     slots = side_slots(work.plan, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)

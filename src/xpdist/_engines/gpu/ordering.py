@@ -7,8 +7,9 @@ from typing import NamedTuple
 from xpdist._arrays import Array
 from xpdist._engines.gpu.kernels import ordering
 from xpdist._engines.gpu.kernels.common import INTERPRETED
-from xpdist._engines.gpu.shapes import ceil_div, power_of_two
+from xpdist._engines.gpu.shapes import power_of_two
 from xpdist._engines.gpu.work import Work
+from xpdist._engines.tiles import ceil_div
 
 WARP_BLOCK, LARGEST_BLOCK = 1024, 8192
 FIRST_WAYS, LATER_WAYS = 32, 8

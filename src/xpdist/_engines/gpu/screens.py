@@ -10,9 +10,9 @@ from xpdist._arrays import Array
 from xpdist._engines.gpu import operands, shapes
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs
 from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.shapes import ceil_div
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.tiling import Side, Tiling
 
 # Rows that fill up the last tile of either side.

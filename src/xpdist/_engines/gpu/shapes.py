@@ -8,6 +8,7 @@ from typing import Any
 
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import INTERPRETED
+from xpdist._engines.tiles import ceil_div
 from xpdist._graph.nodes import walk
 from xpdist._graph.tiling import Tiling
 
@@ -15,10 +16,6 @@ HOPPER = 90
 LARGEST_GROUP, LARGEST_PRODUCT_TILE = 128, 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
 
 
 def round_up(count: int, step: int) -> int:

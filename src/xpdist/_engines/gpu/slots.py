@@ -117,9 +117,9 @@ def follows_total(tiling: Tiling) -> bool:
     return len(tiling.totals) == 1 and not any(each.op == "stat" for each in walk([tiling.value]))
 
 
-def is_length(tiling: Tiling) -> bool:
+def is_plain_length(tiling: Tiling) -> bool:
     """Whether the value is the length of the plain gap, and so scales with the rows."""
-    return tiling.geometry == "gap" and tiling.weight is None and tiling.value is node("sqrt", total())
+    return tiling.is_length and tiling.weight is None
 
 
 def _combine(fold: Node, so_far: str, term: str) -> str:

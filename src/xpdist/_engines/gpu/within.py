@@ -122,7 +122,7 @@ class Within:
     def _joined(self, parts: list[Hits], n: int) -> tuple[Array, Array, Array]:
         job, empty = self.work.job, self.work.empty
         parts = parts or [Hits(empty((0,), "int64"), empty((0,), "int64"), empty((0,), job.dtype))]
-        queries, indices, values = (concatenated(job, list(field)) for field in zip(*parts, strict=True))
+        queries, indices, values = (concatenated(job.xp, field) for field in zip(*parts, strict=True))
         if len(parts) > 1 and job.xp.any(queries[1:] < queries[:-1]):
             order = job.xp.argsort(queries, stable=True)
             queries, indices, values = reordered(job.xp, order, queries, indices, values)

@@ -10,9 +10,10 @@ from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import fill
 from xpdist._engines.gpu.kernels.records import Rows
-from xpdist._engines.gpu.shapes import ceil_div, row_settings
+from xpdist._engines.gpu.shapes import row_settings
 from xpdist._engines.gpu.slots import pair_slots
 from xpdist._engines.job import Job
+from xpdist._engines.tiles import ceil_div
 
 if TYPE_CHECKING:
     from xpdist._engines.gpu.replays import Recorder

@@ -16,8 +16,8 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import each_vector, side_kernel
 from xpdist._engines.cpu.kernels.sweep import Band
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms
-from xpdist._graph.nodes import Node, node
-from xpdist._graph.tiling import Side, Tiling, total
+from xpdist._graph.nodes import Node
+from xpdist._graph.tiling import Side
 
 LONGEST_ROW = 2**14
 # A row with a larger entry might overflow in the test, and is never ruled out.
@@ -47,11 +47,6 @@ TABLE_FIELDS = 4
 
 def has_byte_products(machine: Machine) -> bool:
     return "avx2" in machine.features
-
-
-def is_length(tiling: Tiling) -> bool:
-    """Whether the value is the length of the gap, which unlike its square can be had at any scale."""
-    return tiling.geometry == "gap" and tiling.value is node("sqrt", total())
 
 
 def _has_vnni(machine: Machine) -> bool:

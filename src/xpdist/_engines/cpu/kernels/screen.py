@@ -20,7 +20,6 @@ from xpdist._engines.cpu.kernels.codes import (
     code_words,
     encode_queries,
     folds_in,
-    is_length,
     rounding,
 )
 from xpdist._engines.cpu.kernels.program import Program
@@ -50,7 +49,7 @@ class _Test(NamedTuple):
         if tiling.geometry == "product":
             bound = reach(scan.printer, limit).to(F32)
             return _Test(-own.scale, -own.size, -bound, -(own.error + 2 * slack * own.size))
-        if is_length(tiling):
+        if tiling.is_length:
             least = float(np.finfo(scan.program.plan.dtype).smallest_normal)
             radius = ((limit.at_least(0) + least) * zoom).to(F32)
         else:
