@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,9 +90,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
         if output.is_direct and run.step(rows) >= n:
             if not lead:
-                remember(
-                    key, call, run, [rows], lambda x, _: run.engine.condensed(run.job, x[None]).squeeze(0)
-                )
+                remember(key, call, run, [rows], run.engine.repeated_condensed(run.job))
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -124,7 +121,7 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
         if given[0].shape == given[1].shape and len(shape) == 1:
-            remember(key, call, run, operands, lambda x, y: run.engine.pairs(run.job, x, y))
+            remember(key, call, run, operands, run.engine.repeated_pairs(run.job))
         count = shape[-1] if shape else 1
         step = min((run.step(rows) for rows in operands if rows.count == count), default=1)
         parts = [_paired_block(run, operands, span) for span in spans(count, step)]
@@ -172,9 +169,8 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
         output = Output(run.job, out, shape, flat_shape, operands)
         if output.is_direct and run.step(x) >= x.count and run.step(y) >= y.count:
             if all(rows.shape[:-2] == lead for rows in operands) and len(lead) < 2:
-                replay = (
-                    partial(run.engine.matrix, run.job) if lead else run.engine.unbatched(run.job, x is y)
-                )
+                engine, job = run.engine, run.job
+                replay = engine.repeated_batches(job) if lead else engine.repeated_matrix(job, x is y)
                 remember(key, call, run, operands, replay)
                 if run.job.tracked:
                     # Checkpointing runs a call twice, and both times must record the same graph.

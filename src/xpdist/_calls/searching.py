@@ -25,7 +25,6 @@ from xpdist._calls.recent import REPLAYS, remember
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment, query_blocks, runs_for
 from xpdist._engines.capacity import check_fits
-from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import most_similar_first, stack_matches
 from xpdist._engines.sinks import values_at
 from xpdist._engines.tiles import concatenated
@@ -97,14 +96,15 @@ class Search:
         segment, (run, scoring) = self.segments[0], self._runs[0][0]
         kept = next(segment.blocks(run, operands[0], ()))[2] if segment.keep else None
 
-        def replay(queries: Array, corpus: Array | None) -> Neighbours:
-            x = queries[None]
-            searched = kept or Corpus(x if corpus is None else corpus[None])
-            values, indices = run.engine.nearest(run.job, x, searched, k, allow)
+        nearest = run.engine.repeated_nearest(run.job, k, kept)
+
+        def replay(x: Array, y: Array | None) -> Neighbours:
+            values, indices = nearest(x, y, allow)
             if scoring is not None:
-                similarities = scores(scoring, x, searched.rows, values, indices, padded=False)
-                values, indices = most_similar_first(run.job.xp, values, similarities, indices)
-            return Neighbours(values[0], indices[0])
+                searched = (x if y is None else y)[None] if kept is None else kept.rows
+                similarities = scores(scoring, x[None], searched, values[None], indices[None], padded=False)
+                values, indices = most_similar_first(run.job.xp, values, similarities[0], indices)
+            return Neighbours(values, indices)
 
         tracked = run.job.tracked or (scoring is not None and scoring.job.tracked)
         if not (tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from xpdist._arrays import Array, Precision
@@ -12,6 +13,9 @@ from xpdist._engines.job import Corpus, Filter, Job
 
 if TYPE_CHECKING:
     from xpdist._engines.backward import Backward
+
+Repeated = Callable[[Array, Array | None], Array]
+RepeatedSearch = Callable[[Array, Array | None, Filter], tuple[Array, Array]]
 
 
 class Engine(ABC):
@@ -44,12 +48,6 @@ class Engine(ABC):
         A pair's value does not depend on its position or on the other pairs.
         """
 
-    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
-        """`matrix` for rows with no batch axis and fixed shapes. If they are the `same`, y is unused."""
-        matrix = self.matrix
-        # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
-        return lambda x, y: matrix(job, x[None], None if same else y[None]).squeeze(0)
-
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""
         return None
@@ -76,3 +74,37 @@ class Engine(ABC):
         are as in `nearest`. Call `capacity.check_hits` as the hits grow.
         """
         return sinks.within(self, job, x, corpus.rows, radius, allow)
+
+    # The calls keep the functions below and give them rows of the same shapes each time, from any thread,
+    # so an engine may work out just once all that depends on shapes. Rows come with no batch axis.
+
+    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
+        """`matrix`. If the operands are the `same`, y is unused."""
+        matrix = self.matrix
+        # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
+        return lambda x, y: matrix(job, x[None], None if same else y[None]).squeeze(0)
+
+    def repeated_batches(self, job: Job) -> Repeated:
+        """`matrix`, for rows that do have their batch axis."""
+        return partial(self.matrix, job)
+
+    def repeated_condensed(self, job: Job) -> Repeated:
+        """`condensed`, of x alone."""
+        return lambda x, _: self.condensed(job, x[None]).squeeze(0)
+
+    def repeated_pairs(self, job: Job) -> Repeated:
+        """`pairs`, of row i with row i."""
+        return partial(self.pairs, job)
+
+    def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
+        """`nearest` in the `kept` corpus, or else in y, or if that is None too in x.
+
+        The filter has its batch axis, and each time the same parts, shapes and diagonal, but any strides.
+        """
+
+        def nearest(x: Array, y: Array | None, allow: Filter) -> tuple[Array, Array]:
+            x = x[None]
+            values, indices = self.nearest(job, x, kept or Corpus(x if y is None else y[None]), k, allow)
+            return values[0], indices[0]
+
+        return nearest

@@ -44,9 +44,9 @@ class Differentiable(Engine):
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
         return self._values(job, "matrix", x, y, (None, None))
 
-    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
+    def repeated_matrix(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
         assert job.plan is not None
-        general = super().unbatched(job, same)
+        general = super().repeated_matrix(job, same)
         if job.plan.columns or self.inner.backward is None:
             return general
         quick = Unbatched(Operation(self.inner, self._plain(job), "matrix", same, values_of(job.plan)))

@@ -28,7 +28,10 @@ class Unbatched:
     """A matrix operation with backward kernels and no column parameters, for rows of fixed shapes."""
 
     def __init__(self, operation: Operation) -> None:
-        self.operation, self.matrix = operation, operation.engine.unbatched(operation.job, operation.same)
+        self.operation, self.matrix = (
+            operation,
+            operation.engine.repeated_matrix(operation.job, operation.same),
+        )
         self._kernels: dict[tuple[int, ...], Callable[..., list[Array]] | None] = {}
 
     def __call__(self, x: Array, y: Array | None) -> Array:

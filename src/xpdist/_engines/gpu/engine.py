@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from xpdist._arrays import Array
-from xpdist._engines.base import Engine
+from xpdist._engines.base import Engine, Repeated
 from xpdist._engines.gpu import matrices
 from xpdist._engines.gpu.backward import GpuBackward
 from xpdist._engines.gpu.devices import Gpu
@@ -39,9 +38,9 @@ class GpuEngine(Engine):
         self._fill(job, x, y, out)
         return out
 
-    def unbatched(self, job: Job, same: bool) -> Callable[[Array, Array], Array]:
+    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
         if job.plan is None or job.plan.columns:
-            return super().unbatched(job, same)
+            return super().repeated_matrix(job, same)
         repeat = Repeat(self.gpu)
 
         def matrix(x: Array, y: Array) -> Array:
