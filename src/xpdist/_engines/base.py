@@ -14,8 +14,8 @@ from xpdist._engines.job import Corpus, Filter, Job
 if TYPE_CHECKING:
     from xpdist._engines.backward import Backward
 
-Repeated = Callable[[Array, Array | None], Array]
-RepeatedSearch = Callable[[Array, Array | None, Filter], tuple[Array, Array]]
+Repeated = Callable[[Array, Array], Array]
+RepeatedSearch = Callable[[Array, Array, Filter], tuple[Array, Array]]
 
 
 class Engine(ABC):
@@ -102,7 +102,7 @@ class Engine(ABC):
         The filter has its batch axis, and each time the same parts, shapes and diagonal, but any strides.
         """
 
-        def nearest(x: Array, y: Array | None, allow: Filter) -> tuple[Array, Array]:
+        def nearest(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
             x = x[None]
             values, indices = self.nearest(job, x, kept or Corpus(x if y is None else y[None]), k, allow)
             return values[0], indices[0]
