@@ -1,10 +1,14 @@
 """A call that is like an earlier one skips its checks, and must still answer for its own rows."""
 
+import itertools
+import weakref
+
 import numpy as np
 import pytest
 from support.cases import every_case
 
 import xpdist as xd
+from xpdist._arrays import to_numpy
 from xpdist._calls.recent import MOST_REMEMBERED, REPLAYS
 
 CALLS = (
@@ -85,3 +89,90 @@ def test_gower_is_repeated_only_with_what_it_was_fitted_on(backend):
         (plain.fit(wide), [0.25, 0.25]),
     ):
         assert [backend.numpy(xd.cdist(rows, rows, measure))[0, 1] for rows in (narrow, wide)] == expected
+
+
+def _searches(search, queries, m):
+    """Each kind of search that can be repeated. `search` is a module or an index."""
+    n, given = len(queries[0]), {"k": 2}
+    yield search.knn(*queries, **given)
+    yield search.knn(*queries, k=m + 1, pad=True)
+    for mask in (np.arange(m) > 0, np.arange(m) != np.arange(n)[:, None], np.arange(n)[:, None] % 2 == 0):
+        yield search.knn(*queries, **given, mask=mask, pad=True)
+    yield search.knn(*queries, **given, exclude=(np.arange(n), np.arange(m)))
+    yield search.within(*queries, radius=0.1 * m)
+    yield search.within(*queries, radius=0.5, exclude=(np.arange(n), np.arange(m)))
+
+
+def _assert_same(found, expected):
+    for one, other in zip(list(found), list(expected), strict=True):
+        for field, other_field in zip(one, other, strict=True):
+            np.testing.assert_array_equal(to_numpy(field), to_numpy(other_field))
+
+
+def test_searches_of_other_sizes_and_filters_equal_unprepared_ones(backend):
+    rng = np.random.default_rng(0)
+    for n, m in ((3, 5), (3, 5), (1, 9), (7, 4)):
+        rows = [backend.asarray(rng.random((count, 3))) for count in (n, m)]
+        with xd.config(progress=True):
+            expected = list(_searches(xd, rows, m))
+        _assert_same(_searches(xd, rows, m), expected)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "jaccard", "hamming"])
+def test_a_growing_index_answers_as_one_search_does(metric):
+    rng = np.random.default_rng(0)
+    corpus, queries = rng.integers(3, size=(40, 6)).astype("float32"), rng.random((3, 6), "float32").round()
+    index = xd.Index(corpus[:20], metric)
+    for dtype, more in zip(["float32"] * 5 + ["int8", "float32"], [5, 1, 1, 3, 8, 1, 1], strict=True):
+        index.add(corpus[len(index) : len(index) + more].astype(dtype))
+        whole = xd.Index(corpus[: len(index)], metric, progress=True)
+        for _ in range(2):
+            _assert_same(_searches(index, [queries], len(index)), _searches(whole, [queries], len(index)))
+
+
+def test_other_sizes_are_still_checked():
+    x = np.arange(12.0).reshape(6, 2)
+    xd.knn(x, x, k=4), xd.knn(x, k=4), xd.paired(x, x), xd.knn(x, x, k=2, mask=np.ones(6, bool))
+    for call in (lambda: xd.knn(x, x[:3], k=4), lambda: xd.knn(x[:4], k=4)):
+        with pytest.raises(ValueError, match="k=4 is more than the 3 rows"):
+            call()
+    with pytest.raises(ValueError, match="same number of rows"):
+        xd.paired(x, x[:3])
+    with pytest.raises(ValueError, match="mask has shape"):
+        xd.knn(x, x[:5], k=2, mask=np.ones(6, bool))
+    with pytest.raises(ValueError, match="the 1 rows that the filters leave"):
+        xd.knn(x, x, k=2, mask=np.arange(6) < 1)
+    xd.cdist(x, x), xd.pdist(x)
+    assert (xd.cdist(x[:0], x).shape, xd.pdist(x[:1]).shape) == ((0, 6), (0,))
+    assert xd.paired(x, x[:1]).tolist() == xd.cdist(x, x[:1])[:, 0].tolist()
+    with pytest.raises(ValueError, match="would take"):
+        xd.cdist(*[np.empty((2**22, 2))] * 2)
+
+
+def test_weights_that_change_in_place_are_read_again(backend):
+    x = backend.asarray([[0.0, 0], [1, 2]])
+    for w in ([1.0, 1.0], np.ones(2)):
+        assert backend.numpy(xd.cdist(x, p=1, w=w))[0, 1] == 3
+        w[1] = 5
+        assert backend.numpy(xd.cdist(x, p=1, w=w))[0, 1] == 11
+        w[1] = -1
+        with pytest.raises(ValueError, match=r"w\[1\]"):
+            xd.cdist(x, p=1, w=w)
+
+
+def test_bits_are_repeated_in_their_own_order():
+    rows = np.random.default_rng(0).random((5, 16)) < 0.5
+    big, little = (xd.Bits(np.packbits(rows, 1, order), 16, bitorder=order) for order in ("big", "little"))
+    for x, y in itertools.product((big, little, rows), repeat=2):
+        np.testing.assert_array_equal(xd.cdist(x, y, "jaccard"), xd.cdist(rows, rows, "jaccard"))
+        assert xd.paired(x[0], y[1], "jaccard") == xd.cdist(rows, rows, "jaccard")[0, 1]
+
+
+@every_case
+def test_no_rows_are_held_after_a_call(case):
+    for call in (*CALLS, xd.paired):
+        x, y = (rows.copy() for rows in case.draw("float32", (9, 4), (9, 4)))
+        call(x, y, **case.keywords(x))
+        held = weakref.ref(x), weakref.ref(y)
+        del x, y
+        assert [ref() for ref in held] == [None, None]

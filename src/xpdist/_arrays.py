@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import array_api_compat as compat
@@ -20,6 +20,7 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 Device: TypeAlias = Any
 Precision: TypeAlias = Literal["float32", "float64"]
+Signature: TypeAlias = tuple[Any, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
@@ -145,19 +146,19 @@ def in_inference_mode() -> bool:
     return torch is not None and torch.is_inference_mode_enabled()
 
 
-def signature(x: Any) -> Hashable:
-    """What a call needs to know of an array besides its values, or None unless it is a plain one."""
+def signature(x: Any) -> Signature | None:
+    """The shape of a plain array, and what else a call needs to know of it besides its values."""
     kind = type(x)
     if kind is np.ndarray:
         flags = x.flags
-        return x.dtype, x.shape, flags.c_contiguous and flags.aligned
+        return x.shape, x.dtype, flags.c_contiguous and flags.aligned
     torch = sys.modules.get("torch")
     if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
         if x.layout is not torch.strided or x.is_nested or x.is_neg():
             return None
-        return x.dtype, x.shape, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()
+        return x.shape, x.dtype, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return x.dtype, x.shape, x.flags.c_contiguous, x.device.id
+        return x.shape, x.dtype, x.flags.c_contiguous, x.device.id
     return None
 
 

@@ -23,14 +23,18 @@ from xpdist._engines.ranking import (
 )
 from xpdist._engines.sinks import exact_pairs, values_at
 
+# Short lists wait for one another, as a merge has a fixed cost.
+MERGED_AT_ONCE = 2**10
+
 
 def best_of(xp: Namespace, blocks: Iterator[Block], k: int) -> tuple[Array, ...]:
     """The k nearest rows of one block of queries, with the fields of `_nearest_in`."""
-    best: tuple[Array, ...] = ()
+    lists: list[tuple[Array, ...]] = []
     for block in blocks:
-        found = _nearest_in(block, k)
-        best = merge_nearest(xp, k, best, found) if best else found
-    return best
+        lists.append(_nearest_in(block, k))
+        if len(lists) > 1 and len(lists) * math.prod(lists[0][0].shape[:-1]) * k > MERGED_AT_ONCE:
+            lists = [merge_nearest(xp, k, *lists)]
+    return merge_nearest(xp, k, *lists) if len(lists) > 1 else lists[0]
 
 
 def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> tuple[Array, Array]:
@@ -58,7 +62,11 @@ def _nearest_in(block: Block, k: int) -> tuple[Array, ...]:
     scored = []
     if block.scoring is not None:
         scored = [scores(block.scoring, x, y, distances, indices, padded=block.allow.is_active)]
-    return distances, shifted(xp, indices, block.first_index), *scored
+    if block.first_index:
+        indices = (
+            shifted(xp, indices, block.first_index) if block.allow.is_active else indices + block.first_index
+        )
+    return distances, indices, *scored
 
 
 def scores(scoring: Run, x: Array, y: Array, distances: Array, indices: Array, *, padded: bool) -> Array:

@@ -13,6 +13,7 @@ from xpdist._arrays import (
     Device,
     Namespace,
     dtype_name,
+    in_transform,
     is_array,
     namespace,
     to_library,
@@ -94,3 +95,21 @@ def _codes(*labels: Array) -> Sequence[Array]:
         own = own if column.codes is None else np.append(own, NO_CODE)[column.codes]
         codes.append(np.where(own == NO_CODE, unmatched, own).reshape(tuple(side.shape)))
     return codes
+
+
+def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
+    if in_transform():
+        # Under vmap, only the tensor that holds all of the mapped results can be looked at.
+        from xpdist._torch.engine import inspected
+
+        inspected(lambda plain: check_filled(xp, plain, first_query), indices)
+        return
+    (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
+    if short.shape[0]:
+        first, k = int(short[0]), indices.shape[-1]
+        left = int(xp.count_nonzero(xp.reshape(indices, (-1, k))[first, :] >= 0))
+        query = first_query + first % indices.shape[-2]
+        raise ValueError(
+            f"k={k} is more than the {left} rows that the filters leave for query {query}; "
+            "lower k, or pass pad=True to fill with index -1 and NaN"
+        )

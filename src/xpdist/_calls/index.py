@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from xpdist._arrays import is_symbolic, untraced
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
-from xpdist._calls.recent import key_of
+from xpdist._calls.keys import key_of, nearest_request
+from xpdist._calls.limits import asks_similarity
+from xpdist._calls.recent import Recent
 from xpdist._calls.results import Matches, Neighbours
-from xpdist._calls.searching import Search, asks_similarity
-from xpdist._calls.segments import Segment
+from xpdist._calls.searching import Search
+from xpdist._calls.segments import Segment, are_alike
 from xpdist._calls.symbolic import as_operator
 from xpdist._handles import Findable
 from xpdist._inputs.reading import read
@@ -49,7 +52,7 @@ class Index(Findable):
         self._measure = learnt(measure, [rows], current_options(options))
         self._options = options | {"dtype": current_options(options).dtype or rows.precision}
         owned = rows.joined() if flag("copy", copy) and not rows.memory_mapped else rows
-        self._segments: tuple[Segment, ...] = (Segment(owned, keep=True),)
+        self._recent = Recent([Segment(owned, keep=True)])
         self._adding = threading.Lock()
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
@@ -58,6 +61,10 @@ class Index(Findable):
     def measure(self) -> Measure:
         """The fitted measure."""
         return self._measure
+
+    @property
+    def _segments(self) -> Sequence[Segment]:
+        return self._recent.segments
 
     def __len__(self) -> int:
         return sum(segment.rows.count for segment in self._segments)
@@ -90,7 +97,9 @@ class Index(Findable):
             # Joining a segment to one at most twice its size keeps them few, and copies each row rarely.
             while len(segments) > 1 and _worth_joining(segments[-2].rows, segments[-1].rows):
                 segments[-2:] = [Segment(segments[-2].rows.joined([segments[-1].rows]), keep=True)]
-            self._segments = tuple(segments)
+            self._recent = Recent(
+                segments, self._recent if are_alike([self._segments[0], *segments]) else None
+            )
 
     def knn(
         self,
@@ -107,22 +116,13 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **request, **options)
-        first, *others = self._segments
-        plain = (
-            mask is None and exclude is None and type(similarity) is bool and pad is False and type(k) is int
-        )
-        key = (
-            key_of((k, similarity), queries, None, None, options)
-            if plain and first.keep and not others
-            else None
-        )
-        if (replay := first.replays.get(key)) is not None:
-            return replay(queries, None)
-        search = self._search(queries, flag("similarity", similarity), mask, exclude, options)
-        found = search.nearest(k, similarity, pad)
-        if key is not None and search.segments == (first,) and first.keep:
-            search.remember_nearest(key, k)
-        return found
+        recent = self._current()
+        key = key_of(nearest_request(k, similarity, pad), queries, None, None, options)
+        if (replay := recent[key]) is None:
+            search = self._search(recent, queries, flag("similarity", similarity), mask, exclude, options)
+            if (replay := search.repeated_nearest(recent, key, k, similarity, pad)) is None:
+                return search.nearest(k, similarity, pad)
+        return replay(queries, None, mask, exclude)
 
     def within(
         self,
@@ -138,8 +138,21 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
             return as_operator("within", index=self, queries=queries, **request, **options)
-        search = self._search(queries, asks_similarity(radius, min_similarity), mask, exclude, options)
-        return search.within(radius, min_similarity)
+        recent, similarity = self._current(), asks_similarity(radius, min_similarity)
+        key = key_of(("within", similarity), queries, None, None, options)
+        if (replay := recent[key]) is None:
+            search = self._search(recent, queries, similarity, mask, exclude, options)
+            if (replay := search.repeated_within(recent, key, similarity)) is None:
+                return search.within(radius, min_similarity)
+        return replay(queries, None, mask, exclude, radius, min_similarity)
+
+    def _current(self) -> Recent:
+        """The segments as they are now, with their replays."""
+        recent = self._recent
+        # Only the first can be the user's own tensor, which may since have begun to be trained.
+        if not recent.segments[0].keep:
+            recent.clear()
+        return recent
 
     def _read(self, data: Any, name: str) -> Rows:
         rows = read(data, name)
@@ -147,7 +160,7 @@ class Index(Findable):
         return rows
 
     def _search(
-        self, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
+        self, recent: Recent, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
         options = self._options | only_options(given, "a search of an Index, whose metric is fixed,")
         if options["dtype"] != self._options["dtype"]:
@@ -158,7 +171,7 @@ class Index(Findable):
         if similarity:
             require_similarity(self._measure)
         rows = None if queries is None else self._read(queries, "queries")
-        return Search(self._measure, current_options(options), rows, self._segments, mask, exclude)
+        return Search(self._measure, current_options(options), rows, recent.segments, mask, exclude)
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
@@ -167,7 +180,7 @@ class Index(Findable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._measure, self._options, self._adding = state["measure"], state["options"], threading.Lock()
-        self._segments = tuple(Segment(read(part, "corpus"), keep=True) for part in state["parts"])
+        self._recent = Recent([Segment(read(part, "corpus"), keep=True) for part in state["parts"]])
 
 
 def _worth_joining(earlier: Rows, later: Rows) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ import numpy as np
 from xpdist._arrays import ITEM_BYTES, Array, contiguous, is_symbolic
 from xpdist._calls.arguments import Metric, leading_shape, learnt, matched, read_metric, read_operands
 from xpdist._calls.call import Call, Run
+from xpdist._calls.keys import key_of
 from xpdist._calls.output import Output
-from xpdist._calls.recent import REPLAYS, key_of, remember
+from xpdist._calls.recent import REPLAYS
+from xpdist._calls.repeated_matrices import paired_rows, repeated_condensed, repeated_matrix, repeated_pairs
 from xpdist._calls.symbolic import as_operator
 from xpdist._engines.capacity import check_fits
 from xpdist._engines.tiles import Tile, assemble, assemble_condensed, concatenated, spans
@@ -78,7 +81,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     if is_symbolic(x):
         return as_operator("pdist", x=x, metric=metric, out=out, **params)
     key = key_of("pdist", x, None, metric, params) if out is None else None
-    if (replay := REPLAYS.get(key)) is not None:
+    if (replay := REPLAYS[key]) is not None:
         return replay(x, None)
     rows = read(x, "x")
     lead, n = rows.shape[:-2], rows.count
@@ -87,10 +90,10 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     _check_room(call, shape, out)
     with call.working():
         run = call.run(call.bind([rows]), [rows])
+        if replay := REPLAYS.remember(key, call, run, [rows], partial(repeated_condensed, run), bare=True):
+            return replay(x, None)
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
         if output.is_direct and run.step(rows) >= n:
-            if not lead:
-                remember(key, call, run, [rows], run.engine.repeated_condensed(run.job))
             return output.finish(
                 run.engine.condensed(run.job, run.batches(rows, slice(0, n), lead), output.flat)
             )
@@ -112,7 +115,7 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     if is_symbolic(x):
         return as_operator("paired", x=x, y=y, metric=metric, similarity=similarity, **params)
     key = key_of(("paired", flag("similarity", similarity)), x, y, metric, params)
-    if (replay := REPLAYS.get(key)) is not None:
+    if (replay := REPLAYS[key]) is not None:
         return replay(x, y)
     given = [read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)]
     operands = matched(*map(with_row_axis, given))
@@ -120,8 +123,9 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     call = start(operands, metric, params, math.prod(shape), similarity, learn=False)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
-        if given[0].shape == given[1].shape and len(shape) == 1:
-            remember(key, call, run, operands, run.engine.repeated_pairs(run.job))
+        build = partial(repeated_pairs, run)
+        if replay := REPLAYS.remember(key, call, run, operands, build, pairs=paired_rows, bare=True):
+            return replay(x, y)
         count = shape[-1] if shape else 1
         step = min((run.step(rows) for rows in operands if rows.count == count), default=1)
         parts = [_paired_block(run, operands, span) for span in spans(count, step)]
@@ -153,7 +157,7 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
     if is_symbolic(first):
         return as_operator(name, x=first, y=second, metric=metric, out=out, **params)
     key = key_of(name, first, second, metric, params) if out is None else None
-    if (replay := REPLAYS.get(key)) is not None:
+    if (replay := REPLAYS[key]) is not None:
         return replay(first, second)
     if is_lazy(first) or is_lazy(second):
         from xpdist._dask.matrices import lazy_matrix
@@ -166,16 +170,10 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
     _check_room(call, shape, out)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
+        if replay := REPLAYS.remember(key, call, run, operands, partial(repeated_matrix, run), bare=True):
+            return replay(first, second)
         output = Output(run.job, out, shape, flat_shape, operands)
         if output.is_direct and run.step(x) >= x.count and run.step(y) >= y.count:
-            if all(rows.shape[:-2] == lead for rows in operands) and len(lead) < 2:
-                engine, job = run.engine, run.job
-                replay = engine.repeated_batches(job) if lead else engine.repeated_matrix(job, x is y)
-                remember(key, call, run, operands, replay)
-                if run.job.tracked:
-                    # Checkpointing runs a call twice, and both times must record the same graph.
-                    left, *rest = (contiguous(run.encode(rows, slice(0, rows.count))) for rows in operands)
-                    return replay(left, rest[0] if rest else None)
             right = None if x is y else run.batches(y, slice(0, y.count), lead)
             return output.finish(
                 run.engine.matrix(run.job, run.batches(x, slice(0, x.count), lead), right, output.flat)

@@ -1,71 +1,142 @@
-"""Remembering how recent calls on plain arrays were run.
+"""Remembering how recent calls on plain arrays and Bits were run.
 
-Checking and binding take longer than a small call's arithmetic, and depend only on what is in the key.
+Checking and binding take longer than a small call's arithmetic, and depend only on what is in its key. Most
+of that does not even depend on the numbers of rows, so a loop over groups of any sizes shares it too.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from xpdist._arrays import Array, plain_arithmetic, signature
+from xpdist._arrays import Array, in_transform, is_array, plain_arithmetic
 from xpdist._calls.call import Call, Run
+from xpdist._calls.keys import Key, Shape, family_of, shapes_in
+from xpdist._calls.segments import Segment
+from xpdist._engines.capacity import always_fits
+from xpdist._inputs.reading import recognise, with_row_axis
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._measures.base import Measure, OwnValues
-from xpdist._options import current_options
+from xpdist._measures.base import OwnValues
 
-Replay = Callable[[Array, Array | None], Any]
-"""The result of a call, from its two operands as the engine takes them."""
+Replay = Callable[..., Any]
+"""The result of a call, from its two operands, of which the second may be None, and any further arguments."""
+Build = Callable[[Sequence[Shape], Sequence[Segment]], Replay | None]
+"""The replay for encoded operands of some shapes, and an index's segments. None if there can be none."""
 
 MOST_REMEMBERED = 256
-_SIMPLE = frozenset((str, int, float, bool, type(None)))
-
-REPLAYS: dict[Hashable, Replay] = {}
 
 
-def key_of(call: Hashable, x: Any, y: Any, metric: Any, params: dict[str, Any]) -> Hashable:
-    """All that decides how a call is run, or None if it takes more than these to tell."""
-    if metric is not None and type(metric) is not str and not (isinstance(metric, Measure) and metric.sealed):
-        return None
-    # True equals 1, but only one of them is a number here.
-    kinds = tuple(map(type, params.values())) if params else ()
-    if kinds and not _SIMPLE.issuperset(kinds):
-        return None
-    first, second = signature(x), () if y is None else signature(y)
-    if first is None or second is None:
-        return None
-    return call, first, second, metric, kinds, tuple(params.items()) if params else (), current_options()
+def all_pairs(shapes: Sequence[Shape]) -> int:
+    return math.prod(shapes[0][:-1]) * math.prod(shapes[-1][:-1])
 
 
-def remember(
-    key: Hashable,
-    call: Call,
-    run: Run,
-    operands: Sequence[Rows],
-    replay: Replay,
-    table: dict[Hashable, Replay] = REPLAYS,
-) -> None:
-    """Keeps `replay` for calls with this key, if nothing that went into `run` can have changed by then."""
-    binding, job = run.binding, run.job
-    if key is None or not (call.is_repeatable and binding.lasting):
-        return
-    ready, measure = all(map(binding.is_ready, operands)), call.measure
-    if not (isinstance(binding.encode, OwnValues) or (ready and binding.trusting)) or not all(
-        isinstance(rows, ArrayRows) and run.step(rows) >= rows.count for rows in operands
-    ):
-        return
-    names = operands[0].name, operands[-1].name
+class Routine:
+    """What was worked out for one call, and holds for like calls on other numbers of rows."""
 
-    def encoded(array: Array, name: str) -> Array:
-        measure.check(rows := ArrayRows(array, name))
-        return run.encode(rows, slice(0, rows.count))
+    def __init__(
+        self,
+        call: Call,
+        run: Run,
+        operands: Sequence[Rows],
+        build: Build,
+        pairs: Callable[..., int],
+        bare: bool,
+    ) -> None:
+        binding, self._measure, self._run = run.binding, call.measure, run
+        self._build, self._pairs, self._names = build, pairs, (operands[0].name, operands[-1].name)
+        self._most_rows = [math.inf if binding.is_ready(rows) else run.step(rows) for rows in operands]
+        self._ready = isinstance(binding.encode, OwnValues) and all(
+            isinstance(rows, ArrayRows) and binding.is_ready(rows) for rows in operands
+        )
+        self._bare = bare and self._ready and run.engine.self_contained
+        # Engines note their decisions for each shape in the job, which must not grow without end.
+        self._shapes_left = MOST_REMEMBERED
 
-    def guarded(x: Array, y: Array | None) -> Any:
-        with plain_arithmetic(job.xp, job.device):
-            if ready:
-                return replay(x, y)
-            return replay(encoded(x, names[0]), None if y is None else encoded(y, names[1]))
+    def suits(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> bool:
+        """Whether such rows are few enough to raise no question of memory, and yet not none."""
+        self._shapes_left -= 1
+        job, size = self._run.job, sum(map(math.prod, shapes))
+        searched = [(sum(segment.rows.count for segment in segments), 0)] if segments else []
+        work = self._pairs([*shapes, *searched]) * max(shapes[0][-1], 16)
+        return work > 0 and work + 8 * size < always_fits(job.xp, job.device) and self._shapes_left > 0
 
-    if len(table) >= MOST_REMEMBERED:
-        table.clear()
-    table[key] = guarded
+    def replay(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> Replay | None:
+        if any(
+            len(shape) > 1 and shape[-2] > most for shape, most in zip(shapes, self._most_rows, strict=True)
+        ):
+            return None
+        replay = self._build(shapes, segments)
+        if replay is None or self._bare:
+            return replay
+        xp, device, ready = self._run.job.xp, self._run.job.device, self._ready
+
+        def guarded(x: Any, y: Any, *rest: Any) -> Any:
+            with plain_arithmetic(xp, device):
+                if not ready:
+                    x, y = self._encoded(x, 0), None if y is None else self._encoded(y, 1)
+                return replay(x, y, *rest)
+
+        return guarded
+
+    def _encoded(self, data: Any, side: int) -> Array:
+        rows = with_row_axis(recognise(data, self._names[side]))
+        self._measure.check(rows)
+        return self._run.encode(rows, slice(0, rows.count))
+
+
+class Recent(dict[Key | None, Replay | None]):
+    """The replay for each key. Looking up one that has none gives None."""
+
+    def __init__(self, segments: Sequence[Segment] = (), earlier: Recent | None = None) -> None:
+        """An index has one for its `segments`, and shares with an `earlier` one if they are of one kind."""
+        self.segments = segments
+        self._routines: dict[Hashable, Routine] = {} if earlier is None else earlier._routines
+
+    def __missing__(self, key: Key | None) -> Replay | None:
+        if key is None or (routine := self._routines.get(family_of(key))) is None:
+            return None
+        return self._kept(key, routine) if routine.suits(shapes_in(key), self.segments) else None
+
+    def remember(
+        self,
+        key: Key | None,
+        call: Call,
+        run: Run,
+        operands: Sequence[Rows],
+        build: Build,
+        *,
+        pairs: Callable[[Sequence[Shape]], int] = all_pairs,
+        bare: bool = False,
+    ) -> Replay | None:
+        """The replay of this call, if nothing that went into `run` can have changed by the next like it.
+
+        A `bare` one does no arithmetic besides the engine's.
+        """
+        binding = run.binding
+        if key is None or not (call.is_repeatable and binding.general and binding.lasting):
+            return None
+        if not call.pairs * operands[0].width:
+            return None
+        # A tensor that is made inside a transform belongs to it.
+        if in_transform() and any(map(is_array, binding.formula.parameters.values())):
+            return None
+        routine = Routine(call, run, operands, build, pairs, bare)
+        if len(self._routines) >= MOST_REMEMBERED:
+            self._routines.clear()
+        self._routines[family_of(key)] = routine
+        return self._kept(key, routine)
+
+    def _kept(self, key: Key, routine: Routine) -> Replay | None:
+        if (replay := routine.replay(shapes_in(key), self.segments)) is not None:
+            if len(self) >= MOST_REMEMBERED:
+                super().clear()
+            self[key] = replay
+        return replay
+
+    def clear(self) -> None:
+        super().clear()
+        self._routines.clear()
+
+
+REPLAYS = Recent()

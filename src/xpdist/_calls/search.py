@@ -6,9 +6,11 @@ from typing import Any
 
 from xpdist._arrays import is_symbolic
 from xpdist._calls.arguments import Metric, learnt, read_metric, read_operands
-from xpdist._calls.recent import REPLAYS, key_of
+from xpdist._calls.keys import key_of, nearest_request
+from xpdist._calls.limits import asks_similarity
+from xpdist._calls.recent import REPLAYS
 from xpdist._calls.results import Matches, Neighbours
-from xpdist._calls.searching import Search, asks_similarity
+from xpdist._calls.searching import Search
 from xpdist._calls.segments import Segment
 from xpdist._calls.symbolic import as_operator
 from xpdist._inputs.reading import is_lazy
@@ -56,20 +58,18 @@ def knn(
     if is_symbolic(queries):
         request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
         return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **request, **params)
-    plain = mask is None and exclude is None and type(similarity) is bool and pad is False and type(k) is int
-    key = key_of(("knn", k, similarity), queries, corpus, metric, params) if plain else None
-    if (replay := REPLAYS.get(key)) is not None:
-        return replay(queries, corpus)
+    key = key_of(nearest_request(k, similarity, pad), queries, corpus, metric, params)
+    if (replay := REPLAYS[key]) is not None:
+        return replay(queries, corpus, mask, exclude)
     if is_lazy(queries) or is_lazy(corpus):
         from xpdist._dask.search import lazy_knn
 
         return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
     operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
     search = search_of(operands, metric, params, flag("similarity", similarity), mask, exclude)
-    found = search.nearest(k, similarity, pad)
-    if key is not None:
-        search.remember_nearest(key, k)
-    return found
+    if replay := search.repeated_nearest(REPLAYS, key, k, similarity, pad):
+        return replay(queries, corpus, mask, exclude)
+    return search.nearest(k, similarity, pad)
 
 
 def within(
@@ -97,8 +97,13 @@ def within(
         request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
         return as_operator("within", queries=queries, corpus=corpus, metric=metric, **request, **params)
     similarity = asks_similarity(radius, min_similarity)
-    operands = read_operands("within", ("queries", "corpus"), queries, corpus)
-    return search_of(operands, metric, params, similarity, mask, exclude).within(radius, min_similarity)
+    key = key_of(("within", similarity), queries, corpus, metric, params)
+    if (replay := REPLAYS[key]) is None:
+        operands = read_operands("within", ("queries", "corpus"), queries, corpus)
+        search = search_of(operands, metric, params, similarity, mask, exclude)
+        if (replay := search.repeated_within(REPLAYS, key, similarity)) is None:
+            return search.within(radius, min_similarity)
+    return replay(queries, corpus, mask, exclude, radius, min_similarity)
 
 
 def search_of(

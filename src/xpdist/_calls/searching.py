@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from xpdist._arrays import (
     ITEM_BYTES,
     Array,
-    Namespace,
-    Precision,
-    in_transform,
     to_library,
 )
 from xpdist._calls.arguments import leading_shape, matched
-from xpdist._calls.blocks import best_of, finished, scores, within_of
+from xpdist._calls.blocks import best_of, finished, within_of
 from xpdist._calls.call import Call
-from xpdist._calls.filters import read_filter
+from xpdist._calls.filters import check_filled, read_filter
+from xpdist._calls.keys import Key
+from xpdist._calls.limits import checked_k, read_limits
 from xpdist._calls.placement import on_host, streaming_place, wanted_place
-from xpdist._calls.recent import REPLAYS, remember
+from xpdist._calls.recent import Build, Recent, Replay
+from xpdist._calls.repeated_searches import Repeats
 from xpdist._calls.results import Matches, Neighbours
-from xpdist._calls.segments import Block, Segment, query_blocks, runs_for
+from xpdist._calls.segments import Block, Runs, Segment, are_alike, query_blocks, runs_for
 from xpdist._engines.capacity import check_fits
-from xpdist._engines.ranking import most_similar_first, stack_matches
+from xpdist._engines.ranking import stack_matches
 from xpdist._engines.sinks import values_at
 from xpdist._engines.tiles import concatenated
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Measure, real_parameter
-from xpdist._options import Options, flag, whole_number
+from xpdist._measures.base import Measure
+from xpdist._options import Options
 
 
 class Search:
@@ -61,22 +60,44 @@ class Search:
             measure, options, [*self.queries, *corpus], math.prod(shape), self._streamed_to, kept
         )
         self.allow = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
+        self._chosen: dict[bool, list[list[Runs]]] = {}
+
+    def _runs(self, similarity: bool) -> list[list[Runs]]:
+        if similarity not in self._chosen:
+            self._chosen[similarity] = [
+                [runs_for(self.call, rows, s, similarity) for s in self.segments] for rows in self.queries
+            ]
+        return self._chosen[similarity]
 
     def _blocks(self, similarity: bool) -> Iterator[Iterator[Block]]:
-        self._runs = [
-            [runs_for(self.call, rows, s, similarity) for s in self.segments] for rows in self.queries
-        ]
-        return query_blocks(self.queries, self.segments, self._runs, self.lead, self.allow)
+        return query_blocks(self.queries, self.segments, self._runs(similarity), self.lead, self.allow)
 
     def _delivered(self, result: Array) -> Array:
         return result if self._streamed_to is None else to_library(result, *self._streamed_to)
 
-    def nearest(self, k: int, similarity: bool, pad: bool) -> Neighbours:
-        call, xp = self.call, self.call.xp
-        k = checked_k(k, pad, self.m, self.allow.diagonal is not None)
+    def checked_k(self, k: Any, pad: Any) -> int:
+        call, k = self.call, checked_k(k, pad, self.m, self.allow.diagonal is not None)
         shape = (*self.lead, self.n, k)
         size = math.prod(shape) * (ITEM_BYTES[call.dtype] + 8)
-        check_fits(xp, call.device, size, f"A result of shape {shape}", "Lower k, or pass fewer queries.")
+        check_fits(
+            call.xp, call.device, size, f"A result of shape {shape}", "Lower k, or pass fewer queries."
+        )
+        return k
+
+    def repeated_nearest(
+        self, recent: Recent, key: Key | None, k: Any, similarity: bool, pad: bool
+    ) -> Replay | None:
+        k = self.checked_k(k, pad)
+        return self._remembered(
+            recent, key, similarity, lambda repeats: partial(repeats.nearest, k, similarity, pad)
+        )
+
+    def repeated_within(self, recent: Recent, key: Key | None, similarity: bool) -> Replay | None:
+        return self._remembered(recent, key, similarity, lambda repeats: repeats.within)
+
+    def nearest(self, k: int, similarity: bool, pad: bool) -> Neighbours:
+        call, xp = self.call, self.call.xp
+        shape = (*self.lead, self.n, k := self.checked_k(k, pad))
         with call.working():
             parts = [
                 finished(xp, best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
@@ -88,28 +109,21 @@ class Search:
             check_filled(xp, indices)
         return Neighbours(self._delivered(values), self._delivered(indices))
 
-    def remember_nearest(self, key: Hashable, k: int) -> None:
-        """Lets searches like the last one, whose only filter is themselves, go straight to the engine."""
-        call, operands, allow = self.call, [self.queries[0], self.segments[0].rows], self.allow
-        if self.lead or not (k and self.n and call.is_repeatable):
-            return
-        segment, (run, scoring) = self.segments[0], self._runs[0][0]
-        kept = next(segment.blocks(run, operands[0], ()))[2] if segment.keep else None
-
-        nearest = run.engine.repeated_nearest(run.job, k, kept)
-
-        def replay(x: Array, y: Array | None) -> Neighbours:
-            values, indices = nearest(x, y, allow)
-            if scoring is not None:
-                searched = (x if y is None else y)[None] if kept is None else kept.rows
-                similarities = scores(scoring, x[None], searched, values[None], indices[None], padded=False)
-                values, indices = most_similar_first(run.job.xp, values, similarities[0], indices)
-            return Neighbours(values, indices)
-
-        tracked = run.job.tracked or (scoring is not None and scoring.job.tracked)
-        if not (tracked or any(getattr(rows.storage, "requires_grad", False) for rows in operands)):
-            given, table = (operands, REPLAYS) if kept is None else (operands[:1], segment.replays)
-            remember(key, call, run, given, replay, table)
+    def _remembered(
+        self, recent: Recent, key: Key | None, similarity: bool, build: Callable[[Repeats], Build]
+    ) -> Replay | None:
+        """The replay of this search and of those like it, if they can have one."""
+        call, queries, corpus = self.call, self.queries[0], self.segments[0].rows
+        if key is None or not call.is_repeatable or (recent.segments and not are_alike(self.segments)):
+            return None
+        with call.working():
+            ranking, scoring = self._runs(similarity)[0][0]
+            # Binding may be what shows that a segment cannot keep anything.
+            if not all(segment.keep for segment in recent.segments):
+                return None
+            operands = [queries] if recent.segments or queries is corpus else [queries, corpus]
+            repeats = Repeats(call.measure, ranking, scoring, self.lead, queries.binary)
+            return recent.remember(key, call, ranking, operands, build(repeats))
 
     def values_at(self, indices: Array, similarity: bool) -> Array:
         """The values of neighbours found earlier, with their gradients. Where an index is -1, NaN."""
@@ -143,59 +157,7 @@ class Search:
                 f"within() takes rows of shape (n, d), not batches with leading axes {self.lead}; "
                 "call it for each batch, or use knn()"
             )
-        least = None if min_similarity is None else _in_dtype("min_similarity", min_similarity, call.dtype)
-        if least is not None:
-            # The search is by distance, widened by the rounding between the two. Similarities then decide.
-            radius = call.measure.distance_at(least)
-            if math.isfinite(radius):
-                radius += 16 * float(np.finfo(call.dtype).eps) * (1 + abs(radius))
-        radius = _in_dtype("radius", radius, call.dtype)
+        radius, least = read_limits(call.measure, call.dtype, radius, min_similarity)
         with call.working():
             parts = [within_of(xp, blocks, radius, least) for blocks in self._blocks(least is not None)]
         return Matches.among(self.m, *map(self._delivered, stack_matches(xp, parts)))
-
-
-def asks_similarity(radius: Any, min_similarity: Any) -> bool:
-    if (radius is None) == (min_similarity is None):
-        raise TypeError(
-            f"within() takes exactly one of radius and min_similarity, not radius={radius!r} and "
-            f"min_similarity={min_similarity!r}"
-        )
-    return min_similarity is not None
-
-
-def _in_dtype(name: str, bound: Any, dtype: Precision) -> float:
-    """The bound as the values' dtype holds it. A finite one stays finite."""
-    value, most = real_parameter(name, bound), float(np.finfo(dtype).max)
-    if math.isnan(value):
-        raise ValueError(f"{name} must be a number, not NaN, which no value is within")
-    return value if math.isinf(value) else float(np.dtype(dtype).type(min(max(value, -most), most)))
-
-
-def checked_k(k: Any, pad: Any, m: int, leave_self_out: bool) -> int:
-    k, eligible = whole_number("k", k, 0, "a whole number of neighbours"), max(m - leave_self_out, 0)
-    if not flag("pad", pad) and k > eligible:
-        others = " other than the query itself" if leave_self_out else ""
-        raise ValueError(
-            f"k={k} is more than the {eligible} rows of the corpus{others}; "
-            "lower k, or pass pad=True to fill with index -1 and NaN"
-        )
-    return k
-
-
-def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
-    if in_transform():
-        # Under vmap, only the tensor that holds all of the mapped results can be looked at.
-        from xpdist._torch.engine import inspected
-
-        inspected(lambda plain: check_filled(xp, plain, first_query), indices)
-        return
-    (short,) = xp.nonzero(xp.reshape(indices[..., -1] < 0, (-1,)))
-    if short.shape[0]:
-        first, k = int(short[0]), indices.shape[-1]
-        left = int(xp.count_nonzero(xp.reshape(indices, (-1, k))[first, :] >= 0))
-        query = first_query + first % indices.shape[-2]
-        raise ValueError(
-            f"k={k} is more than the {left} rows that the filters leave for query {query}; "
-            "lower k, or pass pad=True to fill with index -1 and NaN"
-        )

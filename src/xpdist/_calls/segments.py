@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpdist._arrays import Array, detached, tracks_gradient
 from xpdist._calls.call import Call, Run
@@ -25,8 +24,6 @@ class Segment:
         # What is derived from a memory map may not fit in memory.
         self._keep = keep and not rows.memory_mapped
         self._kept: dict[tuple[Any, ...], Any] = {}
-        self.replays: dict[Any, Any] = {}
-        """How recent searches of these rows alone were run."""
 
     @property
     def keep(self) -> bool:
@@ -49,21 +46,36 @@ class Segment:
             return binding
         return self._kept.setdefault(key, binding)
 
+    def kept(self, run: Run, kind: tuple[bool, bool], lead: tuple[int, ...]) -> Corpus:
+        """All of the rows, encoded for queries of that `kind`: binary or not, and sparse or not."""
+        key = ("corpus", kind, lead)
+        if key not in self._kept:
+            self._kept.setdefault(
+                key, Corpus(run.batches(self.rows, slice(0, self.rows.count), lead), keep=True)
+            )
+        return self._kept[key]
+
     def blocks(self, run: Run, queries: Rows, lead: tuple[int, ...]) -> Iterator[tuple[slice, Array, Corpus]]:
         """Each block's place, its encoded rows, and the same without gradients for the engine to search."""
         if self.keep:
-            key, whole = ("corpus", queries.binary, queries.sparse, lead), slice(0, self.rows.count)
-            if key not in self._kept:
-                self._kept.setdefault(key, Corpus(run.batches(self.rows, whole, lead), keep=True))
-            yield whole, self._kept[key].rows, self._kept[key]
+            corpus = self.kept(run, (queries.binary, queries.sparse), lead)
+            yield slice(0, self.rows.count), corpus.rows, corpus
             return
         for span in spans(self.rows.count, run.step(self.rows)):
             encoded = run.batches(self.rows, span, lead)
             yield span, encoded, Corpus(detached(encoded))
 
 
-@dataclass(frozen=True)
-class Block:
+def are_alike(segments: Sequence[Segment]) -> bool:
+    """Whether they hold dense rows of one kind, and keep what is made of them."""
+    first = segments[0].rows
+    return not first.sparse and all(
+        segment.keep and first.can_join(segment.rows) and segment.rows.bitorder == first.bitorder
+        for segment in segments
+    )
+
+
+class Block(NamedTuple):
     """Some queries against some rows of the corpus."""
 
     ranking: Run

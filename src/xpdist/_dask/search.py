@@ -12,9 +12,10 @@ import numpy as np
 from xpdist._arrays import Array, namespace
 from xpdist._calls.arguments import Metric
 from xpdist._calls.blocks import finished
-from xpdist._calls.filters import check_mask, label_pair
+from xpdist._calls.filters import check_filled, check_mask, label_pair
+from xpdist._calls.limits import checked_k
 from xpdist._calls.results import Neighbours
-from xpdist._calls.searching import Search, check_filled, checked_k
+from xpdist._calls.searching import Search
 from xpdist._calls.segments import Segment
 from xpdist._dask.problem import Key, Problem, chunked
 from xpdist._engines.ranking import merge_nearest, shifted

@@ -32,6 +32,8 @@ class Engine(ABC):
     name: str
     backward: Backward | None = None
     """Its kernels for gradients. Without any, the library's operations evaluate them tile by tile."""
+    self_contained = False
+    """Whether its matrices and pairs use no library's arithmetic, and so need no `plain_arithmetic`."""
 
     @abstractmethod
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:

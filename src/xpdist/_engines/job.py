@@ -83,6 +83,12 @@ class Filter:
     def is_active(self) -> bool:
         return not (self.mask is None and self.labels is None and self.diagonal is None)
 
+    @property
+    def form(self) -> Hashable:
+        """All of it but its values and strides."""
+        mask = None if self.mask is None else self.mask.shape
+        return mask, self.labels and (self.labels[0].shape, self.labels[1].shape), self.diagonal
+
     def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
         """The filter for some of the queries against some of the corpus, each counted from 0."""
         mask, labels, diagonal = self.mask, self.labels, self.diagonal

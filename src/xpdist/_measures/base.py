@@ -83,8 +83,11 @@ class Binding:
     """Whether `encode` would copy nothing, so that the rows need not be split into blocks."""
     lasting: bool = True
     """Whether a later call on the same rows may use it again."""
-    trusting: bool = False
-    """Whether `encode` passes rows that are ready without looking at their values."""
+    general: bool = False
+    """Whether it took nothing from the values of its operands, and so suits any others of their kinds.
+
+    It is then kept for later calls, and must not hold on to the operands.
+    """
 
 
 class OwnValues:
@@ -105,7 +108,7 @@ def is_extreme(values: Any) -> bool:
 def on_numbers(formula: Formula, setting: Setting) -> Binding:
     """The binding of a formula that reads the rows' own values."""
     dtype = setting.dtype
-    return Binding(formula, OwnValues(dtype), lambda rows: rows.is_numbers(dtype))
+    return Binding(formula, OwnValues(dtype), lambda rows: rows.is_numbers(dtype), general=True)
 
 
 class Measure(Findable, ABC):
@@ -113,7 +116,7 @@ class Measure(Findable, ABC):
 
     info: ClassVar[MeasureInfo]
     sealed: ClassVar[bool] = False
-    """Whether it holds nothing that its user could change, such as a tensor of weights."""
+    """Whether it holds nothing that its user could change, so that calls need not look at its parameters."""
 
     @property
     def fitted(self) -> bool:

@@ -61,12 +61,14 @@ def on_sets(
     """The binding of a function of `counts`, which takes `width`."""
     parameters = weights | scalars | {"width": float(setting.width)}
     if weights:
-        formula = Formula(definition, parameters, symmetric=symmetric)
-        return Binding(formula, lambda rows: rows.presence(setting.dtype))
+        formula, dtype = Formula(definition, parameters, symmetric=symmetric), setting.dtype
+        return Binding(formula, lambda rows: rows.presence(dtype), general=True)
     formula = Formula(definition, parameters, monotone=monotone, symmetric=symmetric, packed=True)
     # The corpus comes last and is usually the larger operand, so it keeps its bit order.
     bitorder = setting.operands[-1].bitorder
-    return Binding(formula, lambda rows: rows.packed(bitorder), lambda rows: rows.is_packed(bitorder))
+    return Binding(
+        formula, lambda rows: rows.packed(bitorder), lambda rows: rows.is_packed(bitorder), general=True
+    )
 
 
 def _shared(xp: Namespace, a: Array, b: Array, width: Any) -> Array:

@@ -28,6 +28,11 @@ def _always_fits(rows: Rows, dtype: Precision) -> bool:
     return dtype == "float64" and dtype_name(rows.storage.dtype) in ("int32", "uint32", "float64")
 
 
+def stands_for_itself(rows: Rows, dtype: Precision) -> bool:
+    """Whether `dtype` keeps apart any values that such rows could hold."""
+    return _is_numeric(rows) and _always_fits(rows, dtype)
+
+
 def _exactly(rows: Rows, dtype: Precision) -> Array:
     """The numbers in `dtype`, with NaN for any that it cannot hold."""
     values = rows.numbers(dtype)

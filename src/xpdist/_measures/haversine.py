@@ -57,11 +57,11 @@ class Haversine(Measure):
             )
 
     def bind(self, setting: Setting) -> Binding:
-        xp = setting.xp
+        xp, dtype = setting.xp, setting.dtype
 
         def on_sphere(rows: Rows) -> Array:
             # As points in space, places need no sine for each pair, and search is Euclidean.
-            angles = xp.astype(rows.numbers(setting.dtype), xp.float64)
+            angles = xp.astype(rows.numbers(dtype), xp.float64)
             latitude, longitude = angles[..., 0], angles[..., 1]
             if (beyond := value_below(-xp.abs(latitude), -_POLE)) is not None:
                 raise ValueError(
@@ -72,4 +72,4 @@ class Haversine(Measure):
             axes = ring * xp.cos(longitude), ring * xp.sin(longitude), xp.sin(latitude)
             return contiguous(xp.stack(axes, axis=-1))
 
-        return Binding(_FORMULA, on_sphere)
+        return Binding(_FORMULA, on_sphere, general=True)

@@ -9,9 +9,9 @@ from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula, Function
 from xpdist._inputs.rows import Rows
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Setting
+from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.binary import counts, on_sets
-from xpdist._measures.equality import EqualityCoder
+from xpdist._measures.equality import EqualityCoder, stands_for_itself
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted
 
@@ -47,10 +47,12 @@ class Nominal(Weighted):
         definition = _mismatches(binary, self.share, setting.similarity)
         if binary:
             return on_sets(setting, definition, weights, {}, monotone=True)
+        formula = Formula(definition, weights | {"width": float(setting.width)})
+        # An index binds with none of its queries, which may later be labels of any kind.
+        if all(rows.count and stands_for_itself(rows, setting.dtype) for rows in setting.operands):
+            return on_numbers(formula, setting)
         coder = EqualityCoder(setting)
-        return Binding(
-            Formula(definition, weights | {"width": float(setting.width)}), coder.encode, coder.is_ready
-        )
+        return Binding(formula, coder.encode, coder.is_ready)
 
 
 @register(

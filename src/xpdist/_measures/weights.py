@@ -76,15 +76,16 @@ class Weighted(PerFeature):
         if not weights or (is_cheap_to_read(self.w) and to_numpy(self.w).all()):
             return on_numbers(formula, setting)
 
+        xp, dtype = setting.xp, setting.dtype
+
         def encode(rows: Rows) -> Array:
             # 0 * inf and 0 * NaN are not 0. Finite values stay if the weight needs its derivative.
-            xp, values = setting.xp, rows.numbers(setting.dtype)
-            kept = weights["w"] != 0
+            values, kept = rows.numbers(dtype), weights["w"] != 0
             if rows.sparse:
                 return values.keeping(kept)
             return xp.where(kept | xp.isfinite(values) if tracks_gradient(self.w) else kept, values, 0.0)
 
-        return Binding(formula, encode)
+        return Binding(formula, encode, general=True)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -19,6 +19,7 @@ from xpdist._engines.job import Corpus, Filter, Job
 
 class CpuEngine(Engine):
     name = "cpu"
+    self_contained = True
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

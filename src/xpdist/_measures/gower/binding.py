@@ -10,7 +10,7 @@ import numpy as np
 from xpdist._arrays import Array, Precision, contiguous, is_cheap_to_read
 from xpdist._formula import Formula
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding, Setting
+from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import ArrayEncoder, fits_in
 from xpdist._measures.gower.layout import Scale, parameters, scale_of
@@ -48,10 +48,14 @@ def bind(schema: Schema, setting: Setting) -> Binding:
             return encode_table(schema, scales, known(), rows, dtype)
 
     traced = replace(_formula(schema, replace(setting, dtype=dtype), layout, floor=False), double=double)
-    trusting = arrays and not is_cheap_to_read(corpus.storage)
-    return Binding(
-        traced, encode, lambda rows: encoder is not None and encoder.is_ready(rows), trusting=trusting
-    )
+
+    def is_ready(rows: Rows) -> bool:
+        return encoder is not None and encoder.is_ready(rows)
+
+    # Values on an accelerator are not checked, so rows that are ready there need nothing more.
+    if all(rows.count and is_ready(rows) and not is_cheap_to_read(rows.storage) for rows in setting.operands):
+        return on_numbers(traced, replace(setting, dtype=dtype))
+    return Binding(traced, encode, is_ready)
 
 
 def portable_floats(schema: Schema, rows: Rows) -> Array:
