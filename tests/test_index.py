@@ -1,5 +1,6 @@
 """An Index gives the answers of a plain search, however it was built and whoever is using it."""
 
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,3 +95,27 @@ def test_threads_query_and_add_at_once():
     with ThreadPoolExecutor(8) as pool:
         assert np.concatenate(list(pool.map(work, range(16)))).tolist() == list(range(800))
     assert len(index) == 3080
+
+
+def test_rows_added_one_at_a_time_stay_as_they_were_given(backend):
+    rows = np.random.default_rng(0).random((70, 3))
+    index, queries = xd.Index(backend.asarray(rows[:1])), backend.asarray(rows[::9] + 0.001)
+    for count in range(2, 71):
+        index.add(backend.asarray(rows[count - 1 : count]))
+        if count == 30:
+            twin = copy.copy(index)
+            twin.add(queries)
+    assert backend.numpy(index.knn(queries, k=1).indices)[:, 0].tolist() == list(range(0, 70, 9))
+    assert backend.numpy(twin.knn(queries, k=1).indices)[:, 0].tolist() == list(range(30, 38))
+
+
+def test_adding_rows_leaves_an_earlier_search_its_gradient():
+    torch = pytest.importorskip("torch")
+    index, query = xd.Index(torch.tensor([[3.0, 4]])), torch.zeros(1, 2, requires_grad=True)
+    with torch.inference_mode():
+        index.add(torch.tensor([[9.0, 9]]))
+    index.add(torch.tensor([[8.0, 8]]))
+    found = index.knn(query, k=1)
+    index.add(torch.tensor([[1.0, 0]]))
+    found.values.sum().backward()
+    np.testing.assert_allclose(query.grad, [[-0.6, -0.8]])

@@ -93,7 +93,7 @@ def test_gower_is_repeated_only_with_what_it_was_fitted_on(backend):
 
 def _searches(search, queries, m):
     """Each kind of search that can be repeated. `search` is a module or an index."""
-    n, given = len(queries[0]), {"k": 2}
+    n, given = queries[0].shape[0], {"k": 2}
     yield search.knn(*queries, **given)
     yield search.knn(*queries, k=m + 1, pad=True)
     for mask in (np.arange(m) > 0, np.arange(m) != np.arange(n)[:, None], np.arange(n)[:, None] % 2 == 0):

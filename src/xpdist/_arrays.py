@@ -83,6 +83,11 @@ def tracks_gradient(*arrays: object) -> bool:
     return any(_is_tracked(torch, x) for x in arrays if isinstance(x, torch.Tensor))
 
 
+def is_trained(x: object) -> bool:
+    """Whether `x` carries derivatives now, or would outside `no_grad`."""
+    return getattr(x, "requires_grad", False) or tracks_gradient(x)
+
+
 def _is_tracked(torch: Any, x: Array) -> bool:
     forward = torch.autograd.forward_ad
     return bool(

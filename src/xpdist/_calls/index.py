@@ -8,6 +8,7 @@ from typing import Any
 
 from xpdist._arrays import is_symbolic, untraced
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
+from xpdist._calls.growing import Extended, can_extend, compacted
 from xpdist._calls.keys import key_of, nearest_request
 from xpdist._calls.limits import asks_similarity
 from xpdist._calls.recent import Recent
@@ -56,6 +57,7 @@ class Index(Findable):
         self._adding = threading.Lock()
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
+        self._plain_dtype = self._segments[0].plain_dtype
 
     @property
     def measure(self) -> Measure:
@@ -84,22 +86,23 @@ class Index(Findable):
             raise ValueError(
                 f"rows has shape {added.shape}, but the corpus has leading axes {first.shape[:-2]}"
             )
-        added = added.joined()
-        newest = Segment(added, keep=True)
-        # Rows that the measure refuses must be refused here, before they become part of the corpus.
-        options = current_options(self._options | {"progress": False})
-        Search(self._measure, options, added.window(slice(0, 0)), [newest], None, None).nearest(
-            0, False, False
-        )
-        added.name = first.name
         with self._adding:
-            segments = [*self._segments, newest]
-            # Joining a segment to one at most twice its size keeps them few, and copies each row rarely.
-            while len(segments) > 1 and _worth_joining(segments[-2].rows, segments[-1].rows):
-                segments[-2:] = [Segment(segments[-2].rows.joined([segments[-1].rows]), keep=True)]
-            self._recent = Recent(
-                segments, self._recent if are_alike([self._segments[0], *segments]) else None
-            )
+            *earlier, last = self._segments
+            if self._plain_dtype is not None and can_extend(last, added, self._plain_dtype):
+                segments = compacted([*earlier, Extended(last, added)])
+            else:
+                segments = compacted([*earlier, last, self._accepted(added.joined())])
+            alike = are_alike([self._segments[0], *segments])
+            self._recent = Recent(segments, self._recent if alike else None)
+
+    def _accepted(self, rows: Rows) -> Segment:
+        """Rows that the measure refuses must be refused before they become part of the corpus."""
+        segment, first = Segment(rows, keep=True), self._segments[0].rows
+        if self._plain_dtype is None or not first.can_join(rows):
+            options, none = current_options(self._options | {"progress": False}), rows.window(slice(0, 0))
+            Search(self._measure, options, none, [segment], None, None).nearest(0, False, False)
+        rows.name = first.name
+        return segment
 
     def knn(
         self,
@@ -181,7 +184,4 @@ class Index(Findable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._measure, self._options, self._adding = state["measure"], state["options"], threading.Lock()
         self._recent = Recent([Segment(read(part, "corpus"), keep=True) for part in state["parts"]])
-
-
-def _worth_joining(earlier: Rows, later: Rows) -> bool:
-    return earlier.count <= 2 * later.count and not earlier.memory_mapped and earlier.can_join(later)
+        self._plain_dtype = None

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpdist._arrays import Signature, is_cheap_to_read, signature, to_numpy
+from xpdist._arrays import Signature, is_cheap_to_read, is_trained, signature, to_numpy
 from xpdist._inputs.bits import Bits
 from xpdist._measures.base import Measure
 from xpdist._options import current_options
@@ -77,7 +77,7 @@ def _contents(values: Iterable[Any]) -> Hashable:
                 return None
             found += kinds, tuple(value)
         else:
-            if (form := signature(value)) is None or getattr(value, "requires_grad", False):
+            if (form := signature(value)) is None or is_trained(value):
                 return None
             if (
                 not is_cheap_to_read(value)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array, detached, tracks_gradient
+from xpdist._arrays import Array, Precision, detached, tracks_gradient
 from xpdist._calls.call import Call, Run
 from xpdist._engines.job import Corpus, Filter
 from xpdist._engines.tiles import spans
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding
+from xpdist._measures.base import Binding, OwnValues
 
 Runs = tuple[Run, Run | None]
 """The `ranking` and the `scoring` of a `Block`."""
@@ -31,6 +31,12 @@ class Segment:
         if getattr(self.rows.storage, "requires_grad", False):
             self._keep = False
         return self._keep
+
+    @property
+    def plain_dtype(self) -> Precision | None:
+        """The dtype in which searches have taken these rows, if they looked at no value and changed none."""
+        bindings = (kept for kept in self._kept.values() if isinstance(kept, Binding))
+        return next((each.encode.dtype for each in bindings if isinstance(each.encode, OwnValues)), None)
 
     def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
         if not self.keep:
