@@ -131,7 +131,7 @@ class GpuBackward(Backward):
             if layout not in repeats:
                 shape, given = (1, len(x), len(y)), len(inputs) == len(derivative.inputs)
                 one_block = given and self.steps(job, derivative, shape, x.shape[1], 0) == shape
-                repeats[layout] = Repeat(self._gpu) if one_block else None
+                repeats[layout] = Repeat(self._gpu, job) if one_block else None
             if (repeat := repeats[layout]) is None:
                 return general(x, y, seed, values)
             results = [x.new_empty((x if pull.side == "a" else y).shape) for pull in derivative.pulls]

@@ -7,7 +7,8 @@ import sys
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,10 @@ class Gpu(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        """`empty`, for many arrays alike."""
+        return partial(self.empty, shape, dtype)
 
     @abstractmethod
     def address(self, array: Array) -> int: ...
@@ -79,6 +84,10 @@ class TorchArrays(Gpu):
         torch = sys.modules["torch"]
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        torch = sys.modules["torch"]
+        return partial(torch.empty, *shape, dtype=getattr(torch, dtype), device=self.device)
+
     def address(self, array: Array) -> int:
         return array.data_ptr()
 
@@ -88,7 +97,7 @@ class TorchArrays(Gpu):
 
 class Loaded(NamedTuple):
     function: cuda.Function
-    layouts: Sequence[Any]
+    layouts: Sequence[cuda.Layout]
     """Of each `Tiles` among its arguments."""
 
 
@@ -115,7 +124,7 @@ class CudaGpu(Gpu):
                     self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds)
                 )
                 layouts = getattr(compiled.metadata, "tensordesc_meta", None) or ()
-                found = self._loaded.setdefault(key, Loaded(function, layouts))
+                found = self._loaded.setdefault(key, Loaded(function, [*map(cuda.Layout.of, layouts)]))
         return found
 
     def launch(
@@ -123,7 +132,7 @@ class CudaGpu(Gpu):
     ) -> None:
         values: list[Any] = []
         function, layouts = self.loaded(kernel, args, settings, values)
-        launch, remaining = cuda.Launch(function), iter(layouts)
+        launch, remaining = cuda.Launch(function, programs), iter(layouts)
         with self.context:
             for position, value in enumerate(values):
                 if isinstance(value, Tiles):
@@ -133,7 +142,7 @@ class CudaGpu(Gpu):
                 elif not isinstance(value, int | float):
                     values[position] = self.address(value)
             launch.pack(values)
-            launch.start(programs, stream)
+            launch.start(stream)
 
 
 class TorchGpu(TorchArrays, CudaGpu):
@@ -156,8 +165,11 @@ class CupyGpu(CudaGpu):
         self._cupy, self._index = sys.modules["cupy"], index
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        with self._cupy.cuda.Device(self._index):
-            return self._cupy.empty(shape, dtype)
+        cupy = self._cupy
+        if cupy.cuda.runtime.getDevice() == self._index:
+            return cupy.ndarray(shape, dtype)
+        with cupy.cuda.Device(self._index):
+            return cupy.ndarray(shape, dtype)
 
     def address(self, array: Array) -> int:
         return array.data.ptr

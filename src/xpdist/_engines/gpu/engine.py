@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import partial
 
 from xpdist._arrays import Array
@@ -21,6 +23,7 @@ from xpdist._engines.job import Corpus, Filter, Job
 
 class GpuEngine(Engine):
     name = "gpu"
+    self_contained = True
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -38,18 +41,69 @@ class GpuEngine(Engine):
         self._fill(job, x, y, out)
         return out
 
-    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
-        if job.plan is None or job.plan.columns:
-            return super().repeated_matrix(job, same)
-        repeat = Repeat(self.gpu)
+    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+        batches, n, _ = x.shape
+        if out is None:
+            out = self.gpu.empty((batches, n * (n - 1) // 2), job.dtype)
+        self._condense(job, x, out)
+        return out
 
-        def matrix(x: Array, y: Array) -> Array:
-            y = x if same else y
-            out = self.gpu.empty((x.shape[0], y.shape[0]), job.dtype)
-            repeat((x, y, out), lambda: self._fill(job, x[None], None if same else y[None], out[None]))
+    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
+        count = (x if chosen is None else chosen[0]).shape[0]
+        out = self.gpu.empty((count,), job.dtype)
+        if count:
+            self._pair(job, x, y, out, *(chosen or ()))
+        job.advance(count)
+        return out
+
+    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
+        return self._repeated(
+            job,
+            lambda x, y: (x.shape[0], y.shape[0]),
+            lambda x, y, out: self._fill(job, x[None], None if same else y[None], out[None]),
+            same,
+        )
+
+    def repeated_batches(self, job: Job) -> Repeated:
+        return self._repeated(
+            job,
+            lambda x, y: (batches_of(x, y), x.shape[1], y.shape[1]),
+            lambda x, y, out: self._fill(job, x, None if y is None else y[...], out),
+        )
+
+    def repeated_condensed(self, job: Job) -> Repeated:
+        return self._repeated(
+            job,
+            lambda x, _: (math.comb(x.shape[0], 2),),
+            lambda x, _, out: self._condense(job, x[None], out[None]),
+            same=True,
+        )
+
+    def repeated_pairs(self, job: Job) -> Repeated:
+        return self._repeated(
+            job, lambda x, _: x.shape[:1], lambda x, y, out: self._pair(job, x, y[...], out)
+        )
+
+    def _repeated(
+        self,
+        job: Job,
+        shape_of: Callable[[Array, Array], tuple[int, ...]],
+        fill: Callable[[Array, Array, Array], Recording | None],
+        same: bool = False,
+    ) -> Repeated:
+        """A call that has `fill` record its launches on x, y and the result, and then replays them."""
+        repeat, allocate = Repeat(self.gpu, job), None
+
+        def call(x: Array, y: Array) -> Array:
+            nonlocal allocate
+            right = x if same or y is None else y
+            if allocate is None:
+                allocate = self.gpu.allocator(shape_of(x, right), job.dtype)
+            out = allocate()
+            repeat((x, right, out), fill, x, y, out)
             return out
 
-        return matrix
+        return call
 
     def _fill(self, job: Job, x: Array, y: Array | None, out: Array) -> Recording | None:
         symmetric = y is None and job.formula.symmetric
@@ -57,26 +111,16 @@ class GpuEngine(Engine):
         fill = partial(matrices.fill, work, x, y, out, symmetric=symmetric, condensed=False)
         return repeatable(work, ("matrix", symmetric), (x, y, out), fill)
 
-    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+    def _condense(self, job: Job, x: Array, out: Array) -> Recording | None:
         work, x, _ = self._start(job, x, x)
-        batches, n, _ = x.shape
-        if out is None:
-            out = self.gpu.empty((batches, n * (n - 1) // 2), job.dtype)
-        if n > 1:
-            fill = partial(matrices.fill, work, x, x, out, symmetric=False, condensed=True)
-            repeatable(work, "condensed", (x, out), fill)
-        return out
+        fill = partial(matrices.fill, work, x, x, out, symmetric=False, condensed=True)
+        return repeatable(work, "condensed", (x, x, out), fill) if x.shape[1] > 1 else None
 
-    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
-        work, x, y = self._start(job, x, y)
-        count = (x if chosen is None else chosen[0]).shape[0]
-        out = self.gpu.empty((count,), job.dtype)
-        if count:
-            arguments = Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
-            launch = partial(work.launch_pairs, listed_pairs, count, *arguments)
-            repeatable(work, "pairs", (x, y, out, *(chosen or ())), launch)
-        job.advance(count)
-        return out
+    def _pair(self, job: Job, x: Array, y: Array, out: Array, *chosen: Array) -> Recording | None:
+        (work, x, y), count = self._start(job, x, y), out.shape[0]
+        arguments = Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
+        launch = partial(work.launch_pairs, listed_pairs, count, *arguments)
+        return repeatable(work, "pairs", (x, y, out, *chosen), launch)
 
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
         work, x, rows = self._start(job, x, corpus.rows)

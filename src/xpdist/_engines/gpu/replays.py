@@ -6,7 +6,6 @@ only on the plan and the shapes, so a later call needs just its own addresses fi
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,10 +16,12 @@ from xpdist._engines.gpu.compiling import Kernel, Tiles
 from xpdist._engines.gpu.devices import CudaGpu, Gpu
 from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.job import ignore_progress
+from xpdist._engines.job import Job, ignore_progress
 
 MOST_RECORDINGS = 256
 ALIGNMENT = 512
+# A graph starts many launches in the time of two, but making it takes as long as a few dozen.
+FEWEST_IN_A_GRAPH, REPLAYS_BEFORE_A_GRAPH = 3, 2
 
 
 class Place(NamedTuple):
@@ -29,13 +30,12 @@ class Place(NamedTuple):
     position: int
     array: int
     offset: int
-    tiles: tuple[tuple[int, int], Any] | None
+    tiles: tuple[tuple[int, int], cuda.Layout] | None
     """The shape and layout, if it is to be described to the copy engine."""
 
 
 class Step(NamedTuple):
     launch: cuda.Launch
-    programs: int
     values: list[Any]
     places: list[Place]
 
@@ -43,32 +43,67 @@ class Step(NamedTuple):
 class Recording:
     """Launches, with all their scratch in one array."""
 
-    def __init__(self, gpu: CudaGpu, steps: list[Step], scratch_bytes: int) -> None:
-        self._gpu, self._steps, self._scratch = gpu, steps, (scratch_bytes,)
+    def __init__(self, gpu: CudaGpu, steps: list[Step], scratch_bytes: int, addresses: list[int]) -> None:
+        self._context, self._address, self._steps = gpu.context, gpu.address, steps
+        self._scratch = gpu.allocator((scratch_bytes,), "uint8") if scratch_bytes else None
+        self._offsets = [address % 16 for address in addresses] + [0] * bool(scratch_bytes)
         self._packed_for: list[int] = []
-        self._packing = threading.Lock()
+        self._replays, self._lock = 0, threading.Lock()
+        self._graph: cuda.Graph | None = None
+        self._stale: set[int] = set()
+        """The steps whose arguments have changed since the graph took them."""
 
-    def replay(self, stream: int, addresses: list[int]) -> None:
-        gpu = self._gpu
-        if self._scratch[0]:
-            scratch = gpu.empty(self._scratch, "uint8")
-            addresses.append(gpu.address(scratch))
-        with self._packing, gpu.context:
-            # A caching allocator tends to hand a loop the same memory each time round.
-            before, self._packed_for = self._packed_for, []
-            moved = addresses != before
+    def replay(self, stream: int, addresses: list[int]) -> bool:
+        """Does nothing and returns False if the arrays are not aligned as the recorded ones were."""
+        if self._scratch is not None:
+            scratch = self._scratch()
+            addresses.append(self._address(scratch))
+        with self._lock:
+            if self._context.is_current():
+                return self._start(stream, addresses)
+            with self._context:
+                return self._start(stream, addresses)
+
+    def _start(self, stream: int, addresses: list[int]) -> bool:
+        # A caching allocator tends to hand a loop the same memory each time round.
+        if addresses != self._packed_for:
+            if [address % 16 for address in addresses] != self._offsets:
+                return False
+            self._pack(addresses)
+        if len(self._steps) < FEWEST_IN_A_GRAPH or not self._start_as_graph(stream):
             for step in self._steps:
-                if moved:
-                    self._pack(step, addresses, before)
-                step.launch.start(step.programs, stream)
-            self._packed_for = addresses
+                step.launch.start(stream)
+        return True
 
-    def _pack(self, step: Step, addresses: list[int], before: list[int]) -> None:
-        for position, array, offset, tiles in step.places:
-            if not before or addresses[array] != before[array]:
-                address = addresses[array] + offset
-                step.values[position] = address if tiles is None else cuda.tensor_map(address, *tiles)
-        step.launch.pack(step.values)
+    def _pack(self, addresses: list[int]) -> None:
+        # If this is interrupted, the next replay must pack everything.
+        before, self._packed_for = self._packed_for, []
+        for number, (launch, values, places) in enumerate(self._steps):
+            moved = not before
+            for position, array, offset, tiles in places:
+                if not before or addresses[array] != before[array]:
+                    address, moved = addresses[array] + offset, True
+                    values[position] = address if tiles is None else cuda.tensor_map(address, *tiles)
+            if moved:
+                self._stale.add(number)
+                launch.pack(values)
+        self._packed_for = addresses
+
+    def _start_as_graph(self, stream: int) -> bool:
+        graph = self._graph
+        if graph is None:
+            self._replays += 1
+            if self._replays <= REPLAYS_BEFORE_A_GRAPH or cuda.is_capturing(stream):
+                return False
+            self._stale.clear()
+            graph = self._graph = cuda.Graph([step.launch for step in self._steps], stream)
+        elif not graph.may_start(stream):
+            return False
+        for number in self._stale:
+            graph.update(number)
+        self._stale.clear()
+        graph.start()
+        return True
 
 
 class Recorder:
@@ -103,10 +138,13 @@ class Recorder:
                     return
                 places.append(Place(position, *self._known[id(array)][1:], tiles))
                 values[position] = 0
-        self._steps.append(Step(cuda.Launch(loaded.function), programs, values, places))
+        self._steps.append(Step(cuda.Launch(loaded.function, programs), values, places))
 
-    def recording(self) -> Recording | None:
-        return None if self._steps is None else Recording(self._gpu, self._steps, self._scratch_bytes)
+    def recording(self, addresses: list[int]) -> Recording | None:
+        """`addresses` are those of the arrays that it was given."""
+        if self._steps is None:
+            return None
+        return Recording(self._gpu, self._steps, self._scratch_bytes, addresses)
 
 
 _RECORDINGS: dict[Hashable, Recording | None] = {}
@@ -130,8 +168,7 @@ def repeatable(
     scalars = repr(work.parameters[columns:])
     key = (gpu, work.plan, purpose, job.max_memory, work.element_bytes, scalars, *kinds)
     recording = _RECORDINGS.get(key)
-    if recording is not None:
-        recording.replay(work.stream, addresses)
+    if recording is not None and recording.replay(work.stream, addresses.copy()):
         return recording
     work.recorder = recorder = Recorder(gpu, arrays)
     try:
@@ -140,23 +177,26 @@ def repeatable(
         work.recorder = None
     if len(_RECORDINGS) >= MOST_RECORDINGS:
         _RECORDINGS.clear()
-    _RECORDINGS[key] = recording = recorder.recording()
+    _RECORDINGS[key] = recording = recorder.recording(addresses)
     return recording
 
 
 class Repeat:
-    """Keeps the recording of a call with no column parameters, of which only the addresses ever change."""
+    """Keeps the recording of a job's call, of which only the addresses ever change."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, job: Job) -> None:
+        assert job.plan is not None
+        self._address, self._stream = gpu.address, gpu.stream
+        self._columns = tuple(job.formula.parameters[name] for name in job.plan.columns)
         self._recording: Recording | None = None
 
-    def __call__(self, arrays: Sequence[Array], run: Callable[[], Recording | None]) -> None:
-        """`run` returns what `repeatable` does, having given it views of the `arrays` in this order."""
-        addresses = list(map(self._gpu.address, arrays))
-        if math.gcd(*addresses) % 16:
-            run()
-        elif self._recording is None:
-            self._recording = run()
-        else:
-            self._recording.replay(self._gpu.stream(), addresses)
+    def __call__(self, arrays: tuple[Array, ...], run: Callable[..., Recording | None], *given: Any) -> None:
+        """Replays, or else calls ``run(*given)``, which returns what `repeatable` does.
+
+        That must get views of the `arrays` in this order, as it takes one array given twice for one address.
+        """
+        recording = self._recording
+        if recording is None or not recording.replay(
+            self._stream(), [*map(self._address, arrays + self._columns)]
+        ):
+            self._recording = run(*given)

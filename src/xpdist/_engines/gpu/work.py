@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from xpdist._arrays import Array, copied
+from xpdist._arrays import Array, copied, plain_arithmetic
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import fill
@@ -48,7 +48,10 @@ class Work:
         if self.plan.packed:
             return rows.view(self.job.xp.int32) if self.element_bytes == 4 else rows
         # Alignment decides how features are shared among threads, and so the last bits of their sums.
-        return copied(rows) if self.row_settings["VECTOR"] > 1 and self.gpu.address(rows) % 16 else rows
+        if self.row_settings["VECTOR"] == 1 or self.gpu.address(rows) % 16 == 0:
+            return rows
+        with plain_arithmetic(self.job.xp, self.job.device):
+            return copied(rows)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         array = self.gpu.empty(shape, dtype)
