@@ -1,12 +1,11 @@
 """Every kernel at the edges of its tiles, on each processor's code path."""
 
 import ctypes
-import mmap
 import sys
 
 import numpy as np
 import pytest
-from support.processors import FEATURES, screen_small_searches, use_processor
+from support.processors import FEATURES, before_a_guard_page, screen_small_searches, use_processor
 
 import xpdist as xd
 from xpdist._engines import cpu
@@ -164,16 +163,6 @@ def test_a_sample_that_misleads_costs_no_neighbour():
     for k in (20, 100):
         found = xd.knn(x, y, k=k, mask=mask)
         np.testing.assert_array_equal(found.indices, np.argsort(values, axis=1, kind="stable")[:, :k])
-
-
-def before_a_guard_page(array):
-    """A copy that ends where the memory that may be touched does."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

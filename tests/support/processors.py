@@ -1,5 +1,9 @@
 """Other processors than this one, whose code paths it can still run."""
 
+import ctypes
+import mmap
+
+import numpy as np
 import pytest
 
 from xpdist._engines import cpu
@@ -39,3 +43,13 @@ def use_processor(monkeypatch, name):
     engine = engine_for(name)
     monkeypatch.setattr(cpu, "load", lambda: engine)
     return engine.machine
+
+
+def before_a_guard_page(array):
+    """A copy that ends where the memory that may be touched does."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
