@@ -46,6 +46,9 @@ class Condensed(Pairs):
 
 
 class Paired(Pairs):
+    def pair_count(self) -> int:
+        return len(self.x)
+
     def ours(self, bench: Bench) -> Contender:
         x, y = self.placed(bench, self.x), self.placed(bench, self.y)
         return Contender(functools.partial(xd.paired, x, y, **self.keywords))
@@ -57,6 +60,12 @@ class Paired(Pairs):
 
 class ToSquare(Pairs):
     """`squareform` of the distances among `x`."""
+
+    def pair_count(self) -> int:
+        return 0
+
+    def given(self) -> list[Any]:
+        return [self.forms[0]]
 
     @functools.cached_property
     def forms(self) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +87,9 @@ class ToCondensed(ToSquare):
 
 
 class Packing(Pairs):
+    def pair_count(self) -> int:
+        return 0
+
     def ours(self, bench: Bench) -> Contender:
         return Contender(
             functools.partial(xd.pack_bits, self.placed(bench, self.x)), lambda bits: bits.packed
@@ -132,6 +144,9 @@ class Growing(Nearest):
 
     parts: int
 
+    def rounds(self) -> int:
+        return self.parts
+
     def ours(self, bench: Bench) -> Contender:
         x, first, *others = (
             self.placed(bench, rows) for rows in (self.x, *np.array_split(self.y, self.parts))
@@ -146,6 +161,35 @@ class Growing(Nearest):
             return found
 
         return Contender(grow)
+
+
+@dataclass(kw_only=True)
+class Grouped(Pairs):
+    """One matrix for each of many groups of rows, no two of them alike in size. The last is judged."""
+
+    groups: int
+
+    @functools.cached_property
+    def parts(self) -> list[tuple[np.ndarray, ...]]:
+        rng = np.random.default_rng(7)
+        cuts = (np.sort(rng.permutation(len(rows) - 1)[: self.groups - 1] + 1) for rows in (self.x, self.y))
+        return list(zip(*map(np.split, (self.x, self.y), cuts), strict=False))
+
+    def rounds(self) -> int:
+        return self.groups
+
+    def pair_count(self) -> int:
+        return sum(len(x) * len(y) for x, y in self.parts)
+
+    def looping(self, matrix: Any, place: Any = np.asarray) -> Contender:
+        parts = [(place(x), place(y)) for x, y in self.parts]
+        return Contender(lambda: tuple(matrix(x, y) for x, y in parts))
+
+    def ours(self, bench: Bench) -> Contender:
+        return self.looping(functools.partial(xd.cdist, **self.keywords), bench.place)
+
+    def check(self, result: Any) -> Accuracy:
+        return Matrix(*self.parts[-1], self.metric).check(result[-1])
 
 
 class Batched:

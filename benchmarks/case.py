@@ -36,6 +36,15 @@ class Accuracy(NamedTuple):
     """The share of the sampled neighbour lists that are float64's, up to near ties."""
 
 
+class Demand(NamedTuple):
+    """What a computation needs at the very least, unless it can pass over pairs."""
+
+    moved_bytes: int
+    """Its rows and its result."""
+    multiply_adds: int
+    dtype: str
+
+
 class Work(ABC):
     """One computation on data that is already built."""
 
@@ -44,6 +53,13 @@ class Work(ABC):
 
     @abstractmethod
     def check(self, result: Any) -> Accuracy: ...
+
+    def rounds(self) -> int:
+        """How many calls, or rounds of calls, it is made of."""
+        return 1
+
+    def demand(self, result: Any) -> Demand | None:
+        return None
 
 
 class Peer(NamedTuple):
@@ -71,6 +87,8 @@ class Case:
     scratch: bool = False
     """Whether to report the peak memory of each contender too."""
     charted: bool = False
+    by_size: bool = False
+    """Whether its target follows from how long the peers take: see `results.sized_target`."""
 
     def runs_on(self, device: str) -> bool:
         return (self.on == "cpu") == (device == "cpu")

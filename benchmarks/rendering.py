@@ -80,7 +80,7 @@ def _cells(row: Row) -> list[str]:
         row["title"],
         results.duration(row["ours"]["seconds"]),
         names[0] if names else "",
-        f"**{results.times(ratio)}**" if ratio else "",
+        ", ".join(filter(None, [ratio and f"**{results.times(ratio)}**", results.share_text(row)])),
         results.target(row).replace("MISSED", "missed"),
         results.findings(row["ours"]) + (", **inaccurate**" if results.is_faulty(row) else ""),
         results.findings(peers[0][1]) if peers else "",

@@ -8,6 +8,10 @@ from pathlib import Path
 from benchmarks.running import Row
 
 FOLDER = Path(__file__).parent / "results"
+# A case counts as large, or as mid-sized, if its fastest peer takes this many seconds a call.
+LARGE, MID_SIZED = 1e-3, 25e-6
+NEAR_A_LIMIT = 0.7
+GENERAL_PEERS = ("SciPy", "scikit-learn", "torch", "NumPy")
 
 
 def timed_peers(row: Row) -> list[tuple[str, Row]]:
@@ -19,6 +23,29 @@ def timed_peers(row: Row) -> list[tuple[str, Row]]:
 def ratio(row: Row) -> float | None:
     peers = timed_peers(row)
     return peers[0][1]["seconds"] / row["ours"]["seconds"] if peers else None
+
+
+def share_of_limit(row: Row) -> tuple[float, str] | None:
+    """How near we come to the hardware's nearest limit, and which that is."""
+    least = row["ours"].get("least_seconds")
+    return least and max((seconds / row["ours"]["seconds"], name) for name, seconds in least.items())
+
+
+def share_text(row: Row) -> str:
+    share = share_of_limit(row)
+    return f"{share[0]:.0%} of {share[1]}" if share else ""
+
+
+def sized_target(row: Row) -> tuple[str, bool] | None:
+    """The target and whether it is met. A small case has none, as its time is that of a call from Python."""
+    peers, ours = timed_peers(row), row["ours"]["seconds"]
+    if not peers or (a_call := peers[0][1]["seconds"] / row["ours"]["rounds"]) < MID_SIZED:
+        return None
+    if a_call >= LARGE:
+        share = share_of_limit(row)
+        return f"2x or {NEAR_A_LIMIT:.0%}", ratio(row) >= 2 or bool(share and share[0] > NEAR_A_LIMIT)
+    general = [entry["seconds"] for name, entry in peers if name.startswith(GENERAL_PEERS)]
+    return ("1x", ours <= general[0]) if general else None
 
 
 def is_met(row: Row) -> bool | None:
@@ -43,6 +70,8 @@ def times(factor: float) -> str:
 
 
 def target(row: Row) -> str:
+    if row.get("by_size") and (sized := sized_target(row)):
+        return f"{sized[0]}, {'met' if sized[1] else 'MISSED'}"
     if row["limit"] is None and row["target"] is None:
         return ""
     goal = times(row["target"]) if row["limit"] is None else duration(row["limit"])
@@ -66,6 +95,7 @@ def printed(name: str, row: Row) -> str:
             f"FAILED, {ours['failure']}" if "failure" in ours else f"skipped, {ours['absent']}"
         )
     verdict = [times(measured)] if (measured := ratio(row)) else []
+    verdict += [share] if (share := share_text(row)) else []
     verdict += [f"target {goal}"] if (goal := target(row)) else []
     verdict += ["INACCURATE"] if is_faulty(row) else []
     lines = [f"{name}: {'; '.join(verdict)}"]
@@ -83,7 +113,8 @@ def ranked(rows: dict[str, Row]) -> str:
     for factor, name in sorted((factor, name) for name, row in rows.items() if (factor := ratio(row))):
         who, entry = timed_peers(rows[name])[0]
         ours, theirs = duration(rows[name]["ours"]["seconds"]), duration(entry["seconds"])
-        lines.append(f"{times(factor):>7}  {name:<58}{ours:>9}  {who} {theirs}")
+        notes = "; ".join(filter(None, [f"{who} {theirs}", share_text(rows[name]), target(rows[name])]))
+        lines.append(f"{times(factor):>7}  {name:<58}{ours:>9}  {notes}")
     return "\n".join(lines) or "No row with a peer is recorded; run the cases with --write."
 
 

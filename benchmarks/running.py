@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.case import Case, Contender, Peer, Work
+from benchmarks.hardware import least_seconds
 from benchmarks.timing import ROUNDS, SLOW_SECONDS, best_of_round, settle, timed
 
 Row = dict[str, Any]
@@ -36,6 +37,7 @@ def run(case: Case, bench: Bench, peers: Sequence[Peer]) -> Row:
         "title": case.title,
         "target": case.target,
         "limit": case.limit,
+        **({"by_size": True} if case.by_size else {}),
         "ours": entries.pop(OURS),
         "peers": entries,
         "hardware": bench.hardware(),
@@ -46,11 +48,11 @@ def run(case: Case, bench: Bench, peers: Sequence[Peer]) -> Row:
 
 def _compete(case: Case, work: Work, bench: Bench, peers: Sequence[Peer]) -> dict[str, Row]:
     contenders = {OURS: work.ours(bench)}
-    entries = {OURS: _first_call(case, work, bench, contenders[OURS], may_count=False)}
+    entries = {OURS: _first_call(case, work, bench, contenders[OURS], ours=True)}
     for name, set_up in peers:
         try:
             contender = set_up(work, bench)
-            entries[name] = _first_call(case, work, bench, contender, may_count=not contender.compiles)
+            entries[name] = _first_call(case, work, bench, contender, ours=False)
         except ModuleNotFoundError as error:
             entries[name] = {"absent": f"{error.name} is not installed"}
         except Exception as error:
@@ -66,12 +68,15 @@ def _compete(case: Case, work: Work, bench: Bench, peers: Sequence[Peer]) -> dic
     return entries
 
 
-def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, may_count: bool) -> Row:
+def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, *, ours: bool) -> Row:
     settle(bench)
     seconds, result = timed(contender, bench)
-    entry: Row = {"seconds": seconds if may_count else math.inf}
+    entry: Row = {"seconds": math.inf if ours or contender.compiles else seconds}
     if contender.read is not None:
         entry |= work.check(contender.read(result))._asdict()
+    if case.by_size and ours and (demand := work.demand(result)) is not None:
+        entry["least_seconds"] = least_seconds(demand, bench)
+        entry["rounds"] = work.rounds()
     if case.scratch:
         entry["peak_bytes"] = bench.peak_bytes(contender.call)
     return entry

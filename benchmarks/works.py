@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import xpdist as xd
 from benchmarks import truth
 from benchmarks.bench import Bench
-from benchmarks.case import Accuracy, Contender, Work
+from benchmarks.case import Accuracy, Contender, Demand, Work
 from xpdist._arrays import dtype_name, to_numpy
 
 # What the accuracy page promises: for unbounded values, bounded values, and near ties (relative, absolute).
@@ -58,6 +59,23 @@ class Pairs(Work):
 
     def learnt_from(self) -> Any:
         return self.corpus
+
+    def pair_count(self) -> int:
+        """Each pair of rows among themselves counts once."""
+        return math.prod(self.x.shape[:-1]) * self.corpus.shape[-2] // (1 if self.y is not None else 2)
+
+    def given(self) -> list[Any]:
+        return [self.x] if self.y is None else [self.x, self.y]
+
+    def demand(self, result: Any) -> Demand:
+        results = list(result) if isinstance(result, tuple) else [result]
+        size = sum(getattr(array, "packed", array).nbytes for array in (*self.given(), *results))
+        # Sets are compared a word at a time, by other instructions.
+        sets = isinstance(self.x, xd.Bits) or self.x.dtype == bool
+        wide = dtype_name(getattr(results[0], "dtype", None)) == "float64"
+        return Demand(
+            size, 0 if sets else self.pair_count() * self.x.shape[-1], "float64" if wide else "float32"
+        )
 
     @functools.cached_property
     def sample(self) -> np.ndarray:

@@ -112,3 +112,22 @@ def test_wrong_results_do_not_pass():
     assert Within(X, Y, radius=3).check(xd.within(X, Y, radius=3)).passed
     assert not Within(X, Y, radius=3).check(xd.within(X, Y, radius=2.9)).passed
     assert not Matrix(X, Y).check(xd.cdist(X, Y) * 1.001).passed
+
+
+@pytest.mark.parametrize(
+    ("ours", "peers", "verdict"),
+    [
+        (1e-3, {"FAISS": 2e-3}, "2x or 70%, met"),
+        (2e-3, {"FAISS": 2e-3}, "2x or 70%, MISSED"),
+        (1.2e-3, {"FAISS": 1e-3}, "2x or 70%, met"),
+        (2e-4, {"FAISS": 1e-4, "torch": 3e-4}, "1x, met"),
+        (2e-4, {"SciPy": 1e-4}, "1x, MISSED"),
+        (2e-4, {"SciPy": 1e-5}, ""),
+    ],
+)
+def test_the_target_of_a_sweep_follows_from_its_size(ours, peers, verdict):
+    least = {"memory": 1e-5, "arithmetic": 0.9e-3 if ours > 1e-3 else 0}
+    row = {"by_size": True, "target": None, "limit": None}
+    row["ours"] = {"seconds": ours, "rounds": 1, "least_seconds": least}
+    row["peers"] = {name: {"seconds": seconds} for name, seconds in peers.items()}
+    assert results.target(row) == verdict

@@ -56,12 +56,13 @@ WORKS = {
     "knn-exclude": calls.Excluding,
     "within": hits(30),
     "index-add": calls.Growing,
+    "grouped-cdist": calls.Grouped,
     "batched-cdist": calls.BatchedMatrix,
     "batched-knn": calls.BatchedNearest,
 }
 
 
-def case(call, metric, shape, forms, *peers, batches=0, on="cpu", **settings):
+def case(call, metric, shape, forms, *peers, batches=0, on="cpu", topic="sweep", **settings):
     """`shape` is (n, m, features), with no m for rows among themselves. `forms` names some `FORMS`."""
     (n, m, width), forms = shape, forms.split()
     params = {"p": settings.pop("p")} if "p" in settings else {}
@@ -84,13 +85,14 @@ def case(call, metric, shape, forms, *peers, batches=0, on="cpu", **settings):
     notes = [key if value is True else f"{key}={value}" for key, value in (params | settings).items()]
     name = "-".join([call, metric, "x".join(map(str, sizes)), *forms, *notes]).replace("=", "")
     title = ", ".join([f"`{call}`", metric, " × ".join(f"{size:,}" for size in sizes), *forms, *notes])
-    return Case(f"sweep/{name}", title, build, peers, on=on)
+    return Case(f"{topic}/{name}", title, build, peers, on=on, by_size=True)
 
 
 SCIPY, SKLEARN, TORCH, FAISS = cpu.scipy_matrix, cpu.sklearn_matrix, tensors.torch_matrix, cpu.faiss_matrix
 FLAT, BRUTE, TOPK = cpu.faiss_nearest, cpu.sklearn_nearest, tensors.torch_nearest
 WHOLE, TREE = other.torch_whole, other.scipy_tree
 PRODUCTS = other.sklearn_similarities, other.torch_similarities
+BY_GROUP = other.scipy_by_group, other.torch_by_group
 
 MATRICES = [
     case("cdist", "euclidean", (10, 13, 5), "float64", SCIPY, TORCH),
@@ -132,6 +134,7 @@ MATRICES = [
     case("similarity", "cosine", (1801, 2203, 96), "torch", *PRODUCTS),
     case("similarity", "cosine", (997, None, 1025), "float16", other.torch_similarities),
     case("similarity", "dot", (709, 1301, 200), "float64", *PRODUCTS),
+    case("grouped-cdist", "euclidean", (50_021, 70_001, 24), "float64", *BY_GROUP, groups=701),
     case("batched-cdist", "euclidean", (21, 17, 3), "torch", TORCH, batches=4099),
     case("batched-cdist", "euclidean", (197, None, 64), "torch", TORCH, batches=31),
     case("batched-cdist", "manhattan", (100, 37, 4), "float64 torch", TORCH, batches=7),

@@ -166,3 +166,15 @@ def faiss_binary(work: Nearest, bench: Bench) -> Contender:
     return Contender(
         lambda: index.search(work.x.packed, work.k), lambda found: (found[0].astype(np.float32), found[1])
     )
+
+
+@peer("SciPy")
+def scipy_by_group(work: calls.Grouped, bench: Bench) -> Contender:
+    from scipy.spatial.distance import cdist
+
+    return work.looping(lambda x, y: cdist(x, y, SCIPY_NAMES[work.metric]))
+
+
+@peer("torch")
+def torch_by_group(work: calls.Grouped, bench: Bench) -> Contender:
+    return work.looping(eager_matrix(work), bench.tensor)
