@@ -167,6 +167,11 @@ def signature(x: Any) -> Signature | None:
     return None
 
 
+def anywhere(flags: Array) -> bool:
+    """`any`, which NumPy's own function takes several times as long to start."""
+    return bool(np.count_nonzero(flags) if isinstance(flags, np.ndarray) else namespace(flags).any(flags))
+
+
 def detached(x: Array) -> Array:
     return x.detach() if hasattr(x, "detach") else x
 
