@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from xpdist._arrays import Array, Precision, from_host, to_numpy, tracks_gradient
-from xpdist._engines.base import Engine
+from xpdist._engines.base import Engine, Repeated
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.copying import LEAST_CONVERTED, converted
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.matrix import Layout
-from xpdist._engines.cpu.matrices import empty_result, fill_matrix, listed_pairs
+from xpdist._engines.cpu.matrices import matrix_filler, pairs_filler
 from xpdist._engines.cpu.nearest import brief_nearest, is_brief, nearest
+from xpdist._engines.cpu.results import Fill, Sizes, filled, repeated
 from xpdist._engines.cpu.strategy import Strategy
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.within import within
@@ -25,26 +26,49 @@ class CpuEngine(Engine):
         self.machine = machine
         self.backward = CpuBackward(self, machine)
 
-    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+    def _matrix(self, job: Job, x: Sizes, y: Sizes | None) -> tuple[Fill, Sizes]:
         layout = Layout.MIRRORED if y is None and job.formula.symmetric else Layout.FULL
-        x = to_numpy(x)
-        y = x if y is None else to_numpy(y)
-        shape = (max(x.shape[0], y.shape[0]), x.shape[1], y.shape[1])
-        target = empty_result(job, shape) if out is None else to_numpy(out)
-        fill_matrix(Workload(self.machine, job, x.shape[2]), x, y, target, layout)
-        return from_host(target, job.xp) if out is None else out
+        y = x if y is None else y
+        return matrix_filler(Workload(self.machine, job, x[2]), x, y, layout), (max(x[0], y[0]), x[1], y[1])
+
+    def _condensed(self, job: Job, x: Sizes) -> tuple[Fill, Sizes]:
+        fill = matrix_filler(Workload(self.machine, job, x[2]), x, x, Layout.CONDENSED)
+        return fill, (x[0], x[1] * (x[1] - 1) // 2)
+
+    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        return filled(job, *self._matrix(job, x.shape, None if y is None else y.shape), x, y, out)
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
-        x = to_numpy(x)
-        batches, n, d = x.shape
-        target = empty_result(job, (batches, n * (n - 1) // 2)) if out is None else to_numpy(out)
-        fill_matrix(Workload(self.machine, job, d), x, x, target, Layout.CONDENSED)
-        return from_host(target, job.xp) if out is None else out
+        return filled(job, *self._condensed(job, x.shape), x, None, out)
 
     def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
         numbers = None if chosen is None else (to_numpy(chosen[0]), to_numpy(chosen[1]))
-        load = Workload(self.machine, job, x.shape[1])
-        return from_host(listed_pairs(load, to_numpy(x), to_numpy(y), numbers), job.xp)
+        count = x.shape[0] if numbers is None else len(numbers[0])
+        return filled(
+            job, pairs_filler(Workload(self.machine, job, x.shape[1]), count, numbers), (count,), x, y
+        )
+
+    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
+        def prepare(x: Array, y: Array) -> tuple[Fill, Sizes]:
+            fill, shape = self._matrix(job, (1, *x.shape), None if same else (1, *y.shape))
+            return fill, shape[1:]
+
+        return repeated(job, prepare, same)
+
+    def repeated_batches(self, job: Job) -> Repeated:
+        return repeated(job, lambda x, y: self._matrix(job, x.shape, None if y is None else y.shape))
+
+    def repeated_condensed(self, job: Job) -> Repeated:
+        def prepare(x: Array, _: Array) -> tuple[Fill, Sizes]:
+            fill, shape = self._condensed(job, (1, *x.shape))
+            return fill, shape[1:]
+
+        return repeated(job, prepare, True)
+
+    def repeated_pairs(self, job: Job) -> Repeated:
+        return repeated(
+            job, lambda x, _: (pairs_filler(Workload(self.machine, job, x.shape[1]), len(x)), (len(x),))
+        )
 
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         if rows.ndim != 2 or rows.shape[0] * rows.shape[1] < LEAST_CONVERTED or tracks_gradient(rows):

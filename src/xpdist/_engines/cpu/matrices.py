@@ -4,28 +4,17 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
-from xpdist._engines.cpu.kernels.matrix import CALL_FIELDS, Layout, pairwise_kernel, tiled_kernel
+from xpdist._engines.cpu.jit.native import address
+from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, tiled_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
-from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._engines.cpu.pool import share
-from xpdist._engines.cpu.workload import (
-    BLOCK_BYTES,
-    PAIRWISE_PENALTY,
-    TINY,
-    Host,
-    Workload,
-    batch_step,
-    even_step,
-)
-from xpdist._engines.job import Job
+from xpdist._engines.cpu.results import Fill
+from xpdist._engines.cpu.schedule import Schedule
+from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, TINY, Host, Workload, even_step
 from xpdist._engines.tiles import ceil_div
 
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
@@ -33,9 +22,8 @@ BAND_ROWS = 512
 TASKS_A_THREAD = 8
 # Each task prepares its own rows and columns, which for fewer pairs than this is much of its work.
 LEAST_TASK = 2**16
-HUGE_PAGE = 2**21
 
-_packed_call = struct.Struct(f"{CALL_FIELDS}q").pack
+_packed_arrays, _packed_rest = struct.Struct("3q").pack, struct.Struct("6q").pack
 
 
 class Part(NamedTuple):
@@ -54,59 +42,43 @@ class _Tiles(NamedTuple):
     scratch: tuple[int, ...]
 
 
-def empty_result(job: Job, shape: tuple[int, ...]) -> Host:
-    """A large one lies wholly on huge pages. Otherwise its ends would take hundreds of page faults."""
-    count, spare = math.prod(shape), HUGE_PAGE // job.item_bytes
-    if count < 8 * spare or job.max_memory < 64 * HUGE_PAGE:
-        return np.empty(shape, job.dtype)
-    memory = np.empty(count + 2 * spare, job.dtype)
-    first = -address(memory) % HUGE_PAGE // job.item_bytes
-    return memory[first : first + count].reshape(shape)
-
-
-def fill_matrix(load: Workload, x: Host, y: Host, out: Host, layout: Layout) -> None:
-    batches, n, m, d, program = out.shape[0], x.shape[1], y.shape[1], load.d, load.program
-    operands = address(x), batch_step(x), address(y), batch_step(y), address(out)
-    call = _packed_call(*operands, layout, n, m, d) + load.parameters
-    pair_work = program.work(d)
-    # A single pair repeats the folds over its own rows, which tiles do once.
-    if out.size * pair_work <= TINY * (1 if program.row_folds else 4):
-        pairwise_kernel(program).run(call, 0, batches, 0, n, 0, m)
-        load.job.advance(out.size)
-        return
-    key = out.shape, n, d
+def matrix_filler(load: Workload, x: Sequence[int], y: Sequence[int], layout: Layout) -> Fill:
+    """For operands of these shapes, with their batch axes."""
+    batches, n, m, d, key = max(x[0], y[0]), x[1], y[1], load.d, (*x, *y, layout)
     if key not in load.job.decided:
-        load.job.decided[key] = _schedule(load, batches, n, m, out.size)
-    kernel, tiles, steps, threads = load.job.decided[key]
-
-    def work(parts: Iterator[Part]) -> None:
-        scratch = None if tiles is None else Scratch(*tiles.scratch)
-        extras = () if tiles is None or scratch is None else (tiles.block_columns, *scratch.parts)
-        for part in parts:
-            kernel.run(call, *part, *extras)
-            load.job.advance(_pairs_in(part, layout))
-
-    share(work, _parts((batches, n, m), steps, layout, threads), threads)
+        load.job.decided[key] = _schedule(load, batches, n, m, layout)
+    steps = 0 if x[0] == 1 else n * d, 0 if y[0] == 1 else m * d
+    return _filler(load, load.job.decided[key], *steps, layout, n, m)
 
 
-def _schedule(
-    load: Workload, batches: int, n: int, m: int, size: int
-) -> tuple[Kernel, _Tiles | None, tuple[int, int, int], int]:
-    """The kernel, its tiles, the batches, rows and columns of a task, and the threads, for `size` pairs."""
+def _filler(load: Workload, schedule: Schedule, *fields: int) -> Fill:
+    rest, run = _packed_rest(*fields, load.d) + load.parameters, schedule.run
+    return lambda x, y, out: run(_packed_arrays(x, y, out) + rest, load.job.advance)
+
+
+def _schedule(load: Workload, batches: int, n: int, m: int, layout: Layout) -> Schedule:
     program, pair_work = load.program, load.program.work(load.d)
-    threads = load.threads_for((size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work)
-    tiles = _tiles_for(load, n, m, threads)
+    size = batches * (n * (n - 1) // 2 if layout is Layout.CONDENSED else n * m)
+    # A single pair repeats the folds over its own rows, which tiles do once.
+    if size * pair_work <= TINY * (1 if program.row_folds else 4):
+        return Schedule(program.machine, [(pairwise_kernel(program), (0, batches, 0, n, 0, m), size)], 0, 1)
+    work = (size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work
+    tiles = _tiles_for(load, n, m, load.crew_for(work))
     if tiles is None:
         kernel, pair_work = pairwise_kernel(program), pair_work * PAIRWISE_PENALTY
-        threads = load.threads_for(size * pair_work)
+        work = size * pair_work
     else:
         kernel = tiled_kernel(program, tiles.shape)
-    tasks = threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
-    task_pairs = min(load.task_pairs(pair_work), ceil_div(size, tasks) if threads > 1 else batches * n * m)
+    threads = load.crew_for(work)
+    count = threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
+    task_pairs = min(load.task_pairs(pair_work), ceil_div(size, count) if threads > 1 else batches * n * m)
     steps = (
         _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
     )
-    return kernel, tiles, (max(task_pairs // (n * m), 1), *steps), threads
+    parts = _parts((batches, n, m), (max(task_pairs // (n * m), 1), *steps), layout, threads)
+    extra, scratch = ((), ()) if tiles is None else ((tiles.block_columns,), tiles.scratch)
+    tasks = [(kernel, (*part, *extra), _pairs_in(part, layout)) for part in parts]
+    return Schedule(program.machine, tasks, work, threads, scratch)
 
 
 def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
@@ -180,22 +152,13 @@ def _pairs_in(part: Part, layout: Layout) -> int:
     return count * (part.last_batch - part.first_batch)
 
 
-def listed_pairs(load: Workload, x: Host, y: Host, chosen: tuple[Host, Host] | None) -> Host:
-    d, score = load.d, score_kernel(load.program)
-    out = np.empty(len(x if chosen is None else chosen[0]), load.job.dtype)
-    count, pair_work = len(out), load.program.work(d) * PAIRWISE_PENALTY
-    threads = load.threads_for(count * pair_work)
+def pairs_filler(load: Workload, count: int, chosen: tuple[Host, Host] | None = None) -> Fill:
+    """The `chosen` row numbers must outlive it."""
+    kernel, pair_work = listed_kernel(load.program), load.program.work(load.d) * PAIRWISE_PENALTY
+    threads = load.crew_for(count * pair_work)
     step = max(min(load.task_pairs(pair_work), ceil_div(count, threads if threads == 1 else 4 * threads)), 1)
-
-    def work(starts: Iterator[int]) -> None:
-        for start in starts:
-            if chosen is None:
-                pairs = address(x[start:]), d, 0, address(y[start:]), d, 0
-            else:
-                pairs = address(x), d, address(chosen[0][start:]), address(y), d, address(chosen[1][start:])
-            some = min(step, count - start)
-            score.run(load.parameters, d, some, *pairs, address(out[start:]), 1)
-            load.job.advance(some)
-
-    share(work, range(0, count, step), threads)
-    return out
+    sizes = ((first, min(step, count - first)) for first in range(0, max(count, 1), step))
+    schedule = Schedule(
+        load.program.machine, [(kernel, own, own[1]) for own in sizes], count * pair_work, threads
+    )
+    return _filler(load, schedule, *((0, 0) if chosen is None else map(address, chosen)), 0, 0, 0)

@@ -20,6 +20,8 @@ Host: TypeAlias = np.ndarray[Any, Any]
 LONGEST_TASK = 2**30
 """Short enough for an interrupt even when every pair has to be recomputed, a hundred times more slowly."""
 WORTH_A_THREAD = 2**24
+WATCHING_HELPERS = 16
+"""A helper that is already watching for tasks is worth asking for this many times less."""
 TINY = 2**16
 """Below this, preparing tiles takes longer than computing each pair on its own."""
 PAIRWISE_PENALTY = 8
@@ -52,7 +54,15 @@ class Workload:
         return max(LONGEST_TASK // (pair_work + self.program.repair_cost), 1)
 
     def threads_for(self, work: int) -> int:
-        return max(min(self.job.threads, work // WORTH_A_THREAD), 1)
+        return max(min(self.job.threads, threads_worth(work)), 1)
+
+    def crew_for(self, work: int) -> int:
+        """The threads of a `Schedule`."""
+        return self.threads_for(work * WATCHING_HELPERS)
+
+
+def threads_worth(work: int) -> int:
+    return work // WORTH_A_THREAD
 
 
 def batch_step(rows: Host) -> int:

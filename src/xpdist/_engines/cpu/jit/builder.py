@@ -101,10 +101,14 @@ class Builder:
         """Calls another kernel. None is a null pointer."""
         assert len(arguments) == len(callee.argument_types)
         self._callees.append(callee)
+        return self.call_address(callee.address, *arguments)
+
+    def call_address(self, function: Index, *arguments: Index | Pointer | None) -> Value:
+        """Calls any C function of integers and addresses."""
         spelled = (
             "ptr null" if a is None else f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments
         )
-        return self.value(f"call i64 {self.at(callee.address, I8).name}({', '.join(spelled)})", I64)
+        return self.value(f"call i64 {self.at(function, I8).name}({', '.join(spelled)})", I64)
 
     def _continue_at(self, target: str, label: str) -> None:
         self._lines += [f"br label %{target}", f"{label}:"]
@@ -139,6 +143,11 @@ class Builder:
 
     def fence(self, ordering: str) -> None:
         self.emit(f"fence {ordering}")
+
+    def pause(self) -> None:
+        """Idles for some tens of cycles, in a loop that waits for another thread."""
+        hint = "x86.sse2.pause()" if self.machine.is_x86 else "aarch64.isb(i32 15)"
+        self.emit(f"call void @llvm.{hint}")
 
     def acquire(self, lock: Pointer) -> None:
         """Spins until no other thread holds the lock, a 64-bit integer that is otherwise 0."""

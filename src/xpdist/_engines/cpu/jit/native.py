@@ -79,15 +79,12 @@ def _tidy(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
 
 
-_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_word_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address(array: np.ndarray[Any, Any]) -> int:
-    try:
-        # Three times as quick as `array.ctypes`, but only for writable, contiguous memory.
-        return ctypes.addressof(_first_byte(array))
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    # This is what NumPy's C macro `PyArray_DATA` reads, in a tenth of the time of `array.ctypes`.
+    return _word_at(id(array) + _HEADER).value
 
 
 class Scratch:

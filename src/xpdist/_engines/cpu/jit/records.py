@@ -33,5 +33,9 @@ class Fields:
     def __setitem__(self, name: str, value: Value) -> None:
         self.base[self._place(name)] = value
 
+    def end(self) -> Pointer:
+        """Whatever follows the record."""
+        return self.base.cast(I8) + ctypes.sizeof(self._layout)
+
     def pointer(self, name: str, kind: Kind = I8) -> Pointer:
         return self.base.builder.at(self[name], kind)

@@ -239,6 +239,20 @@ class Pointer:
         text = f"load volatile {self.kind.spelled(lanes)}, {self + offset}, align 1"
         return self.builder.value(text, self.kind, lanes)
 
+    def shared(self) -> Value:
+        """Reads a 64-bit integer that other threads change."""
+        return self.builder.value(f"load atomic i64, {self} acquire, align 8", I64)
+
+    def add(self, amount: Index) -> Value:
+        """Adds to such an integer, and gives what it was before."""
+        return self.builder.value(f"atomicrmw add {self}, {self.builder.index(amount)} acq_rel", I64)
+
+    def exchange_if(self, expected: Index, new: Index) -> Value:
+        """Replaces such an integer if it is the expected one, and tells whether it was."""
+        old, new = self.builder.index(expected), self.builder.index(new)
+        outcome = self.builder.assign(f"cmpxchg {self}, {old}, {new} acq_rel acquire")
+        return self.builder.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
+
     def prefetch(self) -> None:
         """Asks for the cache line. The address need not be valid."""
         self.builder.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")

@@ -8,6 +8,7 @@ from enum import IntEnum
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
+from xpdist._engines.cpu.jit.records import Fields, Record, record
 from xpdist._engines.cpu.jit.values import I64, Pointer, Value
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -16,9 +17,21 @@ from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Strip, Sweep
 from xpdist._engines.cpu.kernels.tile import Shape
 
-CALL_FIELDS = 9
-"""Both kernels start with the address of this many integers, which the program's parameters follow:
-x, its step between batches, y, its step, out, the `Layout`, n, m and d."""
+
+@record
+class Call(Record):
+    """Every kernel here starts with the address of this, which the program's parameters follow."""
+
+    x: int
+    y: int
+    out: int
+    x_step: int
+    """Elements from one batch to the next. For listed pairs, the address of the row numbers, or 0."""
+    y_step: int
+    layout: int
+    n: int
+    m: int
+    d: int
 
 
 class Layout(IntEnum):
@@ -33,11 +46,11 @@ class _Part:
 
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
-        self._call = call = builder.pointer(I64)
+        self._call = call = Fields(Call, builder.pointer())
         self._batches = builder.integers(2)
         self.top, self.bottom, self.left, self.right = builder.integers(4)
-        self.layout, self.n, self.m, self.d = (call[field] for field in range(5, CALL_FIELDS))
-        self.parameters = call + CALL_FIELDS
+        self.layout, self.n, self.m, self.d = (call[name] for name in ("layout", "n", "m", "d"))
+        self.parameters = call.end()
         self._condensed = self.layout.equals(Layout.CONDENSED)
         self.diagonal = self.layout.equals(Layout.FULL).select(EVERYTHING, self._condensed.select(1, 0))
         """Row i is computed from column ``i + diagonal``."""
@@ -48,8 +61,8 @@ class _Part:
         builder, call, stored = self.builder, self._call, self.program.stored
         size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
         with builder.loop(*self._batches) as batch:
-            x, y = (builder.at(call[field], stored) + batch * call[field + 1] for field in (0, 2))
-            yield x, y, builder.at(call[4], self.program.real) + batch * size
+            x, y = (call.pointer(name, stored) + batch * call[f"{name}_step"] for name in "xy")
+            yield x, y, call.pointer("out", self.program.real) + batch * size
 
     def row_start(self, row: Value) -> Value:
         """Where column 0 of the row is, or would be."""
@@ -83,6 +96,26 @@ def pairwise_kernel(program: Program) -> Kernel:
             builder.call(score, part.parameters, d, part.right - first, *along, target, 1)
             with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(first, part.right) as column:
                 out[column * part.m + row] = out[row * part.m + column]
+    return builder.finish()
+
+
+@cached
+def listed_kernel(program: Program) -> Kernel:
+    """Takes the first of some listed pairs, and their number."""
+    builder = Builder(program.machine, "listed")
+    call, (first, count) = Fields(Call, builder.pointer()), builder.integers(2)
+
+    def operand(name: str) -> tuple[Pointer, Value, Pointer]:
+        numbers = call.pointer(f"{name}_step", I64)
+        skipped = numbers.exists().select(first, 0)
+        return (
+            call.pointer(name, program.stored) + (first - skipped) * call["d"],
+            call["d"],
+            numbers + skipped,
+        )
+
+    out = call.pointer("out", program.real) + first
+    builder.call(score_kernel(program), call.end(), call["d"], count, *operand("x"), *operand("y"), out, 1)
     return builder.finish()
 
 

@@ -1,0 +1,147 @@
+"""Schedules, and the helpers that wait for them in native code."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import pytest
+
+from xpdist._engines import cpu
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.crew import PAUSES, STACK_SCRATCH
+from xpdist._engines.cpu.jit.native import address
+from xpdist._engines.cpu.jit.values import I64
+from xpdist._engines.cpu.schedule import Schedule
+from xpdist._engines.cpu.workload import LONGEST_TASK
+
+BRIEF, LONG = LONGEST_TASK // 2, 2**50
+
+
+@cache
+def marking_kernel():
+    """Counts a visit to its task, notes its scratch, and returns its number if nobody else wrote there."""
+    builder = Builder(cpu.load().machine, "mark")
+    call, (number, pauses), scratch = builder.pointer(I64), builder.integers(2), builder.pointer(I64)
+    marks = builder.at(call[0], I64) + number * 2
+    marks.add(1)
+    marks[1], scratch[0] = scratch.address(), number
+    with builder.loop(0, pauses):
+        builder.pause()
+    return builder.finish(scratch.shared())
+
+
+@cache
+def meeting_kernel():
+    """Waits until two threads are in it. The second to come then lingers."""
+    builder = Builder(cpu.load().machine, "meet")
+    arrivals = builder.at(builder.pointer(I64)[0], I64)
+    pauses = arrivals.add(1) * 20 * PAUSES
+    with builder.repeat(lambda: arrivals.shared() < 2):
+        builder.pause()
+    with builder.loop(0, pauses):
+        builder.pause()
+    return builder.finish(1)
+
+
+def marking(count, threads, work=BRIEF, scratch=8, pauses=50):
+    tasks = [(marking_kernel(), (number, pauses), 3) for number in range(count)]
+    return Schedule(cpu.load().machine, tasks, work, threads, [scratch])
+
+
+def call_with(array):
+    return np.int64(address(array)).tobytes()
+
+
+def check(schedule, count):
+    marks, progress = np.zeros((count, 2), np.int64), []
+    assert schedule.run(call_with(marks), progress.append) == sum(range(count))
+    assert (marks[:, 0] == 1).all()
+    assert len(set(marks[:, 1])) <= schedule.threads
+    assert not (marks[:, 1] % 64).any()
+    assert sum(progress) == 3 * count
+
+
+def meet():
+    arrivals, tasks = np.zeros(1, np.int64), [(meeting_kernel(), (), 0)] * 2
+    # A helper that is only just starting is passed over, so the leader must not depend on one at once.
+    check(marking(9, 2), 9)
+    time.sleep(0.1)
+    return Schedule(cpu.load().machine, tasks, BRIEF, 2).run(call_with(arrivals))
+
+
+@pytest.mark.parametrize("work", [0, BRIEF, LONG])
+@pytest.mark.parametrize("scratch", [8, STACK_SCRATCH + 1])
+@pytest.mark.parametrize(("count", "threads"), [(1, 4), (7, 1), (2, 2), (61, 5)])
+def test_every_task_runs_once_with_scratch_of_its_own(work, scratch, count, threads):
+    schedule = marking(count, threads, work, scratch)
+    for _ in range(20):
+        check(schedule, count)
+
+
+def test_a_sleeping_helper_is_woken_and_waited_for():
+    assert [meet(), meet()] == [2, 2]
+
+
+def test_many_threads_lead_at_once():
+    schedule = marking(9, 4)
+
+    def lead(_):
+        for turn in range(300):
+            check(schedule, 9)
+            time.sleep(2e-4 * (turn % 50 == 0))
+
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(lead, range(8)))
+
+
+def test_idle_helpers_use_no_processor_time():
+    script = """if True:
+        import time, threading, numpy as np, xpdist as xd
+        x = np.ones((400, 100), np.float32)
+        for _ in range(50):
+            xd.cdist(x, x, threads=3)
+        time.sleep(0.1)
+        helpers = [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.name == "xpdist"]
+        before = list(map(time.clock_gettime, helpers))
+        time.sleep(0.1)
+        assert len(helpers) == 2 and list(map(time.clock_gettime, helpers)) == before
+        xd.cdist(x, x, threads=3)
+    """
+    if not hasattr(time, "pthread_getcpuclockid"):
+        pytest.skip("needs the clocks of threads")
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_helpers_of_its_own():
+    check(marking(9, 3), 9)
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        passed = False
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            passed = meet() == 2 and threading.active_count() == 2
+        finally:
+            os._exit(not passed)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_interrupt_stops_a_long_schedule():
+    marks, schedule = np.zeros((5000, 2), np.int64), marking(5000, 2, LONG, pauses=PAUSES)
+
+    def interrupt(_):
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        schedule.run(call_with(marks), interrupt)
+    assert 0 < marks[:, 0].sum() < 5000
