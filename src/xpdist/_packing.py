@@ -10,6 +10,7 @@ from xpdist._arrays import (
     Array,
     contiguous,
     device_of,
+    from_host,
     in_transform,
     is_host,
     namespace,
@@ -29,9 +30,11 @@ def _places(like: Array, bitorder: BitOrder) -> Array:
 
 def pack(present: Array, bitorder: BitOrder) -> Array:
     """Booleans (..., bits) as uint8 (..., bytes), padded with zeros."""
+    if isinstance(present, np.ndarray):
+        return contiguous(np.packbits(present, -1, bitorder))
     xp, device = namespace(present), device_of(present)
-    if is_host(xp, device) and (xp is np or not in_transform()):
-        return to_library(contiguous(np.packbits(to_numpy(present), axis=-1, bitorder=bitorder)), xp, device)
+    if is_host(xp, device) and not in_transform():
+        return from_host(pack(to_numpy(present), bitorder), xp)
     *lead, n_bits = present.shape
     bits = xp.astype(present, xp.uint8)
     if n_bits % 8:

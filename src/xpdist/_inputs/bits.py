@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpdist._arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
+from xpdist._inputs.packing import packed, unpacked
 from xpdist._inputs.plain import plain_array
 from xpdist._options import whole_number
-from xpdist._packing import BitOrder, pack, unpack
+from xpdist._packing import BitOrder
 
 
 class Bits:
@@ -81,9 +82,7 @@ class Bits:
 
     def like(self, packed: Array) -> Bits:
         """Other rows of the same layout, such as a selection of these. They are not checked again."""
-        other = object.__new__(Bits)
-        other.packed, other.n_bits, other.bitorder = packed, self.n_bits, self.bitorder
-        return other
+        return _unchecked(packed, self.n_bits, self.bitorder)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,7 +112,7 @@ class Bits:
 
     def unpack(self) -> Array:
         """The rows as booleans."""
-        return unpack(self.packed, self.n_bits, self.bitorder)
+        return unpacked(self.packed, self.n_bits, self.bitorder)
 
     def to_device(self, device: Device) -> Bits:
         """The same rows on another device. NumPy rows go to a GPU as a torch tensor or a CuPy array."""
@@ -128,12 +127,18 @@ class Bits:
         return f"Bits(shape={self.shape}, bitorder={self.bitorder!r}, device={self.device!r})"
 
 
+def _unchecked(packed: Array, n_bits: int, bitorder: BitOrder) -> Bits:
+    bits = object.__new__(Bits)
+    bits.packed, bits.n_bits, bits.bitorder = packed, n_bits, bitorder
+    return bits
+
+
 def pack_bits(x: Any) -> Bits:
     """Packs rows into `Bits`, in their own library and device. Any value other than zero is a set bit."""
     if isinstance(x, Bits):
         return x
     x = plain_array(x, "x")
     name = dtype_name(x.dtype)
-    if x.ndim == 0 or not name.startswith(("bool", "int", "uint", "float", "bfloat")):
+    if x.ndim == 0 or not name.startswith(("bool", "int", "uint", "long", "ulong", "float", "bfloat")):
         raise TypeError(f"x must be rows of booleans or numbers, not {x.ndim}-d {name}")
-    return Bits(pack(x if name == "bool" else x != 0, "big"), x.shape[-1], bitorder="big")
+    return _unchecked(packed(x, "big"), x.shape[-1], "big")

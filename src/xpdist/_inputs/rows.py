@@ -21,7 +21,8 @@ from xpdist._arrays import (
     namespace,
 )
 from xpdist._inputs.bits import Bits
-from xpdist._packing import BitOrder, pack, reverse_bit_order
+from xpdist._inputs.packing import packed
+from xpdist._packing import BitOrder, reverse_bit_order
 
 _NARROW = frozenset(("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"))
 _WIDE = frozenset(("int32", "uint32", "int64", "uint64", "longlong", "ulonglong", "float64", "longdouble"))
@@ -112,7 +113,7 @@ class Rows(ABC):
 
     def packed(self, bitorder: BitOrder) -> Array:
         """`present` as contiguous bytes."""
-        return pack(self.present(), bitorder)
+        return packed(self.present(), bitorder)
 
     def is_packed(self, bitorder: BitOrder) -> bool:
         """Whether `packed` would copy nothing."""
@@ -153,6 +154,9 @@ class ArrayRows(Rows):
 
     def present(self) -> Array:
         return self.array if self.binary else self.array != 0
+
+    def packed(self, bitorder: BitOrder) -> Array:
+        return packed(self.array, bitorder)
 
 
 class BitRows(Rows):

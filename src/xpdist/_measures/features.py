@@ -32,7 +32,7 @@ class PerFeature(Measure):
             given = dict(sorted(given.items()))
         object.__setattr__(self, "feature_names", _names_of(given))
         array = plain_array(list(given.values()) if isinstance(given, Mapping) else given, name)
-        real = dtype_name(array.dtype).startswith(("bool", "int", "uint", "float", "bfloat"))
+        real = dtype_name(array.dtype).startswith(("bool", "int", "uint", "long", "ulong", "float", "bfloat"))
         if not real or array.ndim != ndim or len(set(array.shape)) > 1:
             raise ValueError(
                 f"{name} must be {meaning}, not {dtype_name(array.dtype)} of shape {tuple(array.shape)}"

@@ -1,4 +1,4 @@
-"""Copies that NumPy would make on one thread, or an entry at a time: converted rows, and `squareform`."""
+"""Copies that NumPy would make on one thread, or an entry at a time: converted rows, bits, `squareform`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, address
-from xpdist._engines.cpu.jit.values import integers
+from xpdist._engines.cpu.jit.values import F32, F64, integers
+from xpdist._engines.cpu.kernels.bits import packing_kernel, unpacking_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
 from xpdist._engines.cpu.pool import share
@@ -74,3 +75,30 @@ def condensed_if_symmetric(machine: Machine, square: Host, threads: int) -> Host
     condensed = np.empty((*square.shape[:-2], math.comb(square.shape[-1], 2)), square.dtype)
     differs = _by_bands(condensing_kernel(machine, integers(8 * square.itemsize)), condensed, square, threads)
     return None if differs else condensed
+
+
+def _by_rows(kernel: Kernel, values: Host, bits: Host, threads: int) -> None:
+    d = values.shape[-1]
+    count, ends = values.size // d, (address(values), address(bits))
+    step, threads = _sharing(count, values.nbytes, threads, 1)
+
+    def work(starts: Iterator[int]) -> None:
+        for start in starts:
+            places = ends[0] + start * d * values.itemsize, ends[1] + start * bits.shape[-1]
+            kernel.run(*places, d, min(step, count - start))
+
+    share(work, range(0, count, step), threads)
+
+
+def packed_bits(machine: Machine, values: Host, big: bool, threads: int) -> Host:
+    """From contiguous booleans, integers or floats of the kernels' own types."""
+    bits = np.empty((*values.shape[:-1], ceil_div(values.shape[-1], 8)), np.uint8)
+    kind = {4: F32, 8: F64}[values.itemsize] if values.dtype.kind == "f" else integers(8 * values.itemsize)
+    _by_rows(packing_kernel(machine, kind, big), values, bits, threads)
+    return bits
+
+
+def unpacked_bits(machine: Machine, bits: Host, n_bits: int, big: bool, threads: int) -> Host:
+    values = np.empty((*bits.shape[:-1], n_bits), bool)
+    _by_rows(unpacking_kernel(machine, big), values, bits, threads)
+    return values
