@@ -6,6 +6,7 @@ library, on its device. A column with no values gives NaN, and an infinity count
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class FiveNumbers(NamedTuple):
     maximum: Array
 
 
-def mean(x: Any, *, weights: Any = None, trim: float = 0) -> Array:
+def mean(x: Any, *, weights: Any = None, trim: float = 0.0) -> Array:
     """The mean, with one of `weights` for each row, or after cutting the share `trim` from each end.
 
     Examples
@@ -87,7 +88,9 @@ def _weights(weights: Any, data: Data) -> Array:
 
 def median(x: Any) -> Array:
     """The middle value, or the mean of the two middle ones."""
-    return quantile(x, 0.5)
+    data = read_data(x)
+    with data.arithmetic():
+        return data.result(Ordered(data.floats).quantiles([0.5])[0, :])
 
 
 def grouped_median(edges: Any, counts: Any) -> Array:
@@ -143,19 +146,21 @@ def modes(x: Any) -> Array | list[Array]:
 
 def _commonest_numbers(data: Data) -> list[Array]:
     xp, columns = data.xp, detached(data.numbers)
+    if not data.count or not data.width:
+        return [columns[:, place] for place in range(data.width)]
     ordered = sorted_columns(xp.astype(columns, xp.uint8) if columns.dtype == xp.bool else columns)
-    return [xp.astype(_longest_runs(data, ordered[place, :]), columns.dtype) for place in range(data.width)]
-
-
-def _longest_runs(data: Data, ordered: Array) -> Array:
-    xp = data.xp
-    ordered = ordered[: int(xp.count_nonzero(ordered == ordered))]
-    if not ordered.shape[0]:
-        return ordered
-    edge = data.here([True])
-    (starts,) = xp.nonzero(xp.concat([edge, ordered[1:] != ordered[:-1], edge]))
-    lengths = starts[1:] - starts[:-1]
-    return xp.take(ordered, starts[:-1][lengths == xp.max(lengths)])
+    edges = xp.ones((data.width, 1), dtype=xp.bool, device=data.device)
+    is_first = xp.concat([edges, ordered[:, 1:] != ordered[:, :-1]], axis=1)
+    (starts,) = xp.nonzero(xp.reshape(is_first, (-1,)))
+    values = xp.take(xp.reshape(ordered, (-1,)), starts)
+    # Only where the runs lie is looked at on the host. Each NaN is a run of its own.
+    places, kept = to_numpy(starts), to_numpy(values == values)
+    lengths = np.diff(places, append=data.count * data.width) * kept
+    firsts = np.searchsorted(places, np.arange(data.width + 1) * data.count)
+    kept &= lengths == np.repeat(np.maximum.reduceat(lengths, firsts[:-1]), np.diff(firsts))
+    chosen = np.flatnonzero(kept)
+    found = xp.astype(xp.take(values, data.here(chosen)), columns.dtype, copy=False)
+    return [found[start:stop] for start, stop in itertools.pairwise(np.searchsorted(chosen, firsts).tolist())]
 
 
 def _commonest(column: Column) -> Array:
@@ -198,8 +203,10 @@ def iqr(x: Any) -> Array:
 
 def five_number(x: Any) -> FiveNumbers:
     """The minimum, the three quartiles and the maximum."""
-    found = quantile(x, [0, 0.25, 0.5, 0.75, 1])
-    return FiveNumbers(*(found[place] if found.ndim == 1 else found[place, :] for place in range(5)))
+    data = read_data(x)
+    with data.arithmetic():
+        found = Ordered(data.floats).quantiles([0, 0.25, 0.5, 0.75, 1])
+        return FiveNumbers(*(data.result(found[place, :]) for place in range(5)))
 
 
 def outliers(x: Any, *, whisker: float = 1.5) -> Array:

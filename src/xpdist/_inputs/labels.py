@@ -16,6 +16,7 @@ NO_CODE = -1
 """Of a missing value, and of a label that a vocabulary lacks."""
 
 _FLOAT32_COUNTS_TO, _FLOAT64_COUNTS_TO = 2**24, 2**53
+_LEAST_TABLED = 512
 
 
 def is_missing(value: Any) -> bool:
@@ -46,8 +47,38 @@ def may_be_rounded(array: HostArray) -> bool:
     return array.dtype == np.float64 and bool((abs(array) >= _FLOAT64_COUNTS_TO).any())
 
 
+def _tabled(values: HostArray) -> tuple[HostArray, HostArray] | None:
+    """As `factorize` with no sort, if the values are many, and whole numbers of a narrow range."""
+    if len(values) < _LEAST_TABLED or values.dtype.kind not in "biuf":
+        return None
+    first = values[0].item()
+    if first == first and not float(first).is_integer():
+        return None
+    values = np.ascontiguousarray(values)
+    low, high = np.fmin.reduce(values).item(), np.fmax.reduce(values).item()
+    if not (-_FLOAT64_COUNTS_TO < low <= high < _FLOAT64_COUNTS_TO and high - low < 4 * len(values)):
+        return None
+    # The last slot is for NaN.
+    low, last = int(low), int(high) - int(low) + 1
+    with np.errstate(invalid="ignore"):
+        slots = values.astype(np.int64)
+    if values.dtype.kind == "f" and len(odd := np.flatnonzero(slots != values)):
+        if not np.isnan(values[odd]).all():
+            return None
+        slots[odd] = low + last
+    slots -= low
+    code_at = np.full(last + 1, NO_CODE, dtype=np.int64)
+    code_at[slots] = 0
+    code_at[last] = NO_CODE
+    used = np.flatnonzero(code_at == 0)
+    code_at[used] = np.arange(len(used))
+    return code_at.take(slots), (used + low).astype(values.dtype)
+
+
 def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
     """The code of each of the 1-D `values`, and the distinct labels that the codes count."""
+    if (found := _tabled(values)) is not None:
+        return found
     if values.dtype.kind not in "OUST":
         present = values == values
         labels, inverse = np.unique(values[present], return_inverse=True)
@@ -83,11 +114,12 @@ class Vocabulary:
             return np.arange(len(values))
         if values.dtype == object:
             return self._looked_up(values)
-        if values.dtype == self.labels.dtype and len(self):
+        tabled = _tabled(values)
+        if tabled is None and values.dtype == self.labels.dtype and len(self):
             order, ascending = self._sorted
             places = np.minimum(np.searchsorted(ascending, values), len(self) - 1)
             return np.where(ascending[places] == values, order[places], NO_CODE)
-        own, distinct = factorize(values)
+        own, distinct = tabled or factorize(values)
         return np.append(self._looked_up(distinct), NO_CODE)[own]
 
     def _looked_up(self, values: HostArray) -> HostArray:

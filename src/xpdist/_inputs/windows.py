@@ -22,9 +22,13 @@ def window_rows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES) -> int:
     return max(room // max(rows.row_bytes, 1), 1)
 
 
-def windows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES) -> Iterator[Rows]:
-    """At least one window, and together all of `rows`."""
-    step = window_rows(rows, host_bytes)
-    if rows.count <= step:
-        return iter([rows])
-    return (rows.window(slice(start, min(start + step, rows.count))) for start in range(0, rows.count, step))
+def window_spans(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES, at_least: int = 1) -> list[slice]:
+    """At least one span, and together all of `rows`."""
+    step = max(window_rows(rows, host_bytes), at_least)
+    return [slice(start, min(start + step, rows.count)) for start in range(0, max(rows.count, 1), step)]
+
+
+def windows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES, at_least: int = 1) -> Iterator[Rows]:
+    """The rows of each of the `window_spans`."""
+    spans = window_spans(rows, host_bytes, at_least)
+    return iter([rows]) if len(spans) == 1 else map(rows.window, spans)

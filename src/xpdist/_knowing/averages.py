@@ -1,16 +1,18 @@
-"""Means and deviations of columns, skipping NaN, in the dtype of their `sums`."""
+"""Means and deviations of columns, skipping NaN, in float64."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xpdist._arrays import Array, detached, device_of, dtype_name, is_cuda, namespace, tracks_gradient
-from xpdist._knowing.shortcuts import anywhere, extremes, magnitudes, sums
+from xpdist._arrays import Array, anywhere, detached, dtype_name, namespace, tracks_gradient
+from xpdist._inputs.rows import ArrayRows
+from xpdist._inputs.windows import window_spans
+from xpdist._knowing.compiled import by_kernel
+from xpdist._knowing.shortcuts import extremes, sums
 
-_CPU_BLOCK, _GPU_BLOCK = 2**21, 2**27
-"""In bytes of floats."""
+CACHED_BYTES = 2**21
 _SAMPLE = 61
 
 
@@ -18,11 +20,8 @@ def _is_narrow(x: Array) -> bool:
     return dtype_name(x.dtype) == "float32"
 
 
-def windows(x: Array, at_least: int = 64) -> Iterator[slice]:
-    """At least one block of rows, and together all of them."""
-    (count, width), room = x.shape, _GPU_BLOCK if is_cuda(namespace(x), device_of(x)) else _CPU_BLOCK
-    step = max(room // (max(width, 1) * (4 if _is_narrow(x) else 8)) // 64 * 64, at_least)
-    return (slice(start, min(start + step, count)) for start in range(0, max(count, 1), step))
+def blocks(x: Array, at_least: int = 1) -> list[slice]:
+    return window_spans(ArrayRows(x, "x"), CACHED_BYTES, at_least)
 
 
 def _averages(
@@ -39,7 +38,7 @@ def _averages(
 
     totals: list[Array] = []
     count, incomplete = 0, False
-    for rows in windows(x):
+    for rows in blocks(x):
         block = x[rows, :]
         if not incomplete:
             found, present = summed(gaps(block)), block.shape[0]
@@ -55,13 +54,15 @@ def _averages(
 
 def means(x: Array, weights: Array | None = None) -> Array:
     """`weights` are floats, finite and not negative."""
+    if (compiled := by_kernel("mean", x, weights)) is not None:
+        return compiled[0][0]
     xp = namespace(x)
     quick = sums(x) / x.shape[0] if weights is None else _weighted_sums(x, weights) / sums(weights[:, None])
     if not anywhere(~xp.isfinite(quick)):
         return quick
     # With this factor, a power of two, no sum of finite values overflows.
     unit, total, count = 2.0**-64 if xp.any(xp.isinf(quick)) else 1.0, 0.0, 0.0
-    for rows in windows(x):
+    for rows in blocks(x):
         block = xp.astype(x[rows, :], xp.float64, copy=False)
         kept = block == block
         if weights is None:
@@ -75,10 +76,8 @@ def means(x: Array, weights: Array | None = None) -> Array:
 
 def _weighted_sums(x: Array, weights: Array) -> Array:
     xp = namespace(x)
-    if x.shape[1] == 1 and x.dtype == weights.dtype:
-        return sums(x, weights[:, None])
-    blocks = ((weights[rows], x[rows, :]) for rows in windows(x))
-    return sum(xp.matmul(*(xp.astype(side, xp.float64, copy=False) for side in block)) for block in blocks)
+    sides = ((weights[rows], x[rows, :]) for rows in blocks(x))
+    return sum(xp.matmul(*(xp.astype(side, xp.float64, copy=False) for side in pair)) for pair in sides)
 
 
 class Spread(NamedTuple):
@@ -118,6 +117,9 @@ class Spread(NamedTuple):
 
 def spreads(x: Array, absolute: bool = False) -> Spread:
     """With the mean squared deviation, or else the mean absolute one."""
+    if (compiled := by_kernel("absolute" if absolute else "squared", x)) is not None:
+        rows, complete = compiled
+        return Spread(rows[0], rows[1], rows[2], x.shape[0] if complete else rows[3], absolute)
     xp, least = namespace(x), 1e-15 if _is_narrow(x) else 1e-140
     found = _absolute(x) if absolute else _squared(x, max(x.shape[0] // _SAMPLE, 1) | 1)
     # A column is done again, in a unit of its own, if its centre was far off or its squares out of range.
@@ -157,7 +159,7 @@ def _squared(x: Array, step: int) -> Spread:
     """Any centre near the mean will do, so that of every `step`-th row saves a pass over all of them."""
     xp, centre = namespace(x), means(detached(x)[::step, :])
     centre = _rounded(centre if step == 1 or xp.all(xp.isfinite(centre)) else means(detached(x)), x)
-    (drift, squares), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(gaps, gaps)])
+    (drift, squares), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(gaps * gaps)])
     return Spread(centre, drift, squares - drift * drift, size, absolute=False)
 
 
@@ -165,11 +167,11 @@ def _absolute(x: Array) -> Spread:
     xp, centre = namespace(x), _rounded(means(x), x)
     if not _is_narrow(x):
         # Near 0, a float64 mean has no drift that would be worth adding up.
-        (average,), size = _averages(x, [centre], lambda gaps: [sums(magnitudes(gaps))])
+        (average,), size = _averages(x, [centre], lambda gaps: [sums(xp.abs(gaps))])
         if not anywhere(xp.abs(centre) > 64 * average):
             return Spread(centre, xp.zeros_like(centre), average, size, absolute=True)
-    (drift, average), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(magnitudes(gaps))])
+    (drift, average), size = _averages(x, [centre], lambda gaps: [sums(gaps), sums(xp.abs(gaps))])
     # The deviation is off by at most the drift, which matters only far from 0.
     if anywhere(xp.abs(drift) > (1e-6 if _is_narrow(x) else 1e-13) * average):
-        (average,), _ = _averages(x, [centre, _rounded(drift, x)], lambda gaps: [sums(magnitudes(gaps))])
+        (average,), _ = _averages(x, [centre, _rounded(drift, x)], lambda gaps: [sums(xp.abs(gaps))])
     return Spread(centre, drift, average, size, absolute=True)

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from xpdist._arrays import (
     Array,
     Namespace,
+    anywhere,
     detached,
     device_of,
     is_cheap_to_read,
@@ -83,7 +84,7 @@ def _not_negative(values: Array, name: str, method: str) -> Array:
     xp, negative = namespace(values), values < 0
     if not is_cheap_to_read(values):
         return xp.where(negative, xp.nan, values)
-    if xp.any(negative):
+    if anywhere(negative):
         raise ValueError(
             f"{name} holds {float(xp.min(detached(values)[negative])):g}, but method {method!r} needs values "
             "of at least 0; use 'minmax' or 'complement'"
@@ -94,5 +95,8 @@ def _not_negative(values: Array, name: str, method: str) -> Array:
 def _stretched(values: Array) -> Array:
     """With the finite values from 0 to 1. If those are all equal, they are 0."""
     xp = namespace(values)
-    low, high = (end[0] for end in extremes(xp.reshape(xp.where(xp.isinf(values), xp.nan, values), (-1, 1))))
+    column = xp.reshape(values, (-1, 1))
+    if not is_cheap_to_read(values) or anywhere(xp.isinf(column)):
+        column = xp.where(xp.isinf(column), xp.nan, column)
+    low, high = (xp.astype(end, values.dtype)[0] for end in extremes(column))
     return (values - xp.where(low == low, low, 0.0)) / xp.where(high > low, high - low, 1.0)

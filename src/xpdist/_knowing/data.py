@@ -99,10 +99,6 @@ class Data:
             return values
         return values[..., 0][()] if self.xp is np else values[..., 0]
 
-    def stacked(self, columns: Sequence[Array]) -> Array:
-        """One array of floats for each column as the transformed rows."""
-        return self.result(self.xp.stack(list(columns), axis=1) if columns else self.floats)
-
     def arranged_as(self, layout: Layout) -> Data:
         """With the columns of `layout`: by name if both have names, and else by position."""
         own = self.layout
@@ -159,6 +155,8 @@ def read_floats(values: Any, name: str) -> Array:
         raise TypeError(f"{name} is the whole result of a search; pass its .values")
     rows = recognise(values, name)
     if isinstance(rows, ArrayRows) and is_numeric_array(rows):
+        if rows.dtype == rows.precision and (rows.xp is not np or rows.array.dtype.isnative):
+            return rows.array
         flat = Data(ArrayRows(rows.xp.reshape(rows.array, (-1, 1)), name))
         return rows.xp.reshape(flat.floats, rows.shape)
     data = read_data(values, name)

@@ -10,7 +10,7 @@ import numpy as np
 from xpdist._arrays import Array, to_library, to_numpy
 from xpdist._calls.arguments import Metric, read_metric
 from xpdist._calls.index import Index
-from xpdist._inputs.labels import HostArray
+from xpdist._inputs.labels import HostArray, factorize
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.tables import as_table
@@ -67,15 +67,20 @@ def _first_equal(rows: Rows) -> HostArray:
     """The first row that each row equals. A row that is already unlike all others is not read further."""
     table = as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows)
     first, tied = np.arange(rows.count), np.arange(rows.count)
-    groups = np.zeros_like(tied)
+    groups, kinds = np.zeros_like(tied), 1
     for column in table.columns():
-        codes, labels = coded(picked(column, tied))
-        _, groups, sizes = np.unique(
-            groups * (len(labels) + 1) + codes, return_inverse=True, return_counts=True
-        )
-        tied, groups = tied[sizes[groups] > 1], groups[sizes[groups] > 1]
-    _, leaders, groups = np.unique(groups, return_index=True, return_inverse=True)
-    first[tied] = tied[leaders][groups]
+        if not len(tied) and column.content != "nested values":
+            continue
+        codes, labels = coded(column if len(tied) == rows.count else picked(column, tied))
+        groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
+        # Few rows can stand alone while there are fewer kinds than rows.
+        if kinds > len(tied):
+            groups, labels = factorize(groups)
+            shared, kinds = np.bincount(groups)[groups] > 1, len(labels)
+            tied, groups = tied[shared], groups[shared]
+    leaders = np.full(kinds, rows.count)
+    np.minimum.at(leaders, groups, tied)
+    first[tied] = leaders[groups]
     return first
 
 

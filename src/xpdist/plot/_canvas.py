@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xpdist._engines.tiles import ceil_div
 from xpdist._knowing.text import printable
 
 Axes: TypeAlias = Any
@@ -43,7 +44,7 @@ def plain(label: Any, longest: int = 30) -> str:
 
 def name_ticks(axis: Any, labels: Sequence[str], most: int = 30) -> None:
     """Labels the positions from 0, or every few of them, slanted if they would run into each other."""
-    step = -(-len(labels) // most) or 1
+    step = ceil_div(len(labels), most) or 1
     shown = labels[::step]
     axis.set_ticks(range(0, len(labels), step), shown)
     inches = axis.axes.bbox.width / axis.axes.figure.dpi

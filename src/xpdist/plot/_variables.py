@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpdist._engines.tiles import ceil_div
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
@@ -36,7 +37,7 @@ class Variable(NamedTuple):
     def label_axis(self, axis: Any, most: int = 30) -> None:
         axis.set_label_text(self.name)
         if self.labels is not None:
-            step = -(-len(self.labels) // most) or 1
+            step = ceil_div(len(self.labels), most) or 1
             names = [plain(label, 20) if not place % step else "" for place, label in enumerate(self.labels)]
             name_ticks(axis, names, most)
         elif self.dates:

@@ -11,8 +11,9 @@ array([[0.5],
 
 from xpdist.prepare._baskets import itemsets, term_counts
 from xpdist.prepare._binning import binarize, discretize
-from xpdist.prepare._labels import one_hot, rank_scale
+from xpdist.prepare._labels import one_hot
 from xpdist.prepare._pca import pca
+from xpdist.prepare._ranks import rank_scale
 from xpdist.prepare._sampling import sample
 from xpdist.prepare._scaling import minmax, zscore
 

@@ -9,15 +9,18 @@ from typing import Any, Literal
 import numpy as np
 
 from xpdist import stats
-from xpdist._arrays import Array, contiguous, detached, to_numpy
+from xpdist._arrays import Array, anywhere, detached, to_numpy
+from xpdist._engines.tiles import concatenated
 from xpdist._inputs.labels import HostArray
+from xpdist._inputs.rows import ArrayRows
+from xpdist._inputs.windows import window_spans
 from xpdist._knowing.averages import spreads
 from xpdist._knowing.data import Data, one_of, read_floats
 from xpdist._knowing.ordered import Ordered
 from xpdist._options import whole_number
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
-_MOST_ROUNDS = 1000
+_MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +81,29 @@ class Bins(Fitted):
     """Of each column, from its least value to its greatest. A column that had no values has none."""
 
     def _apply(self, data: Data) -> Array:
-        xp, values, columns = data.xp, detached(data.floats), []
-        for place, edges in enumerate(self.edges):
-            column = contiguous(xp.astype(values[:, place], xp.float64, copy=False))
-            # CuPy reads outside an empty array of cuts, so there is always one below all values.
-            cuts = data.here(np.r_[-np.inf, edges[1:-1]])
-            bins = xp.astype(xp.searchsorted(cuts, column, side="right") - 1, data.dtype)
-            columns.append(xp.where(xp.isnan(column) | (not len(edges)), xp.nan, bins))
-        return data.stacked(columns)
+        xp, values = data.xp, detached(data.floats)
+        if not data.width:
+            return data.result(values)
+        # A row of cuts for each column, which NaN fills up to a power of two.
+        room = 1 << (max([2, *map(len, self.edges)]) - 2).bit_length()
+        table = np.full((data.width, room), np.nan)
+        for own, edges in zip(table, self.edges, strict=True):
+            own[: max(len(edges) - 2, 0)] = edges[1:-1]
+        cuts, spans = data.here(table.ravel()), window_spans(ArrayRows(values, data.name), _CACHED_BYTES)
+        firsts = data.here(np.tile(np.arange(data.width) * room, spans[0].stop))
+
+        def binned(block: Array) -> Array:
+            """A binary search of all columns at once."""
+            flat = xp.reshape(xp.astype(block, xp.float64, copy=False), (-1,))
+            places = starts = firsts[: flat.shape[0]]
+            for step in (room >> shift for shift in range(1, room.bit_length())):
+                places = places + xp.astype(xp.take(cuts[step - 1 :], places) <= flat, xp.int64) * step
+            bins, missing = xp.astype(places - starts, data.dtype), xp.isnan(flat)
+            return xp.reshape(xp.where(missing, xp.nan, bins) if anywhere(missing) else bins, block.shape)
+
+        bins = concatenated(xp, [binned(values[rows, :]) for rows in spans])
+        blank = np.array([not len(edges) for edges in self.edges])
+        return data.result(xp.where(data.here(blank), xp.nan, bins) if anywhere(blank) else bins)
 
 
 @transform()
@@ -109,26 +127,32 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     bins = whole_number("bins", bins, 1, "a whole number")
     one_of("method", method, ("width", "frequency", "kmeans"))
     with x.arithmetic():
-        edges = [_equally_wide(low, high, bins) for low, high in zip(*finite_bounds(x), strict=True)]
+        low, high = finite_bounds(x)
+        edges: Any = _equally_wide(low[:, None], high[:, None], bins)
         if method != "width":
             ordered = Ordered(detached(x.floats))
-            columns = [ordered.values[place, : int(ordered.counts[place])] for place in range(x.width)]
+            counts = to_numpy(ordered.counts).astype(int).tolist()
+            columns = [ordered.values[place, :count] for place, count in enumerate(counts)]
         if method == "frequency":
-            quantiles = to_numpy(ordered.quantiles([place / bins for place in range(bins + 1)])).T
-            edges = [_off_the_ends(x, *each) for each in zip(columns, quantiles, strict=True)]
+            edges = to_numpy(ordered.quantiles([place / bins for place in range(bins + 1)])).T.copy()
+            for place in np.flatnonzero((edges[:, 0] == edges[:, 1]) | (edges[:, -2] == edges[:, -1])):
+                edges[place] = _off_the_ends(x, columns[place], edges[place])
         elif method == "kmeans":
             edges = [_k_means(x, *each) for each in zip(columns, edges, strict=True)]
-    return Bins(x.layout, [np.unique(own[own == own]) for own in edges])
+    tidy = [False] * x.width if method == "kmeans" else (edges[:, 1:] > edges[:, :-1]).all(axis=1).tolist()
+    return Bins(
+        x.layout, [own if good else np.unique(own[own == own]) for own, good in zip(edges, tidy, strict=True)]
+    )
 
 
-def _equally_wide(low: float, high: float, bins: int) -> HostArray:
+def _equally_wide(low: HostArray, high: HostArray, bins: int) -> HostArray:
     """Dividing last puts the edge at 0.3 where `linspace` has it just above, and 0.3 in the wrong bin."""
     shares = np.arange(1, bins)
     with np.errstate(all="ignore"):
         inner = low + (high - low) * shares / bins
-        if not np.isfinite(inner).all():
-            inner = low / bins * shares[::-1] + high / bins * shares
-    return np.r_[low, inner, high]
+        if anywhere(overflows := ~np.isfinite(inner).all(axis=1, keepdims=True)):
+            inner = np.where(overflows, low / bins * shares[::-1] + high / bins * shares, inner)
+    return np.concatenate([low, inner, high], axis=1)
 
 
 def _off_the_ends(data: Data, column: Array, edges: HostArray) -> HostArray:

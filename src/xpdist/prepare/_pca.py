@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, namespace, to_numpy
+from xpdist._arrays import Array, anywhere, detached, namespace, to_numpy
+from xpdist._engines.tiles import concatenated
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.averages import means, windows
+from xpdist._knowing.averages import blocks, means
 from xpdist._knowing.data import Data
-from xpdist._knowing.shortcuts import anywhere, sums
 from xpdist._options import whole_number
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
+
+_SLIGHT = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +31,14 @@ class Components(Fitted):
     def _apply(self, data: Data) -> Array:
         xp, x = data.xp, data.floats
         mean, axes = data.here(self.mean), data.here(self.components.T)
-        # float64 keeps the digits that an offset, or TF32, would take from a float32 product.
-        blocks = (_centred(x[rows, :], mean) @ axes for rows in windows(x))
-        return xp.concat([xp.astype(block, data.dtype, copy=False) for block in blocks], axis=0)
+
+        def projected(block: Array) -> Array:
+            # float64 keeps the digits that an offset, or TF32, would take from a float32 product.
+            if block.dtype == xp.float64:
+                return (block - mean) @ axes
+            return xp.astype(xp.astype(block, xp.float64) @ axes - mean @ axes, data.dtype)
+
+        return concatenated(xp, [projected(x[rows, :]) for rows in blocks(x)])
 
 
 def _centred(x: Array, centre: Array) -> Array:
@@ -67,9 +74,11 @@ def pca(x: Data, k: float | None = None) -> Components:
         k = whole_number("k", k, 1, "a share between 0 and 1, or a whole number of components")
     xp, values = x.xp, detached(x.floats)
     with x.arithmetic():
-        if anywhere(~xp.isfinite(sums(values))):
+        if anywhere(xp.isnan(values)):
             finite_bounds(x)
             values = xp.take(values, xp.nonzero(~xp.any(xp.isnan(values), axis=1))[0], axis=0)
+        if anywhere(~xp.isfinite(centre := means(values))):
+            finite_bounds(x)
         count, most = values.shape[0], min(values.shape)
         if count < 2 or not most:
             raise ValueError(
@@ -81,35 +90,69 @@ def pca(x: Data, k: float | None = None) -> Components:
         # A few rows tell whether squares would be out of range.
         size = float(xp.max(xp.abs(values[:: count // 16 + 1, :])))
         unit = 1.0 if not size or 1e-100 < size < 1e100 else 2.0 ** math.floor(math.log2(size))
-        mean, squares, axes = _decomposed(x, values if unit == 1 else values / unit)
-    share = squares / (squares.sum() or 1)
-    kept = (
-        min(int(np.searchsorted(np.cumsum(share), k, side="right")) + 1, most)
-        if by_share and k
-        else int(k or most)
-    )
-    axes = axes[:kept]
+        values, centre = (values, centre) if unit == 1 else (values / unit, means(values / unit))
+        mean, squares, axes = _decomposed(values, centre, k, by_share)
+    kept = len(axes)
     signs = np.sign(axes[np.arange(kept), abs(axes).argmax(axis=1)])
     with np.errstate(over="ignore"):
         variance = squares[:kept] / (count - 1) * unit * unit
-    return Components(x.layout, mean * unit, axes * signs[:, None], variance, share[:kept])
+    return Components(x.layout, mean * unit, axes * signs[:, None], variance, _shares(squares)[:kept])
 
 
-def _decomposed(data: Data, x: Array) -> tuple[HostArray, HostArray, HostArray]:
-    """The mean, and the sum of squares along each axis, greatest first, with those axes as rows."""
-    xp, (count, width) = data.xp, x.shape
-    centre = xp.astype(means(x), xp.float64)
-    if count < 10 * width:
-        gaps = _centred(x, centre)
-        drift = xp.mean(gaps, axis=0)
-        _, singular, axes = xp.linalg.svd(gaps - drift, full_matrices=False)
-        return to_numpy(centre + drift), to_numpy(singular) ** 2, to_numpy(axes)
-    total, scatter = xp.zeros_like(centre), centre[:, None] * 0.0
-    for rows in windows(x, at_least=4 * width + 64):
-        gaps = _centred(x[rows, :], centre)
-        total, scatter = total + sums(gaps), scatter + gaps.mT @ gaps
+def _shares(squares: HostArray) -> HostArray:
+    return squares / (squares.sum() or 1)
+
+
+def _kept(squares: HostArray, k: float | None, by_share: bool) -> int:
+    if by_share and k:
+        return min(int(np.searchsorted(np.cumsum(_shares(squares)), k, side="right")) + 1, len(squares))
+    return int(k or len(squares))
+
+
+def _decomposed(
+    x: Array, centre: Array, k: float | None, by_share: bool
+) -> tuple[HostArray, HostArray, HostArray]:
+    """The mean, the sum of squares along each axis, greatest first, and as rows the axes that are kept."""
+    xp, (count, width) = namespace(x), x.shape
+    tall = count >= 10 * width
+    if tall or k:
+        # Products of the shorter side are far quicker to decompose, but lose the digits of slight components.
+        drift, held = _scatter(x, centre) if count >= width else _gaps(x, centre)
+        sizes, vectors = xp.linalg.eigh(held if count >= width else held @ held.mT)
+        squares = np.maximum(to_numpy(sizes)[::-1], 0)
+        kept = _kept(squares, k, by_share)
+        if tall or squares[kept - 1] > _SLIGHT * squares[0]:
+            axes = vectors[:, -kept:].mT
+            if count < width:
+                axes = axes @ held
+                axes = axes / xp.linalg.vector_norm(axes, axis=1, keepdims=True)
+            return to_numpy(centre + drift), squares, to_numpy(axes)[::-1]
+    drift, gaps = _gaps(x, centre)
+    _, singular, axes = xp.linalg.svd(gaps, full_matrices=False)
+    squares = to_numpy(singular) ** 2
+    return to_numpy(centre + drift), squares, to_numpy(axes)[: _kept(squares, k, by_share)]
+
+
+def _gaps(x: Array, centre: Array) -> tuple[Array, Array]:
+    """How far the mean is from `centre`, and the rows less both."""
+    gaps = _centred(x, centre)
+    drift = means(gaps)
+    gaps -= drift
+    return drift, gaps
+
+
+def _scatter(x: Array, centre: Array) -> tuple[Array, Array]:
+    """How far the mean is from `centre`, and the sums of the columns' products about it."""
+    xp, count = namespace(x), x.shape[0]
+    drift = scatter = xp.zeros_like(centre)
+    # Products of float32 values have digits to spare for an offset, unless it dwarfs their spread.
+    few = x[:: count // 16 + 1, :]
+    as_they_are = x.dtype == xp.float32 and not anywhere(xp.abs(centre) > 100 * means(xp.abs(few - centre)))
+    for rows in blocks(x, at_least=4 * x.shape[1] + 64):
+        gaps = xp.astype(x[rows, :], xp.float64) if as_they_are else _centred(x[rows, :], centre)
+        drift = drift if as_they_are else drift + means(gaps) * (gaps.shape[0] / count)
+        scatter = scatter + gaps.mT @ gaps
         # Freed now, its memory serves the next block.
         del gaps
-    drift = total / count
-    squares, axes = xp.linalg.eigh(scatter - total[:, None] * drift)
-    return to_numpy(centre + drift), np.maximum(to_numpy(squares)[::-1], 0), to_numpy(axes).T[::-1]
+    rest = centre if as_they_are else drift
+    return drift, scatter - count * rest[:, None] * rest
