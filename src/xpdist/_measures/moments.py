@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, to_numpy
+from xpdist._arrays import Array, anywhere, detached, to_numpy
 from xpdist._inputs.rows import Rows
-from xpdist._inputs.windows import window_rows
+from xpdist._inputs.windows import window_rows, windows
 
-CACHED_BYTES = 2**19
-
-
-def block_step(rows: Rows) -> int:
-    """How many rows to work on at a time, so that the arrays made of them stay small."""
-    return max(window_rows(rows, CACHED_BYTES), 64)
+CACHED_BYTES, LEAST_ROWS = 2**19, 64
 
 
-def flat_block(rows: Rows, start: int, count: int) -> Array:
-    """Some rows of every batch as one float64 table, with no gradient."""
-    values = detached(rows.window(slice(start, min(start + count, rows.count))).numbers("float64"))
-    return rows.xp.reshape(values, (math.prod(values.shape[:-1]), rows.width))
+def flat_table(rows: Rows) -> Array:
+    """The rows of every batch as one float64 table, with no gradient."""
+    values = detached(rows.numbers("float64"))
+    return values if values.ndim == 2 else rows.xp.reshape(values, (math.prod(rows.shape[:-1]), rows.width))
 
 
-def _blocks(operands: Sequence[Rows], whole_rows: bool) -> Iterator[tuple[Array, Array]]:
-    """Each block, and which of its values count: the finite ones, or those of wholly finite rows."""
-    for rows in operands:
-        xp, step = rows.xp, block_step(rows)
-        for start in range(0, rows.count, step):
-            values = flat_block(rows, start, step)
-            finite = xp.isfinite(values)
-            if whole_rows:
-                finite = xp.broadcast_to(xp.all(finite, axis=1, keepdims=True), finite.shape)
-            yield values, finite
+class _Block(NamedTuple):
+    values: Array
+    kept: Array | None
+    """Which values count, unless all do: the finite ones, or those of wholly finite rows."""
+
+
+def _blocks(operands: Sequence[Rows], whole_rows: bool) -> Callable[[], Iterator[_Block]]:
+    """What starts a pass over the rows. If they are few, they are read only once."""
+    xp = operands[0].xp
+
+    def block(values: Array) -> _Block:
+        if not anywhere(~(finite := xp.isfinite(values))):
+            return _Block(values, None)
+        return _Block(
+            values,
+            xp.broadcast_to(xp.all(finite, axis=1, keepdims=True), finite.shape) if whole_rows else finite,
+        )
+
+    if all(rows.count <= window_rows(rows, CACHED_BYTES) for rows in operands):
+        return [block(xp.concat([flat_table(rows) for rows in operands]))].__iter__
+    return lambda: (
+        block(flat_table(part)) for rows in operands for part in windows(rows, CACHED_BYTES, LEAST_ROWS)
+    )
 
 
 class Moments(NamedTuple):
@@ -48,25 +56,36 @@ class Moments(NamedTuple):
 
 
 def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
-    xp, width = operands[0].xp, operands[0].width
-    count = total = drift = xp.zeros((width,), dtype=xp.float64, device=operands[0].device)
-    squares = count[:, None] * count if covariance else count
+    xp, device, blocks = operands[0].xp, operands[0].device, _blocks(operands, covariance)
+    count = total = drift = squares = xp.zeros((operands[0].width,), dtype=xp.float64, device=device)
+
+    def counted(values: Array, kept: Array | None) -> Array:
+        return values if kept is None else xp.where(kept, values, 0.0)
+
+    def sums(values: Array) -> Array:
+        # NumPy's own sum takes short rows one at a time.
+        return xp.ones((values.shape[0],), dtype=xp.float64, device=device) @ values
+
     with np.errstate(all="ignore"):
-        for values, finite in _blocks(operands, covariance):
-            count = count + xp.sum(xp.astype(finite, xp.float64), axis=0)
-            total = total + xp.sum(xp.where(finite, values, 0.0), axis=0)
+        for values, kept in blocks():
+            count = count + (values.shape[0] if kept is None else sums(xp.astype(kept, xp.float64)))
+            total = total + sums(counted(values, kept))
         # A second pass corrects the mean, after which a constant feature has no variance at all.
         mean = total / count
-        for values, finite in _blocks(operands, covariance):
-            drift = drift + xp.sum(xp.where(finite, values - mean, 0.0), axis=0)
-        for values, finite in _blocks(operands, covariance):
-            gaps = xp.where(finite, (values - mean) - drift / count, 0.0)
-            squares = squares + (gaps.mT @ gaps if covariance else xp.sum(gaps * gaps, axis=0))
-        return Moments(*map(to_numpy, (count, mean, drift / count, squares)))
+        for values, kept in blocks():
+            drift = drift + sums(counted(values - mean, kept))
+        correction = drift / count
+        for values, kept in blocks():
+            gaps = counted((values - mean) - correction, kept)
+            squares = squares + (gaps.mT @ gaps if covariance else sums(gaps * gaps))
+        return Moments(*map(to_numpy, (count, mean, correction, squares)))
 
 
 def spread(parts: Sequence[Moments]) -> tuple[Array, Array]:
     """The sample variances or covariance matrix of all `parts`, and how many values each feature has."""
+    if len(parts) == 1:
+        # Fewer than two values have no variance, which callers refuse.
+        return parts[0].squares / np.maximum(parts[0].count - 1, 1), parts[0].count
     counts, means, corrections = (
         np.stack(field) for field in zip(*(part[:3] for part in parts), strict=True)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._arrays import Array, anywhere, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding, Setting, on_numbers
+from xpdist._measures.base import TAME, Binding, Setting, on_numbers
 from xpdist._measures.features import PerFeature, column_names
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
 from xpdist._measures.moments import Moments, moments, spread
@@ -21,12 +22,12 @@ from xpdist._measures.whitening import factorised, whitener
 
 
 def _check_learned(name: str, variances: Array, counts: Array, least: int) -> None:
-    if (few := np.flatnonzero(counts < least)).size:
+    if (few := (counts < least).nonzero()[0]).size:
         raise ValueError(
             f"learning {name} takes at least {least} rows of finite values, and feature {few[0]} has "
             f"{counts[few[0]]:.0f}; pass {name}=, or fit the measure on more rows"
         )
-    if (flat := np.flatnonzero(~((variances > 0) & (variances < math.inf)))).size:
+    if (flat := (~((variances > 0) & (variances < math.inf))).nonzero()[0]).size:
         raise ValueError(
             f"feature {flat[0]} has variance {variances[flat[0]]:g}, so gaps in it cannot be standardised; "
             f"drop it, or pass {name}="
@@ -74,7 +75,7 @@ class StandardisedEuclidean(Standardised):
         V = self.read_parameter(1, "one variance for each feature")
         if is_cheap_to_read(V):
             values = to_numpy(V).astype(np.float64)
-            if (bad := np.flatnonzero(~(values >= np.finfo(np.float64).smallest_normal))).size:
+            if (bad := (~(values >= sys.float_info.min)).nonzero()[0]).size:
                 raise ValueError(
                     f"V[{bad[0]}] is {values[bad[0]]}, but variances must be positive (inf drops a feature)"
                 )
@@ -89,6 +90,8 @@ class StandardisedEuclidean(Standardised):
         self.check_width(setting)
         if not isinstance(self.V, np.ndarray):
             return Euclidean(w=1 / setting.column(self.V)).bind(setting)
+        if not anywhere((self.V > TAME) | (self.V < 1 / TAME)):
+            return on_numbers(minkowski_formula(2, {"w": setting.column(1 / self.V)}), setting)
         # Weights that the dtype could not hold pass a power of two on to the rows, which is exact.
         exponents = np.frexp(self.V)[1] // 2
         exponents *= np.abs(exponents) > np.finfo(setting.dtype).maxexp // 4

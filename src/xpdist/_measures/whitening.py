@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
 
 from xpdist._arrays import Array, Namespace, contiguous, detached, to_library, tracks_gradient
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.windows import windows
 from xpdist._measures.base import Setting
-from xpdist._measures.moments import block_step, flat_block
+from xpdist._measures.moments import CACHED_BYTES, LEAST_ROWS, flat_table
 
 SLICES = 3
 SAMPLE_ROWS = 64
@@ -35,20 +37,20 @@ def factorised(VI: Array) -> tuple[Array, Array]:
     return scales, axes * np.sqrt(np.maximum(sizes, 0))
 
 
-def _slices(xp: Namespace, rows: Array) -> list[Array]:
-    """Parts that add up to `rows`, each with so few bits that a product of two such matrices is exact."""
-    bits = (53 - rows.shape[-1].bit_length()) // 2 - 2
-    shifter = xp.max(xp.abs(rows), axis=-1, keepdims=True) * 2.0 ** (53 - bits)
-    parts = []
-    for _ in range(SLICES):
-        parts.append((rows + shifter) - shifter)
-        rows, shifter = rows - parts[-1], shifter * 2.0 ** (1 - bits)
+def _slices(xp: Namespace, columns: Array) -> list[Array]:
+    """Parts that add up to `columns`, each with so few bits that a product of two such matrices is exact."""
+    bits = (53 - columns.shape[-2].bit_length()) // 2 - 2
+    shifter = xp.max(xp.abs(columns), axis=-2, keepdims=True) * 2.0 ** (53 - bits)
+    parts = [(columns + shifter) - shifter]
+    for _ in range(SLICES - 1):
+        columns, shifter = columns - parts[-1], shifter * 2.0 ** (1 - bits)
+        parts.append((columns + shifter) - shifter)
     return parts
 
 
 def _offset(corpus: Rows) -> Array | float:
     """A value near the rows in each feature that lies far from 0, and 0 in the others."""
-    xp, sample = corpus.xp, flat_block(corpus, 0, SAMPLE_ROWS)
+    xp, sample = corpus.xp, flat_table(corpus.window(slice(0, min(corpus.count, SAMPLE_ROWS))))
     if not sample.shape[0]:
         return 0.0
     ordered = xp.sort(sample, axis=0)
@@ -61,20 +63,18 @@ def whitener(setting: Setting, scales: Array, factor: Array) -> Callable[[Rows],
     """The function that gives rows, in float64, their place after the result of `factorised`."""
     xp, offset = setting.xp, _offset(setting.operands[-1])
     scales, factor = (to_library(array, xp, setting.device) for array in (scales, factor))
-    right = [contiguous(part.mT) for part in _slices(xp, factor.mT)]
+    right, dtype = _slices(xp, factor), setting.dtype
 
     def turned(rows: Rows) -> Array:
-        values = (xp.astype(rows.numbers(setting.dtype), xp.float64, copy=False) - offset) * scales
+        values = (xp.astype(rows.numbers(dtype), xp.float64, copy=False) - offset) * scales
         # A rounded product depends on a row's place in the matrix, and would part equal rows.
-        left = _slices(xp, detached(values))
-        places = sum(
-            left[i] @ right[order - i] for order in reversed(range(SLICES)) for i in range(order + 1)
-        )
+        left = [part.mT for part in _slices(xp, contiguous(detached(values).mT))]
+        terms = (left[i] @ right[order - i] for order in reversed(range(SLICES)) for i in range(order + 1))
+        places = functools.reduce(operator.add, terms)
         return places + (values - detached(values)) @ factor if tracks_gradient(values) else places
 
     def whiten(rows: Rows) -> Array:
-        step = max(block_step(rows), math.ceil(rows.width / 4))
-        cuts = (slice(start, min(start + step, rows.count)) for start in range(0, max(rows.count, 1), step))
-        return contiguous(xp.concat([turned(rows.window(cut)) for cut in cuts], axis=-2))
+        parts = [turned(part) for part in windows(rows, CACHED_BYTES, max(LEAST_ROWS, rows.width // 4))]
+        return contiguous(parts[0] if len(parts) == 1 else xp.concat(parts, axis=-2))
 
     return whiten
