@@ -5,7 +5,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.processors import FEATURES, before_a_guard_page, screen_small_searches, use_processor
+from support.processors import (
+    FEATURES,
+    always_scan,
+    before_a_guard_page,
+    screen_small_searches,
+    use_processor,
+)
 
 import xpdist as xd
 from xpdist._engines import cpu
@@ -39,6 +45,9 @@ def assert_searches_match(values, search):
         found = search("knn", k=k)
         np.testing.assert_array_equal(found.indices, order[..., :k])
         np.testing.assert_array_equal(found.values, ranked[..., :k])
+        with pytest.MonkeyPatch.context() as patch:
+            always_scan(patch)
+            np.testing.assert_array_equal(search("knn", k=k), found)
     radius = np.nanquantile(values, 0.02, method="lower")
     found = search("within", radius=radius)
     np.testing.assert_array_equal(found.indices, order[ranked <= radius])
@@ -97,7 +106,10 @@ def test_little_memory_changes_no_answer(metric, max_memory):
     np.testing.assert_array_equal(found, xd.knn(x, y, k=5, metric=metric))
 
 
-def test_batches_run_in_one_pass():
+@pytest.mark.parametrize("scanning", [False, True])
+def test_batches_run_in_one_pass(monkeypatch, scanning):
+    if scanning:
+        always_scan(monkeypatch)
     x, y = draw("euclidean", "float32", 300, 9, 5), draw("euclidean", "float32", 300, 21, 5, seed=1)
     for left, right in ((x, y), (x[:1], y), (x, y[:1])):
         values = exact(left, right, "euclidean")
@@ -126,6 +138,7 @@ def test_a_million_terms_keep_their_accuracy(n):
 
 
 def test_a_self_search_computes_each_pair_once_and_ranks_it_for_both(monkeypatch):
+    always_scan(monkeypatch)
     used = []
     for method in (methods.Tiled, methods.Screened):
         monkeypatch.setattr(
@@ -154,7 +167,8 @@ def test_pruning_by_bit_counts_loses_nothing(metric):
     assert_searches_match(values[:2], lambda call, **bound: getattr(index, call)(x[:2], **bound))
 
 
-def test_a_sample_that_misleads_costs_no_neighbour():
+def test_a_sample_that_misleads_costs_no_neighbour(monkeypatch):
+    always_scan(monkeypatch)
     y = draw("", "float32", 9000, 4) + 10
     y[::127] -= 10
     y[::31] -= 10

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.processors import always_scan
 
 import xpdist as xd
 from xpdist._engines import cpu
@@ -48,8 +49,11 @@ def all_equal(first, second):
 
 @pytest.mark.usefixtures("_many_tasks")
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
-def test_results_do_not_depend_on_the_number_of_threads(metric):
-    assert all_equal(everything(1, metric), everything(5, metric))
+def test_results_do_not_depend_on_the_number_of_threads(monkeypatch, metric):
+    expected = everything(1, metric)
+    assert all_equal(everything(5, metric), expected)
+    always_scan(monkeypatch)
+    assert all_equal(everything(5, metric), expected)
 
 
 @pytest.mark.usefixtures("_many_tasks")
@@ -87,6 +91,7 @@ def test_a_forked_child_compiles_and_has_threads_of_its_own():
 def test_an_interrupt_stops_every_thread_and_spares_the_index(monkeypatch, queries):
     monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
     monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**14)
+    always_scan(monkeypatch)
     index, scan, started = xd.Index(Y[:2000], "manhattan"), scanning.Scanner.scan, []
     interrupted = threading.Event()
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.processors import screen_small_searches, use_processor
+from support.processors import always_scan, screen_small_searches, use_processor
 
 import xpdist as xd
 from xpdist._engines.cpu import methods, scanning
@@ -115,6 +115,7 @@ def test_the_screen_lets_few_through_in_vain(monkeypatch, scanners, metric, scal
 
 def test_giving_up_loses_nothing(monkeypatch):
     use_screening_processor(monkeypatch, "host")
+    always_scan(monkeypatch)
     order = []
     for method in (methods.Tiled, methods.Screened):
         monkeypatch.setattr(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.processors import FEATURES, use_processor
+from support.processors import FEATURES, always_scan, use_processor
 
 import xpdist as xd
 from xpdist._calls.recent import REPLAYS
@@ -14,6 +14,11 @@ MEASURES = [
     ("chebyshev", {}),
     ("sqeuclidean", {"w": [1e-9, 1, 1e9]}),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _scanning(monkeypatch):
+    always_scan(monkeypatch)
 
 
 def awkward_rows(dtype, count, seed):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from xpdist._engines import cpu
-from xpdist._engines.cpu import nearest, strategy
+from xpdist._engines.cpu import searches, strategy
 
 X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
 X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
@@ -33,10 +33,14 @@ def engine_for(name):
     return _ENGINES[name]
 
 
+def always_scan(monkeypatch):
+    monkeypatch.setattr(searches._Nearest, "brief", lambda *_: None)
+
+
 def screen_small_searches(monkeypatch):
     monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
     monkeypatch.setattr(strategy, "ROWS_A_NEIGHBOUR", 0)
-    monkeypatch.setattr(nearest, "BRIEF_WORK", 0)
+    always_scan(monkeypatch)
 
 
 def use_processor(monkeypatch, name):

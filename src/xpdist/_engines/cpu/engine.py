@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from xpdist._arrays import Array, Precision, from_host, to_numpy, tracks_gradient
-from xpdist._engines.base import Engine, Repeated
+from xpdist._engines.base import Engine, Repeated, RepeatedSearch
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.copying import LEAST_CONVERTED, converted
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.matrix import Layout
 from xpdist._engines.cpu.matrices import matrix_filler, pairs_filler
-from xpdist._engines.cpu.nearest import brief_nearest, is_brief, nearest
 from xpdist._engines.cpu.results import Fill, Sizes, filled, repeated
-from xpdist._engines.cpu.strategy import Strategy
+from xpdist._engines.cpu.searches import nearest, repeated_nearest
+from xpdist._engines.cpu.strategy import Strategy, keeping
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.within import within
-from xpdist._engines.cpu.workload import Host, Workload
+from xpdist._engines.cpu.workload import Workload
 from xpdist._engines.job import Corpus, Filter, Job
 
 
@@ -75,23 +75,19 @@ class CpuEngine(Engine):
             return None
         return from_host(converted(self.machine, to_numpy(rows), dtype, job.threads), job.xp)
 
-    def _operands(self, job: Job, x: Array, corpus: Corpus) -> tuple[Workload, Host, Host]:
-        y = to_numpy(corpus.rows)
-        return Workload(self.machine, job, y.shape[2]), y if x is corpus.rows else to_numpy(x), y
-
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
-        load, x, y = self._operands(job, x, corpus)
-        if is_brief(load, x, y, k, allow):
-            values, indices = brief_nearest(load, x, y, k, allow.diagonal)
-        else:
-            window = Window.whole(x, y, allow)
-            values, indices = nearest(Strategy(load, window, corpus, k), window, k)
-        return from_host(values, job.xp), from_host(indices, job.xp)
+        return nearest(self.machine, job, x, corpus, k, allow)
+
+    def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
+        return repeated_nearest(self.machine, job, k, kept)
 
     def within(
         self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
     ) -> tuple[Array, Array, Array]:
-        load, x, y = self._operands(job, x, corpus)
-        window = Window.whole(x, y, allow)
-        values, indices, offsets = within(Strategy(load, window, corpus), window, radius)
+        y = to_numpy(corpus.rows)
+        window = Window.whole(y if x is corpus.rows else to_numpy(x), y, allow)
+        strategy = Strategy(
+            Workload(self.machine, job, y.shape[2]), window, corpus, keeping(corpus, window.n)
+        )
+        values, indices, offsets = within(strategy, window, radius)
         return from_host(values, job.xp), from_host(indices, job.xp), from_host(offsets, job.xp)

@@ -18,6 +18,7 @@ from xpdist._engines.cpu.kernels.rows import side_kernel
 from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, tiled_scan_kernel
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
+from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Host, Workload
 from xpdist._engines.job import Corpus
@@ -28,6 +29,8 @@ MOST_QUERIES = 2**12
 """In one call of a kernel. Packing the corpus again for each such band costs next to nothing."""
 # Fewer queries than this leave most rows of a tile idle.
 FEW_QUERIES = 3
+# Reading and packing a row costs about as much as this many more queries.
+READING = 8
 CENTRE_SAMPLE = 63
 
 
@@ -44,6 +47,9 @@ class Method(ABC):
     @abstractmethod
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
         """Those after the ranges, for one thread, and the scratch that they point into."""
+
+    def pack_ahead(self, y: Host, room: int) -> bool:
+        return False
 
 
 class Pairwise(Method):
@@ -66,6 +72,7 @@ class _Packed(Method):
     _kept: Scratch | None = None
     _settings: int
     _staging: int
+    _key: Hashable
 
     def __init__(self, load: Workload, m: int, room: int, width: int, panel: int, query_bytes: int) -> None:
         self._load, self._width, self._panel = load, width, panel
@@ -88,9 +95,18 @@ class _Packed(Method):
         ctypes.c_int64.from_address(scratch.parts[2]).value = 0
         return [self.columns, kept, *scratch.parts], scratch
 
-    def keep(self, corpus: Corpus, y: Host, key: Hashable) -> None:
-        """Packs the whole corpus, unless an earlier search has."""
-        self._kept = corpus.derived((key, self._load.program.machine), lambda: self._packed_whole(y))
+    def kept_in(self, corpus: Corpus) -> Scratch:
+        """The panels of the whole corpus, which an earlier search may have packed."""
+        return corpus.derived(self._key, lambda: self._packed_whole(to_numpy(corpus.rows)[0]))
+
+    def keep(self, corpus: Corpus) -> None:
+        self._kept = self.kept_in(corpus)
+
+    def pack_ahead(self, y: Host, room: int) -> bool:
+        """Packs the whole corpus for this search if it fits, and tells whether it is now packed."""
+        if self._kept is None and ceil_div(len(y), self._width) * self._panel <= room:
+            self._kept = self._packed_whole(y)
+        return self._kept is not None
 
     def _packed_whole(self, y: Host) -> Scratch:
         (m, d), pack, step = y.shape, self._pack(), self.columns
@@ -111,19 +127,24 @@ class _Packed(Method):
 class Tiled(_Packed):
     def __init__(self, load: Workload, n: int, m: int, room: int, prune: bool) -> None:
         program, d, shape = load.program, load.d, shape_for(load.program, m)
-        self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
+        self.shape = _lowered(shape, n)
         self.layout = Panels(program, shape.width, prune and can_prune(program))
+        self._key = program.machine, shape.width, self.layout.by_count
         self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
         panel = self.layout.size(d)
         room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // panel, 1))
         super().__init__(load, m, room, shape.width, panel, sum(self._band))
         self._settings, self._staging = load.parameters_address, self.layout.staging_size(d, self.columns)
 
+    @staticmethod
+    def pays(load: Workload, n: int, keep: bool) -> bool:
+        return load.program.plan.tiling is not None and (keep or n >= FEW_QUERIES or load.d <= 8)
+
     def _pack(self) -> Kernel:
         return pack_kernel(self.layout)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return tiled_scan_kernel(self.layout, self._shape, both_ways)
+        return tiled_scan_kernel(self.layout, self.shape, both_ways)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
         return self._scratch(whole_corpus, *(queries * size for size in self._band))
@@ -132,7 +153,7 @@ class Tiled(_Packed):
 class Screened(_Packed):
     def __init__(self, load: Workload, n: int, m: int, room: int) -> None:
         d, shape = load.d, codes.code_shape(load.program.machine)
-        self._shape = shape._replace(height=1) if n < FEW_QUERIES else shape
+        self._shape, self._key = _lowered(shape, n), (load.program.machine, "codes")
         query_bytes = 4 * (codes.code_words(d) + codes.table_words(load.program))
         self._staging = codes.code_staging_size(load.program, d)
         room -= self._staging + 2 * codes.GROUP * 4 * codes.table_words(load.program)
@@ -163,6 +184,15 @@ class Screened(_Packed):
         tables = 4 * codes.table_words(self._load.program) * (queries + 2 * codes.GROUP)
         arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
         return [*arguments[:-2], self._settings, *arguments[-2:]], scratch
+
+
+def _lowered(shape: Shape, n: int) -> Shape:
+    """A lower tile, if few queries would leave many rows of that one idle."""
+    if n < FEW_QUERIES:
+        return shape._replace(height=1)
+    return (
+        shape._replace(height=4) if shape.height > 4 and n + -n % 4 < n + -n % shape.height <= 12 else shape
+    )
 
 
 def _frame(load: Workload, y: Host) -> tuple[Host, Host, float]:

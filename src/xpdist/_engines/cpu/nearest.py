@@ -1,32 +1,25 @@
-"""The k nearest rows of each query."""
+"""The k nearest rows of each query, by a scan that keeps a list and a limit for it."""
 
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from xpdist._engines.cpu.jit.native import Scratch, address
-from xpdist._engines.cpu.kernels.brief import BRIEF_FIELDS, brief_search_kernel
-from xpdist._engines.cpu.kernels.candidates import SHORT_LIST, list_capacity, nearest_kernel
+from xpdist._engines.cpu.kernels.candidates import list_capacity, nearest_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY, LARGEST
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host, Workload
-from xpdist._engines.job import Filter, ignore_progress
+from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
+from xpdist._engines.job import ignore_progress
 from xpdist._engines.tiles import ceil_div
 
 # Lists beyond this size no longer stay in any cache, and cost more to fault in than to scan again.
 LIST_BYTES = 2**25
-# Below this work, of which a pair scored on its own adds a fixed part, a scan is not worth setting up.
-BRIEF_WORK, SINGLE_PAIR_WORK = 2**21, 2**7
-_packed_call = struct.Struct(f"{BRIEF_FIELDS}q").pack
 Advance = Callable[[int], object]
 
 
@@ -77,26 +70,7 @@ class _Lists:
         share(work, range(0, count, step), threads)
 
 
-def is_brief(load: Workload, x: Host, y: Host, k: int, allow: Filter) -> bool:
-    if k > SHORT_LIST or allow.mask is not None or allow.labels is not None or len(x) + len(y) > 2:
-        return False
-    return (
-        x.shape[1] * (y.shape[1] * (load.program.work(load.d) + SINGLE_PAIR_WORK) + k * ENTRY_WORK)
-        <= BRIEF_WORK
-    )
-
-
-def brief_nearest(load: Workload, x: Host, y: Host, k: int, diagonal: int | None) -> tuple[Host, Host]:
-    n, m = x.shape[1], y.shape[1]
-    values, indices = np.empty((1, n, k), load.job.dtype), np.empty((1, n, k), np.int64)
-    arrays = address(x), address(y), address(values), address(indices)
-    call = _packed_call(*arrays, n, m, load.d, k, NO_DIAGONAL if diagonal is None else diagonal)
-    brief_search_kernel(load.program).run(call + load.parameters)
-    load.job.advance(n * m)
-    return values, indices
-
-
-def nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host]:
+def scan_nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host]:
     job, shape = strategy.load.job, (window.batches, window.n, k)
     values, indices = np.empty(shape, job.dtype), np.empty(shape, np.int64)
     list_bytes = list_capacity(k, window.m) * ENTRY.size + 32
@@ -135,7 +109,7 @@ def _sampled_cuts(strategy: Strategy, window: Window, k: int, threads: int) -> t
     shape, dtype = (1, window.n, rank), strategy.load.job.dtype
     values, indices = np.empty(shape, dtype), np.empty(shape, np.int64)
     _search(
-        strategy, replace(window, stride=window.stride * stride), threads, ignore_progress, values, indices
+        strategy, window._replace(stride=window.stride * stride), threads, ignore_progress, values, indices
     )
     return values[0, :, -1], np.where(indices[0, :, -1] < 0, LARGEST, indices[0, :, -1])
 

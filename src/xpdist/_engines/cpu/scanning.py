@@ -9,23 +9,16 @@ import numpy as np
 from xpdist._engines.cpu.jit.native import Scratch, address
 from xpdist._engines.cpu.kernels.boxes import PAIR_WORK, boxed_scan_kernel
 from xpdist._engines.cpu.kernels.ordering import LARGEST
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, State
+from xpdist._engines.cpu.kernels.state import State
 from xpdist._engines.cpu.methods import Method
 from xpdist._engines.cpu.strategy import Strategy, Task
 from xpdist._engines.cpu.tree import Tree
-from xpdist._engines.cpu.window import Window
+from xpdist._engines.cpu.window import Window, set_filters
 from xpdist._engines.cpu.workload import Host, batch_step
 from xpdist._engines.tiles import ceil_div
 
 # After giving up, the screen waits for at least this many columns, and four times as many each time.
 FIRST_WAIT = 4096
-
-
-def _steps(array: Host) -> list[int]:
-    return [
-        0 if size == 1 else step // array.itemsize
-        for size, step in zip(array.shape, array.strides, strict=True)
-    ]
 
 
 class Scanner:
@@ -37,35 +30,23 @@ class Scanner:
         self._arguments: dict[Method, tuple[list[int], Scratch | None]] = {}
         self._waiting, self._wait = 0, FIRST_WAIT
         x, y, load = window.x, window.y, strategy.load
-        self.state = state = State(
+        self.state = state = State()
+        state.parameters, state.d, state.n, state.stride = (
             load.parameters_address,
             load.d,
             window.n,
-            address(x),
-            x.strides[0] // x.itemsize * (len(x) > 1),
-            address(y),
-            batch_step(y),
             window.stride,
         )
+        state.x, state.x_batch_step = address(x), x.strides[0] // x.itemsize * (len(x) > 1)
+        state.y, state.y_batch_step = address(y), batch_step(y)
         self.address = ctypes.addressof(state)
         state.credit = state.most_credit = most_queries * warm_up + 1024
         if strategy.tree is not None:
             self._earned = window.m * strategy.pair_work + warm_up * PAIR_WORK // 4
             state.credit, state.most_credit = self._earned, 8 * self._earned
-        self._filter(window)
-
-    def _filter(self, window: Window) -> None:
-        state, allow = self.state, window.allow
-        state.diagonal = NO_DIAGONAL if allow.diagonal is None else allow.diagonal
+        set_filters(state, window.allow)
         if window.numbers is not None:
             state.numbers = address(window.numbers)
-        if allow.mask is not None:
-            state.mask, state.mask_length = address(allow.mask), allow.mask.shape[2]
-            state.mask_batch_step, state.mask_query_step, state.mask_row_step = _steps(allow.mask)
-        if allow.labels is not None:
-            state.query_labels, state.row_labels = map(address, allow.labels)
-            state.query_labels_batch_step, state.query_labels_step = _steps(allow.labels[0])
-            state.row_labels_batch_step, state.row_labels_step = _steps(allow.labels[1])
 
     def _run(self, method: Method, both_ways: bool, *ranges: int) -> int:
         if method not in self._arguments:

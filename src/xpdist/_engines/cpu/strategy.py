@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
-from xpdist._engines.cpu.methods import FEW_QUERIES, Method, Pairwise, Screened, Tiled
+from xpdist._engines.cpu.methods import READING, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
-from xpdist._engines.cpu.tree import Tree
+from xpdist._engines.cpu.tree import LEAST_QUERIES, Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, even_step
 from xpdist._engines.job import Corpus
@@ -23,8 +24,11 @@ ROWS_A_NEIGHBOUR = 64
 SCREEN_GAIN = 4
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
 PRUNE_QUERIES = 64
-# Reading and packing a row costs about as much as this many more queries.
-READING = 8
+# A corpus keeps its panels or its codes once it has been scanned for this many queries, counting `READING`.
+KEPT_AFTER = 40
+# Lists that threads share pass from cache to cache, so with this many queries for each they take their own,
+# if the corpus can be packed for all of them in so many bytes.
+APART_QUERIES, PACKED_AHEAD = 32, 2**23
 TASKS_A_THREAD = 16
 # A task must be short even if a search within a radius finds every one of its pairs.
 MOST_PAIRS = 2**24
@@ -34,28 +38,55 @@ LEAST_TRIANGLE = 2048
 GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
+class Keeping(IntEnum):
+    """What the searches of a corpus so far would have repaid, had it been made at the first."""
+
+    NOTHING = 0
+    PANELS = 1
+    TREE = 2
+
+
+_KEEPINGS = tuple(Keeping)
+
+
+def keeping(corpus: Corpus, n: int) -> Keeping:
+    """Counts a search for n queries. An index that grows, or is searched only once, then pays for little."""
+    if not corpus.keep or len(corpus.rows) > 1:
+        return Keeping.NOTHING
+    asked = corpus.derived("asked", lambda: [0])
+    asked[0] += n + READING
+    return _KEEPINGS[(asked[0] >= KEPT_AFTER) + (asked[0] >= LEAST_QUERIES)]
+
+
 class Strategy:
     """How one call scans: directly, and through the tree or the screen first if there is one."""
 
-    def __init__(self, load: Workload, window: Window, corpus: Corpus, k: int = 0) -> None:
+    def __init__(self, load: Workload, window: Window, corpus: Corpus, keeps: Keeping, k: int = 0) -> None:
         n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
-        self.room = load.job.max_memory // self.threads // 3
+        many = self.threads > 1 and window.batches == 1 and n >= APART_QUERIES * self.threads
+        ahead = min(load.job.max_memory // 4, PACKED_AHEAD) if many else 0
+        self.room = (load.job.max_memory - ahead) // self.threads // 3
         """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
         self.tree: Tree | None = None
-        if window.batches == 1 and Tree.pays(load, n, m, corpus.keep):
+        if window.batches == 1 and Tree.pays(load, n, m, corpus.keep, keeps is Keeping.TREE):
             self.tree = corpus.derived(("tree", load.program.machine), lambda: Tree(load, window.y[0]))
             self._choose_tiles(window, corpus, keep=False)
         elif has_tiling and work > 4 * TINY:
-            keep = corpus.keep and len(window.y) == 1
+            keep = keeps >= Keeping.PANELS
             crowded = n >= SCREEN_QUERIES and m < k * _rows_a_neighbour(load)
             if not crowded:
                 self._choose_screen(window, corpus, keep)
-            # Panels are kept only for a corpus that would never be screened.
-            self._choose_tiles(window, corpus, keep and not self._can_screen(window))
+            # Panels are kept only for a corpus that would never be screened, nor have a tree.
+            only_way = keep and not (self._can_screen(window) or Tree.pays(load, n, m, True, True))
+            self._choose_tiles(window, corpus, only_way)
+        self.is_packed = (
+            many and self.tree is None and (self.screen or self.direct).pack_ahead(window.y[0], ahead)
+        )
+        """Threads that take separate queries would then repeat no work."""
         self.most_queries = min(self.direct.most_queries, (self.screen or self.direct).most_queries)
         self.pair_work = load.program.work(load.d) * self.direct.slowness
         self.task_pairs = min(load.task_pairs(self.pair_work), MOST_PAIRS)
@@ -70,16 +101,16 @@ class Strategy:
             if screen.fits:
                 screen.adapt(corpus, window.y[0])
                 if keep:
-                    screen.keep(corpus, window.y[0], "codes")
+                    screen.keep(corpus)
                 self.screen = screen
 
     def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
-        if keep or window.n >= FEW_QUERIES or self.load.d <= 8:
+        if Tiled.pays(self.load, window.n, keep):
             room = self.room * (2 if self.screen is None and self.tree is None else 1)
             tiled = Tiled(self.load, window.n, window.m, room, prune=keep or window.n >= PRUNE_QUERIES)
             if tiled.fits:
                 if keep:
-                    tiled.keep(corpus, window.y[0], tiled.layout[1:])
+                    tiled.keep(corpus)
                 self.direct = tiled
 
 
@@ -95,7 +126,7 @@ def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterab
     if threads == 1 and batches == 1 and n <= most:
         return [(slice(0, 1), slice(0, n))], 1
     apart = batches * n >= 8 * threads * most or m < 4 * n or batches >= 4 * threads
-    apart = apart or (strategy.tree is not None and n >= 64 * threads)
+    apart = apart or strategy.is_packed or (strategy.tree is not None and n >= 64 * threads)
     if apart:
         most = min(most, max(ceil_div(batches * n, 4 * threads), min(256, ceil_div(batches * n, threads))))
     together = max(min(most // n, strategy.task_pairs // (n * m)), 1) if strategy.screen is None else 1

@@ -40,11 +40,12 @@ class Tree:
         """As `boxed_scan_kernel` takes the tree."""
 
     @staticmethod
-    def pays(load: Workload, n: int, m: int, keep: bool) -> bool:
+    def pays(load: Workload, n: int, m: int, keep: bool, repaid: bool) -> bool:
+        """If the corpus is to `keep` it, earlier searches may have `repaid` it."""
         # The boxes that a query must open about double with each feature.
         if m < 512 << min(load.d, 64) or not boxes.can_be_boxed(load.program):
             return False
-        if keep and m >= LEAST_KEPT_ROWS:
+        if repaid and m >= LEAST_KEPT_ROWS:
             return True
         row_bytes = ENTRY.size + 8 + 2 * load.d * load.program.real.size
         return n >= LEAST_QUERIES and (keep or m * row_bytes <= load.job.max_memory // 3)

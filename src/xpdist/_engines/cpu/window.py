@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from xpdist._arrays import to_numpy
+from xpdist._engines.cpu.jit.native import address
+from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.workload import Host
 from xpdist._engines.job import Filter, broadcast_window
 from xpdist._engines.tiles import ceil_div
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """Some queries (batches, n, d), and the rows and the filters that go with them."""
 
     x: Host
@@ -25,11 +26,7 @@ class Window:
 
     @staticmethod
     def whole(x: Host, y: Host, allow: Filter) -> Window:
-        if allow.mask is not None or allow.labels is not None:
-            mask = None if allow.mask is None else to_numpy(allow.mask)
-            labels = None if allow.labels is None else (_labels(allow.labels[0]), _labels(allow.labels[1]))
-            allow = Filter(mask, labels, allow.diagonal)
-        return Window(x, y, allow, max(len(x), len(y)))
+        return Window(x, y, on_host(allow), max(len(x), len(y)))
 
     @property
     def n(self) -> int:
@@ -47,11 +44,38 @@ class Window:
         return Window(x, y, self.allow.window(queries, slice(None), batches), count)
 
     def selection(self, queries: Host) -> Window:
-        return replace(
-            self,
+        return self._replace(
             x=self.x.take(queries, 1),
             numbers=queries if self.numbers is None else self.numbers[queries],
         )
+
+
+def on_host(allow: Filter) -> Filter:
+    if allow.mask is None and allow.labels is None:
+        return allow
+    mask = None if allow.mask is None else to_numpy(allow.mask)
+    labels = None if allow.labels is None else (_labels(allow.labels[0]), _labels(allow.labels[1]))
+    return Filter(mask, labels, allow.diagonal)
+
+
+def set_filters(fields: Filters, allow: Filter) -> Filters:
+    """From a filter that is `on_host`, and that must outlive their use."""
+    fields.diagonal = NO_DIAGONAL if allow.diagonal is None else allow.diagonal
+    if allow.mask is not None:
+        fields.mask, fields.mask_length = address(allow.mask), allow.mask.shape[2]
+        fields.mask_batch_step, fields.mask_query_step, fields.mask_row_step = _steps(allow.mask)
+    if allow.labels is not None:
+        fields.query_labels, fields.row_labels = map(address, allow.labels)
+        fields.query_labels_batch_step, fields.query_labels_step = _steps(allow.labels[0])
+        fields.row_labels_batch_step, fields.row_labels_step = _steps(allow.labels[1])
+    return fields
+
+
+def _steps(array: Host) -> list[int]:
+    return [
+        0 if size == 1 else step // array.itemsize
+        for size, step in zip(array.shape, array.strides, strict=True)
+    ]
 
 
 def _labels(given: object) -> Host:

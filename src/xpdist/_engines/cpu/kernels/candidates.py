@@ -9,10 +9,17 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields
 from xpdist._engines.cpu.jit.values import BOOL, I64, Kind, Pointer, Value, Variable
-from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel, value_in
+from xpdist._engines.cpu.kernels.ordering import (
+    ENTRY,
+    entry_of,
+    index_in,
+    insert_in_order,
+    order_kernel,
+    value_in,
+)
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed, score_kernel
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, State, makes_the_cut, operands
+from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Admission, State, makes_the_cut, operands
 
 SHORT_LIST = 32
 
@@ -32,9 +39,7 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
     # A mask that leaves few rows lets many through the scan, so they are dropped a word at a time.
     contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)
     with builder.when(contiguous & word.differs(0)):
-        flags = state.pointer("mask") + (
-            _mask_place(state, listed(state.pointer("numbers", I64), row)) + column
-        )
+        flags = Admission(state, state["batch"], row).flags() + column
         with builder.when(column + 64 <= state["mask_length"]):
             bits.value = word & flags.load(0, 64).differs(0).word()
     # Of one query's values, only the k least can be of use, and one more in case its own row is among them.
@@ -55,7 +60,7 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
         (state.pointer("entries", ENTRY) + slot * state["capacity"]).prefetch()
         with builder.when(values.exists()):
             state.pointer("queued_values", real)[count.value] = values[bit]
-        count.value += _is_allowed(state, listed(state.pointer("numbers", I64), query), index).to(I64)
+        count.value += Admission(state, state["batch"], query).allows(index).to(I64)
     state["queued"] = count.value
     return builder.finish(count.value)
 
@@ -74,33 +79,6 @@ def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
             pivots.value & suffices.select(below, ~up_to),
         )
     return kept.value
-
-
-def _mask_place(state: Fields, query: Value) -> Value:
-    return state["batch"] * state["mask_batch_step"] + query * state["mask_query_step"]
-
-
-def _is_allowed(state: Fields, query: Value, index: Value) -> Value:
-    builder, allowed = query.builder, Variable(index.differs(query + state["diagonal"]))
-
-    def label(side: str, place: Value) -> Value:
-        offset = state["batch"] * state[f"{side}_batch_step"] + place * state[f"{side}_step"]
-        return state.pointer(side, I64)[offset]
-
-    with builder.when(state["mask"].differs(0)):
-        place = _mask_place(state, query) + index * state["mask_row_step"]
-        allowed.value &= state.pointer("mask")[place].differs(0)
-    with builder.when(state["row_labels"].differs(0)):
-        allowed.value &= label("query_labels", query).differs(label("row_labels", index))
-    return allowed.value
-
-
-def insert_in_order(entries: Pointer, count: Value, entry: Value) -> None:
-    place = Variable(count)
-    with count.builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])):
-        entries[place.value] = entries[place.value - 1]
-        place.value -= 1
-    entries[place.value] = entry
 
 
 def write_list(entries: Pointer, count: Value, k: Value, values: Pointer, indices: Pointer) -> None:

@@ -9,8 +9,8 @@ from xpdist._engines.cpu.jit.values import F64, I64, I128, Kind, Pointer, Value,
 
 ENTRY = I128
 LARGEST = 2**63 - 1
-# Up to this many entries are sorted by insertion.
-SHORT_RUN = 12
+# A short run is sorted by keys, whose lowest bits hold a place in it and the next ones part of an index.
+PLACE_BITS, INDEX_BITS = 6, 23
 
 
 def _ordered_bits(bits: Value) -> Value:
@@ -44,13 +44,14 @@ def order_kernel(machine: Machine) -> Kernel:
     entries, (count, first, last) = builder.pointer(ENTRY), builder.integers(3)
     pending, depth, random = builder.stack(I64, 2 * 66), builder.variable(2), builder.variable(1)
     pending[0], pending[1] = 0, count
+    short_run = min(machine.vector_bytes, 1 << PLACE_BITS)
     with builder.repeat(lambda: depth.value > 0):
         depth.value -= 2
         low, high = pending[depth.value], pending[depth.value + 1]
         with builder.when((high > first) & (low < last)):
-            with builder.when(high - low <= SHORT_RUN):
-                _insertion_sort(entries, low, high)
-            with builder.when(high - low > SHORT_RUN):
+            with builder.when(high - low <= short_run):
+                _sort_by_rank(entries + low, high - low)
+            with builder.when(high - low > short_run):
                 middle = _partition(entries, low, high, _pivot(entries, low, high, random))
                 # Taking the shorter part next keeps the stack shallow.
                 lower_next = middle - low < high - middle
@@ -61,15 +62,37 @@ def order_kernel(machine: Machine) -> Kernel:
     return builder.finish()
 
 
-def _insertion_sort(entries: Pointer, low: Value, high: Value) -> None:
-    """Every entry is passed all the way down, as that costs less than guessing wrongly where to stop."""
-    builder = entries.builder
-    with builder.loop(low + 1, high) as end:
-        carried = Variable(entries[end])
-        with builder.loop(low, end) as place:
-            held, other = entries[place], carried.value
-            entries[place], carried.value = held.at_most(other), held.at_least(other)
-        entries[end] = carried.value
+def insert_in_order(entries: Pointer, count: Value, entry: Value) -> None:
+    place = Variable(count)
+    with count.builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])):
+        entries[place.value] = entries[place.value - 1]
+        place.value -= 1
+    entries[place.value] = entry
+
+
+def _sort_by_rank(entries: Pointer, count: Value) -> None:
+    """Each entry goes where the number of smaller keys says, which takes no branch on the data.
+
+    A key holds all of a float32 but only most of a float64, so insertion then mends any disorder.
+    """
+    builder, most = entries.builder, 1 << PLACE_BITS
+    lanes, copies = builder.machine.vector_bytes // 4, builder.stack(ENTRY, most)
+    keys, ranks = builder.stack(I64, most), builder.stack(I64, most)
+    with builder.loop(0, count) as place:
+        copies[place] = entry = entries[place]
+        index = index_in(entry) & ((1 << INDEX_BITS) - 1)
+        keys[place] = (
+            ((entry >> 64).to(I64) & -(1 << (INDEX_BITS + PLACE_BITS))) | (index << PLACE_BITS) | place
+        )
+    with builder.loop(0, count, lanes) as first:
+        some, smaller = keys.load(first, lanes), Variable(builder.constant(0, I64, lanes))
+        with builder.loop(0, count) as place:
+            smaller.value += (some > keys[place]).to(I64)
+        ranks[first] = smaller.value
+    with builder.loop(0, count) as place:
+        entries[ranks[place]] = copies[place]
+    with builder.loop(1, count) as place, builder.when(entries[place] < entries[place - 1], rarely=True):
+        insert_in_order(entries, place, entries[place])
 
 
 def _pivot(entries: Pointer, low: Value, high: Value, random: Variable) -> Value:

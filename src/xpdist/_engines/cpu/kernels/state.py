@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I64, Pointer, Value
+from xpdist._engines.cpu.jit.values import I8, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import listed
 
 NO_DIAGONAL = -(2**62)
 QUEUE_LENGTH = 64
@@ -18,18 +19,8 @@ QUEUE_ROOM = QUEUE_LENGTH + 64
 
 
 @record
-class State(Record):
-    """Queries, and whatever there is one of for each, are (batches, n). Steps count elements."""
-
-    parameters: int
-    d: int
-    n: int
-    x: int
-    x_batch_step: int
-    y: int
-    y_batch_step: int
-    stride: int
-    """Column j is row ``j * stride`` of y, which is its index."""
+class Filters(Record):
+    """A `Filter` as the kernels take it. Steps count elements."""
 
     numbers: int
     """The number by which the filters know each query, or null if that is its place."""
@@ -45,6 +36,21 @@ class State(Record):
     row_labels: int
     row_labels_batch_step: int
     row_labels_step: int
+
+
+@record
+class State(Filters):
+    """Queries, and whatever there is one of for each, are (batches, n)."""
+
+    parameters: int
+    d: int
+    n: int
+    x: int
+    x_batch_step: int
+    y: int
+    y_batch_step: int
+    stride: int
+    """Column j is row ``j * stride`` of y, which is its index."""
 
     limits: int
     lasts: int
@@ -75,6 +81,38 @@ class State(Record):
     """How many more pairs the screen may let through before it gives up."""
     most_credit: int
     stopped_at: int
+
+
+class Admission:
+    """Which rows the `Filters` allow one query of one batch."""
+
+    def __init__(self, filters: Fields, batch: Value, query: Value) -> None:
+        self._filters, self._batch = filters, batch
+        self._number = listed(filters.pointer("numbers", I64), query)
+        self.own_row = self._number + filters["diagonal"]
+
+    def flags(self) -> Pointer:
+        filters = self._filters
+        place = self._batch * filters["mask_batch_step"] + self._number * filters["mask_query_step"]
+        return filters.pointer("mask") + place
+
+    def _labels(self, side: str) -> Pointer:
+        return self._filters.pointer(side, I64) + self._batch * self._filters[f"{side}_batch_step"]
+
+    def allows(self, index: Value) -> Value:
+        return index.differs(self.own_row) & self.passes(index)
+
+    def passes(self, index: Value, present: Value | None = None) -> Value:
+        """By the mask and the labels. With `present`, for those rows from `index` on, whose steps are 1."""
+        filters, builder, lanes = self._filters, index.builder, 1 if present is None else present.lanes
+        passed = Variable(builder.constant(1, I8, lanes))
+        with builder.when(filters["mask"].differs(0)):
+            passed.value = self.flags().load(index * filters["mask_row_step"], lanes, present)
+        with builder.when(filters["row_labels"].differs(0)):
+            own = self._labels("query_labels")[self._number * filters["query_labels_step"]]
+            labels = self._labels("row_labels").load(index * filters["row_labels_step"], lanes, present)
+            passed.value = labels.equals(own).select(0, passed.value)
+        return passed.value.differs(0)
 
 
 class Scan:

@@ -1,0 +1,121 @@
+"""Searches that pick from all of a query's values give what sorting those values does."""
+
+import sys
+
+import numpy as np
+import pytest
+from support.processors import always_scan, before_a_guard_page, use_processor
+
+import xpdist as xd
+from xpdist._engines.cpu import brief, methods, searches, tree, workload
+
+
+@pytest.fixture
+def _never_scan(monkeypatch):
+    monkeypatch.setattr(searches, "is_brief", lambda *_: True)
+    monkeypatch.setattr(searches, "scan_nearest", lambda *_: pytest.fail("the search was a scan"))
+
+
+def awkward_rows(shape, dtype, seed):
+    """Ties, a few undefined or extreme rows, and in float64 rows that float32 cannot tell apart."""
+    rng = np.random.default_rng(seed)
+    rows = rng.standard_normal(shape)
+    rows[..., ::3, :] = np.round(rows[..., ::3, :]) + 1e-9 * rng.integers(0, 3, rows[..., ::3, :].shape)
+    rows[..., 5::41, :] *= 1e-25
+    rows[..., 7::53, 0] = rng.choice([np.nan, np.inf], rows[..., 7::53, 0].shape)
+    return rows.astype(dtype)
+
+
+def assert_sorted_alike(found, values, allowed=True):
+    k, barred = found.indices.shape[-1], ~np.broadcast_to(allowed, values.shape)
+    order = np.lexsort((values, barred))[..., :k]
+    padding = np.take_along_axis(barred, order, -1)
+    np.testing.assert_array_equal(found.indices, np.where(padding, -1, order))
+    np.testing.assert_array_equal(
+        found.values, np.where(padding, np.nan, np.take_along_axis(values, order, -1))
+    )
+
+
+def exact(x, y, metric="euclidean"):
+    return xd.paired(x[..., :, None, :], y[..., None, :, :], metric)
+
+
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize("metric", ["euclidean", "dot"])
+def test_every_length_of_row_and_of_list(metric, dtype):
+    for n, m in [(1, 1), (3, 31), (9, 63), (1, 64), (30, 65), (2, 129), (61, 700), (11, 2111)]:
+        x, y = awkward_rows((n, 3), dtype, 0), awkward_rows((m, 3), dtype, 1)
+        for k in {min(k, m) for k in (1, 2, 13, 14, 64, 65, 300, m)}:
+            assert_sorted_alike(xd.knn(x, y, k=k, metric=metric), exact(x, y, metric))
+
+
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize("order", ["rising", "falling", "equal", "periodic"])
+def test_rows_in_an_order_that_misleads(order):
+    places = np.arange(1500, dtype=np.float32)
+    y = {
+        "rising": places,
+        "falling": 1500 - places,
+        "equal": 0 * places,
+        "periodic": places % 32 - places / 2000,
+    }
+    x = np.zeros((4, 1), np.float32)
+    for k in (1, 10, 200):
+        assert_sorted_alike(xd.knn(x, y[order][:, None], k=k), exact(x, y[order][:, None]))
+
+
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize(("n", "lead"), [(1, ()), (7, ()), (50, ()), (30, (3,))])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_filters_of_any_stride_in_every_part(monkeypatch, n, lead, threads):
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(brief, "WIDEST_PART", 128)
+    rng, m = np.random.default_rng(0), 333
+    x, y = awkward_rows((*lead, n, 13), "float32", 0), awkward_rows((*lead, m, 13), "float32", 1)
+    values, mask = exact(x, y), rng.random((*lead, n, m)) < rng.random((*lead, n, 1)) ** 3
+    own, theirs = rng.integers(0, 2, (*lead, n)), rng.integers(0, 2, (*lead, 2 * m))
+    for k in (1, 20, 200):
+        for given in (mask, np.asfortranarray(mask), mask[..., :1, :], mask[..., :1]):
+            assert_sorted_alike(xd.knn(x, y, k=k, mask=given, pad=True, threads=threads), values, given)
+        for labels in (theirs[..., :m], theirs[..., ::2]):
+            found = xd.knn(x, y, k=k, mask=~mask, exclude=(own, labels), pad=True, threads=threads)
+            assert_sorted_alike(found, values, ~mask & (own[..., None] != labels[..., None, :]))
+        assert_sorted_alike(xd.knn(y, k=k, threads=threads), exact(y, y), ~np.eye(m, dtype=bool))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize("processor", ["host", "baseline", "avx2"])
+def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
+    use_processor(monkeypatch, processor)
+    x, y = (before_a_guard_page(awkward_rows((count, 19), "float32", count)) for count in (67, 135))
+    mask, labels = before_a_guard_page(np.ones((67, 135), bool)), before_a_guard_page(np.arange(135) % 5)
+    for k in (3, 100):
+        found = xd.knn(x, y, k=k, mask=mask, exclude=(labels[:67], labels))
+        assert_sorted_alike(found, exact(x, y), labels[:67, None] != labels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scanning", "maker", "name"),
+    [
+        ((900, 33), False, methods.Tiled, "_packed_whole"),
+        ((3000, 33), True, methods.Screened, "_packed_whole"),
+        ((2**16, 2), True, tree.Tree, "__init__"),
+    ],
+    ids=["panels", "codes", "tree"],
+)
+def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, shape, scanning, maker, name):
+    if scanning:
+        always_scan(monkeypatch)
+    if maker is methods.Screened and "avx2" not in use_processor(monkeypatch, "host").features:
+        pytest.skip("this processor has no screen")
+    made, make = [], getattr(maker, name)
+    monkeypatch.setattr(maker, name, lambda *given: made.append(True) or make(*given))
+    x, y = awkward_rows((1, shape[1]), "float32", 0), awkward_rows(shape, "float32", 1)
+    index = xd.Index(y)
+    first = index.knn(x, k=5)
+    assert not made
+    for _ in range(150):
+        np.testing.assert_array_equal(index.knn(x, k=5), first)
+    assert made == [True]
+    assert_sorted_alike(first, exact(x, y))
