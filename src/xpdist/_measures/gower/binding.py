@@ -91,6 +91,6 @@ def _formula(schema: Schema, setting: Setting, layout: tuple[Precision, bool], f
         key, lambda: parameters(schema.counted, _scales(schema, *layout), setting.dtype, floor)
     )
     # One array, so that one transfer sends them all.
-    (sent,) = schema.constants.sent(setting.xp, setting.device, key, lambda: [np.stack(list(host.values()))])
-    columns = {name: sent[row, :] for row, name in enumerate(host)}
+    (sent,) = schema.constants.sent(setting.xp, setting.device, key, lambda: [np.array(list(host.values()))])
+    columns = dict(zip(host, setting.xp.unstack(sent), strict=True))
     return Formula(formula.similarity if setting.similarity else formula.distance, columns)

@@ -39,7 +39,7 @@ def fit(schema: Schema, operands: Sequence[Rows], keep_labels: bool) -> Schema:
     attributes = schema.counted
     if all(map(is_numeric_array, operands)):
         found = zip(attributes, array_bounds(schema, operands), strict=True)
-        attributes = tuple(a._replace(content=_numbers(a), bounds=_bounds(a, ends)) for a, ends in found)
+        attributes = tuple([Attribute(*a[:3], _numbers(a), _bounds(a, ends), *a[5:]) for a, ends in found])
         schema = schema.with_counted(attributes)
         if not keep_labels:
             return schema
@@ -128,5 +128,7 @@ def _from_columns(attribute: Attribute, given: list[tuple[str, Column]], keep_la
 def _bounds(attribute: Attribute, found: Sequence[tuple[Exact, Exact]]) -> tuple[Exact, Exact] | None:
     if attribute.bounds is not None or not found or not attribute.measured:
         return attribute.bounds
+    if len(found) == 1:
+        return found[0]
     lows, highs = zip(*found, strict=True)
     return min(lows), max(highs)

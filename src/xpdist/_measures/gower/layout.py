@@ -28,17 +28,20 @@ class Scale(NamedTuple):
     """Where the ends of the range lie, and the distance between them before they were rounded."""
 
 
+_AS_IT_IS = Scale()
+
+
 def scale_of(attribute: Attribute, dtype: Precision, narrowing: bool) -> Scale:
     if attribute.levels is not None:
         last = float(max(len(attribute.levels) - 1, 1))
         return Scale(high=last, span=last)
     if attribute.by_label or attribute.bounds is None:
-        return Scale()
+        return _AS_IT_IS
     low, high = attribute.bounds
     if attribute.kind == "log":
         top = float(log_ratio(np, np.float64(high), np.float64(low))) or 1.0
         return Scale(float(low), high=top, span=top)
-    floats = all(isinstance(end, float) or (isinstance(end, int) and abs(end) < 2**52) for end in (low, high))
+    floats = _is_float(low) and _is_float(high)
     moderate = 2.0**40 if dtype == "float32" else 2.0**400
     if floats and not narrowing and 1 / moderate < high - low < moderate:
         return Scale(0, 1.0, float(low), float(high), float(high - low))
@@ -49,6 +52,10 @@ def scale_of(attribute: Attribute, dtype: Precision, narrowing: bool) -> Scale:
         exponent = span.numerator.bit_length() - span.denominator.bit_length()
         unit = fraction(2) ** -min(max(exponent, -1000), 1000)
     return Scale(origin, float(unit), *(float(size * unit) for size in (low - origin, high - origin, span)))
+
+
+def _is_float(end: Exact) -> bool:
+    return isinstance(end, float) or (isinstance(end, int) and abs(end) < 2**52)
 
 
 def log_ratio(xp: Namespace, values: Array, origin: Array) -> Array:
@@ -70,7 +77,7 @@ def parameters(
     # Only their ratios matter. Below eps, the steepest slope takes even the least gap to its cap.
     weights = np.ldexp(weights, -math.frexp(weights.max(initial=0))[1])
     weights = np.maximum(weights, float(info.smallest_normal) ** 0.45) * eps
-    low, high, span = np.array([scale[2:] for scale in scales]).reshape(-1, 3).T
+    low, high, span = np.array([end for scale in scales for end in scale[2:]]).reshape(-1, 3).T
     with np.errstate(all="ignore"):
         reached = high.astype(dtype) - low.astype(dtype)
     span = np.where(abs(reached - span) <= 16 * eps * span, reached, span).astype(dtype)

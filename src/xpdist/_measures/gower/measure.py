@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +12,12 @@ import numpy as np
 from xpdist._arrays import Array, plain_arithmetic, to_library
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import extremes
 from xpdist._measures.gower.binding import bind, portable_floats
+from xpdist._measures.gower.constants import Constants
 from xpdist._measures.gower.declarations import declare
 from xpdist._measures.gower.fitting import fit, outline
 from xpdist._measures.gower.schema import Schema, is_numeric_array
@@ -72,6 +75,7 @@ class Gower(Measure):
             ranges,
         )
         self._schema: Schema | None = None
+        self._outlines = Constants()
 
     @property
     def fitted(self) -> bool:
@@ -90,7 +94,13 @@ class Gower(Measure):
     def needs_data(self, operands: Sequence[Rows]) -> bool:
         if self.fitted:
             return False
-        return any(a.measured and a.bounds is None for a in outline(self._declared, operands).counted)
+        return any(a.measured and a.bounds is None for a in self._outline(operands).counted)
+
+    def _outline(self, operands: Sequence[Rows]) -> Schema:
+        build = partial(outline, self._declared, operands)
+        # That of arrays depends on nothing but their width.
+        plain = not any(isinstance(rows, Table) for rows in operands)
+        return self._outlines.kept(operands[-1].width, build) if plain else build()
 
     def digest(self, rows: Rows) -> Rows:
         return extremes(rows) if is_numeric_array(rows) else rows
@@ -98,7 +108,7 @@ class Gower(Measure):
     def _fitted_on(self, operands: Sequence[Rows], keep_labels: bool) -> Self:
         twin = copy.copy(self)
         with np.errstate(all="ignore"):
-            twin._schema = fit(outline(self._declared, operands), operands, keep_labels)
+            twin._schema = fit(self._outline(operands), operands, keep_labels)
         return twin
 
     def check(self, rows: Rows) -> None:

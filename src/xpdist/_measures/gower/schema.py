@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,8 +15,6 @@ from xpdist._inputs.tables import Table, as_table
 from xpdist._inputs.windows import windows
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.constants import Constants
-
-# The bytes of an array that one pass over it converts at a time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +68,13 @@ class Schema:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
     def with_counted(self, counted: Sequence[Attribute]) -> Schema:
-        new = dict(zip(self.places, counted, strict=True))
-        return replace(
-            self, attributes=tuple(new.get(place, old) for place, old in enumerate(self.attributes))
-        )
+        attributes = list(self.attributes)
+        for place, attribute in zip(self.places, counted, strict=True):
+            attributes[place] = attribute
+        made = Schema(tuple(attributes), self.named, self.skipped)
+        # Fitting changes neither which columns count nor which have levels, and small calls fit each time.
+        vars(made).update(places=self.places, ranked=self.ranked, counted=tuple(counted))
+        return made
 
     def columns(self, rows: Rows) -> list[Column]:
         """The columns of `rows` that count."""
