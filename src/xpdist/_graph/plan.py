@@ -30,6 +30,8 @@ class Plan:
     definition: Node
     quick: Node
     doubt: Node | None
+    hazard: Node | None
+    """Where this is false of a pair, `quick` is right despite its doubt."""
     tiling: Tiling | None
     """`quick`, split for tile kernels. Without it, each pair is computed on its own."""
     monotone: bool
@@ -74,9 +76,10 @@ def _trace(
         return f"tracing it raised {type(error).__name__}: {error}"
     quick, doubt = (exact, None) if shortcut is None else map(as_node, run(shortcut, ROW_A, ROW_B))
     assert quick is not None
-    tile_doubt = doubt
+    tile_doubt, either = doubt, None
     if doubt is not None and hazard is not None:
-        tile_doubt = node("and", doubt, as_node(run(hazard, ROW_A) | run(hazard, ROW_B)))
+        either = as_node(run(hazard, ROW_A) | run(hazard, ROW_B))
+        tile_doubt = node("and", doubt, either)
     return Plan(
         dtype=dtype,
         packed=packed,
@@ -85,6 +88,7 @@ def _trace(
         definition=exact,
         quick=quick,
         doubt=doubt,
+        hazard=either,
         tiling=split(quick, tile_doubt),
         monotone=monotone,
         reach=None if reach is None else as_real(run(reach, LIMIT)),
