@@ -1,14 +1,16 @@
 """SciPy's sparse matrices as rows."""
 
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 from support.cases import CASES, Case, assert_within
+from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.sparse import sweep
+from xpdist._engines.sparse import kernels, sweep
 
 sp = pytest.importorskip("scipy.sparse")
 
@@ -19,7 +21,6 @@ MAIN = ["cosine", "euclidean", "manhattan", "dot", "jaccard"]
 @pytest.fixture(params=["auto", "portable"])
 def engine(request, monkeypatch):
     monkeypatch.setattr(sweep, "PANEL_ROWS", 27)
-    monkeypatch.setattr(sweep, "KEPT_PANEL_ROWS", 27)
     with xd.config(engine=request.param):
         assert xd.explain(sp.eye_array(2)).engine == {"auto": "cpu"}.get(request.param, "portable")
         yield
@@ -202,3 +203,49 @@ def test_refusals_name_the_way_out():
         xd.cdist(np.ones((2, 2, 3)), a)
     with pytest.raises(TypeError, match="real numbers"):
         xd.cdist(a * 1j)
+
+
+def words(count, seed, dtype="float64"):
+    """Rows whose features run from those that all have to those that one has."""
+    rng = np.random.default_rng(seed)
+    terms = np.exp(rng.uniform(0, 9, count * 30)).astype(np.int64) * 7919
+    rows = sp.csr_array(
+        (rng.normal(size=len(terms)).astype(dtype), terms, np.arange(count + 1) * 30), (count, 2**27)
+    )
+    rows.sum_duplicates()
+    return rows
+
+
+@pytest.mark.parametrize("processor", ["host", "avx2"])
+@pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
+def test_common_and_rare_features_give_the_bits_of_paired(monkeypatch, processor, name):
+    use_processor(monkeypatch, processor)
+    x, y = words(40, 0), words(1203, 1)
+    y.data[[5, 9000]] = np.array([-1, -1]).view(float)
+    x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
+    if sys.platform != "win32":
+        for rows in (x, y):
+            rows.data, rows.indices = before_a_guard_page(rows.data), before_a_guard_page(rows.indices)
+    matrix = xd.cdist(x, y, name, threads=3)
+    np.testing.assert_allclose(matrix, xd.cdist(x, y, name, engine="portable"), rtol=1e-12)
+    np.testing.assert_array_equal(matrix[:1], xd.cdist(x[:1], y, name))
+    np.testing.assert_array_equal(
+        matrix[np.arange(1203) % 40, np.arange(1203)], xd.paired(x[np.arange(1203) % 40], y, name)
+    )
+    for found in (xd.knn(x, y, k=7, metric=name), xd.Index(y, name).knn(x, k=7)):
+        np.testing.assert_array_equal(found.indices, np.argsort(matrix, kind="stable")[:, :7])
+
+
+def test_features_that_share_a_bucket_are_told_apart():
+    inverse = pow(kernels.MULTIPLIER, -1, 2**64)
+    features = sorted(f for f in (inverse * step % 2**64 for step in range(1, 200)) if f < 2**62)[:20]
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 20)) * (rng.random((300, 20)) < np.linspace(0.02, 0.9, 20))
+    narrow = sp.csr_array(x)
+    wide = sp.csr_array((narrow.data, np.array(features)[narrow.indices], narrow.indptr), (300, 2**62))
+    np.testing.assert_array_equal(xd.cdist(wide[:50], wide), xd.cdist(narrow[:50], narrow))
+
+
+def test_rows_of_negative_length_are_refused():
+    with pytest.raises(ValueError, match="gives row 1 -1 values"):
+        xd.cdist(sp.csr_array(([1.0, 2, 3], [0, 1, 2], [0, 3, 2, 3]), shape=(3, 3)))

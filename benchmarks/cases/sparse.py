@@ -54,16 +54,29 @@ def drawn(bench, n, m, stop_words):
     return documents(bench.rows(n), stop_words, 0), documents(bench.rows(m), stop_words, 1)
 
 
-def search(name, metric, n, stop_words=0, indexed=False):
-    remark = f", without the {stop_words} commonest" if stop_words else ""
+def remark(stop_words):
+    return f", without the {stop_words} commonest" if stop_words else ""
+
+
+def search(name, metric, n, stop_words=0, indexed=False, m=100_000):
     return Case(
         f"sparse/{name}",
-        f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in 100,000 documents over "
-        f"4 million terms{remark}, k=10",
-        lambda bench: NearestDocuments(*drawn(bench, n, 100_000, stop_words), metric, indexed=indexed),
+        f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in {m:,} documents over "
+        f"4 million terms{remark(stop_words)}, k=10",
+        lambda bench: NearestDocuments(*drawn(bench, n, m, stop_words), metric, indexed=indexed),
         (cpu.sklearn_nearest,),
         2,
         scratch=True,
+    )
+
+
+def matrix(name, metric, n, stop_words, target):
+    return Case(
+        f"sparse/{name}",
+        f"{metric.capitalize()} matrix, {n:,}² documents over 4 million terms{remark(stop_words)}",
+        lambda bench: DocumentMatrix(*drawn(bench, n, n, stop_words), metric),
+        (cpu.sklearn_matrix,),
+        target,
     )
 
 
@@ -72,12 +85,8 @@ CASES = [
     search("cosine-rare-terms", "cosine", 1000, stop_words=200),
     search("euclidean", "euclidean", 1000),
     search("manhattan", "manhattan", 100),
+    search("few-queries", "euclidean", 5, m=20_000),
     search("one-query", "cosine", 1, indexed=True),
-    Case(
-        "sparse/matrix",
-        "Cosine matrix, 4,000² documents over 4 million terms",
-        lambda bench: DocumentMatrix(*drawn(bench, 4000, 4000, 0), "cosine"),
-        (cpu.sklearn_matrix,),
-        2,
-    ),
+    matrix("matrix", "cosine", 4000, 0, 2),
+    matrix("small-matrix", "euclidean", 300, 200, 1),
 ]

@@ -123,8 +123,18 @@ def offsets_of(xp: Namespace, queries: Array, n: int) -> Array:
 
 def by_query_then_value(xp: Namespace, queries: Array, values: Array) -> Array:
     """The order of hits. Equal values of one query keep their places."""
-    order = xp.argsort(values + 0.0, stable=True)
-    return xp.take(order, xp.argsort(xp.take(queries, order), stable=True))
+    if xp is not np:
+        order = xp.argsort(values + 0.0, stable=True)
+        return xp.take(order, xp.argsort(xp.take(queries, order), stable=True))
+    bits = len(values).bit_length()
+    if bits < 10 or int(np.ptp(queries)).bit_length() + 2 * bits > 63:
+        return np.lexsort((values, queries))
+    # The same, through the two sorts that NumPy does with SIMD.
+    by_value = np.argsort(values)
+    ascending = values[by_value]
+    keys = (queries[by_value] - queries.min()).astype(np.int64, copy=False) << bits
+    keys[1:] += np.cumsum((ascending[1:] != ascending[:-1]) & ~np.isnan(ascending[:-1]))
+    return np.sort(keys << bits | by_value) & ((1 << bits) - 1)
 
 
 def shifted(xp: Namespace, indices: Array, first: int) -> Array:

@@ -8,10 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from xpdist._arrays import Precision
+from xpdist._arrays import Precision, anywhere
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._packing import BitOrder
 from xpdist._sparse_view import SparseView, csr
+
+MOST_STORED = 2**31 - 1
 
 
 class SparseRows(Rows):
@@ -24,6 +26,12 @@ class SparseRows(Rows):
         # An object of our own shares the arrays, but none of the flags that SciPy remembers about them.
         table = (matrix if matrix.ndim == 2 else matrix.reshape((1, -1))).tocsr()
         self.storage = csr((table.data, table.indices, table.indptr), shape=table.shape)
+        lengths = table.indptr[1:] - table.indptr[:-1]
+        if anywhere(odd := (lengths < 0) | (lengths > MOST_STORED)):
+            raise ValueError(
+                f"{name}.indptr gives row {odd.argmax()} {lengths[odd.argmax()]} values, but a row can store "
+                f"from 0 to {MOST_STORED}; rebuild the matrix"
+            )
         self._values = ArrayRows(self.storage.data[:0], name)
         self.precision, self.binary = self._values.precision, self._values.binary
 

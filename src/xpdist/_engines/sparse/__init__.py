@@ -2,20 +2,20 @@
 
 A total over a pair is split into what each row would give against an empty one, and a correction for
 each feature that both have (`expansion`). An inverted index of some corpus rows finds those features
-(`panels`). Where the parts cancel, the pair is redone over the union of its features (`pairs`).
+(`panels`, `compiled`). Where the parts cancel, the pair is redone over the union of its features (`pairs`).
 """
 
 from functools import partial
 
 from xpdist._engines.base import Engine
 from xpdist._engines.sparse.engine import SparseEngine
-from xpdist._engines.sparse.panels import portable_tile
+from xpdist._engines.sparse.panels import PortableSparse
 
 
 def beside(dense: Engine) -> Engine:
     """The engine whose tiles are compiled if those of `dense` are."""
     if (machine := getattr(dense, "machine", None)) is None:
-        return SparseEngine(dense.name, portable_tile)
-    from xpdist._engines.sparse.kernel import compiled_tile
+        return SparseEngine(dense.name, PortableSparse)
+    from xpdist._engines.sparse.compiled import CompiledSparse
 
-    return SparseEngine(dense.name, partial(compiled_tile, machine))
+    return SparseEngine(dense.name, partial(CompiledSparse, machine))

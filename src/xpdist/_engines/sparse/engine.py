@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,6 @@ from xpdist._engines.capacity import check_hits
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
 from xpdist._engines.ranking import Hits, offsets_of
 from xpdist._engines.sparse.pairs import redone, values_of
-from xpdist._engines.sparse.panels import TileKernel
 from xpdist._engines.sparse.rows import Sparse
 from xpdist._engines.sparse.selection import Best, in_order
 from xpdist._engines.sparse.sweep import BYTES_A_PAIR, Sweep, each, usable_threads
@@ -25,11 +25,11 @@ PAIR_COST = 500
 class SparseEngine(Engine):
     """Rows are `SparseView`s, and the job's plan is for float64."""
 
-    def __init__(self, name: str, kernel: TileKernel) -> None:
-        self.name, self._kernel = name, kernel
+    def __init__(self, name: str, sparse: Callable[[Job], Sparse]) -> None:
+        self.name, self._sparse = name, sparse
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
-        sweep = Sweep(job, self._kernel, x, Corpus(x if y is None else y))
+        sweep = Sweep(self._sparse(job), x, Corpus(x if y is None else y))
         result = np.empty((1, x.shape[1], sweep.y.shape[1]), job.dtype) if out is None else out
 
         def store(rows: slice, columns: slice, tile: Array) -> None:
@@ -44,7 +44,7 @@ class SparseEngine(Engine):
         return result
 
     def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
-        sweep, n = Sweep(job, self._kernel, x, Corpus(x), upper=True), x.shape[1]
+        sweep, n = Sweep(self._sparse(job), x, Corpus(x), upper=True), x.shape[1]
         result = np.empty((1, n * (n - 1) // 2), job.dtype) if out is None else out
 
         def store(rows: slice, columns: slice, tile: Array) -> None:
@@ -61,7 +61,7 @@ class SparseEngine(Engine):
         left, right = (np.arange(x.shape[0]),) * 2 if chosen is None else chosen
         if len(left) * PAIR_COST > (x.shape[0] + PAIR_COST) * (y.shape[0] + PAIR_COST):
             return self._picked(job, x[None, ...], y[None, ...], left, right)
-        sparse, threads = Sparse(job), usable_threads(job)
+        sparse, threads = self._sparse(job), usable_threads(job)
 
         def part(some: slice) -> Array:
             values = values_of(sparse, x, y, (left[some], right[some]), job.max_memory // threads // 2)
@@ -73,7 +73,7 @@ class SparseEngine(Engine):
 
     def _picked(self, job: Job, x: Array, y: Array, left: Array, right: Array) -> Array:
         """Pairs that are so many that it is quicker to pick them from tiles."""
-        sweep = Sweep(replace(job, advance=ignore_progress), self._kernel, x, Corpus(y))
+        sweep = Sweep(self._sparse(replace(job, advance=ignore_progress)), x, Corpus(y))
         values, by_query = np.empty(len(left), job.dtype), np.argsort(left, kind="stable")
         groups = np.split(
             by_query, np.searchsorted(left[by_query], [rows.stop for rows in sweep.blocks[:-1]])
@@ -96,7 +96,7 @@ class SparseEngine(Engine):
         return values
 
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
-        sweep, shape = Sweep(job, self._kernel, x, corpus), (1, x.shape[1], k)
+        sweep, shape = Sweep(self._sparse(job), x, corpus), (1, x.shape[1], k)
         best = {rows.start: Best(length(rows), k, job.dtype) for rows in sweep.blocks}
 
         def select(rows: slice, columns: slice, tile: Array) -> None:
@@ -112,7 +112,7 @@ class SparseEngine(Engine):
     def within(
         self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
     ) -> tuple[Array, Array, Array]:
-        sweep = Sweep(job, self._kernel, x, corpus)
+        sweep = Sweep(self._sparse(job), x, corpus)
         found: dict[int, list[Hits]] = {rows.start: [] for rows in sweep.blocks}
         counts = dict.fromkeys(found, 0)
 

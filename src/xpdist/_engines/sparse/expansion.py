@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from xpdist._arrays import Precision
 from xpdist._graph.evaluation import Evaluator
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, walk
 from xpdist._graph.plan import Plan
 from xpdist._graph.tiling import Side, Tiling, plane, stat, total
 
@@ -32,6 +32,12 @@ class Expansion:
     definition: Node
     """Over the union of the two rows' features."""
     plan: Plan
+
+    @cached_property
+    def of_weights(self) -> list[Node]:
+        """The folds that read no row, and so run over all features."""
+        graphs = walk([*self.a.planes, *self.a.stats, *self.b.planes, *self.b.stats, self.definition])
+        return [fold for fold in graphs if fold.op in FOLDS and not fold.sides]
 
 
 @lru_cache(maxsize=128)

@@ -43,7 +43,7 @@ def _in_pieces(
     ends = np.zeros(len(left) + 1, np.int64)
     np.cumsum(x.ends()[left + 1] - x.ends()[left] + y.ends()[right + 1] - y.ends()[right], out=ends[1:])
     for piece in runs(ends, 2**14, min(room, MOST_BYTES)):
-        values[piece] = compute(sparse, x.read(left[piece]), y.read(right[piece]))
+        values[piece] = compute(sparse, x.picked(left[piece]), y.picked(right[piece]))
     return values
 
 

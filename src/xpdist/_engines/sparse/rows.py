@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from xpdist._arrays import Array
 from xpdist._engines.job import Job
 from xpdist._engines.sparse.expansion import expand
 from xpdist._graph.evaluation import Evaluator
-from xpdist._graph.nodes import FOLDS, ROW_A, Node, walk
+from xpdist._graph.nodes import FOLDS, ROW_A, Node
 from xpdist._graph.tiling import Side
 
 # The most that working on one stored value holds at once, and what each row adds, in values.
@@ -60,7 +61,7 @@ class _StoredEvaluator(Evaluator):
         return super()._apply(current, *args)
 
 
-class Sparse:
+class Sparse(ABC):
     """A job's expansion, with the values of its parameters."""
 
     def __init__(self, job: Job) -> None:
@@ -68,10 +69,19 @@ class Sparse:
         self.job, self.expansion = job, expand(job.plan, job.dtype)
         self.parameters = {name: np.asarray(v, np.float64) for name, v in job.formula.parameters.items()}
         self.evaluate = Evaluator(np, np.float64, "cpu", self.parameters)
-        a, b = self.expansion.a, self.expansion.b
-        graphs = walk([*a.planes, *a.stats, *b.planes, *b.stats, self.expansion.definition])
-        of_weights = [fold for fold in graphs if fold.op in FOLDS and not fold.sides]
-        self._known = {f: v[0] for f, v in zip(of_weights, self.evaluate(of_weights, {}), strict=True)}
+        folds = self.expansion.of_weights
+        self._known = {f: v[0] for f, v in zip(folds, self.evaluate(folds, {}), strict=True)} if folds else {}
+
+    def only_for(self, features: Array) -> None:  # noqa: B027
+        """Lets panels leave out all other features."""
+
+    @abstractmethod
+    def inverted(self, rows: Prepared, kept: bool) -> Any:
+        """The panel of these rows, which an index may hold on to if it is `kept`."""
+
+    @abstractmethod
+    def tile(self, queries: Prepared, panel: Any) -> Array:
+        """The values (queries, panel rows) in the job's dtype, with NaN for the pairs that must be redone."""
 
     def on_stored(self, roots: Sequence[Node], matrix: Any, rows: Mapping[Node, Array]) -> list[Array]:
         """`rows` hold a value for each place that `matrix` stores."""
@@ -79,7 +89,7 @@ class Sparse:
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
         values = self.on_stored([*side.planes, *side.stats], matrix, {ROW_A: matrix.data})
-        planes, stats = values[: len(side.planes)], np.empty((len(side.stats), matrix.shape[0]))
+        planes, stats = values[: len(side.planes)], np.empty((len(side.stats), len(matrix.indptr) - 1))
         for row, value in zip(stats, values[len(planes) :], strict=True):
             row[:] = value
         stacked = planes[0][None] if len(planes) == 1 else np.stack(planes)
@@ -88,8 +98,11 @@ class Sparse:
 
 def runs(ends: Array, most_rows: int, most_bytes: int) -> Iterator[slice]:
     """Consecutive rows, at least one at a time, whose stored values can be worked on in `most_bytes`."""
-    start, room = 0, most_bytes // BYTES_A_VALUE
-    while start < len(ends) - 1:
+    start, room, count = 0, most_bytes // BYTES_A_VALUE, len(ends) - 1
+    if 0 < count <= most_rows and int(ends[-1] - ends[0]) + VALUES_A_ROW * count <= room:
+        yield slice(0, count)
+        return
+    while start < count:
         window = ends[start : start + max(most_rows, 1) + 1]
         sizes = window - window[0] + VALUES_A_ROW * np.arange(len(window))
         stop = start + max(int(np.searchsorted(sizes, room, side="right")) - 1, 1)

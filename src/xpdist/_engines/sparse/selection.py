@@ -5,26 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from xpdist._arrays import Array
-from xpdist._engines.ranking import Hits, offsets_of
+from xpdist._engines.ranking import Hits, by_query_then_value, offsets_of
+
+LEAST_GROUPS = 128
 
 
 def in_order(parts: list[Hits]) -> Hits:
     """By query, by value with NaN last, and by index, given that each query's come by index within ties."""
     queries, indices, values = map(np.concatenate, zip(*parts, strict=True))
-    order = _order(queries, values)
+    order = by_query_then_value(np, queries, values)
     return Hits(queries[order], indices[order], values[order])
-
-
-def _order(queries: Array, values: Array) -> Array:
-    """As ``np.lexsort((values, queries))``, through the two sorts that NumPy does with SIMD."""
-    bits = len(values).bit_length()
-    if bits < 10 or int(np.ptp(queries)).bit_length() + 2 * bits > 63:
-        return np.lexsort((values, queries))
-    by_value = np.argsort(values)
-    ascending = values[by_value]
-    keys = (queries[by_value] - queries.min()) << bits
-    keys[1:] += np.cumsum((ascending[1:] != ascending[:-1]) & ~np.isnan(ascending[:-1]))
-    return np.sort(keys << bits | by_value) & ((1 << bits) - 1)
 
 
 class Best:
@@ -41,10 +31,17 @@ class Best:
         k = self._k
         if tile.shape[1] <= 4 * k or np.count_nonzero(chosen) <= 4 * k * len(tile):
             return chosen
-        ranked = tile.copy() if allowed is None else np.where(allowed, tile, np.nan)
+        ranked = tile if allowed is None else np.where(allowed, tile, np.nan)
+        # The k-th of the least values of many groups is nearly as tight a bound as the k-th of all.
+        groups = min(max(8 * k, LEAST_GROUPS), tile.shape[1])
+        ranked = np.fmin.reduce(
+            ranked[:, : tile.shape[1] // groups * groups].reshape(len(tile), -1, groups), axis=1
+        )
         ranked.partition(k - 1, axis=1)
         kth = ranked[:, k - 1 : k]
         chosen &= ~(tile > kth)
+        if np.count_nonzero(chosen) <= 4 * k * len(tile):
+            return chosen
         # Sparse rows often tie by the thousand, and of those only the first k can be among the best.
         for query in np.flatnonzero(np.count_nonzero(chosen, axis=1) > 4 * k):
             chosen[query, np.flatnonzero(chosen[query] & (tile[query] == kth[query]))[k:]] = False

@@ -5,17 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._arrays import Array, anywhere
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.job import Corpus, Job
 from xpdist._engines.ranking import Hits
 from xpdist._engines.sparse.pairs import redone
-from xpdist._engines.sparse.panels import Panel, Queries, TileKernel, inverted
-from xpdist._engines.sparse.rows import BYTES_A_VALUE, Sparse, runs
+from xpdist._engines.sparse.rows import BYTES_A_VALUE, Prepared, Sparse, runs
 from xpdist._engines.tiles import length
 from xpdist._sparse_view import SparseView
 
@@ -24,13 +23,15 @@ R = TypeVar("R")
 Consumer = Callable[[slice, slice, Array], None]
 
 # A query's totals with one panel stay in the cache, and a tile is large enough to hide Python's part in it.
-PANEL_ROWS, PANEL_BYTES, TILE_PAIRS = 1024, 2**27, 2**19
-# Small panels are sorted within the cache. Those of an index are sorted once, and visited by every search.
-KEPT_PANEL_ROWS = 4096
+PANEL_ROWS, TILE_PAIRS = 4096, 2**19
+# So many values are inverted within the cache. Those of an index are inverted once, for every search.
+PANEL_VALUES, KEPT_PANEL_VALUES = 2**18, 2**20
 # The most that choosing among a tile's values holds for each of them.
 BYTES_A_PAIR = 96
 # With less memory than this, a further thread would only make the pieces too small.
 BYTES_A_THREAD = 2**22
+# The stored values, or half of the pairs, that make it worth waking one.
+WORK_A_THREAD = 2**16
 
 
 def usable_threads(job: Job) -> int:
@@ -39,6 +40,8 @@ def usable_threads(job: Job) -> int:
 
 def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
     tasks = list(enumerate(items))
+    if len(tasks) == 1:
+        return [work(tasks[0][1])]
 
     def take(drawn: Iterator[tuple[int, T]]) -> dict[int, R]:
         with np.errstate(all="ignore"):
@@ -51,57 +54,60 @@ def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
 class Sweep:
     """Shows each block of queries its tiles, from the first corpus row to the last."""
 
-    def __init__(
-        self, job: Job, kernel: TileKernel, x: SparseView, corpus: Corpus, *, upper: bool = False
-    ) -> None:
+    def __init__(self, sparse: Sparse, x: SparseView, corpus: Corpus, *, upper: bool = False) -> None:
         self.upper = upper
         """Whether only the tiles that reach above the diagonal are shown."""
-        self.job, self.kernel, self.sparse = job, kernel, Sparse(job)
-        self.x, self.y, self.corpus, self.threads = x, corpus.rows, corpus, usable_threads(job)
+        self.job, self.sparse, self.x, self.y, self.corpus = sparse.job, sparse, x, corpus.rows, corpus
+        (n, asked), (m, stored) = ((view.shape[1], view.stored) for view in (x, self.y))
+        work = asked + (0 if corpus.keep else stored) + n * m // 2
+        self.threads = min(usable_threads(self.job), work // WORK_A_THREAD + 1)
         # A thread holds a panel, a tile and pairs to redo, and the rest is for the queries.
-        self.room = job.max_memory // self.threads // 4
-        width = min(KEPT_PANEL_ROWS if corpus.keep else PANEL_ROWS, self.y.shape[1])
+        self.room = self.job.max_memory // self.threads // 4
+        self._panel_values = KEPT_PANEL_VALUES if corpus.keep else PANEL_VALUES
+        if not corpus.keep and 4 * asked < stored:
+            sparse.only_for(x.features())
+        width = min(PANEL_ROWS, m, self._panel_values * m // max(stored, 1))
         tallest = max(min(TILE_PAIRS, self.room // BYTES_A_PAIR) // max(width, 1), 1)
         # Each thread gets the same number of blocks.
-        count = math.ceil(max(x.shape[1], 1) / (tallest * self.threads)) * self.threads
-        self.blocks = list(runs(x.ends(), math.ceil(x.shape[1] / count), self.room))
-        self._queries: dict[int, Queries] = {}
-        stored = int(x.ends()[-1] - x.ends()[0]) + 2 * x.shape[1]
-        self._keeps_queries = stored * BYTES_A_VALUE <= job.max_memory // 2
+        count = math.ceil(max(n, 1) / (tallest * self.threads)) * self.threads
+        self.blocks = list(runs(x.ends(), math.ceil(n / count), self.room))
+        self._queries: dict[int, Prepared] = {}
+        self._keeps_queries = (asked + 2 * n) * BYTES_A_VALUE <= self.job.max_memory // 2
 
-    def _panel(self, columns: slice) -> tuple[slice, Panel]:
+    def _panel(self, columns: slice) -> tuple[slice, Any]:
         rows = self.sparse.prepared(self.sparse.expansion.b, self.y.read(columns))
-        return columns, inverted(rows, self.y.shape[-1])
+        return columns, self.sparse.inverted(rows, self.corpus.keep)
 
     def run(self, consume: Consumer) -> None:
+        size = self._panel_values * BYTES_A_VALUE
         if self.corpus.keep:
-            cuts = runs(self.y.ends(), KEPT_PANEL_ROWS, PANEL_BYTES)
-            key = self.sparse.expansion
+            cuts, key = runs(self.y.ends(), PANEL_ROWS, size), (type(self.sparse), self.sparse.expansion)
             self._show(consume, self.corpus.derived(key, lambda: each(self._panel, cuts, self.threads)))
             return
-        cuts = runs(self.y.ends(), PANEL_ROWS, min(self.room, PANEL_BYTES))
+        cuts = runs(self.y.ends(), PANEL_ROWS, min(self.room, size))
         while wave := list(itertools.islice(cuts, self.threads)):
             self._show(consume, each(self._panel, wave, self.threads))
 
-    def _show(self, consume: Consumer, panels: list[tuple[slice, Panel]]) -> None:
+    def _show(self, consume: Consumer, panels: list[tuple[slice, Any]]) -> None:
         def visit(rows: slice) -> None:
             queries = self._queries.get(rows.start)
             if queries is None:
-                queries = Queries.of(self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows)))
+                queries = self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows))
                 if self._keeps_queries:
                     self._queries[rows.start] = queries
             for columns, panel in panels:
                 if self.upper and columns.stop <= rows.start:
                     continue
-                consume(rows, columns, self.kernel(self.sparse, queries, panel))
+                consume(rows, columns, self.sparse.tile(queries, panel))
                 self.job.advance(length(rows) * length(columns))
 
         each(visit, self.blocks, self.threads)
 
     def repair(self, rows: slice, columns: slice, tile: Array) -> Array:
         """`tile` with all of its values final."""
-        hits = self.hits(rows, columns, tile, np.isnan(tile))
-        tile[hits.queries, hits.indices - columns.start] = hits.values
+        if anywhere(doubtful := np.isnan(tile)):
+            hits = self.hits(rows, columns, tile, doubtful)
+            tile[hits.queries, hits.indices - columns.start] = hits.values
         return tile
 
     def hits(self, rows: slice, columns: slice, tile: Array, chosen: Array) -> Hits:
