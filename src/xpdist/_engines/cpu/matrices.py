@@ -86,16 +86,17 @@ def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
     program, room = load.program, load.job.max_memory // threads
     if program.plan.tiling is None or n < 4 or m < 3:
         return None
-    planes, stats = band_bytes(program, load.d)
+    flag, (planes, stats) = program.real.size, band_bytes(program.unguarded, load.d)
     for shape in (shape_for(program, m), shape_for(program, 1)):
-        layout = Panels(program, shape.width)
+        layout = Panels(program.unguarded, shape.width)
         panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
-        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, shape.width), (room // 2 - staging) // panel)
-        rows = min(n, _band_rows(load, m, planes), room // 2 // max(planes + stats, 1))
+        fitting = (room // 2 - staging) // (panel + shape.width * flag)
+        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, shape.width), fitting)
+        rows = min(n, _band_rows(load, m, planes), room // 2 // (planes + stats + flag))
         if panels > 0 and rows > 0:
-            return _Tiles(
-                shape, rows, panels * shape.width, (rows * planes, rows * stats, panels * panel, staging)
-            )
+            columns = panels * shape.width
+            scratch = rows * planes, rows * stats, panels * panel, staging, (rows + columns) * flag
+            return _Tiles(shape, rows, columns, scratch)
     return None
 
 

@@ -63,6 +63,12 @@ class Builder:
         literal = kind.literal(number)
         return Value(self, literal if lanes == 1 else f"splat ({kind.name} {literal})", kind, lanes)
 
+    def opaque(self, number: float, kind: Kind) -> Value:
+        """A constant that the compiler cannot simplify away."""
+        slot = self.stack(kind, 1)
+        slot[0] = number
+        return slot.reload(0, 1)
+
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number)
 
@@ -72,10 +78,12 @@ class Builder:
         kind, lanes = values[0].kind if values else I64, max([lanes, *(value.lanes for value in values)])
         return [o.spread(lanes) if isinstance(o, Value) else self.constant(o, kind, lanes) for o in operands]
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", I32, lanes)
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """Booleans that are true in the first `count` lanes."""
-        places = Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", I32, lanes)
-        return places < count.at_most(lanes).at_least(0).to(I32)
+        return self.lane_numbers(lanes) < count.at_most(lanes).at_least(0).to(I32)
 
     def first_bits(self, count: Value) -> Value:
         """A 64-bit word with its lowest `count` bits set."""

@@ -169,7 +169,7 @@ class Crew:
     """The helpers of a process, which any number of threads may lead at once."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine, self.lead = machine, _lead_kernel(machine).run
+        self._serve, self.lead = _serve_kernel(machine).run, _lead_kernel(machine).run
         # Never freed, as a helper may still be watching while the interpreter shuts down.
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self.seats = allocate(_function("PyMem_Calloc"))((MOST_HELPERS + 1) * _SEAT, I64.size)
@@ -184,7 +184,6 @@ class Crew:
         self._words[0] = self.size = 0
 
     def grow(self, helpers: int) -> None:
-        serve = _serve_kernel(self._machine).run
         with self._growing:
             while self.size < min(helpers, MOST_HELPERS):
                 # Counted first, so that an interrupt cannot leave two threads to share a seat.
@@ -192,7 +191,7 @@ class Crew:
                 self._words[self.size * _SEAT], self._words[0] = _WORKING, self.size
                 seat = self.seats + self.size * _SEAT * I64.size
                 try:
-                    threading.Thread(target=serve, args=(seat,), name="xpdist", daemon=True).start()
+                    threading.Thread(target=self._serve, args=(seat,), name="xpdist", daemon=True).start()
                 except RuntimeError:
                     # The process may start no more threads, and callers can do the work alone.
                     return

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I64, Pointer, Value
+from xpdist._engines.cpu.jit.values import I32, I64, Index, Pointer, Value, Variable, integers
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.repairs import Repairs
 from xpdist._engines.cpu.kernels.rows import score_kernel
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Strip, Sweep
+from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either
 from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._graph.nodes import Node
+from xpdist._graph.tiling import total
 
 
 @record
@@ -67,6 +71,15 @@ class _Part:
     def row_start(self, row: Value) -> Value:
         """Where column 0 of the row is, or would be."""
         return row * self.m - self._condensed.select((row + 1) * (row + 2) >> 1, 0)
+
+    @contextmanager
+    def each_line(self, out: Pointer, first: Value, count: Value) -> Iterator[tuple[Value, Pointer]]:
+        """Loops over some rows, counted from 0, and their starts."""
+        shrinking = self._condensed.select(1, 0)
+        start, length = Variable(self.row_start(first)), Variable(self.m - shrinking * (first + 2))
+        with self.builder.loop(0, count) as row:
+            yield row, out + start.value
+            start.value, length.value = start.value + length.value, length.value - shrinking
 
     def mirror(self, out: Pointer, left: Value, count: Value) -> None:
         with self.builder.when(self.layout.equals(Layout.MIRRORED)):
@@ -121,44 +134,67 @@ def listed_kernel(program: Program) -> Kernel:
 
 @cached
 def tiled_kernel(program: Program, shape: Shape) -> Kernel:
-    """Also takes how many columns to pack at a time, and scratch for the band and for packing."""
-    builder = Builder(program.machine, "tiled")
+    """Also takes how many columns to pack at a time, and scratch for the band, packing and hazards."""
+    builder, tiled = Builder(program.machine, "tiled"), program.unguarded
     part, block_columns = _Part(builder, program), builder.integer()
     planes, stats = builder.pointer(program.element), builder.pointer(program.real)
-    panels, staging = builder.pointer(), builder.pointer()
-    printer, d, layout = Printer(program, part.parameters), part.d, Panels(program, shape.width)
+    panels, staging, hazards = builder.pointer(), builder.pointer(), builder.pointer(program.real)
+    printer, d, layout = Printer(tiled, part.parameters), part.d, Panels(tiled, shape.width)
     with part.each_batch() as (x, y, out):
         band = Band(x + part.top * d, part.bottom - part.top, planes, stats)
         band.prepare(printer, d)
+        repairs = Repairs(program, part.parameters, d, band, hazards)
         with builder.loop(part.left, part.right, block_columns) as left:
             block = Block(y + left * d, d, (part.right - left).at_most(block_columns), panels)
             builder.call(pack_kernel(layout), part.parameters, d, block.count, block.rows, d, panels, staging)
+            repairs.start(block)
             diagonal = part.top + part.diagonal - left
             with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
-                corner = out + (left + site.column)
-                # The result is rarely in the cache, and can be on its way while the tile is computed.
-                with builder.loop(site.top, site.top + site.height) as row:
-                    line = corner + part.row_start(part.top + row)
-                    for column in range(0, shape.width + 1, CACHE_LINE // program.real.size):
-                        (line + column).prefetch()
-                with site.strips() as strip:
-                    columns = strip.row + diagonal - strip.column, block.count - strip.column
-                    _store(strip, shape, corner + part.row_start(part.top + strip.row), *columns)
+                _fill_tile(part, site, out + (left + site.column), site.top + diagonal - site.column, repairs)
             part.mirror(out, left, block.count)
     return builder.finish()
 
 
-def _store(strip: Strip, shape: Shape, target: Pointer, start: Value, stop: Value) -> None:
-    """Writes the columns of the strip from `start` to `stop`, either of which may lie outside it."""
-    builder, lanes, values = target.builder, shape.lanes, strip.values()
-    whole = (start <= 0) & (stop >= shape.width)
-    with builder.when(whole):
-        for vector, value in enumerate(values):
-            target.store(vector * lanes, value)
-    with builder.when(~whole):
-        for vector, value in enumerate(values):
-            before, until = (builder.first_lanes(edge - vector * lanes, lanes) for edge in (start, stop))
-            target.store(vector * lanes, value, until & ~before)
-    doubts = strip.doubts()
-    with builder.when(doubts.differs(0), rarely=True):
-        strip.repair(doubts & builder.first_bits(stop) & ~builder.first_bits(start), target)
+def _fill_tile(part: _Part, site: Site, corner: Pointer, start: Value, repairs: Repairs) -> None:
+    """Row r of the tile is written from column ``start + r``. `corner` is above it, in row 0 of out."""
+    printer, shape, builder = site.sweep.printer, site.sweep.shape, part.builder
+    program, lanes, stop = (
+        printer.program,
+        shape.lanes,
+        (site.sweep.block.count - site.column).at_most(shape.width),
+    )
+    rows = partial(part.each_line, corner, part.top + site.top, site.height)
+    # The result is rarely in the cache, and can be on its way while the tile is computed.
+    with builder.when(stop > lanes), rows() as (_, line):
+        for ahead in range(0, shape.width + 1, CACHE_LINE // program.real.size):
+            (line + ahead).prefetch()
+    span = start.at_least(0).at_most(stop) // lanes, (stop + (lanes - 1)) // lanes
+    tile, doubt = site.tile(span=span), program.tiling.doubt
+
+    def finished(row: Value, vector: Index, stats: dict[Node, Value]) -> list[Value]:
+        """The values, and where they are in doubt if they ever are."""
+        totals = {total(t): value.to(program.real) for t, value in enumerate(tile.totals(row, vector))}
+        roots = [program.tiling.value] if doubt is None else [program.tiling.value, doubt]
+        return [value.spread(lanes) for value in printer(roots, stats | totals)]
+
+    done = Variable((start + shape.height <= 1) & stop.equals(shape.width))
+    with builder.when(done.value):
+        others = [site.column_stats(vector) for vector in range(shape.vectors)]
+        doubts = Variable(builder.constant(0, integers(lanes)))
+        with rows() as (row, line):
+            own, masks = site.row_stats(site.top + row), []
+            for place, stats in enumerate(others):
+                line[place * lanes], *mask = finished(row, place, own | stats)
+                masks += mask
+            if masks:
+                doubts.value |= either(masks).view(integers(lanes))
+        done.value = ~(doubts.value.differs(0) & repairs.are_possible())
+    with builder.when(~done.value), builder.loop(*span) as vector:
+        column, stats = vector * lanes, site.column_stats(vector)
+        present, skipped = builder.first_lanes(stop - column, lanes), (start - column).at_least(-shape.height)
+        with rows() as (row, line):
+            values, *masks = finished(row, vector, site.row_stats(site.top + row) | stats)
+            wanted = present & (builder.lane_numbers(lanes) >= (skipped + row).to(I32))
+            line.store(column, values, wanted)
+            if masks:
+                repairs.make(masks[0] & wanted, site.top + row, site.column + column, line + column)

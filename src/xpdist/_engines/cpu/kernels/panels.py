@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Kind, Size, Value, integers
+from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Size, Value, Variable, integers
 from xpdist._engines.cpu.kernels.counting import by_count_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import side_kernel
@@ -41,24 +41,44 @@ def _transpose_kernel(machine: Machine, kind: Kind) -> Kernel:
     source, source_step = builder.pointer(kind), builder.integer()
     target, target_step = builder.pointer(kind), builder.integer()
     rows, columns, diagonal = builder.integers(3)
-    with builder.loop(0, columns, lanes) as left, builder.loop(0, rows, lanes) as top:
-        whole = (top + lanes <= rows) & (left + lanes <= columns) & (left >= top + lanes + diagonal)
+    spilled = builder.stack(kind, lanes * lanes)
+    with (
+        builder.loop(0, columns, lanes) as left,
+        builder.loop(0, rows.at_most(left + lanes - 1 - diagonal), lanes) as top,
+    ):
+        height, width = (rows - top).at_most(lanes), (columns - left).at_most(lanes)
+        square = _square(source + (top * source_step + left), source_step, height, width, lanes)
+        corner, turned = target + (left * target_step + top), transposed(square)
+        whole = height.equals(lanes) & width.equals(lanes) & (left >= top + lanes + diagonal)
         with builder.when(whole):
-            corner, square = source + (top * source_step + left), []
-            for _ in range(lanes):
-                square.append(corner.load(0, lanes))
-                corner += source_step
-            corner = target + (left * target_step + top)
-            for vector in transposed(square):
-                corner.store(0, vector)
-                corner += target_step
-        with (
-            builder.when(~whole),
-            builder.loop(left.at_least(top + diagonal + 1), columns.at_most(left + lanes)) as column,
-            builder.loop(top, rows.at_most(top + lanes).at_most(column - diagonal)) as row,
-        ):
-            target[column * target_step + row] = source[row * source_step + column]
+            line = corner
+            for vector in turned:
+                line.store(0, vector)
+                line += target_step
+        with builder.when(~whole):
+            for place, vector in enumerate(turned):
+                spilled.store(place * lanes, vector)
+            with builder.loop(0, width) as column:
+                above = builder.first_lanes(height.at_most(left + column - diagonal - top), lanes)
+                corner.store(column * target_step, spilled.load(column * lanes, lanes), above)
     return builder.finish()
+
+
+def _square(corner: Pointer, step: Value, height: Value, width: Value, lanes: int) -> list[Value]:
+    """The last row stands in for those beyond `height`."""
+    builder, whole = corner.builder, height.equals(lanes) & width.equals(lanes)
+    square = [Variable(builder.constant(0, corner.kind, lanes)) for _ in range(lanes)]
+    with builder.when(whole):
+        line = corner
+        for vector in square:
+            vector.value = line.load(0, lanes)
+            line += step
+    with builder.when(~whole):
+        line, mask = corner, builder.first_lanes(width, lanes)
+        for row, vector in enumerate(square, 1):
+            vector.value = line.load(0, lanes, mask)
+            line += (height > row).select(step, 0)
+    return [vector.value for vector in square]
 
 
 class Panels(NamedTuple):

@@ -82,18 +82,28 @@ class Printer:
         return {leaf: self._columns[leaf] for leaf in walk(roots) if leaf in self._columns}
 
     def advance(
-        self, folds: Sequence[Node], totals: Sequence[Value], known: Mapping[Node, Value]
+        self,
+        folds: Sequence[Node],
+        totals: Sequence[Value],
+        known: Mapping[Node, Value],
+        one: Value | None = None,
     ) -> list[Value]:
-        """The running totals after one more term. This is the only place where a formula's product fuses."""
+        """The running totals after one more term. This is the only place where a formula's product fuses.
+
+        Given `one`, a term with no product is multiplied by it. That rounds alike, and on processors with
+        separate adders leaves those to the differences.
+        """
         terms = [fold.args[0] for fold in folds]
         parts = [
             t.args if (f.op, t.op) == ("sum", "mul") else (t,) for f, t in zip(folds, terms, strict=True)
         ]
         values = iter(self([factor for factors in parts for factor in factors], known))
+
+        def step(fold: Fold, total: Value, term: Value, factor: Value | None = one) -> Value:
+            return term.fma(factor, total) if fold.is_sum and factor is not None else fold.step(total, term)
+
         return [
-            next(values).fma(next(values), total)
-            if len(factors) == 2
-            else Fold.of(fold).step(total, next(values))
+            step(Fold.of(fold), total, *(next(values) for _ in factors))
             for fold, factors, total in zip(folds, parts, totals, strict=True)
         ]
 

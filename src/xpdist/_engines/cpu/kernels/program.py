@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xpdist._engines.cpu.jit.machine import Machine
@@ -11,7 +11,7 @@ from xpdist._engines.cpu.jit.native import cached
 from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Kind, Size
 from xpdist._graph.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
 from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, Tiling
+from xpdist._graph.tiling import Side, Tiling, split
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,16 @@ class Program:
     def tiling(self) -> Tiling:
         assert self.plan.tiling is not None
         return self.plan.tiling
+
+    @cached_property
+    def unguarded(self) -> Program:
+        """The same with no hazards among its stats, for kernels that look for them only once in doubt."""
+        plan = self.plan
+        return (
+            self
+            if plan.hazard is None
+            else replace(self, plan=replace(plan, tiling=split(plan.quick, plan.doubt)))
+        )
 
     def plane_length(self, d: Size) -> Size:
         """Packed rows are padded to an even number of words."""

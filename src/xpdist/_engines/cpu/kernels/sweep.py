@@ -23,6 +23,7 @@ class FormulaTerms(Terms):
         self._printer, tiling = printer, printer.program.tiling
         self.kind, self.folds = printer.program.element, [Fold.of(fold) for fold in tiling.totals]
         self.planes = len(tiling.a.planes), len(tiling.b.planes)
+        self._one = printer.builder.opaque(1, self.kind) if printer.program.machine.has_fma else None
 
     def step_at(self, feature: Value) -> Step:
         printer, folds = self._printer, self._printer.program.tiling.totals
@@ -34,7 +35,7 @@ class FormulaTerms(Terms):
                 | {plane("a", i): v for i, v in enumerate(a)}
                 | {plane("b", i): v for i, v in enumerate(b)}
             )
-            return printer.advance(folds, totals, known)
+            return printer.advance(folds, totals, known, self._one)
 
         return step
 
@@ -162,23 +163,26 @@ class Site:
         band, count = self.sweep.band, len(self.sweep.printer.program.tiling.a.stats)
         return {stat("a", s): band.stats[band.count * s + row] for s in range(count)}
 
-    def column_stats(self, vector: int) -> dict[Node, Value]:
+    def column_stats(self, vector: Index) -> dict[Node, Value]:
         shape, program = self.sweep.shape, self.sweep.printer.program
         stats = (self._panel + self.sweep.layout.stats_offset(self.sweep.d)).cast(program.real)
         starts = (s * shape.width + vector * shape.lanes for s in range(len(program.tiling.b.stats)))
         return {stat("b", s): stats.load(start, shape.lanes) for s, start in enumerate(starts)}
 
+    def tile(self, strands: int = 1, span: tuple[Value, Value] | None = None) -> Tile:
+        printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
+        panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
+        if not program.plan.packed:
+            return Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands, span)
+        if program.machine.counts_bits:
+            return Tile(CommonBits(), shape, self._rows, panel, length, span=span)
+        return Tile(CarriedBits(), shape, self._rows, panel, length >> 1, span=span)
+
     @contextmanager
     def strips(self, strands: int = 1) -> Iterator[Strip]:
         """Computes the tile, and loops over its rows."""
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
-        panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
-        if not program.plan.packed:
-            tile = Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands)
-        elif program.machine.counts_bits:
-            tile = Tile(CommonBits(), shape, self._rows, panel, length)
-        else:
-            tile = Tile(CarriedBits(), shape, self._rows, panel, length >> 1)
+        tile = self.tile(strands)
         column_stats = [self.column_stats(vector) for vector in range(shape.vectors)]
         risky_panel = self._risky(1, column_stats)
         with printer.builder.loop(0, self.height) as row:

@@ -53,19 +53,23 @@ def registers_after(
     panel: Pointer,
     length: Value,
     features: Sequence[Index],
+    vectors: int | None = None,
 ) -> list[list[Sequence[Value]]]:
-    """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long."""
-    builder, lanes = panel.builder, shape.lanes
-    starts = [terms.starts(panel, vector, lanes) for vector in range(shape.vectors)]
+    """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long.
+
+    They are for all of the panel's vectors, or for this many.
+    """
+    builder, lanes, used = panel.builder, shape.lanes, range(vectors or shape.vectors)
+    starts = [terms.starts(panel, vector, lanes) for vector in used]
     tile = [[list(map(Variable, totals)) for totals in starts] for _ in rows]
     panel_planes = [panel + length * (plane * shape.width) for plane in range(terms.planes[1])]
     row_planes = [[row + length * plane for plane in range(terms.planes[0])] for row in rows]
     with builder.loop(*features) as feature:
         step, lines = terms.step_at(feature), [plane + feature * shape.width for plane in panel_planes]
-        vectors = [[line.load(vector * lanes, lanes) for line in lines] for vector in range(shape.vectors)]
+        loaded = [[line.load(vector * lanes, lanes) for line in lines] for vector in used]
         for planes, row_totals in zip(row_planes, tile, strict=True):
             a = [plane[feature].spread(lanes) for plane in planes]
-            for b, totals in zip(vectors, row_totals, strict=True):
+            for b, totals in zip(loaded, row_totals, strict=True):
                 for total, new in zip(totals, step([total.value for total in totals], a, b), strict=True):
                     total.value = new
     return [
@@ -76,7 +80,8 @@ def registers_after(
 class Tile:
     """Emits the loops over all features, and leaves the totals in memory for a rolled loop to finish.
 
-    With the `strands` of a program, the totals are bit for bit those of its `RowProgram`.
+    With the `strands` of a program, the totals are bit for bit those of its `RowProgram`. With a `span` of
+    vectors, which at the edge of a matrix may be a small part of the panel, the others are left undefined.
     """
 
     def __init__(
@@ -87,27 +92,45 @@ class Tile:
         panel: Pointer,
         length: Value,
         strands: int = 1,
+        span: tuple[Value, Value] | None = None,
     ) -> None:
         builder = panel.builder
         self._folds, self._shape, self._strands = terms.folds, shape, strands
+        self._terms, self._rows, self._panel, self._length, self._span = terms, rows, panel, length, span
         self._strand_size = shape.height * shape.width
         self._totals = [builder.stack(terms.kind, strands * self._strand_size) for _ in terms.folds]
         if not terms.kind.real:
-            self._spill(0, registers_after(terms, shape, rows, panel, length, (0, length)))
+            self._add_up(0, (0, length))
             return
         with builder.loop(0, length, BLOCK * strands) as first:
             stop = length.at_most(first + BLOCK * strands)
             with builder.loop(0, strands) as strand:
-                features = first + strand, stop, strands
-                self._spill(strand, registers_after(terms, shape, rows, panel, length, features))
+                self._add_up(strand, (first + strand, stop, strands))
             with builder.when(length > BLOCK * strands):
                 self._add_block(first.equals(0), stop.equals(length))
 
-    def _spill(self, strand: Index, tile: list[list[Sequence[Value]]]) -> None:
-        targets = [totals + strand * self._strand_size for totals in self._totals]
-        for slot, totals in enumerate(totals for row in tile for totals in row):
-            for target, total in zip(targets, totals, strict=True):
-                target.store(slot * self._shape.lanes, total)
+    def _add_up(self, strand: Index, features: Sequence[Index]) -> None:
+        builder, count = self._panel.builder, self._shape.vectors
+        if self._span is None:
+            self._spill(strand, features, 0, count)
+            return
+        first, last = self._span
+        while count:
+            taken = (last - first) & count
+            with builder.when(taken.differs(0)):
+                self._spill(strand, features, first, count)
+            first, count = first + taken, count // 2
+
+    def _spill(self, strand: Index, features: Sequence[Index], first: Index, count: int) -> None:
+        shape, skipped = self._shape, first * self._shape.lanes
+        targets = [totals + (strand * self._strand_size + skipped) for totals in self._totals]
+        tile = registers_after(
+            self._terms, shape, self._rows, self._panel + skipped, self._length, features, count
+        )
+        for row, row_totals in enumerate(tile):
+            for vector, totals in enumerate(row_totals):
+                for target, total in zip(targets, totals, strict=True):
+                    target.store(row * shape.width + vector * shape.lanes, total)
 
     def _add_block(self, is_first: Value, is_last: Value) -> None:
         builder, lanes, size = is_first.builder, self._shape.lanes, self._strands * self._strand_size
