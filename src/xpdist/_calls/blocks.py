@@ -37,10 +37,14 @@ def best_of(xp: Namespace, blocks: Iterator[Block], k: int) -> tuple[Array, ...]
     return merge_nearest(xp, k, *lists) if len(lists) > 1 else lists[0]
 
 
-def finished(xp: Namespace, best: Sequence[Array], k: int, similarity: bool) -> tuple[Array, Array]:
+def finished(
+    xp: Namespace, best: Sequence[Array], k: int, similarity: bool, scoring: Run | None = None
+) -> tuple[Array, Array]:
     """The values and indices to return, from merged lists of distances, indices and perhaps other values."""
     indices, values = best[1], best[2] if len(best) > 2 else best[0]
-    if similarity:
+    if similarity and scoring is not None:
+        values, indices = scoring.engine.most_similar_first(scoring.job, best[0], values, indices)
+    elif similarity:
         values, indices = most_similar_first(xp, best[0], values, indices)
     if values.shape[-1] < k:
         device, shape = device_of(values), (*values.shape[:-1], k - values.shape[-1])

@@ -17,7 +17,6 @@ from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.segments import Block, Segment
 from xpdist._engines.base import RepeatedSearch
 from xpdist._engines.job import Corpus, Filter
-from xpdist._engines.ranking import most_similar_first
 from xpdist._measures.base import Measure
 
 
@@ -41,7 +40,7 @@ class Repeats:
         tracked = self.ranking.job.tracked or (self.scoring is not None and self.scoring.job.tracked)
 
         def in_blocks(x: Array, y: Array, allow: Filter) -> Sequence[Array]:
-            found = finished(xp, best_of(xp, search.blocks(x, y, allow), k), k, similarity)
+            found = finished(xp, best_of(xp, search.blocks(x, y, allow), k), k, similarity, self.scoring)
             return [xp.reshape(side, (*search.shape[:-1], k)) for side in found]
 
         find = in_blocks if tracked or self.lead or len(segments) > 1 else search.in_one_step(k)
@@ -117,7 +116,7 @@ class _Whole:
                 ]
             else:
                 found = scoring.from_distance(values)
-            values, indices = most_similar_first(job.xp, values, found, indices)
+            values, indices = scoring.engine.most_similar_first(scoring.job, values, found, indices)
             return values, indices
 
         return find

@@ -99,8 +99,10 @@ class Search:
         call, xp = self.call, self.call.xp
         shape = (*self.lead, self.n, k := self.checked_k(k, pad))
         with call.working():
+            scoring = self._runs(similarity)[0][0][1]
             parts = [
-                finished(xp, best_of(xp, blocks, k), k, similarity) for blocks in self._blocks(similarity)
+                finished(xp, best_of(xp, blocks, k), k, similarity, scoring)
+                for blocks in self._blocks(similarity)
             ]
             values, indices = (
                 xp.reshape(concatenated(xp, side, 1), shape) for side in zip(*parts, strict=True)

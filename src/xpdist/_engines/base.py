@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from xpdist._arrays import Array, Precision
-from xpdist._engines import sinks
+from xpdist._engines import ranking, sinks
 from xpdist._engines.job import Corpus, Filter, Job
 
 if TYPE_CHECKING:
@@ -76,6 +76,12 @@ class Engine(ABC):
         are as in `nearest`. Call `capacity.check_hits` as the hits grow.
         """
         return sinks.within(self, job, x, corpus.rows, radius, allow)
+
+    def most_similar_first(
+        self, job: Job, distances: Array, values: Array, indices: Array
+    ) -> tuple[Array, ...]:
+        """As `ranking.most_similar_first`, for lists of equal length whose `values` are this job's."""
+        return ranking.most_similar_first(job.xp, distances, values, indices)
 
     # The calls keep the functions below and give them rows of the same shapes each time, from any thread,
     # so an engine may work out just once all that depends on shapes. Rows come with no batch axis.
