@@ -119,3 +119,16 @@ def test_no_frame_library_is_imported_for_other_rows():
         "assert not {'narwhals', 'pandas', 'polars', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("first", ["float64", "float32", "int64", "bool"])
+def test_numeric_columns_are_read_together_as_they_are_apart(library, first):
+    x = np.random.default_rng(0).integers(2, size=(300, 4)) * [1, 0.1, 2**24 + 1, 1]
+    x[5, 3] = np.nan
+    columns = {"a": x[:, 0].astype(first), "b": x[:, 1], "c": x[:, 2], "d": x[:, 3]}
+    frame = pytest.importorskip(library).DataFrame(columns)
+    frame = frame.fill_nan(None) if library == "polars" else frame
+    np.testing.assert_array_equal(xd.stats.midrange(frame), xd.stats.midrange(x))
+    for left in (frame, frame[["d", "c", "b", "a"]]):
+        np.testing.assert_array_equal(xd.cdist(left, frame, max_memory=2**14), xd.cdist(x, x))

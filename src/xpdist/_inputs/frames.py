@@ -12,7 +12,7 @@ import numpy as np
 
 from xpdist._inputs.columns import Column, column_of, listed, unreadable
 from xpdist._inputs.labels import NO_CODE, HostArray
-from xpdist._inputs.tables import Table
+from xpdist._inputs.tables import Table, Together
 
 
 def is_frame(data: object) -> bool:
@@ -41,9 +41,26 @@ def read_frame(data: Any, name: str) -> Table:
         raise TypeError(
             f"{name} is a {type(data).__name__}; pass a pandas, Polars or Arrow table, or an array"
         )
+    native, held = frame.to_native(), frame.columns
     if frame.implementation.is_pandas():
-        return Table(name, len(frame), frame.columns, lambda key: _from_pandas(key, frame.to_native()[key]))
-    return Table(name, len(frame), frame.columns, lambda key: _from_series(key, frame.get_column(str(key))))
+        return Table(name, len(frame), held, lambda key: _from_pandas(key, native[key]), _of_pandas(native))
+    together = _of_polars(native) if frame.implementation.is_polars() else None
+    return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(str(key))), together)
+
+
+def _of_pandas(frame: Any) -> Together | None:
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes.tolist())):
+        return None
+    return lambda rows: (frame if len(rows) == len(frame) else frame.iloc[rows.start : rows.stop]).to_numpy(
+        np.float64
+    )
+
+
+def _of_polars(frame: Any) -> Together | None:
+    """Only its floats are sure to convert without rounding, with NaN for a null."""
+    if not frame.width or not all(dtype.is_float() for dtype in set(frame.dtypes)):
+        return None
+    return lambda rows: frame.slice(rows.start, len(rows)).to_numpy().astype(np.float64, copy=False)
 
 
 def read_records(records: HostArray, name: str) -> Table:

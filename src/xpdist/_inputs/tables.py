@@ -16,6 +16,9 @@ from xpdist._inputs.rows import ArrayRows, Rows
 # Columns are turned into rows in pieces of about this many values, which stay in the cache.
 _PIECE = 2**16
 
+Together = Callable[[range], Array]
+"""Some rows of all columns as one float64 array, which may be the frame's own memory."""
+
 
 class Table(Rows):
     """A data frame. Each column is converted when it is first needed, and only once."""
@@ -23,12 +26,17 @@ class Table(Rows):
     xp, device, precision, storage = np, "cpu", "float64", None
 
     def __init__(
-        self, name: str, count: int, held: Sequence[Hashable], fetch: Callable[[Hashable], Column]
+        self,
+        name: str,
+        count: int,
+        held: Sequence[Hashable],
+        fetch: Callable[[Hashable], Column],
+        together: Together | None = None,
     ) -> None:
         self.name, self.shape, self._fetch = name, (count, len(held)), cache(fetch)
         self.held = self.names = tuple(held)
         """The columns that it has, and those that it must have to match the rows it is compared with."""
-        self._compared_with = name
+        self._compared_with, self._together = name, together
 
     @classmethod
     def of(cls, name: str, count: int, columns: Sequence[Column]) -> Self:
@@ -78,9 +86,20 @@ class Table(Rows):
                     )
         return [self._fetch(name) for name in self.names if name not in ignore]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its columns are numbers that `floats` can read all at once."""
+        return self._together is not None and self.held == self.names
+
+    def floats(self) -> Array:
+        """Of a table that `is_plain`, in any memory order."""
+        assert self._together is not None
+        return self._together(range(self.count))
+
     def window(self, rows: slice) -> Self:
-        count, fetch = len(range(self.count)[rows]), self._fetch
-        part = type(self)(self.name, count, self.held, lambda name: fetch(name).window(rows))
+        span, fetch, whole = range(self.count)[rows], self._fetch, self._together
+        together = None if whole is None else lambda some: whole(span[some.start : some.stop])
+        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), together)
         return part.expecting(self.names, self._compared_with)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:
@@ -95,7 +114,7 @@ class Table(Rows):
         return {column.name: (column.content, column.pool.dtype) for column in map(self._fetch, self.held)}
 
     def require_numbers(self) -> None:
-        for column in self.columns():
+        for column in () if self.is_plain else self.columns():
             if column.categorical or column.content not in ("numbers", "booleans", "nothing"):
                 raise TypeError(
                     f"column {column.name!r} of {self.name} holds "
@@ -104,6 +123,8 @@ class Table(Rows):
                 )
 
     def numbers(self, dtype: Precision) -> Array:
+        if self.is_plain:
+            return np.array(self.floats(), dtype, order="C")
         return side_by_side([column.floats() for column in self.columns()], self.count, dtype)
 
     def present(self) -> Array:

@@ -55,6 +55,8 @@ class Data:
     @cached_property
     def numbers(self) -> Array:
         """Real numbers or booleans of any dtype, in any memory order, with NaN where one is missing."""
+        if isinstance(self.rows, Table) and self.rows.is_plain:
+            return self.rows.floats()
         if not self.is_numeric_array:
             floats = [self.numbers_of(column).floats() for column in self.columns]
             return floats[0][:, None] if self.width == 1 else np.reshape(floats, (self.width, self.count)).T
