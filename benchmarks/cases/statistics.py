@@ -12,7 +12,11 @@ SHAPES = {
     "column": (4_000_000, 1, "float32"),
     "narrow": (500_000, 8, "float64"),
     "wide": (8000, 512, "float32"),
+    "short": (20, 50_000, "float64"),
+    "middling": (500, 400, "float32"),
+    "small": (100, 5, "float64"),
 }
+LARGE = ("column", "narrow", "wide")
 
 
 class Columns(Work):
@@ -48,6 +52,10 @@ def sklearn(module, name, **params):
     return "scikit-learn", call
 
 
+def mean_absolute_deviation(x):
+    return abs(x - x.mean(axis=0)).mean(axis=0)
+
+
 def case(name, call, counterpart, shape, missing=0.0):
     count, width, dtype = SHAPES[shape]
 
@@ -81,7 +89,23 @@ INCOMPLETE = {
 }
 
 CASES = [
-    *(case(name, *pair, shape) for name, pair in COMPLETE.items() for shape in SHAPES),
+    *(case(name, *pair, shape) for name, pair in COMPLETE.items() for shape in LARGE),
     *(case(name, *pair, "narrow", missing=0.1) for name, pair in INCOMPLETE.items()),
     case("pca", lambda x: xd.prepare.pca(x, 2), sklearn("decomposition", "PCA", n_components=2), "narrow"),
+    *(case("variance", *COMPLETE["variance"], shape) for shape in ("short", "middling", "small")),
+    *(
+        case(
+            "mean-absolute-deviation",
+            lambda x: xd.stats.mean_absolute_deviation(x),
+            ("NumPy", mean_absolute_deviation),
+            shape,
+        )
+        for shape in ("short", "middling")
+    ),
+    case(
+        "discretize",
+        lambda x: xd.prepare.discretize(x),
+        sklearn("preprocessing", "KBinsDiscretizer", encode="ordinal", strategy="uniform"),
+        "middling",
+    ),
 ]

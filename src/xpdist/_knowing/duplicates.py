@@ -57,7 +57,8 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
             queries = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
             first = _linked(first, queries, to_numpy(found.indices))
     members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
-    members = members[np.argsort(first[members], kind="stable")]
+    # Numbers that carry their own place sort several times as fast as a stable argsort does.
+    members = np.sort(first[members] * count + members) % max(count, 1)
     bounds = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1)).tolist()
     placed = to_library(members, rows.xp, rows.device, rows.xp.int64)
     return [placed[start:stop] for start, stop in itertools.pairwise(bounds)]

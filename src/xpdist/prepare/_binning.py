@@ -90,7 +90,7 @@ class Bins(Fitted):
         for own, edges in zip(table, self.edges, strict=True):
             own[: max(len(edges) - 2, 0)] = edges[1:-1]
         cuts, spans = data.here(table.ravel()), window_spans(ArrayRows(values, data.name), _CACHED_BYTES)
-        firsts = data.here(np.tile(np.arange(data.width) * room, spans[0].stop))
+        firsts = xp.tile(data.here(np.arange(data.width) * room), (spans[0].stop,))
 
         def binned(block: Array) -> Array:
             """A binary search of all columns at once."""
