@@ -145,3 +145,13 @@ def test_equal_rows_among_many():
     _, kinds, counts = np.unique(np.nan_to_num(x, nan=2), axis=0, return_inverse=True, return_counts=True)
     truth = sorted(np.flatnonzero(kinds == kind).tolist() for kind in np.flatnonzero(counts > 1))
     assert [group.tolist() for group in xd.duplicates(x)] == truth
+
+
+@pytest.mark.parametrize("shape", [(3001, 3), (70, 130)])
+def test_short_rows_are_scaled_as_long_ones(dtype, shape):
+    x = drawn(shape, dtype)
+    before, gaps = x.copy(), x - np.nanmean(x.astype(float), axis=0)
+    assert_allclose(
+        xd.prepare.zscore(x), gaps / np.nanstd(gaps, axis=0), atol=1e-6 if dtype == "float32" else 1e-10
+    )
+    assert_array_equal(x, before)

@@ -1,11 +1,35 @@
-"""Reductions down the columns, in any array library."""
+"""Work down the columns, in any array library."""
 
 from __future__ import annotations
+
+import operator
+from typing import Literal
 
 import numpy as np
 
 from xpdist._arrays import Array, device_of, is_host, namespace, to_library, to_numpy, tracks_gradient
 from xpdist._knowing.compiled import by_kernel
+
+_LONG_ROW = 1024
+_IN_PLACE = {"subtract": operator.isub, "divide": operator.itruediv}
+
+
+def combined(
+    x: Array, operation: Literal["subtract", "divide"], values: Array, *, overwrite: bool = False
+) -> Array:
+    """Each row of `x` with `values`. NumPy is slow on short rows, so it gets several side by side."""
+    xp, (count, width) = namespace(x), x.shape
+    if xp is not np:
+        return _IN_PLACE[operation](x, values) if overwrite else getattr(xp, operation)(x, values)
+    apply, fold = getattr(np, operation), _LONG_ROW // max(width, 1)
+    if not (count > 4 * fold > 16 and x.flags.c_contiguous and width > 1):
+        return apply(x, values, out=x if overwrite else None)
+    out, whole = x if overwrite else np.empty(x.shape, np.result_type(x, values)), count - count % fold
+    apply(
+        x[:whole].reshape(-1, fold * width), np.tile(values, fold), out=out[:whole].reshape(-1, fold * width)
+    )
+    apply(x[whole:], values, out=out[whole:])
+    return out
 
 
 def sums(x: Array) -> Array:

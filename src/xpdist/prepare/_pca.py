@@ -12,6 +12,7 @@ from xpdist._engines.tiles import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.averages import blocks, means
 from xpdist._knowing.data import Data
+from xpdist._knowing.shortcuts import combined
 from xpdist._options import whole_number
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
@@ -35,7 +36,7 @@ class Components(Fitted):
         def projected(block: Array) -> Array:
             # float64 keeps the digits that an offset, or TF32, would take from a float32 product.
             if block.dtype == xp.float64:
-                return (block - mean) @ axes
+                return _centred(block, mean) @ axes
             return xp.astype(xp.astype(block, xp.float64) @ axes - mean @ axes, data.dtype)
 
         return concatenated(xp, [projected(x[rows, :]) for rows in blocks(x)])
@@ -43,11 +44,8 @@ class Components(Fitted):
 
 def _centred(x: Array, centre: Array) -> Array:
     """In float64, with one copy of the rows."""
-    if x.dtype == centre.dtype:
-        return x - centre
-    gaps = namespace(x).astype(x, centre.dtype)
-    gaps -= centre
-    return gaps
+    gaps = namespace(x).astype(x, centre.dtype, copy=False)
+    return combined(gaps, "subtract", centre, overwrite=x.dtype != centre.dtype)
 
 
 @transform()

@@ -11,7 +11,7 @@ from xpdist._arrays import Array, anywhere, detached, to_numpy
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.averages import spreads
 from xpdist._knowing.data import Data, one_of
-from xpdist._knowing.shortcuts import extremes
+from xpdist._knowing.shortcuts import combined, extremes
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
 _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
@@ -34,12 +34,13 @@ class Scaling(Fitted):
         rest = self.remainder
         if nearest.itemsize < self.origin.itemsize:
             rest = self.origin - nearest + (0.0 if rest is None else rest)
-        result = xp.astype(data.floats, getattr(xp, precision), copy=False) - data.here(nearest)
+        result = combined(
+            xp.astype(data.floats, getattr(xp, precision), copy=False), "subtract", data.here(nearest)
+        )
         # It costs a pass over the rows, and shows only in columns that are far from 0.
         if rest is not None and anywhere(abs(rest) > _ROUNDING[precision] * scale):
-            result -= data.here(rest.astype(precision))
-        result /= data.here(scale)
-        return data.result(result)
+            result = combined(result, "subtract", data.here(rest.astype(precision)), overwrite=True)
+        return data.result(combined(result, "divide", data.here(scale), overwrite=True))
 
     def _suits_float32(self) -> bool:
         largest = max(np.fmax.reduce(part, initial=0) for part in (abs(self.origin), self.scale))

@@ -133,8 +133,8 @@ def spreading_kernel(machine: Machine, planes: int) -> Kernel:
                     entries[rest.value] = entry
                     for i, value in enumerate(own):
                         values[count * i + rest.value] = value
-            for place, field in enumerate((tag, used.value, rest.value)):
-                notes[start // crowded * 3 + place] = field
+            for slot, field in enumerate((tag, used.value, rest.value)):
+                notes[start // crowded * 3 + slot] = field
             used.value += m * planes
     return build.finish()
 

@@ -27,9 +27,7 @@ class PortableSparse(Sparse):
         return Panel(rows.features[order], owners[order], rows.planes.take(order, axis=1), rows.stats)
 
     def tile(self, queries: Prepared, panel: Any) -> Array:
-        starts, stops = (
-            np.searchsorted(panel.features, queries.features, side) for side in ("left", "right")
-        )
+        starts, stops = (panel.features.searchsorted(queries.features, side) for side in ("left", "right"))
         tile = np.empty((queries.count, panel.stats.shape[1]), self.job.dtype)
         for query, values in enumerate(tile):
             own = slice(*queries.ends[query : query + 2])
