@@ -10,6 +10,7 @@ import pytest
 from support.backends import BACKENDS, selected
 
 from xpdist._calls.recent import REPLAYS
+from xpdist._calls.squareform import COPIES
 
 if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
@@ -36,6 +37,7 @@ def pytest_collection_modifyitems(items):
 def _forget_recent_calls():
     """Tests swap engines, which nothing in the key of a remembered call can show."""
     REPLAYS.clear()
+    COPIES.clear()
 
 
 @pytest.fixture(params=selected())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -49,32 +50,49 @@ def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:
     return out
 
 
-def _by_bands(kernel: Kernel, condensed: Host, square: Host, threads: int) -> int:
-    n = square.shape[-1]
-    rows = square.size // n
-    arguments = address(condensed), address(square), n
-    if square.nbytes < 2 * BYTES_A_THREAD:
-        return kernel.run(*arguments, 0, rows)
-    step, threads = _sharing(rows, square.nbytes, threads, BAND)
+def _by_bands(kernel: Kernel, rows: int, n: int, item_bytes: int, threads: int) -> Callable[[int, int], int]:
+    """Runs the kernel on the addresses of condensed matrices and of square ones with that many rows."""
+    run, size = kernel.run, rows * n * item_bytes
+    if size < 2 * BYTES_A_THREAD:
+        return lambda condensed, square: run(condensed, square, n, 0, rows)
+    step, threads = _sharing(rows, size, threads, BAND)
 
-    def work(starts: Iterator[int]) -> int:
-        return sum(kernel.run(*arguments, start, min(start + step, rows)) for start in starts)
+    def shared(condensed: int, square: int) -> int:
+        def work(starts: Iterator[int]) -> int:
+            return sum(run(condensed, square, n, start, min(start + step, rows)) for start in starts)
 
-    return sum(share(work, range(0, rows, step), threads))
+        return sum(share(work, range(0, rows, step), threads))
 
-
-def squared(machine: Machine, condensed: Host, n: int, threads: int) -> Host:
-    """Symmetric matrices with a zero diagonal, from contiguous condensed ones."""
-    square = np.empty((*condensed.shape[:-1], n, n), condensed.dtype)
-    _by_bands(squaring_kernel(machine, integers(8 * square.itemsize)), condensed, square, threads)
-    return square
+    return shared
 
 
-def condensed_if_symmetric(machine: Machine, square: Host, threads: int) -> Host | None:
-    """The entries above the diagonals of contiguous matrices, or None if those below have other bits."""
-    condensed = np.empty((*square.shape[:-2], math.comb(square.shape[-1], 2)), square.dtype)
-    differs = _by_bands(condensing_kernel(machine, integers(8 * square.itemsize)), condensed, square, threads)
-    return None if differs else condensed
+def squaring(
+    machine: Machine, lead: tuple[int, ...], n: int, dtype: np.dtype[Any], threads: int
+) -> Callable[[Host], Host]:
+    """Makes symmetric matrices with a zero diagonal from contiguous condensed ones."""
+    kernel, shape = squaring_kernel(machine, integers(8 * dtype.itemsize)), (*lead, n, n)
+    run = _by_bands(kernel, math.prod(lead) * n, n, dtype.itemsize, threads)
+
+    def squared(condensed: Host) -> Host:
+        square = np.empty(shape, dtype)
+        run(address(condensed), address(square))
+        return square
+
+    return squared
+
+
+def condensing(
+    machine: Machine, lead: tuple[int, ...], n: int, dtype: np.dtype[Any], threads: int
+) -> Callable[[Host], Host | None]:
+    """Takes the entries above the diagonals of contiguous matrices, or None if those below differ."""
+    kernel, shape = condensing_kernel(machine, integers(8 * dtype.itemsize)), (*lead, math.comb(n, 2))
+    run = _by_bands(kernel, math.prod(lead) * n, n, dtype.itemsize, threads)
+
+    def condensed_if_symmetric(square: Host) -> Host | None:
+        condensed = np.empty(shape, dtype)
+        return None if run(address(condensed), address(square)) else condensed
+
+    return condensed_if_symmetric
 
 
 def _by_rows(kernel: Kernel, values: Host, bits: Host, threads: int) -> None:
