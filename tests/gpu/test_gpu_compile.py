@@ -85,6 +85,9 @@ CALLS = {
     "small matrix": (lambda: xd.pdist(bits(9, 168)), ".*"),
     "small search": (lambda: xd.knn(rows(9, 3, "float64"), k=2, metric="chebyshev"), ".*"),
     "fold": (lambda: xd.cdist(rows(2000, 301, "float64"), metric="chebyshev"), "fold_matrix|mirror"),
+    "straight": (lambda: xd.cdist(rows(500_000, 21), rows(19, 21)), ".*"),
+    "long straight": (lambda: xd.cdist(rows(8, 128, "float64"), rows(200_000, 128), "cosine"), ".*"),
+    "squareform": (lambda: xd.squareform(xd.squareform(np.zeros(4950))), ".*"),
     "estimates": (lambda: xd.cdist(rows(2048, 128), rows(2048, 128)), ".*"),
     "long estimates": (lambda: xd.pdist(rows(1000, 900), "cosine"), "make_halves|product_matrix"),
     "doubles": (lambda: xd.cdist(rows(2000, 128, "float64"), metric="cosine"), "make_halves|product_matrix"),
@@ -92,7 +95,11 @@ CALLS = {
     "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "product_keys"),
     "bounds": (
         lambda: xd.knn(rows(500, 128), rows(100_000, 128), k=10),
-        "product_keys|select|rescore|.*_(limits|entries)",
+        "product_keys|select|rescore|merge_runs|claim_entries",
+    ),
+    "many neighbours": (
+        lambda: xd.knn(rows(200, 16), rows(1_000_000, 16), k=3000, metric="dot", similarity=True),
+        "select|merge_runs|order_similarities|find_limits|(count|list)_entries",
     ),
     "filtered bounds": (
         lambda: xd.knn(rows(30_000, 200), k=100, metric="tanimoto", **FILTERS),
@@ -145,7 +152,7 @@ def test_no_kernel_is_left_out(monkeypatch):
     }
     # Whatever no other function calls, and is no slot's helper or bound, must be a kernel.
     bodies = "".join(f.src.partition("\n")[2] for f in functions.values())
-    helpers = (f"{kernels.__name__}.common", f"{kernels.__name__}.bounds")
+    helpers = [f"{kernels.__name__}.{name}" for name in ("common", "reading", "bounds")]
     entries = {
         name for name, f in functions.items() if f"{name}(" not in bodies and f.fn.__module__ not in helpers
     }

@@ -69,6 +69,29 @@ def test_a_repeated_call_reads_its_own_arrays_and_parameters(backend):
         np.testing.assert_array_equal(backend.numpy(found.values), np.sort(exact)[:, :3])
 
 
+REPEATED = {
+    "matrix": lambda x, y, w: xd.cdist(x, y),
+    "weighted": lambda x, y, w: xd.cdist(x, y, w=w),
+    "symmetric": lambda x, y, w: xd.cdist(x),
+    "batches": lambda x, y, w: xd.cdist(x.reshape(4, -1, 96), y.reshape(4, -1, 96)),
+    "condensed": lambda x, y, w: xd.pdist(x),
+    "pairs": lambda x, y, w: xd.paired(x, y, w=w),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_replays_follow_rows_that_move(backend, name):
+    flat, w, call = gaussian(backend, 5200 * 96), np.arange(1.0, 97), REPEATED[name]
+    # The first rows are the same on both sides, and the fourth are not aligned.
+    starts = [(0, 0), (0, 96), (192, 96), (1, 2), *[(96 * step, 0) for step in range(6)]]
+    operands = [[flat[start : start + 5000 * 96].reshape(5000, 96) for start in pair] for pair in starts]
+    results = [call(x, y, w) for x, y in operands]
+    for found, (x, y) in zip(results, operands, strict=True):
+        with xd.config(dtype="float64"):
+            truth = call(x, y, w)
+        assert backend.xp.all(abs(found - truth) <= 1e-4 * truth)
+
+
 def test_a_repeated_search_reads_its_own_filter(backend):
     x, y = gaussian(backend, 20, 64), gaussian(backend, 50_000, 64, seed=1)
     index, exact = xd.Index(y), backend.numpy(xd.paired(x[:, None], y[None]))
@@ -106,7 +129,12 @@ def test_work_is_queued_on_the_current_stream(backend):
 def test_a_matrix_can_be_captured_in_a_graph(backend, name):
     torch = torch_only(backend)
     x, y, graph = gaussian(backend, 2048, 64), gaussian(backend, 2048, 64, seed=1), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(5):
+            xd.cdist(x, y, name)
+    with torch.cuda.graph(graph, stream=stream):
         found = xd.cdist(x, y, name)
     x[:100] = y[:100]
     graph.replay()

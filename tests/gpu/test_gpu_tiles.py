@@ -8,7 +8,7 @@ from support.gpu import HARD, force, hard_rows, on_gpu_engine, record_kernels
 import xpdist as xd
 
 pytestmark = on_gpu_engine
-each_method = pytest.mark.parametrize("method", ["fold", "products"])
+each_method = pytest.mark.parametrize("method", ["straight", "fold", "products"])
 EUCLIDEAN = Case("euclidean", {})
 
 
@@ -22,6 +22,57 @@ def test_every_measure_on_the_direct_fold(backend, monkeypatch, case, dtype):
     force(monkeypatch, "fold")
     x, y = case.draw(dtype, (33, 11), (132, 11))
     case.check_matrix(cdist(backend, case, x, y), x, y)
+
+
+@every_case
+def test_every_measure_straight_from_the_rows(backend, monkeypatch, case, dtype):
+    force(monkeypatch, "straight")
+    x, y = case.draw(dtype, (132, 11), (19, 11))
+    y[17] = x[129]
+    case.check_matrix(cdist(backend, case, x, y), x, y)
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 36), (70, 3, 65), (9, 31, 4), (21, 132, 1), (68, 5, 130)])
+@pytest.mark.parametrize(
+    "case", [EUCLIDEAN, Case("cosine", {}), Case("euclidean", {"w": np.arange})], ids=str
+)
+def test_straight_tiles_of_any_shape(backend, monkeypatch, case, shape):
+    force(monkeypatch, "straight")
+    kernels, (n, m, d) = record_kernels(monkeypatch), shape
+    x, y = case.draw("float32", (n, d), (m, d))
+    x[1], y[1] = x[1] * 1e-30, y[1] * 1e-30
+    y[-1] = x[-1]
+    found = cdist(backend, case, x, y)
+    assert kernels == ["straight_matrix"]
+    case.check_matrix(found, x, y)
+    assert found[-1, -1] == 0
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("name", ["euclidean", "correlation", "tanimoto"])
+def test_hard_rows_straight(backend, monkeypatch, name, kind):
+    force(monkeypatch, "straight")
+    case, (x, y) = Case(name, {}), hard_rows(kind, 15, 120, 7)
+    case.check_matrix(cdist(backend, case, x, y), x, y)
+
+
+@pytest.mark.parametrize("shape", [(2,), (31,), (64,), (3, 65), (2, 2, 131)])
+def test_squareform_in_one_launch(backend, monkeypatch, shape, dtype):
+    from xpdist._calls import squareform
+
+    (*lead, n), above = shape, (..., *np.triu_indices(shape[-1], 1))
+    condensed = np.random.default_rng(0).random((*lead, n * (n - 1) // 2)).astype(dtype)
+    condensed[..., 0], square = np.nan, np.zeros((*lead, n, n), dtype)
+    square[above] = square.mT[above] = condensed
+    monkeypatch.delattr(squareform, "_upper")
+    monkeypatch.setattr(squareform, "LEAST_COMPILED", 1)
+    for factor in (1, 2):
+        found = xd.squareform(backend.asarray(factor * condensed), to="square")
+        np.testing.assert_array_equal(backend.numpy(found), factor * square, strict=True)
+        for given in (found, backend.xp.matrix_transpose(found)):
+            np.testing.assert_array_equal(
+                backend.numpy(xd.squareform(given)), factor * condensed, strict=True
+            )
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -11,11 +11,12 @@ on_gpu_engine = pytest.mark.parametrize(
 
 
 def force(monkeypatch, method):
-    """Makes small inputs take the direct "fold", or tensor-core "products" where the measure allows."""
+    """Makes small inputs take the direct "fold", or where the measure allows "products" or "straight"."""
     from xpdist._engines.gpu import methods, replays
 
     monkeypatch.setattr(replays, "_RECORDINGS", {})
     monkeypatch.setattr(methods, "PAIR_COST", 10**9)
+    monkeypatch.setattr(methods, "STRAIGHT_COST", 0 if method == "straight" else 10**9)
     monkeypatch.setattr(methods, "LAUNCH_COST", 0)
     monkeypatch.setattr(methods, "QUERY_COST", 0)
     monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)

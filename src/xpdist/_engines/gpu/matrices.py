@@ -9,10 +9,11 @@ from typing import Any
 from xpdist._arrays import Array
 from xpdist._engines.gpu import methods, operands, shapes
 from xpdist._engines.gpu.compiling import Tiles
-from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks
+from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks, straight, triangles
 from xpdist._engines.gpu.kernels.records import Doubts, Target
 from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
+from xpdist._engines.gpu.straight_slots import straight_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._engines.job import broadcast_window
 from xpdist._engines.tiles import ceil_div, length, spans
@@ -24,6 +25,7 @@ GRAIN = 512
 # A launch stays within the limit of a grid, and short enough to be interrupted after.
 MOST_PAIRS = 2**30
 MOST_TILED_PAIRS = 2**36
+STRAIGHT_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condens
         _one_by_one(work, Block(x, y, Target(out, stride, m, 0, 0), symmetric, condensed))
         work.job.advance(batches * stride)
         return
-    compute = _by_products if method == "products" else _by_fold
+    compute = {"straight": _straight, "fold": _by_fold, "products": _by_products}[method]
     for some in spans(batches, steps[0]):
         left, right, part = x, y, out
         if length(some) < batches:
@@ -61,7 +63,8 @@ def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condens
                 compute(work, Block(top, others, target, upper, condensed))
             work.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
     if symmetric:
-        work.launch(repairs.mirror, batches * ceil_div(n, 64) ** 2, out, n, SIDE=64)
+        programs, settings = shapes.triangle_tiles(batches, n)
+        work.launch(triangles.mirror, programs, out, n, **settings)
 
 
 def _rows_in(array: Array, rows: slice) -> Array:
@@ -78,8 +81,11 @@ def _steps(work: Work, method: methods.Method, batches: int, n: int, m: int) -> 
 
     def together(rows: int, columns: int) -> int:
         rows, columns = round_up(rows, GRAIN), round_up(columns, GRAIN)
-        size = (rows + columns + 1) * row_bytes + rows * columns // 8
-        return min(room // size, MOST_TILED_PAIRS // (rows * columns))
+        size, most = (
+            (rows + columns + 1) * row_bytes + rows * columns // 8,
+            MOST_TILED_PAIRS // (rows * columns),
+        )
+        return most if method == "straight" else min(room // size, most)
 
     side = max(n, m)
     while not together(min(n, side), min(m, side)):
@@ -116,6 +122,26 @@ def _tile_count(block: Block, rows: int, columns: int) -> int:
     )
 
 
+def _straight(work: Work, block: Block) -> None:
+    assert work.plan.tiling is not None
+    shape = shapes.straight_shape(work.plan.tiling, work.job.item_bytes, block.x.shape[1], block.y.shape[1])
+    sides, vector = (shape.held, shape.spread), work.row_settings["VECTOR"]
+    # Sums over single rows are running sums too, and their errors add to that of the pair's.
+    features = (
+        None if work.d <= STRAIGHT_BLOCK else max(STRAIGHT_BLOCK, shapes.power_of_two(math.isqrt(work.d)))
+    )
+    work.launch(
+        straight.straight_matrix,
+        _tile_count(block, *(sides[::-1] if shape.tall else sides)),
+        *(rows_of(block.x), rows_of(block.y), block.target, work.d, features, work.parameters),
+        STRAIGHT=straight_slots(work.plan, vector, max(shape.unroll // vector, 1), features is not None),
+        SHAPE=shape,
+        num_warps=1,
+        maxnreg=shape.registers,
+        **_layout(work, block),
+    )
+
+
 def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
     tiling = work.plan.tiling
@@ -149,7 +175,7 @@ def _estimate(tiling: Tiling) -> tuple[Any, int]:
 def _by_products(work: Work, block: Block) -> None:
     tiling, packed = work.plan.tiling, work.plan.packed
     assert tiling is not None
-    (measure, run), depth = _estimate(tiling), operands.depth_of(work)
+    (measure, run), depth = _estimate(tiling), operands.matrix_depth(work)
     apart = not packed and depth > run
     if not packed and work.job.dtype == "float64":
         shape, additions = shapes.DOUBLE_SHAPE, depth

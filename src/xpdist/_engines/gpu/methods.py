@@ -1,18 +1,20 @@
-"""Choosing how to compute many pairs: one by one, by the direct fold, or on tensor cores."""
+"""Choosing how to compute many pairs: one by one, by a straight or a direct fold, or on tensor cores."""
 
 from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from xpdist._engines.gpu.shapes import round_up
+from xpdist._engines.gpu.shapes import round_up, straight_shape
 from xpdist._engines.gpu.work import Work
 
-Method: TypeAlias = Literal["pairs", "fold", "products"]
+Method: TypeAlias = Literal["pairs", "straight", "fold", "products"]
 
 # Costs are in terms of the direct fold: one feature of one pair.
 PAIR_COST, PREPARING_COST, SORTING_COST, LAUNCH_COST = 16, 64, 4000, 4 * 10**8
 # Counting and listing one query's candidates.
 QUERY_COST = 10**5
+# A term straight from the rows, for each pass over them; and finishing and storing a pair of a tile.
+STRAIGHT_COST, FINISH_COST = 3, 36
 BITS_FOR_A_TERM = 128
 # With fewer features the direct fold is as quick as tensor cores.
 FEWEST_FEATURES = 16
@@ -43,14 +45,27 @@ def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
 
 
 def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
-    if not tiles_pay(work, batches, n, m):
-        return "pairs"
-    if work.plan.packed:
-        return "products"
-    if not multiplies(work) or min(n, m) < 64:
-        return "fold"
-    doubles = work.gpu.capability in MULTIPLY_DOUBLES and 3 * FEWEST_FEATURES <= work.d <= MOST_DOUBLES
-    return "products" if work.job.dtype == "float32" or doubles else "fold"
+    tiling, d = work.plan.tiling, work.d
+    if tiling is None or work.plan.packed:
+        return "products" if tiles_pay(work, batches, n, m) else "pairs"
+
+    def busy(short: int, long: int, sides: tuple[int, int] = (n, m)) -> int:
+        """The pairs in tiles of that shape. A few tiles take as long as enough to fill the GPU."""
+        return max(batches * round_up(sides[0], short) * round_up(sides[1], long), work.gpu.processors * 8192)
+
+    shape = straight_shape(tiling, work.job.item_bytes, n, m)
+    straight = busy(shape.held, shape.spread, (min(n, m), max(n, m))) * work.plan.quick.depth
+    costs: dict[Method, float] = {
+        "pairs": batches * n * m * max(d, 16) * PAIR_COST,
+        "straight": straight * (d + 16) * STRAIGHT_COST,
+    }
+    preparing, single = batches * (n + m) * d * PREPARING_COST + LAUNCH_COST, work.job.dtype == "float32"
+    doubles = work.gpu.capability in MULTIPLY_DOUBLES and 3 * FEWEST_FEATURES <= d <= MOST_DOUBLES
+    if multiplies(work) and (single or doubles):
+        costs["products"] = preparing + busy(128, 128) * (d / (7 if single else 2) + FINISH_COST)
+    else:
+        costs["fold"] = preparing + busy(16, 128) * (d + FINISH_COST)
+    return min(costs, key=costs.__getitem__)
 
 
 def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:

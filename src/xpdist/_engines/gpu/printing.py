@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels import common
+from xpdist._engines.gpu.kernels.reading import peek_features
 from xpdist._graph.nodes import FOLDS, Node, passes, walk
 from xpdist._graph.plan import Plan
 
@@ -151,6 +152,6 @@ def jit(name: str, function: Function) -> Any:
     source, file = function.source(name), f"<xpdist {name}>"
     # Triton reads a function's source, as a traceback would.
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope = {**vars(common), "tl": tl, "__name__": __name__}
+    scope = {**vars(common), "peek_features": peek_features, "tl": tl, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])

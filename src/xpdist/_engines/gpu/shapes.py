@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -50,6 +50,12 @@ def repair_settings(d: int, item_bytes: int) -> dict[str, Any]:
     return settings | {"ROWS": rows, "num_warps": 1 if settings["WIDTH"] <= 1024 else 4}
 
 
+def triangle_tiles(batches: int, n: int) -> tuple[int, dict[str, int]]:
+    """The programs and settings of a kernel of `triangles`."""
+    side, warps = (32, 2) if n <= 32 else (64, 8)
+    return batches * ceil_div(n, side) ** 2, {"SIDE": side, "num_warps": warps}
+
+
 @dataclass(frozen=True)
 class FoldShape:
     queries: int
@@ -82,6 +88,26 @@ def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: boo
 
 
 @dataclass(frozen=True)
+class StraightShape:
+    held: int
+    """Rows of the shorter side, all of which each thread holds."""
+    spread: int
+    """Rows of the longer side, which are shared out among the threads."""
+    tall: bool
+    """Whether the longer side is x."""
+    unroll: int = 4
+    registers: int | None = None
+
+
+def straight_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> StraightShape:
+    if INTERPRETED:
+        return StraightShape(16, 128, n > m, 2)
+    registers = len(tiling.totals) * item_bytes // 4
+    held = 16 if registers == 1 and min(n, m) > 8 else 8 if registers <= 2 and min(n, m) > 4 else 4
+    return StraightShape(held, 32 if max(n, m) <= 32 else 64, n > m)
+
+
+@dataclass(frozen=True)
 class ProductShape:
     rows: int
     columns: int
@@ -98,6 +124,13 @@ class ProductShape:
     """Whether a matrix makes all three products of split rows in each step."""
     band: int = 16
     registers: int | None = None
+    bitwise: bool = False
+    """Whether a product counts the bits that two rows share, eight to each of their bytes."""
+
+
+def multiplies_bits(gpu: Gpu) -> bool:
+    """Later GPUs have no such instruction, and take a byte for each bit."""
+    return gpu.capability <= HOPPER
 
 
 def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: bool) -> ProductShape:
@@ -112,7 +145,8 @@ def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: b
         return ProductShape(128, 128, 32, warps, 3, hopper, interleaved=True, band=band)
     if hopper and not packed and 1024 < features <= run:
         return ProductShape(128, 256, 64, 8, 3, hopper)
-    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper)
+    bitwise = packed and multiplies_bits(gpu)
+    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper, bitwise=bitwise)
 
 
 DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
@@ -120,9 +154,11 @@ DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
 
 def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_finish: bool) -> ProductShape:
     hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
+    bitwise = packed and multiplies_bits(gpu)
     if queries <= 64:
-        return ProductShape(64, 128, depth, 4, 3, hopper)
+        return ProductShape(64, 128, depth, 4, 3, hopper, bitwise=bitwise)
     warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
-    if not packed and features <= 128:
-        return ProductShape(128, 128, features, warps, 2, hopper, short=True, span=16, registers=registers)
-    return ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers)
+    shape = ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers, bitwise=bitwise)
+    if features <= 2 * depth:
+        return replace(shape, depth=features, stages=2, short=True, span=16, band=16)
+    return shape

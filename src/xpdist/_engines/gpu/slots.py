@@ -91,7 +91,7 @@ def tile_slots(plan: Plan, tiling: Tiling, rough_finish: bool = False) -> Slots:
         f"return {_tuple_of([f'tl.full((ROWS, COLUMNS), {first}, {start.dtype})' for first in firsts])}"
     )
     merge = Function(plan, "totals, others")
-    merged = [_combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.totals)]
+    merged = [combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.totals)]
     merge.line(f"return {_tuple_of(merged)}")
     return Slots(
         plan,
@@ -122,7 +122,7 @@ def is_plain_length(tiling: Tiling) -> bool:
     return tiling.is_length and tiling.weight is None
 
 
-def _combine(fold: Node, so_far: str, term: str) -> str:
+def combine(fold: Node, so_far: str, term: str) -> str:
     if fold.op == "max":
         return f"tl.maximum({so_far}, {term}, propagate_nan=tl.PropagateNan.ALL)"
     return f"{so_far} + {term}"
@@ -135,14 +135,14 @@ def _step(plan: Plan, tiling: Tiling) -> Function:
     for name, side in (("a", tiling.a), ("b", tiling.b)):
         function.known |= {plane(name, i): f"{name}[{i}]" for i in range(len(side.planes))}
     updated = [
-        _accumulate(function, fold, f"totals[{position}]", fold.args[0])
+        accumulate(function, fold, f"totals[{position}]", fold.args[0])
         for position, fold in enumerate(tiling.totals)
     ]
     function.line(f"return {_tuple_of(updated)}")
     return function
 
 
-def _accumulate(function: Function, fold: Node, so_far: str, term: Node) -> str:
+def accumulate(function: Function, fold: Node, so_far: str, term: Node) -> str:
     """The total with one more term, in the form that takes the fewest instructions."""
     if fold.op == "sum" and term.op == "mul":
         factors = (f"tl.broadcast_to({name}, {so_far}.shape)" for name in function.values(term.args))
@@ -150,9 +150,9 @@ def _accumulate(function: Function, fold: Node, so_far: str, term: Node) -> str:
     if fold.op == "sum" and term.op == "real":
         return f"tl.where({function.value(term.args[0])}, {so_far} + 1, {so_far})"
     if fold.op == "sum" and term.op == "where" and term.args[2] is constant(0.0):
-        added = _accumulate(function, fold, so_far, _given(term.args[0], term.args[1]))
+        added = accumulate(function, fold, so_far, _given(term.args[0], term.args[1]))
         return f"tl.where({function.value(term.args[0])}, {added}, {so_far})"
-    return _combine(fold, so_far, function.value(term))
+    return combine(fold, so_far, function.value(term))
 
 
 def _given(condition: Node, term: Node) -> Node:

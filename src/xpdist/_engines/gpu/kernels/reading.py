@@ -47,6 +47,28 @@ def peek(pointer):
 
 
 @triton.jit
+def peek_features(pointer, COUNT: tl.constexpr):
+    """A tuple of the `COUNT` values from `pointer` on, which is aligned to all of them together."""
+    if COUNT == 1:
+        values = (peek(pointer),)
+    elif INTERPRETED:
+        values = (tl.load(pointer),)
+        for position in tl.static_range(1, COUNT):
+            values = values + (tl.load(pointer + position),)
+    else:
+        BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+        values = tl.inline_asm_elementwise(
+            _instruction(COUNT, BITS),
+            _constraints(COUNT, BITS),
+            [pointer.to(tl.int64)],
+            _types(COUNT, pointer.dtype.element_ty),
+            True,
+            1,
+        )
+    return values
+
+
+@triton.jit
 def peek_run(start, lane, RUN: tl.constexpr):
     """The values at ``start + lane``, for threads that hold `RUN` consecutive lanes, 2 or 4.
 

@@ -1,4 +1,4 @@
-"""What follows a tile kernel: recomputing its doubtful pairs, and mirroring a triangle."""
+"""What follows a tile kernel: recomputing its doubtful pairs."""
 
 import triton
 import triton.language as tl
@@ -61,21 +61,20 @@ def repair_matrix(
 
 @triton.jit
 def settle_keys(
-    x, y, keys, allow, group, d, parameters,
+    x, y, keys, allow, count, group, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Replaces each key that `fold_keys` left in doubt by the exact best of its group."""
-    groups, lane = tl.cdiv(y.size, group), tl.arange(0, BLOCK)
-    query, first = program() // tl.cdiv(groups, BLOCK), program() % tl.cdiv(groups, BLOCK) * BLOCK
-    batch, i = query // x.size, query % x.size
-    keys = keys + query * groups + first
+    groups, first, lane = tl.cdiv(y.size, group), program() * BLOCK, tl.arange(0, BLOCK)
+    keys += first
     NONE: tl.constexpr = no_pair(PAIR.dtype)
-    key = tl.load(keys + lane, first + lane < groups, NONE)
+    key = tl.load(keys + lane, lane < tl.minimum(count - first, BLOCK).to(tl.int32), NONE)
     marked = to_value(key) == float("-inf")
     doubtful = first_of(marked, lane)
     while doubtful < BLOCK:
-        left = (first + doubtful) * group
+        query, left = (first + doubtful) // groups, (first + doubtful) % groups * group
+        batch, i = query // x.size, query % x.size
         last = tl.minimum(left + group, y.size) - 1
         best = tl.full((ROWS, 1), NONE, key.dtype)
         for done in range(0, group, ROWS):
@@ -86,23 +85,3 @@ def settle_keys(
             best = tl.minimum(best, found)
         tl.store(keys + doubtful, tl.min(best))
         doubtful = first_of(marked & (lane > doubtful), lane)
-
-
-@triton.jit
-def mirror(out, n, SIDE: tl.constexpr):
-    """Copies the upper triangle of each matrix over the lower."""
-    tiles = tl.cdiv(n, SIDE)
-    batch, top, left = (
-        program() // tiles // tiles,
-        program() // tiles % tiles * SIDE,
-        program() % tiles * SIDE,
-    )
-    if top <= left:
-        out += batch * n * n
-        down, across = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
-        upper = tl.load(
-            out + (top + down) * n + left + across, (top + down < left + across) & (left + across < n)
-        )
-        tl.store(
-            out + (left + down) * n + top + across, upper.T, (top + across < left + down) & (left + down < n)
-        )

@@ -59,9 +59,8 @@ def _at_most(count, MOST: tl.constexpr):
 def store_tile(target, value, x, y, batch, top, left, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr):
     """Only the corner's place takes 64-bit arithmetic, which for every row would cost more than the fold."""
     down, across = tl.arange(0, value.shape[0])[:, None], tl.arange(0, value.shape[1])[None, :]
-    inside = (down < _at_most(x.size - top, 1024)) & (
-        across < multiple(_at_most(y.size - left, 1024), ALIGNED)
-    )
+    height, width = x.size - top.to(x.size.dtype), y.size - left.to(y.size.dtype)
+    inside = (down < height) & (across < multiple(width, ALIGNED))
     corner = target.data + matrix_offset(target, batch, top, multiple(left, ALIGNED), CONDENSED, ALIGNED)
     if CONDENSED:
         first_row = top + target.first_row

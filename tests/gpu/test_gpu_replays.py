@@ -1,0 +1,112 @@
+"""Replays start what planning afresh would. A stand-in for the driver notes the launches."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import xpdist as xd
+from xpdist._calls.recent import REPLAYS
+from xpdist._engines import choice
+
+pytest.importorskip("triton")
+
+from xpdist._engines.gpu import cuda, devices, engine, replays
+
+
+def arguments_at(places):
+    """All but the last few bytes of a launch's arguments, which lie one after another."""
+    starts = ctypes.cast(places, ctypes.POINTER(ctypes.c_void_p))
+    count = next(place for place in range(99) if starts[place] == starts[place + 1])
+    return ctypes.string_at(starts[0], starts[count] - starts[0])
+
+
+class Driver:
+    def __init__(self):
+        self.started, self.graph, self.capturing, self.graph_starts = [], {}, False, 0
+
+    def __getattr__(self, name):
+        return {
+            "cuLaunchKernelEx": lambda config, _, places, __: self.started.append(arguments_at(places)),
+            "cuGraphAddKernelNode_v2": lambda node, *rest: self._set(node._obj, rest[-1]),
+            "cuGraphExecKernelNodeSetParams_v2": lambda _, node, settings: self._set(node, settings),
+            "cuGraphLaunch": lambda *_: self._start_graph(),
+            "cuStreamIsCapturing": lambda _, state: setattr(state._obj, "value", self.capturing),
+        }.get(name, lambda *_: 0)
+
+    def _set(self, node, settings):
+        self.graph[id(node)] = arguments_at(settings._obj.arguments)
+
+    def _start_graph(self):
+        self.started += self.graph.values()
+        self.graph_starts += 1
+
+
+class HostGpu(devices.CudaGpu):
+    """Every result has the same address."""
+
+    memory, current = np.zeros(2**16, "uint8"), 7
+
+    def empty(self, shape, dtype):
+        return np.ndarray(shape, dtype, self.memory)
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def strides(self, array):
+        return tuple(stride // array.itemsize for stride in array.strides)
+
+    def stream(self):
+        return self.current
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    driver, metadata = Driver(), SimpleNamespace(num_warps=1, shared=0, name="kernel")
+    compiled = SimpleNamespace(asm={"cubin": b""}, metadata=metadata)
+    monkeypatch.setattr(cuda, "_driver", lambda: driver)
+    monkeypatch.setattr(devices, "compile_kernel", lambda *_: compiled)
+    monkeypatch.setattr(replays, "_RECORDINGS", {})
+    monkeypatch.setattr(replays, "FEWEST_IN_A_GRAPH", 1)
+    driver.gpu = HostGpu(cuda.Context(0))
+    monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(driver.gpu))
+    return driver
+
+
+CALLS = {
+    "matrix": xd.cdist,
+    "symmetric": lambda x, y: xd.cdist(x),
+    "batches": lambda x, y: xd.cdist(x.reshape(2, -1, 3), y.reshape(2, -1, 3)),
+    "condensed": lambda x, y: xd.pdist(x),
+    "pairs": xd.paired,
+}
+
+
+def launches(driver, call, *arrays):
+    driver.started = []
+    call(*arrays)
+    return driver.started
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_replays_follow_rows_that_move(driver, name):
+    rows, call = np.zeros((99, 3), "float32"), CALLS[name]
+    starts = [(0, 0), (0, 4), (8, 4), (8, 4), (12, 0), (16, 20), (1, 4), (4, 8)]
+    operands = [[rows[start : start + 10] for start in pair] for pair in starts]
+    replayed = [launches(driver, call, *pair) for pair in operands]
+    assert driver.graph_starts >= 3
+    for found, pair in zip(replayed, operands, strict=True):
+        REPLAYS.clear()
+        replays._RECORDINGS.clear()
+        assert found == launches(driver, call, *pair) != []
+
+
+def test_a_graph_keeps_to_its_stream_and_out_of_captures(driver):
+    x = np.zeros((10, 3))
+    expected = [launches(driver, xd.cdist, x) for _ in range(5)][-1]
+    before, driver.capturing = driver.graph_starts, True
+    assert launches(driver, xd.cdist, x) == expected
+    driver.capturing, driver.gpu.current = False, 8
+    assert launches(driver, xd.cdist, x) == expected
+    assert driver.graph_starts == before > 0
