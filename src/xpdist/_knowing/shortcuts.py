@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from xpdist._arrays import Array, device_of, is_host, namespace, to_library, to_
 from xpdist._knowing.compiled import by_kernel
 
 _LONG_ROW = 1024
-_IN_PLACE = {"subtract": operator.isub, "divide": operator.itruediv}
+_IN_PLACE: dict[str, Callable[..., Array]] = {"subtract": operator.isub, "divide": operator.itruediv}
 
 
 def combined(
