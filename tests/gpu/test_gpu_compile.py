@@ -101,6 +101,7 @@ CALLS = {
         lambda: xd.knn(rows(200, 16), rows(1_000_000, 16), k=3000, metric="dot", similarity=True),
         "select|merge_runs|order_similarities|find_limits|(count|list)_entries",
     ),
+    "hits": (lambda: xd.within(rows(9, 3, "float64"), radius=1), ".*_(entries|hits|up|runs)"),
     "filtered bounds": (
         lambda: xd.knn(rows(30_000, 200), k=100, metric="tanimoto", **FILTERS),
         "product_keys",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.cases import Case, main_cases
 from support.gpu import HARD, force, hard_rows, on_gpu_engine, record_kernels
+from support.searches import check_knn, check_searches, check_within, exact_matrix
 
 import xpdist as xd
 
@@ -14,39 +15,6 @@ each_method = pytest.mark.parametrize("method", ["fold", "products"])
 def little_memory(name):
     """Just enough for the tile kernels. Rows that have to be packed leave them half."""
     return 1_200_000 if name == "jaccard" else 600_000
-
-
-def exact_matrix(backend, x, y, metric, **params):
-    left, right = backend.asarray(x[..., :, None, :]), backend.asarray(y[..., None, :, :])
-    return backend.numpy(xd.paired(left, right, metric, **params))
-
-
-def check_knn(found, exact, allowed=True):
-    """The search gave the very values of `paired`, in the order of a stable sort."""
-    allowed, k = np.broadcast_to(allowed, exact.shape), found.indices.shape[-1]
-    order = np.lexsort((np.where(allowed, exact, 0), ~allowed))[..., :k]
-    present = np.take_along_axis(allowed, order, -1)
-    np.testing.assert_array_equal(found.indices, np.where(present, order, -1))
-    np.testing.assert_array_equal(
-        found.values, np.where(present, np.take_along_axis(exact, order, -1), np.nan)
-    )
-
-
-def check_within(found, exact, radius, allowed=True):
-    queries, indices = np.nonzero((exact <= radius) & allowed)
-    order = np.lexsort((exact[queries, indices], queries))
-    np.testing.assert_array_equal(found.offsets, np.searchsorted(queries, np.arange(len(exact) + 1)))
-    np.testing.assert_array_equal(found.indices, indices[order])
-    np.testing.assert_array_equal(found.values, exact[queries, indices][order])
-
-
-def check_searches(backend, x, y, metric, k, allowed=True, **options):
-    exact, rows = exact_matrix(backend, x, y, metric), (backend.asarray(x), backend.asarray(y))
-    check_knn(backend.numpy(xd.knn(*rows, k=k, metric=metric, pad=True, **options)), exact, allowed)
-    if exact.ndim == 2:
-        radius = float(np.sort(exact, axis=None)[len(x) * k - 1])
-        found = xd.within(*rows, radius=radius, metric=metric, **options)
-        check_within(backend.numpy(found), exact, radius, allowed)
 
 
 @each_method

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from xpdist._arrays import Array, to_numpy
+from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.kernels import candidates, pairs
-from xpdist._engines.gpu.ordering import Lists
+from xpdist._engines.gpu.kernels.common import fill
+from xpdist._engines.gpu.ordering import Lists, lists_in_tile, programs_for
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import Screen
-from xpdist._engines.gpu.shapes import LARGEST_GROUP
-from xpdist._engines.gpu.slots import reach_slots
-from xpdist._engines.gpu.work import rows_of
+from xpdist._engines.gpu.shapes import power_of_two
+from xpdist._engines.gpu.slots import pair_slots, reach_slots
+from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._engines.tiles import ceil_div
 
 BLOCK = 2048
@@ -38,64 +41,93 @@ class Screened:
     def by(cls, screen: Screen, queries: Queries, rows: Array, prepared: Any) -> Screened:
         return cls(screen, queries, rows, screen.keys(queries, rows, prepared), screen.zoom(prepared))
 
-    def rescored(self, entries: Array, group: int, owners: Array | None = None) -> tuple[Array, Array]:
+    def rescored(
+        self, entries: Array, group: int, owners: Array | None = None, used: Array | None = None
+    ) -> tuple[Array, Array]:
         """Exact keys and indices of the rows in the groups `entries`: a row a query, unless `owners` say."""
         work, each = self.screen.work, entries.shape[-1]
         shape = (*entries.shape[:-1], each * group)
         keys = work.empty(shape, work.key_dtype)
         indices = None if group == 1 else work.empty(shape, "int64")
-        count = shape[0] * shape[1] if owners is None else shape[0]
-        work.launch_pairs(
+        count, settings = math.prod(shape), work.row_settings
+        work.launch(
             pairs.rescore,
-            count,
-            *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, keys, indices),
-            *(self.queries.allowed(work), count, each, group.bit_length() - 1),
+            programs_for(work, ceil_div(count, settings["ROWS"]), used),
+            *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, used, keys, indices),
+            *(self.queries.allowed(work), count, each, group.bit_length() - 1, work.d, work.parameters),
+            PAIR=pair_slots(work.plan),
+            **settings,
         )
         return keys, entries if indices is None else indices
 
+    @property
+    def tile(self) -> dict[str, Any]:
+        """For the kernels that read the keys."""
+        block = min(max(power_of_two(self.keys.shape[1]), 32), BLOCK)
+        group, warps = self.screen.group if self.screen.bounds_only else None, max(block // 512, 1)
+        return {"GROUP": group, "ROWS": lists_in_tile(block), "BLOCK": block, "num_warps": warps}
 
-def empty_counts(screen: Screen, queries: int, m: int) -> Array:
-    """For the entries that each query has in each block of its keys."""
-    return screen.work.empty((queries, ceil_div(m, screen.group * BLOCK)), "int32")
+    @property
+    def reach(self) -> dict[str, Any]:
+        """For those that turn a value into the last key that can have it."""
+        plan = self.screen.work.plan
+        by_product = plan.reach is not None and plan.tiling is not None and plan.tiling.geometry == "product"
+        return {"REACH": reach_slots(plan), "DESCENDING": by_product}
+
+
+def clear(work: Work, counters: Array) -> None:
+    work.launch(fill, ceil_div(counters.shape[0], 1024), counters, 0, counters.shape[0], BLOCK=1024)
+
+
+def claimed(
+    screened: Screened, winners: Array | None, radius: float, used: Array, most: int, room: int
+) -> Lists:
+    """What `Candidates` finds from bounds or single rows, but with no wait: all, if `used` ends in `room`."""
+    work, (count, groups), tile = screened.screen.work, screened.keys.shape, screened.tile
+    starts, stops, owners, entries = (work.empty((size,), "int64") for size in (count, count, room, room))
+    clear(work, used)
+    work.launch(
+        candidates.claim_entries,
+        ceil_div(count, tile["ROWS"]),
+        *(screened.keys, winners, used, starts, stops, owners, entries, count, groups),
+        *(0 if winners is None else winners.shape[1], radius, most, room, screened.zoom, work.parameters),
+        **screened.reach,
+        **tile,
+    )
+    return Lists(*screened.rescored(entries, 1, owners, used), most, owners, starts, stops, used)
 
 
 class Candidates:
     """The rows whose keys allow a value within `radius`, or as good as the worst of a query's `winners`."""
 
-    def __init__(
-        self, screened: Screened, winners: Array | None, radius: float = 0.0, counts: Array | None = None
-    ) -> None:
-        screen, (count, groups) = screened.screen, screened.keys.shape
+    def __init__(self, screened: Screened, winners: Array | None, radius: float = 0.0) -> None:
+        screen, (count, groups), tile = screened.screen, screened.keys.shape, screened.tile
         work, self._screened = screen.work, screened
         self._limits = work.empty((count,), "int32" if screen.bounds_only else work.key_dtype)
-        self._counts = empty_counts(screen, count, screened.rows.shape[1]) if counts is None else counts
+        self._counts = work.empty((count, ceil_div(groups, tile["BLOCK"])), "int32")
         self._entry_rows = 1 if screen.bounds_only else screen.group
-        k, geometry = (
-            0 if winners is None else winners.shape[1],
-            work.plan.tiling and work.plan.tiling.geometry,
-        )
+        k, rows = (0, 128) if winners is None else (winners.shape[1], 4)
         work.launch(
             candidates.find_limits,
-            ceil_div(count, 4),
-            *(winners, self._limits, count, k, radius, screened.zoom, screen.group, work.parameters),
-            REACH=reach_slots(work.plan),
-            PAIRED=screen.bounds_only,
-            DESCENDING=work.plan.reach is not None and geometry == "product",
-            ROWS=4,
+            ceil_div(count, rows),
+            *(winners, self._limits, count, k, radius, screened.zoom, work.parameters),
+            **screened.reach,
+            GROUP=tile["GROUP"],
+            ROWS=rows,
             BLOCK=256,
         )
-        work.launch(
-            candidates.count_entries,
-            count * self._counts.shape[1],
-            *(screened.keys, self._limits, self._counts, groups, screen.group),
-            BLOCK=BLOCK,
-            PAIRED=screen.bounds_only,
-        )
+        self._launch(candidates.count_entries, count)
+
+    def _launch(self, kernel: Kernel, queries: int, *arrays: Array) -> None:
+        screened, tile = self._screened, self._screened.tile
+        programs = ceil_div(queries, tile["ROWS"]) * self._counts.shape[1]
+        arguments = screened.keys, self._limits, self._counts, *arrays, *screened.keys.shape
+        screened.screen.work.launch(kernel, programs, *arguments, **tile)
 
     @cached_property
     def counts(self) -> np.ndarray[Any, Any]:
         """For each query, on the host, which waits for the GPU. Set one to 0 to leave that query out."""
-        return on_host(self._counts) * self._entry_rows
+        return to_numpy(self._counts).sum(axis=1, dtype=np.int64) * self._entry_rows
 
     def spans(self, most: int) -> Iterator[slice]:
         """Consecutive queries with at most that many candidates together, or just one query."""
@@ -109,7 +141,7 @@ class Candidates:
     def exact(self, some: slice) -> Lists | None:
         """The exact keys of the candidates of `some` queries, in the order of their indices, or None.
 
-        Owners and offsets count entries, each of which is a whole group unless the keys are bounds.
+        Owners, starts and stops count entries, each of which is a whole group unless the keys are bounds.
         """
         work, offsets = self._screened.screen.work, np.zeros(len(self.counts) + 1, dtype=np.int64)
         offsets[1:][some] = self.counts[some] // self._entry_rows
@@ -118,31 +150,6 @@ class Candidates:
             return None
         starts = work.job.xp.asarray(offsets, device=work.job.device)
         owners, entries = work.empty((total,), "int64"), work.empty((total,), "int64")
-        self._list(some.stop, starts, owners, entries, 0)
-        longest = int(self.counts[some].max())
-        return Lists(*self._screened.rescored(entries, self._entry_rows, owners), longest, owners, starts)
-
-    def exact_in(self, room: int) -> tuple[Array, Array]:
-        """Keys and indices (queries, room), without waiting. They are whole where the candidates fit."""
-        screened, count = self._screened, self._counts.shape[0]
-        entries = screened.screen.work.full((count, room), screened.rows.shape[1], "int64")
-        self._list(count, None, None, entries, room)
-        return screened.rescored(entries, 1)
-
-    def _list(
-        self, queries: int, offsets: Array | None, owners: Array | None, entries: Array, room: int
-    ) -> None:
-        keys, screen = self._screened.keys, self._screened.screen
-        screen.work.launch(
-            candidates.list_entries,
-            queries * self._counts.shape[1],
-            *(keys, self._limits, self._counts, offsets, owners, entries, room, keys.shape[1], screen.group),
-            BLOCK=BLOCK,
-            PAIRED=screen.bounds_only,
-            LARGEST_GROUP=LARGEST_GROUP,
-        )
-
-
-def on_host(counts: Array) -> np.ndarray[Any, Any]:
-    """The entries of each query."""
-    return to_numpy(counts).sum(axis=1, dtype=np.int64)
+        self._launch(candidates.list_entries, some.stop, starts, owners, entries)
+        found = self._screened.rescored(entries, self._entry_rows, owners)
+        return Lists(*found, int(self.counts[some].max()), owners, starts, starts[1:])

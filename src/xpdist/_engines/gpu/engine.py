@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 
-from xpdist._arrays import Array
-from xpdist._engines.base import Engine, Repeated
+from xpdist._arrays import Array, contiguous, tracks_gradient
+from xpdist._engines.base import Engine, Repeated, RepeatedSearch
 from xpdist._engines.gpu import matrices
 from xpdist._engines.gpu.backward import GpuBackward
+from xpdist._engines.gpu.bursts import Replay
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.pairs import listed_pairs
 from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.nearest import nearest
+from xpdist._engines.gpu.ordering import order_similarities
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
 from xpdist._engines.gpu.within import Within
 from xpdist._engines.gpu.work import Work, batches_of
 from xpdist._engines.job import Corpus, Filter, Job
+
+# Alignments of its arrays and strides of its filter for which one search keeps replays.
+MOST_LAYOUTS = 64
 
 
 class GpuEngine(Engine):
@@ -124,7 +130,45 @@ class GpuEngine(Engine):
 
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
         work, x, rows = self._start(job, x, corpus.rows)
-        return nearest(work, Queries(x, allow), rows, k, corpus if corpus.keep else None)
+        return nearest(work, Queries(x, allow), rows, k, corpus if corpus.keep else None)[0]
+
+    def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
+        address, strides, replays = self.gpu.address, self.gpu.strides, dict[Hashable, Replay]()
+
+        def search(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
+            arrays = x, kept.rows if kept else x if y is None else y
+            filters = (allow.mask,) * (allow.mask is not None) + (allow.labels or ())
+            layout = y is None, *[address(each) % 16 for each in arrays + filters], *map(strides, filters)
+            replay = replays.get(layout)
+            if replay is not None and (found := replay(arrays + filters)):
+                return found
+            x = x[None]
+            work, left, rows = self._start(job, x, kept.rows if kept else x if y is None else y[None])
+            # A recording takes one array that is given twice for one address.
+            allow = replace(allow, labels=allow.labels and (allow.labels[0], allow.labels[1][...]))
+            found, replay = nearest(work, Queries(left, allow), rows, k, kept, in_steps=replay is not None)
+            uncopied = [*map(address, arrays)] == [address(left), address(rows)]
+            if replay is not None and uncopied and len(replays) < MOST_LAYOUTS:
+                replays[layout] = replay
+            return found[0][0], found[1][0]
+
+        return search
+
+    def most_similar_first(
+        self, job: Job, distances: Array, values: Array, indices: Array
+    ) -> tuple[Array, ...]:
+        if tracks_gradient(values) or values.shape[-1] < 2 or 0 in values.shape:
+            return super().most_similar_first(job, distances, values, indices)
+        arrays = contiguous(distances), contiguous(values), contiguous(indices)
+
+        def order() -> Recording | None:
+            work = Work(self.gpu, job, values)
+            return repeatable(work, "similarities", arrays, partial(order_similarities, work, *arrays))
+
+        if (repeat := job.decided.get(key := ("similarities", values.shape))) is None:
+            repeat = job.decided[key] = Repeat(self.gpu, job)
+        repeat(arrays, order)
+        return arrays[1:]
 
     def within(
         self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter

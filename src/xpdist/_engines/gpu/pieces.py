@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xpdist._arrays import Array, free_memory
 from xpdist._engines.gpu.candidates import BYTES_A_CANDIDATE, Screened
+from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import PADDING, PairScreen, Screen
 from xpdist._engines.gpu.work import Work
@@ -79,17 +80,17 @@ def kept(screen: Screen, rows: Array, corpus: Corpus | None) -> tuple[Any, int] 
     return corpus.derived(("gpu", type(screen)), prepare)
 
 
-def release(work: Work, stream: int) -> None:
-    """Once an index is dropped, its memory is reused in the order of the `stream` that allocated it."""
-    if stream != work.stream:
-        work.gpu.wait(work.stream)
+def release(gpu: Gpu, stream: int, origin: int | None) -> None:
+    """Once an index is dropped, its memory is reused in the order of the stream that was its `origin`."""
+    if origin is not None and origin != stream:
+        gpu.wait(stream)
 
 
 def screened_blocks(
     screen: Screen, queries: Queries, rows: Array, step: int, corpus: Corpus | None
 ) -> Iterator[tuple[slice, Screened]]:
     """The keys of `step` queries at a time. If `rows` are those of a `corpus`, it keeps them prepared."""
-    prepared, stream = kept(screen, rows, corpus) or (screen.prepare(rows), screen.work.stream)
+    prepared, origin = kept(screen, rows, corpus) or (screen.prepare(rows), None)
     for some in spans(queries.count, step):
         yield some, Screened.by(screen, queries.window(some), rows, prepared)
-    release(screen.work, stream)
+    release(screen.work.gpu, screen.work.stream, origin)

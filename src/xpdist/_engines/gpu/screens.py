@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +18,10 @@ from xpdist._graph.tiling import Side, Tiling
 
 # Rows that fill up the last tile of either side.
 PADDING = 512
+
+
+def largest_group(sizes: Sequence[int], most: int) -> int:
+    return next((size for size in sizes if size <= most), sizes[-1])
 
 
 @dataclass(frozen=True)
@@ -105,10 +110,12 @@ class FoldScreen(Screen):
             maxnreg=shape.registers,
         )
         if tiling.doubt is not None:
+            count = keys.shape[0] * keys.shape[1]
             work.launch(
                 repairs.settle_keys,
-                keys.shape[0] * ceil_div(keys.shape[1], 512),
-                *(rows_of(queries.rows), rows_of(rows), keys, allow, self.group, work.d, work.parameters),
+                ceil_div(count, 512),
+                *(rows_of(queries.rows), rows_of(rows), keys, allow, count, self.group),
+                *(work.d, work.parameters),
                 PAIR=pair_slots(work.plan),
                 **shapes.repair_settings(work.d, work.element_bytes),
                 BLOCK=512,
@@ -145,7 +152,7 @@ class ProductScreen(Screen):
 
 
 class BitScreen(ProductScreen):
-    """Exact counts of shared bits, from int8 products."""
+    """Exact counts of shared bits, from tensor cores."""
 
     exact = True
 

@@ -10,20 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._arrays import Array, copied
 from xpdist._engines.capacity import check_hits
-from xpdist._engines.gpu import methods, pieces
-from xpdist._engines.gpu.candidates import Candidates
-from xpdist._engines.gpu.ordering import Lists, in_order
+from xpdist._engines.gpu import bursts, methods, pieces
+from xpdist._engines.gpu.candidates import Candidates, Screened, claimed, clear
+from xpdist._engines.gpu.kernels.candidates import add_up, count_hits
+from xpdist._engines.gpu.ordering import LONGEST_CLAIM, Lists, in_order, programs_for
 from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen
+from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import Hits, merge_matches, offsets_of, reordered
 from xpdist._engines.sinks import TILE_ERROR
-from xpdist._engines.tiles import concatenated, length, spans
+from xpdist._engines.tiles import ceil_div, concatenated, length, spans
 from xpdist._graph.nodes import constant, is_nonnegative, node, substitute
 from xpdist._graph.tiling import Tiling, total
+
+# Among so many groups, few hold two of some dozen hits and have to be rescored whole.
+FEWEST_GROUPS = 1024
+# One program reads all the keys of a query to claim places for it. Beyond these, steps cost less.
+MOST_GROUPS, MOST_KEYS = 2**16, 2**26
 
 
 class Within:
@@ -38,6 +44,8 @@ class Within:
         job, n, m = self.work.job, queries.count, rows.shape[1]
         screens = self._screens(n, m, corpus is not None)
         corpus = pieces.keeper(screens[0], rows, corpus)
+        if found := self._at_once(screens[0 if screens[0].bounds_only else -1], queries, rows, corpus):
+            return found
         # Even if every row is a candidate, those of one query must fit.
         fitting = (
             pieces.steps_for(s, queries, rows, corpus is not None and s is screens[0], 0) for s in screens
@@ -56,7 +64,7 @@ class Within:
         work, tiling = self.work, self.work.plan.tiling
         screens: list[Screen] = []
         if tiling is not None and methods.bounds_pay(work, 1, n, m, kept):
-            screens += [HalfScreen(work, 128, tiling)]
+            screens += [HalfScreen(work, largest_group((128, 32, 8), m // FEWEST_GROUPS), tiling)]
         if tiling is not None and methods.tiles_pay(work, 1, n, m):
             if work.plan.packed:
                 screens += [BitScreen(work, 128, tiling), BitScreen(work, 1, tiling)]
@@ -65,6 +73,37 @@ class Within:
                 screens += [FoldScreen(work, group, _at_least(tiling, work.job.dtype)) for group in groups]
         screens = [screen for screen in screens if pieces.has_room(screen)]
         return screens if screens and screens[-1].group == 1 else [*screens, PairScreen(work, 1)]
+
+    def _at_once(
+        self, screen: Screen, queries: Queries, rows: Array, corpus: Corpus | None
+    ) -> tuple[Array, Array, Array] | None:
+        """With one wait, on the guess that queries have few hits. The screen gives bounds or single rows."""
+        work, n, groups = self.work, queries.count, ceil_div(rows.shape[1], screen.group)
+        if (
+            groups > MOST_GROUPS
+            or n * groups > MOST_KEYS
+            or not bursts.fits(screen, queries, rows, corpus, 16)
+        ):
+            return None
+        most = min(rows.shape[1] + screen.group, LONGEST_CLAIM)
+        room = min(n * most, 256 * n + 2**18, 2 * pieces.candidate_room(work))
+        out = work.empty((room,), work.job.dtype), work.empty((room,), "int64")
+        offsets, used = work.empty((n + 1,), "int64"), work.empty((2,), "int64")
+
+        def finish(screened: Screened) -> None:
+            lists = claimed(screened, None, self._radius_for(screen), used, most, room)
+            clear(work, offsets)
+            arguments = lists.keys, lists.owners, used, offsets, room, _key_of(self.radius, work.job.dtype)
+            work.launch(count_hits, programs_for(work, ceil_div(room, 1024), used), *arguments, BLOCK=1024)
+            work.launch(add_up, 1, offsets, used, n + 1, BLOCK=4096, num_warps=8)
+            in_order(work, lists, out, offsets=offsets)
+
+        bursts.launch(screen, queries, rows, corpus, ("within", self.radius), (*out, offsets, used), finish)
+        needed, hits = used.tolist()
+        if needed > room:
+            return None
+        self._count(hits, self.pairs)
+        return copied(out[0][:hits]), copied(out[1][:hits]), offsets
 
     def _hits(
         self, screens: Sequence[Screen], queries: Queries, rows: Array, corpus: Corpus | None
@@ -110,8 +149,8 @@ class Within:
         offsets = offsets_of(xp, owners, n)
         longest = int(xp.max(offsets[1:] - offsets[:-1]))
         out = work.empty((count,), work.job.dtype), work.empty((count,), "int64")
-        hits = Lists(lists.keys[places], lists.indices[places], longest, owners, offsets)
-        in_order(work, hits, count, out, None)
+        hits = Lists(lists.keys[places], lists.indices[places], longest, owners, offsets, offsets[1:])
+        in_order(work, hits, out)
         return Hits(owners, out[1], out[0])
 
     def _count(self, hits: int, pairs: int) -> None:

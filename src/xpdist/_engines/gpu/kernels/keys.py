@@ -38,6 +38,23 @@ def to_value(key):
 
 
 @triton.jit
+def scatter(start, places, values, wanted):
+    """Stores a tile as one run. With two axes, Triton would first move it to other threads."""
+    shape: tl.constexpr = places.shape
+    values, wanted = tl.broadcast_to(values, shape), tl.broadcast_to(wanted, shape)
+    tl.store(start + tl.ravel(places), tl.ravel(values), tl.ravel(wanted))
+
+
+@triton.jit
+def places_filled(room, used):
+    """All the `room`, or as much as `claim_entries` has `used`, which is none if it needed more."""
+    if used is not None:
+        claimed = tl.load(used)
+        room = tl.where(claimed > room, 0, claimed).to(room.dtype)
+    return room
+
+
+@triton.jit
 def is_allowed(allow, batch, query, first, lane):
     """Whether `query` may have row ``first + lane``. Both must be in range, and they broadcast together."""
     batch, query, first = batch.to(tl.int64), query.to(tl.int64), tl.cast(first, tl.int64)

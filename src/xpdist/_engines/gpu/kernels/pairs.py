@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import multiple, places
-from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key
+from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, places_filled, to_key
 
 
 @triton.jit
@@ -89,23 +89,25 @@ def all_keys(
 
 @triton.jit
 def rescore(
-    x, y, owners, groups, keys, indices, allow, count, each, shift, d, parameters,
+    x, y, owners, groups, used, keys, indices, allow, count, each, shift, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The exact key and the index of each row in `groups` of ``2 ** shift`` rows.
 
     A group belongs to the query in `owners`, counted over all batches. Without that, each has `each`.
     """
-    place = places(count, ROWS)
-    inside = tl.minimum(place, count - 1)
-    entry = inside >> shift
-    query = entry // each if owners is None else tl.load(owners + entry).to(count.dtype)
-    batch, i = query // x.size, query % x.size
-    index = (tl.load(groups + entry) << shift) + (inside - (entry << shift))
-    allowed, j = index < y.size, tl.minimum(index, y.size - 1)
-    if allow.active is not None:
-        allowed = allowed & is_allowed(allow, batch, i, 0, j)
-    key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
-    tl.store(keys + place, tl.where(allowed, key, no_pair(key.dtype)), place < count)
-    if indices is not None:
-        tl.store(indices + place, index, place < count)
+    count = places_filled(count, used)
+    for block in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
+        place = tl.cast(block, count.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside = tl.minimum(place, count - 1)
+        entry = inside >> shift
+        query = entry // each if owners is None else tl.load(owners + entry).to(count.dtype)
+        batch, i = query // x.size, query % x.size
+        index = (tl.load(groups + entry) << shift) + (inside - (entry << shift))
+        allowed, j = index < y.size, tl.minimum(index, y.size - 1)
+        if allow.active is not None:
+            allowed = allowed & is_allowed(allow, batch, i, 0, j)
+        key = to_key(exact(x, y, batch, i, j, d, parameters, PAIR, VECTOR, WIDTH))
+        tl.store(keys + place, tl.where(allowed, key, no_pair(key.dtype)), place < count)
+        if indices is not None:
+            tl.store(indices + place, index, place < count)
