@@ -41,6 +41,23 @@ class RowProgram:
         self.prepare(roots)
         return self.printer(roots, self.known)
 
+    def exact_value(self) -> Value:
+        """Of a pair: the plan's quick value, or its definition where that is in doubt."""
+        plan = self.program.plan
+        quick, *doubt = self.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
+        value = Variable(quick)
+        if doubt:
+            with self.builder.when(doubt[0], rarely=True):
+                value.value = self.values([plan.definition])[0]
+        return value.value
+
+    @staticmethod
+    def abreast(pairs: Sequence[RowProgram], fold: Node) -> list[Value]:
+        """One fold of several pairs in one loop, as a long row's sum spends its time waiting for itself."""
+        for pair in pairs:
+            pair.prepare(fold.args)
+        return pairs[0]._totals([fold], pairs[0]._lanes(fold), pairs[1:])
+
     def prepare(self, roots: Sequence[Node]) -> None:
         """Computes all that `roots` need which does not vary along the features."""
         for folds in passes(roots, self.known):
@@ -66,15 +83,18 @@ class RowProgram:
         needed = (current for current in walk(roots, self.known) if current in sources)
         return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
 
-    def _totals(self, folds: Sequence[Node], lanes: int) -> list[Value]:
+    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
         builder, real, d = self.builder, self.program.real, self.d
-        rules = [Fold.of(fold) for fold in folds]
+        rules = [Fold.of(fold) for fold in folds] * (1 + len(others))
         running = [Variable(builder.constant(rule.start, real, lanes)) for rule in rules]
         overall = [Variable(builder.constant(rule.start, F64, lanes)) for rule in rules]
 
         def add(place: Value, mask: Value | None) -> None:
             before = [total.value for total in running]
-            after = self.printer.advance(folds, before, self.leaves(folds, place, lanes, mask))
+            after: list[Value] = []
+            for rows in (self, *others):
+                own = before[len(after) : len(after) + len(folds)]
+                after += self.printer.advance(folds, own, rows.leaves(folds, place, lanes, mask))
             for total, old, new in zip(running, before, after, strict=True):
                 total.value = new if mask is None else mask.select(new, old)
 
@@ -117,7 +137,7 @@ def score_kernel(program: Program, informed: bool = False) -> Kernel:
     ``out[t * out_step]``. A null list stands for t itself. If `informed`, it also takes the program's
     `row_folds` as (pairs, folds, 2 rows), and so reads each row only once.
     """
-    builder, plan = Builder(program.machine, "score"), program.plan
+    builder = Builder(program.machine, "score")
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     operands = [(builder.pointer(program.stored), builder.integer(), builder.pointer(I64)) for _ in "xy"]
     out, out_step = builder.pointer(program.real), builder.integer()
@@ -129,11 +149,7 @@ def score_kernel(program: Program, informed: bool = False) -> Kernel:
         row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
         if given is not None:
             row_program.known |= {fold: given[pair * len(folds) + place] for place, fold in enumerate(folds)}
-        value, *doubt = row_program.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
-        out[pair * out_step] = value
-        if doubt:
-            with builder.when(doubt[0], rarely=True):
-                out[pair * out_step] = row_program.values([plan.definition])[0]
+        out[pair * out_step] = row_program.exact_value()
     return builder.finish()
 
 
