@@ -41,6 +41,6 @@ def test_one_unequal_entry_is_noticed(place):
 )
 def test_converted_rows(form):
     rows = form(np.random.default_rng(0).standard_normal((9001, 35)))
-    found = xd.cdist(rows, rows[:5], "manhattan")
+    found = xd.knn(rows, rows[:5], k=5, metric="manhattan").values
     plain = np.ascontiguousarray(rows, found.dtype)
-    np.testing.assert_array_equal(found, xd.cdist(plain, plain[:5], "manhattan"))
+    np.testing.assert_array_equal(found, xd.knn(plain, plain[:5], k=5, metric="manhattan").values)

@@ -57,6 +57,18 @@ class Run:
         formula = self.job.formula
         return None if self.job.tracked or formula.double or formula.sparse else formula.from_distance
 
+    def unconverted(self, operands: Sequence[Rows]) -> Run:
+        """For matrices and pairs: the same, but with conversion left to an engine that `reads` the rows."""
+        binding = self.binding
+        if not isinstance(binding.encode, OwnValues) or all(map(binding.is_ready, operands)):
+            return self
+        if all(
+            isinstance(r, ArrayRows) and len(r.shape) < 4 and self.engine.reads(self.job, r.array)
+            for r in operands
+        ):
+            return replace(self, binding=replace(binding, encode=as_given, is_ready=lambda rows: True))
+        return self
+
     def step(self, rows: Rows) -> int:
         """How many of `rows` to encode at a time."""
         if self.binding.is_ready(rows):
@@ -73,7 +85,15 @@ class Run:
 
     def batches(self, rows: Rows, span: slice, lead: tuple[int, ...]) -> Array:
         """Some of `rows` as engines take them."""
-        return contiguous(as_batches(self.job.xp, self.encode(rows, span), lead))
+        return self.with_batches(self.encode(rows, span), lead)
+
+    def with_batches(self, encoded: Array, lead: tuple[int, ...]) -> Array:
+        batches = as_batches(self.job.xp, encoded, lead)
+        return batches if self.binding.encode is as_given else contiguous(batches)
+
+
+def as_given(rows: Rows) -> Array:
+    return rows.storage
 
 
 def as_batches(xp: Namespace, array: Array, lead: tuple[int, ...], trailing: int = 2) -> Array:

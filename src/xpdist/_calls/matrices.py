@@ -89,7 +89,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     call = start([rows], metric, params, math.prod(shape), similarity=False)
     _check_room(call, shape, out)
     with call.working():
-        run = call.run(call.bind([rows]), [rows])
+        run = call.run(call.bind([rows]), [rows]).unconverted([rows])
         if replay := REPLAYS.remember(key, call, run, [rows], partial(repeated_condensed, run), bare=True):
             return replay(x, None)
         output = Output(run.job, out, shape, (math.prod(lead), shape[-1]), [rows])
@@ -123,6 +123,8 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     call = start(operands, metric, params, math.prod(shape), similarity, learn=False)
     with call.working():
         run = call.run(call.bind(operands, similarity), operands)
+        if given[0].shape == given[1].shape and len(shape) == 1:
+            run = run.unconverted(operands)
         build = partial(repeated_pairs, run)
         if replay := REPLAYS.remember(key, call, run, operands, build, pairs=paired_rows, bare=True):
             return replay(x, y)
@@ -169,7 +171,7 @@ def _matrix(name: str, first: Any, second: Any, metric: Metric, params: dict[str
     call = start(operands, metric, params, math.prod(shape), similarity)
     _check_room(call, shape, out)
     with call.working():
-        run = call.run(call.bind(operands, similarity), operands)
+        run = call.run(call.bind(operands, similarity), operands).unconverted(operands)
         if replay := REPLAYS.remember(key, call, run, operands, partial(repeated_matrix, run), bare=True):
             return replay(first, second)
         output = Output(run.job, out, shape, flat_shape, operands)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xpdist._arrays import Array, contiguous
-from xpdist._calls.call import Run, as_batches
+from xpdist._arrays import Array
+from xpdist._calls.call import Run
 from xpdist._calls.keys import Shape
 from xpdist._calls.recent import Replay
 
@@ -22,7 +22,7 @@ def repeated_matrix(run: Run, shapes: Sequence[Shape], _: object) -> Replay | No
         return matrices
 
     def batches(rows: Array) -> Array:
-        return None if rows is None else contiguous(as_batches(xp, rows, lead))
+        return None if rows is None else run.with_batches(rows, lead)
 
     return lambda x, y: xp.reshape(matrices(batches(x), batches(y)), (*lead, first[-2], second[-2]))
 

@@ -50,6 +50,10 @@ class Engine(ABC):
         A pair's value does not depend on its position or on the other pairs.
         """
 
+    def reads(self, job: Job, rows: Array) -> bool:
+        """Whether its matrices, and pairs of row i with row i, take these rows in any dtype and strides."""
+        return False
+
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""
         return None

@@ -12,7 +12,7 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, address
 from xpdist._engines.cpu.jit.values import F32, F64, integers
 from xpdist._engines.cpu.kernels.bits import packing_kernel, unpacking_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
+from xpdist._engines.cpu.kernels.reading import REALS, reading_kernel
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.workload import Host
@@ -34,17 +34,11 @@ def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:
     """A contiguous copy of `rows` (count, d) in that dtype."""
     out, (count, d) = np.empty(rows.shape, dtype), rows.shape
     step, threads = _sharing(count, out.nbytes, threads, 64)
-    by_columns = rows.dtype == dtype and rows.strides[0] == out.itemsize and rows.flags.aligned and d >= 8
+    read = reading_kernel(machine, rows.dtype, REALS[out.itemsize]).run
 
     def work(starts: Iterator[int]) -> None:
         for start in starts:
-            source, target = rows[start : start + step], out[start : start + step]
-            if by_columns:
-                ends = address(source), rows.strides[1] // out.itemsize, address(target), d
-                transpose_kernel(machine, integers(8 * out.itemsize)).run(*ends, d, len(source), EVERYTHING)
-            else:
-                with np.errstate(all="ignore"):
-                    np.copyto(target, source, casting="unsafe")
+            read(address(rows[start:]), *rows.strides, min(step, count - start), d, address(out[start:]))
 
     share(work, range(0, count, step), threads)
     return out

@@ -1,20 +1,27 @@
-"""Matrices and listed pairs: cutting them into tasks for the kernels."""
+"""Matrices and listed pairs: choosing kernels for them, and the tasks and scratch of those."""
 
 from __future__ import annotations
 
-import math
 import struct
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, tiled_kernel
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, address
+from xpdist._engines.cpu.kernels.matrix import (
+    Layout,
+    listed_kernel,
+    pairwise_kernel,
+    tile_shape,
+    tiled_kernel,
+)
 from xpdist._engines.cpu.kernels.panels import Panels
-from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
-from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._engines.cpu.results import Fill
+from xpdist._engines.cpu.kernels.reading import reading_kernel
+from xpdist._engines.cpu.kernels.sweep import band_bytes
+from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
+from xpdist._engines.cpu.results import Fill, Sizes
 from xpdist._engines.cpu.schedule import Schedule
-from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, TINY, Host, Workload, even_step
+from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, TINY, Host, Workload
+from xpdist._engines.job import Job
 from xpdist._engines.tiles import ceil_div
 
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
@@ -23,81 +30,151 @@ TASKS_A_THREAD = 8
 # Each task prepares its own rows and columns, which for fewer pairs than this is much of its work.
 LEAST_TASK = 2**16
 
-_packed_arrays, _packed_rest = struct.Struct("3q").pack, struct.Struct("6q").pack
+_packed_arrays, _packed_rest = struct.Struct("3q").pack, struct.Struct("14q").pack
 
 
-class Part(NamedTuple):
-    first_batch: int
-    last_batch: int
-    top: int
-    bottom: int
-    left: int
-    right: int
+class _Source(NamedTuple):
+    """An operand, all but its address."""
+
+    reader: Kernel | None
+    row_bytes: int
+    """The scratch that reading a row takes."""
+    steps: tuple[int, ...]
+
+    @staticmethod
+    def of(load: Workload, rows: Host) -> _Source:
+        program, size = load.program, load.program.stored.size
+        steps = rows.strides[0] if rows.ndim == 3 and len(rows) > 1 else 0, *rows.strides[-2:]
+        if rows.flags.c_contiguous and (program.plan.packed or rows.dtype == program.plan.dtype):
+            return _Source(None, 0, (0, steps[0], load.d * size, size))
+        reader = reading_kernel(program.machine, rows.dtype, program.real)
+        return _Source(reader, load.d * size, (reader.address, *steps))
 
 
-class _Tiles(NamedTuple):
-    shape: Shape
-    band_rows: int
+class _Method(NamedTuple):
+    kernel: Kernel
+    grain: Grain
     block_columns: int
-    scratch: tuple[int, ...]
+    scratch: tuple[int, ...] = ()
 
 
-def matrix_filler(load: Workload, x: Sequence[int], y: Sequence[int], layout: Layout) -> Fill:
-    """For operands of these shapes, with their batch axes."""
-    batches, n, m, d, key = max(x[0], y[0]), x[1], y[1], load.d, (*x, *y, layout)
-    if key not in load.job.decided:
-        load.job.decided[key] = _schedule(load, batches, n, m, layout)
-    steps = 0 if x[0] == 1 else n * d, 0 if y[0] == 1 else m * d
-    return _filler(load, load.job.decided[key], *steps, layout, n, m)
+def matrix(machine: Machine, job: Job, x: Host, y: Host | None) -> tuple[Fill, Sizes]:
+    """For operands laid out as these, with or without a batch axis."""
+    layout = Layout.MIRRORED if y is None and job.formula.symmetric else Layout.FULL
+    y = x if y is None else y
+    shape = *max(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2]
+    return _matrix_fill(Workload(machine, job, x.shape[-1]), x, y, layout), shape
 
 
-def _filler(load: Workload, schedule: Schedule, *fields: int) -> Fill:
-    rest, run = _packed_rest(*fields, load.d) + load.parameters, schedule.run
-    return lambda x, y, out: run(_packed_arrays(x, y, out) + rest, load.job.advance)
+def condensed(machine: Machine, job: Job, x: Host, _: None) -> tuple[Fill, Sizes]:
+    *lead, n, d = x.shape
+    return _matrix_fill(Workload(machine, job, d), x, x, Layout.CONDENSED), (*lead, n * (n - 1) // 2)
 
 
-def _schedule(load: Workload, batches: int, n: int, m: int, layout: Layout) -> Schedule:
-    program, pair_work = load.program, load.program.work(load.d)
-    size = batches * (n * (n - 1) // 2 if layout is Layout.CONDENSED else n * m)
-    # A single pair repeats the folds over its own rows, which tiles do once.
-    if size * pair_work <= TINY * (1 if program.row_folds else 4):
-        return Schedule(program.machine, [(pairwise_kernel(program), (0, batches, 0, n, 0, m), size)], 0, 1)
-    work = (size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work
-    tiles = _tiles_for(load, n, m, load.crew_for(work))
-    if tiles is None:
-        kernel, pair_work = pairwise_kernel(program), pair_work * PAIRWISE_PENALTY
-        work = size * pair_work
-    else:
-        kernel = tiled_kernel(program, tiles.shape)
-    threads = load.crew_for(work)
-    count = threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
-    task_pairs = min(load.task_pairs(pair_work), ceil_div(size, count) if threads > 1 else batches * n * m)
-    steps = (
-        _pairwise_steps(load, n, m, task_pairs) if tiles is None else _tiled_steps(tiles, n, m, task_pairs)
+def pairs(
+    machine: Machine, job: Job, x: Host, y: Host, chosen: tuple[Host, Host] | None = None
+) -> tuple[Fill, Sizes]:
+    """The `chosen` row numbers must outlive the result, and their rows must need no reading."""
+    load, count = Workload(machine, job, x.shape[1]), len(x if chosen is None else chosen[0])
+    sources, pair_work = (
+        (_Source.of(load, x), _Source.of(load, y)),
+        load.program.work(load.d) * PAIRWISE_PENALTY,
     )
-    parts = _parts((batches, n, m), (max(task_pairs // (n * m), 1), *steps), layout, threads)
-    extra, scratch = ((), ()) if tiles is None else ((tiles.block_columns,), tiles.scratch)
-    tasks = [(kernel, (*part, *extra), _pairs_in(part, layout)) for part in parts]
+    threads = load.crew_for(count * pair_work)
+    step = max(min(load.task_pairs(pair_work), ceil_div(count, threads if threads == 1 else 4 * threads)), 1)
+    read = _fitting(
+        step, min(BLOCK_BYTES, job.max_memory // threads), sources[0].row_bytes + sources[1].row_bytes
+    )
+    kernel, ranges = (
+        listed_kernel(load.program),
+        ((i, min(i + step, count)) for i in range(0, max(count, 1), step)),
+    )
+    tasks = [(kernel, (start, stop, read), stop - start) for start, stop in ranges]
+    schedule = Schedule(
+        machine, tasks, count * pair_work, threads, [read * source.row_bytes for source in sources]
+    )
+    return _fill(load, schedule, sources, 0, 0, 0, *((0, 0) if chosen is None else map(address, chosen))), (
+        count,
+    )
+
+
+def _fitting(most: int, room: int, size: int) -> int:
+    return max(min(most, room // size), 1) if size else most
+
+
+def _matrix_fill(load: Workload, x: Host, y: Host, layout: Layout) -> Fill:
+    extent = max(len(x), len(y)) if x.ndim == 3 else 1, x.shape[-2], y.shape[-2]
+    sources = _Source.of(load, x), _Source.of(load, y)
+    read = sources[0].row_bytes, sources[1].row_bytes
+    key = extent, load.d, layout, read
+    if key not in load.job.decided:
+        load.job.decided[key] = _schedule(load, extent, layout, read)
+    return _fill(load, load.job.decided[key], sources, layout, *extent[1:], 0, 0)
+
+
+def _fill(load: Workload, schedule: Schedule, sources: tuple[_Source, _Source], *fields: int) -> Fill:
+    rest = _packed_rest(*sources[0].steps, *sources[1].steps, load.d, *fields) + load.parameters
+    # The call has the addresses of the readers and of the parameters, which must live as long as it does.
+    held = load, sources
+    return lambda x, y, out: schedule.run(_packed_arrays(x, y, out) + rest, held[0].job.advance)
+
+
+def _schedule(
+    load: Workload, extent: tuple[int, int, int], layout: Layout, read: tuple[int, int]
+) -> Schedule:
+    (batches, n, m), program, pair_work = extent, load.program, load.program.work(load.d)
+    size = batches * computed_pairs(n, m, layout)
+    work = (size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work
+    threads, method = load.crew_for(work), None
+    # A single pair repeats the folds over its own rows, which tiles do once.
+    if size * pair_work > TINY * (1 if program.row_folds else 4):
+        method = _tiles(load, n, m, load.job.max_memory // threads, read)
+    if method is None:
+        pair_work *= PAIRWISE_PENALTY
+        work, threads = size * pair_work, load.crew_for(size * pair_work)
+        method = _single_pairs(load, n, m, load.job.max_memory // threads, read)
+    count = 1 if threads == 1 else threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
+    cut = parts(extent, layout, min(load.task_pairs(pair_work), ceil_div(size, count)), method.grain, threads)
+    tasks = [(method.kernel, (*part, method.block_columns), pairs_in(part, layout)) for part in cut]
+    height = max(part[3] - part[2] for _, part, _ in tasks)
+    scratch = height * read[0], method.block_columns * read[1], *method.scratch
     return Schedule(program.machine, tasks, work, threads, scratch)
 
 
-def _tiles_for(load: Workload, n: int, m: int, threads: int) -> _Tiles | None:
-    """How to tile within the memory allowed, or None if tiles do not fit or would not pay."""
-    program, room = load.program, load.job.max_memory // threads
+def _single_pairs(load: Workload, n: int, m: int, room: int, read: tuple[int, int]) -> _Method:
+    """Each side is read once for each row of the other, so a part of it must stay in the cache."""
+    rows, columns = (
+        _fitting(
+            _fitting(count, BLOCK_BYTES, load.d * load.program.stored.size * (others > 1 or size > 0)),
+            room // 2,
+            size,
+        )
+        for count, others, size in ((n, m, read[0]), (m, n, read[1]))
+    )
+    return _Method(pairwise_kernel(load.program), Grain(1, 1, rows), columns)
+
+
+def _tiles(load: Workload, n: int, m: int, room: int, read: tuple[int, int]) -> _Method | None:
+    """How to tile within a thread's `room`, or None if tiles do not fit or would not pay."""
+    program = load.program
     if program.plan.tiling is None or n < 4 or m < 3:
         return None
-    flag, (planes, stats) = program.real.size, band_bytes(program.unguarded, load.d)
-    for shape in (shape_for(program, m), shape_for(program, 1)):
-        layout = Panels(program.unguarded, shape.width)
-        panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
-        fitting = (room // 2 - staging) // (panel + shape.width * flag)
-        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, shape.width), fitting)
-        rows = min(n, _band_rows(load, m, planes), room // 2 // (planes + stats + flag))
-        if panels > 0 and rows > 0:
-            columns = panels * shape.width
-            scratch = rows * planes, rows * stats, panels * panel, staging, (rows + columns) * flag
-            return _Tiles(shape, rows, columns, scratch)
-    return None
+    flag, (planes, stats), shape = (
+        program.real.size,
+        band_bytes(program.unguarded, load.d),
+        tile_shape(program),
+    )
+    layout = Panels(program.unguarded, shape.width)
+    panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
+    size = panel + shape.width * (flag + read[1])
+    panels = min(max(BLOCK_BYTES // size, 1), ceil_div(m, shape.width), (room // 2 - staging) // size)
+    rows = min(n, _band_rows(load, m, planes + read[0]), room // 2 // (planes + stats + flag + read[0]))
+    if panels < 1 or rows < 1:
+        return None
+    scratch = rows * planes, rows * stats, panels * panel, staging, (rows + panels * shape.width) * flag
+    return _Method(
+        tiled_kernel(program), Grain(shape.height, shape.lanes, rows), panels * shape.width, scratch
+    )
 
 
 def _band_rows(load: Workload, m: int, plane_bytes: int) -> int:
@@ -106,60 +183,3 @@ def _band_rows(load: Workload, m: int, plane_bytes: int) -> int:
         return max(min(BAND_ROWS * BAND_ROWS // m, BLOCK_BYTES // max(plane_bytes, 1)), BAND_ROWS)
     # Cheap pairs wait for the result's fresh pages, which a short band finds still in the cache.
     return BAND_ROWS if load.program.work(load.d) > 96 else BAND_ROWS // 4
-
-
-def _tiled_steps(tiles: _Tiles, n: int, m: int, pairs: int) -> tuple[int, int]:
-    width = tiles.shape.width
-    most = min(tiles.band_rows, max(math.isqrt(pairs), pairs // m), max(pairs // width, tiles.shape.height))
-    height = min(even_step(n, most, tiles.shape.height), tiles.band_rows)
-    return height, even_step(m, pairs // height, width)
-
-
-def _pairwise_steps(load: Workload, n: int, m: int, pairs: int) -> tuple[int, int]:
-    """The longer side is read once for each row of the shorter, so a part of it must stay in the cache."""
-    cached_rows = max(2 * BLOCK_BYTES // (load.d * load.program.stored.size), 1)
-    longer = min(max(n, m), pairs, pairs if min(n, m) == 1 else cached_rows)
-    return (longer, pairs // longer) if n > m else (pairs // longer, longer)
-
-
-def _parts(
-    extent: tuple[int, int, int], steps: tuple[int, int, int], layout: Layout, threads: int
-) -> Iterator[Part]:
-    """Neighbours in this order are in different bands, so that threads fault in different pages."""
-    (batches, n, m), (together, height, width) = extent, steps
-    for batch in range(0, batches, together):
-        for group in range(0, n, height * threads):
-            for offset in range(0, m if layout is Layout.FULL else m - group, width):
-                for top in range(group, min(group + height * threads, n), height):
-                    left = offset if layout is Layout.FULL else top + offset
-                    if left < m:
-                        last = min(batch + together, batches)
-                        yield Part(batch, last, top, min(top + height, n), left, min(left + width, m))
-
-
-def _pairs_in(part: Part, layout: Layout) -> int:
-    """How many entries of the result the part fills."""
-    height, width = part.bottom - part.top, part.right - part.left
-
-    def above(shift: int) -> int:
-        """Entries with column >= row + shift, as a sum of triangles."""
-        return sum(
-            row_sign * column_sign * math.comb(max(column - row - shift + 1, 0), 2)
-            for row, row_sign in ((part.top, 1), (part.bottom, -1))
-            for column, column_sign in ((part.right, 1), (part.left, -1))
-        )
-
-    count = height * width if layout is Layout.FULL else above(1) + above(0) * (layout is Layout.MIRRORED)
-    return count * (part.last_batch - part.first_batch)
-
-
-def pairs_filler(load: Workload, count: int, chosen: tuple[Host, Host] | None = None) -> Fill:
-    """The `chosen` row numbers must outlive it."""
-    kernel, pair_work = listed_kernel(load.program), load.program.work(load.d) * PAIRWISE_PENALTY
-    threads = load.crew_for(count * pair_work)
-    step = max(min(load.task_pairs(pair_work), ceil_div(count, threads if threads == 1 else 4 * threads)), 1)
-    sizes = ((first, min(step, count - first)) for first in range(0, max(count, 1), step))
-    schedule = Schedule(
-        load.program.machine, [(kernel, own, own[1]) for own in sizes], count * pair_work, threads
-    )
-    return _filler(load, schedule, *((0, 0) if chosen is None else map(address, chosen)), 0, 0, 0)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, from_host, to_numpy
+from xpdist._arrays import Array, from_host, is_contiguous, to_numpy
 from xpdist._engines.base import Repeated
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.workload import Host
@@ -20,6 +21,8 @@ HUGE_PAGE = 2**21
 Sizes = tuple[int, ...]
 Fill = Callable[[int, int, int], object]
 """Computes, given the addresses of x, y and the result."""
+Prepare = Callable[[Job, Host, Any], tuple[Fill, Sizes]]
+"""From x, and y or None, how to compute on operands laid out like them, and the shape of the result."""
 
 
 def _allocator(job: Job, shape: Sizes) -> Callable[[], Host]:
@@ -36,26 +39,35 @@ def _allocator(job: Job, shape: Sizes) -> Callable[[], Host]:
     return aligned
 
 
-def filled(job: Job, fill: Fill, shape: Sizes, x: Array, y: Array | None, out: Array | None = None) -> Array:
-    x = to_numpy(x)
-    y, target = x if y is None else to_numpy(y), _allocator(job, shape)() if out is None else to_numpy(out)
-    fill(address(x), address(y), address(target))
+def filled(job: Job, prepare: Prepare, x: Array, y: Array | None, out: Array | None = None) -> Array:
+    x, y = to_numpy(x), None if y is None else to_numpy(y)
+    fill, shape = prepare(job, x, y)
+    target = _allocator(job, shape)() if out is None else to_numpy(out)
+    fill(address(x), address(x if y is None else y), address(target))
     return from_host(target, job.xp) if out is None else out
 
 
-def repeated(job: Job, prepare: Callable[[Array, Array], tuple[Fill, Sizes]], same: bool = False) -> Repeated:
-    """`filled`, for operands that always have the shapes of the first, from which `prepare` works."""
-    prepared: list[tuple[Fill, Callable[[], Host]]] = []
+def repeated(job: Job, prepare: Prepare, same: bool = False) -> Repeated:
+    """`filled`, for operands with the shapes and dtypes of the first, and contiguous if those are."""
     torch = None if job.xp is np else sys.modules["torch"]
     place, wrap = (address, None) if torch is None else (torch.Tensor.data_ptr, torch.from_numpy)
+    prepared: dict[Hashable, tuple[Fill, Callable[[], Host]]] = {}
 
     def run(x: Array, y: Array) -> Array:
-        if not prepared:
-            fill, shape = prepare(x, y)
-            prepared.append((fill, _allocator(job, shape)))
-        (fill, allocate), first = prepared[0], place(x)
-        out = allocate()
-        fill(first, first if same or y is None else place(y), address(out))
+        y = None if same else y
+        if (found := prepared.get(None)) is None:
+            contiguous = is_contiguous(x) and (y is None or is_contiguous(y))
+            x, y = to_numpy(x), None if y is None else to_numpy(y)
+            key = None if contiguous and not prepared else (x.strides, y is None or y.strides)
+            if (found := prepared.get(key)) is None:
+                fill, shape = prepare(job, x, y)
+                prepared.clear()
+                prepared[key] = found = fill, _allocator(job, shape)
+            first, second = address(x), address(x if y is None else y)
+        else:
+            first, second = place(x), place(x if y is None else y)
+        out = found[1]()
+        found[0](first, second, address(out))
         return out if wrap is None else wrap(out)
 
     return run

@@ -10,13 +10,13 @@ from functools import partial
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I32, I64, Index, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.jit.values import I8, I32, I64, Index, Kind, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.kernels.abreast import abreast_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.rows import score_kernel
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either
+from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import total
@@ -29,13 +29,23 @@ class Call(Record):
     x: int
     y: int
     out: int
-    x_step: int
-    """Elements from one batch to the next. For listed pairs, the address of the row numbers, or 0."""
-    y_step: int
+    x_reader: int
+    """The `reading_kernel`, or 0 for rows that need none."""
+    x_batch_step: int
+    x_row_step: int
+    x_feature_step: int
+    """Steps are in bytes."""
+    y_reader: int
+    y_batch_step: int
+    y_row_step: int
+    y_feature_step: int
+    d: int
     layout: int
     n: int
     m: int
-    d: int
+    x_numbers: int
+    y_numbers: int
+    """The rows of listed pairs, or 0."""
 
 
 class Layout(IntEnum):
@@ -45,14 +55,39 @@ class Layout(IntEnum):
     CONDENSED = 2
 
 
+class _Operand:
+    """x or y. Creating one takes the kernel's next argument, the scratch into which its rows are read."""
+
+    def __init__(self, call: Fields, name: str, stored: Kind) -> None:
+        self._call, self._name, self._scratch = call, name, call.base.builder.pointer(stored)
+
+    def _field(self, name: str) -> Value:
+        return self._call[f"{self._name}_{name}"]
+
+    def place(self, batch: Index, row: Value) -> Value:
+        """The address of a row as it was given."""
+        return self._call[self._name] + self._field("batch_step") * batch + self._field("row_step") * row
+
+    def rows(self, batch: Index, first: Value, count: Value) -> Pointer:
+        builder, reader, given = first.builder, self._field("reader"), self.place(batch, first)
+        with builder.when(reader.differs(0)):
+            steps = self._field("row_step"), self._field("feature_step")
+            builder.call_address(reader, given, *steps, count, self._call["d"], self._scratch)
+        return builder.at(reader.differs(0).select(self._scratch.address(), given), self._scratch.kind)
+
+
 class _Part:
-    """The arguments that both kernels start with: the call, and ranges of batches, rows and columns."""
+    """The first arguments of both matrix kernels.
+
+    They are the call, ranges of batches, rows and columns, the columns of a block, and the operands' scratch.
+    """
 
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
         self._call = call = Fields(Call, builder.pointer())
         self._batches = builder.integers(2)
-        self.top, self.bottom, self.left, self.right = builder.integers(4)
+        self.top, self.bottom, self.left, self.right, self._block_columns = builder.integers(5)
+        self._x, self._y = (_Operand(call, name, program.stored) for name in "xy")
         self.layout, self.n, self.m, self.d = (call[name] for name in ("layout", "n", "m", "d"))
         self.parameters = call.end()
         self._condensed = self.layout.equals(Layout.CONDENSED)
@@ -60,13 +95,24 @@ class _Part:
         """Row i is computed from column ``i + diagonal``."""
 
     @contextmanager
-    def each_batch(self) -> Iterator[tuple[Pointer, Pointer, Pointer]]:
-        """Loops over x, y and out."""
-        builder, call, stored = self.builder, self._call, self.program.stored
+    def each_batch(self) -> Iterator[tuple[Value, Pointer, Pointer]]:
+        """Loops over the batches' numbers, the part's rows of x in each, and out."""
         size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
-        with builder.loop(*self._batches) as batch:
-            x, y = (call.pointer(name, stored) + batch * call[f"{name}_step"] for name in "xy")
-            yield x, y, call.pointer("out", self.program.real) + batch * size
+        with self.builder.loop(*self._batches) as batch:
+            x = self._x.rows(batch, self.top, self.bottom - self.top)
+            yield batch, x, self._call.pointer("out", self.program.real) + batch * size
+
+    @contextmanager
+    def each_block(self, batch: Value) -> Iterator[tuple[Value, Value, Pointer]]:
+        """Loops over the first column of each block, the number of its columns, and their rows of y."""
+        with self.builder.loop(self.left, self.right, self._block_columns) as left:
+            count = (self.right - left).at_most(self._block_columns)
+            yield left, count, self._y.rows(batch, left, count)
+
+    def following(self, batch: Value, left: Value) -> tuple[Value, Value]:
+        """The range of addresses that the block after this one comes from."""
+        first, second = (self.right.at_most(left + self._block_columns * blocks) for blocks in (1, 2))
+        return self._y.place(batch, first), self._y.place(batch, second)
 
     def row_start(self, row: Value) -> Value:
         """Where column 0 of the row is, or would be."""
@@ -93,83 +139,94 @@ class _Part:
 def pairwise_kernel(program: Program) -> Kernel:
     """For parts too small or too thin to be worth packing, and formulas with no tiling."""
     builder = Builder(program.machine, "pairwise")
-    part, score = _Part(builder, program), score_kernel(program)
+    part, score = _Part(builder, program), abreast_kernel(program)
     d, height = part.d, part.bottom - part.top
-    with part.each_batch() as (x, y, out):
-        tall = part.layout.equals(Layout.FULL) & (height > part.right - part.left)
-        with builder.when(tall), builder.loop(part.left, part.right) as column:
-            pairs = x + part.top * d, d, None, y + column * d, 0, None
-            builder.call(
-                score, part.parameters, d, height, *pairs, out + (part.top * part.m + column), part.m
-            )
+    with part.each_batch() as (batch, x, out), part.each_block(batch) as (left, count, y):
+        tall = part.layout.equals(Layout.FULL) & (height > count)
+        with builder.when(tall), builder.loop(0, count) as column:
+            pairs, target = (x, d, None, y + column * d, 0, None), out + (part.top * part.m + left + column)
+            builder.call(score, part.parameters, d, height, *pairs, target, part.m)
         with builder.when(~tall), builder.loop(part.top, part.bottom) as row:
-            first = part.left.at_least(row + part.diagonal)
-            along = x + row * d, 0, None, y + first * d, d, None
-            target = out + (part.row_start(row) + first)
-            builder.call(score, part.parameters, d, part.right - first, *along, target, 1)
-            with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(first, part.right) as column:
+            first, right = left.at_least(row + part.diagonal), left + count
+            along = x + (row - part.top) * d, 0, None, y + (first - left) * d, d, None
+            builder.call(
+                score, part.parameters, d, right - first, *along, out + (part.row_start(row) + first), 1
+            )
+            with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(first, right) as column:
                 out[column * part.m + row] = out[row * part.m + column]
     return builder.finish()
 
 
 @cached
 def listed_kernel(program: Program) -> Kernel:
-    """Takes the first of some listed pairs, and their number."""
+    """Takes a range of listed pairs, how many to read at a time, and the operands' scratch."""
     builder = Builder(program.machine, "listed")
-    call, (first, count) = Fields(Call, builder.pointer()), builder.integers(2)
+    call, (start, stop, step) = Fields(Call, builder.pointer()), builder.integers(3)
+    operands, d = {name: _Operand(call, name, program.stored) for name in "xy"}, call["d"]
+    with builder.loop(start, stop, step) as first:
+        count = (stop - first).at_most(step)
 
-    def operand(name: str) -> tuple[Pointer, Value, Pointer]:
-        numbers = call.pointer(f"{name}_step", I64)
-        skipped = numbers.exists().select(first, 0)
-        return (
-            call.pointer(name, program.stored) + (first - skipped) * call["d"],
-            call["d"],
-            numbers + skipped,
-        )
+        def listed(name: str) -> tuple[Pointer, Value, Pointer]:
+            numbers = call.pointer(f"{name}_numbers", I64)
+            skipped = numbers.exists().select(first, 0)
+            return operands[name].rows(0, first - skipped, count), d, numbers + skipped
 
-    out = call.pointer("out", program.real) + first
-    builder.call(score_kernel(program), call.end(), call["d"], count, *operand("x"), *operand("y"), out, 1)
+        out = call.pointer("out", program.real) + first
+        builder.call(abreast_kernel(program), call.end(), d, count, *listed("x"), *listed("y"), out, 1)
     return builder.finish()
+
+
+def tile_shape(program: Program) -> Shape:
+    """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
+    return shape_for(program, 2 * program.lanes, 2)
 
 
 @cached
-def tiled_kernel(program: Program, shape: Shape) -> Kernel:
-    """Also takes how many columns to pack at a time, and scratch for the band, packing and hazards."""
-    builder, tiled = Builder(program.machine, "tiled"), program.unguarded
-    part, block_columns = _Part(builder, program), builder.integer()
-    planes, stats = builder.pointer(program.element), builder.pointer(program.real)
+def tiled_kernel(program: Program) -> Kernel:
+    """Also takes scratch for the band, for packing and for hazards."""
+    builder, tiled, shape = Builder(program.machine, "tiled"), program.unguarded, tile_shape(program)
+    part, planes, stats = (
+        _Part(builder, program),
+        builder.pointer(program.element),
+        builder.pointer(program.real),
+    )
     panels, staging, hazards = builder.pointer(), builder.pointer(), builder.pointer(program.real)
     printer, d, layout = Printer(tiled, part.parameters), part.d, Panels(tiled, shape.width)
-    with part.each_batch() as (x, y, out):
-        band = Band(x + part.top * d, part.bottom - part.top, planes, stats)
+    with part.each_batch() as (batch, x, out):
+        band = Band(x, part.bottom - part.top, planes, stats)
         band.prepare(printer, d)
         repairs = Repairs(program, part.parameters, d, band, hazards)
-        with builder.loop(part.left, part.right, block_columns) as left:
-            block = Block(y + left * d, d, (part.right - left).at_most(block_columns), panels)
-            builder.call(pack_kernel(layout), part.parameters, d, block.count, block.rows, d, panels, staging)
+        with part.each_block(batch) as (left, count, y):
+            builder.call(pack_kernel(layout), part.parameters, d, count, y, d, panels, staging)
+            block, diagonal = Block(y, d, count, panels), part.top + part.diagonal - left
             repairs.start(block)
-            diagonal = part.top + part.diagonal - left
+            # Against few rows, waiting for the next block would take as long as computing this one.
+            start, stop = part.following(batch, left)
+            fetched = Variable(start)
             with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
-                _fill_tile(part, site, out + (left + site.column), site.top + diagonal - site.column, repairs)
-            part.mirror(out, left, block.count)
+                rows = x + (site.top + shape.height) * d
+                ahead = builder.at((fetched.value < stop).select(fetched.value, rows.address()), I8)
+                fetched.value += d * CACHE_LINE
+                corner = out + (left + site.column)
+                _fill_tile(part, site, corner, site.top + diagonal - site.column, repairs, ahead)
+            part.mirror(out, left, count)
     return builder.finish()
 
 
-def _fill_tile(part: _Part, site: Site, corner: Pointer, start: Value, repairs: Repairs) -> None:
+def _fill_tile(
+    part: _Part, site: Site, corner: Pointer, start: Value, repairs: Repairs, ahead: Pointer
+) -> None:
     """Row r of the tile is written from column ``start + r``. `corner` is above it, in row 0 of out."""
     printer, shape, builder = site.sweep.printer, site.sweep.shape, part.builder
-    program, lanes, stop = (
-        printer.program,
-        shape.lanes,
-        (site.sweep.block.count - site.column).at_most(shape.width),
-    )
+    program, lanes = printer.program, shape.lanes
+    stop = (site.sweep.block.count - site.column).at_most(shape.width)
     rows = partial(part.each_line, corner, part.top + site.top, site.height)
     # The result is rarely in the cache, and can be on its way while the tile is computed.
     with builder.when(stop > lanes), rows() as (_, line):
-        for ahead in range(0, shape.width + 1, CACHE_LINE // program.real.size):
-            (line + ahead).prefetch()
+        for offset in range(0, shape.width + 1, CACHE_LINE // program.real.size):
+            (line + offset).prefetch()
     span = start.at_least(0).at_most(stop) // lanes, (stop + (lanes - 1)) // lanes
-    tile, doubt = site.tile(span=span), program.tiling.doubt
+    tile, doubt = site.tile(span=span, ahead=ahead), program.tiling.doubt
 
     def finished(row: Value, vector: Index, stats: dict[Node, Value]) -> list[Value]:
         """The values, and where they are in doubt if they ever are."""

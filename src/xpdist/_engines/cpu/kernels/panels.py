@@ -17,10 +17,13 @@ EVERYTHING = -(2**62)
 
 
 def transposed(square: list[Value]) -> list[Value]:
-    """Swaps ever larger blocks across the diagonal, which keeps half of the shuffles within 128 bits."""
-    lanes, square, size = len(square), list(square), 1
-    while size < lanes:
-        for row in (row for row in range(lanes) if not row & size):
+    """Swaps ever larger blocks across the diagonal, which keeps half of the shuffles within 128 bits.
+
+    Vectors that are longer than their number hold several squares side by side.
+    """
+    lanes, square, size = square[0].lanes, list(square), 1
+    while size < len(square):
+        for row in (row for row in range(len(square)) if not row & size):
             upper, lower = square[row], square[row + size]
             square[row] = upper.shuffle(lower, (lanes + c - size if c & size else c for c in range(lanes)))
             square[row + size] = upper.shuffle(
@@ -72,6 +75,7 @@ def _square(corner: Pointer, step: Value, height: Value, width: Value, lanes: in
         line = corner
         for vector in square:
             vector.value = line.load(0, lanes)
+            (line + 4 * lanes).prefetch()
             line += step
     with builder.when(~whole):
         line, mask = corner, builder.first_lanes(width, lanes)

@@ -13,6 +13,8 @@ from xpdist._graph.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute
 from xpdist._graph.plan import Plan
 from xpdist._graph.tiling import Side, Tiling, split
 
+SHORT_ROW = 12
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -99,7 +101,7 @@ _program = cached(Program)
 
 def program_for(machine: Machine, plan: Plan, d: int) -> Program:
     # A tile pays for each strand as for a few features, so short rows have few.
-    if plan.packed or d < 12:
+    if plan.packed or d < SHORT_ROW:
         return _program(machine, plan, 1)
     lanes = machine.vector_bytes // (4 if plan.dtype == "float32" else 8)
     return _program(machine, plan, lanes if d >= 6 * lanes else min(lanes, 4))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
+from xpdist._engines.cpu.jit.native import CACHE_LINE
 from xpdist._engines.cpu.jit.values import BOOL, I32, I64, Index, Pointer, Value
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
@@ -19,13 +20,16 @@ from xpdist._graph.tiling import plane, stat, total
 
 
 class FormulaTerms(Terms):
-    def __init__(self, printer: Printer) -> None:
-        self._printer, tiling = printer, printer.program.tiling
+    def __init__(self, printer: Printer, ahead: Pointer | None = None) -> None:
+        """With each feature, it asks for one more cache line from `ahead` on."""
+        self._printer, self._ahead, tiling = printer, ahead, printer.program.tiling
         self.kind, self.folds = printer.program.element, [Fold.of(fold) for fold in tiling.totals]
         self.planes = len(tiling.a.planes), len(tiling.b.planes)
         self._one = printer.builder.opaque(1, self.kind) if printer.program.machine.has_fma else None
 
     def step_at(self, feature: Value) -> Step:
+        if self._ahead is not None:
+            (self._ahead + feature * CACHE_LINE).prefetch()
         printer, folds = self._printer, self._printer.program.tiling.totals
         columns = {leaf: source[feature] for leaf, source in printer.columns(folds).items()}
 
@@ -73,7 +77,7 @@ class CarriedBits(Terms):
         return [ones.apply("ctpop") + (twos + twos)]
 
 
-def shape_for(program: Program, columns: int) -> Shape:
+def shape_for(program: Program, columns: int, most_vectors: int = 4) -> Shape:
     """The largest tile whose totals and operands fit in registers, or a narrow one for few columns."""
     tiling, registers = program.tiling, program.machine.registers
     totals, planes = len(tiling.totals), len(tiling.b.planes)
@@ -82,7 +86,7 @@ def shape_for(program: Program, columns: int) -> Shape:
     if program.term_cost > 24:
         # Long terms keep the processor busy by themselves, and each copy takes time to compile.
         return Shape(2, 1 if columns <= program.lanes else 2, program.lanes)
-    vectors = 4 if registers == 32 and totals * planes == 1 else 2
+    vectors = most_vectors if registers == 32 and totals * planes == 1 else 2
     if columns <= vectors * program.lanes // 2:
         vectors = 1
     spare = registers - vectors * planes - len(tiling.a.planes) - 2 - program.term_cost // 3
@@ -169,11 +173,13 @@ class Site:
         starts = (s * shape.width + vector * shape.lanes for s in range(len(program.tiling.b.stats)))
         return {stat("b", s): stats.load(start, shape.lanes) for s, start in enumerate(starts)}
 
-    def tile(self, strands: int = 1, span: tuple[Value, Value] | None = None) -> Tile:
+    def tile(
+        self, strands: int = 1, span: tuple[Value, Value] | None = None, ahead: Pointer | None = None
+    ) -> Tile:
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
         panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
         if not program.plan.packed:
-            return Tile(FormulaTerms(printer), shape, self._rows, panel, length, strands, span)
+            return Tile(FormulaTerms(printer, ahead), shape, self._rows, panel, length, strands, span)
         if program.machine.counts_bits:
             return Tile(CommonBits(), shape, self._rows, panel, length, span=span)
         return Tile(CarriedBits(), shape, self._rows, panel, length >> 1, span=span)

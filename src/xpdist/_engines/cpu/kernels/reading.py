@@ -1,0 +1,82 @@
+"""Converting rows of any real type and any strides to those that the other kernels read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.values import F32, F64, Kind, Value, integers
+from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
+from xpdist._engines.cpu.kernels.rows import each_vector
+
+REALS = {2: Kind("half", 16, True), 4: F32, 8: F64}
+# Columns are converted in runs of this many rows, which are then transposed.
+RUN = 256
+AHEAD = 2048
+"""The bytes by which fetching leads in one long line."""
+
+
+def is_readable(machine: Machine, dtype: np.dtype[Any]) -> bool:
+    # Without an instruction for it, half precision would need a function from the C compiler's library.
+    halves = "f16c" in machine.features or not machine.is_x86
+    return dtype.isnative and dtype.kind in "biuf" and dtype.itemsize <= 8 and (halves or dtype != "float16")
+
+
+@cached
+def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
+    """Converts `count` lines that are `length` long. The source's steps are in bytes."""
+    builder, lanes = Builder(machine, "lines"), machine.vector_bytes // real.size
+    source, (line_step, step, count, length) = builder.pointer(), builder.integers(4)
+    target, kind = (
+        builder.pointer(real),
+        REALS[dtype.itemsize] if dtype.kind == "f" else integers(8 * dtype.itemsize),
+    )
+
+    def converted(value: Value) -> Value:
+        return (value.differs(0) if dtype.kind == "b" else value).to(real, signed=dtype.kind == "i")
+
+    with builder.loop(0, count) as number:
+        line, copy = source + number * line_step, target + number * length
+
+        def visit(place: Value, mask: Value | None) -> None:
+            # Lines may be far apart, and too short for the processor to notice that they are read in order.
+            ((line + line_step).cast(kind) + place).prefetch()
+            copy.store(place, converted(line.cast(kind).load(place, lanes, mask)), mask)
+
+        with builder.when(step.equals(kind.size)):
+            each_vector(0, length, lanes, visit)
+        with builder.when(step.differs(kind.size)), builder.loop(0, length) as place:
+            copy[place] = converted((line + place * step).cast(kind)[0])
+    return builder.finish()
+
+
+@cached
+def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
+    """Takes rows, their steps in bytes from row to row and feature to feature, count, d and the target."""
+    builder, lanes = Builder(machine, "reading"), machine.vector_bytes // real.size
+    source, (row_step, step, count, d) = builder.pointer(), builder.integers(4)
+    target, lines = builder.pointer(real), _lines_kernel(machine, dtype, real)
+    by_columns = row_step.equals(dtype.itemsize) & step.differs(dtype.itemsize) & (d > 1)
+    with builder.when(~by_columns):
+        inner = d.equals(1).select(row_step, step)
+        joined = row_step.equals(d * inner)
+        builder.call(
+            lines,
+            source,
+            joined.select(AHEAD, row_step),
+            inner,
+            joined.select(1, count),
+            joined.select(count * d, d),
+            target,
+        )
+        builder.leave(count)
+    runs, transpose = builder.stack(real, lanes * RUN), transpose_kernel(machine, real)
+    with builder.loop(0, d, lanes) as left, builder.loop(0, count, RUN) as top:
+        extent = (d - left).at_most(lanes), (count - top).at_most(RUN)
+        builder.call(lines, source + (left * step + top * row_step), step, row_step, *extent, runs)
+        builder.call(transpose, runs, extent[1], target + (top * d + left), d, *extent, EVERYTHING)
+    return builder.finish(count)

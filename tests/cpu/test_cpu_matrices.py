@@ -1,0 +1,149 @@
+"""Matrices and pairs: rows read in their own types and strides, short rows, repairs, and parts."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.processors import before_a_guard_page, use_processor
+
+import xpdist as xd
+from xpdist._engines.cpu import parts, workload
+from xpdist._engines.cpu.kernels.matrix import Layout
+
+RNG = np.random.default_rng(0)
+guarded = np.copy if sys.platform == "win32" else before_a_guard_page
+
+
+def unaligned(rows):
+    return np.frombuffer(b"." + rows.tobytes(), rows.dtype, offset=1).reshape(rows.shape)
+
+
+LAYOUTS = {
+    "rows": guarded,
+    "columns": lambda rows: guarded(np.ascontiguousarray(rows.T)).T,
+    "every other feature": lambda rows: np.repeat(rows, 2, -1)[..., ::2],
+    "some features": lambda rows: guarded(np.concatenate([rows, rows], -1))[..., rows.shape[-1] :],
+    "backwards": lambda rows: rows[..., ::-1, ::-1].copy()[..., ::-1, ::-1],
+    "unaligned": unaligned,
+}
+
+
+def numbers(dtype, *shape):
+    if np.dtype(dtype).kind == "f":
+        return (RNG.standard_normal(shape) * 100).astype(dtype)
+    # Booleans may hold any byte, and integers of either sign must reach their top bits.
+    return RNG.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
+
+
+def every_call(x, y, metric, **options):
+    some = y[..., : x.shape[-2], :]
+    with xd.config(**options):
+        matrices = [
+            xd.cdist(a, b, metric) for a, b in ((x, y), (y, None), (x[..., :2, :], y), (y, x[..., :1, :]))
+        ]
+        return [*matrices, xd.pdist(y, metric), xd.paired(x, some, metric)]
+
+
+def assert_reads_as_a_copy(x, y, metric="sqeuclidean", **options):
+    found = every_call(x, y, metric, **options)
+    copies = (np.array(rows, found[0].dtype, order="C") for rows in (x, y))
+    for ours, expected in zip(found, every_call(*copies, metric, **options), strict=True):
+        np.testing.assert_array_equal(ours, expected, strict=True)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", "?bBhHiIqQefd")
+def test_every_type_and_layout_reads_as_its_copy(dtype, precision):
+    x, y = numbers(dtype, 67, 19), numbers(dtype, 301, 19)
+    # The same shapes with other strides are repeats of the same call.
+    for layout in LAYOUTS.values():
+        assert_reads_as_a_copy(layout(x), layout(y), "manhattan", dtype=precision)
+
+
+@pytest.mark.parametrize("processor", ["host", "avx2", "baseline"])
+@pytest.mark.parametrize("d", [1, 3, 33])
+def test_reading_in_many_parts(monkeypatch, processor, d):
+    use_processor(monkeypatch, processor)
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    for dtype, layout in (("h", "rows"), ("f", "columns"), ("e", "some features")):
+        x, y = (LAYOUTS[layout](numbers(dtype, count, d)) for count in (530, 1100))
+        assert_reads_as_a_copy(x, y, threads=3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_reading_batches(layout):
+    x, y = layout(numbers("h", 3, 40, 19)), layout(numbers("f", 3, 90, 19))
+    assert_reads_as_a_copy(x, y)
+    assert_reads_as_a_copy(x[:1], y)
+    assert_reads_as_a_copy(np.broadcast_to(x[0], x.shape), y[0])
+
+
+def test_reading_tensors():
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(numbers("f", 19, 90))
+    for rows in (x.T, x.T.half(), x.T.bfloat16(), x.long(), x > 0, x[::2, 1::3]):
+        for _ in range(2):
+            found = xd.cdist(rows, rows[:9], "manhattan")
+            plain = rows.to(found.dtype).contiguous()
+            assert torch.equal(found, xd.cdist(plain, plain[:9], "manhattan"))
+
+
+@pytest.mark.parametrize("n", [1, 9, 5000])
+def test_reading_keeps_within_the_memory_allowed(n):
+    x, y, limit = numbers("h", n, 400), numbers("h", 5000, 400), 2**19
+
+    def call():
+        return xd.paired(x, y, max_memory=limit) if n == len(y) else xd.cdist(x, y, max_memory=limit)
+
+    call()
+    tracemalloc.start()
+    try:
+        size = call().nbytes
+        assert tracemalloc.get_traced_memory()[1] <= size + limit
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("processor", ["host", "avx2"])
+@pytest.mark.parametrize(
+    ("metric", "precision"), [("euclidean", "float32"), ("cosine", "float64"), ("chebyshev", "float32")]
+)
+def test_short_pairs_side_by_side_have_the_bits_of_single_ones(monkeypatch, processor, metric, precision):
+    use_processor(monkeypatch, processor)
+    for d in range(1, 12):
+        x, y, w = numbers(precision, 48, d), numbers(precision, 48, d), RNG.random(d)
+        x[1], y[2], x[3, 0], y[4, -1], x[5], y[5] = y[1], 0, np.nan, np.inf, x[5] * 1e-30, y[5] * 1e-30
+        x[6] *= 1e30
+        for params in ({}, {"w": w}):
+            single = [xd.paired(a, b, metric, **params) for a, b in zip(x, y, strict=True)]
+            np.testing.assert_array_equal(xd.paired(guarded(x), guarded(y), metric, **params), single)
+            tall = xd.cdist(guarded(x), y[5:7], metric, **params)
+            np.testing.assert_array_equal(tall[[5, 6], [0, 1]], single[5:7])
+            np.testing.assert_array_equal(xd.cdist(y[5:7], guarded(x), metric, **params), tall.T)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_hazards_are_found_wherever_they_lie_among_equal_rows(monkeypatch, threads, scale):
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    rows = (RNG.random((3, 1500, 70)) < 0.01).astype(np.float32)
+    rows[1, [0, 700, 1499]] = RNG.random((3, 70)) * scale
+    rows[2, 1400:] = RNG.random((100, 70)) * scale
+    x, wide = rows[:, ::11].copy(), rows.astype(np.float64)
+    np.testing.assert_allclose(xd.cdist(x, rows, threads=threads), xd.cdist(wide[:, ::11], wide), rtol=1e-5)
+    np.testing.assert_allclose(xd.pdist(rows[1], threads=threads), xd.pdist(wide[1]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_parts_cover_each_entry_once(layout):
+    for _ in range(200):
+        batches, n, m, pairs, band = map(int, np.exp(RNG.random(5) * [1.5, 5, 5, 10, 6]))
+        m, grain = m if layout is Layout.FULL else n, parts.Grain(*map(int, RNG.integers(1, 17, 2)), band)
+        visits, counted = np.zeros((batches, n, m), int), 0
+        for part in parts.parts(visits.shape, layout, pairs, grain, 3):
+            assert 0 < part.bottom - part.top <= band
+            visits[part.first_batch : part.last_batch, part.top : part.bottom, part.left : part.right] += 1
+            counted += parts.pairs_in(part, layout)
+        assert (visits[:, *np.triu_indices(n, -n * (layout is Layout.FULL), m)] == 1).all()
+        assert counted == batches * (n * (n - 1) // 2 if layout is Layout.CONDENSED else n * m)
