@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.processors import always_scan, before_a_guard_page, use_processor
+from support.processors import always_scan, assert_sorted_alike, before_a_guard_page, use_processor
 
 import xpdist as xd
 from xpdist._engines.cpu import brief, methods, searches, tree, workload
@@ -13,6 +13,7 @@ from xpdist._engines.cpu import brief, methods, searches, tree, workload
 @pytest.fixture
 def _never_scan(monkeypatch):
     monkeypatch.setattr(searches, "is_brief", lambda *_: True)
+    monkeypatch.setattr(searches, "is_screened", lambda *_: False)
     monkeypatch.setattr(searches, "scan_nearest", lambda *_: pytest.fail("the search was a scan"))
 
 
@@ -24,16 +25,6 @@ def awkward_rows(shape, dtype, seed):
     rows[..., 5::41, :] *= 1e-25
     rows[..., 7::53, 0] = rng.choice([np.nan, np.inf], rows[..., 7::53, 0].shape)
     return rows.astype(dtype)
-
-
-def assert_sorted_alike(found, values, allowed=True):
-    k, barred = found.indices.shape[-1], ~np.broadcast_to(allowed, values.shape)
-    order = np.lexsort((values, barred))[..., :k]
-    padding = np.take_along_axis(barred, order, -1)
-    np.testing.assert_array_equal(found.indices, np.where(padding, -1, order))
-    np.testing.assert_array_equal(
-        found.values, np.where(padding, np.nan, np.take_along_axis(values, order, -1))
-    )
 
 
 def exact(x, y, metric="euclidean"):
@@ -98,7 +89,7 @@ def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
 @pytest.mark.parametrize(
     ("shape", "scanning", "maker", "name"),
     [
-        ((900, 33), False, methods.Tiled, "_packed_whole"),
+        ((900, 9), False, methods.Tiled, "_packed_whole"),
         ((3000, 33), True, methods.Screened, "_packed_whole"),
         ((2**16, 2), True, tree.Tree, "__init__"),
     ],

@@ -1,11 +1,19 @@
 """The int8 screen rules out nothing that a direct scan finds, and does rule out most of the rest."""
 
+import sys
+
 import numpy as np
 import pytest
-from support.processors import always_scan, screen_small_searches, use_processor
+from support.processors import (
+    always_scan,
+    assert_sorted_alike,
+    before_a_guard_page,
+    screen_small_searches,
+    use_processor,
+)
 
 import xpdist as xd
-from xpdist._engines.cpu import methods, scanning
+from xpdist._engines.cpu import brief, methods, scanning, searches, workload
 from xpdist._engines.cpu.kernels.codes import has_byte_products
 
 ENDLESS_CREDIT = 2**40
@@ -69,7 +77,7 @@ def use_screening_processor(monkeypatch, name):
         pytest.skip("this processor has no screen")
 
 
-@pytest.mark.parametrize(
+each_formula = pytest.mark.parametrize(
     ("processor", "metric", "precision", "weighted"),
     [
         *(("host", metric, "float32", False) for metric in ("euclidean", "sqeuclidean", "cosine", "dot")),
@@ -78,6 +86,9 @@ def use_screening_processor(monkeypatch, name):
         ("avx2", "euclidean", "float32", False),
     ],
 )
+
+
+@each_formula
 def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, precision, weighted):
     use_screening_processor(monkeypatch, processor)
     rng = np.random.default_rng(0)
@@ -87,17 +98,17 @@ def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, prec
         x, y = rows[:40], rows[30:]
         params = {"metric": metric, **({"w": 10 ** rng.uniform(-3, 3, d)} if weighted else {})}
 
-        def searches(x=x, y=y, params=params):
+        def both(x=x, y=y, params=params):
             nearest = xd.knn(x, y, k=25, **params)
             radius = np.nan_to_num(np.sort(nearest.values[:, -1])[25])
             return [*nearest, *xd.within(x, y, radius=radius, **params)]
 
         scanners.clear()
-        screened = searches()
+        screened = both()
         assert {scanner._strategy.screen is None for scanner in scanners} == {False}
         with monkeypatch.context() as patch:
             patch.setattr(methods.Screened, "applies", lambda load: False)
-            for found, expected in zip(screened, searches(), strict=True):
+            for found, expected in zip(screened, both(), strict=True):
                 np.testing.assert_array_equal(found, expected, err_msg=name)
 
 
@@ -131,3 +142,53 @@ def test_giving_up_loses_nothing(monkeypatch):
     np.testing.assert_array_equal(
         found.indices, np.argsort(xd.paired(x[:, None], y), axis=1, kind="stable")[:, :5]
     )
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    """Makes every search start from estimates. Holds whether each was finished that way."""
+    finished, fill = [], brief.Brief.fill
+    monkeypatch.setattr(searches, "is_screened", lambda *_: True)
+    monkeypatch.setattr(brief.Brief, "fill", lambda *given: finished.append(fill(*given)) or finished[-1])
+    return finished
+
+
+@each_formula
+def test_estimates_lose_nothing(monkeypatch, outcomes, processor, metric, precision, weighted):
+    """Two queries start with enough credit to score every pair."""
+    use_screening_processor(monkeypatch, processor)
+    rng = np.random.default_rng(0)
+    for kind in [*KINDS.values()] * 3:
+        d = rng.integers(96, 200)
+        rows = kind(rng, (440, d)).astype(precision)
+        x, y = rows[6:8], rows[7:]
+        params = {"metric": metric, **({"w": 10 ** rng.uniform(-3, 3, d)} if weighted else {})}
+        for k in (1, 25):
+            assert_sorted_alike(xd.knn(x, y, k=k, **params), xd.paired(x[:, None], y, **params))
+    assert outcomes == [True] * 6 * len(KINDS)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize(("n", "d"), [(1, 33), (7, 33), (130, 33), (300, 1100)])
+def test_estimates_with_filters_in_every_part_and_band(monkeypatch, outcomes, n, d):
+    use_screening_processor(monkeypatch, "host")
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(brief, "WIDEST_PART", 256)
+    rng, m = np.random.default_rng(0), 701
+    x, y = (before_a_guard_page(rng.standard_normal((count, d), np.float32)) for count in (n, m))
+    mask, labels = rng.random((n, m)) < rng.random((n, 1)) ** 4, (np.arange(n) % 3, np.arange(m) % 3)
+    with xd.config(threads=3):
+        values = xd.paired(x[:, None], y, "cosine")
+        assert_sorted_alike(xd.knn(x, y, k=4, metric="cosine", mask=mask, pad=True), values, mask)
+        assert_sorted_alike(
+            xd.knn(x, y, k=4, metric="cosine", exclude=labels), values, labels[0][:, None] != labels[1]
+        )
+        assert_sorted_alike(xd.knn(y[:333], k=2), xd.paired(y[:333, None], y[:333]), ~np.eye(333, dtype=bool))
+    assert outcomes == [True] * 3
+
+
+def test_a_scan_takes_over_where_estimates_tell_little(monkeypatch, outcomes):
+    use_screening_processor(monkeypatch, "host")
+    rows = KINDS["tight clusters"](np.random.default_rng(0), (2000, 64)).astype(np.float32)
+    assert_sorted_alike(xd.knn(rows[:99], rows, k=3), xd.paired(rows[:99, None], rows))
+    assert outcomes == [False]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from xpdist._engines import cpu
-from xpdist._engines.cpu import searches, strategy
+from xpdist._engines.cpu import brief, searches, strategy
 
 X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
 X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
@@ -34,7 +34,9 @@ def engine_for(name):
 
 
 def always_scan(monkeypatch):
-    monkeypatch.setattr(searches._Nearest, "brief", lambda *_: None)
+    monkeypatch.setattr(searches._Nearest, "_brief", lambda *_: None)
+    # A search that is being replayed has chosen its way already.
+    monkeypatch.setattr(brief.Brief, "fill", lambda *_: False)
 
 
 def screen_small_searches(monkeypatch):
@@ -57,3 +59,13 @@ def before_a_guard_page(array):
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def assert_sorted_alike(found, values, allowed=True):
+    k, barred = found.indices.shape[-1], ~np.broadcast_to(allowed, values.shape)
+    order = np.lexsort((values, barred))[..., :k]
+    padding = np.take_along_axis(barred, order, -1)
+    np.testing.assert_array_equal(found.indices, np.where(padding, -1, order))
+    np.testing.assert_array_equal(
+        found.values, np.where(padding, np.nan, np.take_along_axis(values, order, -1))
+    )

@@ -70,7 +70,7 @@ class _Lists:
         share(work, range(0, count, step), threads)
 
 
-def scan_nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host]:
+def scan_nearest(strategy: Strategy, window: Window, k: int, advance: Advance) -> tuple[Host, Host]:
     job, shape = strategy.load.job, (window.batches, window.n, k)
     values, indices = np.empty(shape, job.dtype), np.empty(shape, np.int64)
     list_bytes = list_capacity(k, window.m) * ENTRY.size + 32
@@ -81,7 +81,7 @@ def scan_nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host
         and (tasks := triangle(strategy, window))
     ):
         lists = _Lists(strategy, window, k, None)
-        lists.fill(tasks, job.advance)
+        lists.fill(tasks, advance)
         lists.write(values, indices, strategy.threads)
         return values, indices
     cut, threads = parts(strategy, window, min(strategy.room, LIST_BYTES) // list_bytes)
@@ -89,7 +89,7 @@ def scan_nearest(strategy: Strategy, window: Window, k: int) -> tuple[Host, Host
     def work(some: Iterator[tuple[slice, slice]]) -> None:
         for part in some:
             found = values[part], indices[part]
-            _search(strategy, window.part(*part), strategy.threads // threads, job.advance, *found)
+            _search(strategy, window.part(*part), strategy.threads // threads, advance, *found)
 
     share(work, cut, threads)
     return values, indices

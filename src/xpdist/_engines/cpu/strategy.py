@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from xpdist._engines.cpu.methods import READING, Method, Pairwise, Screened, Tiled
+from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.tree import LEAST_QUERIES, Tree
 from xpdist._engines.cpu.window import Window
@@ -20,15 +20,13 @@ from xpdist._engines.tiles import ceil_div
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
 # With fewer rows for each neighbour, scoring the screen's candidates takes longer than a direct scan.
 ROWS_A_NEIGHBOUR = 64
-# The screen is about this many times as fast as a direct scan.
-SCREEN_GAIN = 4
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
 PRUNE_QUERIES = 64
 # A corpus keeps its panels or its codes once it has been scanned for this many queries, counting `READING`.
-KEPT_AFTER = 40
+KEPT_AFTER = SCREEN_QUERIES + READING
 # Lists that threads share pass from cache to cache, so with this many queries for each they take their own,
-# if the corpus can be packed for all of them in so many bytes.
-APART_QUERIES, PACKED_AHEAD = 32, 2**23
+# if the corpus can be packed for all of them in so many bytes for each place in a list, and in all.
+APART_QUERIES, BYTES_A_PLACE, MOST_AHEAD = 32, 256, 2**24
 TASKS_A_THREAD = 16
 # A task must be short even if a search within a radius finds every one of its pairs.
 MOST_PAIRS = 2**24
@@ -65,8 +63,9 @@ class Strategy:
         n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
-        many = self.threads > 1 and window.batches == 1 and n >= APART_QUERIES * self.threads
-        ahead = min(load.job.max_memory // 4, PACKED_AHEAD) if many else 0
+        apart = self.threads > 1 and window.batches == 1 and n >= APART_QUERIES * self.threads and k
+        ahead = min(load.job.max_memory // 4, n * (k + 4) * BYTES_A_PLACE - 2**20, MOST_AHEAD) if apart else 0
+        ahead = max(ahead, 0)
         self.room = (load.job.max_memory - ahead) // self.threads // 3
         """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
         self.direct: Method = Pairwise(load)
@@ -84,7 +83,7 @@ class Strategy:
             only_way = keep and not (self._can_screen(window) or Tree.pays(load, n, m, True, True))
             self._choose_tiles(window, corpus, only_way)
         self.is_packed = (
-            many and self.tree is None and (self.screen or self.direct).pack_ahead(window.y[0], ahead)
+            ahead > 0 and self.tree is None and (self.screen or self.direct).pack_ahead(corpus, ahead)
         )
         """Threads that take separate queries would then repeat no work."""
         self.most_queries = min(self.direct.most_queries, (self.screen or self.direct).most_queries)
@@ -99,7 +98,7 @@ class Strategy:
         if (keep or window.n >= SCREEN_QUERIES) and self._can_screen(window):
             screen = Screened(self.load, window.n, window.m, self.room)
             if screen.fits:
-                screen.adapt(corpus, window.y[0])
+                screen.adapt(corpus)
                 if keep:
                     screen.keep(corpus)
                 self.screen = screen

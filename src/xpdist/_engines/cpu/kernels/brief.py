@@ -26,6 +26,8 @@ class BriefCall(Filters):
     indices: int
     kept: int
     """The panels of the whole corpus, or null."""
+    settings: int
+    """Those of `encode_kernel`, if the panels hold codes."""
 
     x_batch_step: int
     y_batch_step: int

@@ -15,7 +15,7 @@ from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import each_vector, side_kernel
 from xpdist._engines.cpu.kernels.sweep import Band
-from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms
+from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, registers_after
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import Side
 
@@ -116,6 +116,20 @@ class ByteProducts(Terms):
             ]
 
         return step
+
+
+def panel_at(program: Program, panels: Pointer, d: Value, column: Value) -> tuple[Pointer, Pointer]:
+    """The codes and the table of the panel that starts at this column."""
+    width = code_shape(program.machine).width
+    codes = (panels + column * (code_panel_size(program, d) // width)).cast(I32)
+    return codes, (codes + code_words(d) * width).cast(F32)
+
+
+def code_products(shape: Shape, rows: Sequence[Pointer], panel: Pointer, words: Value) -> list[list[Value]]:
+    """Of the codes of some rows with those of a panel, as [row][vector]."""
+    terms = ByteProducts(panel + (words + 3) * shape.width)
+    tile = registers_after(terms, shape, rows, panel, words, (0, words))
+    return [[totals[0] for totals in row] for row in tile]
 
 
 @cached

@@ -13,20 +13,22 @@ from xpdist._engines.cpu.jit.values import F32, F64, I32, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.codes import (
     GROUP,
-    ByteProducts,
     Table,
     code_pack_kernel,
     code_panel_size,
+    code_products,
     code_words,
     encode_queries,
     folds_in,
+    panel_at,
     rounding,
 )
+from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.scan import Packing, reach
 from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, QUEUE_ROOM, Scan
 from xpdist._engines.cpu.kernels.sweep import Band, Block, joined
-from xpdist._engines.cpu.kernels.tile import Shape, registers_after
+from xpdist._engines.cpu.kernels.tile import Shape
 
 # The screen pays for as long as it lets no more than one in this many pairs through in vain.
 BREAK_EVEN = 20
@@ -34,34 +36,50 @@ TALLEST = 8
 """No tile has more rows, so one vector holds a number for each."""
 
 
-class _Test(NamedTuple):
+class Test(NamedTuple):
     """A query's factors for the table of another row. A pair is ruled out if they add up to over `most`."""
 
     product: Value
     error: Value
     most: Value
     size: Value | None = None
-    """1 if there is none."""
+    """None for a gap, whose estimate includes the size."""
 
     @staticmethod
-    def of(scan: Scan, zoom: Value, own: Table, limit: Value) -> _Test:
-        slack, tiling = rounding(scan.d), scan.program.tiling
-        if tiling.geometry == "product":
-            bound = reach(scan.printer, limit).to(F32)
-            return _Test(-own.scale, -own.size, -bound, -(own.error + 2 * slack * own.size))
-        if tiling.is_length:
-            least = float(np.finfo(scan.program.plan.dtype).smallest_normal)
-            radius = ((limit.at_least(0) + least) * zoom).to(F32)
+    def factor(program: Program, scale: Value) -> Value:
+        """For the product, from the query's scale."""
+        return -scale if program.tiling.geometry == "product" else -2 * scale
+
+    @staticmethod
+    def of(printer: Printer, d: Value, settings: Pointer, own: Table, limit: Value) -> Test:
+        program, slack, factor = printer.program, rounding(d), Test.factor(printer.program, own.scale)
+        if program.tiling.geometry == "product":
+            bound = reach(printer, limit).to(F32)
+            return Test(factor, -own.size, -bound, -(own.error + 2 * slack * own.size))
+        if program.tiling.is_length:
+            least, zoom = float(np.finfo(program.plan.dtype).smallest_normal), settings.cast(F64)[3]
+            radius = ((limit.at_least(0) + least) * zoom.to(program.real)).to(F32)
         else:
-            radius = reach(scan.printer, limit).to(F32).at_least(0).sqrt()
+            radius = reach(printer, limit).to(F32).at_least(0).sqrt()
         radius *= 1 + 2 * slack
         # The query's size has had the square of its error taken off, which leaves the cross term.
         most = radius.fma(radius + 2 * own.error, -own.size)
-        return _Test(-2 * own.scale, -2 * (radius + own.error), most)
+        return Test(factor, -2 * (radius + own.error), most)
 
-    def passes(self, other: Table, product: Value) -> Value:
-        size = other.size if self.size is None else other.size * self.size
-        return ~((product * other.scale).fma(self.product, other.error.fma(self.error, size)) > self.most)
+    @staticmethod
+    def read(program: Program, fields: Pointer, pitch: int) -> Test:
+        used = 4 if program.tiling.geometry == "product" else 3
+        return Test(*(fields.reload(pitch * field, 1) for field in range(used)))
+
+    def passes(self, other: Table, estimate: Value) -> Value:
+        total = other.error.fma(self.error, estimate)
+        return ~((total if self.size is None else other.size.fma(self.size, total)) > self.most)
+
+
+def estimated(program: Program, factor: Value, other: Table, product: Value) -> Value:
+    """From the product of two codes, what ranks one query's pairs about as their values do."""
+    scaled = product.to(F32) * other.scale
+    return scaled * factor if program.tiling.geometry == "product" else scaled.fma(factor, other.size)
 
 
 @cached
@@ -74,7 +92,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
     builder = Builder(program.machine, "screened_scan")
     scan = Scan(builder, program)
     packing, settings, state, d = Packing(scan), builder.pointer(), scan.state, scan.d
-    codes, tables, zoom = builder.pointer(I32), builder.pointer(F32), settings.cast(F64)[3].to(program.real)
+    codes, tables = builder.pointer(I32), builder.pointer(F32)
     with scan.each_batch() as (x, y):
         band = Band(x + scan.top * d, scan.bottom - scan.top, codes, tables)
         # Tables are read a vector at a time from any query.
@@ -86,7 +104,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
                 y, left, code_pack_kernel(program), settings, shape.width, code_panel_size(program, d)
             )
             with builder.loop(0, band.count, shape.height) as top:
-                _Pass(scan, shape, zoom, band, pitch, top, block, left).run(both_ways)
+                _Pass(scan, shape, settings, band, pitch, top, block, left).run(both_ways)
                 earned = (band.count - top).at_most(shape.height) * block.count // BREAK_EVEN
                 state["credit"] = (state["credit"] + earned).at_most(state["most_credit"])
                 with builder.when(state["credit"] < 0, rarely=True):
@@ -120,7 +138,7 @@ class _Pass:
 
     scan: Scan
     shape: Shape
-    zoom: Value
+    settings: Pointer
     band: Band
     pitch: Value
     top: Value
@@ -133,12 +151,10 @@ class _Pass:
             band.planes + (self.top + row).at_most(band.count - 1) * words for row in range(self.shape.height)
         ]
         limits, column = scan.cuts()[0], builder.variable(0)
-        tests = builder.stack(F32, TALLEST * len(_Test._fields))
+        tests = builder.stack(F32, TALLEST * len(Test._fields))
         with builder.repeat(lambda: column.value < self.block.count):
             own = Table.read(band.stats, self.pitch, self.top, TALLEST)
-            for field, factors in enumerate(
-                _Test.of(scan, self.zoom, own, limits.load(scan.top + self.top, TALLEST))
-            ):
+            for field, factors in enumerate(self._test(own, limits.load(scan.top + self.top, TALLEST))):
                 if factors is not None:
                     tests[TALLEST * field] = factors
             survivors = _Survivors(builder)
@@ -150,11 +166,11 @@ class _Pass:
                 column.value += self.shape.width
             self._settle(survivors)
 
+    def _test(self, own: Table, limits: Value) -> Test:
+        return Test.of(self.scan.printer, self.scan.d, self.settings, own, limits)
+
     def _panel(self, column: Value) -> tuple[Pointer, Pointer]:
-        """Its codes and its table."""
-        size = code_panel_size(self.scan.program, self.scan.d) // self.shape.width
-        codes = (self.block.panels + column * size).cast(I32)
-        return codes, (codes + code_words(self.scan.d) * self.shape.width).cast(F32)
+        return panel_at(self.scan.program, self.block.panels, self.scan.d, column)
 
     def _screen(
         self,
@@ -165,29 +181,24 @@ class _Pass:
         survivors: _Survivors,
     ) -> None:
         """With `limits`, the columns are queries too."""
-        scan, shape, words, (panel, table) = (
-            self.scan,
-            self.shape,
-            code_words(self.scan.d),
-            self._panel(column),
-        )
-        terms = ByteProducts(table.cast(I32) + 3 * shape.width)
-        tile = registers_after(terms, shape, codes, panel, words, (0, words))
+        scan, shape, program, (panel, table) = self.scan, self.shape, self.scan.program, self._panel(column)
+        tile = code_products(shape, codes, panel, code_words(scan.d))
+
+        def passes(test: Test, other: Table, product: Value) -> Value:
+            return test.passes(other, estimated(program, test.product, other, product))
+
         passed: list[list[list[Value]]] = [[[] for _ in range(1 + (limits is not None))] for _ in tile]
         for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
             others, theirs = Table.read(table, shape.width, lane, shape.lanes), None
             if limits is not None:
-                theirs = _Test.of(
-                    scan, self.zoom, others, limits.load(self.left + column + lane, shape.lanes)
+                theirs = self._test(others, limits.load(self.left + column + lane, shape.lanes))
+            for row, products in enumerate(tile):
+                passed[row][0].append(
+                    passes(Test.read(program, tests + row, TALLEST), others, products[vector])
                 )
-            for row, totals in enumerate(tile):
-                product = totals[vector][0].to(F32)
-                used = 4 if scan.program.tiling.geometry == "product" else 3
-                factors = [tests.reload(TALLEST * field + row, 1) for field in range(used)]
-                passed[row][0].append(_Test(*factors).passes(others, product))
                 if theirs is not None:
                     own = Table.read(self.band.stats + self.top, self.pitch, row, 1)
-                    passed[row][1].append(theirs.passes(own, product))
+                    passed[row][1].append(passes(theirs, own, products[vector]))
         for row, ways in enumerate(passed):
             for flipped, masks in enumerate(ways):
                 survivors.add(joined(masks), column, row, flipped)

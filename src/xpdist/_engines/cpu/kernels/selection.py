@@ -131,14 +131,7 @@ def _gather(row: Pointer, m: Value, k: Value, threshold: Value, places: Pointer)
     count, column = builder.variable(0), builder.variable(0)
 
     def take(compare: Callable[[Value, Value], Value]) -> None:
-        word = Variable(compare(row.load(column.value, WORD), threshold).word())
-        target, count.value = Variable(count.value), count.value + word.value.apply("ctpop")
-        unfinished = builder.variable(1)
-        with builder.repeat(lambda: unfinished.value.differs(0)):
-            for step in range(BITS_AT_ONCE):
-                places[target.value + step] = column.value + (word.value | -(2**63)).lowest_bit()
-                word.value &= word.value - 1
-            target.value, unfinished.value = target.value + BITS_AT_ONCE, word.value
+        list_bits(compare(row.load(column.value, WORD), threshold).word(), column.value, places, count)
         column.value += WORD
 
     with builder.repeat(lambda: (column.value < m) & (count.value < k)):
@@ -146,3 +139,15 @@ def _gather(row: Pointer, m: Value, k: Value, threshold: Value, places: Pointer)
     with builder.repeat(lambda: column.value < m):
         take(operator.lt)
     return count.value
+
+
+def list_bits(bits: Value, column: Value, places: Pointer, count: Variable) -> None:
+    """Appends the columns of the set bits, and may write over a few places after them."""
+    builder, word, target = bits.builder, Variable(bits), Variable(count.value)
+    count.value += bits.apply("ctpop")
+    unfinished = builder.variable(1)
+    with builder.repeat(lambda: unfinished.value.differs(0)):
+        for step in range(BITS_AT_ONCE):
+            places[target.value + step] = column + (word.value | -(2**63)).lowest_bit()
+            word.value &= word.value - 1
+        target.value, unfinished.value = target.value + BITS_AT_ONCE, word.value
