@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
 from xpdist._arrays import Array
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, Scratch
 from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
 from xpdist._engines.cpu.kernels.rows import side_kernel
-from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload
 from xpdist._engines.job import Job
 from xpdist._engines.tiles import ceil_div
@@ -26,9 +24,6 @@ from xpdist._graph.tiling import Side
 SHORT_ROW, LONG_ROW = 8, 2**20
 # Whole vectors of coefficients, and whole groups of rows whatever their height.
 FEWEST_ROWS = 48
-
-_Task = tuple[Kernel, str, tuple[int, int, int, int]]
-"""A kernel, its side, and ranges of batches and of rows."""
 
 
 class CpuBackward(Backward):
@@ -61,20 +56,15 @@ class CpuBackward(Backward):
         )
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
-        tasks, sizes, work = _schedule(program, derivative, batches, n, m, d, job.threads)
-        results, calls = [], {}
+        results, outs = [], {"a": (0, 0), "b": (0, 0)}
         for pull in derivative.pulls:
             count = n if pull.side == "a" else m
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
-            out = results[-1].data_ptr(), batches * count * d
-            calls[pull.side] = struct.pack(f"{3 + len(fields)}q", d, *out, *fields)
-
-        def run(mine: Iterator[_Task]) -> None:
-            scratch = Scratch(*sizes)
-            for kernel, side, ranges in mine:
-                kernel.run(calls[side], load.parameters, *ranges, *scratch.parts)
-
-        share(run, tasks, min(load.threads_for(work), job.max_memory // 2 // sum(sizes)))
+            outs[pull.side] = results[-1].data_ptr(), batches * count * d
+        call = struct.pack(f"{5 + len(fields)}q", d, *outs["a"], *outs["b"], *fields)
+        if (key := (derivative, batches, n, m, d)) not in job.decided:
+            job.decided[key] = _schedule(load, program, derivative, batches, n, m)
+        job.decided[key].run(call + load.parameters)
         return results
 
     def listed(
@@ -86,27 +76,21 @@ class CpuBackward(Backward):
         lists = (0, 0, 0) if listing is None else (each.data_ptr() for each in listing)
         arguments = own.data_ptr(), other.data_ptr(), *lists, seed.data_ptr(), seed.stride(0), out.data_ptr()
         total = (seed.shape[0] + count) * program.work(d) * 2 * PAIRWISE_PENALTY
-        threads = load.threads_for(total)
+        threads = load.crew_for(total)
         step = ceil_div(count, max(ceil_div(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
-
-        def work(tops: Iterator[int]) -> None:
-            scratch = Scratch(8 * d * len(pull.targets))
-            for top in tops:
-                kernel.run(
-                    load.parameters, d, *arguments, count * d, *scratch.parts, top, min(top + step, count)
-                )
-
-        share(work, range(0, count, step), threads)
+        tasks = [(kernel, (top, min(top + step, count)), 0) for top in range(0, count, step)]
+        schedule = Schedule(self._machine, tasks, total, threads, [8 * d * len(pull.targets)])
+        schedule.run(struct.pack("10q", d, *arguments, count * d) + load.parameters)
         return out
 
 
-@lru_cache(maxsize=64)
 def _schedule(
-    program: Program, derivative: Derivative, batches: int, n: int, m: int, d: int, threads: int
-) -> tuple[list[_Task], list[int], int]:
-    """The tasks of a block, the scratch of a thread, and the work in all."""
+    load: Workload, program: Program, derivative: Derivative, batches: int, n: int, m: int
+) -> Schedule:
+    d = load.d
     pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else 2 * PAIRWISE_PENALTY)
-    tasks, sizes = [], []
+    work = batches * n * m * pair_work * len(derivative.pulls)
+    tasks, sizes, threads = [], [], load.crew_for(work)
     for pull in derivative.pulls:
         count, others = (n, m) if pull.side == "a" else (m, n)
         kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
@@ -117,15 +101,14 @@ def _schedule(
             rows = ceil_div(rows, grain) * grain
         together = max(rows // count, 1)
         tasks += [
-            (kernel, pull.side, (batch, min(batch + together, batches), top, min(top + rows, count)))
+            (kernel, (batch, min(batch + together, batches), top, min(top + rows, count)), 0)
             for batch in range(0, batches, together)
             for top in range(0, count, rows)
         ]
         sizes.append(scratch_sizes(program, pull, n, m, d))
-    return (
-        tasks,
-        list(map(max, zip(*sizes, strict=True))),
-        batches * n * m * pair_work * len(derivative.pulls),
+    scratch = list(map(max, zip(*sizes, strict=True)))
+    return Schedule(
+        program.machine, tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch
     )
 
 

@@ -80,18 +80,17 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
 
 @cached
 def listed_gradient_kernel(program: Program, pull: Pull) -> Kernel:
-    """The same for the rows from `top` to `bottom`, by a `Listing`. Null lists pair row i with row i."""
+    """The same for a range of rows, by a `Listing`. Null lists pair row i with row i.
+
+    Takes the call, the range, and scratch for the sums. The call is integers, and then the parameters. They
+    are d, the rows, the other rows, the three lists, the seeds and their step, and out and its step.
+    """
     builder, real = Builder(program.machine, "listed_gradient"), program.real
-    parameters, d, rows, others = (
-        builder.pointer(),
-        builder.integer(),
-        builder.pointer(real),
-        builder.pointer(real),
-    )
-    starts, order, partners = (builder.pointer(I64) for _ in range(3))
-    seeds, seed_step = builder.pointer(real), builder.integer()
-    out, out_step, sums = builder.pointer(real), builder.integer(), builder.pointer(F64)
-    with builder.loop(*builder.integers(2)) as row:
+    call, span, sums = builder.pointer(I64), builder.integers(2), builder.pointer(F64)
+    d, seed_step, out_step, parameters = call[0], call[7], call[9], call + 10
+    rows, others, seeds, out = (builder.at(call[field], real) for field in (1, 2, 6, 8))
+    starts, order, partners = (builder.at(call[field], I64) for field in (3, 4, 5))
+    with builder.loop(*span) as row:
         pairs = order, partners, listed(starts, row), listed(starts, row + 1), seeds, seed_step
         kernel = row_gradient_kernel(program, pull)
         builder.call(kernel, parameters, d, rows + row * d, others, *pairs, sums, out + row * d, out_step)

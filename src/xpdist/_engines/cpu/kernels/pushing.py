@@ -72,7 +72,8 @@ class _Band:
         self.printer, self.builder, self.derivative, self.pull = printer, builder, derivative, pull
         self.real, self.lanes = real, printer.program.lanes
         fields = (call[place] for place in range(2**8))
-        self.d, out, self.out_step = next(fields), builder.at(next(fields), real), next(fields)
+        self.d, outs = next(fields), {side: (builder.at(next(fields), real), next(fields)) for side in "ab"}
+        out, self.out_step = outs[pull.side]
         self.operands = {}
         for side in "ab":
             count, batches, rows, planes, stats = (next(fields) for _ in range(5))
@@ -247,20 +248,16 @@ class _TiledBand(_Band):
 
 @cached
 def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, vectors: int) -> Kernel:
-    """Takes the call, the parameters, ranges of batches and of rows, and the scratch of `scratch_sizes`.
+    """Takes the call, ranges of batches and of rows, and the scratch of `scratch_sizes`.
 
-    The call is integers: d, out and its step between targets; for each operand its rows in a batch, its
-    batches, and the addresses of its rows, planes and stats; for each input its address and three strides.
+    The call is integers, and then the parameters. They are d; for each side its result and the step between
+    targets; for each operand its rows in a batch, its batches, and the addresses of its rows, planes and
+    stats; and for each input its address and three strides.
     """
     builder = Builder(program.machine, "band_gradient")
-    call, parameters, batches, rows = (
-        builder.pointer(I64),
-        builder.pointer(),
-        builder.integers(2),
-        builder.integers(2),
-    )
+    call, batches, rows = builder.pointer(I64), builder.integers(2), builder.integers(2)
     exact, scratch = builder.pointer(F64), [builder.pointer() for _ in range(3)]
-    printer = Printer(program, parameters)
+    printer = Printer(program, call + (15 + 4 * len(derivative.inputs)))
     with builder.loop(*batches) as batch:
         if pull.tiled is None:
             band = _Band(printer, derivative, pull, call, batch)
