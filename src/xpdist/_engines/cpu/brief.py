@@ -98,7 +98,7 @@ class Brief:
         program, d, method = self._load.program, self._load.d, self._method
         row = row_pitch(m) * (4 if self.screens else program.real.size)
         if method is None:
-            return 1, (row, workspace_size(m), 0, 0, 0, 0)
+            return 1, (row, workspace_size(m), 0, 0, 0, 0, 0)
         height, panels = method.shape.height, method.whole_size(m)
         # Each band reads all of the panels, so if those outgrow the second-level cache it must be tall.
         tiles = (
@@ -119,13 +119,11 @@ class Brief:
             encoding = 4 * band * codes.code_words(d), table, method.staging
             return band, (band * row, workspace_size(m), *encoding, band * lists)
         own = 0 if self._reads_whole else panels if band < n else method.whole_size(1)
-        return band, (
-            band * row,
-            workspace_size(m),
-            *(band * size for size in band_bytes(program, d)),
-            own,
-            method.staging,
+        sides, hazards = (
+            [band * size for size in band_bytes(program.unguarded, d)],
+            n * program.real.size + row,
         )
+        return band, (band * row, workspace_size(m), *sides, own, method.staging, hazards)
 
     def _kernel(self) -> Kernel:
         if self._method is None:

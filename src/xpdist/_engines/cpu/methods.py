@@ -11,6 +11,7 @@ from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
+from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, tiled_scan_kernel
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
@@ -123,11 +124,12 @@ class _Packed(Method):
 
 
 class Tiled(_Packed):
-    def __init__(self, load: Workload, n: int, m: int, room: int, prune: bool) -> None:
-        program, d, shape = load.program, load.d, shape_for(load.program, m)
+    def __init__(self, load: Workload, n: int, m: int, room: int, prune: bool, program: Program) -> None:
+        """`program` is the load's, or that unguarded."""
+        d, shape = load.d, shape_for(program, m)
         self.shape = _lowered(shape, n)
         self.layout = Panels(program, shape.width, prune and can_prune(program))
-        self._key = program.machine, shape.width, self.layout.by_count
+        self._key = self.layout
         self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
         panel = self.layout.size(d)
         room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // panel, 1))

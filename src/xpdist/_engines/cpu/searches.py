@@ -36,6 +36,8 @@ VALUE_WORK, FIRST_CANDIDATES_WORK = 88, 1_350_000
 LONGEST_MERGED = 256
 # With fewer rows for each neighbour, or fewer bytes in all pairs, a direct search is done as soon.
 ROWS_A_NEIGHBOUR, ENCODING = 48, 2**26
+# Encoding a query and keeping its list take as long as the screen saves on this many features.
+QUERY_WORK = 2**14
 # Estimates for this many rows take as long to write and read as a scan's first candidates to score.
 MOST_ESTIMATES = 13_000
 # Fewer pairs do not repay packing panels.
@@ -62,7 +64,7 @@ def is_screened(load: Workload, x: Sizes, y: Sizes, k: int, keep: Keeping) -> bo
     if batches + y[0] > 2 or d < SCREEN_FEATURES or not Screened.applies(load):
         return False
     # Long rows lie at much the same distances, so that more of them pass the screen.
-    if m < k * (ROWS_A_NEIGHBOUR + d // 8):
+    if m < k * (ROWS_A_NEIGHBOUR + d // 8) or m * (d - 8) < QUERY_WORK:
         return False
     longest = MOST_ESTIMATES * (1 + math.sqrt(k) / 5)
     if keep is not Keeping.NOTHING:
@@ -90,7 +92,7 @@ class _Nearest:
         elif not is_brief(load, x, y, k, keep, allow):
             return None
         elif max(x[0], y[0]) * n * m >= LEAST_TILED and Tiled.pays(load, n, kept):
-            method = Tiled(load, n, m, room, prune=False)
+            method = Tiled(load, n, m, room, False, load.program.unguarded)
         brief = Brief(load, x, y, k, allow, method, kept)
         return brief if brief.memory <= room else None
 

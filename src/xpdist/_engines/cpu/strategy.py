@@ -106,7 +106,9 @@ class Strategy:
     def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
         if Tiled.pays(self.load, window.n, keep):
             room = self.room * (2 if self.screen is None and self.tree is None else 1)
-            tiled = Tiled(self.load, window.n, window.m, room, prune=keep or window.n >= PRUNE_QUERIES)
+            tiled = Tiled(
+                self.load, window.n, window.m, room, keep or window.n >= PRUNE_QUERIES, self.load.program
+            )
             if tiled.fits:
                 if keep:
                     tiled.keep(corpus)
