@@ -40,6 +40,15 @@ def test_every_length_of_row_and_of_list(metric, dtype):
             assert_sorted_alike(xd.knn(x, y, k=k, metric=metric), exact(x, y, metric))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize("metric", ["euclidean", "correlation", "chebyshev"])
+def test_few_queries_among_long_rows(metric, dtype):
+    for n, m, d in [(1, 3, 96), (2, 601, 131), (8, 130, 2100)]:
+        y = before_a_guard_page(awkward_rows((m, d), dtype, 1))
+        assert_sorted_alike(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
+
+
 @pytest.mark.usefixtures("_never_scan")
 @pytest.mark.parametrize("order", ["rising", "falling", "equal", "periodic"])
 def test_rows_in_an_order_that_misleads(order):

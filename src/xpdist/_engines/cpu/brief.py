@@ -12,7 +12,7 @@ import struct
 from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
-from xpdist._engines.cpu.kernels.brief import brief_kernel
+from xpdist._engines.cpu.kernels.brief import TALLEST_PAIRWISE, brief_kernel
 from xpdist._engines.cpu.kernels.estimates import TALLEST_BAND, estimating_kernel, list_pitch
 from xpdist._engines.cpu.kernels.ordering import ENTRY
 from xpdist._engines.cpu.kernels.selection import merging_kernel, row_pitch, workspace_size
@@ -98,7 +98,8 @@ class Brief:
         program, d, method = self._load.program, self._load.d, self._method
         row = row_pitch(m) * (4 if self.screens else program.real.size)
         if method is None:
-            return 1, (row, workspace_size(m), 0, 0, 0, 0, 0)
+            band = min(n, TALLEST_PAIRWISE)
+            return band, (band * row, workspace_size(m), 0, 0, 0, 0, 0)
         height, panels = method.shape.height, method.whole_size(m)
         # Each band reads all of the panels, so if those outgrow the second-level cache it must be tall.
         tiles = (

@@ -13,6 +13,7 @@ from xpdist._engines.base import RepeatedSearch
 from xpdist._engines.cpu.brief import WIDEST_PART, Brief
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
+from xpdist._engines.cpu.kernels.brief import TALLEST_PAIRWISE, goes_abreast
 from xpdist._engines.cpu.methods import FEW_QUERIES, Screened, Tiled
 from xpdist._engines.cpu.nearest import scan_nearest
 from xpdist._engines.cpu.results import Sizes
@@ -73,6 +74,14 @@ def is_screened(load: Workload, x: Sizes, y: Sizes, k: int, keep: Keeping) -> bo
     return repays and m <= longest and m * d <= MOST_AHEAD
 
 
+def _has_tiles(load: Workload, n: int, kept: bool) -> bool:
+    """Long rows are summed as quickly along their features, which for few queries spares packing them."""
+    program = load.program
+    if program.plan.tiling is None or program.plan.packed or kept:
+        return Tiled.pays(load, n, kept)
+    return not goes_abreast(program) or n > (FEW_QUERIES - 1 if program.row_folds else TALLEST_PAIRWISE)
+
+
 class _Nearest:
     """For operands of these shapes, with their batch axes, and for filters of one form."""
 
@@ -91,7 +100,7 @@ class _Nearest:
             method = Screened(load, n, m, room)
         elif not is_brief(load, x, y, k, keep, allow):
             return None
-        elif max(x[0], y[0]) * n * m >= LEAST_TILED and Tiled.pays(load, n, kept):
+        elif max(x[0], y[0]) * n * m >= LEAST_TILED and _has_tiles(load, n, kept):
             method = Tiled(load, n, m, room, False, load.program.unguarded)
         brief = Brief(load, x, y, k, allow, method, kept)
         return brief if brief.memory <= room else None

@@ -18,7 +18,7 @@ from xpdist._graph.nodes import ROW_A, ROW_B, Node
 class _Abreast(RowProgram):
     """Its rows are (features, lanes). Each lane adds its terms in the order of a single strand."""
 
-    def _totals(self, folds: Sequence[Node], lanes: int) -> list[Value]:
+    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
         builder, lanes = self.builder, self.program.lanes
         running = [
             Variable(builder.constant(Fold.of(fold).start, self.program.real, lanes)) for fold in folds

@@ -5,18 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, record
 from xpdist._engines.cpu.jit.values import BOOL, I8, I64, Pointer, Value, integers
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.rows import score_kernel
+from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel, side_kernel
 from xpdist._engines.cpu.kernels.selection import row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.state import Filters
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep
+from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep, either
 from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._graph.nodes import ROW_A, ROW_B
+from xpdist._graph.tiling import Side
+
+CHUNK_BYTES, MOST_AHEAD = 2**11, 2**15
+ABREAST, TALLEST_PAIRWISE = 4, 8
 
 
 @record
@@ -61,9 +66,7 @@ def brief_kernel(program: Program, shape: Shape | None, filtered: bool) -> Kerne
         with builder.loop(top, bottom, height) as first:
             band = Band(x + first * d, (bottom - first).at_most(height), planes, stats)
             if shape is None:
-                with builder.loop(0, band.count) as row:
-                    pairs, target = (band.rows + row * d, 0, None, y, d, None), rows + row * row_pitch(m)
-                    builder.call(score_kernel(program), call.end(), d, m, *pairs, target, 1)
+                _score_pairs(program, call, band, y, m, rows)
             else:
                 printer, layout = (
                     Printer(program.unguarded, call.end()),
@@ -83,6 +86,65 @@ def brief_kernel(program: Program, shape: Shape | None, filtered: bool) -> Kerne
     return builder.finish()
 
 
+def _prefetch(rows: Pointer, count: Value) -> None:
+    """A few queries get through rows faster than the processor thinks to fetch them."""
+    with count.builder.loop(0, count, CACHE_LINE // rows.kind.size) as place:
+        (rows + place).prefetch()
+
+
+def _score_pairs(program: Program, call: Fields, band: Band, y: Pointer, m: Value, rows: Pointer) -> None:
+    """A few rows of y at a time, which are then read from memory only once."""
+    builder, d, size = m.builder, call["d"], program.stored.size
+    step = ((d + CHUNK_BYTES // size) // d).rounded_up(ABREAST)
+    share = (step * d) // band.count + 1
+    folds = builder.stack(program.real, TALLEST_PAIRWISE * len(program.row_folds))
+    if goes_abreast(program) and program.row_folds:
+        arguments = call.end(), d, band.count, band.rows, d, None, None, folds, TALLEST_PAIRWISE
+        builder.call(side_kernel(program, Side((ROW_A,), program.row_folds)), *arguments)
+    with builder.loop(0, m, step) as column:
+        some, count = y + column * d, (m - column).at_most(step)
+        with builder.loop(0, band.count) as row:
+            _prefetch(some + (step * d + row * share), share)
+            query, target = band.rows + row * d, rows + (row * row_pitch(m) + column)
+            if goes_abreast(program):
+                builder.call(
+                    _long_rows_kernel(program), call.end(), d, count, query, folds + row, some, target
+                )
+            else:
+                builder.call(
+                    score_kernel(program), call.end(), d, count, query, 0, None, some, d, None, target, 1
+                )
+
+
+def goes_abreast(program: Program) -> bool:
+    return program.strands == program.lanes and program.term_cost <= 12
+
+
+@cached
+def _long_rows_kernel(program: Program) -> Kernel:
+    """The exact values of one query, whose own folds are given, with `count` rows."""
+    builder, plan = Builder(program.machine, "long_rows"), program.plan
+    printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
+    query, folds, y, out = (builder.pointer(program.real) for _ in range(4))
+    roots = [plan.quick] if plan.doubt is None else [plan.quick, plan.doubt]
+    own = {fold: folds[TALLEST_PAIRWISE * place] for place, fold in enumerate(program.row_folds)}
+    with builder.loop(0, count, ABREAST) as first:
+        places = [(first + place).at_most(count - 1) for place in range(ABREAST)]
+        pairs = [RowProgram(printer, {ROW_A: query, ROW_B: y + place * d}, d) for place in places]
+        for pair in pairs:
+            pair.known |= own
+        pairs[0].prepare(roots, pairs[1:])
+        doubts = []
+        for place, pair in zip(places, pairs, strict=True):
+            out[place], *doubt = pair.values(roots)
+            doubts += doubt
+        if doubts:
+            with builder.when(either(doubts), rarely=True):
+                arguments = d, (count - first).at_most(ABREAST), query, 0, None, y + first * d, d, None
+                builder.call(score_kernel(program), printer.parameters, *arguments, out + first, 1)
+    return builder.finish()
+
+
 def _with_panel(
     call: Fields, layout: Panels, block: Block, column: Value, is_new: Value, staging: Pointer
 ) -> Block:
@@ -90,6 +152,7 @@ def _with_panel(
     builder, kept, d = column.builder, call.pointer("kept"), call["d"]
     with builder.when(is_new & ~kept.exists()):
         builder.call(pack_kernel(layout), call.end(), d, block.count, block.rows, d, block.panels, staging)
+        _prefetch(block.rows + block.count * d, (block.count * d).at_most(MOST_AHEAD // block.rows.kind.size))
     theirs = kept + (column // layout.width) * layout.size(d)
     return replace(
         block, panels=builder.at(kept.exists().select(theirs.address(), block.panels.address()), I8)

@@ -214,8 +214,9 @@ def _scoring_kernel(program: Program) -> Kernel:
     with builder.loop(0, count, SCORED_AT_ONCE) as first:
         last = count.at_most(first + SCORED_AT_ONCE)
         with builder.loop(first, last, 2) as place:
-            both = [opened(place)[2], opened((place + 1).at_most(last - 1))[2]]
-            totals[place - first], totals[place - first + 1] = RowProgram.abreast(both, total)
+            one, other = opened(place)[2], opened((place + 1).at_most(last - 1))[2]
+            one.prepare([total], [other])
+            totals[place - first], totals[place - first + 1] = one.known[total], other.known[total]
         with builder.loop(first, last) as place:
             number, index, pair = opened(place)
             pair.known[total] = totals[place - first]

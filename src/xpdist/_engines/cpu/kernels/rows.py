@@ -51,21 +51,19 @@ class RowProgram:
                 value.value = self.values([plan.definition])[0]
         return value.value
 
-    @staticmethod
-    def abreast(pairs: Sequence[RowProgram], fold: Node) -> list[Value]:
-        """One fold of several pairs in one loop, as a long row's sum spends its time waiting for itself."""
-        for pair in pairs:
-            pair.prepare(fold.args)
-        return pairs[0]._totals([fold], pairs[0]._lanes(fold), pairs[1:])
+    def prepare(self, roots: Sequence[Node], others: Sequence[RowProgram] = ()) -> None:
+        """Computes all that `roots` need which does not vary along the features.
 
-    def prepare(self, roots: Sequence[Node]) -> None:
-        """Computes all that `roots` need which does not vary along the features."""
+        `others` know as much of other real rows. They share the loops, in which a long sum waits for itself.
+        """
         for folds in passes(roots, self.known):
-            self._hoist([fold.args[0] for fold in folds])
+            for rows in (self, *others):
+                rows._hoist([fold.args[0] for fold in folds])
             for lanes in dict.fromkeys(map(self._lanes, folds)):
                 some = [fold for fold in folds if self._lanes(fold) == lanes]
-                totals = self._counts(some) if self.program.plan.packed else self._totals(some, lanes)
-                self.known.update(zip(some, totals, strict=True))
+                totals = self._counts(some) if self.program.plan.packed else self._totals(some, lanes, others)
+                for place, rows in enumerate((self, *others)):
+                    rows.known.update(zip(some, totals[place * len(some) :], strict=False))
         self._hoist(roots)
 
     def _lanes(self, fold: Node) -> int:
