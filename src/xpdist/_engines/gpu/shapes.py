@@ -9,7 +9,7 @@ from typing import Any
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.tiles import ceil_div
-from xpdist._graph.nodes import walk
+from xpdist._graph.nodes import FUNCTIONS, walk
 from xpdist._graph.tiling import Tiling
 
 HOPPER = 90
@@ -95,16 +95,26 @@ class StraightShape:
     """Rows of the longer side, which are shared out among the threads."""
     tall: bool
     """Whether the longer side is x."""
-    unroll: int = 4
+    unroll: int
     registers: int | None = None
 
 
 def straight_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> StraightShape:
     if INTERPRETED:
         return StraightShape(16, 128, n > m, 2)
-    registers = len(tiling.totals) * item_bytes // 4
-    held = 16 if registers == 1 and min(n, m) > 8 else 8 if registers <= 2 and min(n, m) > 4 else 4
-    return StraightShape(held, 32 if max(n, m) <= 32 else 64, n > m)
+    most, unroll = _straight_limits(tiling, item_bytes)
+    return StraightShape(
+        min(max(power_of_two(min(n, m)), 4), most), 32 if max(n, m) <= 32 else 64, n > m, unroll
+    )
+
+
+@lru_cache(maxsize=1024)
+def _straight_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
+    """The held rows and the unrolling beyond which registers would spill."""
+    operations, registers = walk(tiling.totals), len(tiling.totals) * item_bytes // 4
+    if len(operations) > 24 or any(each.op in ("div", "pow", *FUNCTIONS) for each in operations):
+        return 4, 1
+    return 16 if registers == 1 else 8 if registers <= 2 else 4, 4
 
 
 @dataclass(frozen=True)
