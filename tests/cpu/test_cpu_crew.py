@@ -107,11 +107,14 @@ def test_idle_helpers_use_no_processor_time():
         x = np.ones((400, 100), np.float32)
         for _ in range(50):
             xd.cdist(x, x, threads=3)
-        time.sleep(0.1)
         helpers = [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.name == "xpdist"]
-        before = list(map(time.clock_gettime, helpers))
-        time.sleep(0.1)
-        assert len(helpers) == 2 and list(map(time.clock_gettime, helpers)) == before
+        assert len(helpers) == 2
+        # On a busy machine a helper gives way so often that its short watch may end much later.
+        times = [list(map(time.clock_gettime, helpers))]
+        while len(times) < 3 or times[-1] != times[-3]:
+            time.sleep(0.05)
+            times.append(list(map(time.clock_gettime, helpers)))
+            assert sum(times[-1]) - sum(times[0]) < 0.02
         xd.cdist(x, x, threads=3)
     """
     if not hasattr(time, "pthread_getcpuclockid"):

@@ -8,7 +8,7 @@ import pytest
 from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.cpu import parts, workload
+from xpdist._engines.cpu import matrices, parts, workload
 from xpdist._engines.cpu.kernels.matrix import Layout
 
 RNG = np.random.default_rng(0)
@@ -39,10 +39,10 @@ def numbers(dtype, *shape):
 def every_call(x, y, metric, **options):
     some = y[..., : x.shape[-2], :]
     with xd.config(**options):
-        matrices = [
+        found = [
             xd.cdist(a, b, metric) for a, b in ((x, y), (y, None), (x[..., :2, :], y), (y, x[..., :1, :]))
         ]
-        return [*matrices, xd.pdist(y, metric), xd.paired(x, some, metric)]
+        return [*found, xd.pdist(y, metric), xd.paired(x, some, metric)]
 
 
 def assert_reads_as_a_copy(x, y, metric="sqeuclidean", **options):
@@ -105,22 +105,54 @@ def test_reading_keeps_within_the_memory_allowed(n):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("processor", ["host", "avx2"])
 @pytest.mark.parametrize(
-    ("metric", "precision"), [("euclidean", "float32"), ("cosine", "float64"), ("chebyshev", "float32")]
+    ("processor", "metric", "precision"),
+    [
+        ("host", "euclidean", "float32"),
+        ("host", "cosine", "float64"),
+        ("host", "correlation", "float32"),
+        ("avx2", "chebyshev", "float32"),
+        ("avx2", "tanimoto", "float64"),
+        ("baseline", "cosine", "float32"),
+    ],
 )
-def test_short_pairs_side_by_side_have_the_bits_of_single_ones(monkeypatch, processor, metric, precision):
+def test_groups_of_pairs_have_the_bits_of_single_ones(monkeypatch, processor, metric, precision):
     use_processor(monkeypatch, processor)
-    for d in range(1, 12):
-        x, y, w = numbers(precision, 48, d), numbers(precision, 48, d), RNG.random(d)
+    monkeypatch.setattr(matrices, "_tiles", lambda *_: None)
+    for d in (1, 3, 4, 5, 11, 12, 33, 99, 2100):
+        x, y = numbers(precision, 51, d), numbers(precision, 51, d)
         x[1], y[2], x[3, 0], y[4, -1], x[5], y[5] = y[1], 0, np.nan, np.inf, x[5] * 1e-30, y[5] * 1e-30
-        x[6] *= 1e30
-        for params in ({}, {"w": w}):
-            single = [xd.paired(a, b, metric, **params) for a, b in zip(x, y, strict=True)]
-            np.testing.assert_array_equal(xd.paired(guarded(x), guarded(y), metric, **params), single)
-            tall = xd.cdist(guarded(x), y[5:7], metric, **params)
-            np.testing.assert_array_equal(tall[[5, 6], [0, 1]], single[5:7])
-            np.testing.assert_array_equal(xd.cdist(y[5:7], guarded(x), metric, **params), tall.T)
+        x[50] *= 1e30
+        params, results = {"w": RNG.random(d)} if metric == "cosine" else {}, []
+        for few in (2**62, 0):
+            monkeypatch.setattr(matrices, "FEW_PAIRS", few)
+            # Another option makes it another call, which is worked out afresh.
+            with xd.config(threads=1 + (few > 0)):
+                results.append(
+                    [
+                        xd.paired(guarded(x), guarded(y), metric, **params),
+                        xd.paired(x[:48], y[:48], metric, **params),
+                        xd.paired(x[:5, None], y[None], metric, **params),
+                        xd.cdist(guarded(x), y[5:6], metric, **params),
+                        xd.cdist(y[5:6], guarded(x), metric, **params),
+                    ]
+                )
+        for single, grouped in zip(*results, strict=True):
+            np.testing.assert_array_equal(grouped, single)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "jaccard"])
+@pytest.mark.parametrize(("n", "m", "d"), [(2, 2, 3), (3, 1, 11), (2, 3, 40)])
+def test_many_batches_of_a_few_pairs(monkeypatch, metric, n, m, d):
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    used, build = [], matrices.stacked_kernel
+    monkeypatch.setattr(matrices, "stacked_kernel", lambda program: used.append(program) or build(program))
+    x, y = (guarded(numbers("f", 1001, count, d).clip(0)) for count in (n, m))
+    for a, b in ((x, y), (x[:1], y), (x, y[0]), (x, None)):
+        expected = xd.paired(a[..., None, :], (a if b is None else b)[..., None, :, :], metric)
+        np.testing.assert_array_equal(xd.cdist(a, b, metric, threads=3), expected)
+    np.testing.assert_array_equal(xd.pdist(x, metric, threads=3), expected[:, *np.triu_indices(n, 1)])
+    assert used
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -10,9 +10,9 @@ from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
+from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
-from xpdist._engines.cpu.kernels.rows import side_kernel
 from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload
 from xpdist._engines.job import Job

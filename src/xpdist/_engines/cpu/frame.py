@@ -10,7 +10,7 @@ import numpy as np
 
 from xpdist._arrays import to_numpy
 from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.kernels.rows import side_kernel
+from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus
 from xpdist._graph.tiling import Side

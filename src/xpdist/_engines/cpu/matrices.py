@@ -11,6 +11,7 @@ from xpdist._engines.cpu.kernels.matrix import (
     Layout,
     listed_kernel,
     pairwise_kernel,
+    stacked_kernel,
     tile_shape,
     tiled_kernel,
 )
@@ -20,7 +21,7 @@ from xpdist._engines.cpu.kernels.sweep import band_bytes
 from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
 from xpdist._engines.cpu.results import Fill, Sizes
 from xpdist._engines.cpu.schedule import Schedule
-from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, TINY, Host, Workload
+from xpdist._engines.cpu.workload import BLOCK_BYTES, Host, Workload
 from xpdist._engines.job import Job
 from xpdist._engines.tiles import ceil_div
 
@@ -29,6 +30,11 @@ BAND_ROWS = 512
 TASKS_A_THREAD = 8
 # Each task prepares its own rows and columns, which for fewer pairs than this is much of its work.
 LEAST_TASK = 2**16
+# In units of work: that of pairs which take less time than Python does to ask for them, that of starting on
+# a row or column of single pairs, and that of starting on a batch's tiles.
+FEW_PAIRS, LINE_WORK, BATCH_WORK = 2**18, 2**12, 2**13
+# Batches with no more pairs than this cannot fill a vector from one row or column.
+STACKED_PAIRS = 64
 
 _packed_arrays, _packed_rest = struct.Struct("3q").pack, struct.Struct("14q").pack
 
@@ -76,26 +82,16 @@ def pairs(
 ) -> tuple[Fill, Sizes]:
     """The `chosen` row numbers must outlive the result, and their rows must need no reading."""
     load, count = Workload(machine, job, x.shape[1]), len(x if chosen is None else chosen[0])
-    sources, pair_work = (
-        (_Source.of(load, x), _Source.of(load, y)),
-        load.program.work(load.d) * PAIRWISE_PENALTY,
-    )
-    threads = load.crew_for(count * pair_work)
+    sources, pair_work = (_Source.of(load, x), _Source.of(load, y)), load.program.single_work(load.d)
+    work, read = count * pair_work, [source.row_bytes for source in sources]
+    kernel, threads = listed_kernel(load.program, work > FEW_PAIRS), load.crew_for(work)
     step = max(min(load.task_pairs(pair_work), ceil_div(count, threads if threads == 1 else 4 * threads)), 1)
-    read = _fitting(
-        step, min(BLOCK_BYTES, job.max_memory // threads), sources[0].row_bytes + sources[1].row_bytes
-    )
-    kernel, ranges = (
-        listed_kernel(load.program),
-        ((i, min(i + step, count)) for i in range(0, max(count, 1), step)),
-    )
-    tasks = [(kernel, (start, stop, read), stop - start) for start, stop in ranges]
-    schedule = Schedule(
-        machine, tasks, count * pair_work, threads, [read * source.row_bytes for source in sources]
-    )
-    return _fill(load, schedule, sources, 0, 0, 0, *((0, 0) if chosen is None else map(address, chosen))), (
-        count,
-    )
+    together = _fitting(step, min(BLOCK_BYTES, job.max_memory // threads), sum(read))
+    ranges = [(start, min(start + step, count)) for start in range(0, max(count, 1), step)]
+    tasks = [(kernel, (start, stop, together), stop - start) for start, stop in ranges]
+    schedule = Schedule(machine, tasks, work, threads, [together * size for size in read])
+    numbers = (0, 0) if chosen is None else map(address, chosen)
+    return _fill(load, schedule, sources, 0, 0, 0, *numbers), (count,)
 
 
 def _fitting(most: int, room: int, size: int) -> int:
@@ -122,43 +118,57 @@ def _fill(load: Workload, schedule: Schedule, sources: tuple[_Source, _Source], 
 def _schedule(
     load: Workload, extent: tuple[int, int, int], layout: Layout, read: tuple[int, int]
 ) -> Schedule:
-    (batches, n, m), program, pair_work = extent, load.program, load.program.work(load.d)
+    (batches, n, m), program = extent, load.program
     size = batches * computed_pairs(n, m, layout)
-    work = (size + batches * (n + m) * PAIRWISE_PENALTY) * pair_work
-    threads, method = load.crew_for(work), None
-    # A single pair repeats the folds over its own rows, which tiles do once.
-    if size * pair_work > TINY * (1 if program.row_folds else 4):
-        method = _tiles(load, n, m, load.job.max_memory // threads, read)
-    if method is None:
-        pair_work *= PAIRWISE_PENALTY
-        work, threads = size * pair_work, load.crew_for(size * pair_work)
-        method = _single_pairs(load, n, m, load.job.max_memory // threads, read)
+    work, method = size * program.single_work(load.d), None
+    is_few = work <= FEW_PAIRS
+    stacks = n * m <= STACKED_PAIRS and batches >= program.lanes and not is_few and not any(read)
+    if not stacks:
+        work += batches * min(n, m) * LINE_WORK
+    if (
+        not is_few
+        and program.plan.tiling is not None
+        and (tiled := batches * _tiled_work(load, n, m, layout)) < work
+    ):
+        method = _tiles(load, n, m, load.job.max_memory // load.crew_for(tiled), read)
+        work = work if method is None else tiled
+    threads = load.crew_for(work)
     count = 1 if threads == 1 else threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
-    cut = parts(extent, layout, min(load.task_pairs(pair_work), ceil_div(size, count)), method.grain, threads)
+    task_pairs = min(load.task_pairs(work // size), ceil_div(size, count))
+    if method is None and stacks:
+        stack = _fitting(256, BLOCK_BYTES // program.lanes, (n + m) * load.d * program.stored.size)
+        method = _Method(
+            stacked_kernel(program), Grain(n, m, n), ceil_div(stack, program.lanes) * program.lanes
+        )
+    elif method is None:
+        rows, columns = (_cached_rows(load, *side, threads) for side in ((n, m, read[0]), (m, n, read[1])))
+        method = _Method(pairwise_kernel(program, not is_few), Grain(1, 1, rows), columns)
+    cut = parts(extent, layout, task_pairs, method.grain, threads)
     tasks = [(method.kernel, (*part, method.block_columns), pairs_in(part, layout)) for part in cut]
     height = max(part[3] - part[2] for _, part, _ in tasks)
     scratch = height * read[0], method.block_columns * read[1], *method.scratch
     return Schedule(program.machine, tasks, work, threads, scratch)
 
 
-def _single_pairs(load: Workload, n: int, m: int, room: int, read: tuple[int, int]) -> _Method:
-    """Each side is read once for each row of the other, so a part of it must stay in the cache."""
-    rows, columns = (
-        _fitting(
-            _fitting(count, BLOCK_BYTES, load.d * load.program.stored.size * (others > 1 or size > 0)),
-            room // 2,
-            size,
-        )
-        for count, others, size in ((n, m, read[0]), (m, n, read[1]))
-    )
-    return _Method(pairwise_kernel(load.program), Grain(1, 1, rows), columns)
+def _cached_rows(load: Workload, count: int, others: int, read: int, threads: int) -> int:
+    """Pair by pair, each side is read once for each row of the other, so a part must stay in the cache."""
+    if others > 1 or read:
+        count = _fitting(count, BLOCK_BYTES, load.d * load.program.stored.size)
+    return _fitting(count, load.job.max_memory // threads // 2, read)
+
+
+def _tiled_work(load: Workload, n: int, m: int, layout: Layout) -> int:
+    """Of one batch, with the lanes and rows that the edges leave empty, and packing."""
+    program, d, shape = load.program, load.d, tile_shape(load.program)
+    rows, columns = ceil_div(n, shape.height) * shape.height, ceil_div(m, shape.lanes) * shape.lanes
+    area = rows * columns if layout is Layout.FULL else rows * (columns + shape.lanes) // 2
+    packing = columns * (3 * d * program.stored.size + 128)
+    return area * program.work(d) + packing + (n + m) * program.preparing_work(d) + BATCH_WORK
 
 
 def _tiles(load: Workload, n: int, m: int, room: int, read: tuple[int, int]) -> _Method | None:
-    """How to tile within a thread's `room`, or None if tiles do not fit or would not pay."""
+    """How to tile within a thread's `room`, or None if tiles do not fit."""
     program = load.program
-    if program.plan.tiling is None or n < 4 or m < 3:
-        return None
     flag, (planes, stats), shape = (
         program.real.size,
         band_bytes(program.unguarded, load.d),

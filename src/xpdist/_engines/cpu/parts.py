@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.matrix import Layout
-from xpdist._engines.cpu.workload import even_step
 from xpdist._engines.tiles import ceil_div
 
 
@@ -62,12 +61,13 @@ def _band(top: int, bottom: int, left: int, right: int, cuts: float, grain: Grai
 
 def _rectangles(n: int, m: int, pairs: int, grain: Grain) -> Iterator[_Band]:
     """Each part prepares its own rows and columns, of which a square has the fewest."""
-    most = max(math.isqrt(pairs), ceil_div(pairs, m))
-    height = min(
-        even_step(n, min(most, ceil_div(pairs, min(grain.columns, m)), grain.band), grain.rows), grain.band
-    )
+    most = min(max(math.isqrt(pairs), ceil_div(pairs, m)), ceil_div(pairs, min(grain.columns, m)), grain.band)
+    fewest, count = ceil_div(n, most), ceil_div(n * m, pairs)
+    # The count is a multiple of the threads, and any other would leave some of them idle.
+    bands = next((bands for bands in range(fewest, 2 * fewest + 2) if count % bands == 0), fewest)
+    height = min(ceil_div(n, bands * grain.rows) * grain.rows, grain.band)
     for top in range(0, n, height):
-        yield _band(top, min(top + height, n), 0, m, min(height, n) * m / pairs, grain)
+        yield _band(top, min(top + height, n), 0, m, ceil_div(count, ceil_div(n, height)), grain)
 
 
 def _trapezia(n: int, m: int, pairs: int, grain: Grain) -> Iterator[_Band]:

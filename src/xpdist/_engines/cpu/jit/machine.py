@@ -38,6 +38,11 @@ class Machine:
         return not self.is_x86 or "fma" in self.features
 
     @property
+    def masks_loads(self) -> bool:
+        """Whether one instruction loads or stores just some lanes."""
+        return self.vector_bytes >= 32
+
+    @property
     def counts_bits(self) -> bool:
         """Whether one instruction counts the bits of a vector."""
         return not self.is_x86 or "avx512vpopcntdq" in self.features

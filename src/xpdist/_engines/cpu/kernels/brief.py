@@ -8,11 +8,12 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, record
 from xpdist._engines.cpu.jit.values import BOOL, I8, I64, Pointer, Value, integers
+from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel, side_kernel
+from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel
 from xpdist._engines.cpu.kernels.selection import row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.state import Filters
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep, either

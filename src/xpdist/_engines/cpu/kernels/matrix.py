@@ -11,11 +11,12 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, Record, record
 from xpdist._engines.cpu.jit.values import I8, I32, I64, Index, Kind, Pointer, Value, Variable, integers
-from xpdist._engines.cpu.kernels.abreast import abreast_kernel
+from xpdist._engines.cpu.kernels.groups import group_score_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
+from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import Node
@@ -61,17 +62,17 @@ class _Operand:
     def __init__(self, call: Fields, name: str, stored: Kind) -> None:
         self._call, self._name, self._scratch = call, name, call.base.builder.pointer(stored)
 
-    def _field(self, name: str) -> Value:
+    def field(self, name: str) -> Value:
         return self._call[f"{self._name}_{name}"]
 
     def place(self, batch: Index, row: Value) -> Value:
         """The address of a row as it was given."""
-        return self._call[self._name] + self._field("batch_step") * batch + self._field("row_step") * row
+        return self._call[self._name] + self.field("batch_step") * batch + self.field("row_step") * row
 
     def rows(self, batch: Index, first: Value, count: Value) -> Pointer:
-        builder, reader, given = first.builder, self._field("reader"), self.place(batch, first)
+        builder, reader, given = first.builder, self.field("reader"), self.place(batch, first)
         with builder.when(reader.differs(0)):
-            steps = self._field("row_step"), self._field("feature_step")
+            steps = self.field("row_step"), self.field("feature_step")
             builder.call_address(reader, given, *steps, count, self._call["d"], self._scratch)
         return builder.at(reader.differs(0).select(self._scratch.address(), given), self._scratch.kind)
 
@@ -93,14 +94,26 @@ class _Part:
         self._condensed = self.layout.equals(Layout.CONDENSED)
         self.diagonal = self.layout.equals(Layout.FULL).select(EVERYTHING, self._condensed.select(1, 0))
         """Row i is computed from column ``i + diagonal``."""
+        self.size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
 
     @contextmanager
     def each_batch(self) -> Iterator[tuple[Value, Pointer, Pointer]]:
         """Loops over the batches' numbers, the part's rows of x in each, and out."""
-        size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
         with self.builder.loop(*self._batches) as batch:
             x = self._x.rows(batch, self.top, self.bottom - self.top)
-            yield batch, x, self._call.pointer("out", self.program.real) + batch * size
+            yield batch, x, self._call.pointer("out", self.program.real) + batch * self.size
+
+    @contextmanager
+    def each_stack(self) -> Iterator[tuple[Value, tuple[Pointer, Value], tuple[Pointer, Value], Pointer]]:
+        """Loops over a block's worth of batches: their number, x and y with their steps, and out."""
+        builder, stored, zero = self.builder, self.program.stored, self.builder.constant(0)
+        with builder.loop(self._batches[0], self._batches[1], self._block_columns) as batch:
+            x, y = (
+                (builder.at(rows.place(batch, zero), stored), rows.field("batch_step") // stored.size)
+                for rows in (self._x, self._y)
+            )
+            count = (self._batches[1] - batch).at_most(self._block_columns)
+            yield count, x, y, self._call.pointer("out", self.program.real) + batch * self.size
 
     @contextmanager
     def each_block(self, batch: Value) -> Iterator[tuple[Value, Value, Pointer]]:
@@ -135,11 +148,34 @@ class _Part:
             self.builder.call(transpose, source, self.m, target, self.m, *extent)
 
 
+def _score(program: Program, grouped: bool) -> Kernel:
+    """A few pairs are not worth the time that groups take to compile."""
+    return group_score_kernel(program) if grouped else score_kernel(program)
+
+
 @cached
-def pairwise_kernel(program: Program) -> Kernel:
+def stacked_kernel(program: Program) -> Kernel:
+    """For whole batches that have only a few pairs each, and rows that need no reading."""
+    builder = Builder(program.machine, "stacked")
+    part, score = _Part(builder, program), group_score_kernel(program)
+    with (
+        part.each_stack() as (count, x, y, out),
+        builder.loop(0, part.n) as row,
+        builder.loop((row + part.diagonal).at_least(0), part.m) as column,
+    ):
+        pairs = x[0] + row * part.d, x[1], None, y[0] + column * part.d, y[1], None
+        target = out + (part.row_start(row) + column)
+        builder.call(score, part.parameters, part.d, count, *pairs, target, part.size)
+        with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(0, count) as batch:
+            out[batch * part.size + column * part.m + row] = target[batch * part.size]
+    return builder.finish()
+
+
+@cached
+def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
     """For parts too small or too thin to be worth packing, and formulas with no tiling."""
     builder = Builder(program.machine, "pairwise")
-    part, score = _Part(builder, program), abreast_kernel(program)
+    part, score = _Part(builder, program), _score(program, grouped)
     d, height = part.d, part.bottom - part.top
     with part.each_batch() as (batch, x, out), part.each_block(batch) as (left, count, y):
         tall = part.layout.equals(Layout.FULL) & (height > count)
@@ -158,7 +194,7 @@ def pairwise_kernel(program: Program) -> Kernel:
 
 
 @cached
-def listed_kernel(program: Program) -> Kernel:
+def listed_kernel(program: Program, grouped: bool) -> Kernel:
     """Takes a range of listed pairs, how many to read at a time, and the operands' scratch."""
     builder = Builder(program.machine, "listed")
     call, (start, stop, step) = Fields(Call, builder.pointer()), builder.integers(3)
@@ -172,7 +208,7 @@ def listed_kernel(program: Program) -> Kernel:
             return operands[name].rows(0, first - skipped, count), d, numbers + skipped
 
         out = call.pointer("out", program.real) + first
-        builder.call(abreast_kernel(program), call.end(), d, count, *listed("x"), *listed("y"), out, 1)
+        builder.call(_score(program, grouped), call.end(), d, count, *listed("x"), *listed("y"), out, 1)
     return builder.finish()
 
 

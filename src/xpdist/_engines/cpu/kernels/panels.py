@@ -9,28 +9,12 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Size, Value, Variable, integers
 from xpdist._engines.cpu.kernels.counting import by_count_kernel
+from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import side_kernel
+from xpdist._engines.cpu.kernels.turning import transposed
 
 EVERYTHING = -(2**62)
 """The `diagonal` that leaves nothing out."""
-
-
-def transposed(square: list[Value]) -> list[Value]:
-    """Swaps ever larger blocks across the diagonal, which keeps half of the shuffles within 128 bits.
-
-    Vectors that are longer than their number hold several squares side by side.
-    """
-    lanes, square, size = square[0].lanes, list(square), 1
-    while size < len(square):
-        for row in (row for row in range(len(square)) if not row & size):
-            upper, lower = square[row], square[row + size]
-            square[row] = upper.shuffle(lower, (lanes + c - size if c & size else c for c in range(lanes)))
-            square[row + size] = upper.shuffle(
-                lower, (lanes + c if c & size else c + size for c in range(lanes))
-            )
-        size *= 2
-    return square
 
 
 def transpose_kernel(machine: Machine, kind: Kind) -> Kernel:

@@ -78,6 +78,12 @@ class Program:
         return tuple(dict.fromkeys(substitute(fold, {ROW_B: ROW_A}) for fold in folds))
 
     @cached_property
+    def pair_fold(self) -> Node:
+        """The fold of a pair's value that needs both rows, for a plan that has just one."""
+        (fold,) = (n for n in walk([self.plan.quick]) if n.op in FOLDS and len(n.sides) == 2)
+        return fold
+
+    @cached_property
     def term_cost(self) -> int:
         """Roughly how many instructions each feature of a pair takes."""
         return cost([self.plan.quick] if self.plan.tiling is None else self.plan.tiling.totals)
@@ -89,6 +95,18 @@ class Program:
     def work(self, d: int) -> int:
         """Roughly how many operations on a lane a pair takes."""
         return d * self.term_cost * self.stored.size // 4 + 32
+
+    def preparing_work(self, d: int) -> int:
+        """The same for the folds and planes of one row."""
+        return (10 * d * self.stored.size // 4 + 300) * len(self.row_folds)
+
+    def single_work(self, d: int) -> int:
+        """The same for a pair outside any tile, which may use only a part of each vector."""
+        if self.plan.packed:
+            return 4 * d + 600
+        if self.strands == 1:
+            return self.work(d) + 8 * d * self.real.size + 100 + self.preparing_work(d) // 4
+        return -(-d // self.strands) * 16 * (self.term_cost + 2) + 250 + 2 * self.preparing_work(d)
 
 
 def cost(roots: Iterable[Node]) -> int:

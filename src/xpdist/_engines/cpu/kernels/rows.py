@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F64, I8, I64, Index, Pointer, Value, Variable
+from xpdist._engines.cpu.jit.values import F64, I64, Index, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
-from xpdist._graph.tiling import Side
-
-PREFETCH_FEATURES = 512
 
 Visit = Callable[[Value, Value | None], None]
 """Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
@@ -61,7 +59,7 @@ class RowProgram:
                 rows._hoist([fold.args[0] for fold in folds])
             for lanes in dict.fromkeys(map(self._lanes, folds)):
                 some = [fold for fold in folds if self._lanes(fold) == lanes]
-                totals = self._counts(some) if self.program.plan.packed else self._totals(some, lanes, others)
+                totals = self._totals(some, lanes, others)
                 for place, rows in enumerate((self, *others)):
                     rows.known.update(zip(some, totals[place * len(some) :], strict=False))
         self._hoist(roots)
@@ -81,7 +79,14 @@ class RowProgram:
         needed = (current for current in walk(roots, self.known) if current in sources)
         return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
 
-    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
+    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram]) -> list[Value]:
+        rules = itertools.cycle(map(Fold.of, folds))
+        return [next(rules).across(each) for each in self.strands(folds, lanes, others)]
+
+    def strands(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
+        """The folds of these rows and then of the `others`, each with its lanes still to be merged."""
+        if self.program.plan.packed:
+            return [count for rows in (self, *others) for count in rows._counts(folds)]
         builder, real, d = self.builder, self.program.real, self.d
         rules = [Fold.of(fold) for fold in folds] * (1 + len(others))
         running = [Variable(builder.constant(rule.start, real, lanes)) for rule in rules]
@@ -104,7 +109,7 @@ class RowProgram:
                 for total, so_far, rule in zip(running, overall, rules, strict=True):
                     so_far.value = rule.merge(so_far.value, total.value.to(F64))
                     total.value = so_far.value.to(real)
-        return [rule.across(total.value) for total, rule in zip(running, rules, strict=True)]
+        return [total.value for total in running]
 
     def _counts(self, folds: Sequence[Node]) -> list[Value]:
         builder, size = self.builder, self.program.machine.vector_bytes
@@ -157,41 +162,3 @@ def listed(numbers: Pointer, place: Value) -> Value:
     with place.builder.when(numbers.exists()):
         number.value = numbers[place]
     return number.value
-
-
-@cached
-def side_kernel(program: Program, side: Side) -> Kernel:
-    """The planes and stats of `count` rows that are `step` apart, in the order of `places` if there are any.
-
-    A row's planes lie one after another, and are not written if the program uses the rows themselves.
-    Stat s of row r goes to ``stats[s * pitch + r]``.
-    """
-    builder, lanes = Builder(program.machine, "side"), program.row_lanes
-    parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
-    rows, step, places = builder.pointer(program.stored), builder.integer(), builder.pointer(I64)
-    planes, stats, pitch = builder.pointer(program.element), builder.pointer(program.real), builder.integer()
-    printer, length = Printer(program, parameters), program.plane_length(d)
-    # The first pass over a row would otherwise wait for memory, which idles during the later ones.
-    ahead = step * ((d + PREFETCH_FEATURES) // d)
-    with builder.loop(0, count) as number:
-        row, target = rows + listed(places, number) * step, planes + number * length * len(side.planes)
-        row_program = RowProgram(printer, {ROW_A: row}, d)
-        row_program.prepare([*side.stats, *side.planes])
-        for position, value in enumerate(row_program.values(side.stats)):
-            stats[pitch * position + number] = value
-
-        def write(place: Value, mask: Value | None) -> None:
-            (row + (ahead + place)).prefetch()
-            values = printer(side.planes, row_program.leaves(side.planes, place, lanes, mask))
-            for position, value in enumerate(values):
-                target.store(d * position + place, value.spread(lanes), mask)
-
-        def copy(place: Value, mask: Value | None) -> None:
-            target.cast(I8).store(place, row.load(place, program.machine.vector_bytes, mask), mask)
-
-        if program.plan.packed:
-            target[length - 2], target[length - 1] = 0, 0
-            each_vector(0, d, program.machine.vector_bytes, copy)
-        elif not program.uses_rows(side):
-            each_vector(0, d, lanes, write)
-    return builder.finish()

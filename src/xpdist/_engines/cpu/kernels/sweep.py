@@ -10,10 +10,11 @@ from functools import reduce
 
 from xpdist._engines.cpu.jit.native import CACHE_LINE
 from xpdist._engines.cpu.jit.values import BOOL, I32, I64, Index, Pointer, Value
+from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import score_kernel, side_kernel
+from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, Tile
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import plane, stat, total

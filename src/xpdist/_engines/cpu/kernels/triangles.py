@@ -13,8 +13,8 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import BOOL, I64, Kind, Pointer, Value, Variable
-from xpdist._engines.cpu.kernels.panels import transposed
 from xpdist._engines.cpu.kernels.rows import each_vector
+from xpdist._engines.cpu.kernels.turning import transposed
 
 BAND = 64
 """Rows that are worked on together, so that a column of them is several whole cache lines."""
