@@ -68,6 +68,8 @@ class Strategy:
         ahead = max(ahead, 0)
         self.room = (load.job.max_memory - ahead) // self.threads // 3
         """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
+        # A radius is a limit from the start, so there are no first candidates to score.
+        self._least_screened = SCREEN_ROWS if k or not corpus.keep else SCREEN_ROWS // 8
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
         self.tree: Tree | None = None
@@ -91,7 +93,7 @@ class Strategy:
         self.task_pairs = min(load.task_pairs(self.pair_work), MOST_PAIRS)
 
     def _can_screen(self, window: Window) -> bool:
-        large = window.m >= SCREEN_ROWS and self.load.d >= SCREEN_FEATURES
+        large = window.m >= self._least_screened and self.load.d >= SCREEN_FEATURES
         return large and len(window.y) == 1 and Screened.applies(self.load)
 
     def _choose_screen(self, window: Window, corpus: Corpus, keep: bool) -> None:

@@ -25,7 +25,7 @@ ROWS_A_TASK = 2**15
 class Tree:
     def __init__(self, load: Workload, y: Host) -> None:
         (m, d), machine, real = y.shape, load.program.machine, load.program.real
-        self._indices = np.empty(m, np.int64)
+        self._indices = np.empty(m + FAN, np.int64)
         self._levels = [np.empty((ceil_div(m, FAN), 1, d, FAN), y.dtype)]
         self._place_rows(load, y)
         counts = [m]

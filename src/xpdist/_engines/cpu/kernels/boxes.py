@@ -11,13 +11,14 @@ import math
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable
-from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
+from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.kernels.candidates import accept_kernel, enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel
 from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import RowProgram
 from xpdist._engines.cpu.kernels.scan import reach
-from xpdist._engines.cpu.kernels.state import Scan
+from xpdist._engines.cpu.kernels.state import Admission, Scan
 from xpdist._graph.nodes import ROW_A, node
 from xpdist._graph.tiling import plane
 
@@ -35,6 +36,7 @@ def can_be_boxed(program: Program) -> bool:
     if tiling is None or plan.reach is None or plan.packed or program.strands > 1:
         return False
     on_rows = tiling.a.planes == tiling.b.planes == (ROW_A,) and len(tiling.totals) == 1
+    on_rows = on_rows and not program.row_folds
     return plan.monotone and on_rows and (tiling.geometry == "gap" or tiling.totals[0].args[0] in _GAPS)
 
 
@@ -108,10 +110,7 @@ def enclosing_kernel(machine: Machine, real: Kind) -> Kernel:
 
 
 def _totals(scan: Scan, query: Pointer, lows: Pointer, highs: Pointer | None) -> Value:
-    """Of the query with a group's rows, or its boxes' nearest points, summed as a single pair is.
-
-    One that is not finite proves nothing, and becomes 0.
-    """
+    """Of the query with a group's rows, or its boxes' nearest points, summed as a single pair is."""
     builder, printer, folds = scan.builder, scan.printer, scan.program.tiling.totals
     running = Variable(builder.constant(Fold.of(folds[0]).start, scan.program.real, FAN))
     with builder.loop(0, scan.d) as feature:
@@ -121,7 +120,42 @@ def _totals(scan: Scan, query: Pointer, lows: Pointer, highs: Pointer | None) ->
         weights = {leaf: column[feature].spread(FAN) for leaf, column in printer.columns(folds).items()}
         known = weights | {plane("a"): own, plane("b"): other}
         (running.value,) = printer.advance(folds, [running.value], known)
-    return (running.value < math.inf).select(running.value, 0)
+    return running.value
+
+
+def _proven(totals: Value) -> Value:
+    """A total that is not finite proves nothing, and becomes 0."""
+    return (totals < math.inf).select(totals, 0)
+
+
+def _among_least(values: Pointer, wanted: Value, k: Value) -> Value:
+    """Whether fewer than k of a leaf's wanted values are less than each. The others become NaN."""
+    values[0] = vector = wanted.select(values.load(0, FAN), math.nan)
+    kind = integers(values.kind.bits)
+    return Fold().among([(vector > values[lane]).to(kind) for lane in range(FAN)]) < k.at_most(FAN).to(kind)
+
+
+def _offer_leaf(scan: Scan, query: Value, totals: Value, indices: Pointer, present: Value) -> None:
+    """The totals give the rows' exact values, unless one of those is in doubt."""
+    builder, state, program, plan = scan.builder, scan.state, scan.program, scan.program.plan
+    beyond = _proven(totals) > reach(scan.printer, scan.cuts()[0][query])
+    others = indices.load(0, FAN).differs(Admission(state, state["batch"], query).own_row)
+    wanted = present & others & ~beyond
+    with builder.when((word := wanted.word()).differs(0)):
+        pair, values = RowProgram(scan.printer, {}, scan.d), builder.stack(program.real, 64)
+        pair.known[program.pair_fold] = totals
+        values[0], *doubt = pair.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
+        sure = (doubt[0].word() & word if doubt else builder.constant(0)).equals(0)
+        given = builder.at(sure.select(values.address(), 0), program.real)
+        bits, unfiltered = Variable(word), (state["mask"] | state["row_labels"]).equals(0)
+        with builder.when(sure & unfiltered & (state["k"] > 0) & (word.apply("ctpop") > state["k"])):
+            bits.value = word & _among_least(values, wanted, state["k"]).word()
+        enqueue = enqueue_kernel(program.machine, program.real)
+        builder.call(enqueue, state.base, query, 0, bits.value, 0, indices, given)
+        settle = accept_kernel(program.machine, program.real), rescore_kernel(program)
+        for kernel, condition in zip(settle, (sure, ~sure), strict=True):
+            with builder.when(condition):
+                state["credit"] -= builder.call(kernel, state.base) * PAIR_WORK
 
 
 @cached
@@ -139,9 +173,11 @@ def boxed_scan_kernel(program: Program) -> Kernel:
         builder.pointer(I64),
         builder.integer(),
     )
-    state, d, enqueue = scan.state, scan.d, enqueue_kernel(program.machine, real)
-    # For each level, the group that is open and the totals of its boxes, which are inf once visited.
-    groups, waiting = builder.stack(I64, MOST_LEVELS), builder.stack(real, MOST_LEVELS * FAN)
+    state, d = scan.state, scan.d
+    # For each level, the group that is open, and for each of its boxes the bits of its total, which is never
+    # negative, with its lane in the lowest of them.
+    key, visited = integers(real.bits), (1 << (real.bits - 1)) - 1
+    groups, waiting = builder.stack(I64, MOST_LEVELS), builder.stack(key, MOST_LEVELS * FAN)
     with scan.each_batch() as (x, _), builder.loop(scan.top, scan.bottom) as query:
         with builder.when(state["credit"] < 0):
             builder.leave(query)
@@ -156,22 +192,18 @@ def boxed_scan_kernel(program: Program) -> Kernel:
                 with builder.when(here > 0):
                     lows = items + group * d * (2 * FAN)
                     groups[here] = group
-                    waiting[here * FAN] = present.select(_totals(scan, row, lows, lows + d * FAN), math.inf)
+                    bits = _proven(_totals(scan, row, lows, lows + d * FAN)).bits()
+                    keys = (bits & -FAN) | builder.lane_numbers(FAN).to(key)
+                    waiting[here * FAN] = present.select(keys, visited)
                 with builder.when(here.equals(0)):
-                    beyond = _totals(scan, row, items + group * d * FAN, None) > reach(
-                        scan.printer, scan.cuts()[0][query]
-                    )
-                    with builder.when((word := (present & ~beyond).word()).differs(0)):
-                        builder.call(enqueue, state.base, query, 0, word, 0, indices + group * FAN, None)
-                        useless = builder.call(rescore_kernel(program), state.base)
-                        state["credit"] -= useless * PAIR_WORK
+                    leaf = _totals(scan, row, items + group * d * FAN, None)
+                    _offer_leaf(scan, query, leaf, indices + group * FAN, present)
             here = here.at_least(1)
-            totals = waiting.load(here * FAN, FAN)
-            best = totals.least()
-            lane = totals.equals(best).word().lowest_bit()
-            visited = builder.first_lanes(lane + 1, FAN) & ~builder.first_lanes(lane, FAN)
-            waiting[here * FAN] = visited.select(math.inf, totals)
-            descends = (best < math.inf) & ~(best > reach(scan.printer, scan.cuts()[0][query]))
+            keys = waiting.load(here * FAN, FAN)
+            best = keys.least()
+            waiting[here * FAN] = keys.equals(best).select(visited, keys)
+            lane, nearest = (best & (FAN - 1)).to(I64), (best & -FAN).view(real)
+            descends = (best < visited) & ~(nearest > reach(scan.printer, scan.cuts()[0][query]))
             level.value = here + descends.select(-1, 1)
             chosen.value = descends.select(groups[here] * FAN + lane, -1)
     return builder.finish(scan.bottom)

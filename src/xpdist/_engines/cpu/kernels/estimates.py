@@ -29,7 +29,7 @@ from xpdist._engines.cpu.kernels.screen import Test, estimated
 from xpdist._engines.cpu.kernels.selection import list_bits, row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.sweep import Band, joined
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, substitute, walk
+from xpdist._graph.nodes import ROW_A, ROW_B, substitute
 
 TALLEST_BAND = 256
 SCORED_AT_ONCE = 64
@@ -184,11 +184,7 @@ class _Part:
 @cached
 def _scoring_kernel(program: Program) -> Kernel:
     """Takes the call, a band's rows, table, pitch and lists, and some pairs to add to those."""
-    builder, plan, width = (
-        Builder(program.machine, "scoring"),
-        program.plan,
-        code_shape(program.machine).width,
-    )
+    builder, width = Builder(program.machine, "scoring"), code_shape(program.machine).width
     call, x, table = Fields(BriefCall, builder.pointer()), builder.pointer(program.real), builder.pointer(F32)
     pitch, lists, pairs, count = (
         builder.integer(),
@@ -197,7 +193,7 @@ def _scoring_kernel(program: Program) -> Kernel:
         builder.integer(),
     )
     printer, d, k = Printer(program, call.end()), call["d"], call["k"]
-    (total,) = (fold for fold in walk([plan.quick]) if fold.op in FOLDS and len(fold.sides) == 2)
+    total = program.pair_fold
 
     def opened(place: Value) -> tuple[Value, Value, RowProgram]:
         number, index = pairs[place] >> INDEX_BITS, pairs[place] & ((1 << INDEX_BITS) - 1)
