@@ -8,7 +8,7 @@ import pytest
 from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.cpu import matrices, parts, workload
+from xpdist._engines.cpu import matrices, matrix_tasks, parts, workload
 from xpdist._engines.cpu.kernels.matrix import Layout
 
 RNG = np.random.default_rng(0)
@@ -118,14 +118,14 @@ def test_reading_keeps_within_the_memory_allowed(n):
 )
 def test_groups_of_pairs_have_the_bits_of_single_ones(monkeypatch, processor, metric, precision):
     use_processor(monkeypatch, processor)
-    monkeypatch.setattr(matrices, "_tiles", lambda *_: None)
+    monkeypatch.setattr(matrix_tasks, "_tiles", lambda *_: None)
     for d in (1, 3, 4, 5, 11, 12, 33, 99, 2100):
         x, y = numbers(precision, 51, d), numbers(precision, 51, d)
         x[1], y[2], x[3, 0], y[4, -1], x[5], y[5] = y[1], 0, np.nan, np.inf, x[5] * 1e-30, y[5] * 1e-30
         x[50] *= 1e30
         params, results = {"w": RNG.random(d)} if metric == "cosine" else {}, []
         for few in (2**62, 0):
-            monkeypatch.setattr(matrices, "FEW_PAIRS", few)
+            monkeypatch.setattr(matrix_tasks, "FEW_PAIRS", few)
             # Another option makes it another call, which is worked out afresh.
             with xd.config(threads=1 + (few > 0)):
                 results.append(
@@ -145,8 +145,10 @@ def test_groups_of_pairs_have_the_bits_of_single_ones(monkeypatch, processor, me
 @pytest.mark.parametrize(("n", "m", "d"), [(2, 2, 3), (3, 1, 11), (2, 3, 40)])
 def test_many_batches_of_a_few_pairs(monkeypatch, metric, n, m, d):
     monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
-    used, build = [], matrices.stacked_kernel
-    monkeypatch.setattr(matrices, "stacked_kernel", lambda program: used.append(program) or build(program))
+    used, build = [], matrix_tasks.stacked_kernel
+    monkeypatch.setattr(
+        matrix_tasks, "stacked_kernel", lambda program: used.append(program) or build(program)
+    )
     x, y = (guarded(numbers("f", 1001, count, d).clip(0)) for count in (n, m))
     for a, b in ((x, y), (x[:1], y), (x, y[0]), (x, None)):
         expected = xd.paired(a[..., None, :], (a if b is None else b)[..., None, :, :], metric)
@@ -165,6 +167,39 @@ def test_hazards_are_found_wherever_they_lie_among_equal_rows(monkeypatch, threa
     x, wide = rows[:, ::11].copy(), rows.astype(np.float64)
     np.testing.assert_allclose(xd.cdist(x, rows, threads=threads), xd.cdist(wide[:, ::11], wide), rtol=1e-5)
     np.testing.assert_allclose(xd.pdist(rows[1], threads=threads), xd.pdist(wide[1]), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("metric", "params", "scale"),
+    [
+        ("euclidean", {}, 1e-25),
+        ("euclidean", {"w": np.arange(13.0)}, 1e25),
+        ("minkowski", {"p": 90}, 1e-6),
+        ("tanimoto", {}, 1e20),
+    ],
+)
+def test_extreme_rows_are_computed_in_float64(monkeypatch, metric, params, scale):
+    used, build = [], matrices.narrowing_schedule
+    monkeypatch.setattr(matrices, "narrowing_schedule", lambda *given: used.append(1) or build(*given))
+    monkeypatch.setattr(matrices, "WORTH_A_SAMPLE", 2**16)
+    ordinary = numbers("f", 401, 13) / 100
+    rows = ordinary * np.float32(scale)
+    rows[7], rows[9, 3] = rows[8], np.nan
+    calls = [
+        lambda x: xd.cdist(x[:200], x, metric, **params),
+        lambda x: xd.cdist(x, None, metric, threads=3, **params),
+        lambda x: xd.pdist(x, metric, out=guarded(np.zeros(401 * 200, x.dtype)), **params),
+        lambda x: xd.cdist(np.asfortranarray(x), x[::2], metric, **params),
+    ]
+    for call in calls:
+        used.clear()
+        found = call(guarded(rows))
+        np.testing.assert_array_equal(found, call(rows.astype(np.float64)).astype(np.float32), strict=True)
+        assert used
+        if metric != "minkowski":
+            # A repeat with other values decides again.
+            np.testing.assert_allclose(call(ordinary), call(ordinary.astype(np.float64)), rtol=1e-5)
+            assert len(used) == 1
 
 
 @pytest.mark.parametrize("layout", Layout)

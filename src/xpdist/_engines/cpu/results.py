@@ -19,8 +19,8 @@ from xpdist._engines.job import Job
 HUGE_PAGE = 2**21
 
 Sizes = tuple[int, ...]
-Fill = Callable[[int, int, int], object]
-"""Computes, given the addresses of x, y and the result."""
+Fill = Callable[[int, int, int], int]
+"""Computes, given the addresses of x, y and the result, and returns what its kernels do."""
 Prepare = Callable[[Job, Host, Any], tuple[Fill, Sizes]]
 """From x, and y or None, how to compute on operands laid out like them, and the shape of the result."""
 

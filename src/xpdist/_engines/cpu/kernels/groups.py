@@ -127,6 +127,7 @@ def group_score_kernel(program: Program) -> Kernel:
     lists = {leaf: _Listed.taken_by(builder, program) for leaf in (ROW_A, ROW_B)}
     out, out_step = builder.pointer(program.real), builder.integer()
     printer, spilled = Printer(program, parameters), builder.stack(program.real, lanes)
+    repairs = builder.variable(0)
     with builder.loop(0, count, lanes) as first:
         some, target = (count - first).at_most(lanes), out + first * out_step
         group = _Group(printer, lists, d, first, some)
@@ -141,8 +142,9 @@ def group_score_kernel(program: Program) -> Kernel:
         if doubt:
             with builder.each_bit(doubt[0].word() & builder.first_bits(some)) as lane:
                 a, b = ((rows.at(first + lane), 0, None) for rows in lists.values())
-                builder.call(score_kernel(program), parameters, d, 1, *a, *b, target + lane * out_step, 0)
-    return builder.finish()
+                place = target + lane * out_step
+                repairs.value += builder.call(score_kernel(program), parameters, d, 1, *a, *b, place, 0)
+    return builder.finish(repairs.value)
 
 
 @cached

@@ -1,26 +1,19 @@
-"""Filling a part of a matrix, by tiles or pair by pair."""
+"""The arguments of every matrix kernel, and the kernels that go pair by pair."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import partial
 
 from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
+from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I8, I32, I64, Index, Kind, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.jit.values import I64, Index, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.groups import group_score_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel, transpose_kernel
-from xpdist._engines.cpu.kernels.printer import Printer
+from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.repairs import Repairs
 from xpdist._engines.cpu.kernels.rows import score_kernel
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either, shape_for
-from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import Node
-from xpdist._graph.tiling import total
 
 
 @record
@@ -77,14 +70,14 @@ class _Operand:
         return builder.at(reader.differs(0).select(self._scratch.address(), given), self._scratch.kind)
 
 
-class _Part:
-    """The first arguments of both matrix kernels.
+class Part:
+    """The first arguments of the matrix kernels.
 
     They are the call, ranges of batches, rows and columns, the columns of a block, and the operands' scratch.
     """
 
-    def __init__(self, builder: Builder, program: Program) -> None:
-        self.builder, self.program = builder, program
+    def __init__(self, builder: Builder, program: Program, result: Kind | None = None) -> None:
+        self.builder, self.program, self.result = builder, program, result or program.real
         self._call = call = Fields(Call, builder.pointer())
         self._batches = builder.integers(2)
         self.top, self.bottom, self.left, self.right, self._block_columns = builder.integers(5)
@@ -101,7 +94,7 @@ class _Part:
         """Loops over the batches' numbers, the part's rows of x in each, and out."""
         with self.builder.loop(*self._batches) as batch:
             x = self._x.rows(batch, self.top, self.bottom - self.top)
-            yield batch, x, self._call.pointer("out", self.program.real) + batch * self.size
+            yield batch, x, self._call.pointer("out", self.result) + batch * self.size
 
     @contextmanager
     def each_stack(self) -> Iterator[tuple[Value, tuple[Pointer, Value], tuple[Pointer, Value], Pointer]]:
@@ -113,7 +106,7 @@ class _Part:
                 for rows in (self._x, self._y)
             )
             count = (self._batches[1] - batch).at_most(self._block_columns)
-            yield count, x, y, self._call.pointer("out", self.program.real) + batch * self.size
+            yield count, x, y, self._call.pointer("out", self.result) + batch * self.size
 
     @contextmanager
     def each_block(self, batch: Value) -> Iterator[tuple[Value, Value, Pointer]]:
@@ -144,7 +137,7 @@ class _Part:
         with self.builder.when(self.layout.equals(Layout.MIRRORED)):
             source, target = out + (self.top * self.m + left), out + (left * self.m + self.top)
             extent = self.bottom - self.top, count, self.top - left
-            transpose = transpose_kernel(self.program.machine, self.program.real)
+            transpose = transpose_kernel(self.program.machine, self.result)
             self.builder.call(transpose, source, self.m, target, self.m, *extent)
 
 
@@ -157,7 +150,7 @@ def _score(program: Program, grouped: bool) -> Kernel:
 def stacked_kernel(program: Program) -> Kernel:
     """For whole batches that have only a few pairs each, and rows that need no reading."""
     builder = Builder(program.machine, "stacked")
-    part, score = _Part(builder, program), group_score_kernel(program)
+    part, score = Part(builder, program), group_score_kernel(program)
     with (
         part.each_stack() as (count, x, y, out),
         builder.loop(0, part.n) as row,
@@ -175,7 +168,7 @@ def stacked_kernel(program: Program) -> Kernel:
 def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
     """For parts too small or too thin to be worth packing, and formulas with no tiling."""
     builder = Builder(program.machine, "pairwise")
-    part, score = _Part(builder, program), _score(program, grouped)
+    part, score = Part(builder, program), _score(program, grouped)
     d, height = part.d, part.bottom - part.top
     with part.each_batch() as (batch, x, out), part.each_block(batch) as (left, count, y):
         tall = part.layout.equals(Layout.FULL) & (height > count)
@@ -195,99 +188,20 @@ def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
 
 @cached
 def listed_kernel(program: Program, grouped: bool) -> Kernel:
-    """Takes a range of listed pairs, how many to read at a time, and the operands' scratch."""
+    """Takes a range of pairs, how many to read at a time, and the operands' scratch. Counts repairs."""
     builder = Builder(program.machine, "listed")
     call, (start, stop, step) = Fields(Call, builder.pointer()), builder.integers(3)
     operands, d = {name: _Operand(call, name, program.stored) for name in "xy"}, call["d"]
+    repairs, shift = builder.variable(0), program.stored.size.bit_length() - 1
     with builder.loop(start, stop, step) as first:
         count = (stop - first).at_most(step)
 
         def listed(name: str) -> tuple[Pointer, Value, Pointer]:
-            numbers = call.pointer(f"{name}_numbers", I64)
+            rows, numbers = operands[name], call.pointer(f"{name}_numbers", I64)
             skipped = numbers.exists().select(first, 0)
-            return operands[name].rows(0, first - skipped, count), d, numbers + skipped
+            row_step = rows.field("reader").differs(0).select(d, rows.field("row_step") >> shift)
+            return rows.rows(0, first - skipped, count), row_step, numbers + skipped
 
-        out = call.pointer("out", program.real) + first
-        builder.call(_score(program, grouped), call.end(), d, count, *listed("x"), *listed("y"), out, 1)
-    return builder.finish()
-
-
-def tile_shape(program: Program) -> Shape:
-    """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
-    return shape_for(program, 2 * program.lanes, 2)
-
-
-@cached
-def tiled_kernel(program: Program) -> Kernel:
-    """Also takes scratch for the band, for packing and for hazards."""
-    builder, tiled, shape = Builder(program.machine, "tiled"), program.unguarded, tile_shape(program)
-    part, planes, stats = (
-        _Part(builder, program),
-        builder.pointer(program.element),
-        builder.pointer(program.real),
-    )
-    panels, staging, hazards = builder.pointer(), builder.pointer(), builder.pointer(program.real)
-    printer, d, layout = Printer(tiled, part.parameters), part.d, Panels(tiled, shape.width)
-    with part.each_batch() as (batch, x, out):
-        band = Band(x, part.bottom - part.top, planes, stats)
-        band.prepare(printer, d)
-        repairs = Repairs(program, part.parameters, d, band, hazards)
-        with part.each_block(batch) as (left, count, y):
-            builder.call(pack_kernel(layout), part.parameters, d, count, y, d, panels, staging)
-            block, diagonal = Block(y, d, count, panels), part.top + part.diagonal - left
-            repairs.start(block)
-            # Against few rows, waiting for the next block would take as long as computing this one.
-            start, stop = part.following(batch, left)
-            fetched = Variable(start)
-            with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
-                rows = x + (site.top + shape.height) * d
-                ahead = builder.at((fetched.value < stop).select(fetched.value, rows.address()), I8)
-                fetched.value += d * CACHE_LINE
-                corner = out + (left + site.column)
-                _fill_tile(part, site, corner, site.top + diagonal - site.column, repairs, ahead)
-            part.mirror(out, left, count)
-    return builder.finish()
-
-
-def _fill_tile(
-    part: _Part, site: Site, corner: Pointer, start: Value, repairs: Repairs, ahead: Pointer
-) -> None:
-    """Row r of the tile is written from column ``start + r``. `corner` is above it, in row 0 of out."""
-    printer, shape, builder = site.sweep.printer, site.sweep.shape, part.builder
-    program, lanes = printer.program, shape.lanes
-    stop = (site.sweep.block.count - site.column).at_most(shape.width)
-    rows = partial(part.each_line, corner, part.top + site.top, site.height)
-    # The result is rarely in the cache, and can be on its way while the tile is computed.
-    with builder.when(stop > lanes), rows() as (_, line):
-        for offset in range(0, shape.width + 1, CACHE_LINE // program.real.size):
-            (line + offset).prefetch()
-    span = start.at_least(0).at_most(stop) // lanes, (stop + (lanes - 1)) // lanes
-    tile, doubt = site.tile(span=span, ahead=ahead), program.tiling.doubt
-
-    def finished(row: Value, vector: Index, stats: dict[Node, Value]) -> list[Value]:
-        """The values, and where they are in doubt if they ever are."""
-        totals = {total(t): value.to(program.real) for t, value in enumerate(tile.totals(row, vector))}
-        roots = [program.tiling.value] if doubt is None else [program.tiling.value, doubt]
-        return [value.spread(lanes) for value in printer(roots, stats | totals)]
-
-    done = Variable((start + shape.height <= 1) & stop.equals(shape.width))
-    with builder.when(done.value):
-        others = [site.column_stats(vector) for vector in range(shape.vectors)]
-        doubts = Variable(builder.constant(0, integers(lanes)))
-        with rows() as (row, line):
-            own, masks = site.row_stats(site.top + row), []
-            for place, stats in enumerate(others):
-                line[place * lanes], *mask = finished(row, place, own | stats)
-                masks += mask
-            if masks:
-                doubts.value |= either(masks).view(integers(lanes))
-        done.value = ~(doubts.value.differs(0) & repairs.are_possible())
-    with builder.when(~done.value), builder.loop(*span) as vector:
-        column, stats = vector * lanes, site.column_stats(vector)
-        present, skipped = builder.first_lanes(stop - column, lanes), (start - column).at_least(-shape.height)
-        with rows() as (row, line):
-            values, *masks = finished(row, vector, site.row_stats(site.top + row) | stats)
-            wanted = present & (builder.lane_numbers(lanes) >= (skipped + row).to(I32))
-            line.store(column, values, wanted)
-            if masks:
-                repairs.make(masks[0] & wanted, site.top + row, site.column + column, line + column)
+        out, score = call.pointer("out", program.real) + first, _score(program, grouped)
+        repairs.value += builder.call(score, call.end(), d, count, *listed("x"), *listed("y"), out, 1)
+    return builder.finish(repairs.value)

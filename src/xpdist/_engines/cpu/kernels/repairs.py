@@ -60,7 +60,9 @@ class Repairs:
                 word &= self._hazards(row, column, lanes)
             with builder.each_bit(word) as lane:
                 pair = self._band.rows + row * d, 0, None, self._block.rows + (column + lane) * d, 0, None
-                builder.call(score_kernel(self._program), self._parameters, d, 1, *pair, values + lane, 0)
+                exact = builder.stack(self._program.real, 1)
+                builder.call(score_kernel(self._program), self._parameters, d, 1, *pair, exact, 0)
+                values[lane] = exact[0].to(values.kind)
 
     def _hazards(self, row: Value, column: Value, lanes: int) -> Value:
         builder, columns = row.builder, self._flags + self._band.count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from xpdist._engines.cpu.jit.builder import Builder
@@ -39,14 +40,19 @@ class RowProgram:
         self.prepare(roots)
         return self.printer(roots, self.known)
 
-    def exact_value(self) -> Value:
-        """Of a pair: the plan's quick value, or its definition where that is in doubt."""
+    def exact_value(self, repairs: Variable | None = None) -> Value:
+        """Of a pair: the plan's quick value, or its definition where that is in doubt.
+
+        `repairs` counts the times that the definition finds an ordinary number, neither 0 nor infinite.
+        """
         plan = self.program.plan
         quick, *doubt = self.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
         value = Variable(quick)
         if doubt:
             with self.builder.when(doubt[0], rarely=True):
-                value.value = self.values([plan.definition])[0]
+                value.value = exact = self.values([plan.definition])[0]
+                if repairs is not None:
+                    repairs.value += ((abs(exact) > 0) & (abs(exact) < math.inf)).to(I64)
         return value.value
 
     def prepare(self, roots: Sequence[Node], others: Sequence[RowProgram] = ()) -> None:
@@ -134,7 +140,7 @@ def common_bits(term: Node, words: Mapping[Node, Value]) -> Value:
 
 @cached
 def score_kernel(program: Program, informed: bool = False) -> Kernel:
-    """The exact values of `count` pairs.
+    """Writes the exact values of `count` pairs, and returns how many were repaired.
 
     Pair t is the row at ``x + left[t] * x_step`` with the row at ``y + right[t] * y_step``, and goes to
     ``out[t * out_step]``. A null list stands for t itself. If `informed`, it also takes the program's
@@ -146,14 +152,14 @@ def score_kernel(program: Program, informed: bool = False) -> Kernel:
     out, out_step = builder.pointer(program.real), builder.integer()
     given = builder.pointer(program.real) if informed else None
     folds = [fold for own in program.row_folds for fold in (own, substitute(own, {ROW_A: ROW_B}))]
-    printer = Printer(program, parameters)
+    printer, repairs = Printer(program, parameters), builder.variable(0)
     with builder.loop(0, count) as pair:
         a, b = (rows + listed(numbers, pair) * step for rows, step, numbers in operands)
         row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
         if given is not None:
             row_program.known |= {fold: given[pair * len(folds) + place] for place, fold in enumerate(folds)}
-        out[pair * out_step] = row_program.exact_value()
-    return builder.finish()
+        out[pair * out_step] = row_program.exact_value(repairs)
+    return builder.finish(repairs.value)
 
 
 def listed(numbers: Pointer, place: Value) -> Value:

@@ -1,0 +1,99 @@
+"""Filling a part of a matrix by tiles."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from xpdist._engines.cpu.jit.builder import Builder
+from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
+from xpdist._engines.cpu.jit.values import I8, I32, Index, Kind, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.kernels.matrix import Part
+from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
+from xpdist._engines.cpu.kernels.printer import Printer
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.repairs import Repairs
+from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either, shape_for
+from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._graph.nodes import Node
+from xpdist._graph.tiling import total
+
+
+def tile_shape(program: Program) -> Shape:
+    """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
+    return shape_for(program, 2 * program.lanes, 2)
+
+
+@cached
+def tiled_kernel(program: Program, result: Kind) -> Kernel:
+    """Also takes scratch for the band, for packing and for hazards."""
+    builder, tiled, shape = Builder(program.machine, "tiled"), program.unguarded, tile_shape(program)
+    part, planes, stats = (
+        Part(builder, program, result),
+        builder.pointer(program.element),
+        builder.pointer(program.real),
+    )
+    panels, staging, hazards = builder.pointer(), builder.pointer(), builder.pointer(program.real)
+    printer, d, layout = Printer(tiled, part.parameters), part.d, Panels(tiled, shape.width)
+    with part.each_batch() as (batch, x, out):
+        band = Band(x, part.bottom - part.top, planes, stats)
+        band.prepare(printer, d)
+        repairs = Repairs(program, part.parameters, d, band, hazards)
+        with part.each_block(batch) as (left, count, y):
+            builder.call(pack_kernel(layout), part.parameters, d, count, y, d, panels, staging)
+            block, diagonal = Block(y, d, count, panels), part.top + part.diagonal - left
+            repairs.start(block)
+            # Against few rows, waiting for the next block would take as long as computing this one.
+            start, stop = part.following(batch, left)
+            fetched = Variable(start)
+            with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
+                rows = x + (site.top + shape.height) * d
+                ahead = builder.at((fetched.value < stop).select(fetched.value, rows.address()), I8)
+                fetched.value += d * CACHE_LINE
+                corner = out + (left + site.column)
+                _fill_tile(part, site, corner, site.top + diagonal - site.column, repairs, ahead)
+            part.mirror(out, left, count)
+    return builder.finish()
+
+
+def _fill_tile(
+    part: Part, site: Site, corner: Pointer, start: Value, repairs: Repairs, ahead: Pointer
+) -> None:
+    """Row r of the tile is written from column ``start + r``. `corner` is above it, in row 0 of out."""
+    printer, shape, builder = site.sweep.printer, site.sweep.shape, part.builder
+    program, lanes = printer.program, shape.lanes
+    stop = (site.sweep.block.count - site.column).at_most(shape.width)
+    rows = partial(part.each_line, corner, part.top + site.top, site.height)
+    # The result is rarely in the cache, and can be on its way while the tile is computed.
+    with builder.when(stop > lanes), rows() as (_, line):
+        for offset in range(0, shape.width + 1, CACHE_LINE // part.result.size):
+            (line + offset).prefetch()
+    span = start.at_least(0).at_most(stop) // lanes, (stop + (lanes - 1)) // lanes
+    tile, doubt = site.tile(span=span, ahead=ahead), program.tiling.doubt
+
+    def finished(row: Value, vector: Index, stats: dict[Node, Value]) -> list[Value]:
+        """The values, and where they are in doubt if they ever are."""
+        totals = {total(t): value.to(program.real) for t, value in enumerate(tile.totals(row, vector))}
+        value, *masks = printer([program.tiling.value, *([] if doubt is None else [doubt])], stats | totals)
+        return [each.spread(lanes) for each in (value.to(part.result), *masks)]
+
+    done = Variable((start + shape.height <= 1) & stop.equals(shape.width))
+    with builder.when(done.value):
+        others = [site.column_stats(vector) for vector in range(shape.vectors)]
+        doubts = Variable(builder.constant(0, integers(lanes)))
+        with rows() as (row, line):
+            own, masks = site.row_stats(site.top + row), []
+            for place, stats in enumerate(others):
+                line[place * lanes], *mask = finished(row, place, own | stats)
+                masks += mask
+            if masks:
+                doubts.value |= either(masks).view(integers(lanes))
+        done.value = ~(doubts.value.differs(0) & repairs.are_possible())
+    with builder.when(~done.value), builder.loop(*span) as vector:
+        column, stats = vector * lanes, site.column_stats(vector)
+        present, skipped = builder.first_lanes(stop - column, lanes), (start - column).at_least(-shape.height)
+        with rows() as (row, line):
+            values, *masks = finished(row, vector, site.row_stats(site.top + row) | stats)
+            wanted = present & (builder.lane_numbers(lanes) >= (skipped + row).to(I32))
+            line.store(column, values, wanted)
+            if masks:
+                repairs.make(masks[0] & wanted, site.top + row, site.column + column, line + column)
