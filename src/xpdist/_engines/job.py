@@ -12,6 +12,8 @@ from xpdist._formula import Formula
 from xpdist._graph.plan import Plan
 
 T = TypeVar("T")
+Form = tuple[Hashable, Hashable, int | None]
+"""The shapes of a filter's mask and of its labels, where it has them, and its diagonal."""
 
 
 def ignore_progress(pairs: int) -> None:
@@ -84,7 +86,7 @@ class Filter:
         return not (self.mask is None and self.labels is None and self.diagonal is None)
 
     @property
-    def form(self) -> Hashable:
+    def form(self) -> Form:
         """All of it but its values and strides."""
         mask = None if self.mask is None else self.mask.shape
         return mask, self.labels and (self.labels[0].shape, self.labels[1].shape), self.diagonal

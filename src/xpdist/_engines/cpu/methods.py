@@ -138,7 +138,10 @@ class Tiled(_Packed):
 
     @staticmethod
     def pays(load: Workload, n: int, keep: bool) -> bool:
-        return load.program.plan.tiling is not None and (keep or n >= FEW_QUERIES or load.d <= 8)
+        program = load.program
+        # On its own, a pair of short rows spends most of its time on any folds of each row.
+        short = load.d <= 8 or (bool(program.row_folds) and 1 < program.strands < program.lanes)
+        return program.plan.tiling is not None and (keep or n >= FEW_QUERIES or short)
 
     def _pack(self) -> Kernel:
         return pack_kernel(self.layout)

@@ -10,7 +10,7 @@ import numpy as np
 
 from xpdist._arrays import Array, from_host, to_numpy
 from xpdist._engines.base import RepeatedSearch
-from xpdist._engines.cpu.brief import WIDEST_PART, Brief
+from xpdist._engines.cpu.brief import WIDEST_PART, Brief, Request, ScreenedBrief, TiledBrief
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.kernels.brief import TALLEST_PAIRWISE, goes_abreast
@@ -27,12 +27,14 @@ from xpdist._engines.cpu.strategy import (
 )
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import Host, Workload
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
 
 MOST_DECIDED = 64
 # Writing a pair's value and looking at it twice, and what a scan spends on the first candidates of a query.
 VALUE_WORK, FIRST_CANDIDATES_WORK = 88, 1_350_000
+# A whole query through a tree takes this many times less than those.
+TREE_GAIN = 8
 # For few queries, the parts of a long corpus each give a list, and those are merged.
 LONGEST_MERGED = 256
 # With fewer rows for each neighbour, or fewer bytes in all pairs, a direct search is done as soon.
@@ -47,35 +49,38 @@ LEAST_TILED = 512
 _NOTHING, _INDEX = Keeping.NOTHING, np.dtype(np.int64)
 
 
-def is_brief(load: Workload, x: Sizes, y: Sizes, k: int, keep: Keeping, allow: Filter) -> bool:
+def is_brief(request: Request, keep: Keeping) -> bool:
     """Whether writing down every value costs less than the candidates of a scan, and than setting it up."""
-    (batches, n, _), m = x, y[1]
+    load, (batches, n, d), (corpora, m, _), k, (mask, _, _) = request
     # A scan for so few would have no screen either, though it need not score the rows that a mask bars.
-    if n < SCREEN_QUERIES and keep is Keeping.NOTHING and k <= LONGEST_MERGED and allow.mask is None:
-        return max(batches, y[0]) == 1 or m <= 4 * WIDEST_PART
+    if n < SCREEN_QUERIES and keep is Keeping.NOTHING and k <= LONGEST_MERGED and mask is None:
+        return batches == corpora == 1 or m <= 4 * WIDEST_PART
     candidates = FIRST_CANDIDATES_WORK * (1 + math.sqrt(k) / 3 + k / 150)
-    if y[0] == 1 and Tree.pays(load, n, m, keep > Keeping.NOTHING, keep is Keeping.TREE):
-        candidates /= 8
-    return m * (load.program.work(load.d) + VALUE_WORK) <= candidates * (1 + 64 / (batches * n + 4))
+    if batches == corpora == 1 and Tree.pays(load, n, m, keep > Keeping.NOTHING, keep is Keeping.TREE):
+        candidates /= TREE_GAIN
+    return m * (load.program.work(d) + VALUE_WORK) <= candidates * (1 + 64 / (batches * n + 4))
 
 
-def is_screened(load: Workload, x: Sizes, y: Sizes, k: int, keep: Keeping) -> bool:
+def is_screened(request: Request, keep: Keeping) -> bool:
     """Whether to write down estimates from codes, and not values."""
-    (batches, n, d), m = x, y[1]
-    if batches + y[0] > 2 or d < SCREEN_FEATURES or not Screened.applies(load):
-        return False
+    load, (batches, n, d), (corpora, m, _), k, _ = request
     # Long rows lie at much the same distances, so that more of them pass the screen.
-    if m < k * (ROWS_A_NEIGHBOUR + d // 8) or m * (d - 8) < QUERY_WORK:
+    if m < k * (ROWS_A_NEIGHBOUR + d // 8) or m * (d - 8) < QUERY_WORK or d < SCREEN_FEATURES:
         return False
     longest = MOST_ESTIMATES * (1 + math.sqrt(k) / 5)
-    if keep is not Keeping.NOTHING:
-        return n < FEW_QUERIES or m <= longest * (1 + 64 / n)
-    repays = n >= SCREEN_QUERIES and n * m * (d - 8) * load.program.real.size >= ENCODING
-    return repays and m <= longest and m * d <= MOST_AHEAD
+    if keep is Keeping.NOTHING:
+        repays = n >= SCREEN_QUERIES and n * m * (d - 8) * load.program.real.size >= ENCODING
+        pays = repays and m <= longest and m * d <= MOST_AHEAD
+    else:
+        pays = n < FEW_QUERIES or m <= longest * (1 + 64 / n)
+    return pays and batches == corpora == 1 and Screened.applies(load)
 
 
-def _has_tiles(load: Workload, n: int, kept: bool) -> bool:
+def _has_tiles(request: Request, kept: bool) -> bool:
     """Long rows are summed as quickly along their features, which for few queries spares packing them."""
+    load, (batches, n, _), (corpora, m, _), _, _ = request
+    if max(batches, corpora) * n * m < LEAST_TILED:
+        return False
     program = load.program
     if program.plan.tiling is None or program.plan.packed or kept:
         return Tiled.pays(load, n, kept)
@@ -83,48 +88,44 @@ def _has_tiles(load: Workload, n: int, kept: bool) -> bool:
 
 
 class _Nearest:
-    """For operands of these shapes, with their batch axes, and for filters of one form."""
+    """Searches that give `lists` of this shape. `place` gives the address of an operand."""
 
-    def __init__(
-        self, load: Workload, x: Sizes, y: Sizes, k: int, lists: Sizes, place: Callable[[Array], int]
-    ) -> None:
-        self._load, self._x, self._y, self._k, self._lists, self._place = load, x, y, k, lists, place
+    def __init__(self, request: Request, lists: Sizes, place: Callable[[Array], int]) -> None:
+        self._request, self._lists, self._place = request, lists, place
         self._briefs: dict[Keeping, Brief | None] = {}
-        self._real = np.dtype(load.job.dtype)
+        self._real = np.dtype(request.load.job.dtype)
 
-    def _brief(self, keep: Keeping, allow: Filter) -> Brief | None:
-        load, x, y, k, kept = self._load, self._x, self._y, self._k, keep >= Keeping.PANELS
-        n, m, room = x[1], y[1], load.job.max_memory
-        method: Tiled | Screened | None = None
-        if is_screened(load, x, y, k, keep):
-            method = Screened(load, n, m, room)
-        elif not is_brief(load, x, y, k, keep, allow):
+    def _brief(self, keep: Keeping) -> Brief | None:
+        request, load, kept = self._request, self._request.load, keep >= Keeping.PANELS
+        brief: Brief
+        if is_screened(request, keep):
+            brief = ScreenedBrief(request, kept)
+        elif not is_brief(request, keep):
             return None
-        elif max(x[0], y[0]) * n * m >= LEAST_TILED and _has_tiles(load, n, kept):
-            method = Tiled(load, n, m, room, False, load.program.unguarded)
-        brief = Brief(load, x, y, k, allow, method, kept)
-        return brief if brief.memory <= room else None
+        elif _has_tiles(request, kept):
+            brief = TiledBrief(request, kept)
+        else:
+            work = load.program.work(load.d) * PAIRWISE_PENALTY
+            brief = Brief(request, work, 2 * work)
+        return brief if brief.memory <= load.job.max_memory else None
 
     def find(self, x: Array, y: Array, corpus: Corpus | None, allow: Filter) -> tuple[Host, Host]:
         """The operands may lack their batch axes, and a corpus that is not kept may be left out."""
-        keep, advance = _NOTHING if corpus is None else keeping(corpus, self._x[1]), self._load.job.advance
+        load, x_shape, y_shape, k, _ = self._request
+        keep, advance = _NOTHING if corpus is None else keeping(corpus, x_shape[1]), load.job.advance
         if keep not in self._briefs:
-            self._briefs[keep] = self._brief(keep, allow)
+            self._briefs[keep] = self._brief(keep)
         if brief := self._briefs[keep]:
-            if corpus is None and brief.screens:
-                corpus = Corpus(to_numpy(y).reshape(self._y))
-            values, indices, place = (
-                np.empty(self._lists, self._real),
-                np.empty(self._lists, _INDEX),
-                self._place,
-            )
-            if brief.fill(place(x), place(y), address(values), address(indices), corpus, allow):
+            if corpus is None and brief.needs_corpus:
+                corpus = Corpus(to_numpy(y).reshape(y_shape))
+            values, indices = np.empty(self._lists, self._real), np.empty(self._lists, _INDEX)
+            if brief.fill(self._place(x), self._place(y), address(values), address(indices), corpus, allow):
                 return values, indices
             advance = ignore_progress
-        rows = to_numpy(y).reshape(self._y)
-        window = Window.whole(rows if x is y else to_numpy(x).reshape(self._x), rows, allow)
-        strategy = Strategy(self._load, window, corpus or Corpus(rows), keep, self._k)
-        values, indices = scan_nearest(strategy, window, self._k, advance)
+        rows = to_numpy(y).reshape(y_shape)
+        window = Window.whole(rows if x is y else to_numpy(x).reshape(x_shape), rows, allow)
+        strategy = Strategy(load, window, corpus or Corpus(rows), keep, k)
+        values, indices = scan_nearest(strategy, window, k, advance)
         return values.reshape(self._lists), indices.reshape(self._lists)
 
 
@@ -139,7 +140,7 @@ def nearest(
         if len(decided) >= MOST_DECIDED:
             decided.clear()
         load, lists = Workload(machine, job, y.shape[2]), (max(len(x), len(y)), x.shape[1], k)
-        search = decided[key] = _Nearest(load, x.shape, y.shape, k, lists, address)
+        search = decided[key] = _Nearest(Request(load, x.shape, y.shape, k, allow.form), lists, address)
     values, indices = search.find(x, y, corpus, allow)
     return from_host(values, job.xp), from_host(indices, job.xp)
 
@@ -152,7 +153,8 @@ def repeated_nearest(machine: Machine, job: Job, k: int, kept: Corpus | None) ->
         y = kept.rows if kept else x if y is None else y
         if not prepared:
             (n, d), m = x.shape, y.shape[-2]
-            prepared.append(_Nearest(Workload(machine, job, d), (1, n, d), (1, m, d), k, (n, k), place))
+            request = Request(Workload(machine, job, d), (1, n, d), (1, m, d), k, allow.form)
+            prepared.append(_Nearest(request, (n, k), place))
         found = prepared[0].find(x, y, kept, allow)
         return found if wrap is None else (wrap(found[0]), wrap(found[1]))
 

@@ -69,7 +69,9 @@ class Strategy:
         self.room = (load.job.max_memory - ahead) // self.threads // 3
         """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
         # A radius is a limit from the start, so there are no first candidates to score.
-        self._least_screened = SCREEN_ROWS if k or not corpus.keep else SCREEN_ROWS // 8
+        self._least_screened = SCREEN_ROWS // (
+            8 if not k and (corpus.keep or work >= 4 * WORTH_A_THREAD) else 1
+        )
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
         self.tree: Tree | None = None

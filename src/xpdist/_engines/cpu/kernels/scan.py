@@ -14,6 +14,7 @@ from xpdist._engines.cpu.kernels.counting import by_count_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan, makes_the_cut
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Strip, Sweep, either, joined
 from xpdist._engines.cpu.kernels.tile import Shape
@@ -44,14 +45,24 @@ def pairwise_scan_kernel(program: Program) -> Kernel:
     builder = Builder(program.machine, "pairwise_scan")
     scan, block_columns = Scan(builder, program), builder.integer()
     enqueue, rescore = enqueue_kernel(program.machine, program.real), rescore_kernel(program)
-    with scan.each_batch():
+    values = builder.stack(program.real, 64)
+    with scan.each_batch() as (x, y):
         with builder.loop(scan.left, scan.right, block_columns) as left:
             right = scan.right.at_most(left + block_columns)
             with builder.loop(scan.top, scan.bottom) as query, builder.loop(left, right, 64) as column:
-                word = builder.first_bits(right - column)
-                queued = builder.call(enqueue, scan.state.base, query, column, word, 0, None, None)
-                with builder.when(queued >= QUEUE_LENGTH):
-                    builder.call(rescore, scan.state.base)
+                word, unmasked = builder.first_bits(right - column), scan.state["mask"].equals(0)
+                # A mask may spare most pairs their scores. Without one, the limit spares most the queue.
+                with builder.when(unmasked):
+                    pairs = x + query * scan.d, 0, None, y + column * scan.step, scan.step, None
+                    count, parameters = (right - column).at_most(64), scan.printer.parameters
+                    builder.call(score_kernel(program), parameters, scan.d, count, *pairs, values, 1)
+                    near = word & (~(values.load(0, 64) > scan.cuts()[0][query])).word()
+                    builder.call(enqueue, scan.state.base, query, column, near, 0, None, values)
+                    builder.call(accept_kernel(program.machine, program.real), scan.state.base)
+                with builder.when(~unmasked):
+                    queued = builder.call(enqueue, scan.state.base, query, column, word, 0, None, None)
+                    with builder.when(queued >= QUEUE_LENGTH):
+                        builder.call(rescore, scan.state.base)
         builder.call(rescore, scan.state.base)
     return builder.finish()
 
