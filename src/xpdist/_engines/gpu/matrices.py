@@ -137,7 +137,6 @@ def _straight(work: Work, block: Block) -> None:
         STRAIGHT=straight_slots(work.plan, vector, max(shape.unroll // vector, 1), features is not None),
         SHAPE=shape,
         num_warps=1,
-        maxnreg=shape.registers,
         **_layout(work, block),
     )
 

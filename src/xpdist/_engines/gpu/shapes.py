@@ -96,7 +96,6 @@ class StraightShape:
     tall: bool
     """Whether the longer side is x."""
     unroll: int
-    registers: int | None = None
 
 
 def straight_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> StraightShape:
