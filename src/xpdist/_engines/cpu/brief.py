@@ -49,6 +49,8 @@ class Request(NamedTuple):
     y: Sizes
     k: int
     form: Form
+    same: bool
+    """The queries are the corpus."""
 
 
 class Brief:
@@ -59,7 +61,7 @@ class Brief:
 
     def __init__(self, request: Request, pair_work: int, row_work: int, least_task: int = 1) -> None:
         """A task spends `row_work` on each row of the corpus, which `least_task` queries repay."""
-        load, x, y, k, (mask, labels, diagonal) = request
+        load, x, y, k, (mask, labels, diagonal), _ = request
         self._load, self._k, self._extent = load, k, (max(x[0], y[0]), x[1], y[1])
         self._filtered = mask is not None or labels is not None
         self._filters = bytes(Filters(diagonal=NO_DIAGONAL if diagonal is None else diagonal))

@@ -18,6 +18,7 @@ from xpdist._engines.cpu.methods import FEW_QUERIES, Screened, Tiled
 from xpdist._engines.cpu.nearest import scan_nearest
 from xpdist._engines.cpu.results import Sizes
 from xpdist._engines.cpu.strategy import (
+    LEAST_TRIANGLE,
     MOST_AHEAD,
     SCREEN_FEATURES,
     SCREEN_QUERIES,
@@ -51,19 +52,21 @@ _NOTHING, _INDEX = Keeping.NOTHING, np.dtype(np.int64)
 
 def is_brief(request: Request, keep: Keeping) -> bool:
     """Whether writing down every value costs less than the candidates of a scan, and than setting it up."""
-    load, (batches, n, d), (corpora, m, _), k, (mask, _, _) = request
+    load, (batches, n, d), (corpora, m, _), k, (mask, _, _), same = request
     # A scan for so few would have no screen either, though it need not score the rows that a mask bars.
     if n < SCREEN_QUERIES and keep is Keeping.NOTHING and k <= LONGEST_MERGED and mask is None:
         return batches == corpora == 1 or m <= 4 * WIDEST_PART
     candidates = FIRST_CANDIDATES_WORK * (1 + math.sqrt(k) / 3 + k / 150)
     if batches == corpora == 1 and Tree.pays(load, n, m, keep > Keeping.NOTHING, keep is Keeping.TREE):
         candidates /= TREE_GAIN
-    return m * (load.program.work(d) + VALUE_WORK) <= candidates * (1 + 64 / (batches * n + 4))
+    # A scan of rows among themselves computes each pair only once.
+    work = load.program.work(d) * (2 if same and batches == 1 and n >= LEAST_TRIANGLE else 1)
+    return m * (work + VALUE_WORK) <= candidates * (1 + 64 / (batches * n + 4))
 
 
 def is_screened(request: Request, keep: Keeping) -> bool:
     """Whether to write down estimates from codes, and not values."""
-    load, (batches, n, d), (corpora, m, _), k, _ = request
+    load, (batches, n, d), (corpora, m, _), k, _, _ = request
     # Long rows lie at much the same distances, so that more of them pass the screen.
     if m < k * (ROWS_A_NEIGHBOUR + d // 8) or m * (d - 8) < QUERY_WORK or d < SCREEN_FEATURES:
         return False
@@ -72,13 +75,14 @@ def is_screened(request: Request, keep: Keeping) -> bool:
         repays = n >= SCREEN_QUERIES and n * m * (d - 8) * load.program.real.size >= ENCODING
         pays = repays and m <= longest and m * d <= MOST_AHEAD
     else:
-        pays = n < FEW_QUERIES or m <= longest * (1 + 64 / n)
+        # Each part of the corpus has its own k pairs to score.
+        pays = (n < FEW_QUERIES and 2 * k <= d) or m <= longest * (1 + 64 / n)
     return pays and batches == corpora == 1 and Screened.applies(load)
 
 
 def _has_tiles(request: Request, kept: bool) -> bool:
     """Long rows are summed as quickly along their features, which for few queries spares packing them."""
-    load, (batches, n, _), (corpora, m, _), _, _ = request
+    load, (batches, n, _), (corpora, m, _), *_ = request
     if max(batches, corpora) * n * m < LEAST_TILED:
         return False
     program = load.program
@@ -111,7 +115,7 @@ class _Nearest:
 
     def find(self, x: Array, y: Array, corpus: Corpus | None, allow: Filter) -> tuple[Host, Host]:
         """The operands may lack their batch axes, and a corpus that is not kept may be left out."""
-        load, x_shape, y_shape, k, _ = self._request
+        load, x_shape, y_shape, k, _, _ = self._request
         keep, advance = _NOTHING if corpus is None else keeping(corpus, x_shape[1]), load.job.advance
         if keep not in self._briefs:
             self._briefs[keep] = self._brief(keep)
@@ -134,13 +138,15 @@ def nearest(
 ) -> tuple[Array, Array]:
     y = to_numpy(corpus.rows)
     x = y if x is corpus.rows else to_numpy(x)
-    key, decided = (x.shape, y.shape, k, allow.form), job.decided.setdefault("nearest", {})
+    key, decided = (x.shape, y.shape, k, allow.form, x is y), job.decided.setdefault("nearest", {})
     if (search := decided.get(key)) is None:
         # An index that grows has another shape each time.
         if len(decided) >= MOST_DECIDED:
             decided.clear()
         load, lists = Workload(machine, job, y.shape[2]), (max(len(x), len(y)), x.shape[1], k)
-        search = decided[key] = _Nearest(Request(load, x.shape, y.shape, k, allow.form), lists, address)
+        search = decided[key] = _Nearest(
+            Request(load, x.shape, y.shape, k, allow.form, x is y), lists, address
+        )
     values, indices = search.find(x, y, corpus, allow)
     return from_host(values, job.xp), from_host(indices, job.xp)
 
@@ -150,10 +156,11 @@ def repeated_nearest(machine: Machine, job: Job, k: int, kept: Corpus | None) ->
     place, wrap = (address, None) if torch is None else (torch.Tensor.data_ptr, torch.from_numpy)
 
     def search(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
+        same = y is None and kept is None
         y = kept.rows if kept else x if y is None else y
         if not prepared:
             (n, d), m = x.shape, y.shape[-2]
-            request = Request(Workload(machine, job, d), (1, n, d), (1, m, d), k, allow.form)
+            request = Request(Workload(machine, job, d), (1, n, d), (1, m, d), k, allow.form, same)
             prepared.append(_Nearest(request, (n, k), place))
         found = prepared[0].find(x, y, kept, allow)
         return found if wrap is None else (wrap(found[0]), wrap(found[1]))

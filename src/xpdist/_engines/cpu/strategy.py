@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
-from xpdist._engines.cpu.tree import LEAST_QUERIES, Tree
+from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, even_step
 from xpdist._engines.job import Corpus
@@ -22,8 +22,8 @@ SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
 ROWS_A_NEIGHBOUR = 64
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
 PRUNE_QUERIES = 64
-# A corpus keeps its panels or its codes once it has been scanned for this many queries, counting `READING`.
-KEPT_AFTER = SCREEN_QUERIES + READING
+# A corpus keeps panels or codes, and a tree, once it has been scanned for so many queries, with `READING`.
+KEPT_AFTER, TREE_AFTER = SCREEN_QUERIES + READING, 256
 # Lists that threads share pass from cache to cache, so with this many queries for each they take their own,
 # if the corpus can be packed for all of them in so many bytes for each place in a list, and in all.
 APART_QUERIES, BYTES_A_PLACE, MOST_AHEAD = 32, 256, 2**24
@@ -53,7 +53,7 @@ def keeping(corpus: Corpus, n: int) -> Keeping:
         return Keeping.NOTHING
     asked = corpus.derived("asked", lambda: [0])
     asked[0] += n + READING
-    return _KEEPINGS[(asked[0] >= KEPT_AFTER) + (asked[0] >= LEAST_QUERIES)]
+    return _KEEPINGS[(asked[0] >= KEPT_AFTER) + (asked[0] >= TREE_AFTER)]
 
 
 class Strategy:
