@@ -142,3 +142,11 @@ def test_an_index_prepares_its_corpus_once(backend, monkeypatch, name):
     kernels = record_kernels(monkeypatch)
     check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact)
     assert sum(kernel.startswith("make_") for kernel in kernels) == 1
+
+
+@pytest.mark.parametrize("warps", [1, 10**6])
+@pytest.mark.parametrize(("m", "k"), [(250, 3), (1300, 1), (1300, 40)])
+def test_the_direct_fold_in_long_and_short_stretches(backend, monkeypatch, warps, m, k):
+    force(monkeypatch, "fold")
+    monkeypatch.setattr("xpdist._engines.gpu.screens.WARPS_A_PROCESSOR", warps)
+    check_searches(backend, *Case("manhattan", {}).draw("float32", (70, 3), (m, 3)), "manhattan", k)

@@ -19,6 +19,7 @@ def force(monkeypatch, method):
     monkeypatch.setattr(methods, "STRAIGHT_COST", 0 if method == "straight" else 10**9)
     monkeypatch.setattr(methods, "LAUNCH_COST", 0)
     monkeypatch.setattr(methods, "QUERY_COST", 0)
+    monkeypatch.setattr(methods, "PREPARING_COST", 0)
     monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)
 
 

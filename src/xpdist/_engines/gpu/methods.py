@@ -11,8 +11,8 @@ Method: TypeAlias = Literal["pairs", "straight", "fold", "products"]
 
 # Costs are in terms of the direct fold: one feature of one pair.
 PAIR_COST, PREPARING_COST, SORTING_COST, LAUNCH_COST = 16, 64, 4000, 4 * 10**8
-# Counting and listing one query's candidates.
-QUERY_COST = 10**5
+# What a search by bounds spends on each query, beyond what the direct fold does.
+QUERY_COST = 2000
 # A term straight from the rows, for each pass over them; and finishing and storing a pair of a tile.
 STRAIGHT_COST, FINISH_COST = 3, 36
 BITS_FOR_A_TERM = 128
@@ -76,7 +76,10 @@ def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
         return False
     if kept:
         return batches * n * m * work.d * PAIR_COST > LAUNCH_COST
-    return tiles_pay(work, batches, n, m) and batches * max(n, 16) * m * work.d > 4 * LAUNCH_COST
+    # Rows are padded for tensor cores, and the direct fold stores a key for each of few rows.
+    padding = batches * (n + m) * (round_up(work.d, 64) - work.d) * PREPARING_COST // 2
+    folding = batches * round_up(n, 32) * (m * work.d + min(m, 256) * FINISH_COST)
+    return tiles_pay(work, batches, n, m) and folding > padding + LAUNCH_COST
 
 
 def most_candidates(work: Work, m: int) -> int:

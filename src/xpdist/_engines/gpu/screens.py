@@ -18,6 +18,7 @@ from xpdist._graph.tiling import Side, Tiling
 
 # Rows that fill up the last tile of either side.
 PADDING = 512
+WARPS_A_PROCESSOR = 16
 
 
 def largest_group(sizes: Sequence[int], most: int) -> int:
@@ -95,12 +96,14 @@ class FoldScreen(Screen):
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
         work, tiling, shape = self.work, self.tiling, self._shape(queries.count)
         x, allow = operands.panels(work, tiling.a, queries.rows, shape.queries), queries.allowed(work)
-        # Short rows would leave a program too little to do.
-        stretch = shapes.LARGEST_GROUP * (4 if work.d <= 16 else 1)
-        tiles = ceil_div(queries.count, shape.queries) * ceil_div(rows.shape[1], stretch)
+        down, m = batches_of(queries.rows, rows) * ceil_div(queries.count, shape.queries), rows.shape[1]
+        # Short rows would leave a program too little to do, and few programs would leave the GPU idle.
+        most = shapes.LARGEST_GROUP * (4 if work.d <= 16 else 1)
+        share = down * m * shape.warps // (WARPS_A_PROCESSOR * work.gpu.processors)
+        stretch = max(min(most, shapes.power_of_two(share + 1) // 2), self.group, shape.others)
         work.launch(
             folds.fold_keys,
-            batches_of(queries.rows, rows) * tiles,
+            down * ceil_div(m, stretch),
             *(x, prepared, keys, allow, stretch, work.d, operands.fold_block(work.d), work.parameters),
             TILE=tile_slots(work.plan, tiling),
             SHAPE=shape,
