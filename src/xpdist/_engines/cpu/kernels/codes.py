@@ -154,11 +154,16 @@ def encode_kernel(program: Program) -> Kernel:
             value = (value - centre.load(place, lanes, mask)) * factors.load(place, lanes, mask)
         return value.to(F32)
 
+    def fetch(number: Value, place: Value) -> None:
+        """Each of the two passes over a row asks for half of a later one, so that memory never idles."""
+        (planes + ((number + GROUP) * step + (place >> 1))).prefetch()
+
     # Each stage has its own loop over the rows, so that the processor can overlap their long waits.
     with builder.loop(0, count) as number:
         peak = Variable(builder.constant(LEAST_ERROR, F32, lanes))
 
         def widen(place: Value, mask: Value | None) -> None:
+            fetch(number, place)
             peak.value = largest.step(peak.value, placed(number, place, mask))
 
         each_vector(0, d, lanes, widen)
@@ -172,7 +177,7 @@ def encode_kernel(program: Program) -> Kernel:
 
         def encode(place: Value, mask: Value | None) -> None:
             value, shift = placed(number, place, mask), 1.5 * 2**23 + offset.to(F32)
-            (planes + ((number + GROUP) * step + place)).prefetch()
+            fetch(number, place + d)
             shifted = value.fma(inverse, shift)
             level = shifted - shift
             code.cast(I8).store(place, shifted.bits().to(I8), mask)
