@@ -22,7 +22,7 @@ TASKS_A_THREAD = 8
 LEAST_TASK = 2**16
 # In units of work: that of pairs which take less time than Python does to ask for them, that of starting on
 # a row or column of single pairs, and that of starting on a batch's tiles.
-FEW_PAIRS, LINE_WORK, BATCH_WORK = 2**18, 2**12, 2**13
+FEW_PAIRS, LINE_WORK, BATCH_WORK = 2**17, 2**12, 2**13
 # Batches with no more pairs than this cannot fill a vector from one row or column.
 STACKED_PAIRS = 64
 

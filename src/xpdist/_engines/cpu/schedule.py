@@ -21,6 +21,8 @@ Task = tuple[Kernel, Sequence[int], int]
 
 # Calls that follow each other within this many seconds find the helpers watching, once those are woken.
 BURST = 1e-4
+# The C library gives any larger allocation fresh pages each time, so threads had better each make their own.
+MOST_REUSED = 2**25 - 2**16
 
 _packed_start = struct.Struct("2q").pack
 _last_finished = [0.0]
@@ -42,7 +44,7 @@ class Schedule:
         self._shape = self._table.shape[1], self._table.shape[1] - len(offsets), self._size
         self._pairs, self._worth_waking = sum(task[2] for task in tasks), threads_worth(work) - 1
         # Python must see an interrupt soon, and can only do so between native calls.
-        self._is_brief = work <= self.threads * LONGEST_TASK // 2
+        self._is_brief = work <= self.threads * LONGEST_TASK // 2 and self._size * self.threads < MOST_REUSED
         self._whole = self._order(0, len(tasks), self.threads - 1)
 
     def _order(self, first: int, count: int, helpers: int) -> bytes:

@@ -254,7 +254,7 @@ class Pointer:
         return self.builder.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
 
     def prefetch(self) -> None:
-        """Asks for the cache line. The address need not be valid."""
+        """Asks for the cache line. The address need not be valid, but is then slow to look up."""
         self.builder.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")
 
 

@@ -20,6 +20,9 @@ from xpdist._engines.cpu.kernels.turning import turning_kernel
 from xpdist._graph.nodes import ROW_A, ROW_B, Node, walk
 from xpdist._graph.tiling import Side
 
+# Fetching leads by at most this many features past the last row, as a page that is not there is slow to miss.
+BEYOND = 512
+
 
 class _Listed(NamedTuple):
     """Three arguments of a kernel: rows, the step between them, and a list of their numbers or null."""
@@ -69,7 +72,7 @@ class _Group(RowProgram):
         builder, program = self.builder, self.program
         if program.strands == 1 and program.machine.masks_loads and not program.plan.packed:
             return self._turned_totals(folds)
-        squares = [builder.stack(program.real, program.lanes * lanes) for _ in folds]
+        squares = [builder.stack(program.element, program.lanes * lanes) for _ in folds]
         # Each sum waits for itself, unless it has many other instructions or other sums to run meanwhile.
         together = (
             1 if program.plan.packed or cost(folds) > 24 else 2 if cost(folds) > 4 else min(4, program.lanes)
@@ -77,9 +80,9 @@ class _Group(RowProgram):
         with self.members(folds, together) as (lane, members):
             for place, strands in enumerate(members[0].strands(folds, lanes, members[1:])):
                 squares[place % len(folds)][(lane + place // len(folds)) * lanes] = strands
+        loaded = [[square.load(v * program.lanes, program.lanes) for v in range(lanes)] for square in squares]
         return [
-            _merged(Fold.of(fold), [square.load(v * program.lanes, program.lanes) for v in range(lanes)])
-            for fold, square in zip(folds, squares, strict=True)
+            _merged(Fold.of(fold), each).to(program.real) for fold, each in zip(folds, loaded, strict=True)
         ]
 
     def _turned_totals(self, folds: Sequence[Node]) -> list[Value]:
@@ -166,7 +169,9 @@ def side_kernel(program: Program, side: Side) -> Kernel:
             group.write(stats + (pitch * position + first), values.spread(lanes))
         if not program.uses_rows(side):
             with group.members(side.planes) as (lane, (member,)):
-                _write_planes(member, side.planes, planes + (first + lane) * length, rows.step * lanes)
+                ahead = rows.step * lanes
+                ahead = (first + lane + lanes < count).select(ahead, ahead.at_most(BEYOND))
+                _write_planes(member, side.planes, planes + (first + lane) * length, ahead)
     return builder.finish()
 
 

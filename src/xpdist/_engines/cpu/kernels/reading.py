@@ -16,8 +16,6 @@ from xpdist._engines.cpu.kernels.rows import each_vector
 REALS = {2: Kind("half", 16, True), 4: F32, 8: F64}
 # Columns are converted in runs of this many rows, which are then transposed.
 RUN = 256
-AHEAD = 2048
-"""The bytes by which fetching leads in one long line."""
 
 
 def is_readable(machine: Machine, dtype: np.dtype[Any]) -> bool:
@@ -41,10 +39,11 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
 
     with builder.loop(0, count) as number:
         line, copy = source + number * line_step, target + number * length
+        following = source + (number + 1).at_most(count - 1) * line_step
 
         def visit(place: Value, mask: Value | None) -> None:
             # Lines may be far apart, and too short for the processor to notice that they are read in order.
-            ((line + line_step).cast(kind) + place).prefetch()
+            (following.cast(kind) + place).prefetch()
             copy.store(place, converted(line.cast(kind).load(place, lanes, mask)), mask)
 
         with builder.when(step.equals(kind.size)):
@@ -67,7 +66,7 @@ def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel
         builder.call(
             lines,
             source,
-            joined.select(AHEAD, row_step),
+            row_step,
             inner,
             joined.select(1, count),
             joined.select(count * d, d),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F64, I64, Index, Pointer, Value, Variable
+from xpdist._engines.cpu.jit.values import F64, I32, I64, Index, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
@@ -71,6 +71,8 @@ class RowProgram:
         self._hoist(roots)
 
     def _lanes(self, fold: Node) -> int:
+        if self.program.plan.packed:
+            return self.program.machine.vector_bytes // I64.size
         return self.program.strands if len(fold.sides) == 2 else self.program.row_lanes
 
     def _hoist(self, roots: Sequence[Node]) -> None:
@@ -87,7 +89,7 @@ class RowProgram:
 
     def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram]) -> list[Value]:
         rules = itertools.cycle(map(Fold.of, folds))
-        return [next(rules).across(each) for each in self.strands(folds, lanes, others)]
+        return [next(rules).across(each).to(self.program.real) for each in self.strands(folds, lanes, others)]
 
     def strands(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
         """The folds of these rows and then of the `others`, each with its lanes still to be merged."""
@@ -127,7 +129,7 @@ class RowProgram:
                 total.value += common_bits(fold.args[0], words).apply("ctpop")
 
         each_vector(0, self.d, size, add)
-        return [Fold().across(total.value).to(self.program.real) for total in running]
+        return [total.value.to(I32) for total in running]
 
 
 def common_bits(term: Node, words: Mapping[Node, Value]) -> Value:

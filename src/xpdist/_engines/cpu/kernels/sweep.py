@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.native import CACHE_LINE
 from xpdist._engines.cpu.jit.values import BOOL, I32, I64, Index, Pointer, Value
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
@@ -20,9 +20,15 @@ from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import plane, stat, total
 
 
+class Ahead(NamedTuple):
+    """Memory that a tile fetches while it computes, `step` bytes further with each feature."""
+
+    start: Pointer
+    step: Value
+
+
 class FormulaTerms(Terms):
-    def __init__(self, printer: Printer, ahead: Pointer | None = None) -> None:
-        """With each feature, it asks for one more cache line from `ahead` on."""
+    def __init__(self, printer: Printer, ahead: Ahead | None = None) -> None:
         self._printer, self._ahead, tiling = printer, ahead, printer.program.tiling
         self.kind, self.folds = printer.program.element, [Fold.of(fold) for fold in tiling.totals]
         self.planes = len(tiling.a.planes), len(tiling.b.planes)
@@ -30,7 +36,7 @@ class FormulaTerms(Terms):
 
     def step_at(self, feature: Value) -> Step:
         if self._ahead is not None:
-            (self._ahead + feature * CACHE_LINE).prefetch()
+            (self._ahead.start + feature * self._ahead.step).prefetch()
         printer, folds = self._printer, self._printer.program.tiling.totals
         columns = {leaf: source[feature] for leaf, source in printer.columns(folds).items()}
 
@@ -175,7 +181,7 @@ class Site:
         return {stat("b", s): stats.load(start, shape.lanes) for s, start in enumerate(starts)}
 
     def tile(
-        self, strands: int = 1, span: tuple[Value, Value] | None = None, ahead: Pointer | None = None
+        self, strands: int = 1, span: tuple[Value, Value] | None = None, ahead: Ahead | None = None
     ) -> Tile:
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
         panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)

@@ -12,7 +12,7 @@ from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Sweep, either, shape_for
+from xpdist._engines.cpu.kernels.sweep import Ahead, Band, Block, Site, Sweep, either, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import total
@@ -42,22 +42,27 @@ def tiled_kernel(program: Program, result: Kind) -> Kernel:
             builder.call(pack_kernel(layout), part.parameters, d, count, y, d, panels, staging)
             block, diagonal = Block(y, d, count, panels), part.top + part.diagonal - left
             repairs.start(block)
-            # Against few rows, waiting for the next block would take as long as computing this one.
-            start, stop = part.following(batch, left)
-            fetched = Variable(start)
+            following, stop = part.following(batch, left)
+            fetched = Variable(following)
             with Sweep(printer, shape, layout, d, band, block).sites(diagonal) as site:
-                rows = x + (site.top + shape.height) * d
-                ahead = builder.at((fetched.value < stop).select(fetched.value, rows.address()), I8)
-                fetched.value += d * CACHE_LINE
+                ahead = _worth_fetching(site, fetched, stop)
                 corner = out + (left + site.column)
                 _fill_tile(part, site, corner, site.top + diagonal - site.column, repairs, ahead)
             part.mirror(out, left, count)
     return builder.finish()
 
 
-def _fill_tile(
-    part: Part, site: Site, corner: Pointer, start: Value, repairs: Repairs, ahead: Pointer
-) -> None:
+def _worth_fetching(site: Site, fetched: Variable, stop: Value) -> Ahead:
+    """The next block up to `stop`, or else the band's next rows, for which a thin matrix would wait."""
+    sweep, band, start, height = site.sweep, site.sweep.band, fetched.value, site.sweep.shape.height
+    fetched.value = start + sweep.d * CACHE_LINE
+    in_block, in_band = fetched.value <= stop, site.column.equals(0) & (site.top + 2 * height <= band.count)
+    rows = band.rows + in_band.select(site.top + height, site.top) * sweep.d
+    step = in_block.select(CACHE_LINE, in_band.select(height * band.rows.kind.size, 0))
+    return Ahead(start.builder.at(in_block.select(start, rows.address()), I8), step)
+
+
+def _fill_tile(part: Part, site: Site, corner: Pointer, start: Value, repairs: Repairs, ahead: Ahead) -> None:
     """Row r of the tile is written from column ``start + r``. `corner` is above it, in row 0 of out."""
     printer, shape, builder = site.sweep.printer, site.sweep.shape, part.builder
     program, lanes = printer.program, shape.lanes
