@@ -11,10 +11,10 @@ from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import BOOL, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.candidates import accept_kernel, enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.counting import by_count_kernel
+from xpdist._engines.cpu.kernels.groups import group_score_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan, makes_the_cut
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Strip, Sweep, either, joined
 from xpdist._engines.cpu.kernels.tile import Shape
@@ -55,7 +55,7 @@ def pairwise_scan_kernel(program: Program) -> Kernel:
                 with builder.when(unmasked):
                     pairs = x + query * scan.d, 0, None, y + column * scan.step, scan.step, None
                     count, parameters = (right - column).at_most(64), scan.printer.parameters
-                    builder.call(score_kernel(program), parameters, scan.d, count, *pairs, values, 1)
+                    builder.call(group_score_kernel(program), parameters, scan.d, count, *pairs, values, 1)
                     near = word & (~(values.load(0, 64) > scan.cuts()[0][query])).word()
                     builder.call(enqueue, scan.state.base, query, column, near, 0, None, values)
                     builder.call(accept_kernel(program.machine, program.real), scan.state.base)
