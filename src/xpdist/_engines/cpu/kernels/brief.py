@@ -21,7 +21,9 @@ from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import ROW_A, ROW_B
 from xpdist._graph.tiling import Side
 
+# Bytes of rows that are scored at a time, and the most that are fetched ahead of packing them.
 CHUNK_BYTES, MOST_AHEAD = 2**11, 2**15
+# Long rows whose sums share a loop, and the queries in a band that has no tiles.
 ABREAST, TALLEST_PAIRWISE = 4, 8
 
 
@@ -118,6 +120,7 @@ def _score_pairs(program: Program, call: Fields, band: Band, y: Pointer, m: Valu
 
 
 def goes_abreast(program: Program) -> bool:
+    """Whether rows fill whole vectors, and a term is too short to hide the wait for the last one."""
     return program.strands == program.lanes and program.term_cost <= 12
 
 
