@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, detached, to_numpy
+from xpdist._arrays import Array, anywhere, detached, is_cheap_to_read, to_numpy
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.windows import window_rows, windows
 
@@ -32,7 +32,8 @@ def _blocks(operands: Sequence[Rows], whole_rows: bool) -> Callable[[], Iterator
     xp = operands[0].xp
 
     def block(values: Array) -> _Block:
-        if not anywhere(~(finite := xp.isfinite(values))):
+        finite = xp.isfinite(values)
+        if is_cheap_to_read(values) and not anywhere(~finite):
             return _Block(values, None)
         return _Block(
             values,

@@ -117,7 +117,8 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
         if index is None:
             operands = read_operands(name, ("queries", "corpus"), queries, corpus)
             return search_of(operands, metric, rest, similarity, None, None).values_at(results[1], similarity)
-        return index._search(queries, similarity, None, None, rest).values_at(results[1], similarity)
+        search = index._search(index._current(), queries, similarity, None, None, rest)
+        return search.values_at(results[1], similarity)
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:
         found = eager_call(name, arguments)
