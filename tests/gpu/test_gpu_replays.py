@@ -1,10 +1,12 @@
 """Replays start what planning afresh would. A stand-in for the driver notes the launches."""
 
 import ctypes
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.gpu import force
 
 import xpdist as xd
 from xpdist._calls.recent import REPLAYS
@@ -110,3 +112,39 @@ def test_a_graph_keeps_to_its_stream_and_out_of_captures(driver):
     driver.capturing, driver.gpu.current = False, 8
     assert launches(driver, xd.cdist, x) == expected
     assert driver.graph_starts == before > 0
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("name", ["cosine", "manhattan"])
+def test_replayed_searches_follow_their_queries_and_filters(driver, monkeypatch, name, indexed):
+    force(monkeypatch, "products")
+    # The stand-in holds only one graph.
+    monkeypatch.setattr(replays, "FEWEST_IN_A_GRAPH", 99)
+    memory, places = np.zeros(2**20, "uint8"), {}
+
+    def empty(shape, dtype):
+        return np.ndarray(
+            shape, dtype, memory, 512 * places.setdefault((math.prod(shape), dtype), len(places))
+        )
+
+    driver.gpu.processors, driver.gpu.empty = 1, empty
+    rows, labels, mask = np.zeros((200, 3), "float32"), np.arange(999), np.ones(999, bool)
+    weights = np.ones(3, "float32")
+    index = xd.Index(rows, name, w=weights)
+
+    def search(first, step):
+        queries, exclude = rows[first : first + 5], (labels[first : first + 5], labels[: 200 * step : step])
+        options = {"k": 2, "mask": mask[4 * first : 4 * first + 200], "exclude": exclude, "pad": True}
+        return index.knn(queries, **options) if indexed else xd.knn(queries, rows, metric=name, **options)
+
+    def second_round():
+        calls = [(0, 1), (4, 1), (8, 2), (1, 1), (12, 1), (4, 2), (5, 1)]
+        return [launches(driver, search, *call) for call in 2 * calls][len(calls) :]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "MOST_LAYOUTS", 0)
+        planned = second_round()
+    second_round()
+    monkeypatch.setattr(engine, "nearest", None)
+    assert second_round() == planned
+    assert all(planned)

@@ -38,7 +38,7 @@ def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
     preparing = batches * (n + m) * work.d * PREPARING_COST
     if work.plan.packed:
         tiled = batches * round_up(n, 64) * round_up(m, 128) * (work.features // BITS_FOR_A_TERM + 8)
-        return tiled + 4 * preparing + LAUNCH_COST < one_by_one
+        return tiled + preparing + LAUNCH_COST < one_by_one
     # A few tiles of very long rows would leave most of the GPU idle.
     busy = max(batches * round_up(n, 16) * round_up(m, 128), work.gpu.processors * 8192)
     return busy * work.d + preparing + LAUNCH_COST < one_by_one

@@ -158,7 +158,7 @@ def claim_entries(
     claimed = tl.atomic_add(used, tl.sum(length), sem="relaxed")
     if claimed + tl.sum(length) > room:
         return
-    stop = claimed + tl.cumsum(length, 0)
+    stop = claimed + (length if ROWS == 1 else tl.cumsum(tl.ravel(length))[:, None])
     start = stop - length
     tl.store(starts + query, start, own)
     tl.store(stops + query, stop, own)
