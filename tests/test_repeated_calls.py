@@ -176,3 +176,14 @@ def test_no_rows_are_held_after_a_call(case):
         held = weakref.ref(x), weakref.ref(y)
         del x, y
         assert [ref() for ref in held] == [None, None]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_first_call_on_each_shape_gives_the_bits_of_later_ones(metric):
+    rng = np.random.default_rng(0)
+    for n, m in np.exp(rng.uniform(0.5, 6, (40, 2))).astype(int).tolist():
+        x, y = rng.random((n, 45), "float32"), rng.random((m, 45), "float32")
+        for call, given in ((xd.cdist, (x, y)), (xd.cdist, (x,)), (xd.pdist, (x,))):
+            first, second = (call(*given, metric=metric) for _ in range(2))
+            np.testing.assert_array_equal(first, second)
+            np.testing.assert_allclose(first, call(*given, metric=metric, engine="portable"), 1e-5, 1e-6)

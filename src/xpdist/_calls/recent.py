@@ -50,22 +50,21 @@ class Routine:
             isinstance(rows, ArrayRows) and binding.is_ready(rows) for rows in operands
         )
         self._bare = bare and self._ready and run.engine.self_contained
+        self._room = always_fits(run.job.xp, run.job.device)
         # Engines note their decisions for each shape in the job, which must not grow without end.
         self._shapes_left = MOST_REMEMBERED
 
     def suits(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> bool:
         """Whether such rows are few enough to raise no question of memory, and yet not none."""
         self._shapes_left -= 1
-        job, size = self._run.job, sum(map(math.prod, shapes))
-        searched = [(sum(segment.rows.count for segment in segments), 0)] if segments else []
-        work = self._pairs([*shapes, *searched]) * max(shapes[0][-1], 16)
-        return work > 0 and work + 8 * size < always_fits(job.xp, job.device) and self._shapes_left > 0
+        searched = [*shapes, (sum(segment.rows.count for segment in segments), 0)] if segments else shapes
+        work = self._pairs(searched) * max(shapes[0][-1], 16)
+        return work > 0 and work + 8 * sum(map(math.prod, shapes)) < self._room and self._shapes_left > 0
 
     def replay(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> Replay | None:
-        if any(
-            len(shape) > 1 and shape[-2] > most for shape, most in zip(shapes, self._most_rows, strict=True)
-        ):
-            return None
+        for shape, most in zip(shapes, self._most_rows, strict=True):
+            if len(shape) > 1 and shape[-2] > most:
+                return None
         replay = self._build(shapes, segments)
         if replay is None or self._bare:
             return replay
@@ -96,7 +95,8 @@ class Recent(dict[Key | None, Replay | None]):
     def __missing__(self, key: Key | None) -> Replay | None:
         if key is None or (routine := self._routines.get(family_of(key))) is None:
             return None
-        return self._kept(key, routine) if routine.suits(shapes_in(key), self.segments) else None
+        shapes = shapes_in(key)
+        return self._kept(key, routine, shapes) if routine.suits(shapes, self.segments) else None
 
     def remember(
         self,
@@ -125,10 +125,10 @@ class Recent(dict[Key | None, Replay | None]):
         if len(self._routines) >= MOST_REMEMBERED:
             self._routines.clear()
         self._routines[family_of(key)] = routine
-        return self._kept(key, routine)
+        return self._kept(key, routine, shapes_in(key))
 
-    def _kept(self, key: Key, routine: Routine) -> Replay | None:
-        if (replay := routine.replay(shapes_in(key), self.segments)) is not None:
+    def _kept(self, key: Key, routine: Routine, shapes: Sequence[Shape]) -> Replay | None:
+        if (replay := routine.replay(shapes, self.segments)) is not None:
             if len(self) >= MOST_REMEMBERED:
                 super().clear()
             self[key] = replay

@@ -15,7 +15,13 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.kernels.matrix import Layout
 from xpdist._engines.cpu.kernels.reading import reading_kernel
-from xpdist._engines.cpu.matrix_tasks import Problem, listed_schedule, matrix_schedule, narrowing_schedule
+from xpdist._engines.cpu.matrix_tasks import (
+    Problem,
+    listed_schedule,
+    matrix_schedule,
+    narrowing_schedule,
+    rough_schedule,
+)
 from xpdist._engines.cpu.results import Fill, Sizes
 from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import Host, Workload
@@ -59,21 +65,21 @@ class _Source(NamedTuple):
 _Sources = tuple[_Source, _Source]
 
 
-def matrix(machine: Machine, job: Job, x: Host, y: Host | None) -> tuple[Fill, Sizes]:
+def matrix(machine: Machine, job: Job, x: Host, y: Host | None, once: bool) -> tuple[Fill, Sizes]:
     """For operands with or without a batch axis."""
     layout = Layout.MIRRORED if y is None and job.formula.symmetric else Layout.FULL
     y = x if y is None else y
     shape = *max(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2]
-    return _matrix(Workload(machine, job, x.shape[-1]), x, y, layout), shape
+    return _matrix(Workload(machine, job, x.shape[-1]), x, y, layout, once), shape
 
 
-def condensed(machine: Machine, job: Job, x: Host, _: None) -> tuple[Fill, Sizes]:
+def condensed(machine: Machine, job: Job, x: Host, _: None, once: bool) -> tuple[Fill, Sizes]:
     *lead, n, d = x.shape
-    return _matrix(Workload(machine, job, d), x, x, Layout.CONDENSED), (*lead, n * (n - 1) // 2)
+    return _matrix(Workload(machine, job, d), x, x, Layout.CONDENSED, once), (*lead, n * (n - 1) // 2)
 
 
 def pairs(
-    machine: Machine, job: Job, x: Host, y: Host, chosen: tuple[Host, Host] | None = None
+    machine: Machine, job: Job, x: Host, y: Host, once: bool, chosen: tuple[Host, Host] | None = None
 ) -> tuple[Fill, Sizes]:
     """The `chosen` row numbers must outlive the result, and their rows must need no reading."""
     load, count = Workload(machine, job, x.shape[1]), len(x if chosen is None else chosen[0])
@@ -92,25 +98,29 @@ def _fill(
 ) -> Fill:
     """`fields` are those of a `Call` after d."""
     machine, real, run = load.program.machine, load.program.real, schedule.run
-    readers = [
-        reading_kernel(machine, each.dtype, real) if each.read_bytes(load) else None for each in sources
-    ]
-    left, right = ((0 if r is None else r.address, *s[2:]) for r, s in zip(readers, sources, strict=True))
-    rest = _packed_rest(*left, *right, load.d, *fields) + load.parameters
+    x, y = sources
+    left = reading_kernel(machine, x.dtype, real) if x.read_bytes(load) else None
+    right = reading_kernel(machine, y.dtype, real) if y.read_bytes(load) else None
+    rest = _packed_rest(
+        left.address if left else 0, *x[2:], right.address if right else 0, *y[2:], load.d, *fields
+    )
+    rest += load.parameters
     # The call has the addresses of the readers and of the parameters, which must live as long as it does.
-    held = load.job.advance if counted else ignore_progress, load, readers
+    held = load.job.advance if counted else ignore_progress, load, left, right
     return lambda x, y, out: run(_packed_arrays(x, y, out) + rest, held[0])
 
 
-def _matrix(load: Workload, x: Host, y: Host, layout: Layout) -> Fill:
+def _matrix(load: Workload, x: Host, y: Host, layout: Layout, once: bool) -> Fill:
     sources, batches = (_Source.of(x), _Source.of(y)), max(len(x), len(y)) if x.ndim == 3 else 1
     problem, plan = (
         Problem(batches, x.shape[-2], y.shape[-2], layout, _read(load, sources)),
         load.program.plan,
     )
-    if (key := (problem, load.d)) not in load.job.decided:
-        load.job.decided[key] = matrix_schedule(load, problem)
-    fill = _fill(load, load.job.decided[key], sources, (layout, problem.n, problem.m, 0, 0))
+    # A progress bar would be told of the pairs of a larger problem.
+    schedule = rough_schedule(load, problem) if once and load.job.advance is ignore_progress else None
+    if schedule is None and (schedule := load.job.decided.get(key := (problem, load.d))) is None:
+        schedule = load.job.decided[key] = matrix_schedule(load, problem)
+    fill = _fill(load, schedule, sources, (layout, problem.n, problem.m, 0, 0))
     if plan.dtype != "float32" or plan.doubt is None or plan.tiling is None or problem.pairs < WORTH_A_SAMPLE:
         return fill
     is_extreme = _sampler(load, sources, problem)

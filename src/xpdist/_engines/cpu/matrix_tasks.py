@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
 
-from xpdist._engines.cpu.jit.native import Kernel
+from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import F32, Kind
 from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, stacked_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
+from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.sweep import band_bytes
 from xpdist._engines.cpu.kernels.tiled import tile_shape, tiled_kernel
 from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
@@ -25,6 +27,9 @@ LEAST_TASK = 2**16
 FEW_PAIRS, LINE_WORK, BATCH_WORK = 2**17, 2**12, 2**13
 # Batches with no more pairs than this cannot fill a vector from one row or column.
 STACKED_PAIRS = 64
+# Pairs times features, and bytes.
+MOST_ROUGH_WORK, ROOM_FOR_ANY_TILES = 2**23, 2**28
+MOST_ROUGH = 512
 
 
 class Problem(NamedTuple):
@@ -48,6 +53,33 @@ class _Method(NamedTuple):
     scratch: tuple[int, ...] = ()
 
 
+class _Costs(NamedTuple):
+    """The work of a pair on its own and in a tile, and of packing and preparing a row; and a tile's grain."""
+
+    single: int
+    pair: int
+    packing: int
+    preparing: int
+    height: int
+    lanes: int
+
+
+_Kind = Literal["few", "groups", "tiles"]
+_ROUGH: dict[Hashable, Schedule] = {}
+
+
+@cached
+def _costs(program: Program, d: int) -> _Costs:
+    shape = None if program.plan.tiling is None else tile_shape(program)
+    works = (
+        program.single_work(d),
+        program.work(d),
+        3 * d * program.stored.size + 128,
+        program.preparing_work(d),
+    )
+    return _Costs(*works, *((1, 1) if shape is None else (shape.height, shape.lanes)))
+
+
 def listed_schedule(load: Workload, count: int, read: tuple[int, int]) -> Schedule:
     pair_work = load.program.single_work(load.d)
     work = count * pair_work
@@ -60,19 +92,61 @@ def listed_schedule(load: Workload, count: int, read: tuple[int, int]) -> Schedu
 
 
 def matrix_schedule(load: Workload, problem: Problem) -> Schedule:
-    (batches, n, m, _, read), program = problem, load.program
-    work = problem.pairs * program.single_work(load.d)
-    if work <= FEW_PAIRS:
-        return _schedule(load, problem, _pairwise(load, problem, work, False))
-    stacks = n * m <= STACKED_PAIRS and batches >= program.lanes and not any(read)
-    work += 0 if stacks else batches * min(n, m) * LINE_WORK
-    pays = program.plan.tiling is not None and _tiled_work(load, problem) < work
-    method = _tiles(load, problem, program.real) if pays else None
-    return _schedule(
-        load,
-        problem,
-        method or (_stacks(load, problem, work) if stacks else _pairwise(load, problem, work, True)),
+    return _schedule_for(load, problem, _kind(load.program, load.d, problem))
+
+
+def rough_schedule(load: Workload, problem: Problem) -> Schedule | None:
+    """One that problems of about this size share, with the kernel and so the values of `matrix_schedule`.
+
+    Its tasks are less even, but a small problem is done sooner than its own schedule would be worked out.
+    """
+    (batches, n, m, layout, read), job = problem, load.job
+    if batches > 1 or n * m * load.d > MOST_ROUGH_WORK or job.max_memory < ROOM_FOR_ANY_TILES:
+        return None
+    kind, rounded = (
+        _kind(load.program, load.d, problem),
+        (1 << (n - 1).bit_length(), 1 << (m - 1).bit_length()),
     )
+    key = load.program, load.d, job.threads, job.max_memory, kind, rounded, layout, read
+    if (schedule := _ROUGH.get(key)) is None:
+        if len(_ROUGH) >= MOST_ROUGH:
+            _ROUGH.clear()
+        schedule = _ROUGH[key] = _schedule_for(load, Problem(1, *rounded, layout, read), kind)
+    return schedule
+
+
+def _kind(program: Program, d: int, problem: Problem) -> _Kind:
+    work = problem.pairs * _costs(program, d).single
+    if work <= FEW_PAIRS:
+        return "few"
+    if program.plan.tiling is not None and _tiled_work(program, d, problem) < work + _line_work(
+        program, problem
+    ):
+        return "tiles"
+    return "groups"
+
+
+def _is_stacked(program: Program, problem: Problem) -> bool:
+    return (
+        problem.batches >= program.lanes and problem.n * problem.m <= STACKED_PAIRS and not any(problem.read)
+    )
+
+
+def _line_work(program: Program, problem: Problem) -> int:
+    return 0 if _is_stacked(program, problem) else problem.batches * min(problem.n, problem.m) * LINE_WORK
+
+
+def _schedule_for(load: Workload, problem: Problem, kind: _Kind) -> Schedule:
+    program = load.program
+    work = problem.pairs * _costs(program, load.d).single
+    if kind == "few":
+        return _schedule(load, problem, _pairwise(load, problem, work, False))
+    work += _line_work(program, problem)
+    method = _tiles(load, problem, program.real) if kind == "tiles" else None
+    if method is None:
+        stacked = _is_stacked(program, problem)
+        method = _stacks(load, problem, work) if stacked else _pairwise(load, problem, work, True)
+    return _schedule(load, problem, method)
 
 
 def narrowing_schedule(load: Workload, problem: Problem) -> Schedule | None:
@@ -113,18 +187,17 @@ def _stacks(load: Workload, problem: Problem, work: int) -> _Method:
     return _Method(stacked_kernel(program), work, Grain(n, m, n), groups * program.lanes)
 
 
-def _tiled_work(load: Workload, problem: Problem) -> int:
+def _tiled_work(program: Program, d: int, problem: Problem) -> int:
     """With the lanes and rows that the edges leave empty, and packing."""
-    (batches, n, m, layout, _), program, d, shape = problem, load.program, load.d, tile_shape(load.program)
-    rows, columns = ceil_div(n, shape.height) * shape.height, ceil_div(m, shape.lanes) * shape.lanes
-    area = rows * columns if layout is Layout.FULL else rows * (columns + shape.lanes) // 2
-    packing = columns * (3 * d * program.stored.size + 128)
-    return batches * (area * program.work(d) + packing + (n + m) * program.preparing_work(d) + BATCH_WORK)
+    (batches, n, m, layout, _), (_, pair, packing, preparing, height, lanes) = problem, _costs(program, d)
+    rows, columns = n + -n % height, m + -m % lanes
+    area = rows * columns if layout is Layout.FULL else rows * (columns + lanes) // 2
+    return batches * (area * pair + columns * packing + (n + m) * preparing + BATCH_WORK)
 
 
 def _tiles(load: Workload, problem: Problem, result: Kind) -> _Method | None:
     """None if tiles do not fit in the memory allowed."""
-    (_, n, m, _, read), program, work = problem, load.program, _tiled_work(load, problem)
+    (_, n, m, _, read), program, work = problem, load.program, _tiled_work(load.program, load.d, problem)
     room, flag, shape = (
         load.job.max_memory // load.crew_for(work) // 2,
         program.real.size,

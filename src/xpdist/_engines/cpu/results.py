@@ -21,8 +21,11 @@ HUGE_PAGE = 2**21
 Sizes = tuple[int, ...]
 Fill = Callable[[int, int, int], int]
 """Computes, given the addresses of x, y and the result, and returns what its kernels do."""
-Prepare = Callable[[Job, Host, Any], tuple[Fill, Sizes]]
-"""From x, and y or None, how to compute on operands laid out like them, and the shape of the result."""
+Prepare = Callable[[Job, Host, Any, bool], tuple[Fill, Sizes]]
+"""From x, and y or None, how to compute on operands laid out like them, and the shape of the result.
+
+The last argument tells whether that is to be done only once.
+"""
 
 
 def _allocator(job: Job, shape: Sizes) -> Callable[[], Host]:
@@ -41,7 +44,7 @@ def _allocator(job: Job, shape: Sizes) -> Callable[[], Host]:
 
 def filled(job: Job, prepare: Prepare, x: Array, y: Array | None, out: Array | None = None) -> Array:
     x, y = to_numpy(x), None if y is None else to_numpy(y)
-    fill, shape = prepare(job, x, y)
+    fill, shape = prepare(job, x, y, True)
     target = _allocator(job, shape)() if out is None else to_numpy(out)
     fill(address(x), address(x if y is None else y), address(target))
     return from_host(target, job.xp) if out is None else out
@@ -52,15 +55,20 @@ def repeated(job: Job, prepare: Prepare, same: bool = False) -> Repeated:
     torch = None if job.xp is np else sys.modules["torch"]
     place, wrap = (address, None) if torch is None else (torch.Tensor.data_ptr, torch.from_numpy)
     prepared: dict[Hashable, tuple[Fill, Callable[[], Host]]] = {}
+    begun: list[bool] = []
 
     def run(x: Array, y: Array) -> Array:
         y = None if same else y
         if (found := prepared.get(None)) is None:
+            # Most shapes that come once never come again.
+            if not begun:
+                begun.append(True)
+                return filled(job, prepare, x, y)
             contiguous = is_contiguous(x) and (y is None or is_contiguous(y))
             x, y = to_numpy(x), None if y is None else to_numpy(y)
             key = None if contiguous and not prepared else (x.strides, y is None or y.strides)
             if (found := prepared.get(key)) is None:
-                fill, shape = prepare(job, x, y)
+                fill, shape = prepare(job, x, y, False)
                 prepared.clear()
                 prepared[key] = found = fill, _allocator(job, shape)
             first, second = address(x), address(x if y is None else y)

@@ -74,6 +74,7 @@ class Part:
     """The first arguments of the matrix kernels.
 
     They are the call, ranges of batches, rows and columns, the columns of a block, and the operands' scratch.
+    The ranges may reach beyond the matrix, or lie outside it.
     """
 
     def __init__(self, builder: Builder, program: Program, result: Kind | None = None) -> None:
@@ -83,6 +84,9 @@ class Part:
         self.top, self.bottom, self.left, self.right, self._block_columns = builder.integers(5)
         self._x, self._y = (_Operand(call, name, program.stored) for name in "xy")
         self.layout, self.n, self.m, self.d = (call[name] for name in ("layout", "n", "m", "d"))
+        self.bottom, self.right = self.bottom.at_most(self.n), self.right.at_most(self.m)
+        with builder.when((self.top >= self.bottom) | (self.left >= self.right)):
+            builder.leave(builder.constant(0))
         self.parameters = call.end()
         self._condensed = self.layout.equals(Layout.CONDENSED)
         self.diagonal = self.layout.equals(Layout.FULL).select(EVERYTHING, self._condensed.select(1, 0))

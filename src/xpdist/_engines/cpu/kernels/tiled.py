@@ -18,6 +18,7 @@ from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import total
 
 
+@cached
 def tile_shape(program: Program) -> Shape:
     """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
     return shape_for(program, 2 * program.lanes, 2)
