@@ -122,6 +122,17 @@ def test_idle_helpers_use_no_processor_time():
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
+def test_threads_that_are_only_coroutines_do_not_stop_the_caller():
+    script = """if True:
+        import threading, numpy as np, xpdist as xd
+        # As with gevent, a thread runs inside the one that starts it until it yields.
+        threading.Thread.start = threading.Thread.run
+        x = np.ones((400, 100), np.float32)
+        assert not xd.cdist(x, x, threads=3).any()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_gets_helpers_of_its_own():
     check(marking(9, 3), 9)

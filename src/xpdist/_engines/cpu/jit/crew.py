@@ -189,12 +189,17 @@ class Crew:
                 # Counted first, so that an interrupt cannot leave two threads to share a seat.
                 self.size += 1
                 self._words[self.size * _SEAT], self._words[0] = _WORKING, self.size
-                seat = self.seats + self.size * _SEAT * I64.size
+                given = self.seats + self.size * _SEAT * I64.size, threading.get_native_id()
                 try:
-                    threading.Thread(target=self._serve, args=(seat,), name="xpdist", daemon=True).start()
+                    threading.Thread(target=self._sit, args=given, name="xpdist", daemon=True).start()
                 except RuntimeError:
                     # The process may start no more threads, and callers can do the work alone.
                     return
+
+    def _sit(self, seat: int, starter: int) -> None:
+        # Under gevent a new thread is only a coroutine of its starter's, which serving would stop for good.
+        if threading.get_native_id() != starter:
+            self._serve(seat)
 
 
 crew_for = cached(Crew)
