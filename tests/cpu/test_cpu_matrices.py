@@ -214,3 +214,18 @@ def test_parts_cover_each_entry_once(layout):
             counted += parts.pairs_in(part, layout)
         assert (visits[:, *np.triu_indices(n, -n * (layout is Layout.FULL), m)] == 1).all()
         assert counted == batches * (n * (n - 1) // 2 if layout is Layout.CONDENSED else n * m)
+
+
+def test_extreme_rows_are_still_rounded_to_the_working_dtype():
+    rows = RNG.random((400, 5)) * 1e-25
+    near = rows.astype(np.float32).astype(np.float64)
+    assert not np.diag(xd.cdist(rows, near, dtype="float32")).any()
+
+
+@pytest.mark.parametrize("limit", [2**16, 2**17, 2**18, 2**20])
+def test_little_memory_leaves_values_the_same_on_any_number_of_threads(limit):
+    rows = RNG.random((400, 50), np.float32)
+    for y in (rows, rows[::-1]):
+        alone = xd.cdist(rows, y, max_memory=limit, threads=1)
+        for threads in (2, 8, 32):
+            np.testing.assert_array_equal(xd.cdist(rows, y, max_memory=limit, threads=threads), alone)

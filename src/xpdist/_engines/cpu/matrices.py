@@ -123,6 +123,9 @@ def _matrix(load: Workload, x: Host, y: Host, layout: Layout, once: bool) -> Fil
     fill = _fill(load, schedule, sources, (layout, problem.n, problem.m, 0, 0))
     if plan.dtype != "float32" or plan.doubt is None or plan.tiling is None or problem.pairs < WORTH_A_SAMPLE:
         return fill
+    # Read straight into float64, wider rows would miss their rounding to the working dtype.
+    if not all(np.can_cast(source.dtype, np.float32) for source in sources):
+        return fill
     is_extreme = _sampler(load, sources, problem)
     widened = cache(lambda: _widened(load, sources, problem) or fill)
     return lambda x, y, out: (widened() if is_extreme(x, y) else fill)(x, y, out)

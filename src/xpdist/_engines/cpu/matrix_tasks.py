@@ -51,6 +51,8 @@ class _Method(NamedTuple):
     grain: Grain
     block_columns: int
     scratch: tuple[int, ...] = ()
+    threads: int | None = None
+    """If memory may allow fewer than the work is worth."""
 
 
 class _Costs(NamedTuple):
@@ -156,7 +158,7 @@ def narrowing_schedule(load: Workload, problem: Problem) -> Schedule | None:
 
 
 def _schedule(load: Workload, problem: Problem, method: _Method) -> Schedule:
-    size, layout, threads = problem.pairs, problem.layout, load.crew_for(method.work)
+    size, layout, threads = problem.pairs, problem.layout, method.threads or load.crew_for(method.work)
     count = 1 if threads == 1 else threads * min(max(size // (threads * LEAST_TASK), 1), TASKS_A_THREAD)
     task_pairs = min(load.task_pairs(method.work // size), ceil_div(size, count))
     cut = list(parts(problem[:3], layout, task_pairs, method.grain, threads))
@@ -198,21 +200,19 @@ def _tiled_work(program: Program, d: int, problem: Problem) -> int:
 def _tiles(load: Workload, problem: Problem, result: Kind) -> _Method | None:
     """None if tiles do not fit in the memory allowed."""
     (_, n, m, _, read), program, work = problem, load.program, _tiled_work(load.program, load.d, problem)
-    room, flag, shape = (
-        load.job.max_memory // load.crew_for(work) // 2,
-        program.real.size,
-        tile_shape(program),
-    )
+    memory, flag, shape = load.job.max_memory // 2, program.real.size, tile_shape(program)
     layout, (planes, stats) = Panels(program.unguarded, shape.width), band_bytes(program.unguarded, load.d)
     panel, staging = layout.size(load.d), layout.staging_size(load.d, 0)
-    size = panel + shape.width * (flag + read[1])
-    panels = min(max(BLOCK_BYTES // size, 1), ceil_div(m, shape.width), (room - staging) // size)
-    rows = min(n, _band_rows(load, m, planes + read[0]), room // (planes + stats + flag + read[0]))
-    if panels < 1 or rows < 1:
+    size, row = panel + shape.width * (flag + read[1]), planes + stats + flag + read[0]
+    # Tiles round otherwise than single pairs do, so whether they are used must not depend on the threads.
+    if not (threads := min(load.crew_for(work), memory // max(size + staging, row))):
         return None
+    room = memory // threads
+    panels = min(max(BLOCK_BYTES // size, 1), ceil_div(m, shape.width), (room - staging) // size)
+    rows = min(n, _band_rows(load, m, planes + read[0]), room // row)
     columns, grain = panels * shape.width, Grain(shape.height, shape.lanes, rows)
     scratch = rows * planes, rows * stats, panels * panel, staging, (rows + columns) * flag
-    return _Method(tiled_kernel(program, result), work, grain, columns, scratch)
+    return _Method(tiled_kernel(program, result), work, grain, columns, scratch, threads)
 
 
 def _band_rows(load: Workload, m: int, plane_bytes: int) -> int:
