@@ -119,3 +119,17 @@ def test_adding_rows_leaves_an_earlier_search_its_gradient():
     index.add(torch.tensor([[1.0, 0]]))
     found.values.sum().backward()
     np.testing.assert_allclose(query.grad, [[-0.6, -0.8]])
+
+
+@pytest.mark.parametrize("trained", [0, 1])
+def test_gradients_reach_the_only_rows_that_are_trained(trained):
+    torch = pytest.importorskip("torch")
+    parts = [torch.tensor([[3.0, 4], [20, 0], [30, 0]]), torch.tensor([[6.0, 8]])]
+    parts[trained].requires_grad_()
+    index, query = xd.Index(parts[0]), torch.zeros(1, 2)
+    index.add(parts[1])
+    for found in (index.knn(query, k=2), index.within(query, radius=10)):
+        assert found.values.ravel().tolist() == [5, 10]
+        (gradient,) = torch.autograd.grad(found.values.sum(), parts[trained], retain_graph=True)
+        np.testing.assert_allclose(gradient[0], [0.6, 0.8])
+    assert index.knn(k=1).indices[:, 0].tolist() == [3, 2, 1, 0]

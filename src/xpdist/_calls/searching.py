@@ -65,7 +65,7 @@ class Search:
     def _runs(self, similarity: bool) -> list[list[Runs]]:
         if similarity not in self._chosen:
             self._chosen[similarity] = [
-                [runs_for(self.call, rows, s, similarity) for s in self.segments] for rows in self.queries
+                runs_for(self.call, rows, self.segments, similarity) for rows in self.queries
             ]
         return self._chosen[similarity]
 

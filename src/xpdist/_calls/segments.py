@@ -116,7 +116,14 @@ def query_blocks(
         first_query += rows.count
 
 
-def runs_for(call: Call, queries: Rows, segment: Segment, similarity: bool) -> Runs:
+def runs_for(call: Call, queries: Rows, segments: Sequence[Segment], similarity: bool) -> list[Runs]:
+    """Lists are merged field by field, so if the values from one segment carry gradients, all are scored."""
+    runs = [_runs_for(call, queries, segment, similarity) for segment in segments]
+    scored = any(scoring is not None for _, scoring in runs)
+    return [(ranking, scoring or ranking) for ranking, scoring in runs] if scored else runs
+
+
+def _runs_for(call: Call, queries: Rows, segment: Segment, similarity: bool) -> Runs:
     operands, binding = [queries, segment.rows], segment.binding(call, queries, False)
     ranking = call.run(binding, operands, gradients=False)
     if similarity:
