@@ -208,7 +208,9 @@ def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Arra
         return moved if dtype is None else xp.astype(moved, dtype, copy=False)
     # torch can wrap neither negative strides nor a foreign byte order, and warns of read-only memory.
     host = contiguous(to_numpy(x))
-    return xp.asarray(host if host.flags.writeable else host.copy(), dtype=dtype, device=device)
+    # An axis of length 1 may run backwards in an array that counts as contiguous.
+    wraps = host.flags.writeable and min(host.strides, default=0) >= 0
+    return xp.asarray(host if wraps else host.copy(), dtype=dtype, device=device)
 
 
 def from_host(x: np.ndarray[Any, Any], xp: Namespace) -> Array:

@@ -227,3 +227,8 @@ def test_spreads_far_from_zero_in_every_layout(dtype, shape, order):
 def test_a_nan_with_a_sign_is_missing_too(backend, dtype):
     x = np.r_[-nan, np.arange(5000), -nan].astype(dtype)
     assert float(xd.stats.median(backend.asarray(x))) == 2499.5
+
+
+def test_weights_of_one_row_may_be_a_reversed_view(backend):
+    found = xd.stats.mean(backend.asarray([[2.0, 3]]), weights=np.ones(1)[::-1])
+    assert backend.numpy(found).tolist() == [2, 3]
