@@ -131,6 +131,8 @@ MATRICES = [
     case("cdist", "russellrao", (401, None, 4096), "bool", SCIPY),
     case("cdist", "tversky", (1511, 1301, 1021), "bits"),
     case("cdist", "tanimoto", (1, 100_003, 1024), "bits", cpu.numkong_matrix),
+    case("cdist", "cosine", (20_011, 2, 100), "float32", SKLEARN, TORCH),
+    case("cdist", "euclidean", (20, 50_021, 400), "float32", TORCH, FAISS),
     case("similarity", "cosine", (1801, 2203, 96), "torch", *PRODUCTS),
     case("similarity", "cosine", (997, None, 1025), "float16", other.torch_similarities),
     case("similarity", "dot", (709, 1301, 200), "float64", *PRODUCTS),
