@@ -133,3 +133,29 @@ def test_gradients_reach_the_only_rows_that_are_trained(trained):
         (gradient,) = torch.autograd.grad(found.values.sum(), parts[trained], retain_graph=True)
         np.testing.assert_allclose(gradient[0], [0.6, 0.8])
     assert index.knn(k=1).indices[:, 0].tolist() == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("w", [None, [1, 1]])
+@pytest.mark.parametrize("stored", ["float32", "float16"])
+@pytest.mark.parametrize("mode", ["inference", "transform"])
+def test_the_first_search_of_added_rows_leaves_nothing_of_its_mode(mode, stored, w):
+    torch = pytest.importorskip("torch")
+    rows = torch.tensor([[20, 0], [30, 0], [40, 0], [3, 4]], dtype=getattr(torch, stored))
+    index, query = xd.Index(rows[:3], w=w), torch.zeros(1, 2)
+    index.add(rows[3:])
+
+    def least(query):
+        return index.knn(query, k=1).values.sum()
+
+    (torch.inference_mode()(least) if mode == "inference" else torch.func.grad(least))(query)
+    assert least(query) == 5
+    least(query.requires_grad_()).backward()
+    np.testing.assert_allclose(query.grad, [[-0.6, -0.8]])
+
+
+@pytest.mark.filterwarnings("error")
+def test_added_rows_beyond_the_dtype_raise_no_warning():
+    index, query = xd.Index(np.ones((9, 2)), dtype="float32"), np.ones((1, 2))
+    index.knn(query, k=1)
+    index.add(np.full((1, 2), 1e300))
+    assert index.knn(query, k=1).indices.tolist() == [[0]]

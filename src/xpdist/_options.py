@@ -124,8 +124,10 @@ def config(**options: Any) -> Iterator[None]:
 
 
 def limited(options: Options) -> contextlib.AbstractContextManager[None]:
-    """A block in which a call's own max_memory is also that of the measure's passes over its rows."""
-    return config(max_memory=options.max_memory) if options.max_memory else contextlib.nullcontext()
+    """A block in which a call's own memory, threads and engine also hold for passes over its rows."""
+    if options.max_memory or options.threads or options.engine == "portable":
+        return config(max_memory=options.max_memory, threads=options.threads, engine=options.engine)
+    return contextlib.nullcontext()
 
 
 def usable_cores() -> int:

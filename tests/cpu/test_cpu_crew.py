@@ -20,6 +20,7 @@ from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.jit.values import I64
 from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK
+from xpdist._engines.job import Corpus
 
 BRIEF, LONG = LONGEST_TASK // 2, 2**50
 
@@ -159,3 +160,32 @@ def test_an_interrupt_stops_a_long_schedule():
     with pytest.raises(KeyboardInterrupt):
         schedule.run(call_with(marks), interrupt)
     assert 0 < marks[:, 0].sum() < 5000
+
+
+@pytest.mark.parametrize("option", ["threads=1", "engine='portable'"])
+def test_options_of_a_call_hold_while_its_rows_are_packed_or_learnt_from(option):
+    script = f"""if True:
+        import threading, numpy as np, xpdist as xd
+        x = np.ones((2000, 1000))
+        for metric in ("jaccard", "jaccard", "gower"):
+            xd.cdist(x, x[:2], metric, {option})
+        assert threading.active_count() == 1
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_derives_what_another_thread_had_begun_to():
+    corpus, steps = Corpus(np.ones((1, 1, 1))), threading.Barrier(2)
+    builder = threading.Thread(target=corpus.derived, args=("codes", lambda: (steps.wait(), steps.wait())))
+    builder.start()
+    steps.wait()
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        os._exit(corpus.derived("codes", int))
+    steps.wait()
+    builder.join()
+    assert os.waitpid(child, 0)[1] == 0

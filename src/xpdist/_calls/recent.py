@@ -18,6 +18,7 @@ from xpdist._engines.capacity import always_fits
 from xpdist._inputs.reading import recognise, with_row_axis
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.base import OwnValues
+from xpdist._options import limited
 
 Replay = Callable[..., Any]
 """The result of a call, from its two operands, of which the second may be None, and any further arguments."""
@@ -44,6 +45,7 @@ class Routine:
         bare: bool,
     ) -> None:
         binding, self._measure, self._run = run.binding, call.measure, run
+        self._options = call.options
         self._build, self._pairs, self._names = build, pairs, (operands[0].name, operands[-1].name)
         self._most_rows = [math.inf if binding.is_ready(rows) else run.step(rows) for rows in operands]
         self._ready = isinstance(binding.encode, OwnValues) and all(
@@ -65,10 +67,13 @@ class Routine:
         for shape, most in zip(shapes, self._most_rows, strict=True):
             if len(shape) > 1 and shape[-2] > most:
                 return None
-        replay = self._build(shapes, segments)
-        if replay is None or self._bare:
-            return replay
+        if self._bare:
+            return self._build(shapes, segments)
         xp, device, ready = self._run.job.xp, self._run.job.device, self._ready
+        # Segments that are new are encoded here.
+        with plain_arithmetic(xp, device):
+            if (replay := self._build(shapes, segments)) is None:
+                return None
 
         def guarded(x: Any, y: Any, *rest: Any) -> Any:
             with plain_arithmetic(xp, device):
@@ -81,7 +86,8 @@ class Routine:
     def _encoded(self, data: Any, side: int) -> Array:
         rows = with_row_axis(recognise(data, self._names[side]))
         self._measure.check(rows)
-        return self._run.encode(rows, slice(0, rows.count))
+        with limited(self._options):
+            return self._run.encode(rows, slice(0, rows.count))
 
 
 class Recent(dict[Key | None, Replay | None]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array, Precision, detached, tracks_gradient
+from xpdist._arrays import Array, Precision, detached, in_inference_mode, in_transform, tracks_gradient
 from xpdist._calls.call import Call, Run
 from xpdist._engines.job import Corpus, Filter
 from xpdist._engines.tiles import spans
@@ -38,10 +38,14 @@ class Segment:
         bindings = (kept for kept in self._kept.values() if isinstance(kept, Binding))
         return next((each.encode.dtype for each in bindings if isinstance(each.encode, OwnValues)), None)
 
+    def _key(self, *parts: Any) -> tuple[Any, ...]:
+        """Tensors that are made in a transform or in inference mode are of no use to searches outside it."""
+        return parts if parts in self._kept else (*parts, *_modes())
+
     def binding(self, call: Call, queries: Rows, similarity: bool) -> Binding:
         if not self.keep:
             return call.bind([self.rows] if queries is self.rows else [queries, self.rows], similarity)
-        key = ("binding", queries.binary, queries.sparse, similarity)
+        key = self._key("binding", queries.binary, queries.sparse, similarity)
         if key in self._kept:
             return self._kept[key]
         # The binding must suit all later queries of this kind, so it is shown none of their rows.
@@ -54,7 +58,7 @@ class Segment:
 
     def kept(self, run: Run, kind: tuple[bool, bool], lead: tuple[int, ...]) -> Corpus:
         """All of the rows, encoded for queries of that `kind`: binary or not, and sparse or not."""
-        key = ("corpus", kind, lead)
+        key = self._key("corpus", kind, lead)
         if key not in self._kept:
             self._kept.setdefault(
                 key, Corpus(run.batches(self.rows, slice(0, self.rows.count), lead), keep=True)
@@ -70,6 +74,10 @@ class Segment:
         for span in spans(self.rows.count, run.step(self.rows)):
             encoded = run.batches(self.rows, span, lead)
             yield span, encoded, Corpus(detached(encoded))
+
+
+def _modes() -> list[str]:
+    return ["transform"] * in_transform() + ["inference"] * in_inference_mode()
 
 
 def are_alike(segments: Sequence[Segment]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -59,12 +60,13 @@ class Corpus:
     keep: bool = False
     """It will be searched again with the same formula, so derived data may outlast a call and max_memory."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
-    _lock: threading.RLock = field(default_factory=threading.RLock)
+    _locks: dict[int, threading.RLock] = field(default_factory=dict)
+    """One for each process, as a forked child may inherit a lock without the thread that holds it."""
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """The result of `build`, which runs once even if several threads ask. If it fails, none is kept."""
         if key not in self._derived:
-            with self._lock:
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
                 if key not in self._derived:
                     self._derived[key] = build()
         return self._derived[key]
