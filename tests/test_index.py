@@ -159,3 +159,11 @@ def test_added_rows_beyond_the_dtype_raise_no_warning():
     index.knn(query, k=1)
     index.add(np.full((1, 2), 1e300))
     assert index.knn(query, k=1).indices.tolist() == [[0]]
+
+
+def test_a_large_corpus_is_copied_whole():
+    rows = np.random.default_rng(0).random((33_001, 33), "float32")
+    index, queries = xd.Index(rows), rows[::1000].copy()
+    index.add(rows[:-1])
+    rows[:] = 0
+    assert index.knn(queries[:-1], k=2).indices.tolist() == [[i, i + 33_001] for i in range(0, 33_000, 1000)]

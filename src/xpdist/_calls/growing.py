@@ -1,4 +1,4 @@
-"""Appending rows to the segments of an index, so that they stay few and each row is copied rarely."""
+"""Taking rows into an index, so that its segments stay few and each row is copied rarely."""
 
 from __future__ import annotations
 
@@ -9,10 +9,26 @@ import numpy as np
 
 from xpdist._arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
 from xpdist._calls.segments import Segment
+from xpdist._engines.choice import host_machine
 from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._options import Options, usable_cores
 
 # Up to this size, preparing a segment anew costs less than searching it in several parts does.
 SHORT_BYTES = 2**23
+SHARED_COPY = 2**20
+
+
+def owned(rows: Rows, options: Options) -> Rows:
+    """A copy. Most of a large one's time goes on fresh pages, which several threads can fault in at once."""
+    is_plain = isinstance(rows, ArrayRows) and len(rows.shape) == 2 and rows.is_numbers(rows.precision)
+    if not is_plain or math.prod(rows.shape) < SHARED_COPY or is_trained(rows.storage):
+        return rows.joined()
+    if (machine := host_machine(rows.storage, options.engine)) is None:
+        return rows.joined()
+    from xpdist._engines.cpu.copying import converted
+
+    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.threads or usable_cores())
+    return ArrayRows(from_host(copy, rows.xp), rows.name)
 
 
 class Extended(Segment):

@@ -8,7 +8,7 @@ from typing import Any
 
 from xpdist._arrays import is_symbolic, untraced
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
-from xpdist._calls.growing import Extended, can_extend, compacted
+from xpdist._calls.growing import Extended, can_extend, compacted, owned
 from xpdist._calls.keys import key_of, nearest_request
 from xpdist._calls.limits import asks_similarity
 from xpdist._calls.recent import Recent
@@ -52,8 +52,9 @@ class Index(Findable):
         measure = read_metric(metric, params, [rows], similarity=False)
         self._measure = learnt(measure, [rows], current_options(options))
         self._options = options | {"dtype": current_options(options).dtype or rows.precision}
-        owned = rows.joined() if flag("copy", copy) and not rows.memory_mapped else rows
-        self._recent = Recent([Segment(owned, keep=True)])
+        if flag("copy", copy) and not rows.memory_mapped:
+            rows = owned(rows, current_options(options))
+        self._recent = Recent([Segment(rows, keep=True)])
         self._adding = threading.Lock()
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
@@ -91,15 +92,17 @@ class Index(Findable):
             if self._plain_dtype is not None and can_extend(last, added, self._plain_dtype):
                 segments = compacted([*earlier, Extended(last, added)])
             else:
-                segments = compacted([*earlier, last, self._accepted(added.joined())])
+                segments = compacted([*earlier, last, self._accepted(added)])
             alike = are_alike([self._segments[0], *segments])
             self._recent = Recent(segments, self._recent if alike else None)
 
     def _accepted(self, rows: Rows) -> Segment:
         """Rows that the measure refuses must be refused before they become part of the corpus."""
-        segment, first = Segment(rows, keep=True), self._segments[0].rows
+        options = current_options(self._options | {"progress": False})
+        rows, first = owned(rows, options), self._segments[0].rows
+        segment = Segment(rows, keep=True)
         if self._plain_dtype is None or not first.can_join(rows):
-            options, none = current_options(self._options | {"progress": False}), rows.window(slice(0, 0))
+            none = rows.window(slice(0, 0))
             Search(self._measure, options, none, [segment], None, None).nearest(0, False, False)
         rows.name = first.name
         return segment
