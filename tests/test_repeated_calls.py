@@ -9,7 +9,8 @@ from support.cases import every_case
 
 import xpdist as xd
 from xpdist._arrays import to_numpy
-from xpdist._calls.recent import MOST_REMEMBERED, REPLAYS
+from xpdist._caching import MOST_KEPT
+from xpdist._calls.recent import REPLAYS
 
 CALLS = (
     xd.cdist,
@@ -75,9 +76,9 @@ def test_a_repeat_is_still_refused_for_its_values_layout_or_options():
 
 
 def test_only_so_many_calls_are_remembered():
-    for n in range(1, 2 * MOST_REMEMBERED):
+    for n in range(1, 2 * MOST_KEPT):
         xd.paired(np.ones((n, 1)), np.ones((n, 1)))
-    assert 0 < len(REPLAYS) <= MOST_REMEMBERED
+    assert 0 < len(REPLAYS) <= MOST_KEPT
 
 
 def test_gower_is_repeated_only_with_what_it_was_fitted_on(backend):

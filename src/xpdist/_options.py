@@ -24,6 +24,11 @@ class Options(NamedTuple):
     progress: bool = False
     device: str | None = None
 
+    @property
+    def cores(self) -> int:
+        """How many threads to use."""
+        return self.threads or usable_cores()
+
 
 def _check_dtype(value: Any) -> str:
     try:

@@ -32,7 +32,7 @@ from xpdist._graph.plan import plan_of
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Binding, Measure, OwnValues, Setting
-from xpdist._options import Options, limited, usable_cores
+from xpdist._options import Options, limited
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
 
@@ -154,7 +154,7 @@ class Call:
         ready = all(map(binding.is_ready, operands))
         memory = self.max_memory if ready else self.max_memory // 2 + 1
         tracked = tracked or (in_transform() and library(self.xp) == "torch")
-        threads = self.options.threads or usable_cores()
+        threads = self.options.cores
         job = Job(formula, plan, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
         work = self.pairs * operands[-1].width
         there = moved(job, *self.remote) if self.remote and work else job

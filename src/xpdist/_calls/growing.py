@@ -11,7 +11,7 @@ from xpdist._arrays import ITEM_BYTES, Precision, from_host, in_transform, is_ho
 from xpdist._calls.segments import Segment
 from xpdist._engines.choice import host_machine
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._options import Options, usable_cores
+from xpdist._options import Options
 
 # Up to this size, preparing a segment anew costs less than searching it in several parts does.
 SHORT_BYTES = 2**23
@@ -27,7 +27,7 @@ def owned(rows: Rows, options: Options) -> Rows:
         return rows.joined()
     from xpdist._engines.cpu.copying import converted
 
-    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.threads or usable_cores())
+    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.cores)
     return ArrayRows(from_host(copy, rows.xp), rows.name)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from xpdist._arrays import Array, in_transform, is_array, plain_arithmetic
+from xpdist._caching import MOST_KEPT, keep
 from xpdist._calls.call import Call, Run
 from xpdist._calls.keys import Key, Shape, family_of, shapes_in
 from xpdist._calls.segments import Segment
@@ -24,8 +25,6 @@ Replay = Callable[..., Any]
 """The result of a call, from its two operands, of which the second may be None, and any further arguments."""
 Build = Callable[[Sequence[Shape], Sequence[Segment]], Replay | None]
 """The replay for encoded operands of some shapes, and an index's segments. None if there can be none."""
-
-MOST_REMEMBERED = 256
 
 
 def all_pairs(shapes: Sequence[Shape]) -> int:
@@ -54,7 +53,7 @@ class Routine:
         self._bare = bare and self._ready and run.engine.self_contained
         self._room = always_fits(run.job.xp, run.job.device)
         # Engines note their decisions for each shape in the job, which must not grow without end.
-        self._shapes_left = MOST_REMEMBERED
+        self._shapes_left = MOST_KEPT
 
     def suits(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> bool:
         """Whether such rows are few enough to raise no question of memory, and yet not none."""
@@ -128,16 +127,12 @@ class Recent(dict[Key | None, Replay | None]):
         if in_transform() and any(map(is_array, binding.formula.parameters.values())):
             return None
         routine = Routine(call, run, operands, build, pairs, bare)
-        if len(self._routines) >= MOST_REMEMBERED:
-            self._routines.clear()
-        self._routines[family_of(key)] = routine
+        keep(self._routines, family_of(key), routine)
         return self._kept(key, routine, shapes_in(key))
 
     def _kept(self, key: Key, routine: Routine, shapes: Sequence[Shape]) -> Replay | None:
         if (replay := routine.replay(shapes, self.segments)) is not None:
-            if len(self) >= MOST_REMEMBERED:
-                super().clear()
-            self[key] = replay
+            keep(self, key, replay)
         return replay
 
     def clear(self) -> None:

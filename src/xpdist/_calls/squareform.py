@@ -29,12 +29,12 @@ from xpdist._arrays import (
     to_numpy,
     tracks_gradient,
 )
-from xpdist._calls.recent import MOST_REMEMBERED
+from xpdist._caching import keep
 from xpdist._calls.symbolic import as_operator
 from xpdist._engines import choice, cpu
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.reading import refuse_lazy
-from xpdist._options import current_options, usable_cores
+from xpdist._options import current_options
 
 # Fewer entries than this are not worth loading the CPU's compiler for, if no other call has.
 LEAST_COMPILED = 2**12
@@ -82,9 +82,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     with plain_arithmetic(xp, device_of(d)):
         if (copy := _kernel_for(d, n, to_square)) is not None:
             if key is not None and is_contiguous(d):
-                if len(COPIES) >= MOST_REMEMBERED:
-                    COPIES.clear()
-                COPIES[key] = copy
+                keep(COPIES, key, copy)
             if (result := copy(contiguous(d))) is not None:
                 return result
         return _to_square(d, n) if to_square else _to_condensed(d, n)
@@ -125,9 +123,9 @@ def _kernel_for(d: Array, n: int, to_square: bool) -> Copy | None:
         return partial(copying.squared, gpu, n=n) if to_square else partial(copying.condensed, gpu)
     if (machine := getattr(engine, "machine", None)) is None:
         return None
-    from xpdist._engines.cpu.copying import condensing, squaring
+    from xpdist._engines.cpu.triangles import condensing, squaring
 
-    lead, threads = tuple(d.shape[: -1 if to_square else -2]), options.threads or usable_cores()
+    lead, threads = tuple(d.shape[: -1 if to_square else -2]), options.cores
     copy = (squaring if to_square else condensing)(machine, lead, n, np.dtype(dtype_name(d.dtype)), threads)
     if xp is np:
         return copy

@@ -28,6 +28,8 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeVar
 
+from xpdist._forking import held_across_forks
+
 FUNCTIONS = ("exp", "log", "log1p", "sin", "cos", "asin", "tanh", "floor")
 COMPARISONS = ("lt", "le", "eq", "ne")
 LOGIC = ("and", "or", "xor", "not")
@@ -57,7 +59,7 @@ class Node:
 
 
 _NODES: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_INTERNING = threading.Lock()
+_INTERNING = held_across_forks(threading.Lock())
 
 
 def node(op: str, *args: Node, label: Any = None) -> Node:

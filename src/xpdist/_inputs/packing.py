@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from xpdist._arrays import Array, dtype_name, from_host, is_contiguous, is_symbolic, namespace, to_numpy
 from xpdist._engines.choice import host_machine
-from xpdist._options import current_options, usable_cores
+from xpdist._options import current_options
 from xpdist._packing import BitOrder, pack, unpack
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ def packed(values: Array, bitorder: BitOrder) -> Array:
     """As contiguous bytes, with a set bit for each value that is not zero."""
     if (machine := _machine_for(values, math.prod(values.shape))) is None:
         return pack(values if dtype_name(values.dtype) == "bool" else values != 0, bitorder)
-    from xpdist._engines.cpu.copying import packed_bits
+    from xpdist._engines.cpu.bits import packed_bits
 
-    threads = current_options().threads or usable_cores()
+    threads = current_options().cores
     return from_host(packed_bits(machine, to_numpy(values), bitorder == "big", threads), namespace(values))
 
 
 def unpacked(bits: Array, n_bits: int, bitorder: BitOrder) -> Array:
     if (machine := _machine_for(bits, 8 * math.prod(bits.shape))) is None:
         return unpack(bits, n_bits, bitorder)
-    from xpdist._engines.cpu.copying import unpacked_bits
+    from xpdist._engines.cpu.bits import unpacked_bits
 
-    threads = current_options().threads or usable_cores()
+    threads = current_options().cores
     return from_host(
         unpacked_bits(machine, to_numpy(bits), n_bits, bitorder == "big", threads), namespace(bits)
     )

@@ -11,13 +11,13 @@ import numpy as np
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address, cached
-from xpdist._engines.cpu.jit.values import F32, F64, I64, Kind, Pointer, Value, Variable, integers
+from xpdist._engines.cpu.jit.values import F64, I64, Pointer, Value, Variable, kind_of
 from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.pool import share
 from xpdist._engines.tiles import ceil_div
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.compiled import INCOMPLETE, OUT_OF_RANGE, Statistic
-from xpdist._options import current_options, usable_cores
+from xpdist._options import current_options
 
 Order: TypeAlias = Literal["down", "across", "strided"]
 """Whether the values of a column lie next to each other, or those of a row, or neither."""
@@ -37,10 +37,6 @@ _SUM = _Fold(0, Value.__add__)
 _LEAST, _GREATEST = _Fold(math.inf, Value.at_most), _Fold(-math.inf, Value.at_least)
 Terms = Callable[..., Sequence[Value]]
 """A term for each fold, from a value, its weight and what is known of its column."""
-
-
-def _kind(dtype: np.dtype[np.generic]) -> Kind:
-    return {4: F32, 8: F64}[dtype.itemsize] if dtype.kind == "f" else integers(8 * dtype.itemsize)
 
 
 class _Chunk:
@@ -88,7 +84,7 @@ class _Chunk:
             lanes = running[0].value.lanes
             place = self.x + (row * self.row_step + column * self.column_step)
             (place + (2048 if self.order == "down" else self.row_step * (2 * RUN))).prefetch()
-            value = place.cast(_kind(self.dtype)).load(0, lanes, mask)
+            value = place.cast(kind_of(self.dtype)).load(0, lanes, mask)
             value = (value.differs(0) if self.dtype.kind == "b" else value).to(
                 F64, signed=self.dtype.kind == "i"
             )
@@ -241,7 +237,7 @@ def _kernel(
     weighted: np.dtype[np.generic] | None,
 ) -> Callable[..., int]:
     builder, (emit, rows) = Builder(machine, "columns"), _STATISTICS[statistic]
-    x, weights = builder.pointer(), builder.pointer(F64 if weighted is None else _kind(weighted))
+    x, weights = builder.pointer(), builder.pointer(F64 if weighted is None else kind_of(weighted))
     out, (count, d, row_step, column_step, start, stop) = builder.pointer(F64), builder.integers(6)
     # Short columns are still in the cache for their second pass.
     step = (
@@ -271,7 +267,7 @@ def reduced(
         return out, run(*arguments, 0, d)
     # Threads take whole columns, so that their number changes no result.
     team, multiple = (
-        min(current_options().threads or usable_cores(), x.nbytes // BYTES_A_THREAD),
+        min(current_options().cores, x.nbytes // BYTES_A_THREAD),
         1 if order == "down" else 256 // size,
     )
     step = min(ceil_div(d, team), max(BYTES_A_TASK // (count * size), 1 if order == "down" else CHUNK))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
+from xpdist._caching import keep
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.values import F32, Kind
 from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, stacked_kernel
@@ -29,7 +30,6 @@ FEW_PAIRS, LINE_WORK, BATCH_WORK = 2**17, 2**12, 2**13
 STACKED_PAIRS = 64
 # Pairs times features, and bytes.
 MOST_ROUGH_WORK, ROOM_FOR_ANY_TILES = 2**23, 2**28
-MOST_ROUGH = 512
 
 
 class Problem(NamedTuple):
@@ -111,9 +111,7 @@ def rough_schedule(load: Workload, problem: Problem) -> Schedule | None:
     )
     key = load.program, load.d, job.threads, job.max_memory, kind, rounded, layout, read
     if (schedule := _ROUGH.get(key)) is None:
-        if len(_ROUGH) >= MOST_ROUGH:
-            _ROUGH.clear()
-        schedule = _ROUGH[key] = _schedule_for(load, Problem(1, *rounded, layout, read), kind)
+        schedule = keep(_ROUGH, key, _schedule_for(load, Problem(1, *rounded, layout, read), kind))
     return schedule
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,6 +12,7 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._forking import held_across_forks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,12 +21,7 @@ T = TypeVar("T")
 KEPT_KERNELS = 192
 CACHE_LINE = 64
 
-_COMPILING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child would inherit LLVM in the middle of another thread's work.
-    os.register_at_fork(
-        before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
-    )
+_COMPILING = held_across_forks(threading.RLock())
 
 
 def cached(build: Callable[P, T]) -> Callable[P, T]:

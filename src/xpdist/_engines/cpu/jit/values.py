@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,14 @@ def integers(bits: int) -> Kind:
 
 BOOL, I8, I16, I32, I64, I128 = map(integers, (1, 8, 16, 32, 64, 128))
 F32, F64 = Kind("float", 32, True), Kind("double", 64, True)
+
+
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    """The lane that holds such a number. A boolean is a byte."""
+    if dtype.kind != "f":
+        return integers(8 * dtype.itemsize)
+    return {2: Kind("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
+
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"

@@ -9,11 +9,10 @@ import numpy as np
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F32, F64, Kind, Value, integers
+from xpdist._engines.cpu.jit.values import Kind, Value, kind_of
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.rows import each_vector
 
-REALS = {2: Kind("half", 16, True), 4: F32, 8: F64}
 # Columns are converted in runs of this many rows, which are then transposed.
 RUN = 256
 
@@ -31,7 +30,7 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
     source, (line_step, step, count, length) = builder.pointer(), builder.integers(4)
     target, kind = (
         builder.pointer(real),
-        REALS[dtype.itemsize] if dtype.kind == "f" else integers(8 * dtype.itemsize),
+        kind_of(dtype),
     )
 
     def converted(value: Value) -> Value:
