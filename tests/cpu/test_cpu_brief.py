@@ -1,20 +1,26 @@
 """Searches that pick from all of a query's values give what sorting those values does."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
-from support.processors import always_scan, assert_sorted_alike, before_a_guard_page, use_processor
+from support.processors import (
+    always_scan,
+    assert_sorted_alike,
+    assert_within_alike,
+    before_a_guard_page,
+    never_scan,
+    use_processor,
+)
 
 import xpdist as xd
-from xpdist._engines.cpu import brief, methods, searches, tree, workload
+from xpdist._engines.cpu import brief, methods, radius_searches, tree, workload
 
 
 @pytest.fixture
 def _never_scan(monkeypatch):
-    monkeypatch.setattr(searches, "is_brief", lambda *_: True)
-    monkeypatch.setattr(searches, "is_screened", lambda *_: False)
-    monkeypatch.setattr(searches, "scan_nearest", lambda *_: pytest.fail("the search was a scan"))
+    never_scan(monkeypatch)
 
 
 def awkward_rows(shape, dtype, seed):
@@ -47,6 +53,61 @@ def test_few_queries_among_long_rows(metric, dtype):
     for n, m, d in [(1, 3, 96), (2, 601, 131), (8, 130, 2100)]:
         y = before_a_guard_page(awkward_rows((m, d), dtype, 1))
         assert_sorted_alike(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("way", [never_scan, always_scan])
+@pytest.mark.parametrize(
+    ("processor", "metric", "precision", "weighted"),
+    [
+        ("host", "euclidean", "float32", False),
+        ("host", "cosine", "float64", True),
+        ("host", "chebyshev", "float32", False),
+        ("host", "braycurtis", "float32", False),
+        ("avx2", "manhattan", "float32", True),
+        ("baseline", "euclidean", "float64", False),
+    ],
+)
+def test_straight_tiles_give_the_values_of_single_pairs(
+    monkeypatch, way, processor, metric, precision, weighted
+):
+    use_processor(monkeypatch, processor)
+    way(monkeypatch)
+    monkeypatch.setattr(methods, "TRANSPOSED_GAIN", -1)
+    monkeypatch.setattr(methods.Screened, "applies", lambda _: False)
+    for n, m, d in [(17, 33, 96), (61, 301, 131), (13, 18, 513), (31, 70, 2048), (25, 21, 4203)]:
+        x, y = (before_a_guard_page(awkward_rows((count, d), precision, count)) for count in (n, m))
+        params = {"metric": metric, **({"w": before_a_guard_page(np.linspace(1, 2, d))} if weighted else {})}
+        values = xd.paired(x[:, None], y, **params)
+        radius = np.sort(values, None)[n * m // 2]
+        assert_sorted_alike(xd.knn(x, y, k=m, **params), values)
+        assert_within_alike(xd.within(x, y, radius=radius, **params), values, radius)
+
+
+@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.parametrize(("threads", "room"), [(1, 2**24), (3, 2**24), (3, 2**17)])
+def test_hits_from_every_task_and_range_of_queries(monkeypatch, threads, room, dtype):
+    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(radius_searches, "LIST_BYTES", room)
+    rng = np.random.default_rng(0)
+    for n, m in [(1, 2), (5, 64), (403, 129), (90, 333)]:
+        x, y = awkward_rows((n, 5), dtype, 0), awkward_rows((m, 5), dtype, 1)
+        values, mask, labels = exact(x, y), rng.random((n, m)) < 0.5, (np.arange(n) % 3, np.arange(m) % 3)
+        for radius in (0, 2, np.inf):
+            search = partial(xd.within, radius=radius, threads=threads)
+            assert_within_alike(search(x, y), values, radius)
+            assert_within_alike(search(x, y, mask=mask), values, radius, mask)
+            assert_within_alike(search(x, y, exclude=labels), values, radius, labels[0][:, None] != labels[1])
+            assert_within_alike(search(y), exact(y, y), radius, ~np.eye(m, dtype=bool))
+
+
+@pytest.mark.parametrize(("radius", "scans"), [(0.01, 1), (1.0, 0)])
+def test_a_sample_tells_few_hits_from_many(monkeypatch, radius, scans):
+    made, scan = [], radius_searches.scan_within
+    monkeypatch.setattr(radius_searches, "scan_within", lambda *given: made.append(True) or scan(*given))
+    rows = np.random.default_rng(0).standard_normal((1000, 3), np.float32)
+    assert_within_alike(xd.within(rows, radius=radius), exact(rows, rows), radius, ~np.eye(1000, dtype=bool))
+    assert len(made) == scans
 
 
 @pytest.mark.usefixtures("_never_scan")

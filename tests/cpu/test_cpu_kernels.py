@@ -53,6 +53,10 @@ def assert_searches_match(values, search):
     np.testing.assert_array_equal(found.indices, order[ranked <= radius])
     np.testing.assert_array_equal(found.values, ranked[ranked <= radius])
     np.testing.assert_array_equal(np.diff(found.offsets), (ranked <= radius).sum(axis=1))
+    with pytest.MonkeyPatch.context() as patch:
+        always_scan(patch)
+        for scanned, expected in zip(search("within", radius=radius), found, strict=True):
+            np.testing.assert_array_equal(scanned, expected)
 
 
 def check_everything(x, y, metric, **params):
@@ -219,5 +223,8 @@ def test_kernels_compile_for_arm(monkeypatch):
         x = draw(metric, "float32", 100, 99)
         xd.cdist(x, x[:50], metric, **params)
         xd.within(x, x[:90], radius=0.5, metric=metric, **params)
+        with monkeypatch.context() as patch:
+            always_scan(patch)
+            xd.within(x, x[:90], radius=0.5, metric=metric, **params)
     assert "fmla" in listings["tiled"]
     assert "cnt" in listings["tiled_scan"]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.processors import always_scan
+from support.processors import always_scan, never_scan
 
 import xpdist as xd
 from xpdist._engines import cpu
@@ -141,6 +141,8 @@ def test_progress_counts_every_pair_once(monkeypatch):
         (lambda: xd.pdist(Y[:700], threads=3), 700 * 699 // 2),
         (lambda: xd.knn(X, Y, k=5, threads=3), len(X) * len(Y)),
         (lambda: xd.within(Y[:3100], radius=1, threads=3), 3100**2),
+        (lambda: xd.within(Y[:2000], Y[:1000], radius=13, threads=3), 2000 * 1000),
+        (lambda: xd.within(X, Y[:100], radius=13, threads=3), len(X) * 100),
     ]:
         counts.clear()
         call()
@@ -176,8 +178,11 @@ def test_without_llvmlite_there_is_a_reason(monkeypatch):
     assert "llvmlite" in cpu.load.__wrapped__()
 
 
-@pytest.mark.parametrize("among_themselves", [True, False])
-def test_sorted_rows_do_not_inflate_the_estimate_of_hits(monkeypatch, among_themselves):
+@pytest.mark.parametrize(
+    ("way", "among_themselves"), [(always_scan, True), (always_scan, False), (never_scan, True)]
+)
+def test_sorted_rows_do_not_inflate_the_estimate_of_hits(monkeypatch, way, among_themselves):
+    way(monkeypatch)
     seen, rows = [], np.arange(12000, dtype=np.float32)[:, None] // 300
     monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**16 if among_themselves else 2**12)
     monkeypatch.setattr(within, "check_hits", lambda job, found, share: seen.append((found, share)))

@@ -7,6 +7,7 @@ import pytest
 from support.processors import (
     always_scan,
     assert_sorted_alike,
+    assert_within_alike,
     before_a_guard_page,
     screen_small_searches,
     use_processor,
@@ -68,6 +69,7 @@ def scanners(monkeypatch):
         made.append(self)
 
     monkeypatch.setattr(scanning.Scanner, "__init__", start_with_credit)
+    monkeypatch.setattr(methods, "BOUNDED_TWICE", 150)
     screen_small_searches(monkeypatch)
     return made
 
@@ -185,6 +187,27 @@ def test_estimates_with_filters_in_every_part_and_band(monkeypatch, outcomes, n,
         )
         assert_sorted_alike(xd.knn(y[:333], k=2), xd.paired(y[:333, None], y[:333]), ~np.eye(333, dtype=bool))
     assert outcomes == [True] * 3
+
+
+def rows_at_right_angles(dtype):
+    """Queries are large in their even entries and rows in their odd ones, and all others round to zero.
+
+    What each code loses then lies along the other row, for which the second bound is tight. Rows of
+    zeros keep the centre there.
+    """
+    rng, odd = np.random.default_rng(0), np.arange(160) % 2 == 1
+    x, y = (np.where(big, 127, rng.uniform(0.49, 0.499, (n, 1))) for n, big in ((30, ~odd), (100, odd)))
+    return x.astype(dtype), np.concatenate([y, np.zeros((300, 160))]).astype(dtype)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_the_second_bound_where_it_is_tight(monkeypatch, scanners, metric, dtype):
+    use_screening_processor(monkeypatch, "host")
+    x, y = rows_at_right_angles(dtype)
+    values = xd.paired(x[:, None], y, metric)
+    radius = np.sort(values[:, :100], None)[1500]
+    assert_within_alike(xd.within(x, y, radius=radius, metric=metric), values, radius)
+    assert scanners[0]._strategy.screen is not None
 
 
 def test_a_scan_takes_over_where_estimates_tell_little(monkeypatch, outcomes):

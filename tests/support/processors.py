@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from xpdist._engines import cpu
-from xpdist._engines.cpu import brief, searches, strategy
+from xpdist._engines.cpu import brief, radius_searches, searches, strategy
 
 X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
 X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
@@ -35,8 +35,17 @@ def engine_for(name):
 
 def always_scan(monkeypatch):
     monkeypatch.setattr(searches._Nearest, "_brief", lambda *_: None)
+    monkeypatch.setattr(radius_searches, "dense_enough", lambda *_: 1)
     # A search that is being replayed has chosen its way already.
     monkeypatch.setattr(brief.Brief, "fill", lambda *_: False)
+
+
+def never_scan(monkeypatch):
+    monkeypatch.setattr(searches, "is_brief", lambda *_: True)
+    monkeypatch.setattr(searches, "is_screened", lambda *_: False)
+    monkeypatch.setattr(radius_searches, "dense_enough", lambda *_: 0)
+    monkeypatch.setattr(searches, "scan_nearest", lambda *_: pytest.fail("the search was a scan"))
+    monkeypatch.setattr(radius_searches, "scan_within", lambda *_: pytest.fail("the search was a scan"))
 
 
 def screen_small_searches(monkeypatch):
@@ -69,3 +78,11 @@ def assert_sorted_alike(found, values, allowed=True):
     np.testing.assert_array_equal(
         found.values, np.where(padding, np.nan, np.take_along_axis(values, order, -1))
     )
+
+
+def assert_within_alike(found, values, radius, allowed=True):
+    queries, indices = np.nonzero((values <= radius) & allowed)
+    order = np.lexsort((values[queries, indices], queries))
+    np.testing.assert_array_equal(found.offsets, np.searchsorted(queries, np.arange(len(values) + 1)))
+    np.testing.assert_array_equal(found.indices, indices[order])
+    np.testing.assert_array_equal(found.values, values[queries, indices][order])

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import itertools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
-from xpdist._engines.cpu.kernels.brief import TALLEST_PAIRWISE, brief_kernel
+from xpdist._engines.cpu.kernels.brief import CACHED_BYTES, NEAR_BYTES, TALLEST_PAIRWISE, brief_kernel
 from xpdist._engines.cpu.kernels.estimates import TALLEST_BAND, estimating_kernel, list_pitch
 from xpdist._engines.cpu.kernels.ordering import ENTRY
+from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
 from xpdist._engines.cpu.kernels.selection import merging_kernel, row_pitch, workspace_size
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.kernels.sweep import band_bytes
@@ -23,8 +27,8 @@ from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Screened, Tiled
 from xpdist._engines.cpu.results import Sizes
 from xpdist._engines.cpu.schedule import Schedule, Task
 from xpdist._engines.cpu.window import on_host, set_filters
-from xpdist._engines.cpu.workload import BLOCK_BYTES, Workload, even_step
-from xpdist._engines.job import Corpus, Filter, Form
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload, even_step
+from xpdist._engines.job import Corpus, Filter, Form, ignore_progress
 from xpdist._engines.tiles import ceil_div
 
 # In the units of `Program.work`: picking a list, and more for each of its places.
@@ -32,13 +36,15 @@ LIST_WORK, PLACE_WORK = 2**13, 2**11
 # Up to this many queries make one band, and threads take separate parts of the corpus.
 ONE_BAND = 24
 WIDEST_PART = 2**14
-NEAR_BYTES, CACHED_BYTES = 2**14, 2 * BLOCK_BYTES
-"""What stays in the first level of the cache, and in the second."""
 TASKS_A_THREAD = 4
 # Rows this long come from memory to be scored, so a band is made tall for its queries to share them.
 LONG_ROW = 1024
+# Fewer pairs do not repay transposing rows.
+LEAST_TILED = 512
+# The work of a search within a radius is reckoned as for this many neighbours.
+USUAL_HITS = 16
 
-_packed = struct.Struct("6q").pack
+_packed, _packed_addresses = struct.Struct("6q").pack, struct.Struct("7qd").pack
 
 
 class Request(NamedTuple):
@@ -51,6 +57,8 @@ class Request(NamedTuple):
     form: Form
     same: bool
     """The queries are the corpus."""
+    within: bool = False
+    """The lists hold the rows within a radius, of which there is room for k."""
 
 
 class Brief:
@@ -61,16 +69,17 @@ class Brief:
 
     def __init__(self, request: Request, pair_work: int, row_work: int, least_task: int = 1) -> None:
         """A task spends `row_work` on each row of the corpus, which `least_task` queries repay."""
-        load, x, y, k, (mask, labels, diagonal), _ = request
+        load, x, y, k, (mask, labels, diagonal), _, self._within = request
         self._load, self._k, self._extent = load, k, (max(x[0], y[0]), x[1], y[1])
         self._filtered = mask is not None or labels is not None
         self._filters = bytes(Filters(diagonal=NO_DIAGONAL if diagonal is None else diagonal))
-        (batches, n, m), size, list_work = self._extent, load.job.item_bytes, LIST_WORK + k * PLACE_WORK
+        (batches, n, m), size = self._extent, load.job.item_bytes
+        list_work = LIST_WORK + (min(k, USUAL_HITS) if self._within else k) * PLACE_WORK
         self._work = batches * (n * (m * pair_work + list_work) + m * row_work)
         pairs = load.task_pairs(pair_work + list_work // m)
         self._threads = threads = load.crew_for(self._work)
         width, queries = m, batches * n
-        if batches == 1 and n <= ONE_BAND:
+        if batches == 1 and n <= ONE_BAND and not self._within:
             most = min(CACHED_BYTES // (n * size), WIDEST_PART, pairs // n, max(ceil_div(m, threads), 16 * k))
             width = min(even_step(m, most, 64), m)
         if width == m and threads > 1:
@@ -85,6 +94,8 @@ class Brief:
         self.memory = threads * sum(self._scratch) + sum(self._lists)
         steps = (0 if shape[0] == 1 else shape[1] * load.d for shape in (x, y))
         self._rest = _packed(*steps, n, load.d, k, band) + load.parameters
+        # Even if it is not needed yet, so that a longer corpus has nothing more to compile.
+        self._merge = merging_kernel(load.program.machine, load.program.real)
         self._schedule: Schedule | None = None
 
     def _band(self, n: int, m: int) -> tuple[int, tuple[int, ...]]:
@@ -93,7 +104,7 @@ class Brief:
         return band, (band * row_pitch(m) * self._load.job.item_bytes, workspace_size(m))
 
     def _kernel(self) -> Kernel:
-        return brief_kernel(self._load.program, None, self._filtered)
+        return brief_kernel(self._load.program, None, self._filtered, self._within)
 
     def _prepared(self, corpus: Corpus) -> tuple[int, int]:
         """The addresses of its panels and of their settings, or null."""
@@ -113,24 +124,49 @@ class Brief:
 
     def fill(self, x: int, y: int, values: int, indices: int, corpus: Corpus | None, allow: Filter) -> bool:
         """Takes the addresses of the arrays, and tells whether it has filled them: a screen may give up."""
-        filters, load, schedule = self._filters, self._load, self._schedule or self._scheduled()
+        panels, advance = self._prepared(corpus) if corpus else (0, 0), self._load.job.advance
+        if not self._lists:
+            return not self._run(allow, _packed_addresses(x, y, values, indices, *panels, 0, 0), advance)
+        lists = Scratch(*self._lists)
+        if self._run(allow, _packed_addresses(x, y, *lists.parts[:2], *panels, 0, 0), advance):
+            return False
+        self._merge.run(*lists.parts, values, indices, self._parts, self._extent[1], self._k)
+        return True
+
+    def room_for_hits(self) -> tuple[Host, Host]:
+        pairs = self._extent[1] * self._extent[2]
+        return np.empty(pairs, self._load.job.dtype), np.empty(pairs, np.int64)
+
+    def hits(
+        self, x: Host, y: Host, radius: float, allow: Filter, room: tuple[Host, Host] | None = None
+    ) -> tuple[Host, Host, Host]:
+        """Values, indices and offsets. Each task lists its hits from where its first query has room."""
+        (_, n, m), height = self._extent, self._steps[1]
+        lists, offsets = room or self.room_for_hits(), np.zeros(n + 1, np.int64)
+        arrays = address(x), address(y), address(lists[0]), address(lists[1])
+        self._run(allow, _packed_addresses(*arrays, 0, 0, address(offsets) + 8, radius), ignore_progress)
+        np.add.accumulate(offsets, out=offsets)
+        if height >= n:
+            return lists[0][: offsets[n]].copy(), lists[1][: offsets[n]].copy(), offsets
+        ends = [*offsets[:n:height].tolist(), int(offsets[n])]
+        spans = [
+            slice(t * height * m, t * height * m + b - a) for t, (a, b) in enumerate(itertools.pairwise(ends))
+        ]
+        values, indices = (np.concatenate([each[span] for span in spans]) for each in lists)
+        return values, indices, offsets
+
+    def _run(self, allow: Filter, addresses: bytes, advance: Callable[[int], object]) -> int:
+        filters = self._filters
         if self._filtered:
             allow = on_host(allow)
             filters = bytes(set_filters(Filters(), allow))
-        panels, advance = self._prepared(corpus) if corpus else (0, 0), load.job.advance
-        if not self._lists:
-            return not schedule.run(filters + _packed(x, y, values, indices, *panels) + self._rest, advance)
-        lists, merge = Scratch(*self._lists), merging_kernel(load.program.machine, load.program.real)
-        if schedule.run(filters + _packed(x, y, *lists.parts[:2], *panels) + self._rest, advance):
-            return False
-        merge.run(*lists.parts, values, indices, self._parts, self._extent[1], self._k)
-        return True
+        return (self._schedule or self._scheduled()).run(filters + addresses + self._rest, advance)
 
 
 def _band_rows(method: Tiled | Screened, n: int, m: int, row_bytes: int, least: int = 0) -> int:
     """Each band reads all of the panels, so if those outgrow the cache it must be tall."""
     height = method.shape.height
-    if method.whole_size(m) <= CACHED_BYTES:
+    if method.read_size(m) <= CACHED_BYTES:
         tiles = max(NEAR_BYTES // (row_bytes * height), 1)
     else:
         tiles = max(CACHED_BYTES // (row_bytes * height), 4)
@@ -142,16 +178,18 @@ class TiledBrief(Brief):
 
     def __init__(self, request: Request, keep: bool) -> None:
         load, work = request.load, request.load.program.work(request.load.d)
-        self._tiled = Tiled(
-            load, request.x[1], request.y[1], load.job.max_memory, False, load.program.unguarded
-        )
+        (_, n, _), (_, m, _) = request.x, request.y
+        self._tiled = Tiled(load, n, m, load.job.max_memory, load.program.unguarded, keep)
         self._keep, reading = keep, 2 if keep else READING
         super().__init__(request, work, work * reading, 16 * reading)
 
     def _band(self, n: int, m: int) -> tuple[int, tuple[int, ...]]:
         tiled, program = self._tiled, self._tiled.layout.program
-        row = row_pitch(m) * program.real.size
-        band = _band_rows(tiled, n, m, row)
+        row, features = row_pitch(m) * program.real.size, self._load.d * program.real.size
+        band = _band_rows(tiled, n, m, row + tiled.layout.straight * features)
+        # A single band needs no panel twice, which is better where those far outweigh it.
+        if not self._keep and tiled.read_size(m) > max(CACHED_BYTES, 2 * n * (row + features)):
+            band = n
         planes, stats = (band * size for size in band_bytes(program, self._load.d))
         panels, hazards = (
             0 if self._keep else tiled.whole_size(m if band < n else 1),
@@ -160,7 +198,9 @@ class TiledBrief(Brief):
         return band, (band * row, workspace_size(m), planes, stats, panels, tiled.staging, hazards)
 
     def _kernel(self) -> Kernel:
-        return brief_kernel(self._load.program, self._tiled.shape, self._filtered)
+        return brief_kernel(
+            self._load.program, (self._tiled.layout, self._tiled.shape), self._filtered, self._within
+        )
 
     def _prepared(self, corpus: Corpus) -> tuple[int, int]:
         return self._tiled.kept_in(corpus).parts[0] if self._keep else 0, 0
@@ -191,3 +231,19 @@ class ScreenedBrief(Brief):
 
     def _prepared(self, corpus: Corpus) -> tuple[int, int]:
         return self._screen.kept_in(corpus).parts[0], address(frame_of(self._load, corpus).settings)
+
+
+def unscreened(request: Request, keep: bool) -> Brief:
+    if _has_tiles(request, keep):
+        return TiledBrief(request, keep)
+    work = request.load.program.work(request.load.d) * PAIRWISE_PENALTY
+    return Brief(request, work, 2 * work)
+
+
+def _has_tiles(request: Request, keep: bool) -> bool:
+    load, (batches, n, d), (corpora, m, _), *_ = request
+    program = load.program
+    if program.plan.tiling is None or program.plan.packed or d < LONG_ROW_VECTORS * program.lanes:
+        return max(batches, corpora) * n * m >= LEAST_TILED and Tiled.pays(load, n, keep)
+    # A single query does not repay writing down the planes of each row.
+    return n > 1 or keep or not program.row_folds

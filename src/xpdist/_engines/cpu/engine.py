@@ -13,12 +13,9 @@ from xpdist._engines.cpu.copying import LEAST_CONVERTED, converted
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.reading import is_readable
 from xpdist._engines.cpu.matrices import condensed, matrix, pairs
+from xpdist._engines.cpu.radius_searches import within
 from xpdist._engines.cpu.results import filled, repeated
 from xpdist._engines.cpu.searches import nearest, repeated_nearest
-from xpdist._engines.cpu.strategy import Strategy, keeping
-from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.within import within
-from xpdist._engines.cpu.workload import Workload
 from xpdist._engines.job import Corpus, Filter, Job
 
 # Those of torch that NumPy can view.
@@ -79,10 +76,4 @@ class CpuEngine(Engine):
     def within(
         self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
     ) -> tuple[Array, Array, Array]:
-        y = to_numpy(corpus.rows)
-        window = Window.whole(y if x is corpus.rows else to_numpy(x), y, allow)
-        strategy = Strategy(
-            Workload(self.machine, job, y.shape[2]), window, corpus, keeping(corpus, window.n)
-        )
-        values, indices, offsets = within(strategy, window, radius)
-        return from_host(values, job.xp), from_host(indices, job.xp), from_host(offsets, job.xp)
+        return within(self.machine, job, x, corpus, radius, allow)

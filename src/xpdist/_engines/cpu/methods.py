@@ -11,7 +11,7 @@ from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
-from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program
 from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, tiled_scan_kernel
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
@@ -29,6 +29,10 @@ FEW_QUERIES = 3
 READING = 8
 # The screen is about this many times as fast as a direct scan.
 SCREEN_GAIN = 4
+# A scan lets few pairs through, so its second bound must cost next to nothing beside a product of codes.
+BOUNDED_TWICE = 256
+# Transposing a row costs about as much as this many more queries, and then saves this share of their time.
+TRANSPOSING, TRANSPOSED_GAIN = 32, 0.25
 
 
 class Method(ABC):
@@ -74,7 +78,8 @@ class _Packed(Method):
 
     def __init__(self, load: Workload, m: int, room: int, width: int, panel: int, query_bytes: int) -> None:
         self._load, self._width, self._panel = load, width, panel
-        panels = min(max(BLOCK_BYTES // panel, 1), ceil_div(m, width), max(room // 2 // panel, 1))
+        cached = BLOCK_BYTES // self.read_size(width)
+        panels = max(min(cached, ceil_div(m, width), room // 2 // max(panel, 1)), 1)
         self.columns, self.most_queries = (
             panels * width,
             min(MOST_QUERIES, (room - panels * panel) // max(query_bytes, 1)),
@@ -98,6 +103,10 @@ class _Packed(Method):
 
     def whole_size(self, m: int) -> int:
         return ceil_div(m, self._width) * self._panel
+
+    def read_size(self, m: int) -> int:
+        """What the tiles read of so many rows."""
+        return self.whole_size(m)
 
     def kept_in(self, corpus: Corpus) -> Scratch:
         """The panels of the whole corpus, which an earlier search may have packed."""
@@ -124,17 +133,25 @@ class _Packed(Method):
 
 
 class Tiled(_Packed):
-    def __init__(self, load: Workload, n: int, m: int, room: int, prune: bool, program: Program) -> None:
-        """`program` is the load's, or that unguarded."""
-        d, shape = load.d, shape_for(program, m)
+    def __init__(
+        self, load: Workload, n: int, m: int, room: int, program: Program, keep: bool, prune: bool = False
+    ) -> None:
+        """`program` is the load's, or that unguarded. Panels to `keep` suit any number of queries."""
+        d, straight = load.d, _goes_straight(load, n, m, keep)
+        shape = (
+            shape_for(program, 4 * program.lanes)._replace(vectors=1) if straight else shape_for(program, m)
+        )
         self.shape = _lowered(shape, n)
-        self.layout = Panels(program, shape.width, prune and can_prune(program))
+        self.layout = Panels(program, shape.width, prune and can_prune(program), straight)
         self._key = self.layout
         self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
         panel = self.layout.size(d)
-        room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // panel, 1))
+        room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // max(panel, 1), 1))
         super().__init__(load, m, room, shape.width, panel, sum(self._band))
         self.staging = self.layout.staging_size(d, self.columns)
+
+    def read_size(self, m: int) -> int:
+        return max(self.whole_size(m), ceil_div(m, self._width) * self.layout.planes_size(self._load.d))
 
     @staticmethod
     def pays(load: Workload, n: int, keep: bool) -> bool:
@@ -184,12 +201,23 @@ class Screened(_Packed):
         return codes.code_pack_kernel(self._load.program)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return screened_scan_kernel(self._load.program, self.shape, both_ways)
+        program = self._load.program
+        twice = codes.has_lengths(program) and self._load.d >= BOUNDED_TWICE
+        return screened_scan_kernel(program, self.shape, both_ways, twice)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
         tables = 4 * codes.table_words(self._load.program) * (queries + 2 * codes.GROUP)
         arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
         return [*arguments[:-2], address(self._frame.settings), *arguments[-2:]], scratch
+
+
+def _goes_straight(load: Workload, n: int, m: int, keep: bool) -> bool:
+    """Whether long rows would not repay transposed panels, for few queries or with many lanes left idle."""
+    program = load.program
+    if program.plan.packed or load.d < LONG_ROW_VECTORS * program.lanes:
+        return False
+    columns = m + -m % shape_for(program, 4 * program.lanes).width
+    return columns * (n if keep else n + TRANSPOSING) * (1 - TRANSPOSED_GAIN) > m * n
 
 
 def _lowered(shape: Shape, n: int) -> Shape:

@@ -10,11 +10,10 @@ import numpy as np
 
 from xpdist._arrays import Array, from_host, to_numpy
 from xpdist._engines.base import RepeatedSearch
-from xpdist._engines.cpu.brief import WIDEST_PART, Brief, Request, ScreenedBrief, TiledBrief
+from xpdist._engines.cpu.brief import WIDEST_PART, Brief, Request, ScreenedBrief, unscreened
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.kernels.brief import TALLEST_PAIRWISE, goes_abreast
-from xpdist._engines.cpu.methods import FEW_QUERIES, Screened, Tiled
+from xpdist._engines.cpu.methods import FEW_QUERIES, Screened
 from xpdist._engines.cpu.nearest import scan_nearest
 from xpdist._engines.cpu.results import Sizes
 from xpdist._engines.cpu.strategy import (
@@ -22,13 +21,14 @@ from xpdist._engines.cpu.strategy import (
     MOST_AHEAD,
     SCREEN_FEATURES,
     SCREEN_QUERIES,
+    SCREEN_ROWS,
     Keeping,
     Strategy,
     keeping,
 )
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload
+from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
 
 MOST_DECIDED = 64
@@ -38,24 +38,29 @@ VALUE_WORK, FIRST_CANDIDATES_WORK = 88, 1_350_000
 TREE_GAIN = 8
 # For few queries, the parts of a long corpus each give a list, and those are merged.
 LONGEST_MERGED = 256
-# With fewer rows for each neighbour, or fewer bytes in all pairs, a direct search is done as soon.
-ROWS_A_NEIGHBOUR, ENCODING = 48, 2**26
+# With fewer rows of float32 for each neighbour, or fewer bytes in all pairs, a direct search is done as soon.
+ROWS_A_NEIGHBOUR, ENCODING = 24, 2**26
+# Encoding a query takes this many rows more, and with so few queries encoding the rows takes twice as many.
+QUERY_ROWS, ENCODED_QUERIES = 64, 100
+# A pair on its own is this much slower if it has to work out the planes of its rows.
+FOLDING = 1.3
 # Encoding a query and keeping its list take as long as the screen saves on this many features.
 QUERY_WORK = 2**14
 # Estimates for this many rows take as long to write and read as a scan's first candidates to score.
 MOST_ESTIMATES = 13_000
-# Fewer pairs do not repay packing panels.
-LEAST_TILED = 512
 
 _NOTHING, _INDEX = Keeping.NOTHING, np.dtype(np.int64)
 
 
 def is_brief(request: Request, keep: Keeping) -> bool:
     """Whether writing down every value costs less than the candidates of a scan, and than setting it up."""
-    load, (batches, n, d), (corpora, m, _), k, (mask, _, _), same = request
+    load, (batches, n, d), (corpora, m, _), k, (mask, _, _), same, _ = request
     # A scan for so few would have no screen either, though it need not score the rows that a mask bars.
     if n < SCREEN_QUERIES and keep is Keeping.NOTHING and k <= LONGEST_MERGED and mask is None:
         return batches == corpora == 1 or m <= 4 * WIDEST_PART
+    # Nor would so short a corpus have one.
+    if m < SCREEN_ROWS and m * d * load.program.stored.size <= MOST_AHEAD:
+        return True
     candidates = FIRST_CANDIDATES_WORK * (1 + math.sqrt(k) / 3 + k / 150)
     if batches == corpora == 1 and Tree.pays(load, n, m, keep > Keeping.NOTHING, keep is Keeping.TREE):
         candidates /= TREE_GAIN
@@ -66,9 +71,13 @@ def is_brief(request: Request, keep: Keeping) -> bool:
 
 def is_screened(request: Request, keep: Keeping) -> bool:
     """Whether to write down estimates from codes, and not values."""
-    load, (batches, n, d), (corpora, m, _), k, _, _ = request
-    # Long rows lie at much the same distances, so that more of them pass the screen.
-    if m < k * (ROWS_A_NEIGHBOUR + d // 8) or m * (d - 8) < QUERY_WORK or d < SCREEN_FEATURES:
+    load, (batches, n, d), (corpora, m, _), k, *_ = request
+    if d < SCREEN_FEATURES or m * (d - 8) < QUERY_WORK:
+        return False
+    # A short row is slow to score on its own, and long ones lie at much the same distances, so more pass.
+    rows = QUERY_ROWS + k * (ROWS_A_NEIGHBOUR * (1 + min(40 / d, 1)) + d / 128)
+    rows *= (FOLDING if load.program.row_folds else 1) * (1 + (keep is Keeping.NOTHING) * ENCODED_QUERIES / n)
+    if m * load.program.real.size < 4 * rows:
         return False
     longest = MOST_ESTIMATES * (1 + math.sqrt(k) / 5)
     if keep is Keeping.NOTHING:
@@ -78,17 +87,6 @@ def is_screened(request: Request, keep: Keeping) -> bool:
         # Each part of the corpus has its own k pairs to score.
         pays = (n < FEW_QUERIES and 2 * k <= d) or m <= longest * (1 + 64 / n)
     return pays and batches == corpora == 1 and Screened.applies(load)
-
-
-def _has_tiles(request: Request, kept: bool) -> bool:
-    """Long rows are summed as quickly along their features, which for few queries spares packing them."""
-    load, (batches, n, _), (corpora, m, _), *_ = request
-    if max(batches, corpora) * n * m < LEAST_TILED:
-        return False
-    program = load.program
-    if program.plan.tiling is None or program.plan.packed or kept:
-        return Tiled.pays(load, n, kept)
-    return not goes_abreast(program) or n > (FEW_QUERIES - 1 if program.row_folds else TALLEST_PAIRWISE)
 
 
 class _Nearest:
@@ -106,16 +104,13 @@ class _Nearest:
             brief = ScreenedBrief(request, kept)
         elif not is_brief(request, keep):
             return None
-        elif _has_tiles(request, kept):
-            brief = TiledBrief(request, kept)
         else:
-            work = load.program.work(load.d) * PAIRWISE_PENALTY
-            brief = Brief(request, work, 2 * work)
+            brief = unscreened(request, kept)
         return brief if brief.memory <= load.job.max_memory else None
 
     def find(self, x: Array, y: Array, corpus: Corpus | None, allow: Filter) -> tuple[Host, Host]:
         """The operands may lack their batch axes, and a corpus that is not kept may be left out."""
-        load, x_shape, y_shape, k, _, _ = self._request
+        load, x_shape, y_shape, k, _, _, _ = self._request
         keep, advance = _NOTHING if corpus is None else keeping(corpus, x_shape[1]), load.job.advance
         if keep not in self._briefs:
             self._briefs[keep] = self._brief(keep)

@@ -18,6 +18,7 @@ from xpdist._engines.tiles import ceil_div
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
+SCREEN_RADIUS_ROWS = 256
 # With fewer rows for each neighbour, scoring the screen's candidates takes longer than a direct scan.
 ROWS_A_NEIGHBOUR = 64
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
@@ -69,9 +70,8 @@ class Strategy:
         self.room = (load.job.max_memory - ahead) // self.threads // 3
         """For each thread: for the direct scan, for the screen or the tree, and for its lists."""
         # A radius is a limit from the start, so there are no first candidates to score.
-        self._least_screened = SCREEN_ROWS // (
-            8 if not k and (corpus.keep or work >= 4 * WORTH_A_THREAD) else 1
-        )
+        early = not k and (corpus.keep or work >= 4 * WORTH_A_THREAD)
+        self._least_screened = min(SCREEN_ROWS, SCREEN_RADIUS_ROWS) if early else SCREEN_ROWS
         self.direct: Method = Pairwise(load)
         self.screen: Screened | None = None
         self.tree: Tree | None = None
@@ -110,9 +110,8 @@ class Strategy:
     def _choose_tiles(self, window: Window, corpus: Corpus, keep: bool) -> None:
         if Tiled.pays(self.load, window.n, keep):
             room = self.room * (2 if self.screen is None and self.tree is None else 1)
-            tiled = Tiled(
-                self.load, window.n, window.m, room, keep or window.n >= PRUNE_QUERIES, self.load.program
-            )
+            prune = keep or window.n >= PRUNE_QUERIES
+            tiled = Tiled(self.load, window.n, window.m, room, self.load.program, keep, prune)
             if tiled.fits:
                 if keep:
                     tiled.keep(corpus)

@@ -1,4 +1,4 @@
-"""All rows within a radius of each query."""
+"""All rows within a radius of each query, by a scan."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Found = tuple[Host, Host, Host]
 """Values, indices and offsets."""
 
 
-class _Tally:
+class Tally:
     """Refuses a result that will not fit, as soon as the hits so far show it.
 
     Work is taken in a scattered order, or sorted rows would seem to have far more hits than they do.
@@ -43,8 +43,8 @@ class _Tally:
         self._job.advance(pairs)
 
 
-def within(strategy: Strategy, window: Window, radius: float) -> Found:
-    tally = _Tally(strategy.load.job, window.n * window.m)
+def scan_within(strategy: Strategy, window: Window, radius: float) -> Found:
+    tally = Tally(strategy.load.job, window.n * window.m)
     if window.n * CUT_BYTES <= strategy.room // 2 and (tasks := triangle(strategy, window)):
         return _search(strategy, window, radius, tally, tasks)
     cut, threads = parts(strategy, window, strategy.room // 2 // CUT_BYTES)
@@ -58,6 +58,11 @@ def within(strategy: Strategy, window: Window, radius: float) -> Found:
 
     ranges = list(cut)
     share(work, (ranges[number] for number in scattered(len(ranges))), threads)
+    return in_one(found)
+
+
+def in_one(found: dict[int, Found]) -> Found:
+    """Joins the hits of ranges of queries, given by where those start."""
     if len(found) == 1:
         return found[0]
     values, indices, offsets = zip(*(found[start] for start in sorted(found)), strict=True)
@@ -69,7 +74,7 @@ def _entries(count: int) -> Host:
     return np.empty((count, ENTRY.size), np.uint8)
 
 
-def _search(strategy: Strategy, window: Window, radius: float, tally: _Tally, tasks: Tasks) -> Found:
+def _search(strategy: Strategy, window: Window, radius: float, tally: Tally, tasks: Tasks) -> Found:
     limits, lasts = open_cuts(window.n, strategy.load.job.dtype, radius)
     shift = window.m.bit_length()
 

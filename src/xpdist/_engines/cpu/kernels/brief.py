@@ -14,8 +14,9 @@ from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
 from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel
-from xpdist._engines.cpu.kernels.selection import row_pitch, selection_kernel
+from xpdist._engines.cpu.kernels.selection import hits_kernel, row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.state import Filters
+from xpdist._engines.cpu.kernels.straight import Fetcher
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep, either
 from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import ROW_A, ROW_B
@@ -23,6 +24,8 @@ from xpdist._graph.tiling import Side
 
 # Bytes of rows that are scored at a time, and the most that are fetched ahead of packing them.
 CHUNK_BYTES, MOST_AHEAD = 2**11, 2**15
+NEAR_BYTES, CACHED_BYTES = 2**14, 2**19
+"""What stays in the first level of the cache, and in the second."""
 # Long rows whose sums share a loop, and the queries in a band that has no tiles.
 ABREAST, TALLEST_PAIRWISE = 4, 8
 
@@ -39,6 +42,9 @@ class BriefCall(Filters):
     """The panels of the whole corpus, or null."""
     settings: int
     """Those of `encode_kernel`, if the panels hold codes."""
+    counts: int
+    radius: int
+    """In a search within one: where each query's number of hits goes, and its bits as a float64."""
 
     x_batch_step: int
     y_batch_step: int
@@ -49,11 +55,14 @@ class BriefCall(Filters):
 
 
 @cached
-def brief_kernel(program: Program, shape: Shape | None, filtered: bool) -> Kernel:
+def brief_kernel(
+    program: Program, tiles: tuple[Panels, Shape] | None, filtered: bool, within: bool
+) -> Kernel:
     """Takes a `BriefCall`, ranges of batches, queries and columns, the number of its first list, and scratch.
 
-    That is for a band's values, for `selection_kernel`, and with a `shape` for the band's planes and stats,
+    That is for a band's values, for `selection_kernel`, and with `tiles` for the band's planes and stats,
     the panels, their staging and `Repairs`. A single band needs only one panel at a time.
+    `within` a radius, each list follows straight on the task's last.
     """
     builder, real = Builder(program.machine, "brief"), program.real
     call = Fields(BriefCall, builder.pointer())
@@ -66,26 +75,34 @@ def brief_kernel(program: Program, shape: Shape | None, filtered: bool) -> Kerne
         y += left * d
         repairs = Repairs(program, call.end(), d, Band(x + top * d, bottom - top, planes, stats), hazards)
         repairs.start(Block(y, d, m, panels))
+        place = builder.variable((first_list + batch * call["n"] + top) * k)
         with builder.loop(top, bottom, height) as first:
             band = Band(x + first * d, (bottom - first).at_most(height), planes, stats)
-            if shape is None:
+            if tiles is None:
                 _score_pairs(program, call, band, y, m, rows)
             else:
-                printer, layout = (
-                    Printer(program.unguarded, call.end()),
-                    Panels(program.unguarded, shape.width),
-                )
+                printer, (layout, shape) = Printer(program.unguarded, call.end()), tiles
                 band.prepare(printer, d)
                 with builder.loop(0, m, shape.width) as column:
                     own = panels + (bottom - top > height).select(column // shape.width, 0) * layout.size(d)
                     block = Block(y + column * d, d, (m - column).at_most(shape.width), own)
                     block = _with_panel(call, layout, block, left + column, first.equals(top), staging)
-                    sweep = Sweep(printer, shape, layout, d, band, block)
+                    fetcher = _next_rows(d, band, bottom - first, block, column, m, first.equals(top))
+                    sweep = Sweep(printer, shape, layout, d, band, block, fetcher)
                     _store_values(sweep, rows + column, row_pitch(m), repairs, first - top, column)
-            place = (first_list + batch * call["n"] + first) * k
-            lists = call.pointer("values", real) + place, call.pointer("indices", I64) + place
-            select = selection_kernel(program.machine, real, filtered)
-            builder.call(select, call.base, batch, first, band.count, left, m, k, rows, workspace, *lists)
+            lists = call.pointer("values", real) + place.value, call.pointer("indices", I64) + place.value
+            given = call.base, batch, first, band.count, left, m
+            if within:
+                select, counts = (
+                    hits_kernel(program.machine, real, filtered),
+                    call.pointer("counts", I64) + first,
+                )
+                place.value += builder.call(select, *given, call["radius"], rows, workspace, *lists, counts)
+            else:
+                builder.call(
+                    selection_kernel(program.machine, real, filtered), *given, k, rows, workspace, *lists
+                )
+                place.value += band.count * k
     return builder.finish()
 
 
@@ -93,6 +110,18 @@ def _prefetch(rows: Pointer, count: Value) -> None:
     """A few queries get through rows faster than the processor thinks to fetch them."""
     with count.builder.loop(0, count, CACHE_LINE // rows.kind.size) as place:
         (rows + place).prefetch()
+
+
+def _next_rows(
+    d: Value, band: Band, n: Value, block: Block, column: Value, m: Value, is_new: Value
+) -> Fetcher:
+    """The next panel's, or else a share of the next band's. There are n queries from this band on."""
+    following, real = (m - column - block.count).at_most(block.count), block.rows.kind
+    is_cold = (following > 0) & (is_new | (m * d > CACHED_BYTES // real.size))
+    share = (n - band.count).at_most(band.count) * d // m
+    columns, queries = block.rows + block.count * d, band.rows + (band.count * d + column * share)
+    start = d.builder.at(is_cold.select(columns.address(), queries.address()), real)
+    return Fetcher(start, is_cold.select(following * d, share * block.count))
 
 
 def _score_pairs(program: Program, call: Fields, band: Band, y: Pointer, m: Value, rows: Pointer) -> None:
@@ -156,7 +185,9 @@ def _with_panel(
     builder, kept, d = column.builder, call.pointer("kept"), call["d"]
     with builder.when(is_new & ~kept.exists()):
         builder.call(pack_kernel(layout), call.end(), d, block.count, block.rows, d, block.panels, staging)
-        _prefetch(block.rows + block.count * d, (block.count * d).at_most(MOST_AHEAD // block.rows.kind.size))
+        if not layout.straight:
+            count = block.count * d
+            _prefetch(block.rows + count, count.at_most(MOST_AHEAD // block.rows.kind.size))
     theirs = kept + (column // layout.width) * layout.size(d)
     return replace(
         block, panels=builder.at(kept.exists().select(theirs.address(), block.panels.address()), I8)

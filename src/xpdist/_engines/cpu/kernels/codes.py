@@ -30,20 +30,31 @@ GROUP = 16
 
 
 class Table(NamedTuple):
-    """What is known of a row besides its code q. In memory a fourth field follows, for `ByteProducts`."""
+    """What is known of a row besides its code q. In memory the fourth field is for `ByteProducts`."""
 
     scale: Value
     error: Value
     """At least the distance from the row to ``scale * q``."""
     size: Value
     """For a gap, at most ``|scale * q|**2 - error**2``. For a product, at least the row's length."""
+    length: Value | None = None
+    """At most the row's."""
 
     @staticmethod
-    def read(table: Pointer, pitch: Index, place: Index, lanes: int) -> Table:
-        return Table(*(table.reload(pitch * field + place, lanes) for field in range(3)))
+    def read(program: Program, table: Pointer, pitch: Index, place: Index, lanes: int) -> Table:
+        scale, error, size = (table.reload(pitch * field + place, lanes) for field in range(3))
+        return Table(
+            scale, error, size, table.load(pitch * 4 + place, lanes) if has_lengths(program) else None
+        )
 
 
-TABLE_FIELDS = 4
+def has_lengths(program: Program) -> bool:
+    """They give a second bound for a gap, which only long rows repay."""
+    return program.tiling.geometry == "gap" and program.strands == program.lanes
+
+
+def table_fields(program: Program) -> int:
+    return 4 + has_lengths(program)
 
 
 def has_byte_products(machine: Machine) -> bool:
@@ -68,12 +79,12 @@ def code_words(d: Size) -> Size:
 
 
 def table_words(program: Program) -> int:
-    """A table is (`TABLE_FIELDS`, pitch) of four bytes each, followed by the (`row_folds`, pitch)."""
-    return TABLE_FIELDS + len(program.row_folds) * program.real.size // 4
+    """A table is (`table_fields`, pitch) of four bytes each, followed by the (`row_folds`, pitch)."""
+    return table_fields(program) + len(program.row_folds) * program.real.size // 4
 
 
 def folds_in(program: Program, table: Pointer, pitch: Index) -> Pointer:
-    return (table + pitch * TABLE_FIELDS).cast(program.real)
+    return (table + pitch * table_fields(program)).cast(program.real)
 
 
 def code_panel_size(program: Program, d: Size) -> Size:
@@ -172,7 +183,8 @@ def encode_kernel(program: Program) -> Kernel:
         table[pitch + number] = levels / top
     with builder.loop(0, count) as number:
         scale, inverse, code = table[number], table[pitch + number], codes + number * code_words(d)
-        lost, squares, plain = (Variable(builder.constant(0, F32, lanes)) for _ in range(3))
+        sums = [Variable(builder.constant(0, F32, lanes)) for _ in range(table_fields(program) - 1)]
+        lost, squares, plain = sums[:3]
         code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
 
         def encode(place: Value, mask: Value | None) -> None:
@@ -184,9 +196,11 @@ def encode_kernel(program: Program) -> Kernel:
             rest = level.fma(-scale, value)
             lost.value, squares.value = rest.fma(rest, lost.value), level.fma(level, squares.value)
             plain.value += level
+            if has_lengths(program):
+                sums[3].value = value.fma(value, sums[3].value)
 
         each_vector(0, d, lanes, encode)
-        for field, running in enumerate((lost, squares, plain), 1):
+        for field, running in enumerate(sums, 1):
             table[pitch * field + number] = Fold().across(running.value)
     with builder.loop(0, count, lanes) as first:
         _finish_tables(program, table + first, pitch, rounding(d), lanes)
@@ -194,7 +208,7 @@ def encode_kernel(program: Program) -> Kernel:
 
 
 def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value, lanes: int) -> None:
-    scale, lost, squares, plain = (table.load(pitch * field, lanes) for field in range(TABLE_FIELDS))
+    scale, lost, squares, plain = (table.load(pitch * field, lanes) for field in range(4))
     length = squares.sqrt() * scale
     error = lost.sqrt() * (1 + 2 * slack) + length * slack + LEAST_ERROR
     if program.tiling.geometry == "gap":
@@ -202,6 +216,8 @@ def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value,
     else:
         size = (length + error) * (1 + slack)
     table[pitch], table[pitch * 2] = error, size
+    if has_lengths(program):
+        table[pitch * 4] = table.load(pitch * 4, lanes).sqrt() * (1 - slack)
     correction = scale.is_nan().select(0, plain * -query_offset(program.machine))
     table.cast(I32)[pitch * 3] = correction.to(I32)
 

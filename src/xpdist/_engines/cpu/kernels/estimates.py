@@ -9,7 +9,7 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields
 from xpdist._engines.cpu.jit.values import F32, I32, I64, Pointer, Size, Value, Variable
-from xpdist._engines.cpu.kernels.brief import BriefCall
+from xpdist._engines.cpu.kernels.brief import ABREAST, BriefCall
 from xpdist._engines.cpu.kernels.candidates import write_list
 from xpdist._engines.cpu.kernels.codes import (
     GROUP,
@@ -19,6 +19,7 @@ from xpdist._engines.cpu.kernels.codes import (
     code_words,
     encode_queries,
     folds_in,
+    has_lengths,
     panel_at,
 )
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, order_kernel, value_in
@@ -121,7 +122,7 @@ class _Part:
                 )
                 for lane, product in zip(range(0, shape.width, shape.lanes), products, strict=True):
                     estimate = estimated(
-                        program, factor, Table.read(table, shape.width, lane, shape.lanes), product
+                        program, factor, Table.read(program, table, shape.width, lane, shape.lanes), product
                     )
                     line[lane] = (estimate < math.inf).select(estimate, math.inf)
 
@@ -145,9 +146,12 @@ class _Part:
                 chosen[place] |= number << INDEX_BITS
                 found.value += 1
             self._score(chosen, found.value)
-            own, limit = Table.read(self.band.stats, self.pitch, number, 1), value_in(cut[0], program.real)
+            own, limit = (
+                Table.read(program, self.band.stats, self.pitch, number, 1),
+                value_in(cut[0], program.real),
+            )
             for field, factor in enumerate(
-                Test.of(self.printer, call["d"], call.pointer("settings"), own, limit)
+                Test.of(self.printer, call["d"], call.pointer("settings"), own, limit, has_lengths(program))
             ):
                 if factor is not None:
                     tests[TALLEST_BAND * field + number] = factor
@@ -166,10 +170,10 @@ class _Part:
             credit.value += earned
             table, starts = self._panel(column)[1], range(0, shape.width, lanes)
             with builder.loop(0, band.count) as number:
-                test = Test.read(program, tests + number, TALLEST_BAND)
+                test = Test.read(program, tests + number, TALLEST_BAND, has_lengths(program))
                 line, masks = self._line(number, column, shape.width), []
                 for lane in starts:
-                    own, others = line.load(lane, lanes), Table.read(table, shape.width, lane, lanes)
+                    own, others = line.load(lane, lanes), Table.read(program, table, shape.width, lane, lanes)
                     masks.append(~own.is_nan() & test.passes(others, own))
                 list_bits(joined(masks), (number << INDEX_BITS) + self.left + column, pairs, count)
                 with builder.when(count.value >= SCORED_AT_ONCE, rarely=True):
@@ -209,10 +213,11 @@ def _scoring_kernel(program: Program) -> Kernel:
     totals = builder.stack(program.real, SCORED_AT_ONCE)
     with builder.loop(0, count, SCORED_AT_ONCE) as first:
         last = count.at_most(first + SCORED_AT_ONCE)
-        with builder.loop(first, last, 2) as place:
-            one, other = opened(place)[2], opened((place + 1).at_most(last - 1))[2]
-            one.prepare([total], [other])
-            totals[place - first], totals[place - first + 1] = one.known[total], other.known[total]
+        with builder.loop(first, last, ABREAST) as place:
+            some = [opened((place + turn).at_most(last - 1))[2] for turn in range(ABREAST)]
+            some[0].prepare([total], some[1:])
+            for turn, pair in enumerate(some):
+                totals[place - first + turn] = pair.known[total]
         with builder.loop(first, last) as place:
             number, index, pair = opened(place)
             pair.known[total] = totals[place - first]

@@ -82,7 +82,7 @@ class _Group(RowProgram):
                 squares[place % len(folds)][(lane + place // len(folds)) * lanes] = strands
         loaded = [[square.load(v * program.lanes, program.lanes) for v in range(lanes)] for square in squares]
         return [
-            _merged(Fold.of(fold), each).to(program.real) for fold, each in zip(folds, loaded, strict=True)
+            merged(Fold.of(fold), each).to(program.real) for fold, each in zip(folds, loaded, strict=True)
         ]
 
     def _turned_totals(self, folds: Sequence[Node]) -> list[Value]:
@@ -111,7 +111,7 @@ class _Group(RowProgram):
             target.store(0, values, builder.first_lanes(self._count, lanes))
 
 
-def _merged(fold: Fold, vectors: list[Value]) -> Value:
+def merged(fold: Fold, vectors: list[Value]) -> Value:
     """Each member has as many neighbouring lanes as there are vectors. They merge as in `Fold.across`."""
     while half := len(vectors) // 2:
         lows = [lane for lane in range(2 * vectors[0].lanes) if not lane & half]

@@ -76,10 +76,15 @@ class Panels(NamedTuple):
     width: int
     by_count: bool = False
     """The rows of each block are in the order of their bit counts, and a panel ends with their places."""
+    straight: bool = False
+    """The elements are (width, planes, features), and left out if the rows can stand for them."""
 
-    def stats_offset(self, d: Size) -> Size:
+    def planes_size(self, d: Size) -> Size:
         program = self.program
         return program.plane_length(d) * (len(program.tiling.b.planes) * self.width * program.element.size)
+
+    def stats_offset(self, d: Size) -> Size:
+        return self.planes_size(d) * (not (self.straight and self.program.uses_rows(self.program.tiling.b)))
 
     def places_offset(self, d: Size) -> Size:
         return self.stats_offset(d) + len(self.program.tiling.b.stats) * self.width * self.program.real.size
@@ -88,14 +93,14 @@ class Panels(NamedTuple):
         return self.places_offset(d) + self.by_count * self.width * I64.size
 
     def staging_size(self, d: int, rows: int) -> int:
-        planes = 0 if self.program.uses_rows(self.program.tiling.b) else self.stats_offset(d)
+        planes = 0 if self.straight or self.program.uses_rows(self.program.tiling.b) else self.stats_offset(d)
         return planes + self.by_count * rows * 2 * I64.size
 
 
 @cached
 def pack_kernel(layout: Panels) -> Kernel:
     """The panels of `count` rows that are `step` apart. Lanes past the last row keep whatever they held."""
-    program, width, by_count = layout
+    program, width, by_count, straight = layout
     builder, side = Builder(program.machine, "pack"), program.tiling.b
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     rows, step = builder.pointer(program.stored), builder.integer()
@@ -111,9 +116,10 @@ def pack_kernel(layout: Panels) -> Kernel:
                 (panel + layout.places_offset(d)).cast(I64)[lane] = order[first + lane] - first
         if side.stats or not program.uses_rows(side):
             chosen = (rows, step, order + first) if by_count else (some, step, None)
-            stats = panel + layout.stats_offset(d)
-            builder.call(side_kernel(program, side), parameters, d, height, *chosen, staging, stats, width)
-        source = (some, step) if program.uses_rows(side) else (staging, length)
-        transpose = transpose_kernel(program.machine, program.element)
-        builder.call(transpose, *source, panel, width, height, length, EVERYTHING)
+            targets = panel if straight else staging, panel + layout.stats_offset(d)
+            builder.call(side_kernel(program, side), parameters, d, height, *chosen, *targets, width)
+        if not straight:
+            source = (some, step) if program.uses_rows(side) else (staging, length)
+            transpose = transpose_kernel(program.machine, program.element)
+            builder.call(transpose, *source, panel, width, height, length, EVERYTHING)
     return builder.finish()

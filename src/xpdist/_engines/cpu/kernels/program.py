@@ -14,6 +14,8 @@ from xpdist._graph.plan import Plan
 from xpdist._graph.tiling import Side, Tiling, split
 
 SHORT_ROW = 12
+# A row of this many vectors has a strand for each lane.
+LONG_ROW_VECTORS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,4 +124,4 @@ def program_for(machine: Machine, plan: Plan, d: int) -> Program:
     if plan.packed or d < SHORT_ROW:
         return _program(machine, plan, 1)
     lanes = machine.vector_bytes // (4 if plan.dtype == "float32" else 8)
-    return _program(machine, plan, lanes if d >= 6 * lanes else min(lanes, 4))
+    return _program(machine, plan, lanes if d >= LONG_ROW_VECTORS * lanes else min(lanes, 4))

@@ -16,6 +16,7 @@ from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan, makes_the_cut
+from xpdist._engines.cpu.kernels.straight import Fetcher
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Strip, Sweep, either, joined
 from xpdist._engines.cpu.kernels.tile import Shape
 from xpdist._graph.nodes import LIMIT, ROW_A, node
@@ -124,8 +125,9 @@ def tiled_scan_kernel(layout: Panels, shape: Shape, both_ways: bool) -> Kernel:
             block = packing.block(
                 y, left, pack_kernel(layout), printer.parameters, shape.width, layout.size(d)
             )
-            cuts = scan.cuts()
-            with Sweep(printer, shape, layout, d, band, block).sites(EVERYTHING) as site:
+            cuts, following = scan.cuts(), (scan.right - left - block.count).at_most(block.count)
+            fetcher = Fetcher(block.rows + block.count * d, scan.stride.equals(1).select(following * d, 0))
+            with Sweep(printer, shape, layout, d, band, block, fetcher).sites(EVERYTHING) as site:
                 judge = _Judge(scan, site, left + site.column, *cuts, both_ways)
                 with builder.when(judge.is_promising()), site.strips(program.strands) as strip:
                     judge.offer(strip)

@@ -43,7 +43,9 @@ class Test(NamedTuple):
     error: Value
     most: Value
     size: Value | None = None
-    """None for a gap, whose estimate includes the size."""
+    """The estimate of a gap includes the size, so this is for the length in its second bound."""
+    second_error: Value | None = None
+    second_most: Value | None = None
 
     @staticmethod
     def factor(program: Program, scale: Value) -> Value:
@@ -51,7 +53,8 @@ class Test(NamedTuple):
         return -scale if program.tiling.geometry == "product" else -2 * scale
 
     @staticmethod
-    def of(printer: Printer, d: Value, settings: Pointer, own: Table, limit: Value) -> Test:
+    def of(printer: Printer, d: Value, settings: Pointer, own: Table, limit: Value, twice: bool) -> Test:
+        """A gap may be bounded `twice`, if the tables have lengths."""
         program, slack, factor = printer.program, rounding(d), Test.factor(printer.program, own.scale)
         if program.tiling.geometry == "product":
             bound = reach(printer, limit).to(F32)
@@ -64,16 +67,27 @@ class Test(NamedTuple):
         radius *= 1 + 2 * slack
         # The query's size has had the square of its error taken off, which leaves the cross term.
         most = radius.fma(radius + 2 * own.error, -own.size)
-        return Test(factor, -2 * (radius + own.error), most)
+        first = factor, -2 * (radius + own.error), most
+        if not twice or own.length is None:
+            return Test(*first)
+        weight, second_most = -2 * (1 + 2 * slack), radius * radius - own.length * own.length
+        return Test(*first, weight * own.error, weight * (own.length + 3 * own.error), second_most)
 
     @staticmethod
-    def read(program: Program, fields: Pointer, pitch: int) -> Test:
-        used = 4 if program.tiling.geometry == "product" else 3
+    def read(program: Program, fields: Pointer, pitch: int, twice: bool) -> Test:
+        used = 6 if twice else 4 if program.tiling.geometry == "product" else 3
         return Test(*(fields.reload(pitch * field, 1) for field in range(used)))
 
     def passes(self, other: Table, estimate: Value) -> Value:
         total = other.error.fma(self.error, estimate)
-        return ~((total if self.size is None else other.size.fma(self.size, total)) > self.most)
+        if self.size is None:
+            return ~(total > self.most)
+        if self.second_error is None or self.second_most is None or other.length is None:
+            return ~(other.size.fma(self.size, total) > self.most)
+        second = other.length.fma(
+            other.length + self.size, other.error.fma(self.second_error, estimate - other.size)
+        )
+        return ~((total > self.most) | (second > self.second_most))
 
 
 def estimated(program: Program, factor: Value, other: Table, product: Value) -> Value:
@@ -83,7 +97,7 @@ def estimated(program: Program, factor: Value, other: Table, product: Value) -> 
 
 
 @cached
-def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Kernel:
+def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool, twice: bool) -> Kernel:
     """Also takes the arguments of `Packing`, the settings of `encode_kernel`, and scratch for the queries.
 
     There is one batch. When the state's credit runs out it gives up, and returns the first column of the
@@ -104,7 +118,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool) -> Ker
                 y, left, code_pack_kernel(program), settings, shape.width, code_panel_size(program, d)
             )
             with builder.loop(0, band.count, shape.height) as top:
-                _Pass(scan, shape, settings, band, pitch, top, block, left).run(both_ways)
+                _Pass(scan, shape, settings, band, pitch, top, block, left, twice).run(both_ways)
                 earned = (band.count - top).at_most(shape.height) * block.count // BREAK_EVEN
                 state["credit"] = (state["credit"] + earned).at_most(state["most_credit"])
                 with builder.when(state["credit"] < 0, rarely=True):
@@ -144,8 +158,11 @@ class _Pass:
     top: Value
     block: Block
     left: Value
+    twice: bool
+    """As in `Test.of`."""
 
     def run(self, both_ways: bool) -> None:
+        program = self.scan.program
         scan, builder, band, words = self.scan, self.scan.builder, self.band, code_words(self.scan.d)
         codes = [
             band.planes + (self.top + row).at_most(band.count - 1) * words for row in range(self.shape.height)
@@ -153,7 +170,7 @@ class _Pass:
         limits, column = scan.cuts()[0], builder.variable(0)
         tests = builder.stack(F32, TALLEST * len(Test._fields))
         with builder.repeat(lambda: column.value < self.block.count):
-            own = Table.read(band.stats, self.pitch, self.top, TALLEST)
+            own = Table.read(program, band.stats, self.pitch, self.top, TALLEST)
             for field, factors in enumerate(self._test(own, limits.load(scan.top + self.top, TALLEST))):
                 if factors is not None:
                     tests[TALLEST * field] = factors
@@ -167,7 +184,7 @@ class _Pass:
             self._settle(survivors)
 
     def _test(self, own: Table, limits: Value) -> Test:
-        return Test.of(self.scan.printer, self.scan.d, self.settings, own, limits)
+        return Test.of(self.scan.printer, self.scan.d, self.settings, own, limits, self.twice)
 
     def _panel(self, column: Value) -> tuple[Pointer, Pointer]:
         return panel_at(self.scan.program, self.block.panels, self.scan.d, column)
@@ -189,15 +206,15 @@ class _Pass:
 
         passed: list[list[list[Value]]] = [[[] for _ in range(1 + (limits is not None))] for _ in tile]
         for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
-            others, theirs = Table.read(table, shape.width, lane, shape.lanes), None
+            others, theirs = Table.read(program, table, shape.width, lane, shape.lanes), None
             if limits is not None:
                 theirs = self._test(others, limits.load(self.left + column + lane, shape.lanes))
             for row, products in enumerate(tile):
                 passed[row][0].append(
-                    passes(Test.read(program, tests + row, TALLEST), others, products[vector])
+                    passes(Test.read(program, tests + row, TALLEST, self.twice), others, products[vector])
                 )
                 if theirs is not None:
-                    own = Table.read(self.band.stats + self.top, self.pitch, row, 1)
+                    own = Table.read(program, self.band.stats + self.top, self.pitch, row, 1)
                     passed[row][1].append(passes(theirs, own, products[vector]))
         for row, ways in enumerate(passed):
             for flipped, masks in enumerate(ways):

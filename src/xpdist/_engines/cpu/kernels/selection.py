@@ -10,7 +10,7 @@ from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, cached
 from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Size, Value, Variable, integers
+from xpdist._engines.cpu.jit.values import F64, I64, Kind, Pointer, Size, Value, Variable, integers
 from xpdist._engines.cpu.kernels.candidates import write_list
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, order_kernel
 from xpdist._engines.cpu.kernels.state import Admission, Filters
@@ -40,14 +40,8 @@ def selection_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
     filters, (batch, first, count, left, m, k) = Fields(Filters, builder.pointer()), builder.integers(6)
     rows, entries, values, indices = (builder.pointer(kind) for kind in (real, ENTRY, real, I64))
     pitch = row_pitch(m)
-    places, blank = (entries + pitch).cast(I64), builder.constant(math.nan, real, WORD)
-    # A loop of its own, since reading a vector across smaller stores has to wait for them.
-    with builder.loop(0, count) as number:
-        row, admission = rows + number * pitch, Admission(filters, batch, first + number)
-        row[m], own = blank, admission.own_row - left
-        row[((own >= 0) & (own < m)).select(own, m)] = math.nan
-        if filtered:
-            _bar(filters, admission, row, left, m)
+    places = (entries + pitch).cast(I64)
+    _strike_out(filters, filtered, batch, first, count, left, m, rows)
     with builder.loop(0, count) as number:
         row = rows + number * pitch
         found = builder.variable(_gather(row, m, k, _threshold(row, m, k, places.cast(real)), places))
@@ -62,6 +56,51 @@ def selection_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
             builder.call(order_kernel(machine), entries, found.value, 0, k)
         write_list(entries, found.value, k, values + number * k, indices + number * k)
     return builder.finish()
+
+
+@cached
+def hits_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
+    """As `selection_kernel`, within a radius. It also writes the lists' lengths, and returns their sum."""
+    builder = Builder(machine, "hits")
+    filters, (batch, first, count, left, m, radius) = Fields(Filters, builder.pointer()), builder.integers(6)
+    rows, entries, values, indices, lengths = (
+        builder.pointer(kind) for kind in (real, ENTRY, real, I64, I64)
+    )
+    places, limit, done = (entries + row_pitch(m)).cast(I64), radius.view(F64).to(real), builder.variable(0)
+    _strike_out(filters, filtered, batch, first, count, left, m, rows)
+    with builder.loop(0, count) as number:
+        row = rows + number * row_pitch(m)
+        lengths[number] = found = _gather(row, m, m, limit, places)
+        with builder.loop(0, found) as place:
+            entries[place] = entry_of(row[places[place]], left + places[place])
+        with builder.when(found > 1):
+            builder.call(order_kernel(machine), entries, found, 0, found)
+        write_list(entries, found, found, values + done.value, indices + done.value)
+        done.value += found
+    return builder.finish(done.value)
+
+
+def _strike_out(
+    filters: Fields,
+    filtered: bool,
+    batch: Value,
+    first: Value,
+    count: Value,
+    left: Value,
+    m: Value,
+    rows: Pointer,
+) -> None:
+    """Makes NaN of the values that are not allowed, and of a word of them after each row.
+
+    It is a loop of its own, since reading a vector across smaller stores has to wait for them.
+    """
+    builder = m.builder
+    with builder.loop(0, count) as number:
+        row, admission = rows + number * row_pitch(m), Admission(filters, batch, first + number)
+        row[m], own = builder.constant(math.nan, rows.kind, WORD), admission.own_row - left
+        row[((own >= 0) & (own < m)).select(own, m)] = math.nan
+        if filtered:
+            _bar(filters, admission, row, left, m)
 
 
 @cached

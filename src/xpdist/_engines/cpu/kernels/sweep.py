@@ -15,6 +15,7 @@ from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import score_kernel
+from xpdist._engines.cpu.kernels.straight import Columns, Fetcher, StraightTile
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, Tile
 from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import plane, stat, total
@@ -143,6 +144,14 @@ class Sweep:
     d: Value
     band: Band
     block: Block
+    fetcher: Fetcher | None = None
+    """What straight tiles fetch meanwhile."""
+
+    @property
+    def registers(self) -> Shape:
+        """Those of a straight tile, which has a column where another has a vector of them."""
+        lanes = self.shape.lanes
+        return self.shape._replace(vectors=min(shape_for(self.printer.program, 4 * lanes).vectors, lanes))
 
     @contextmanager
     def sites(self, diagonal: Index) -> Iterator[Site]:
@@ -150,6 +159,8 @@ class Sweep:
         builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
         planes = band.rows if program.uses_rows(program.tiling.a) else band.planes
         length = program.plane_length(self.d) * len(program.tiling.a.planes)
+        if self.fetcher is not None and self.layout.straight:
+            self.fetcher.spread(self.registers, band.count, self.block.count, self.d)
         with builder.loop(0, band.count, shape.height) as top:
             rows = [planes + (top + row).at_most(band.count - 1) * length for row in range(shape.height)]
             first = (top + diagonal).at_least(0) & -shape.width
@@ -191,11 +202,21 @@ class Site:
             return Tile(CommonBits(), shape, self._rows, panel, length, span=span)
         return Tile(CarriedBits(), shape, self._rows, panel, length >> 1, span=span)
 
+    def _straight_tile(self) -> StraightTile:
+        sweep, program, block = self.sweep, self.sweep.printer.program, self.sweep.block
+        assert sweep.fetcher is not None
+        count, side = (block.count - self.column).at_most(sweep.shape.width), program.tiling.b
+        if program.uses_rows(side):
+            columns = Columns(block.rows + self.column * block.step, block.step, count)
+        else:
+            columns = Columns(self._panel.cast(program.real), sweep.d * len(side.planes), count)
+        return StraightTile(sweep.printer, sweep.registers, sweep.d, self._rows, columns, sweep.fetcher)
+
     @contextmanager
     def strips(self, strands: int = 1) -> Iterator[Strip]:
         """Computes the tile, and loops over its rows."""
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
-        tile = self.tile(strands)
+        tile = self._straight_tile() if self.sweep.layout.straight else self.tile(strands)
         column_stats = [self.column_stats(vector) for vector in range(shape.vectors)]
         risky_panel = self._risky(1, column_stats)
         with printer.builder.loop(0, self.height) as row:

@@ -77,6 +77,17 @@ def registers_after(
     ]
 
 
+def add_block(fold: Fold, totals: Pointer, size: int, lanes: int, is_first: Value, is_last: Value) -> None:
+    """Adds a block's totals to those so far in float64, which after the last block replace them."""
+    builder = totals.builder
+    overall = builder.stack(F64, size)
+    with builder.loop(0, size, lanes) as place:
+        before = is_first.select(fold.start, overall.load(place, lanes))
+        overall[place] = after = fold.merge(before, totals.load(place, lanes).to(F64))
+        with builder.when(is_last):
+            totals[place] = after.to(totals.kind)
+
+
 class Tile:
     """Emits the loops over all features, and leaves the totals in memory for a rolled loop to finish.
 
@@ -107,7 +118,9 @@ class Tile:
             with builder.loop(0, strands) as strand:
                 self._add_up(strand, (first + strand, stop, strands))
             with builder.when(length > BLOCK * strands):
-                self._add_block(first.equals(0), stop.equals(length))
+                size, ends = strands * self._strand_size, (first.equals(0), stop.equals(length))
+                for fold, totals in zip(self._folds, self._totals, strict=True):
+                    add_block(fold, totals, size, shape.lanes, *ends)
 
     def _add_up(self, strand: Index, features: Sequence[Index]) -> None:
         builder, count = self._panel.builder, self._shape.vectors
@@ -131,16 +144,6 @@ class Tile:
             for vector, totals in enumerate(row_totals):
                 for target, total in zip(targets, totals, strict=True):
                     target.store(row * shape.width + vector * shape.lanes, total)
-
-    def _add_block(self, is_first: Value, is_last: Value) -> None:
-        builder, lanes, size = is_first.builder, self._shape.lanes, self._strands * self._strand_size
-        for fold, totals in zip(self._folds, self._totals, strict=True):
-            overall = builder.stack(F64, size)
-            with builder.loop(0, size, lanes) as place:
-                before = is_first.select(fold.start, overall.load(place, lanes))
-                overall[place] = after = fold.merge(before, totals.load(place, lanes).to(F64))
-                with builder.when(is_last):
-                    totals[place] = after.to(totals.kind)
 
     def totals(self, row: Value, vector: Index) -> list[Value]:
         shape = self._shape
