@@ -6,6 +6,7 @@ to set up. This way is worked out once for some shapes, and then runs natively.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import struct
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
 from xpdist._engines.cpu.kernels.selection import merging_kernel, row_pitch, workspace_size
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.kernels.sweep import band_bytes
-from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Screened, Tiled
+from xpdist._engines.cpu.methods import FEW_QUERIES, READING, SCREEN_GAIN, Screened, Tiled
 from xpdist._engines.cpu.results import Sizes
 from xpdist._engines.cpu.schedule import Schedule, Task
 from xpdist._engines.cpu.window import on_host, set_filters
@@ -44,7 +45,7 @@ LEAST_TILED = 512
 # The work of a search within a radius is reckoned as for this many neighbours.
 USUAL_HITS = 16
 
-_packed, _packed_addresses = struct.Struct("6q").pack, struct.Struct("7qd").pack
+_packed, _packed_addresses = struct.Struct("6q").pack, struct.Struct("8qd").pack
 
 
 class Request(NamedTuple):
@@ -125,10 +126,12 @@ class Brief:
     def fill(self, x: int, y: int, values: int, indices: int, corpus: Corpus | None, allow: Filter) -> bool:
         """Takes the addresses of the arrays, and tells whether it has filled them: a screen may give up."""
         panels, advance = self._prepared(corpus) if corpus else (0, 0), self._load.job.advance
+        flag = ctypes.c_int64()
+        rest = *panels, ctypes.addressof(flag), 0, 0
         if not self._lists:
-            return not self._run(allow, _packed_addresses(x, y, values, indices, *panels, 0, 0), advance)
+            return not self._run(allow, _packed_addresses(x, y, values, indices, *rest), advance)
         lists = Scratch(*self._lists)
-        if self._run(allow, _packed_addresses(x, y, *lists.parts[:2], *panels, 0, 0), advance):
+        if self._run(allow, _packed_addresses(x, y, *lists.parts[:2], *rest), advance):
             return False
         self._merge.run(*lists.parts, values, indices, self._parts, self._extent[1], self._k)
         return True
@@ -144,7 +147,7 @@ class Brief:
         (_, n, m), height = self._extent, self._steps[1]
         lists, offsets = room or self.room_for_hits(), np.zeros(n + 1, np.int64)
         arrays = address(x), address(y), address(lists[0]), address(lists[1])
-        self._run(allow, _packed_addresses(*arrays, 0, 0, address(offsets) + 8, radius), ignore_progress)
+        self._run(allow, _packed_addresses(*arrays, 0, 0, 0, address(offsets) + 8, radius), ignore_progress)
         np.add.accumulate(offsets, out=offsets)
         if height >= n:
             return lists[0][: offsets[n]].copy(), lists[1][: offsets[n]].copy(), offsets
@@ -245,5 +248,5 @@ def _has_tiles(request: Request, keep: bool) -> bool:
     program = load.program
     if program.plan.tiling is None or program.plan.packed or d < LONG_ROW_VECTORS * program.lanes:
         return max(batches, corpora) * n * m >= LEAST_TILED and Tiled.pays(load, n, keep)
-    # A single query does not repay writing down the planes of each row.
-    return n > 1 or keep or not program.row_folds
+    # One query or two would share little in a tile, unless it is the work on each row's planes.
+    return keep or n >= (2 if program.row_folds else FEW_QUERIES)

@@ -36,7 +36,7 @@ SCAN_SLOWNESS = 1.25
 RESCORING = 16
 SAMPLED_QUERIES, SAMPLED_ROWS = 18, 64
 # A brief search has room for every pair to be a hit, and takes as many queries at a time as fit in this.
-LIST_BYTES = 2**24
+LIST_BYTES = 2**25
 
 
 def dense_enough(load: Workload, n: int, m: int, same: bool, keep: Keeping) -> float:
@@ -48,19 +48,13 @@ def dense_enough(load: Workload, n: int, m: int, same: bool, keep: Keeping) -> f
     if n < ONE_BAND // 2 or m > WIDEST_PART or m * d * load.program.stored.size > MOST_AHEAD:
         return 1
     scanned, hit = work * SCAN_SLOWNESS, float(HIT_WORK)
+    screened = (kept or n >= SCREEN_QUERIES) and m >= SCREEN_RADIUS_ROWS and d >= SCREEN_FEATURES
     if load.program.plan.packed or Tree.pays(load, n, m, kept, keep is Keeping.TREE):
         scanned = 0
-    elif (
-        (kept or n >= SCREEN_QUERIES)
-        and m >= SCREEN_RADIUS_ROWS
-        and d >= SCREEN_FEATURES
-        and Screened.applies(load)
-    ):
+    elif screened and Screened.applies(load):
+        scanned = work * (1 / SCREEN_GAIN + (not kept) * SCREEN_QUERIES / n)
         # Long rows lie at much the same distances, so that more of them pass the screen.
-        scanned, hit = (
-            work * (1 / SCREEN_GAIN + (not kept) * SCREEN_QUERIES / n),
-            hit + work * (RESCORING + d / 64),
-        )
+        hit += work * (RESCORING + d / 64)
     scanned = scanned / (2 if same and n >= LEAST_TRIANGLE else 1) + LEAST_SCANNED / (n * m)
     return (work + VALUE_WORK - scanned) / hit
 
@@ -108,9 +102,8 @@ def _briefly(load: Workload, x: Host, y: Host, radius: float, allow: Filter, kee
     for number in scattered(ceil_div(n, step)):
         queries = slice(number * step, min((number + 1) * step, n))
         count, allowed = queries.stop - queries.start, allow.window(queries, slice(None))
-        parts[queries.start] = found = _brief(load, count, m, allowed).hits(
-            x[:, queries], y, radius, allowed, lists
-        )
+        found = _brief(load, count, m, allowed).hits(x[:, queries], y, radius, allowed, lists)
+        parts[queries.start] = found
         tally.add(len(found[0]), count * m)
     return in_one(parts)
 

@@ -42,6 +42,8 @@ class BriefCall(Filters):
     """The panels of the whole corpus, or null."""
     settings: int
     """Those of `encode_kernel`, if the panels hold codes."""
+    given_up: int
+    """The address of an integer, by which a task whose screen gives up stops the others."""
     counts: int
     radius: int
     """In a search within one: where each query's number of hits goes, and its bits as a float64."""

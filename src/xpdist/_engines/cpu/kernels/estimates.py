@@ -56,6 +56,8 @@ def estimating_kernel(program: Program, shape: Shape, filtered: bool) -> Kernel:
     d, k, m, height = call["d"], call["k"], right - left, call["band_rows"]
     credit, select = builder.variable(m * 2), selection_kernel(machine, F32, filtered)
     with builder.loop(top, bottom, height) as first:
+        with builder.when(call.pointer("given_up", I64).shared().differs(0)):
+            builder.leave(builder.constant(1))
         band = Band(
             call.pointer("x", program.real) + first * d, (bottom - first).at_most(height), codes, table
         )
@@ -133,19 +135,17 @@ class _Part:
     def score_best(self, indices: Pointer) -> Pointer:
         """Starts the lists from the indices with the best estimates, and gives each query's `Test`."""
         builder, program, call, k = self.printer.builder, self.printer.program, self.call, self.call["k"]
-        tests = builder.stack(F32, TALLEST_BAND * len(Test._fields))
+        tests, found = builder.stack(F32, TALLEST_BAND * len(Test._fields)), builder.variable(0)
         with builder.loop(0, self.band.count) as number:
-            (cut, count, _), chosen, found = (
-                _list(self.lists, number, k),
-                indices + number * k,
-                builder.variable(0),
-            )
+            (cut, count, _), chosen = _list(self.lists, number, k), indices + number * k
             cut[0], count[0] = -(2**127), 0
             with builder.loop(0, k) as place, builder.when(chosen[place] >= 0):
                 self.estimates[number * row_pitch(self.m) + chosen[place] - self.left] = math.nan
-                chosen[place] |= number << INDEX_BITS
+                indices[found.value] = chosen[place] | number << INDEX_BITS
                 found.value += 1
-            self._score(chosen, found.value)
+        self._score(indices, found.value)
+        with builder.loop(0, self.band.count) as number:
+            cut = _list(self.lists, number, k)[0]
             own, limit = (
                 Table.read(program, self.band.stats, self.pitch, number, 1),
                 value_in(cut[0], program.real),
@@ -179,6 +179,7 @@ class _Part:
                 with builder.when(count.value >= SCORED_AT_ONCE, rarely=True):
                     credit.value -= count.value
                     with builder.when(credit.value < 0):
+                        self.call.pointer("given_up", I64).add(1)
                         builder.leave(builder.constant(1))
                     self._score(pairs, count.value)
                     count.value = builder.constant(0)
