@@ -33,8 +33,8 @@ SCREEN_GAIN = 4
 BOUNDED_TWICE = 256
 # Transposing a row costs about as much as this many more queries, and then saves this share of their time.
 TRANSPOSING, TRANSPOSED_GAIN = 32, 0.25
-# A narrow panel loads more for each term, so for rows of this many vectors it is no quicker than a wide one.
-NARROW_VECTORS = 32
+# Rows of fewer vectors stay in the nearest cache. That halves their transposing, and lets narrow panels pay.
+NEAR_VECTORS = 32
 
 
 class Method(ABC):
@@ -218,9 +218,9 @@ def _goes_straight(load: Workload, n: int, m: int, keep: bool) -> bool:
     program = load.program
     if program.plan.packed or load.d < LONG_ROW_VECTORS * program.lanes:
         return False
-    narrowest = m if load.d < NARROW_VECTORS * program.lanes else 4 * program.lanes
-    columns = m + -m % shape_for(program, narrowest).width
-    return columns * (n if keep else n + TRANSPOSING) * (1 - TRANSPOSED_GAIN) > m * n
+    is_near = load.d < NEAR_VECTORS * program.lanes
+    columns = m + -m % shape_for(program, m if is_near else 4 * program.lanes).width
+    return columns * (n if keep else n + TRANSPOSING // (1 + is_near)) * (1 - TRANSPOSED_GAIN) > m * n
 
 
 def _lowered(shape: Shape, n: int) -> Shape:

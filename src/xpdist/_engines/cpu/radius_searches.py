@@ -30,10 +30,10 @@ from xpdist._engines.tiles import ceil_div
 # In the units of `Program.work`: a brief search that is over before a scan is set up and its threads have
 # woken, and how much more a scan spends on a hit.
 LEAST_SCANNED, HIT_WORK = 2**25, 2**14
-# A scan's tiles take this much longer, for checking the rows and the limits.
-SCAN_SLOWNESS = 1.25
+# A scan checks each query for hazards, in the time of this many pairs.
+CHECKING = 32
 # The screen scores a hit, and the pairs that nearly are, in the time of this many pairs of a tile.
-RESCORING = 16
+RESCORING = 24
 SAMPLED_QUERIES, SAMPLED_ROWS = 18, 64
 # A brief search has room for every pair to be a hit, and takes as many queries at a time as fit in this.
 LIST_BYTES = 2**25
@@ -47,7 +47,7 @@ def dense_enough(load: Workload, n: int, m: int, same: bool, keep: Keeping) -> f
     # Threads would have no queries to share, or each band would wait for the corpus.
     if n < ONE_BAND // 2 or m > WIDEST_PART or m * d * load.program.stored.size > MOST_AHEAD:
         return 1
-    scanned, hit = work * SCAN_SLOWNESS, float(HIT_WORK)
+    scanned, hit = work * (1 + CHECKING / m), float(HIT_WORK)
     screened = (kept or n >= SCREEN_QUERIES) and m >= SCREEN_RADIUS_ROWS and d >= SCREEN_FEATURES
     if load.program.plan.packed or Tree.pays(load, n, m, kept, keep is Keeping.TREE):
         scanned = 0
