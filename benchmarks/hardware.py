@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.case import Demand
+from benchmarks.timing import settle
 
 LARGEST_READ = 2**29
 # Enough independent chains to hide an instruction's latency, and few enough for sixteen registers.
@@ -20,6 +21,7 @@ CHAINS = 12
 
 def least_seconds(demand: Demand, bench: Bench) -> dict[str, float]:
     """For each limit on its own."""
+    settle(bench)
     if bench.on_gpu:
         bandwidth, peak = _gpu_bandwidth(bench.scale), _gpu_peak(demand.dtype, bench.scale)
     else:
@@ -35,7 +37,8 @@ def _best_seconds(call: Callable[[], object]) -> float:
         call()
         return time.perf_counter() - start
 
-    return min(once() for _ in range(5))
+    # A rate that came out too low would flatter every case, so there are many tries.
+    return min(once() for _ in range(25))
 
 
 def _on_threads(threads: int, work: Callable[[int], object]) -> float:
