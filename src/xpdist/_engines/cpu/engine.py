@@ -13,9 +13,7 @@ from xpdist._engines.cpu.copying import LEAST_CONVERTED, converted
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.reading import is_readable
 from xpdist._engines.cpu.matrices import condensed, matrix, pairs
-from xpdist._engines.cpu.radius_searches import within
 from xpdist._engines.cpu.results import filled, repeated
-from xpdist._engines.cpu.searches import nearest, repeated_nearest
 from xpdist._engines.job import Corpus, Filter, Job
 
 # Those of torch that NumPy can view.
@@ -67,13 +65,21 @@ class CpuEngine(Engine):
             return None
         return from_host(converted(self.machine, to_numpy(rows), dtype, job.threads), job.xp)
 
+    # The searches are half of this engine, which a first matrix need not wait for.
+
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
+        from xpdist._engines.cpu.searches import nearest
+
         return nearest(self.machine, job, x, corpus, k, allow)
 
     def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
+        from xpdist._engines.cpu.searches import repeated_nearest
+
         return repeated_nearest(self.machine, job, k, kept)
 
     def within(
         self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
     ) -> tuple[Array, Array, Array]:
+        from xpdist._engines.cpu.radius_searches import within
+
         return within(self.machine, job, x, corpus, radius, allow)

@@ -48,6 +48,7 @@ FOLDING = 1.3
 QUERY_WORK = 2**14
 # Estimates for this many rows take as long to write and read as a scan's first candidates to score.
 MOST_ESTIMATES = 13_000
+BEYOND_THE_CACHE = 2**25
 
 _NOTHING, _INDEX = Keeping.NOTHING, np.dtype(np.int64)
 
@@ -66,6 +67,8 @@ def is_brief(request: Request, keep: Keeping) -> bool:
         candidates /= TREE_GAIN
     # A scan of rows among themselves computes each pair only once.
     work = load.program.work(d) * (2 if same and batches == 1 and n >= LEAST_TRIANGLE else 1)
+    # So many values allow only short bands, each of which waits for the whole corpus to come from memory.
+    work *= 2 if m > 4 * WIDEST_PART and m * d * load.program.stored.size > BEYOND_THE_CACHE else 1
     return m * (work + VALUE_WORK) <= candidates * (1 + 64 / (batches * n + 4))
 
 

@@ -38,11 +38,12 @@ class Builder:
     def integers(self, count: int) -> list[Value]:
         return [self.integer() for _ in range(count)]
 
-    def finish(self, result: Index = 0) -> Kernel:
+    def finish(self, result: Index = 0, *, optimised: bool = True) -> Kernel:
+        """A kernel that only calls others need not be `optimised`, and then compiles in half the time."""
         head = f"define i64 @{self.name}({', '.join(map(str, self._arguments))}) nounwind {{"
         source = "\n".join([head, *self._slots, *self._lines, f"ret {self.index(result)}", "}"])
         types = [ctypes.c_void_p if isinstance(a, Pointer) else ctypes.c_int64 for a in self._arguments]
-        return Kernel(self.machine, self.name, source, types, self._callees)
+        return Kernel(self.machine, self.name, source, types, self._callees, optimised)
 
     def leave(self, result: Value) -> None:
         """Returns early."""

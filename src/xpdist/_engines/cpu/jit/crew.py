@@ -99,7 +99,7 @@ def _draw_kernel(machine: Machine) -> Kernel:
         # In the C convention, arguments that a function does not take are harmless.
         total.value += builder.call_address(task[0], call, *(arguments[p] for p in range(1, MOST_ARGUMENTS)))
         number.value = (offer + _NEXT).add(1)
-    return builder.finish(total.value)
+    return builder.finish(total.value, optimised=False)
 
 
 @cached
@@ -119,7 +119,7 @@ def _serve_kernel(machine: Machine) -> Kernel:
             seat.exchange_if(_WORKING, _WATCHING)
             with builder.when((offer + _PENDING).add(-1).equals(_WAITING + 1)):
                 _give(offer[_LOCK])
-    return builder.finish()
+    return builder.finish(optimised=False)
 
 
 @cached
@@ -150,7 +150,7 @@ def _lead_kernel(machine: Machine) -> Kernel:
         with builder.loop(1, passed.value + 1) as place:
             asked.value -= (seats + place * _SEAT).exchange_if(offer.address(), _WATCHING).to(I64)
         _wait_for_helpers(offer, asked.value)
-    return builder.finish(total + offer[_TOTAL])
+    return builder.finish(total + offer[_TOTAL], optimised=False)
 
 
 def _wait_for_helpers(offer: Pointer, started: Value) -> None:

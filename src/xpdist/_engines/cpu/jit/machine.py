@@ -47,10 +47,10 @@ class Machine:
         """Whether one instruction counts the bits of a vector."""
         return not self.is_x86 or "avx512vpopcntdq" in self.features
 
-    def target(self) -> llvm.TargetMachine:
+    def target(self, *, optimised: bool = True) -> llvm.TargetMachine:
         flags = [f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(self.lacking)]
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(self.cpu, ",".join(flags), opt=2, jit=True)
+        return target.create_target_machine(self.cpu, ",".join(flags), opt=2 if optimised else 0, jit=True)
 
 
 def host() -> Machine | str:

@@ -46,10 +46,11 @@ class Kernel:
         source: str,
         argument_types: Sequence[Any],
         callees: Sequence[Kernel],
+        optimised: bool = True,
     ) -> None:
         self.argument_types, self._callees = argument_types, callees
         with _COMPILING:
-            target = machine.target()
+            target = machine.target(optimised=optimised)
             module = llvm.parse_assembly(source)
             module.triple, module.data_layout = machine.triple, str(target.target_data)
             module.verify()

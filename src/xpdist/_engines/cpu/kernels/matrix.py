@@ -208,4 +208,4 @@ def listed_kernel(program: Program, grouped: bool) -> Kernel:
 
         out, score = call.pointer("out", program.real) + first, _score(program, grouped)
         repairs.value += builder.call(score, call.end(), d, count, *listed("x"), *listed("y"), out, 1)
-    return builder.finish(repairs.value)
+    return builder.finish(repairs.value, optimised=False)
