@@ -90,12 +90,9 @@ def test_equal_similarities_go_by_index(backend, monkeypatch, name, k):
     assert "order_similarities" in kernels
 
 
-@pytest.mark.parametrize("bitwise", [True, False])
 @pytest.mark.parametrize(("n", "size"), [(3, 166), (70, 1024), (70, 2048), (70, 2100)])
-def test_bits_of_any_length(backend, monkeypatch, bitwise, n, size):
+def test_bits_of_any_length(backend, monkeypatch, n, size):
     force(monkeypatch, "products")
-    for module in ("shapes", "operands"):
-        monkeypatch.setattr(f"xpdist._engines.gpu.{module}.multiplies_bits", lambda gpu: bitwise)
     kernels, rng = record_kernels(monkeypatch), np.random.default_rng(size)
     x, y = rng.random((n, size)) < 0.5, rng.random((150, size)) < rng.random((150, 1))
     x[0] = y[9] = True

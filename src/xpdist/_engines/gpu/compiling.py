@@ -14,18 +14,14 @@ tuple, NamedTuple        the same, of arguments
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.cache import get_cache_manager
 
 from xpdist._arrays import Array, dtype_name
 from xpdist._engines.gpu.cuda import TENSOR_MAP_BYTES
@@ -107,25 +103,4 @@ def compile_kernel(
     # Fusing a * s - b * s would round one product and not the other, so equal rows would not give 0.
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
     source = ASTSource(kernel, signature, constants | absent, aligned)
-    build = partial(triton.compile, source, target=GPUTarget("cuda", capability, 32))
-    if getattr(settings.get("SHAPE"), "bitwise", False):
-        with triton.knobs.compilation.scope():
-            triton.knobs.compilation.store_binary_only = False
-            options["ir_override"] = _with_bitwise_products(build(options=options).asm["ptx"])
-    return build(options=options)
-
-
-def _with_bitwise_products(assembly: str) -> str:
-    """A file with the same kernel, whose products of 32 bytes have become counts of 256 shared bits.
-
-    Triton has no name for that instruction, but it takes its operands just as the one for int8 does.
-    """
-    products = re.compile(r"(mma\S*\.m\d+n\d+)k32(\.row\.col)?(?:\.satfinite)?\.s32\.s8\.s8(\.s32)?")
-    assembly = products.sub(r"\1k256\2.s32.b1.b1\3.and.popc", assembly)
-    if ".and.popc" not in assembly or ".s8.s8" in assembly:
-        raise RuntimeError(
-            f"Triton {triton.__version__} multiplies bytes in a way that xpdist does not know; "
-            "pass engine='portable', or install Triton 3.6"
-        )
-    cache, name = get_cache_manager(hashlib.sha256(assembly.encode()).hexdigest()), "bitwise.ptx"
-    return str(cache.get_file(name) or cache.put(assembly, name))
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

@@ -9,7 +9,7 @@ from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.records import Operand
-from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, multiplies_bits, power_of_two, round_up
+from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, power_of_two, round_up
 from xpdist._engines.gpu.slots import is_plain_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._engines.tiles import ceil_div
@@ -39,9 +39,7 @@ def product_bytes(work: Work, tiling: Tiling, feature_bytes: int) -> int:
 
 def depth_of(work: Work) -> int:
     """The length of a row for tensor cores: a multiple of 128 bytes."""
-    if not work.plan.packed:
-        return round_up(work.features, 64)
-    return round_up(work.features // 8 if multiplies_bits(work.gpu) else work.features, 128)
+    return round_up(work.features, 128 if work.plan.packed else 64)
 
 
 def matrix_depth(work: Work) -> int:
@@ -154,16 +152,15 @@ def halves(
 
 
 def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
-    """Packed rows as tensor cores take them: as they are, or with a byte for each bit."""
+    """Packed rows with a byte for each bit."""
     depth, settings = depth_of(work), work.row_settings
     made, padded = _allocate(work, rows, tile, depth, "int8", OWN_STATS + len(side.stats))
-    together, width = (256, 64) if INTERPRETED else (16, 32)
+    together, width = (256, 64) if INTERPRETED else (8, 32)
     work.launch(
         preparing.make_bytes,
         ceil_div(made.stat_stride, together),
         *(rows_of(rows), made.data, made.stats, made.stat_stride, padded, work.d, depth, work.parameters),
         SIDE=side_slots(work.plan, side),
-        SPREAD=not multiplies_bits(work.gpu),
         VECTOR=settings["VECTOR"],
         WIDTH=min(settings["WIDTH"], width),
         ROWS=together,

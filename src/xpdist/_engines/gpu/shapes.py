@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -133,13 +133,6 @@ class ProductShape:
     """Whether a matrix makes all three products of split rows in each step."""
     band: int = 16
     registers: int | None = None
-    bitwise: bool = False
-    """Whether a product counts the bits that two rows share, eight to each of their bytes."""
-
-
-def multiplies_bits(gpu: Gpu) -> bool:
-    """Later GPUs have no such instruction, and take a byte for each bit."""
-    return gpu.capability <= HOPPER
 
 
 def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: bool) -> ProductShape:
@@ -154,8 +147,7 @@ def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: b
         return ProductShape(128, 128, 32, warps, 3, hopper, interleaved=True, band=band)
     if hopper and not packed and 1024 < features <= run:
         return ProductShape(128, 256, 64, 8, 3, hopper)
-    bitwise = packed and multiplies_bits(gpu)
-    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper, bitwise=bitwise)
+    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper)
 
 
 DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
@@ -163,11 +155,9 @@ DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
 
 def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_finish: bool) -> ProductShape:
     hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
-    bitwise = packed and multiplies_bits(gpu)
     if queries <= 64:
-        return ProductShape(64, 128, depth, 4, 3, hopper, bitwise=bitwise)
+        return ProductShape(64, 128, depth, 4, 3, hopper)
     warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
-    shape = ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers, bitwise=bitwise)
-    if features <= 2 * depth:
-        return replace(shape, depth=features, stages=2, short=True, span=16, band=16)
-    return shape
+    if not packed and features <= 128:
+        return ProductShape(128, 128, features, warps, 2, hopper, short=True, span=16, registers=registers)
+    return ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers)

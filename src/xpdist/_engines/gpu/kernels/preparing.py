@@ -158,9 +158,9 @@ def make_halves(
 @triton.jit
 def make_bytes(
     rows, octets, stats, total, padded, d, depth, parameters,
-    SIDE: tl.constexpr, SPREAD: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Packed rows with `depth` bytes each: their own and then zeros, or if `SPREAD` one for each bit."""
+    """Packed rows with a byte for each bit, `depth` to a row."""
     place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d, depth, stride = multiple(d, VECTOR), multiple(depth // 4, 16), total.to(tl.int64)
@@ -169,13 +169,8 @@ def make_bytes(
     )
     NIBBLES: tl.constexpr = a.dtype.element_ty.primitive_bitwidth // 4
     out = octets.to(tl.pointer_type(tl.int32)) + place.to(tl.int64) * depth
-    if SPREAD:
-        for start in range(0, depth, WIDTH * NIBBLES):
-            at = start + tl.arange(0, WIDTH * NIBBLES)[None, :]
-            nibble = tl.load(a + at // NIBBLES, at // NIBBLES < d, 0).to(tl.int32) >> (at % NIBBLES * 4) & 15
-            # The product has a copy of the nibble every seven bits, which puts one of its bits in each byte.
-            tl.store(out + at, nibble * 0x204081 & 0x1010101, at < depth)
-    else:
-        for start in range(0, depth * (8 // NIBBLES), 32):
-            at = start + tl.arange(0, 32)[None, :]
-            tl.store(out.to(a.dtype) + at, tl.load(a + at, at < d, 0))
+    for start in range(0, depth, WIDTH * NIBBLES):
+        at = start + tl.arange(0, WIDTH * NIBBLES)[None, :]
+        nibble = tl.load(a + at // NIBBLES, at // NIBBLES < d, 0).to(tl.int32) >> (at % NIBBLES * 4) & 15
+        # The product has a copy of the nibble every seven bits, which puts one of its bits in each byte.
+        tl.store(out + at, nibble * 0x204081 & 0x1010101, at < depth)

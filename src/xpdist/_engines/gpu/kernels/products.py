@@ -1,9 +1,9 @@
-"""Products of rows on tensor cores: estimates from float16, and exact counts of shared bits."""
+"""Products of rows on tensor cores: estimates from float16, and exact counts from int8."""
 
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import INTERPRETED, multiple
+from xpdist._engines.gpu.kernels.common import multiple
 from xpdist._engines.gpu.kernels.preparing import OWN_STATS
 from xpdist._engines.gpu.kernels.reading import stats_of
 from xpdist._engines.gpu.kernels.sinks import is_below, keep_best, keep_two, note_doubts, store_tile
@@ -33,23 +33,12 @@ def _load(side, batch, first, step, length, ROWS: tl.constexpr, SHAPE: tl.conste
 
 
 @triton.jit
-def _dot(a, b, total, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
-    """`compiling` makes a product of bytes bitwise. The interpreter has to take the bits apart."""
-    if SHAPE.bitwise and INTERPRETED:
-        for bit in tl.static_range(8):
-            total = tl.dot((a >> bit & 1).to(tl.int8), (b >> bit & 1).to(tl.int8).T, total, out_dtype=DTYPE)
-    else:
-        total = tl.dot(a, b.T, total, input_precision="ieee", out_dtype=DTYPE)
-    return total
-
-
-@triton.jit
 def _products(x, y, batch, top, left, steps, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
     total = tl.zeros((SHAPE.rows, SHAPE.columns), DTYPE)
     for step in range(steps):
         a = _load(x, batch, top, step, steps * SHAPE.depth, SHAPE.rows, SHAPE)
         b = _load(y, batch, left, step, steps * SHAPE.depth, SHAPE.columns, SHAPE)
-        total = _dot(a, b, total, SHAPE, DTYPE)
+        total = tl.dot(a, b.T, total, input_precision="ieee", out_dtype=DTYPE)
     return total
 
 
@@ -178,8 +167,9 @@ def product_keys(
     for tile in tl.range(0, count, flatten=SHAPE.span > 1 and not SHAPE.short):
         left = first + tile * SHAPE.columns
         if SHAPE.short:
-            rows = _load(y, batch, left, 0, SHAPE.depth, SHAPE.columns, SHAPE)
-            product = _dot(queries, rows, None, SHAPE, DTYPE)
+            product = tl.dot(
+                queries, _load(y, batch, left, 0, SHAPE.depth, SHAPE.columns, SHAPE).T, out_dtype=DTYPE
+            )
         else:
             product = _products(x, y, batch, top, left, steps, SHAPE, DTYPE)
         a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
