@@ -109,7 +109,7 @@ def test_bits_of_any_length(backend, monkeypatch, n, size):
 def test_a_repeated_search_reads_its_own_arrays(backend, monkeypatch, name, indexed):
     force(monkeypatch, "products")
     rng, weights = np.random.default_rng(4), np.arange(1.0, 18)
-    # An interpreter replays nothing, and a GPU makes a graph only after some replays.
+    # An interpreter replays nothing.
     rounds = 3 if backend.device_name == "cpu" else 12
     queries, y = Case(name, {}).draw("float32", (4 * rounds + 1, 17), (3000 if rounds > 3 else 300, 17))
     y[100:2500] = y[100]

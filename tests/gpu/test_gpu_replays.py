@@ -26,29 +26,18 @@ def arguments_at(places):
 
 class Driver:
     def __init__(self):
-        self.started, self.graph, self.capturing, self.graph_starts = [], {}, False, 0
+        self.started = []
 
     def __getattr__(self, name):
-        return {
-            "cuLaunchKernelEx": lambda config, _, places, __: self.started.append(arguments_at(places)),
-            "cuGraphAddKernelNode_v2": lambda node, *rest: self._set(node._obj, rest[-1]),
-            "cuGraphExecKernelNodeSetParams_v2": lambda _, node, settings: self._set(node, settings),
-            "cuGraphLaunch": lambda *_: self._start_graph(),
-            "cuStreamIsCapturing": lambda _, state: setattr(state._obj, "value", self.capturing),
-        }.get(name, lambda *_: 0)
-
-    def _set(self, node, settings):
-        self.graph[id(node)] = arguments_at(settings._obj.arguments)
-
-    def _start_graph(self):
-        self.started += self.graph.values()
-        self.graph_starts += 1
+        if name == "cuLaunchKernel":
+            return lambda *given: self.started.append((given[1], arguments_at(given[-2])))
+        return lambda *_: 0
 
 
 class HostGpu(devices.CudaGpu):
     """Every result has the same address."""
 
-    memory, current = np.zeros(2**16, "uint8"), 7
+    memory = np.zeros(2**16, "uint8")
 
     def empty(self, shape, dtype):
         return np.ndarray(shape, dtype, self.memory)
@@ -60,7 +49,7 @@ class HostGpu(devices.CudaGpu):
         return tuple(stride // array.itemsize for stride in array.strides)
 
     def stream(self):
-        return self.current
+        return 7
 
 
 @pytest.fixture
@@ -70,7 +59,6 @@ def driver(monkeypatch):
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
     monkeypatch.setattr(devices, "compile_kernel", lambda *_: compiled)
     monkeypatch.setattr(replays, "_RECORDINGS", {})
-    monkeypatch.setattr(replays, "FEWEST_IN_A_GRAPH", 1)
     driver.gpu = HostGpu(cuda.Context(0))
     monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(driver.gpu))
     return driver
@@ -92,34 +80,24 @@ def launches(driver, call, *arrays):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_replays_follow_rows_that_move(driver, name):
+def test_replays_follow_rows_that_move(driver, monkeypatch, name):
     rows, call = np.zeros((99, 3), "float32"), CALLS[name]
     starts = [(0, 0), (0, 4), (8, 4), (8, 4), (12, 0), (16, 20), (1, 4), (4, 8)]
     operands = [[rows[start : start + 10] for start in pair] for pair in starts]
+    recorded, recording = [], replays.Recorder.recording
+    monkeypatch.setattr(replays.Recorder, "recording", lambda *given: recorded.append(1) or recording(*given))
     replayed = [launches(driver, call, *pair) for pair in operands]
-    assert driver.graph_starts >= 3
+    assert len(recorded) <= len(operands) - 3
     for found, pair in zip(replayed, operands, strict=True):
         REPLAYS.clear()
         replays._RECORDINGS.clear()
         assert found == launches(driver, call, *pair) != []
 
 
-def test_a_graph_keeps_to_its_stream_and_out_of_captures(driver):
-    x = np.zeros((10, 3))
-    expected = [launches(driver, xd.cdist, x) for _ in range(5)][-1]
-    before, driver.capturing = driver.graph_starts, True
-    assert launches(driver, xd.cdist, x) == expected
-    driver.capturing, driver.gpu.current = False, 8
-    assert launches(driver, xd.cdist, x) == expected
-    assert driver.graph_starts == before > 0
-
-
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("name", ["cosine", "manhattan"])
 def test_replayed_searches_follow_their_queries_and_filters(driver, monkeypatch, name, indexed):
     force(monkeypatch, "products")
-    # The stand-in holds only one graph.
-    monkeypatch.setattr(replays, "FEWEST_IN_A_GRAPH", 99)
     memory, places = np.zeros(2**20, "uint8"), {}
 
     def empty(shape, dtype):

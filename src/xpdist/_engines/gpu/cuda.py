@@ -9,9 +9,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -26,7 +25,9 @@ _PROMOTE_TO_128_BYTES = 2
 
 @cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    return driver
 
 
 def _check(status: int) -> None:
@@ -85,24 +86,6 @@ class Function:
         self.starts = starts + starts[-1:] * HIDDEN_ARGUMENTS
 
 
-class _Config(ctypes.Structure):
-    _fields_ = (
-        ("sizes", c_uint * 7),
-        ("stream", c_void_p),
-        ("attributes", c_void_p),
-        ("attribute_count", c_uint),
-    )
-
-
-class _KernelNode(ctypes.Structure):
-    _fields_ = (
-        ("function", c_void_p),
-        ("sizes", c_uint * 7),
-        ("arguments", c_void_p),
-        ("unused", c_void_p * 3),
-    )
-
-
 class Launch:
     """So many programs of a function, with room for its arguments. The driver copies them as it starts."""
 
@@ -110,58 +93,16 @@ class Launch:
         self._function, self._values = function, (ctypes.c_char * (function.layout.size + 8))()
         first = ctypes.addressof(self._values)
         self._places = (c_void_p * len(function.starts))(*[first + start for start in function.starts])
-        self._config = _Config((programs, 1, 1, function.threads, 1, 1, function.shared))
-        # Converting the eleven arguments of the plainer call would take as long as the driver does.
-        self._start = partial(
-            _driver().cuLaunchKernelEx, byref(self._config), function.handle, self._places, None
-        )
+        sizes = programs, 1, 1, function.threads, 1, 1, function.shared
+        self._start = partial(_driver().cuLaunchKernel, function.handle, *sizes)
 
     def pack(self, values: Sequence[Any]) -> None:
         self._function.layout.pack_into(self._values, 0, *values)
 
     def start(self, stream: int) -> None:
         """The context must be current."""
-        self._config.stream = stream
-        if status := self._start():
+        if status := self._start(stream, self._places, None):
             _check(status)
-
-    def as_node(self) -> Any:
-        return byref(_KernelNode(self._function.handle, self._config.sizes, ctypes.addressof(self._places)))
-
-
-class Graph:
-    """Launches that the driver starts in one call, in order. The context must be current throughout."""
-
-    def __init__(self, launches: Sequence[Launch], stream: int) -> None:
-        driver, graph = _driver(), c_void_p()
-        self._driver, self._runnable, self._stream = driver, c_void_p(), c_void_p(stream)
-        self._nodes = [(c_void_p(), launch.as_node()) for launch in launches]
-        _check(driver.cuGraphCreate(byref(graph), 0))
-        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False  # type: ignore[misc]
-        after: tuple[Any, c_size_t] = None, c_size_t(0)
-        for node, settings in self._nodes:
-            _check(driver.cuGraphAddKernelNode_v2(byref(node), graph, *after, settings))
-            after = byref(node), c_size_t(1)
-        _check(driver.cuGraphInstantiateWithFlags(byref(self._runnable), graph, c_ulonglong(0)))
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._runnable).atexit = False  # type: ignore[misc]
-
-    def may_start(self, stream: int) -> bool:
-        """On another stream it would wait for its earlier runs, and a caller's own graph cannot hold it."""
-        if stream != (self._stream.value or 0):
-            return False
-        return not (stream and is_capturing(stream))
-
-    def update(self, position: int) -> None:
-        """Takes the arguments that a launch now has. Runs that have been started keep theirs."""
-        _check(self._driver.cuGraphExecKernelNodeSetParams_v2(self._runnable, *self._nodes[position]))
-
-    def start(self) -> None:
-        _check(self._driver.cuGraphLaunch(self._runnable, self._stream))
-
-
-def is_capturing(stream: int) -> bool:
-    state = c_int()
-    return bool(_driver().cuStreamIsCapturing(c_void_p(stream), byref(state)) or state.value)
 
 
 class Layout(NamedTuple):

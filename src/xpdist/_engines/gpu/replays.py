@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xpdist._arrays import Array
+from xpdist._caching import keep
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import Kernel, Tiles
 from xpdist._engines.gpu.devices import CudaGpu, Gpu
@@ -18,10 +19,7 @@ from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job, ignore_progress
 
-MOST_RECORDINGS = 256
 ALIGNMENT = 512
-# A graph starts many launches in the time of two, but making it takes as long as a few dozen.
-FEWEST_IN_A_GRAPH, REPLAYS_BEFORE_A_GRAPH = 3, 2
 
 
 class Place(NamedTuple):
@@ -48,10 +46,7 @@ class Recording:
         self._scratch = gpu.allocator((scratch_bytes,), "uint8") if scratch_bytes else None
         self._offsets = [address % 16 for address in addresses] + [0] * bool(scratch_bytes)
         self._packed_for: list[int] = []
-        self._replays, self._lock = 0, threading.Lock()
-        self._graph: cuda.Graph | None = None
-        self._stale: set[int] = set()
-        """The steps whose arguments have changed since the graph took them."""
+        self._lock = threading.Lock()
 
     def replay(self, stream: int, addresses: list[int]) -> bool:
         """Does nothing and returns False if the arrays are not aligned as the recorded ones were."""
@@ -70,40 +65,22 @@ class Recording:
             if [address % 16 for address in addresses] != self._offsets:
                 return False
             self._pack(addresses)
-        if len(self._steps) < FEWEST_IN_A_GRAPH or not self._start_as_graph(stream):
-            for step in self._steps:
-                step.launch.start(stream)
+        for step in self._steps:
+            step.launch.start(stream)
         return True
 
     def _pack(self, addresses: list[int]) -> None:
         # If this is interrupted, the next replay must pack everything.
         before, self._packed_for = self._packed_for, []
-        for number, (launch, values, places) in enumerate(self._steps):
+        for launch, values, places in self._steps:
             moved = not before
             for position, array, offset, tiles in places:
                 if not before or addresses[array] != before[array]:
                     address, moved = addresses[array] + offset, True
                     values[position] = address if tiles is None else cuda.tensor_map(address, *tiles)
             if moved:
-                self._stale.add(number)
                 launch.pack(values)
         self._packed_for = addresses
-
-    def _start_as_graph(self, stream: int) -> bool:
-        graph = self._graph
-        if graph is None:
-            self._replays += 1
-            if self._replays <= REPLAYS_BEFORE_A_GRAPH or cuda.is_capturing(stream):
-                return False
-            self._stale.clear()
-            graph = self._graph = cuda.Graph([step.launch for step in self._steps], stream)
-        elif not graph.may_start(stream):
-            return False
-        for number in self._stale:
-            graph.update(number)
-        self._stale.clear()
-        graph.start()
-        return True
 
 
 class Recorder:
@@ -175,10 +152,7 @@ def repeatable(
         run()
     finally:
         work.recorder = None
-    if len(_RECORDINGS) >= MOST_RECORDINGS:
-        _RECORDINGS.clear()
-    _RECORDINGS[key] = recording = recorder.recording(addresses)
-    return recording
+    return keep(_RECORDINGS, key, recorder.recording(addresses))
 
 
 class Repeat:
