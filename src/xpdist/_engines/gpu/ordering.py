@@ -14,7 +14,7 @@ from xpdist._engines.ranking import TOLD_APART
 from xpdist._engines.tiles import ceil_div
 
 WARP_BLOCK, LARGEST_BLOCK, LONG_BLOCK = 1024, 8192, 2048
-FIRST_WAYS, LATER_WAYS = 32, 8
+FIRST_WAYS, LATER_WAYS = 32, 4
 # Lists whose lengths the host does not know are sorted by comparing all their keys with one another.
 LONGEST_CLAIM = 2048
 # Comparing this many keys takes no longer than a launch, in lists of up to this length.
