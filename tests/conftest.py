@@ -5,12 +5,16 @@ By default all that are installed run, except the Triton interpreter, which need
 """
 
 import os
+import signal
 
 import pytest
 from support.backends import BACKENDS, selected
 
 from xpdist._calls.recent import REPLAYS
 from xpdist._calls.squareform import COPIES
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
