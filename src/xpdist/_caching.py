@@ -10,9 +10,9 @@ V = TypeVar("V")
 MOST_KEPT = 256
 
 
-def keep(cache: dict[K, V], key: K, value: V) -> V:
+def keep(cache: dict[K, V], key: K, value: V, most: int = MOST_KEPT) -> V:
     """A full cache is emptied, so that a lookup needs neither a lock nor a record of its use."""
-    if len(cache) >= MOST_KEPT:
+    if len(cache) >= most:
         dict.clear(cache)
     cache[key] = value
     return value

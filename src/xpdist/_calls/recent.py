@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from xpdist._arrays import Array, in_transform, is_array, plain_arithmetic
-from xpdist._caching import MOST_KEPT, keep
+from xpdist._caching import keep
 from xpdist._calls.call import Call, Run
 from xpdist._calls.keys import Key, Shape, family_of, shapes_in
 from xpdist._calls.segments import Segment
@@ -52,15 +52,12 @@ class Routine:
         )
         self._bare = bare and self._ready and run.engine.self_contained
         self._room = always_fits(run.job.xp, run.job.device)
-        # Engines note their decisions for each shape in the job, which must not grow without end.
-        self._shapes_left = MOST_KEPT
 
     def suits(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> bool:
         """Whether such rows are few enough to raise no question of memory, and yet not none."""
-        self._shapes_left -= 1
         searched = [*shapes, (sum(segment.rows.count for segment in segments), 0)] if segments else shapes
         work = self._pairs(searched) * max(shapes[0][-1], 16)
-        return work > 0 and work + 8 * sum(map(math.prod, shapes)) < self._room and self._shapes_left > 0
+        return work > 0 and work + 8 * sum(map(math.prod, shapes)) < self._room
 
     def replay(self, shapes: Sequence[Shape], segments: Sequence[Segment]) -> Replay | None:
         for shape, most in zip(shapes, self._most_rows, strict=True):

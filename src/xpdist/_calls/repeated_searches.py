@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xpdist._arrays import Array, contiguous, detached
+from xpdist._arrays import Array, detached
 from xpdist._calls.blocks import best_of, finished, scores, within_of
-from xpdist._calls.call import Run, as_batches
+from xpdist._calls.call import Run
 from xpdist._calls.filters import check_filled, read_filter
 from xpdist._calls.keys import Shape
 from xpdist._calls.limits import read_limits
@@ -84,18 +84,15 @@ class _Whole:
         return read_filter(job.xp, job.device, self.shape, mask, exclude, self.among_themselves)
 
     def blocks(self, x: Array, y: Array | None, allow: Filter) -> Iterator[Block]:
-        x = self._batches(x)
+        x = self._ranking.with_batches(x, self._lead)
         if not self._kept:
-            rows = x if y is None else self._batches(y)
+            rows = x if y is None else self._ranking.with_batches(y, self._lead)
             yield Block(self._ranking, self._scoring, x, rows, Corpus(detached(rows)), 0, allow)
         first = 0
         for corpus in self._kept:
             place = slice(first, first := first + corpus.rows.shape[1])
             window = allow.window(slice(None), place) if allow.is_active else allow
             yield Block(self._ranking, self._scoring, x, corpus.rows, corpus, place.start, window)
-
-    def _batches(self, rows: Array) -> Array:
-        return contiguous(as_batches(self._ranking.job.xp, rows, self._lead)) if self._lead else rows[None]
 
     def in_one_step(self, k: int) -> RepeatedSearch:
         """For one corpus, no batches and no gradients."""

@@ -87,6 +87,8 @@ class Search:
     def repeated_nearest(
         self, recent: Recent, key: Key | None, k: Any, similarity: bool, pad: bool
     ) -> Replay | None:
+        if key is None:
+            return None
         k = self.checked_k(k, pad)
         return self._remembered(
             recent, key, similarity, lambda repeats: partial(repeats.nearest, k, similarity, pad)

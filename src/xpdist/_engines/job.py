@@ -9,10 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from xpdist._arrays import ITEM_BYTES, Array, Device, Namespace, Precision
+from xpdist._caching import keep
 from xpdist._formula import Formula
 from xpdist._graph.plan import Plan
 
 T = TypeVar("T")
+
+# One job serves calls on any numbers of rows, and an index that grows has another each time.
+MOST_DECIDED = 64
 Form = tuple[Hashable, Hashable, int | None]
 """The shapes of a filter's mask and of its labels, where it has them, and its diagonal."""
 
@@ -39,8 +43,12 @@ class Job:
     """To be told, from any thread, how many more pairs are finished."""
     tracked: bool = False
     """Whether the result must carry gradients back to the rows or parameters."""
-    decided: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """How the engine cut up this job for rows of some shape, which a repeat need not work out again."""
+    _decided: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def decided(self, key: Hashable, decide: Callable[[], T]) -> T:
+        """How the engine cut up this job for rows of some shape, which a repeat need not work out again."""
+        found = self._decided.get(key)
+        return keep(self._decided, key, decide(), MOST_DECIDED) if found is None else found
 
     @property
     def real(self) -> Any:

@@ -62,9 +62,11 @@ class CpuBackward(Backward):
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
             outs[pull.side] = results[-1].data_ptr(), batches * count * d
         call = struct.pack(f"{5 + len(fields)}q", d, *outs["a"], *outs["b"], *fields)
-        if (key := (derivative, batches, n, m, d)) not in job.decided:
-            job.decided[key] = _schedule(load, program, derivative, batches, n, m)
-        job.decided[key].run(call + load.parameters)
+        schedule = job.decided(
+            ("backward", derivative, batches, n, m, d),
+            lambda: _schedule(load, program, derivative, batches, n, m),
+        )
+        schedule.run(call + load.parameters)
         return results
 
     def listed(

@@ -118,8 +118,9 @@ def _matrix(load: Workload, x: Host, y: Host, layout: Layout, once: bool) -> Fil
     )
     # A progress bar would be told of the pairs of a larger problem.
     schedule = rough_schedule(load, problem) if once and load.job.advance is ignore_progress else None
-    if schedule is None and (schedule := load.job.decided.get(key := (problem, load.d))) is None:
-        schedule = load.job.decided[key] = matrix_schedule(load, problem)
+    schedule = schedule or load.job.decided(
+        ("matrix", problem, load.d), lambda: matrix_schedule(load, problem)
+    )
     fill = _fill(load, schedule, sources, (layout, problem.n, problem.m, 0, 0))
     if plan.dtype != "float32" or plan.doubt is None or plan.tiling is None or problem.pairs < WORTH_A_SAMPLE:
         return fill

@@ -8,7 +8,7 @@ from xpdist._arrays import Array, from_host, to_numpy
 from xpdist._engines.cpu.brief import ONE_BAND, WIDEST_PART, Brief, Request, unscreened
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Screened
-from xpdist._engines.cpu.searches import MOST_DECIDED, VALUE_WORK
+from xpdist._engines.cpu.searches import VALUE_WORK
 from xpdist._engines.cpu.strategy import (
     LEAST_TRIANGLE,
     MOST_AHEAD,
@@ -60,13 +60,11 @@ def dense_enough(load: Workload, n: int, m: int, same: bool, keep: Keeping) -> f
 
 
 def _brief(load: Workload, n: int, m: int, allow: Filter) -> Brief:
-    key, decided = (n, m, load.d, allow.form), load.job.decided.setdefault("within", {})
-    if (brief := decided.get(key)) is None:
-        if len(decided) >= MOST_DECIDED:
-            decided.clear()
+    def prepare() -> Brief:
         request = Request(load, (1, n, load.d), (1, m, load.d), m, allow.form, same=False, within=True)
-        brief = decided[key] = unscreened(request, keep=False)
-    return brief
+        return unscreened(request, keep=False)
+
+    return load.job.decided(("within", n, m, load.d, allow.form), prepare)
 
 
 def _share_of_hits(load: Workload, x: Host, y: Host, radius: float) -> float:

@@ -50,10 +50,17 @@ def filled(job: Job, prepare: Prepare, x: Array, y: Array | None, out: Array | N
     return from_host(target, job.xp) if out is None else out
 
 
+def handling(job: Job) -> tuple[Callable[[Array], int], Callable[[Host], Array] | None]:
+    """The quickest way to an operand's address, and what makes a result the caller's unless it is already."""
+    if job.xp is np:
+        return address, None
+    torch = sys.modules["torch"]
+    return torch.Tensor.data_ptr, torch.from_numpy
+
+
 def repeated(job: Job, prepare: Prepare, same: bool = False) -> Repeated:
     """`filled`, for operands with the shapes and dtypes of the first, and contiguous if those are."""
-    torch = None if job.xp is np else sys.modules["torch"]
-    place, wrap = (address, None) if torch is None else (torch.Tensor.data_ptr, torch.from_numpy)
+    place, wrap = handling(job)
     prepared: dict[Hashable, tuple[Fill, Callable[[], Host]]] = {}
     begun: list[bool] = []
 

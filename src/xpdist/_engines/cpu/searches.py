@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +14,7 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.methods import FEW_QUERIES, Screened
 from xpdist._engines.cpu.nearest import scan_nearest
-from xpdist._engines.cpu.results import Sizes
+from xpdist._engines.cpu.results import Sizes, handling
 from xpdist._engines.cpu.strategy import (
     LEAST_TRIANGLE,
     MOST_AHEAD,
@@ -31,7 +30,6 @@ from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
 
-MOST_DECIDED = 64
 # Writing a pair's value and looking at it twice, and what a scan spends on the first candidates of a query.
 VALUE_WORK, FIRST_CANDIDATES_WORK = 88, 1_350_000
 # A whole query through a tree takes this many times less than those.
@@ -136,22 +134,18 @@ def nearest(
 ) -> tuple[Array, Array]:
     y = to_numpy(corpus.rows)
     x = y if x is corpus.rows else to_numpy(x)
-    key, decided = (x.shape, y.shape, k, allow.form, x is y), job.decided.setdefault("nearest", {})
-    if (search := decided.get(key)) is None:
-        # An index that grows has another shape each time.
-        if len(decided) >= MOST_DECIDED:
-            decided.clear()
+
+    def prepare() -> _Nearest:
         load, lists = Workload(machine, job, y.shape[2]), (max(len(x), len(y)), x.shape[1], k)
-        search = decided[key] = _Nearest(
-            Request(load, x.shape, y.shape, k, allow.form, x is y), lists, address
-        )
+        return _Nearest(Request(load, x.shape, y.shape, k, allow.form, x is y), lists, address)
+
+    search = job.decided(("nearest", x.shape, y.shape, k, allow.form, x is y), prepare)
     values, indices = search.find(x, y, corpus, allow)
     return from_host(values, job.xp), from_host(indices, job.xp)
 
 
 def repeated_nearest(machine: Machine, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
-    torch, prepared = None if job.xp is np else sys.modules["torch"], list[_Nearest]()
-    place, wrap = (address, None) if torch is None else (torch.Tensor.data_ptr, torch.from_numpy)
+    (place, wrap), prepared = handling(job), list[_Nearest]()
 
     def search(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
         same = y is None and kept is None

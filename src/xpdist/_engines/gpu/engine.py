@@ -165,8 +165,7 @@ class GpuEngine(Engine):
             work = Work(self.gpu, job, values)
             return repeatable(work, "similarities", arrays, partial(order_similarities, work, *arrays))
 
-        if (repeat := job.decided.get(key := ("similarities", values.shape))) is None:
-            repeat = job.decided[key] = Repeat(self.gpu, job)
+        repeat = job.decided(("similarities", values.shape), lambda: Repeat(self.gpu, job))
         repeat(arrays, order)
         return arrays[1:]
 
