@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from support.processors import (
     always_scan,
-    assert_sorted_alike,
-    assert_within_alike,
     before_a_guard_page,
     never_scan,
     use_processor,
 )
+from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu import brief, methods, radius_searches, tree, workload
@@ -43,7 +42,7 @@ def test_every_length_of_row_and_of_list(metric, dtype):
     for n, m in [(1, 1), (3, 31), (9, 63), (1, 64), (30, 65), (2, 129), (61, 700), (11, 2111)]:
         x, y = awkward_rows((n, 3), dtype, 0), awkward_rows((m, 3), dtype, 1)
         for k in {min(k, m) for k in (1, 2, 13, 14, 64, 65, 300, m)}:
-            assert_sorted_alike(xd.knn(x, y, k=k, metric=metric), exact(x, y, metric))
+            check_knn(xd.knn(x, y, k=k, metric=metric), exact(x, y, metric))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -52,7 +51,7 @@ def test_every_length_of_row_and_of_list(metric, dtype):
 def test_few_queries_among_long_rows(metric, dtype):
     for n, m, d in [(1, 3, 96), (2, 601, 131), (8, 130, 2100)]:
         y = before_a_guard_page(awkward_rows((m, d), dtype, 1))
-        assert_sorted_alike(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
+        check_knn(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -80,8 +79,8 @@ def test_straight_tiles_give_the_values_of_single_pairs(
         params = {"metric": metric, **({"w": before_a_guard_page(np.linspace(1, 2, d))} if weighted else {})}
         values = xd.paired(x[:, None], y, **params)
         radius = np.sort(values, None)[n * m // 2]
-        assert_sorted_alike(xd.knn(x, y, k=m, **params), values)
-        assert_within_alike(xd.within(x, y, radius=radius, **params), values, radius)
+        check_knn(xd.knn(x, y, k=m, **params), values)
+        check_within(xd.within(x, y, radius=radius, **params), values, radius)
 
 
 @pytest.mark.usefixtures("_never_scan")
@@ -95,10 +94,10 @@ def test_hits_from_every_task_and_range_of_queries(monkeypatch, threads, room, d
         values, mask, labels = exact(x, y), rng.random((n, m)) < 0.5, (np.arange(n) % 3, np.arange(m) % 3)
         for radius in (0, 2, np.inf):
             search = partial(xd.within, radius=radius, threads=threads)
-            assert_within_alike(search(x, y), values, radius)
-            assert_within_alike(search(x, y, mask=mask), values, radius, mask)
-            assert_within_alike(search(x, y, exclude=labels), values, radius, labels[0][:, None] != labels[1])
-            assert_within_alike(search(y), exact(y, y), radius, ~np.eye(m, dtype=bool))
+            check_within(search(x, y), values, radius)
+            check_within(search(x, y, mask=mask), values, radius, mask)
+            check_within(search(x, y, exclude=labels), values, radius, labels[0][:, None] != labels[1])
+            check_within(search(y), exact(y, y), radius, ~np.eye(m, dtype=bool))
 
 
 @pytest.mark.parametrize(("radius", "scans"), [(0.01, 1), (1.0, 0)])
@@ -106,7 +105,7 @@ def test_a_sample_tells_few_hits_from_many(monkeypatch, radius, scans):
     made, scan = [], radius_searches.scan_within
     monkeypatch.setattr(radius_searches, "scan_within", lambda *given: made.append(True) or scan(*given))
     rows = np.random.default_rng(0).standard_normal((1000, 3), np.float32)
-    assert_within_alike(xd.within(rows, radius=radius), exact(rows, rows), radius, ~np.eye(1000, dtype=bool))
+    check_within(xd.within(rows, radius=radius), exact(rows, rows), radius, ~np.eye(1000, dtype=bool))
     assert len(made) == scans
 
 
@@ -122,7 +121,7 @@ def test_rows_in_an_order_that_misleads(order):
     }
     x = np.zeros((4, 1), np.float32)
     for k in (1, 10, 200):
-        assert_sorted_alike(xd.knn(x, y[order][:, None], k=k), exact(x, y[order][:, None]))
+        check_knn(xd.knn(x, y[order][:, None], k=k), exact(x, y[order][:, None]))
 
 
 @pytest.mark.usefixtures("_never_scan")
@@ -137,11 +136,11 @@ def test_filters_of_any_stride_in_every_part(monkeypatch, n, lead, threads):
     own, theirs = rng.integers(0, 2, (*lead, n)), rng.integers(0, 2, (*lead, 2 * m))
     for k in (1, 20, 200):
         for given in (mask, np.asfortranarray(mask), mask[..., :1, :], mask[..., :1]):
-            assert_sorted_alike(xd.knn(x, y, k=k, mask=given, pad=True, threads=threads), values, given)
+            check_knn(xd.knn(x, y, k=k, mask=given, pad=True, threads=threads), values, given)
         for labels in (theirs[..., :m], theirs[..., ::2]):
             found = xd.knn(x, y, k=k, mask=~mask, exclude=(own, labels), pad=True, threads=threads)
-            assert_sorted_alike(found, values, ~mask & (own[..., None] != labels[..., None, :]))
-        assert_sorted_alike(xd.knn(y, k=k, threads=threads), exact(y, y), ~np.eye(m, dtype=bool))
+            check_knn(found, values, ~mask & (own[..., None] != labels[..., None, :]))
+        check_knn(xd.knn(y, k=k, threads=threads), exact(y, y), ~np.eye(m, dtype=bool))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -153,7 +152,7 @@ def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
     mask, labels = before_a_guard_page(np.ones((67, 135), bool)), before_a_guard_page(np.arange(135) % 5)
     for k in (3, 100):
         found = xd.knn(x, y, k=k, mask=mask, exclude=(labels[:67], labels))
-        assert_sorted_alike(found, exact(x, y), labels[:67, None] != labels)
+        check_knn(found, exact(x, y), labels[:67, None] != labels)
 
 
 @pytest.mark.parametrize(
@@ -179,4 +178,4 @@ def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, s
     for _ in range(150):
         np.testing.assert_array_equal(index.knn(x, k=5), first)
     assert made == [True]
-    assert_sorted_alike(first, exact(x, y))
+    check_knn(first, exact(x, y))

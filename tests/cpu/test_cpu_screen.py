@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from support.processors import (
     always_scan,
-    assert_sorted_alike,
-    assert_within_alike,
     before_a_guard_page,
     screen_small_searches,
     use_processor,
 )
+from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu import brief, methods, scanning, searches, workload
@@ -166,7 +165,7 @@ def test_estimates_lose_nothing(monkeypatch, outcomes, processor, metric, precis
         x, y = rows[6:8], rows[7:]
         params = {"metric": metric, **({"w": 10 ** rng.uniform(-3, 3, d)} if weighted else {})}
         for k in (1, 25):
-            assert_sorted_alike(xd.knn(x, y, k=k, **params), xd.paired(x[:, None], y, **params))
+            check_knn(xd.knn(x, y, k=k, **params), xd.paired(x[:, None], y, **params))
     assert outcomes == [True] * 6 * len(KINDS)
 
 
@@ -181,11 +180,9 @@ def test_estimates_with_filters_in_every_part_and_band(monkeypatch, outcomes, n,
     mask, labels = rng.random((n, m)) < rng.random((n, 1)) ** 4, (np.arange(n) % 3, np.arange(m) % 3)
     with xd.config(threads=3):
         values = xd.paired(x[:, None], y, "cosine")
-        assert_sorted_alike(xd.knn(x, y, k=4, metric="cosine", mask=mask, pad=True), values, mask)
-        assert_sorted_alike(
-            xd.knn(x, y, k=4, metric="cosine", exclude=labels), values, labels[0][:, None] != labels[1]
-        )
-        assert_sorted_alike(xd.knn(y[:333], k=2), xd.paired(y[:333, None], y[:333]), ~np.eye(333, dtype=bool))
+        check_knn(xd.knn(x, y, k=4, metric="cosine", mask=mask, pad=True), values, mask)
+        check_knn(xd.knn(x, y, k=4, metric="cosine", exclude=labels), values, labels[0][:, None] != labels[1])
+        check_knn(xd.knn(y[:333], k=2), xd.paired(y[:333, None], y[:333]), ~np.eye(333, dtype=bool))
     assert outcomes == [True] * 3
 
 
@@ -206,12 +203,12 @@ def test_the_second_bound_where_it_is_tight(monkeypatch, scanners, metric, dtype
     x, y = rows_at_right_angles(dtype)
     values = xd.paired(x[:, None], y, metric)
     radius = np.sort(values[:, :100], None)[1500]
-    assert_within_alike(xd.within(x, y, radius=radius, metric=metric), values, radius)
+    check_within(xd.within(x, y, radius=radius, metric=metric), values, radius)
     assert scanners[0]._strategy.screen is not None
 
 
 def test_a_scan_takes_over_where_estimates_tell_little(monkeypatch, outcomes):
     use_screening_processor(monkeypatch, "host")
     rows = KINDS["tight clusters"](np.random.default_rng(0), (2000, 64)).astype(np.float32)
-    assert_sorted_alike(xd.knn(rows[:99], rows, k=3), xd.paired(rows[:99, None], rows))
+    check_knn(xd.knn(rows[:99], rows, k=3), xd.paired(rows[:99, None], rows))
     assert outcomes == [False]

@@ -68,21 +68,3 @@ def before_a_guard_page(array):
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def assert_sorted_alike(found, values, allowed=True):
-    k, barred = found.indices.shape[-1], ~np.broadcast_to(allowed, values.shape)
-    order = np.lexsort((values, barred))[..., :k]
-    padding = np.take_along_axis(barred, order, -1)
-    np.testing.assert_array_equal(found.indices, np.where(padding, -1, order))
-    np.testing.assert_array_equal(
-        found.values, np.where(padding, np.nan, np.take_along_axis(values, order, -1))
-    )
-
-
-def assert_within_alike(found, values, radius, allowed=True):
-    queries, indices = np.nonzero((values <= radius) & allowed)
-    order = np.lexsort((values[queries, indices], queries))
-    np.testing.assert_array_equal(found.offsets, np.searchsorted(queries, np.arange(len(values) + 1)))
-    np.testing.assert_array_equal(found.indices, indices[order])
-    np.testing.assert_array_equal(found.values, values[queries, indices][order])
