@@ -204,7 +204,9 @@ def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Arra
     if xp is np:
         return np.asarray(to_numpy(x), dtype=dtype)
     if is_array(x) and namespace(x) is xp:
-        moved = x if device_of(x) == device else compat.to_device(x, device)
+        # An array that JAX is tracing has no device, and JAX places what is computed from it.
+        here = device_of(x)
+        moved = x if here is None or device is None or here == device else compat.to_device(x, device)
         return moved if dtype is None else xp.astype(moved, dtype, copy=False)
     # torch can wrap neither negative strides nor a foreign byte order, and warns of read-only memory.
     host = contiguous(to_numpy(x))

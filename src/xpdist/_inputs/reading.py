@@ -112,7 +112,9 @@ def _way_to_join(row: Any) -> str | None:
 
 def check_together(first: Rows, second: Rows) -> None:
     """Raises unless both are in one library and on one device."""
-    if first.xp is not second.xp or first.device != second.device:
+    # An array that JAX is tracing has no device yet.
+    elsewhere = first.device is not None and second.device is not None and first.device != second.device
+    if first.xp is not second.xp or elsewhere:
         raise TypeError(
             f"{first.name} is in {library(first.xp)} on {first.device} but {second.name} is in "
             f"{library(second.xp)} on {second.device}; convert one so that both are in the same place"
