@@ -81,7 +81,7 @@ class CpuBackward(Backward):
         threads = load.crew_for(total)
         step = ceil_div(count, max(ceil_div(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
         tasks = [(kernel, (top, min(top + step, count)), 0) for top in range(0, count, step)]
-        schedule = Schedule(self._machine, tasks, total, threads, [8 * d * len(pull.targets)])
+        schedule = Schedule(tasks, total, threads, [8 * d * len(pull.targets)])
         schedule.run(struct.pack("10q", d, *arguments, count * d) + load.parameters)
         return out
 
@@ -109,9 +109,7 @@ def _schedule(
         ]
         sizes.append(scratch_sizes(program, pull, n, m, d))
     scratch = list(map(max, zip(*sizes, strict=True)))
-    return Schedule(
-        program.machine, tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch
-    )
+    return Schedule(tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch)
 
 
 def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: list[Array]) -> tuple[int, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from xpdist._engines.cpu.copying import sharing
@@ -11,7 +9,7 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, address
 from xpdist._engines.cpu.jit.values import kind_of
 from xpdist._engines.cpu.kernels.bits import packing_kernel, unpacking_kernel
-from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
 from xpdist._engines.tiles import ceil_div
 
@@ -21,12 +19,11 @@ def _by_rows(kernel: Kernel, values: Host, bits: Host, threads: int) -> None:
     count, ends = values.size // d, (address(values), address(bits))
     step, threads = sharing(count, values.nbytes, threads, 1)
 
-    def work(starts: Iterator[int]) -> None:
-        for start in starts:
-            places = ends[0] + start * d * values.itemsize, ends[1] + start * bits.shape[-1]
-            kernel.run(*places, d, min(step, count - start))
+    def run(start: int) -> None:
+        places = ends[0] + start * d * values.itemsize, ends[1] + start * bits.shape[-1]
+        kernel.run(*places, d, min(step, count - start))
 
-    share(work, range(0, count, step), threads)
+    parallel_map(run, range(0, count, step), threads)
 
 
 def packed_bits(machine: Machine, values: Host, big: bool, threads: int) -> Host:

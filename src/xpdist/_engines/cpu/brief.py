@@ -120,7 +120,7 @@ class Brief:
         for (first, last), (top, bottom), (left, right) in itertools.product(*cuts):
             ranges = first, last, top, bottom, left, right, left // self._steps[2] * n
             tasks.append((kernel, ranges, (last - first) * (bottom - top) * (right - left)))
-        self._schedule = Schedule(self._load.program.machine, tasks, self._work, self._threads, self._scratch)
+        self._schedule = Schedule(tasks, self._work, self._threads, self._scratch)
         return self._schedule
 
     def fill(self, x: int, y: int, values: int, indices: int, corpus: Corpus | None, allow: Filter) -> bool:

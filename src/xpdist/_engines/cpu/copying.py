@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.jit.values import kind_of
 from xpdist._engines.cpu.kernels.reading import reading_kernel
-from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
 from xpdist._engines.tiles import ceil_div
 
@@ -32,9 +30,8 @@ def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:
     step, threads = sharing(count, out.nbytes, threads, 64)
     read = reading_kernel(machine, rows.dtype, kind_of(out.dtype)).run
 
-    def work(starts: Iterator[int]) -> None:
-        for start in starts:
-            read(address(rows[start:]), *rows.strides, min(step, count - start), d, address(out[start:]))
+    def run(start: int) -> None:
+        read(address(rows[start:]), *rows.strides, min(step, count - start), d, address(out[start:]))
 
-    share(work, range(0, count, step), threads)
+    parallel_map(run, range(0, count, step), threads)
     return out

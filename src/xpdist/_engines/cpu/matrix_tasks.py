@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from xpdist._caching import keep
-from xpdist._engines.cpu.jit.native import Kernel, cached
+from xpdist._engines.cpu.jit.native import Kernel
 from xpdist._engines.cpu.jit.values import F32, Kind
 from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, stacked_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
@@ -70,7 +71,7 @@ _Kind = Literal["few", "groups", "tiles"]
 _ROUGH: dict[Hashable, Schedule] = {}
 
 
-@cached
+@lru_cache(maxsize=256)
 def _costs(program: Program, d: int) -> _Costs:
     shape = None if program.plan.tiling is None else tile_shape(program)
     works = (
@@ -90,7 +91,7 @@ def listed_schedule(load: Workload, count: int, read: tuple[int, int]) -> Schedu
     together = _fitting(step, min(BLOCK_BYTES, load.job.max_memory // threads), sum(read))
     ranges = [(start, min(start + step, count)) for start in range(0, max(count, 1), step)]
     tasks = [(kernel, (start, stop, together), stop - start) for start, stop in ranges]
-    return Schedule(load.program.machine, tasks, work, threads, [together * size for size in read])
+    return Schedule(tasks, work, threads, [together * size for size in read])
 
 
 def matrix_schedule(load: Workload, problem: Problem) -> Schedule:
@@ -163,7 +164,7 @@ def _schedule(load: Workload, problem: Problem, method: _Method) -> Schedule:
     tasks = [(method.kernel, (*part, method.block_columns), pairs_in(part, layout)) for part in cut]
     height = max(part.bottom - part.top for part in cut)
     scratch = height * problem.read[0], method.block_columns * problem.read[1], *method.scratch
-    return Schedule(load.program.machine, tasks, method.work, threads, scratch)
+    return Schedule(tasks, method.work, threads, scratch)
 
 
 def _fitting(most: int, room: int, size: int) -> int:

@@ -130,7 +130,7 @@ class _Packed(Method):
         for start in range(0, m, step):
             rows, target = address(y) + start * y.strides[0], panels.parts[0] + self.whole_size(start)
             tasks.append((pack, (d, min(step, m - start), rows, d, target), 0))
-        Schedule(load.program.machine, tasks, work, threads, [self.staging]).run(self._settings(corpus))
+        Schedule(tasks, work, threads, [self.staging]).run(self._settings(corpus))
         return panels
 
 

@@ -1,114 +1,37 @@
-"""The threads that share a call's tasks. Tasks are short, so that an interrupt soon stops all of them."""
+"""Running Python functions on the thread pool. Tasks are short, so an interrupt soon stops every thread."""
 
 from __future__ import annotations
 
-import os
-import queue
+import contextvars
+import ctypes
+import struct
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
+
+from xpdist._engines import cpu
 
 Task = TypeVar("Task")
 T = TypeVar("T")
+
+# It is set once any thread of the enclosing `share` has raised.
+_FAILED = contextvars.ContextVar("xpdist failed", default=ctypes.c_int64())  # noqa: B039
 
 
 class _StoppedError(Exception):
     """Unwinds a thread whose call has failed or been interrupted in another thread."""
 
 
-class _Team(Generic[Task, T]):
-    """The threads at work on one call of `share`."""
-
-    def __init__(self, work: Callable[[Iterator[Task]], T], tasks: Iterable[Task]) -> None:
-        self._work, self._tasks = work, iter(tasks)
-        self._change = threading.Condition(threading.Lock())
-        self._helpers = 0
-        self.open, self.stopped = True, False
-        self.results: list[T] = []
-        self.errors: list[BaseException] = []
-
-    def _taken(self) -> Iterator[Task]:
-        while True:
-            with self._change:
-                task = next(self._tasks, None)
-            if task is None:
-                return
-            yield task
-
-    def take_part(self) -> None:
-        _here.team = self
+def _drawn(tasks: deque[Task]) -> Iterator[Task]:
+    failed = _FAILED.get()
+    while not failed.value:
         try:
-            self.results.append(self._work(_until_stopped(self._taken())))
-        except _StoppedError:
-            pass
-        except BaseException as error:
-            self.errors.append(error)
-            self.stopped = True
-        finally:
-            _here.team = None
-
-    def help(self) -> None:
-        with self._change:
-            if not self.open:
-                return
-            self._helpers += 1
-        self.take_part()
-        with self._change:
-            self._helpers -= 1
-            self._change.notify()
-
-    def close(self) -> None:
-        """Waits for the helpers that have started. One that is still busy elsewhere will not."""
-        with self._change:
-            self.open = False
-            self._change.wait_for(lambda: not self._helpers)
-        # The queue may hold on to the team, which must not hold on to the arrays.
-        self.__dict__.pop("_work", None)
-
-
-class _Here(threading.local):
-    team: _Team[Any, Any] | None = None
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._growing, self._size = threading.Lock(), 0
-
-    def _serve(self) -> None:
-        while True:
-            self._requests.get()()
-
-    def ask(self, request: Callable[[], None], helpers: int) -> None:
-        with self._growing:
-            while self._size < helpers:
-                try:
-                    threading.Thread(target=self._serve, name="xpdist", daemon=True).start()
-                except RuntimeError:
-                    # The process may start no more threads, and the caller can do the work alone.
-                    break
-                self._size += 1
-        for _ in range(min(helpers, self._size)):
-            self._requests.put(request)
-
-
-_here, _pool = _Here(), _Pool()
-
-
-def _forget_threads() -> None:
-    global _pool
-    _pool = _Pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
-
-
-def _until_stopped(tasks: Iterable[Task]) -> Iterator[Task]:
-    for task in tasks:
-        if _here.team is not None and _here.team.stopped:
-            raise _StoppedError
+            task = tasks.popleft()
+        except IndexError:
+            return
         yield task
+    raise _StoppedError
 
 
 def share(work: Callable[[Iterator[Task]], T], tasks: Iterable[Task], threads: int) -> list[T]:
@@ -116,18 +39,39 @@ def share(work: Callable[[Iterator[Task]], T], tasks: Iterable[Task], threads: i
 
     A task may itself call `share` with one thread, and then stops when the outer call does.
     """
-    if threads <= 1:
-        return [work(_until_stopped(tasks))]
-    team = _Team(work, tasks)
-    try:
-        _pool.ask(team.help, threads - 1)
-        team.take_part()
-        team.close()
-    except BaseException:
-        team.stopped = True
-        team.close()
-        raise
-    results, errors, team.results, team.errors = team.results, team.errors, [], []
+    waiting = deque(tasks)
+    threads = min(threads, len(waiting))
+    if threads <= 1 or isinstance(cpu.load(), str):
+        return [work(_drawn(waiting))]
+    from xpdist._engines.cpu.jit.machine import host
+    from xpdist._engines.cpu.jit.thread_pool import python_task_kernel
+    from xpdist._engines.cpu.schedule import Schedule
+
+    results, errors = list[T](), list[BaseException]()
+    failed, context, caller = ctypes.c_int64(), contextvars.copy_context(), threading.get_ident()
+    context.run(_FAILED.set, failed)
+
+    def take_part() -> None:
+        try:
+            if waiting:
+                results.append(context.copy().run(lambda: work(_drawn(waiting))))
+        except _StoppedError:
+            pass
+        except BaseException as error:
+            if threading.get_ident() == caller:
+                raise
+            errors.append(error)
+            failed.value = 1
+
+    each_thread = Schedule([(python_task_kernel(host()), (), 0)] * threads, 0, threads)
+    each_thread.run_natively(struct.pack("2q", id(take_part), ctypes.addressof(failed)), threads - 1)
     if errors:
-        raise errors[0]
+        raise errors.pop(0)
     return results
+
+
+def parallel_map(function: Callable[[Task], T], tasks: Iterable[Task], threads: int) -> list[T]:
+    """``[function(task) for task in tasks]``, on up to `threads` threads."""
+    parts = share(lambda some: {place: function(task) for place, task in some}, enumerate(tasks), threads)
+    done = {place: result for part in parts for place, result in part.items()}
+    return [done[place] for place in range(len(done))]

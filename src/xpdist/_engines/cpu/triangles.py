@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.jit.native import Kernel, address
 from xpdist._engines.cpu.jit.values import integers
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
-from xpdist._engines.cpu.pool import share
+from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
 
 
@@ -25,10 +25,10 @@ def _by_bands(kernel: Kernel, rows: int, n: int, item_bytes: int, threads: int) 
     step, threads = sharing(rows, size, threads, BAND)
 
     def shared(condensed: int, square: int) -> int:
-        def work(starts: Iterator[int]) -> int:
-            return sum(run(condensed, square, n, start, min(start + step, rows)) for start in starts)
+        def band(start: int) -> int:
+            return run(condensed, square, n, start, min(start + step, rows))
 
-        return sum(share(work, range(0, rows, step), threads))
+        return sum(parallel_map(band, range(0, rows, step), threads))
 
     return shared
 

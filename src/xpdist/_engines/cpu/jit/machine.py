@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from llvmlite import binding as llvm
 
@@ -53,6 +53,7 @@ class Machine:
         return target.create_target_machine(self.cpu, ",".join(flags), opt=2 if optimised else 0, jit=True)
 
 
+@cache
 def host() -> Machine | str:
     """This processor, or the reason why there are no kernels for it."""
     triple = llvm.get_process_triple()

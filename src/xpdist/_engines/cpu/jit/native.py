@@ -13,6 +13,7 @@ from llvmlite import binding as llvm
 
 from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._forking import held_across_forks
+from xpdist._large_stack import on_large_stack
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,12 +29,15 @@ def cached(build: Callable[P, T]) -> Callable[P, T]:
     """Keeps the most recently used results. Threads that ask for the same one wait for the first."""
     remembered = lru_cache(maxsize=KEPT_KERNELS)(build)
 
-    @lru_cache(maxsize=KEPT_KERNELS)
     def locked(*arguments: Any) -> T:
         with _COMPILING:
             return remembered(*arguments)
 
-    return cast(Callable[P, T], locked)
+    @lru_cache(maxsize=KEPT_KERNELS)
+    def compiled(*arguments: Any) -> T:
+        return on_large_stack(lambda: locked(*arguments))
+
+    return cast(Callable[P, T], compiled)
 
 
 class Kernel:

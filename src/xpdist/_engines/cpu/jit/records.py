@@ -24,14 +24,14 @@ class Fields:
     def __init__(self, layout: type[Record], base: Pointer) -> None:
         self._layout, self.base = layout, base.cast(I64)
 
-    def _place(self, name: str) -> int:
-        return getattr(self._layout, name).offset // I64.size
+    def place(self, name: str) -> Pointer:
+        return self.base + getattr(self._layout, name).offset // I64.size
 
     def __getitem__(self, name: str) -> Value:
-        return self.base[self._place(name)]
+        return self.place(name)[0]
 
     def __setitem__(self, name: str, value: Value) -> None:
-        self.base[self._place(name)] = value
+        self.place(name)[0] = value
 
     def end(self) -> Pointer:
         """Whatever follows the record."""

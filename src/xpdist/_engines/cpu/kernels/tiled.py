@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 
 from xpdist._engines.cpu.jit.builder import Builder
 from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
@@ -18,7 +18,7 @@ from xpdist._graph.nodes import Node
 from xpdist._graph.tiling import total
 
 
-@cached
+@lru_cache(maxsize=256)
 def tile_shape(program: Program) -> Shape:
     """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
     return shape_for(program, 2 * program.lanes, 2)

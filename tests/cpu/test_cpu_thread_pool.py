@@ -15,8 +15,8 @@ import pytest
 
 from xpdist._engines import cpu
 from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.crew import PAUSES, STACK_SCRATCH
 from xpdist._engines.cpu.jit.native import address
+from xpdist._engines.cpu.jit.thread_pool import PAUSES
 from xpdist._engines.cpu.jit.values import I64
 from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK
@@ -53,7 +53,7 @@ def meeting_kernel():
 
 def marking(count, threads, work=BRIEF, scratch=8, pauses=50):
     tasks = [(marking_kernel(), (number, pauses), 3) for number in range(count)]
-    return Schedule(cpu.load().machine, tasks, work, threads, [scratch])
+    return Schedule(tasks, work, threads, [scratch])
 
 
 def call_with(array):
@@ -71,14 +71,13 @@ def check(schedule, count):
 
 def meet():
     arrivals, tasks = np.zeros(1, np.int64), [(meeting_kernel(), (), 0)] * 2
-    # A helper that is only just starting is passed over, so the leader must not depend on one at once.
     check(marking(9, 2), 9)
     time.sleep(0.1)
-    return Schedule(cpu.load().machine, tasks, BRIEF, 2).run(call_with(arrivals))
+    return Schedule(tasks, BRIEF, 2).run(call_with(arrivals))
 
 
 @pytest.mark.parametrize("work", [0, BRIEF, LONG])
-@pytest.mark.parametrize("scratch", [8, STACK_SCRATCH + 1])
+@pytest.mark.parametrize("scratch", [8, 2**15 + 1])
 @pytest.mark.parametrize(("count", "threads"), [(1, 4), (7, 1), (2, 2), (61, 5)])
 def test_every_task_runs_once_with_scratch_of_its_own(work, scratch, count, threads):
     schedule = marking(count, threads, work, scratch)
