@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import xpdist as xd
 
@@ -132,3 +132,55 @@ def test_numeric_columns_are_read_together_as_they_are_apart(library, first):
     np.testing.assert_array_equal(xd.stats.midrange(frame), xd.stats.midrange(x))
     for left in (frame, frame[["d", "c", "b", "a"]]):
         np.testing.assert_array_equal(xd.cdist(left, frame, max_memory=2**14), xd.cdist(x, x))
+
+
+@pytest.mark.parametrize("names", [("lat", "lon"), ("pickupLatitude", "pickupLongitude"), ("phi", "lam")])
+def test_haversine_never_takes_the_longitude_for_the_latitude(table, names):
+    lat, lon = names
+    north, ten, twenty = np.radians([[60], [10], [20]])
+    x, y, turned = map(table, ({lat: north, lon: ten}, {lat: north, lon: twenty}, {lon: twenty, lat: north}))
+    assert xd.cdist(x, y, "haversine") == pytest.approx(0.0872, abs=1e-4)
+    with pytest.raises(ValueError, match="latitude first"):
+        xd.cdist(x, turned, "haversine")
+    if lat == "phi":
+        with pytest.raises(ValueError, match="unclear which is the latitude"):
+            xd.Index(x, "haversine").knn(turned, k=1)
+    else:
+        assert xd.Index(x, "haversine").knn(turned, k=1).values == xd.cdist(x, y, "haversine")
+        with pytest.raises(ValueError, match="latitude first"):
+            xd.Index(turned, "haversine")
+
+
+@pytest.mark.parametrize("kind", [float, "Int64", "category", "string", object])
+def test_a_column_may_be_named_nan(kind):
+    frame = pd.get_dummies(pd.Series([1, 2, None, 1, None]).astype(kind), dummy_na=True)
+    array = frame.to_numpy(float)
+    for metric in ("jaccard", "hamming", "seuclidean", "gower"):
+        expected = xd.cdist(array[:2], array[2:], metric)
+        assert_allclose(xd.cdist(frame[:2], frame[2:], metric), expected, 1e-14)
+        assert_allclose(xd.cdist(frame.iloc[:2, ::-1], frame[2:], metric), expected, 1e-14)
+        index = pickle.loads(pickle.dumps(xd.Index(frame[:3], metric)))
+        index.add(frame[3:])
+        assert_array_equal(index.knn(frame[2:3], k=2).indices, [[2, 4]])
+    assert xd.cdist(frame[:1], frame[2:], xd.Gower(ignore=[float("nan")]))[0, 0] == 0.5
+    assert xd.cdist(frame[:1], frame[2:], "manhattan", w=frame.sum()[::-1])[0, 0] == 4
+    assert xd.describe(frame)[np.nan].type == "binary"
+
+
+def test_a_frame_of_one_column_of_vectors_is_their_array():
+    x = np.random.default_rng(0).random((5, 3), dtype="float32")
+    fixed = pa.table({"v": pa.FixedSizeListArray.from_arrays(x.ravel(), 3)})
+    for frame in (
+        *(make({"v": list(x)}) for make in (pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch)),
+        pl.DataFrame({"v": x}),
+        pa.concat_tables([fixed[:2], fixed[2:]]),
+        fixed.to_pandas(types_mapper=pd.ArrowDtype),
+    ):
+        assert_array_equal(xd.cdist(frame[1:], frame), xd.cdist(x[1:], x), strict=True)
+        assert_array_equal(xd.Index(frame, "cosine").knn(x, k=2), xd.knn(x, x, k=2, metric="cosine"))
+
+
+def test_other_lists_in_a_frame_are_refused(table):
+    for columns in ({"v": [[1, 2], [3]]}, {"v": [[1, 2], None]}, {"v": [[1, 2], [3, 4]], "id": [7, 8]}):
+        with pytest.raises(TypeError, match=r"column 'v' of x holds lists.*x\['v'\] alone"):
+            xd.cdist(table(columns))

@@ -1,6 +1,7 @@
 """Gower's measure on arrays of every library."""
 
 import pickle
+import tracemalloc
 from decimal import Decimal
 
 import numpy as np
@@ -327,3 +328,16 @@ def test_bad_declarations(arguments, error, message):
 def test_a_fitted_measure_refuses_other_columns():
     with pytest.raises(ValueError, match="x has 1 columns, but this measure was fitted on 2"):
         xd.cdist([[1]], metric=xd.Gower().fit([[1, 2]]))
+
+
+def test_the_scratch_of_fitting_does_not_grow_with_the_windows():
+    x = np.random.default_rng(0).random((300, 1000), dtype="float32")
+    x[:200, 0] = x[100:, 1] = np.nan
+    expected = repr(xd.Gower().fit(x))
+    xd.Index(x[:2], "gower")
+    tracemalloc.start()
+    fitted = xd.Index(x, "gower", copy=False, max_memory=2**16).measure
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * x.shape[1]
+    assert repr(fitted) == expected

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from xpdist._inputs.columns import Column, column_of, listed, unreadable
-from xpdist._inputs.labels import NO_CODE, HostArray
+from xpdist._inputs.labels import NO_CODE, HostArray, column_name
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, Together
 
 
@@ -20,7 +21,8 @@ def is_frame(data: object) -> bool:
     return hasattr(type(data), "columns")
 
 
-def read_frame(data: Any, name: str) -> Table:
+def read_frame(data: Any, name: str) -> Rows:
+    """A table or, if its only column holds vectors such as embeddings, an array of those."""
     import narwhals as nw
 
     if hasattr(type(data), "compute"):
@@ -42,10 +44,30 @@ def read_frame(data: Any, name: str) -> Table:
             f"{name} is a {type(data).__name__}; pass a pandas, Polars or Arrow table, or an array"
         )
     native, held = frame.to_native(), frame.columns
+    if len(held) == 1 and (vectors := _vectors(frame.get_column(held[0]))) is not None:
+        return ArrayRows(vectors, name)
     if frame.implementation.is_pandas():
-        return Table(name, len(frame), held, lambda key: _from_pandas(key, native[key]), _of_pandas(native))
+        keys = dict(zip(map(column_name, held), held, strict=True))
+        return Table(
+            name, len(frame), list(keys), lambda key: _from_pandas(key, native[keys[key]]), _of_pandas(native)
+        )
     together = _of_polars(native) if frame.implementation.is_polars() else None
     return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(str(key))), together)
+
+
+def _vectors(series: Any) -> HostArray | None:
+    """The cells of a narwhals series as a matrix, if each holds the same count of two or more numbers."""
+    import narwhals as nw
+
+    if series.dtype not in (nw.List, nw.Array, nw.Object):
+        return None
+    cells = series.to_numpy()
+    if cells.dtype == object and len(cells) and isinstance(cells[0], list | np.ndarray):
+        try:
+            cells = np.array(cells.tolist())
+        except ValueError:
+            return None
+    return cells if cells.ndim == 2 and cells.shape[1] > 1 and cells.dtype.kind in "biuf" else None
 
 
 def _of_pandas(frame: Any) -> Together | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -25,6 +27,28 @@ def is_missing(value: Any) -> bool:
         return value is None or not value == value  # noqa: SIM201
     except TypeError:
         return True
+
+
+class _MissingName(float):
+    """NaN as the name of a column. Unlike a plain NaN it equals itself, so it works as a key."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, float) and math.isnan(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(np.nan)
+
+
+def column_name(name: Any) -> Hashable:
+    """A name that can be compared, even if it is the NaN or NA of ``get_dummies(dummy_na=True)``."""
+    if isinstance(name, str | int | None):
+        return name
+    if isinstance(name, tuple):
+        return tuple(map(column_name, name))
+    return _MissingName("nan") if is_missing(name) else name
 
 
 def label_array(labels: Any) -> HostArray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from xpdist._arrays import Array, Precision, to_numpy
 from xpdist._inputs.columns import Column, column_of
+from xpdist._inputs.kinds import counts_rows, is_index_name
 from xpdist._inputs.rows import ArrayRows, Rows
 
 # Columns are turned into rows in pieces of about this many values, which stay in the cache.
@@ -114,7 +115,18 @@ class Table(Rows):
         return {column.name: (column.content, column.pool.dtype) for column in map(self._fetch, self.held)}
 
     def require_numbers(self) -> None:
+        for name in filter(is_index_name, self.held if self.width > 1 else ()):
+            if counts_rows(self._fetch(name)):
+                raise ValueError(
+                    f"column {name!r} of {self.name} only numbers the rows, as a saved index does; drop it, "
+                    "or rename it if it is a feature. xd.Gower takes ignore=[...] or numeric=[...] for it."
+                )
         for column in () if self.is_plain else self.columns():
+            if column.content == "nested values":
+                raise TypeError(
+                    f"column {column.name!r} of {self.name} holds lists or records. If they are vectors of "
+                    f"one length, with none missing, pass {self.name}[{column.name!r}] alone; else drop it."
+                )
             if column.categorical or column.content not in ("numbers", "booleans", "nothing"):
                 raise TypeError(
                     f"column {column.name!r} of {self.name} holds "

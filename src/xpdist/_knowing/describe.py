@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from xpdist._inputs.columns import TEMPORAL, Column
-from xpdist._inputs.kinds import kind_of, numeral_in
+from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._knowing.averages import spreads
 from xpdist._knowing.data import coded, read_data
@@ -37,6 +37,7 @@ _HEADINGS = (
 )
 _LEFT_ALIGNED = ("column", "type", "mode")
 _MOST_LINES = 60
+_LONGEST_NOTE = 500
 
 
 class Summary(NamedTuple):
@@ -139,15 +140,17 @@ def describe(
     layout = rows.layout
     declared = declare({"nominal": nominal}, ordinal, None, None).resolved(layout.names, set(), layout.named)
     summaries, notes = {}, []
-    for column in rows.columns:
-        name = column.name
+    for given in rows.columns:
+        name = given.name
+        column = given if name in declared.kinds else dated(given)
         with np.errstate(all="ignore"):
             summaries[name] = _summary(column, declared.kinds.get(name), declared.levels.get(name))
-        if name not in declared.kinds and (numeral := numeral_in(column)) is not None:
+        if column is not given:
             notes.append(
-                f"{printable(name)} is text that reads as numbers, such as '{printable(numeral)}': "
-                "convert it if they are amounts, or declare it nominal."
+                printable(f"Column {name!r} holds ISO 8601 text, which is read as dates.", _LONGEST_NOTE)
             )
+        elif name not in declared.kinds and (doubt := doubt_about(column, rows.width == 1)) is not None:
+            notes.append(printable(f"Column {name!r} {doubt}", _LONGEST_NOTE))
     return Description(rows.count, summaries, notes)
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from xpdist._arrays import Array, dtype_name
+from xpdist._inputs.labels import column_name
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
@@ -83,8 +84,8 @@ def column_names(operands: Sequence[Rows]) -> Names | None:
 
 def _names_of(given: Any) -> Names | None:
     if isinstance(given, Mapping):
-        return tuple(given)
+        return tuple(map(column_name, given))
     pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(given, pandas.Series | pandas.DataFrame):
         return None
-    return None if isinstance(given.axes[-1], pandas.RangeIndex) else tuple(given.axes[-1])
+    return None if isinstance(given.axes[-1], pandas.RangeIndex) else tuple(map(column_name, given.axes[-1]))

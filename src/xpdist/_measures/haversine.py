@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 
 from xpdist._arrays import Array, Namespace, contiguous
 from xpdist._formula import Formula
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table
 from xpdist._measures.arithmetic import squared_gap
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.domain import value_below
@@ -40,6 +42,28 @@ def _reach(xp: Namespace, limit: Array) -> Array:
 _FORMULA = Formula(_definition, shortcut=_shortcut, monotone=True, reach=_reach, double=True)
 
 
+def _is_latitude(name: object) -> bool | None:
+    """True or False if a word of the name, as in pickup_lat or decimalLongitude, tells which it is."""
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", str(name))}
+    latitude, longitude = words & {"lat", "latitude"}, words & {"lon", "lng", "long", "longitude"}
+    return None if bool(latitude) == bool(longitude) else bool(latitude)
+
+
+def _check_order(rows: Table) -> None:
+    """A frame is read in the column order of the one it is compared with, which must start with latitude."""
+    first, second = map(_is_latitude, rows.names)
+    if first != second and (first is False or second):
+        raise ValueError(
+            f"the columns are in the order {list(rows.names)}, but haversine takes the latitude first; "
+            f"select {list(rows.names[::-1])} from each frame"
+        )
+    if first == second and rows.held == rows.names[::-1]:
+        raise ValueError(
+            f"{rows.name} has the columns {list(rows.held)} and the other frame {list(rows.names)}, so it is "
+            "unclear which is the latitude; put the latitude first in both"
+        )
+
+
 @register(
     "haversine",
     formula="the angle between (latitude, longitude) rows, all in radians",
@@ -60,6 +84,8 @@ class Haversine(Measure):
         xp, dtype = setting.xp, setting.dtype
 
         def on_sphere(rows: Rows) -> Array:
+            if isinstance(rows, Table):
+                _check_order(rows)
             # As points in space, places need no sine for each pair, and search is Euclidean.
             angles = xp.astype(rows.numbers(dtype), xp.float64)
             latitude, longitude = angles[..., 0], angles[..., 1]

@@ -5,9 +5,10 @@ On the host, a value that has no meaning raises. Elsewhere it becomes infinity, 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -54,32 +55,34 @@ def _is_float(values: Array) -> bool:
     return "float" in (name := dtype_name(values.dtype)) or name == "longdouble"
 
 
-def array_bounds(schema: Schema, operands: Sequence[Rows]) -> list[list[tuple[Exact, Exact]]]:
-    """For each column that counts, its least and greatest value in each window of rows that has any."""
-    parts = [part for rows in operands for part in windows(rows) if math.prod(part.shape)]
-    found: list[list[tuple[Exact, Exact]]] = [[] for _ in schema.counted]
-    if not parts or not found:
-        return found
-    pieces: Iterable[Array] = (_flat(schema, part) for part in parts)
-    small = sum(part.count for part in parts) <= window_rows(parts[0])
-    if small and len(parts) > 1 and len({part.storage.dtype for part in parts}) == 1:
+def array_bounds(schema: Schema, operands: Sequence[Rows]) -> Iterator[list[tuple[Exact, Exact]]]:
+    """For each column that counts, its least and greatest value in each operand that has any."""
+    filled = [rows for rows in operands if math.prod(rows.shape) and schema.counted]
+    groups: list[Iterable[Array]] = [(_flat(schema, part) for part in windows(rows)) for rows in filled]
+    alike = len(filled) > 1 and len({rows.storage.dtype for rows in filled}) == 1
+    if alike and sum(rows.count for rows in filled) <= window_rows(filled[0]):
         # For so few rows, copying costs less than the launches that it saves.
-        flats = list(pieces)
-        pieces = [namespace(flats[0]).concat(flats)]
-    surveys = [_survey(schema, piece) for piece in pieces]
-    if len(surveys) > 1 and len({survey.dtype for survey in surveys}) == 1:
-        # One transfer, so that a GPU is waited for once.
-        surveys = list(to_numpy(namespace(surveys[0]).stack(surveys)))
-    for survey in surveys:
-        for attribute, ends, (low, high, *stray) in zip(
-            schema.counted, found, to_numpy(survey).T.tolist(), strict=True
-        ):
-            if any(stray) or low == -math.inf or high == math.inf or (attribute.kind == "log" and low <= 0):
-                for part in parts:
-                    schema.checked(part)
-            if low <= high:
-                ends.append((low, high) if isinstance(low, int) else (float(low), float(high)))
-    return found
+        flats = [_flat(schema, rows) for rows in filled]
+        groups = [[namespace(flats[0]).concat(flats)]]
+    elif alike:
+        # One survey is one transfer, so that a GPU is waited for once.
+        groups = [itertools.chain(*groups)]
+    surveys = [to_numpy(reduce(_merged, (_survey(schema, flat) for flat in group))) for group in groups]
+    logs = [place for place, attribute in enumerate(schema.counted) if attribute.kind == "log"]
+    for low, high, *stray in surveys:
+        if np.any(stray) or (low == -math.inf).any() or (high == math.inf).any() or (low[logs] <= 0).any():
+            for rows in filled:
+                schema.checked(rows)
+    ends = [(survey[:2].astype(float) if _is_float(survey) else survey[:2]).tolist() for survey in surveys]
+    for place in range(len(schema.counted)):
+        yield [(lows[place], highs[place]) for lows, highs in ends if lows[place] <= highs[place]]
+
+
+def _merged(first: Array, second: Array) -> Array:
+    """The survey of the rows of two surveys: the lesser of their first rows, and the greater of the rest."""
+    xp = namespace(first)
+    beyond = xp.concat([second[:1, :] < first[:1, :], second[1:, :] > first[1:, :]])
+    return xp.where(beyond | (first != first), second, first)
 
 
 def _flat(schema: Schema, rows: Rows) -> Array:
@@ -181,8 +184,7 @@ class ArrayEncoder:
         # These two folds pass over NaN, and need no memory.
         ends = (fold.reduce(values, axis=None, initial=0) for fold in (np.fmin, np.fmax))
         if any(map(np.isinf, ends)) or (self.positive and (values[..., self.positive] <= 0).any()):
-            for part in windows(rows):
-                self.schema.checked(part)
+            self.schema.checked(rows)
 
     def _ranks(self, rows: Rows, values: Array) -> Array:
         ranks = level_ranks(self.schema, values)

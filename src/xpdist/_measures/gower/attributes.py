@@ -26,7 +26,7 @@ class Attribute(NamedTuple):
     kind: Kind
     weight: float = 1.0
     content: Content = "nothing"
-    """What it held, after text declared numeric was read as numbers."""
+    """What it held, after text declared numeric was read as numbers or dates."""
     bounds: tuple[Exact, Exact] | None = None
     """Of a numeric or log column that had any value. Times are in microseconds."""
     levels: Vocabulary | None = None
@@ -103,7 +103,7 @@ class Attribute(NamedTuple):
         except ValueError as error:
             if self.kind == "asymmetric":
                 self._refuse_presence(owner, repr(error.args[0]))
-            self._refuse(owner, f"{error.args[0]!r}, which is not a number", "nominal")
+            self._refuse(owner, f"{error.args[0]!r}, which is not a number or an ISO date", "nominal")
         if numbers.content == "mixed values":
             self._refuse(owner, f"values of several types ({listing(column.pool, ', ')})", "nominal")
         return numbers

@@ -12,7 +12,8 @@ import numpy as np
 
 from xpdist._arrays import is_array, to_numpy
 from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column, listed
-from xpdist._inputs.labels import NO_CODE, Vocabulary
+from xpdist._inputs.kinds import dated
+from xpdist._inputs.labels import NO_CODE, Vocabulary, column_name
 from xpdist._measures.base import real_parameter
 from xpdist._measures.gower.attributes import Kind
 from xpdist._measures.registry import suggestion
@@ -97,7 +98,7 @@ def _column(argument: str, column: Any) -> Hashable:
             f"{argument} takes the names or positions of columns, not {column!r}; "
             "np.flatnonzero(mask) gives the positions of a mask"
         )
-    return column
+    return column_name(column)
 
 
 def _columns(argument: str, given: Any) -> list[Hashable]:
@@ -143,7 +144,7 @@ def _weight(column: Hashable, given: Any) -> float:
 
 
 def _ends(column: Hashable, given: Any) -> Column:
-    ends = listed(column, _in_order(given) or [])
+    ends = dated(listed(column, _in_order(given) or []))
     assert ends.codes is not None
     if len(ends) == 2 and ends.content in NUMBERS + TEMPORAL and NO_CODE not in ends.codes:
         low, high = ends.bounds()

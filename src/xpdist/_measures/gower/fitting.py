@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from xpdist._inputs.columns import NUMBERS, Column, Content
-from xpdist._inputs.kinds import kind_of, numeral_in
+from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column, Content
+from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import Vocabulary
 from xpdist._inputs.offsets import Exact
 from xpdist._inputs.rows import Rows
@@ -27,7 +27,8 @@ def outline(declared: Declarations, operands: Sequence[Rows]) -> Schema:
     skipped |= {name for name, weight in declared.weights.items() if weight == 0}
     found = [{column.name: column for column in table.columns(skipped)} for table in tables]
     attributes = [
-        _attribute(declared, name, [columns[name] for columns in found if name in columns]) for name in names
+        _attribute(declared, name, [columns[name] for columns in found if name in columns], len(names) == 1)
+        for name in names
     ]
     if attributes and not any(attribute.counts for attribute in attributes):
         raise ValueError("every column is ignored or has weight 0, so nothing is left to compare")
@@ -66,10 +67,10 @@ def _numbers(attribute: Attribute) -> Content:
     return "numbers"
 
 
-def _attribute(declared: Declarations, name: Hashable, columns: list[Column]) -> Attribute:
+def _attribute(declared: Declarations, name: Hashable, columns: list[Column], alone: bool) -> Attribute:
     kind, levels, ends = declared.kinds.get(name), declared.levels.get(name), declared.ranges.get(name)
     if kind is None:
-        kind = _inferred(columns) if columns and ends is None else "numeric"
+        kind = _inferred(columns, alone) if columns and ends is None else "numeric"
         levels = _shared_levels(columns) if kind == "ordinal" else None
     levels = ABSENT_PRESENT if kind == "asymmetric" else levels
     attribute = Attribute(name, kind, declared.weights.get(name, 1.0), levels=levels)
@@ -82,18 +83,16 @@ def _attribute(declared: Declarations, name: Hashable, columns: list[Column]) ->
     return attribute._replace(bounds=attribute.checked(ends, "ranges").bounds(), content=ends.content)
 
 
-def _inferred(columns: list[Column]) -> Kind:
+def _inferred(columns: list[Column], alone: bool) -> Kind:
     telling = [column for column in columns if column.categorical or not column.is_blank()] or columns
-    kinds = {kind_of(column) for column in telling}
     if not any(column.categorical for column in telling):
-        # A few rows of queries may hold only numerals by chance, so the longest column decides.
-        longest = max(telling, key=len)
-        if (numeral := numeral_in(longest)) is not None:
-            raise ValueError(
-                f"column {longest.name!r} holds text, but nearly all of it reads as numbers, such as "
-                f"{numeral!r}. If they are labels, declare xd.Gower(nominal=[{longest.name!r}]). If they are "
-                f"amounts, convert the column, or declare numeric=[{longest.name!r}] for plain numerals."
-            )
+        # A few rows of queries may look like numbers or dates by chance, so the longest column decides.
+        longest = dated(max(telling, key=len))
+        if (doubt := doubt_about(longest, alone)) is not None:
+            raise ValueError(f"column {longest.name!r} {doubt}")
+        if longest.content in TEMPORAL:
+            return "numeric"
+    kinds = {kind_of(column) for column in telling}
     return "ordinal" if "ordinal" in kinds else "nominal" if "nominal" in kinds else "numeric"
 
 

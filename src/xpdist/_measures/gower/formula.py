@@ -26,7 +26,18 @@ def parts(
 
 
 def distance(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
+    return _mean(xp, *parts(xp, a, b, **columns))
+
+
+def distance_with_gaps(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
+    """As `distance`, except that a missing value equals another, and differs fully from any value."""
     terms, weights = parts(xp, a, b, **columns)
+    known_a, known_b, w = a == a, b == b, columns["w"]
+    both, either = known_a & known_b, known_a | known_b
+    return _mean(xp, xp.where(both, terms, xp.where(either, w, 0.0)), xp.where(both, weights, w))
+
+
+def _mean(xp: Namespace, terms: Array, weights: Array) -> Array:
     mean = summed(xp, terms) / summed(xp, weights)
     return xp.where(mean < math.inf, mean, math.nan)
 

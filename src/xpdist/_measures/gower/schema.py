@@ -16,6 +16,9 @@ from xpdist._inputs.windows import windows
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.constants import Constants
 
+# Each column of a window costs some Python calls, which fewer rows than this would not repay.
+_LEAST_WINDOW_ROWS = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Schema:
@@ -95,7 +98,8 @@ class Schema:
         """The labels that `rows` hold in each column that counts and is compared by label."""
         found: dict[int, list[Column]] = {place: [] for place, a in enumerate(self.counted) if a.by_label}
         # Only an array of numbers gives every window the same types.
-        for part in windows(rows) if is_numeric_array(rows) and found else [rows] * bool(found):
+        parts = windows(rows, at_least=_LEAST_WINDOW_ROWS) if is_numeric_array(rows) else [rows]
+        for part in parts if found else ():
             columns = self.columns(part)
             for place, seen in found.items():
                 column = self.counted[place].checked(columns[place], rows.name)
