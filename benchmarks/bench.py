@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
-from xpdist._options import usable_cores
+from xpdist._base.options import usable_cores
 
 FEWEST_ROWS = 40
 

@@ -14,7 +14,7 @@ from benchmarks import truth
 from benchmarks.bench import Bench
 from benchmarks.case import Accuracy, Contender
 from benchmarks.works import Matrix, Nearest, Pairs
-from xpdist._arrays import to_numpy
+from xpdist._base.arrays import to_numpy
 
 
 def exactly(found: Any, true: np.ndarray) -> Accuracy:

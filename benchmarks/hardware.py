@@ -48,9 +48,9 @@ def _on_threads(threads: int, work: Callable[[int], object]) -> float:
 
 def _chained_kernel(dtype: str, reads: bool) -> tuple[Callable[..., int], int]:
     """A loop of nothing but multiply-adds, or additions from memory, and its numbers a step."""
-    from xpdist._engines.cpu.jit.builder import Builder
-    from xpdist._engines.cpu.jit.machine import host
-    from xpdist._engines.cpu.jit.values import F32, F64, Variable
+    from xpdist._llvm.builder import Builder
+    from xpdist._llvm.machine import host
+    from xpdist._llvm.values import F32, F64, Variable
 
     builder, real = Builder(host(), "limit"), F32 if dtype == "float32" else F64
     numbers, (count, rounds) = builder.pointer(real), builder.integers(2)

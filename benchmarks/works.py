@@ -13,7 +13,7 @@ import xpdist as xd
 from benchmarks import truth
 from benchmarks.bench import Bench
 from benchmarks.case import Accuracy, Contender, Demand, Work
-from xpdist._arrays import dtype_name, to_numpy
+from xpdist._base.arrays import dtype_name, to_numpy
 
 # What the accuracy page promises: for unbounded values, bounded values, and near ties (relative, absolute).
 TOLERANCES = {"float32": (1e-4, 1e-5, 1e-5, 1e-9), "float64": (1e-10, 1e-12, 1e-12, 1e-15)}

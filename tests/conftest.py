@@ -10,8 +10,8 @@ import signal
 import pytest
 from support.backends import BACKENDS, selected
 
-from xpdist._calls.recent import REPLAYS
-from xpdist._calls.squareform import COPIES
+from xpdist._api.squareform import COPIES
+from xpdist._run.recent import REPLAYS
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,9 +8,9 @@ import pytest
 from support.cases import every_case
 
 import xpdist as xd
-from xpdist._arrays import to_numpy
-from xpdist._caching import MOST_KEPT
-from xpdist._calls.recent import REPLAYS
+from xpdist._base.arrays import to_numpy
+from xpdist._base.cache import MOST_KEPT
+from xpdist._run.recent import REPLAYS
 
 CALLS = (
     xd.cdist,

@@ -10,9 +10,9 @@ import pytest
 from support.cases import Case, main_cases
 
 import xpdist as xd
-from xpdist._calls import placement
-from xpdist._devices import find_gpu
-from xpdist._engines.tiles import _above
+from xpdist._base.devices import find_gpu
+from xpdist._base.spans import _above
+from xpdist._run import placement
 
 
 @pytest.fixture

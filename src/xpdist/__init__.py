@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from xpdist._calls.contingency import Contingency, contingency
-from xpdist._calls.explain import Explanation, explain
-from xpdist._calls.index import Index
-from xpdist._calls.matrices import cdist, paired, pdist, similarity
-from xpdist._calls.results import Matches, Neighbours
-from xpdist._calls.search import knn, within
-from xpdist._calls.squareform import squareform
+from xpdist._api.contingency import Contingency, contingency
+from xpdist._api.explain import Explanation, explain
+from xpdist._api.index import Index
+from xpdist._api.matrices import cdist, paired, pdist, similarity
+from xpdist._api.search import knn, within
+from xpdist._api.squareform import squareform
+from xpdist._base.options import config
 from xpdist._inputs.bits import Bits, pack_bits
 from xpdist._inputs.fps import read_fps
 from xpdist._measures.base import Measure
 from xpdist._measures.custom import custom
 from xpdist._measures.gower import Gower
 from xpdist._measures.registry import measure, measures
-from xpdist._options import config
+from xpdist._run.results import Matches, Neighbours
 
 __version__ = "0.1.0"
 
@@ -58,11 +58,11 @@ __all__ = [
 # These load when they are first used, which keeps the import quick.
 if TYPE_CHECKING:
     from xpdist import plot, prepare, stats
-    from xpdist._knowing.axioms import check_metric
-    from xpdist._knowing.conversions import to_distance, to_similarity
-    from xpdist._knowing.describe import describe
-    from xpdist._knowing.duplicates import duplicates
-    from xpdist._knowing.impute import impute
+    from xpdist._statistics.axioms import check_metric
+    from xpdist._statistics.conversions import to_distance, to_similarity
+    from xpdist._statistics.describe import describe
+    from xpdist._statistics.duplicates import duplicates
+    from xpdist._statistics.impute import impute
 else:
     _HOMES = {
         "check_metric": "axioms",
@@ -77,7 +77,7 @@ else:
         if name in ("plot", "prepare", "stats"):
             return importlib.import_module(f"xpdist.{name}")
         if name in _HOMES:
-            return getattr(importlib.import_module(f"xpdist._knowing.{_HOMES[name]}"), name)
+            return getattr(importlib.import_module(f"xpdist._statistics.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'xpdist' has no attribute {name!r}")
 
     def __dir__():

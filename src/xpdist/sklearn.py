@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 import xpdist as xd
-from xpdist._arrays import Array, is_array, to_numpy
-from xpdist._calls.arguments import Metric
+from xpdist._base.arrays import Array, is_array, to_numpy
+from xpdist._base.options import usable_cores, whole_number
 from xpdist._inputs.reading import read
 from xpdist._measures.base import real_parameter
-from xpdist._options import usable_cores, whole_number
+from xpdist._run.arguments import Metric
 
 try:
     from joblib import effective_n_jobs

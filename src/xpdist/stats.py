@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, to_numpy
+from xpdist._base.arrays import Array, detached, to_numpy
+from xpdist._base.options import whole_number
 from xpdist._inputs.columns import Column
-from xpdist._knowing.averages import means, spreads
-from xpdist._knowing.data import Data, coded, read_data, read_floats
-from xpdist._knowing.ordered import Ordered
-from xpdist._knowing.shortcuts import extremes, sorted_columns
 from xpdist._measures.base import real_parameter
-from xpdist._options import whole_number
+from xpdist._statistics.averages import means, spreads
+from xpdist._statistics.data import Data, coded, read_data, read_floats
+from xpdist._statistics.ordered import Ordered
+from xpdist._statistics.shortcuts import extremes, sorted_columns
 
 __all__ = [
     "FiveNumbers",

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.processors import engine_for
 
-from xpdist._engines.cpu.jit import elementary
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.jit.values import F32, F64
+from xpdist._llvm import elementary
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import address
+from xpdist._llvm.values import F32, F64
 
 TRUTHS = {name: getattr(np, name) for name in ("exp", "log", "log1p", "sin", "cos", "tanh")} | {
     "asin": np.arcsin

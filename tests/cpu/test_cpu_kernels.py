@@ -17,9 +17,9 @@ import xpdist as xd
 from xpdist._engines import cpu
 from xpdist._engines.cpu import methods
 from xpdist._engines.cpu.engine import CpuEngine
-from xpdist._engines.cpu.jit import native
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._formula import Formula
+from xpdist._ir.formula import Formula
+from xpdist._llvm import native
+from xpdist._llvm.machine import Machine
 
 SIGNED_MAX = xd.custom(lambda xp, a, b: a * b - 50, fold="max")
 

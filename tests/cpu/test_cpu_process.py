@@ -16,8 +16,9 @@ from support.processors import always_scan, never_scan
 
 import xpdist as xd
 from xpdist._engines import cpu
-from xpdist._engines.cpu import pool, scanning, within, workload
-from xpdist._engines.cpu.jit import native
+from xpdist._engines.cpu import scanning, within, workload
+from xpdist._llvm import native
+from xpdist._llvm import parallel as pool
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((60, 100), np.float32), np.round(RNG.standard_normal((6000, 100), np.float32))
@@ -174,7 +175,7 @@ def test_kernels_that_are_no_longer_used_are_freed():
 
 
 def test_without_llvmlite_there_is_a_reason(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xpdist._engines.cpu.jit.machine", None)
+    monkeypatch.setitem(sys.modules, "xpdist._llvm.machine", None)
     assert "llvmlite" in cpu.load.__wrapped__()
 
 

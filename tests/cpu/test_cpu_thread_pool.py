@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 from xpdist._engines import cpu
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.jit.thread_pool import PAUSES
-from xpdist._engines.cpu.jit.values import I64
-from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK
 from xpdist._engines.job import Corpus
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import address
+from xpdist._llvm.schedule import Schedule
+from xpdist._llvm.thread_pool import PAUSES
+from xpdist._llvm.values import I64
 
 BRIEF, LONG = LONGEST_TASK // 2, 2**50
 

@@ -5,8 +5,8 @@ import pytest
 from support.processors import FEATURES, always_scan, use_processor
 
 import xpdist as xd
-from xpdist._calls.recent import REPLAYS
 from xpdist._engines.cpu import scanning, tree
+from xpdist._run.recent import REPLAYS
 
 MEASURES = [
     ("euclidean", {}),

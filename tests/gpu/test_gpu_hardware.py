@@ -9,7 +9,7 @@ from support.cases import ABSOLUTE, RELATIVE
 from support.gpu import HARD, hard_rows, record_kernels
 
 import xpdist as xd
-from xpdist._arrays import free_memory
+from xpdist._base.arrays import free_memory
 
 REAL = [name for name in selected() if BACKENDS[name].engine == "gpu" and BACKENDS[name].device_name != "cpu"]
 pytestmark = pytest.mark.parametrize("backend", REAL, indirect=True)

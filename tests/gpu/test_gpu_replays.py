@@ -9,8 +9,8 @@ import pytest
 from support.gpu import force
 
 import xpdist as xd
-from xpdist._calls.recent import REPLAYS
 from xpdist._engines import choice
+from xpdist._run.recent import REPLAYS
 
 pytest.importorskip("triton")
 

@@ -58,7 +58,7 @@ def test_hard_rows_straight(backend, monkeypatch, name, kind):
 
 @pytest.mark.parametrize("shape", [(2,), (31,), (64,), (3, 65), (2, 2, 131)])
 def test_squareform_in_one_launch(backend, monkeypatch, shape, dtype):
-    from xpdist._calls import squareform
+    from xpdist._api import squareform
 
     (*lead, n), above = shape, (..., *np.triu_indices(shape[-1], 1))
     condensed = np.random.default_rng(0).random((*lead, n * (n - 1) // 2)).astype(dtype)

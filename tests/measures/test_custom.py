@@ -8,8 +8,8 @@ import pytest
 from support.cases import Case
 
 import xpdist as xd
-from xpdist._graph.plan import plan_of
 from xpdist._inputs.reading import read
+from xpdist._ir.graph import graph_of
 from xpdist._measures.base import Setting
 
 X, Y = Case("manhattan", {}).draw("float64", (7, 5), (9, 5))
@@ -33,7 +33,7 @@ def formula_of(measure):
 
 
 def plan_for(measure):
-    return plan_of(formula_of(measure), "float64")
+    return graph_of(formula_of(measure), "float64")
 
 
 def matrix(backend, measure):
@@ -99,7 +99,7 @@ def test_odd_terms_still_give_every_pair_a_value(backend, wrap, term, finish, tr
 
 
 def test_a_changed_variable_changes_the_result_but_not_the_plan(backend):
-    cap, weights, plans = 0.3, np.arange(5.0), set()
+    cap, weights, graphs = 0.3, np.arange(5.0), set()
     measure = xd.custom(lambda xp, a, b: xp.clip(xp.abs(a - b), None, cap) * weights)
     index = xd.Index(backend.asarray(Y), measure)
     for cap in (0.3, 0.7, 1.9):
@@ -108,8 +108,8 @@ def test_a_changed_variable_changes_the_result_but_not_the_plan(backend):
         np.testing.assert_allclose(matrix(backend, measure), truth, rtol=1e-12)
         nearest = backend.numpy(index.knn(backend.asarray(X), k=1))
         np.testing.assert_allclose(nearest.values[:, 0], truth.min(1), rtol=1e-12)
-        plans.add(plan_for(measure))
-    assert len(plans) == 1
+        graphs.add(plan_for(measure))
+    assert len(graphs) == 1
 
 
 def test_equal_measures_share_a_plan():

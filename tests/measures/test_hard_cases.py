@@ -11,8 +11,8 @@ from support.cases import CASES, RELATIVE, Case, assert_ordered, assert_within
 from support.reference import some_precisions
 
 import xpdist as xd
-from xpdist._graph.plan import plan_of
 from xpdist._inputs.reading import read
+from xpdist._ir.graph import graph_of
 from xpdist._measures.base import Setting
 
 REAL = ["correlation", "seuclidean", "mahalanobis", "canberra", "braycurtis", "ruzicka", "jensenshannon"]
@@ -28,7 +28,7 @@ def test_every_formula_can_be_tiled(case):
     (x,) = case.draw("float64", (3, 4))
     measure, rows = xd.measure(case.name, **case.params(x)), read(x, "x")
     formula = measure.learn([rows]).bind(Setting((rows,), np, "cpu", "float64", False)).formula
-    assert plan_of(formula, "float64").tiling is not None
+    assert graph_of(formula, "float64").tiling is not None
 
 
 @pytest.mark.parametrize("name", ["correlation", "canberra", "braycurtis", "ruzicka", "jensenshannon"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import xpdist as xd
-from xpdist import _arrays
+from xpdist._base import arrays as _arrays
 from xpdist._engines import choice
 
 

@@ -23,7 +23,7 @@ _ENGINES = {}
 def engine_for(name):
     """The CPU engine for "host" or a name in FEATURES. Skips the test if this processor cannot run it."""
     from xpdist._engines.cpu.engine import CpuEngine
-    from xpdist._engines.cpu.jit.machine import Machine
+    from xpdist._llvm.machine import Machine
 
     host = _ENGINES.setdefault("host", cpu.load())
     if name not in _ENGINES:

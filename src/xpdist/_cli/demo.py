@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
-from xpdist._arrays import Array, library, to_library, to_numpy
+from xpdist._base.arrays import Array, library, to_library, to_numpy
+from xpdist._base.devices import find_gpu
+from xpdist._base.options import usable_cores
 from xpdist._cli.info import gpu_name
-from xpdist._devices import find_gpu
-from xpdist._options import usable_cores
 
 K = 10
 CHECKED_QUERIES = 8

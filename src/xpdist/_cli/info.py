@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import xpdist as xd
-from xpdist._arrays import Array, Device, Namespace, library
-from xpdist._options import usable_cores
+from xpdist._base.arrays import Array, Device, Namespace, library
+from xpdist._base.options import usable_cores
 
 LIBRARIES = "numpy", "torch", "cupy", "llvmlite", "triton", "scipy", "sklearn", "dask", "matplotlib"
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
-from xpdist._calls.arguments import read_metric
 from xpdist._cli.files import Source, read_source, whole_file
 from xpdist._cli.table import write_table
 from xpdist._inputs.reading import read
+from xpdist._run.arguments import read_metric
 
 # The library's messages name its keywords.
 _AS_FLAGS = {

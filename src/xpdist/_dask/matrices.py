@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from xpdist._arrays import Array, contiguous
-from xpdist._calls.arguments import Metric
-from xpdist._calls.matrices import cdist, similarity
+from xpdist._api.matrices import cdist, similarity
+from xpdist._base.arrays import Array, contiguous
+from xpdist._base.options import Options
 from xpdist._dask.problem import Problem
 from xpdist._measures.base import Measure
-from xpdist._options import Options
+from xpdist._run.arguments import Metric
 
 
 def lazy_matrix(

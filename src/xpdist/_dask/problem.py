@@ -13,13 +13,13 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from xpdist._arrays import Array, is_array, library, namespace
-from xpdist._calls.arguments import Metric, matched, read_metric, read_operands
-from xpdist._calls.call import Call
+from xpdist._base.arrays import Array, is_array, library, namespace
+from xpdist._base.options import current_options, split_options
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.reading import is_lazy, read
 from xpdist._measures.base import Measure
-from xpdist._options import current_options, split_options
+from xpdist._run.arguments import Metric, matched, read_metric, read_operands
+from xpdist._run.call import Call
 
 Key = tuple[Any, ...]
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, namespace
-from xpdist._calls.arguments import Metric
-from xpdist._calls.blocks import finished
-from xpdist._calls.filters import check_filled, check_mask, label_pair
-from xpdist._calls.limits import checked_k
-from xpdist._calls.results import Neighbours
-from xpdist._calls.searching import Search
-from xpdist._calls.segments import Segment
+from xpdist._base.arrays import Array, namespace
+from xpdist._base.options import Options, flag
 from xpdist._dask.problem import Key, Problem, chunked
 from xpdist._engines.ranking import merge_nearest, shifted
 from xpdist._inputs.reading import read
 from xpdist._measures.base import Measure
-from xpdist._options import Options, flag
+from xpdist._run.arguments import Metric
+from xpdist._run.blocks import finished
+from xpdist._run.filters import check_filled, check_mask, label_pair
+from xpdist._run.limits import checked_k
+from xpdist._run.results import Neighbours
+from xpdist._run.searching import Search
+from xpdist._run.segments import Segment
 
 # How many lists one task merges.
 FAN_IN = 8

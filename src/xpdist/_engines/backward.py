@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import length, spans
 from xpdist._engines.job import Job, broadcast_window, ignore_progress
 from xpdist._engines.ranking import offsets_of
-from xpdist._engines.tiles import length, spans
-from xpdist._graph.nodes import ROW_A, ROW_B, Node
-from xpdist._graph.plan import Plan
-from xpdist._graph.pulling import Derivative, Pull
-from xpdist._graph.pushing import VALUE
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import ROW_A, ROW_B, Node
+from xpdist._ir.pulling import Derivative, Pull
+from xpdist._ir.pushing import VALUE
 
 if TYPE_CHECKING:
     from xpdist._engines.base import Engine
@@ -66,14 +66,14 @@ class Backward(ABC):
 
         Values that are needed and not given are computed again.
         """
-        given, plans = [seed], derivative.totals
+        given, graphs = [seed], derivative.totals
         if values is not None:
             given.append(values)
         elif VALUE in derivative.inputs:
-            plans = (derivative.plan, *plans)
-        steps = self.steps(job, derivative, seed.shape, x.shape[2], len(plans) + (not self.reads(seed)))
+            graphs = (derivative.graph, *graphs)
+        steps = self.steps(job, derivative, seed.shape, x.shape[2], len(graphs) + (not self.reads(seed)))
         if steps == seed.shape:
-            return self._whole(job, derivative, x, y, given, plans)
+            return self._whole(job, derivative, x, y, given, graphs)
         found: dict[Node, Array] = {}
         for some in spans(seed.shape[0], steps[0]):
             for rows in spans(seed.shape[1], steps[1]):
@@ -83,7 +83,7 @@ class Backward(ABC):
                         broadcast_window(array, *cuts).contiguous() for array, cuts in places.values()
                     )
                     windows = [each[some, rows, columns] for each in given]
-                    _add(found, self._whole(job, derivative, left, right, windows, plans), places)
+                    _add(found, self._whole(job, derivative, left, right, windows, graphs), places)
         return found
 
     def steps(
@@ -108,11 +108,11 @@ class Backward(ABC):
         x: Array,
         y: Array,
         given: Sequence[Array],
-        plans: Sequence[Plan],
+        graphs: Sequence[Graph],
     ) -> dict[Node, Array]:
         inputs = [each if self.reads(each) else each.contiguous() for each in given]
-        for plan in plans:
-            part = replace(job, plan=plan, max_memory=job.max_memory // 2 + 1, advance=ignore_progress)
+        for graph in graphs:
+            part = replace(job, graph=graph, max_memory=job.max_memory // 2 + 1, advance=ignore_progress)
             inputs.append(self.engine.matrix(part, x, y))
         found: dict[Node, Array] = {}
         for pull, result in zip(derivative.pulls, self.block(job, derivative, x, y, inputs), strict=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from xpdist._arrays import Array, Precision
+from xpdist._base.arrays import Array, Precision
 from xpdist._engines import ranking, sinks
 from xpdist._engines.job import Corpus, Filter, Job
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Device,
     Namespace,
@@ -24,7 +24,7 @@ from xpdist._engines.job import Job
 from xpdist._engines.portable import PortableEngine
 
 if TYPE_CHECKING:
-    from xpdist._engines.cpu.jit.machine import Machine
+    from xpdist._llvm.machine import Machine
 
 PORTABLE = PortableEngine()
 # Pairs times features, from which the portable engine takes seconds.

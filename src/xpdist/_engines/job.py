@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from xpdist._arrays import ITEM_BYTES, Array, Device, Namespace, Precision
-from xpdist._caching import keep
-from xpdist._formula import Formula
-from xpdist._graph.plan import Plan
+from xpdist._base.arrays import ITEM_BYTES, Array, Device, Namespace, Precision
+from xpdist._base.cache import keep
+from xpdist._ir.formula import Formula
+from xpdist._ir.graph import Graph
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Job:
 
     formula: Formula
     """Its array parameters are contiguous, in `dtype` and on `device`."""
-    plan: Plan | None
+    graph: Graph | None
     """None if the formula cannot be traced, which only the portable engine accepts."""
     xp: Namespace
     device: Device

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._arrays import Array, contiguous, is_cuda
+from xpdist._base.arrays import Array, contiguous, is_cuda
+from xpdist._base.spans import assemble
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Corpus, Filter, Job
 from xpdist._engines.ranking import best_first, by_query_then_value, offsets_of, owners, reordered
-from xpdist._engines.tiles import assemble
 
 # Values in a tile: on a CPU few enough to be rounded while still in the cache.
 CPU_TILE, GPU_TILE = 2**20, 2**26
 
 
 class Narrowing(Engine):
-    """Runs a float32 job whose rows, parameters and plan are float64."""
+    """Runs a float32 job whose rows, parameters and graph are float64."""
 
     def __init__(self, inner: Engine) -> None:
         self.inner = inner

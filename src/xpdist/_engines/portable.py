@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from xpdist._arrays import Array, is_cuda, recomputed
+from xpdist._base.arrays import Array, is_cuda, recomputed
+from xpdist._base.packing import unpack
+from xpdist._base.spans import assemble, concatenated, length, spans
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job, broadcast_window
-from xpdist._engines.tiles import assemble, concatenated, length, spans
-from xpdist._graph.evaluation import Evaluator
-from xpdist._graph.nodes import ROW_A, ROW_B
-from xpdist._graph.tiling import stat, total
-from xpdist._packing import unpack
+from xpdist._ir.evaluation import Evaluator
+from xpdist._ir.nodes import ROW_A, ROW_B
+from xpdist._ir.tiling import stat, total
 
 # How many arrays of a tile's full size a formula may hold at once.
 LIVE_ARRAYS = 8
@@ -88,19 +88,19 @@ def _values(job: Job, a: Array, b: Array) -> Array:
     """The definition on rows that broadcast together."""
     if job.formula.packed:
         a, b = _unpacked(job, a), _unpacked(job, b)
-    if job.plan is None:
+    if job.graph is None:
         values = recomputed(partial(job.formula.definition, job.xp, **job.formula.parameters), a, b)
         return job.xp.astype(values[..., 0], job.real, copy=False)
-    return _evaluator(job)([job.plan.definition], {ROW_A: a, ROW_B: b})[0][..., 0]
+    return _evaluator(job)([job.graph.definition], {ROW_A: a, ROW_B: b})[0][..., 0]
 
 
 def _tile(job: Job, x: Array, y: Array) -> Array:
     if not job.formula.packed:
         return _values(job, x[:, :, None, :], y[:, None, :, :])
-    assert job.plan is not None
-    assert job.plan.tiling is not None
+    assert job.graph is not None
+    assert job.graph.tiling is not None
     # Products of 0 and 1 are exact even where the library multiplies matrices in reduced precision.
-    tiling, evaluate, x, y = job.plan.tiling, _evaluator(job), _unpacked(job, x), _unpacked(job, y)
+    tiling, evaluate, x, y = job.graph.tiling, _evaluator(job), _unpacked(job, x), _unpacked(job, y)
     known = {total(): x @ y.mT}
     known |= {stat("a", i): s for i, s in enumerate(evaluate(tiling.a.stats, {ROW_A: x}))}
     known |= {stat("b", i): s.mT for i, s in enumerate(evaluate(tiling.b.stats, {ROW_A: y}))}

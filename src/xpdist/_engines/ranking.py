@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Namespace,
     detached,

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._arrays import Array, Device, Namespace, free_memory, to_library, to_numpy
+from xpdist._base.arrays import Array, Device, Namespace, free_memory, to_library, to_numpy
+from xpdist._base.capacity import check_hits
+from xpdist._base.spans import assemble, length, spans
+from xpdist._base.transfer import uploads
 from xpdist._engines.base import Engine
-from xpdist._engines.capacity import check_hits
 from xpdist._engines.job import Corpus, Filter, Job
 from xpdist._engines.ranking import merge_matches, merge_nearest, shifted, stack_matches
-from xpdist._engines.tiles import assemble, length, spans
-from xpdist._transfer import uploads
 
 # Large enough to amortise a search's launches, small enough that the first copy is a short wait.
 STREAMED_BLOCK_BYTES = 2**28

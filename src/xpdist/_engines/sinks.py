@@ -6,8 +6,9 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from xpdist._arrays import Array, contiguous
-from xpdist._engines.capacity import check_hits
+from xpdist._base.arrays import Array, contiguous
+from xpdist._base.capacity import check_hits
+from xpdist._base.spans import Tile, assemble_condensed, concatenated, length, spans
 from xpdist._engines.job import Filter, Job, ignore_progress
 from xpdist._engines.ranking import (
     Hits,
@@ -17,7 +18,6 @@ from xpdist._engines.ranking import (
     offsets_of,
     reordered,
 )
-from xpdist._engines.tiles import Tile, assemble_condensed, concatenated, length, spans
 
 if TYPE_CHECKING:
     from xpdist._engines.base import Engine
@@ -55,7 +55,7 @@ def values_at(engine: Engine, job: Job, x: Array, y: Array, indices: Array, *, p
     x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
     if not padded:
         return xp.reshape(exact_pairs(engine, job, x, y, left, right), indices.shape)
-    if job.tracked and job.plan is not None:
+    if job.tracked and job.graph is not None:
         # No shape here depends on the rows, so this suits vmap and needs no wait for a GPU.
         values = exact_pairs(engine, job, x, y, left, xp.clip(right, 0, None))
         return xp.where(indices >= 0, xp.reshape(values, indices.shape), math.nan)

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from xpdist._arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
+from xpdist._base.arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
+from xpdist._base.options import whole_number
+from xpdist._base.packing import BitOrder
 from xpdist._inputs.packing import packed, unpacked
 from xpdist._inputs.plain import plain_array
-from xpdist._options import whole_number
-from xpdist._packing import BitOrder
 
 
 class Bits:
@@ -118,7 +118,7 @@ class Bits:
         """The same rows on another device. NumPy rows go to a GPU as a torch tensor or a CuPy array."""
         xp = namespace(self.packed)
         if library(xp) in ("numpy", "cupy") and isinstance(device, str):
-            from xpdist._devices import find_device
+            from xpdist._base.devices import find_device
 
             xp, device = find_device(device, prefer=xp)
         return self.like(to_library(self.packed, xp, device))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace
+from xpdist._base.arrays import Array, Namespace
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from xpdist._arrays import Array, Namespace, dtype_name
+from xpdist._base.arrays import Array, Namespace, dtype_name
 
 if TYPE_CHECKING:
     from fractions import Fraction

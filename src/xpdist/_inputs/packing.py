@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from xpdist._arrays import Array, dtype_name, from_host, is_contiguous, is_symbolic, namespace, to_numpy
+from xpdist._base.arrays import Array, dtype_name, from_host, is_contiguous, is_symbolic, namespace, to_numpy
+from xpdist._base.options import current_options
+from xpdist._base.packing import BitOrder, pack, unpack
 from xpdist._engines.choice import host_machine
-from xpdist._options import current_options
-from xpdist._packing import BitOrder, pack, unpack
 
 if TYPE_CHECKING:
-    from xpdist._engines.cpu.jit.machine import Machine
+    from xpdist._llvm.machine import Machine
 
 # Fewer bits than this take NumPy less time than starting a kernel.
 LEAST_COMPILED = 2**18

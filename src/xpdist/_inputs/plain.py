@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, is_array
+from xpdist._base.arrays import Array, is_array
 
 
 def is_sparse(data: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import is_array, is_cheap_to_read, library, namespace
+from xpdist._base.arrays import is_array, is_cheap_to_read, library, namespace
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.frames import is_frame, read_frame, read_records
 from xpdist._inputs.lists import NamedVector, read_values

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Device,
     Namespace,
@@ -20,9 +20,9 @@ from xpdist._arrays import (
     is_memory_mapped,
     namespace,
 )
+from xpdist._base.packing import BitOrder, reverse_bit_order
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.packing import packed
-from xpdist._packing import BitOrder, reverse_bit_order
 
 _NARROW = frozenset(("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"))
 _WIDE = frozenset(("int32", "uint32", "int64", "uint64", "longlong", "ulonglong", "float64", "longdouble"))

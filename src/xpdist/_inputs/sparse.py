@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from xpdist._arrays import Precision, anywhere
+from xpdist._base.arrays import Precision, anywhere
+from xpdist._base.packing import BitOrder
+from xpdist._base.sparse_view import SparseView, csr
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._packing import BitOrder
-from xpdist._sparse_view import SparseView, csr
 
 MOST_STORED = 2**31 - 1
 

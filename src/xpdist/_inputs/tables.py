@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, to_numpy
+from xpdist._base.arrays import Array, Precision, to_numpy
 from xpdist._inputs.columns import Column, column_of
 from xpdist._inputs.kinds import counts_rows, is_index_name
 from xpdist._inputs.rows import ArrayRows, Rows

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xpdist._arrays import is_cuda
+from xpdist._base.arrays import is_cuda
+from xpdist._base.options import current_options
 from xpdist._inputs.rows import Rows
-from xpdist._options import current_options
 
 # Each window costs a GPU several launches, so there they are larger.
 HOST_WINDOW_BYTES, GPU_WINDOW_BYTES = 2**24, 2**28

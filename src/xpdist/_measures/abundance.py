@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from xpdist._arrays import Array, Namespace
-from xpdist._formula import Formula
-from xpdist._graph.tracing import frozen
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.formula import Formula
+from xpdist._ir.tracing import frozen
 from xpdist._measures.arithmetic import peak, ratio, summed, taming_factor
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
 from xpdist._measures.binary import Jaccard

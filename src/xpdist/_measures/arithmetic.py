@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from xpdist._arrays import Array, Namespace
-from xpdist._graph.tracing import frozen
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.tracing import frozen
 
 
 def summed(xp: Namespace, terms: Array, w: Array | None = None) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Device,
     Namespace,
@@ -20,11 +20,11 @@ from xpdist._arrays import (
     tracks_gradient,
     untraced,
 )
-from xpdist._formula import Formula
-from xpdist._handles import Findable
+from xpdist._base.handles import Findable
+from xpdist._base.options import plain_number
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
-from xpdist._options import plain_number
+from xpdist._ir.formula import Formula
 
 TAME = 2.0**40
 

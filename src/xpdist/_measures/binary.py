@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace
-from xpdist._formula import Formula, Function
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.formula import Formula, Function
 from xpdist._measures.arithmetic import ratio, summed
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, is_extreme, real_parameter
 from xpdist._measures.registry import register

@@ -1,7 +1,7 @@
 """Making a `Formula` of a function that is traced anew for each call, and may use variables around it.
 
 The numbers and arrays that it uses become parameters. Functions that differ only in those, or not at all,
-then have the same graph, and share one plan and its compiled kernels.
+then have the same graph, and share one graph and its compiled kernels.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from xpdist._arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
-from xpdist._formula import Formula, Function
-from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
-from xpdist._graph.symmetry import is_symmetric
-from xpdist._graph.tiling import split
-from xpdist._graph.tracing import CAPTURE, TraceError, Tracer
+from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._ir.formula import Formula, Function
+from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
+from xpdist._ir.symmetry import is_symmetric
+from xpdist._ir.tiling import split
+from xpdist._ir.tracing import CAPTURE, TraceError, Tracer
 from xpdist._measures.base import Setting
 
 # Numbers that are part of a formula's shape, and that a compiler can make use of.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from xpdist._arrays import Array, Namespace
-from xpdist._graph.tracing import frozen
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.tracing import frozen
 from xpdist._measures.arithmetic import largest, ratio, summed, taming_factor
 from xpdist._measures.base import Binding, Setting
 from xpdist._measures.inner_product import angular_formula, unit_row

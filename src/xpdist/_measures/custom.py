@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace, copied, device_of, is_array, library, namespace, to_library
-from xpdist._formula import Formula
-from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
-from xpdist._graph.tracing import CAPTURE, TraceError, Tracer, as_real
+from xpdist._base.arrays import Array, Namespace, copied, device_of, is_array, library, namespace, to_library
+from xpdist._ir.formula import Formula
+from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
+from xpdist._ir.tracing import CAPTURE, TraceError, Tracer, as_real
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
 from xpdist._measures.capture import traced_formula
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace, detached, is_cheap_to_read, namespace, to_numpy
+from xpdist._base.arrays import Array, Namespace, detached, is_cheap_to_read, namespace, to_numpy
 from xpdist._inputs.rows import Rows
 from xpdist._measures.arithmetic import largest
 from xpdist._measures.base import Binding

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, contiguous, detached, dtype_name, to_library
+from xpdist._base.arrays import Array, Precision, contiguous, detached, dtype_name, to_library
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import NO_CODE, Vocabulary, as_floats
 from xpdist._inputs.rows import ArrayRows, Rows

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from xpdist._arrays import Array, dtype_name
+from xpdist._base.arrays import Array, dtype_name
 from xpdist._inputs.labels import column_name
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.rows import Rows

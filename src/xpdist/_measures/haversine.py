@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 
-from xpdist._arrays import Array, Namespace, contiguous
-from xpdist._formula import Formula
+from xpdist._base.arrays import Array, Namespace, contiguous
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
+from xpdist._ir.formula import Formula
 from xpdist._measures.arithmetic import squared_gap
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.domain import value_below

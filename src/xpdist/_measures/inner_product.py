@@ -6,10 +6,10 @@ import math
 from functools import cache
 from typing import Any
 
-from xpdist._arrays import Array, Namespace, dtype_name
-from xpdist._formula import Formula, Function
-from xpdist._graph.tracing import frozen
+from xpdist._base.arrays import Array, Namespace, dtype_name
 from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._ir.formula import Formula, Function
+from xpdist._ir.tracing import frozen
 from xpdist._measures.arithmetic import inner, peak, ratio, squared_gap, taming_factor
 from xpdist._measures.base import Binding, Setting
 from xpdist._measures.binary import Jaccard

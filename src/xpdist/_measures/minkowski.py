@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from xpdist._arrays import Array, Namespace
-from xpdist._formula import Formula
-from xpdist._graph.tracing import LARGEST_EXPANDED_POWER, frozen
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.formula import Formula
+from xpdist._ir.tracing import LARGEST_EXPANDED_POWER, frozen
 from xpdist._measures.arithmetic import inner, largest, squared_gap, summed
 from xpdist._measures.base import Binding, Setting, real_parameter
 from xpdist._measures.registry import register

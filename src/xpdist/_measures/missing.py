@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from xpdist._arrays import Array, Namespace
-from xpdist._formula import Formula
+from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.formula import Formula
 from xpdist._measures.arithmetic import summed
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers
 from xpdist._measures.minkowski import minkowski_formula

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, detached, is_cheap_to_read, to_numpy
+from xpdist._base.arrays import Array, anywhere, detached, is_cheap_to_read, to_numpy
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.windows import window_rows, windows
 

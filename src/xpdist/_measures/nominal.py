@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, ClassVar
 
-from xpdist._arrays import Array, Namespace
-from xpdist._formula import Formula, Function
+from xpdist._base.arrays import Array, Namespace
 from xpdist._inputs.rows import Rows
+from xpdist._ir.formula import Formula, Function
 from xpdist._measures.arithmetic import ratio, summed
 from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.binary import counts, on_sets

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from xpdist._arrays import untraced
+from xpdist._base.arrays import untraced
+from xpdist._base.options import Options
 from xpdist._measures.base import Measure, MeasureInfo
-from xpdist._options import Options
 
 M = TypeVar("M", bound=type[Measure])
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._base.arrays import Array, anywhere, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import TAME, Binding, Setting, on_numbers
 from xpdist._measures.features import PerFeature, column_names

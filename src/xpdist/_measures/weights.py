@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from xpdist._arrays import Array, copied, is_cheap_to_read, to_numpy, tracks_gradient
-from xpdist._formula import Formula
+from xpdist._base.arrays import Array, copied, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._inputs.rows import Rows
+from xpdist._ir.formula import Formula
 from xpdist._measures.base import Binding, Setting, is_extreme, on_numbers, real_parameter
 from xpdist._measures.features import PerFeature
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace, contiguous, detached, to_library, tracks_gradient
+from xpdist._base.arrays import Array, Namespace, contiguous, detached, to_library, tracks_gradient
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.windows import windows
 from xpdist._measures.base import Setting

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 import xpdist
-from xpdist._calls.arguments import read_operands
-from xpdist._calls.search import search_of
-from xpdist._handles import ALIVE
-from xpdist._options import only_options
-from xpdist._torch.functions import as_output
-from xpdist._torch.operations import KNOWN_VALUES
+from xpdist._api.search import search_of
+from xpdist._autograd.functions import as_output
+from xpdist._autograd.operations import KNOWN_VALUES
+from xpdist._base.handles import ALIVE
+from xpdist._base.options import only_options
+from xpdist._run.arguments import read_operands
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
 ROWS = ("x", "y", "d", "s", "queries", "corpus")

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpdist._engines.tiles import ceil_div
-from xpdist._knowing.text import printable
+from xpdist._base.spans import ceil_div
+from xpdist._statistics.text import printable
 
 Axes: TypeAlias = Any
 Figure: TypeAlias = Any

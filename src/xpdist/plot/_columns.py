@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.ordered import Ordered
+from xpdist._statistics.ordered import Ordered
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks
 from xpdist.plot._points import cells_of, padded
 from xpdist.plot._variables import Variable, read_one, read_table

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import to_numpy
-from xpdist._calls.squareform import squareform
+from xpdist._api.squareform import squareform
+from xpdist._base.arrays import to_numpy
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import coded, read_data, read_labels, read_square
+from xpdist._statistics.data import coded, read_data, read_labels, read_square
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks, plain
 from xpdist.plot._points import points
 from xpdist.plot._variables import read_groups

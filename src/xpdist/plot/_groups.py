@@ -9,7 +9,7 @@ import numpy as np
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import coded
+from xpdist._statistics.data import coded
 from xpdist.plot._canvas import Axes, Figure, module, plain
 
 _MOST_GROUPS, _RANGES = 9, 5

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import read_data, read_labels
+from xpdist._statistics.data import read_data, read_labels
 from xpdist.plot._canvas import Axes, Figure, axes_or_new, figure_or_new, module, name_ticks, plain
 from xpdist.plot._columns import draw_histogram
 from xpdist.plot._groups import GREY, Groups, colour_cycle

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._engines.tiles import ceil_div
+from xpdist._base.spans import ceil_div
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import Data, coded, read_data, read_labels
+from xpdist._statistics.data import Data, coded, read_data, read_labels
 from xpdist.plot._canvas import module, name_ticks, plain
 from xpdist.plot._groups import Groups, grouped
 from xpdist.plot._points import padded

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import is_array, to_numpy
+from xpdist._base.arrays import is_array, to_numpy
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, is_missing
-from xpdist._knowing.data import in_order
+from xpdist._statistics.data import in_order
 from xpdist.prepare._transform import transform
 
 _ASCII_WORDS = re.compile(r"\w+", re.ASCII).findall

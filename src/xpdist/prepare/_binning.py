@@ -9,15 +9,15 @@ from typing import Any, Literal
 import numpy as np
 
 from xpdist import stats
-from xpdist._arrays import Array, anywhere, detached, to_numpy
-from xpdist._engines.tiles import concatenated
+from xpdist._base.arrays import Array, anywhere, detached, to_numpy
+from xpdist._base.options import whole_number
+from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import ArrayRows
 from xpdist._inputs.windows import window_spans
-from xpdist._knowing.averages import spreads
-from xpdist._knowing.data import Data, one_of, read_floats
-from xpdist._knowing.ordered import Ordered
-from xpdist._options import whole_number
+from xpdist._statistics.averages import spreads
+from xpdist._statistics.data import Data, one_of, read_floats
+from xpdist._statistics.ordered import Ordered
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
 _MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17

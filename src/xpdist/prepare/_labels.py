@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array
-from xpdist._engines.capacity import check_fits
+from xpdist._base.arrays import Array
+from xpdist._base.capacity import check_fits
 from xpdist._inputs.columns import Column, Content, comparable
 from xpdist._inputs.labels import NO_CODE, Vocabulary
-from xpdist._knowing.data import Data, coded, codes_in
+from xpdist._statistics.data import Data, coded, codes_in
 from xpdist.prepare._transform import Fitted, transform
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, detached, namespace, to_numpy
-from xpdist._engines.tiles import concatenated
+from xpdist._base.arrays import Array, anywhere, detached, namespace, to_numpy
+from xpdist._base.options import whole_number
+from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.averages import blocks, means
-from xpdist._knowing.data import Data
-from xpdist._knowing.shortcuts import combined
-from xpdist._options import whole_number
+from xpdist._statistics.averages import blocks, means
+from xpdist._statistics.data import Data
+from xpdist._statistics.shortcuts import combined
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
 _SLIGHT = 1e-4

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, contiguous, detached, to_numpy
+from xpdist._base.arrays import Array, contiguous, detached, to_numpy
 from xpdist._inputs.columns import MAY_BE_SPELLED
 from xpdist._inputs.labels import HostArray, Vocabulary
-from xpdist._knowing.data import Data
-from xpdist._knowing.shortcuts import sorted_columns
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.declarations import declare
+from xpdist._statistics.data import Data
+from xpdist._statistics.shortcuts import sorted_columns
 from xpdist.prepare._transform import Fitted, refuse_infinity, transform
 
 _CACHED_VALUES = 2**14

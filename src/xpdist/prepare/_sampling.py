@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.options import flag, whole_number
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import BitRows, Rows
-from xpdist._knowing.data import as_frame, coded, read_labels, taken
-from xpdist._options import flag, whole_number
+from xpdist._statistics.data import as_frame, coded, read_labels, taken
 
 
 def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, seed: Any = None) -> Any:

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, detached, to_numpy
+from xpdist._base.arrays import Array, anywhere, detached, to_numpy
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.averages import spreads
-from xpdist._knowing.data import Data, one_of
-from xpdist._knowing.shortcuts import combined, extremes
+from xpdist._statistics.averages import spreads
+from xpdist._statistics.data import Data, one_of
+from xpdist._statistics.shortcuts import combined, extremes
 from xpdist.prepare._transform import Fitted, finite_bounds, transform
 
 _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}

@@ -11,10 +11,10 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cas
 
 import numpy as np
 
-from xpdist._arrays import Array, detached, to_numpy
+from xpdist._base.arrays import Array, detached, to_numpy
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import Data, Layout, read_data
-from xpdist._knowing.shortcuts import extremes
+from xpdist._statistics.data import Data, Layout, read_data
+from xpdist._statistics.shortcuts import extremes
 
 Parameters = ParamSpec("Parameters")
 Learnt = TypeVar("Learnt", bound=Callable[[Any], Any], covariant=True)

@@ -9,7 +9,7 @@ from xpdist._engines.base import Engine
 def load() -> Engine | str:
     """The engine, or the reason why it cannot run here."""
     try:
-        from xpdist._engines.cpu.jit.machine import host
+        from xpdist._llvm.machine import host
     except (ImportError, OSError) as error:
         return f"llvmlite, which compiles the CPU kernels, cannot be loaded ({error})"
     from xpdist._engines.cpu.engine import CpuEngine

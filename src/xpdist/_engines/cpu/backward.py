@@ -5,20 +5,20 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
-from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
-from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload
 from xpdist._engines.job import Job
-from xpdist._engines.tiles import ceil_div
-from xpdist._graph.pulling import Derivative, Pull
-from xpdist._graph.tiling import Side
+from xpdist._ir.pulling import Derivative, Pull
+from xpdist._ir.tiling import Side
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.schedule import Schedule
 
 # Gradients need not round as values do, so rows this long or longer all use whole vectors.
 SHORT_ROW, LONG_ROW = 8, 2**20
@@ -36,7 +36,7 @@ class CpuBackward(Backward):
     def _start(self, job: Job, d: int) -> tuple[Workload, Program]:
         load = Workload(self._machine, job, d)
         return load, load.program if d < SHORT_ROW else program_for(
-            self._machine, load.program.plan, LONG_ROW
+            self._machine, load.program.graph, LONG_ROW
         )
 
     def reads(self, seed: Array) -> bool:

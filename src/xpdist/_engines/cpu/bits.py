@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.copying import sharing
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, address
-from xpdist._engines.cpu.jit.values import kind_of
-from xpdist._engines.cpu.kernels.bits import packing_kernel, unpacking_kernel
-from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
-from xpdist._engines.tiles import ceil_div
+from xpdist._inputs.packing_kernels import packing_kernel, unpacking_kernel
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, address
+from xpdist._llvm.parallel import parallel_map
+from xpdist._llvm.values import kind_of
 
 
 def _by_rows(kernel: Kernel, values: Host, bits: Host, threads: int) -> None:

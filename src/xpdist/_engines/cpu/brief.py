@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.frame import frame_of
-from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.brief import CACHED_BYTES, NEAR_BYTES, TALLEST_PAIRWISE, brief_kernel
 from xpdist._engines.cpu.kernels.estimates import TALLEST_BAND, estimating_kernel, list_pitch
@@ -26,11 +26,11 @@ from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.kernels.sweep import band_bytes
 from xpdist._engines.cpu.methods import FEW_QUERIES, READING, SCREEN_GAIN, Screened, Tiled
 from xpdist._engines.cpu.results import Sizes
-from xpdist._engines.cpu.schedule import Schedule, Task
 from xpdist._engines.cpu.window import on_host, set_filters
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload, even_step
 from xpdist._engines.job import Corpus, Filter, Form, ignore_progress
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import Kernel, Scratch, address
+from xpdist._llvm.schedule import Schedule, Task
 
 # In the units of `Program.work`: picking a list, and more for each of its places.
 LIST_WORK, PLACE_WORK = 2**13, 2**11
@@ -246,7 +246,7 @@ def unscreened(request: Request, keep: bool) -> Brief:
 def _has_tiles(request: Request, keep: bool) -> bool:
     load, (batches, n, d), (corpora, m, _), *_ = request
     program = load.program
-    if program.plan.tiling is None or program.plan.packed or d < LONG_ROW_VECTORS * program.lanes:
+    if program.graph.tiling is None or program.graph.packed or d < LONG_ROW_VECTORS * program.lanes:
         return max(batches, corpora) * n * m >= LEAST_TILED and Tiled.pays(load, n, keep)
     # One query or two would share little in a tile, unless it is the work on each row's planes.
     return keep or n >= (2 if program.row_folds else FEW_QUERIES)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.jit.values import kind_of
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.reading import reading_kernel
-from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import address
+from xpdist._llvm.parallel import parallel_map
+from xpdist._llvm.values import kind_of
 
 LEAST_CONVERTED = 2**17
 BYTES_A_THREAD = 2**20

@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, dtype_name, from_host, to_numpy, tracks_gradient
+from xpdist._base.arrays import Array, Precision, dtype_name, from_host, to_numpy, tracks_gradient
 from xpdist._engines.base import Engine, Repeated, RepeatedSearch
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.copying import LEAST_CONVERTED, converted
-from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.kernels.reading import is_readable
 from xpdist._engines.cpu.matrices import condensed, matrix, pairs
 from xpdist._engines.cpu.results import filled, repeated
 from xpdist._engines.job import Corpus, Filter, Job
+from xpdist._llvm.machine import Machine
 
 # Those of torch that NumPy can view.
 _SHARED_DTYPES = frozenset(

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import to_numpy
-from xpdist._engines.cpu.jit.native import address
+from xpdist._base.arrays import to_numpy
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus
-from xpdist._graph.tiling import Side
+from xpdist._ir.tiling import Side
+from xpdist._llvm.native import address
 
 SAMPLE_SIZES = 81, 27, 9, 3, 1
 SPREAD_SAMPLE = 9

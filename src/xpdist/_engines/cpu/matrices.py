@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import to_numpy
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import address
+from xpdist._base.arrays import to_numpy
 from xpdist._engines.cpu.kernels.matrix import Layout
 from xpdist._engines.cpu.kernels.reading import reading_kernel
 from xpdist._engines.cpu.matrix_tasks import (
@@ -23,10 +21,12 @@ from xpdist._engines.cpu.matrix_tasks import (
     rough_schedule,
 )
 from xpdist._engines.cpu.results import Fill, Sizes
-from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Job, ignore_progress
-from xpdist._graph.plan import plan_of
+from xpdist._ir.graph import graph_of
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import address
+from xpdist._llvm.schedule import Schedule
 
 # A float32 matrix of at least this many pairs first tries a few. If some overflow or underflow, so that
 # repairs would take longer than float64 does, it is computed in float64.
@@ -54,10 +54,10 @@ class _Source(NamedTuple):
 
     def read_bytes(self, load: Workload) -> int:
         """The scratch that a row is read into, if any."""
-        plan = load.program.plan
+        graph = load.program.graph
         return (
             0
-            if self.contiguous and (plan.packed or self.dtype == plan.dtype)
+            if self.contiguous and (graph.packed or self.dtype == graph.dtype)
             else load.d * load.program.real.size
         )
 
@@ -112,9 +112,9 @@ def _fill(
 
 def _matrix(load: Workload, x: Host, y: Host, layout: Layout, once: bool) -> Fill:
     sources, batches = (_Source.of(x), _Source.of(y)), max(len(x), len(y)) if x.ndim == 3 else 1
-    problem, plan = (
+    problem, graph = (
         Problem(batches, x.shape[-2], y.shape[-2], layout, _read(load, sources)),
-        load.program.plan,
+        load.program.graph,
     )
     # A progress bar would be told of the pairs of a larger problem.
     schedule = rough_schedule(load, problem) if once and load.job.advance is ignore_progress else None
@@ -122,7 +122,12 @@ def _matrix(load: Workload, x: Host, y: Host, layout: Layout, once: bool) -> Fil
         ("matrix", problem, load.d), lambda: matrix_schedule(load, problem)
     )
     fill = _fill(load, schedule, sources, (layout, problem.n, problem.m, 0, 0))
-    if plan.dtype != "float32" or plan.doubt is None or plan.tiling is None or problem.pairs < WORTH_A_SAMPLE:
+    if (
+        graph.dtype != "float32"
+        or graph.doubt is None
+        or graph.tiling is None
+        or problem.pairs < WORTH_A_SAMPLE
+    ):
         return fill
     # Read straight into float64, wider rows would miss their rounding to the working dtype.
     if not all(np.can_cast(source.dtype, np.float32) for source in sources):
@@ -148,13 +153,13 @@ def _sampler(load: Workload, sources: _Sources, problem: Problem) -> Callable[[i
 
 def _widened(load: Workload, sources: _Sources, problem: Problem) -> Fill | None:
     job, formula = load.job, load.job.formula
-    plan = plan_of(formula, "float64")
-    # Gradients run plans that are derived from the formula's.
-    if isinstance(plan, str) or plan_of(formula, "float32") is not job.plan:
+    graph = graph_of(formula, "float64")
+    # Gradients run graphs that are derived from the formula's.
+    if isinstance(graph, str) or graph_of(formula, "float32") is not job.graph:
         return None
-    columns = {name: to_numpy(formula.parameters[name]).astype(np.float64) for name in plan.columns}
+    columns = {name: to_numpy(formula.parameters[name]).astype(np.float64) for name in graph.columns}
     formula = replace(formula, parameters={**formula.parameters, **columns})
-    wide = Workload(load.program.machine, replace(job, formula=formula, plan=plan, dtype="float64"), load.d)
+    wide = Workload(load.program.machine, replace(job, formula=formula, graph=graph, dtype="float64"), load.d)
     schedule = narrowing_schedule(wide, problem._replace(read=_read(wide, sources)))
     if schedule is None:
         return None

@@ -6,18 +6,18 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from xpdist._caching import keep
-from xpdist._engines.cpu.jit.native import Kernel
-from xpdist._engines.cpu.jit.values import F32, Kind
+from xpdist._base.cache import keep
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, stacked_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.sweep import band_bytes
 from xpdist._engines.cpu.kernels.tiled import tile_shape, tiled_kernel
 from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
-from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import BLOCK_BYTES, Workload
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import Kernel
+from xpdist._llvm.schedule import Schedule
+from xpdist._llvm.values import F32, Kind
 
 # Each band packs the columns again, which for this many rows costs about one part in fifty.
 BAND_ROWS = 512
@@ -73,7 +73,7 @@ _ROUGH: dict[Hashable, Schedule] = {}
 
 @lru_cache(maxsize=256)
 def _costs(program: Program, d: int) -> _Costs:
-    shape = None if program.plan.tiling is None else tile_shape(program)
+    shape = None if program.graph.tiling is None else tile_shape(program)
     works = (
         program.single_work(d),
         program.work(d),
@@ -120,7 +120,7 @@ def _kind(program: Program, d: int, problem: Problem) -> _Kind:
     work = problem.pairs * _costs(program, d).single
     if work <= FEW_PAIRS:
         return "few"
-    if program.plan.tiling is not None and _tiled_work(program, d, problem) < work + _line_work(
+    if program.graph.tiling is not None and _tiled_work(program, d, problem) < work + _line_work(
         program, problem
     ):
         return "tiles"

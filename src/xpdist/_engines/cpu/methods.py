@@ -6,9 +6,9 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
-from xpdist._arrays import to_numpy
+from xpdist._base.arrays import to_numpy
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.frame import frame_of
-from xpdist._engines.cpu.jit.native import Kernel, Scratch, address
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program
@@ -16,10 +16,10 @@ from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, ti
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._engines.cpu.schedule import Schedule
 from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Workload, even_step
 from xpdist._engines.job import Corpus
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import Kernel, Scratch, address
+from xpdist._llvm.schedule import Schedule
 
 MOST_QUERIES = 2**12
 """In one call of a kernel. Packing the corpus again for each such band costs next to nothing."""
@@ -160,7 +160,7 @@ class Tiled(_Packed):
         program = load.program
         # On its own, a pair of short rows spends most of its time on any folds of each row.
         short = load.d <= 8 or (bool(program.row_folds) and 1 < program.strands < program.lanes)
-        return program.plan.tiling is not None and (keep or n >= FEW_QUERIES or short)
+        return program.graph.tiling is not None and (keep or n >= FEW_QUERIES or short)
 
     def _pack(self) -> Kernel:
         return pack_kernel(self.layout)
@@ -186,10 +186,10 @@ class Screened(_Packed):
 
     @staticmethod
     def applies(load: Workload) -> bool:
-        plan = load.program.plan
-        if plan.packed or not plan.monotone or plan.reach is None or plan.tiling is None:
+        graph = load.program.graph
+        if graph.packed or not graph.monotone or graph.reach is None or graph.tiling is None:
             return False
-        suitable = plan.tiling.geometry is not None and load.d <= codes.LONGEST_ROW
+        suitable = graph.tiling.geometry is not None and load.d <= codes.LONGEST_ROW
         return suitable and codes.has_byte_products(load.program.machine)
 
     def adapt(self, corpus: Corpus) -> None:
@@ -216,7 +216,7 @@ class Screened(_Packed):
 def _goes_straight(load: Workload, n: int, m: int, keep: bool) -> bool:
     """Whether long rows would not repay transposed panels, for few queries or with many lanes left idle."""
     program = load.program
-    if program.plan.packed or load.d < LONG_ROW_VECTORS * program.lanes:
+    if program.graph.packed or load.d < LONG_ROW_VECTORS * program.lanes:
         return False
     is_near = load.d < NEAR_VECTORS * program.lanes
     columns = m + -m % shape_for(program, m if is_near else 4 * program.lanes).width

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.native import Scratch, address
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.candidates import list_capacity, nearest_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY, LARGEST
-from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
 from xpdist._engines.job import ignore_progress
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import Scratch, address
+from xpdist._llvm.parallel import share
 
 # Lists beyond this size no longer stay in any cache, and cost more to fault in than to scan again.
 LIST_BYTES = 2**25

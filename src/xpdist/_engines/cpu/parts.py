@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.matrix import Layout
-from xpdist._engines.tiles import ceil_div
 
 
 class Part(NamedTuple):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from xpdist._arrays import Array, from_host, to_numpy
+from xpdist._base.arrays import Array, from_host, to_numpy
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.brief import ONE_BAND, WIDEST_PART, Brief, Request, unscreened
-from xpdist._engines.cpu.jit.machine import Machine
 from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Screened
 from xpdist._engines.cpu.searches import VALUE_WORK
 from xpdist._engines.cpu.strategy import (
@@ -25,7 +25,7 @@ from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.within import Found, Tally, in_one, scan_within
 from xpdist._engines.cpu.workload import Host, Workload, even_step
 from xpdist._engines.job import Corpus, Filter, Job
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.machine import Machine
 
 # In the units of `Program.work`: a brief search that is over before a scan is set up and its threads have
 # woken, and how much more a scan spends on a hit.
@@ -49,7 +49,7 @@ def dense_enough(load: Workload, n: int, m: int, same: bool, keep: Keeping) -> f
         return 1
     scanned, hit = work * (1 + CHECKING / m), float(HIT_WORK)
     screened = (kept or n >= SCREEN_QUERIES) and m >= SCREEN_RADIUS_ROWS and d >= SCREEN_FEATURES
-    if load.program.plan.packed or Tree.pays(load, n, m, kept, keep is Keeping.TREE):
+    if load.program.graph.packed or Tree.pays(load, n, m, kept, keep is Keeping.TREE):
         scanned = 0
     elif screened and Screened.applies(load):
         scanned = work * (1 / SCREEN_GAIN + (not kept) * SCREEN_QUERIES / n)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, from_host, is_contiguous, to_numpy
+from xpdist._base.arrays import Array, from_host, is_contiguous, to_numpy
 from xpdist._engines.base import Repeated
-from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.workload import Host
 from xpdist._engines.job import Job
+from xpdist._llvm.native import address
 
 HUGE_PAGE = 2**21
 

@@ -6,7 +6,7 @@ import ctypes
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.native import Scratch, address
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.boxes import PAIR_WORK, boxed_scan_kernel
 from xpdist._engines.cpu.kernels.ordering import LARGEST
 from xpdist._engines.cpu.kernels.state import State
@@ -15,7 +15,7 @@ from xpdist._engines.cpu.strategy import Strategy, Task
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window, set_filters
 from xpdist._engines.cpu.workload import Host, batch_step
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import Scratch, address
 
 # After giving up, the screen waits for at least this many columns, and four times as many each time.
 FIRST_WAIT = 4096

@@ -7,11 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xpdist._arrays import Array, from_host, to_numpy
+from xpdist._base.arrays import Array, from_host, to_numpy
 from xpdist._engines.base import RepeatedSearch
 from xpdist._engines.cpu.brief import WIDEST_PART, Brief, Request, ScreenedBrief, unscreened
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import address
 from xpdist._engines.cpu.methods import FEW_QUERIES, Screened
 from xpdist._engines.cpu.nearest import scan_nearest
 from xpdist._engines.cpu.results import Sizes, handling
@@ -29,6 +27,8 @@ from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import address
 
 # Writing a pair's value and looking at it twice, and what a scan spends on the first candidates of a query.
 VALUE_WORK, FIRST_CANDIDATES_WORK = 88, 1_350_000

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, even_step
 from xpdist._engines.job import Corpus
-from xpdist._engines.tiles import ceil_div
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
@@ -61,7 +61,7 @@ class Strategy:
     """How one call scans: directly, and through the tree or the screen first if there is one."""
 
     def __init__(self, load: Workload, window: Window, corpus: Corpus, keeps: Keeping, k: int = 0) -> None:
-        n, m, has_tiling = window.n, window.m, load.program.plan.tiling is not None
+        n, m, has_tiling = window.n, window.m, load.program.graph.tiling is not None
         work = window.batches * (n + READING) * m * load.program.work(load.d)
         self.load, self.threads = load, load.threads_for(work if has_tiling else work * PAIRWISE_PENALTY)
         apart = self.threads > 1 and window.batches == 1 and n >= APART_QUERIES * self.threads and k
@@ -212,7 +212,7 @@ def triangle(strategy: Strategy, window: Window) -> Tasks | None:
     # Tall bands repeat more pairs on the diagonal, and short ones pack the columns more often.
     height = min(math.isqrt(128 * n), n // (2 * strategy.threads), strategy.most_queries) // 64 * 64
     suitable = isinstance(direct, Tiled) and not direct.layout.by_count and height >= 256
-    if not suitable or not rounds_symmetrically(strategy.load.program.plan):
+    if not suitable or not rounds_symmetrically(strategy.load.program.graph):
         return None
     width = ceil_div(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64
     bands, on_diagonal = ceil_div(n, height), ceil_div(height, width)

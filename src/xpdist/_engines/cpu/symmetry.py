@@ -1,11 +1,11 @@
-"""Whether a plan gives the very same bits when its two rows change places."""
+"""Whether a graph gives the very same bits when its two rows change places."""
 
 from __future__ import annotations
 
 from functools import lru_cache
 
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, node, translate
-from xpdist._graph.plan import Plan
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, node, translate
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "eq", "ne", "and", "or", "xor")
 _EVEN, _ODD = ("abs", "cos"), ("sin", "asin", "tanh", "frozen")
@@ -27,8 +27,8 @@ def _standard(current: Node, *arguments: tuple[Node, bool]) -> tuple[Node, bool]
 
 
 @lru_cache(maxsize=256)
-def rounds_symmetrically(plan: Plan) -> bool:
-    roots = [root for root in (plan.definition, plan.quick, plan.doubt) if root is not None]
+def rounds_symmetrically(graph: Graph) -> bool:
+    roots = [root for root in (graph.definition, graph.quick, graph.doubt) if root is not None]
     swapped = {ROW_A: (ROW_B, False), ROW_B: (ROW_A, False)}
     # Each node is kept until the end, since one that was made again might sort differently.
     made: list[tuple[Node, bool]] = []

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.native import address
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels import boxes
 from xpdist._engines.cpu.kernels.boxes import FAN
 from xpdist._engines.cpu.kernels.ordering import ENTRY
-from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.workload import Host, Workload
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.native import address
+from xpdist._llvm.parallel import share
 
 # Placing a row in the tree costs as much as scanning it for about half this many queries.
 LEAST_QUERIES = 1024

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from xpdist._engines.cpu.copying import BYTES_A_THREAD, sharing
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, address
-from xpdist._engines.cpu.jit.values import integers
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
-from xpdist._engines.cpu.pool import parallel_map
 from xpdist._engines.cpu.workload import Host
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, address
+from xpdist._llvm.parallel import parallel_map
+from xpdist._llvm.values import integers
 
 
 def _by_bands(kernel: Kernel, rows: int, n: int, item_bytes: int, threads: int) -> Callable[[int, int], int]:

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xpdist._engines.capacity import check_hits
-from xpdist._engines.cpu.jit.native import address
+from xpdist._base.capacity import check_hits
 from xpdist._engines.cpu.kernels.candidates import group_kernel, within_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY
-from xpdist._engines.cpu.pool import share
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, scattered, triangle
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
 from xpdist._engines.job import Job
+from xpdist._llvm.native import address
+from xpdist._llvm.parallel import share
 
 FIRST_CAPACITY = 2**18
 CUT_BYTES = 32

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpdist._arrays import to_numpy
-from xpdist._engines.cpu.jit.machine import Machine
+from xpdist._base.arrays import to_numpy
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import program_for
 from xpdist._engines.job import Job
-from xpdist._engines.tiles import ceil_div
+from xpdist._llvm.machine import Machine
 
 Host: TypeAlias = np.ndarray[Any, Any]
 
@@ -39,11 +39,11 @@ class Workload:
     __slots__ = ("_columns", "d", "job", "parameters", "program")
 
     def __init__(self, machine: Machine, job: Job, d: int) -> None:
-        plan, values = job.plan, job.formula.parameters
-        assert plan is not None
-        self.job, self.d, self.program = job, d, program_for(machine, plan, d)
-        self._columns = [to_numpy(values[name]) for name in plan.columns]
-        self.parameters = packed_parameters(plan, values, self._columns) if values else b""
+        graph, values = job.graph, job.formula.parameters
+        assert graph is not None
+        self.job, self.d, self.program = job, d, program_for(machine, graph, d)
+        self._columns = [to_numpy(values[name]) for name in graph.columns]
+        self.parameters = packed_parameters(graph, values, self._columns) if values else b""
 
     @property
     def parameters_address(self) -> int:

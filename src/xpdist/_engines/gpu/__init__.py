@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from xpdist._arrays import Device, Namespace, library
+from xpdist._base.arrays import Device, Namespace, library
 from xpdist._engines.base import Engine
 
 

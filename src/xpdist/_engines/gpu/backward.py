@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing, with_batch_axis
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu.devices import Gpu
@@ -21,11 +22,10 @@ from xpdist._engines.gpu.shapes import power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
-from xpdist._engines.tiles import ceil_div
-from xpdist._graph.nodes import ROW_A
-from xpdist._graph.pulling import Derivative, Pull
-from xpdist._graph.pushing import TiledPull
-from xpdist._graph.tiling import Side
+from xpdist._ir.nodes import ROW_A
+from xpdist._ir.pulling import Derivative, Pull
+from xpdist._ir.pushing import TiledPull
+from xpdist._ir.tiling import Side
 
 # A running float32 sum of this many equal terms is still good to 3e-5.
 LONGEST_STRETCH = 2048
@@ -86,7 +86,7 @@ class PushShape:
 @lru_cache(maxsize=1024)
 def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
     tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
-    features, single = min(max(power_of_two(d), 4), 128), derivative.plan.dtype == "float32"
+    features, single = min(max(power_of_two(d), 4), 128), derivative.graph.dtype == "float32"
     if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
         band = 64 if INTERPRETED else min(4096 // features, 64)
         return PushShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
@@ -158,7 +158,7 @@ class GpuBackward(Backward):
             listed_gradients,
             count,
             *(own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d, work.parameters),
-            PULL=pull_slots(work.plan, pull),
+            PULL=pull_slots(work.graph, pull),
             **_row_settings(d, listing is None),
         )
         return out
@@ -188,7 +188,7 @@ def _launch(
             work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
 
     groups = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
-    sides = {"A": side_slots(work.plan, derivative.a), "B": side_slots(work.plan, derivative.b)}
+    sides = {"A": side_slots(work.graph, derivative.a), "B": side_slots(work.graph, derivative.b)}
     launch(
         prepare_sides,
         (groups[0] * (a.stats is not x), groups[1] * (b.stats is not y)),
@@ -243,7 +243,7 @@ def _slots(derivative: Derivative) -> tuple[dict[str, Any], dict[str, Any]]:
     finishes: dict[str, Any] = dict.fromkeys(("A", "A_PUSH", "B", "B_PUSH"))
     for pull in derivative.pulls:
         name = pull.side.upper()
-        finishes[name] = pull_slots(derivative.plan, pull)
+        finishes[name] = pull_slots(derivative.graph, pull)
         if pull.tiled is not None:
             pushes[name] = finishes[f"{name}_PUSH"] = push_slots(derivative, pull)
     return pushes, finishes

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.gpu import neighbours, pieces
 from xpdist._engines.gpu.candidates import Screened
 from xpdist._engines.gpu.queries import Queries
@@ -97,7 +97,7 @@ class Replay:
         (recording, kept, self._origin), gpu = launched, work.gpu
         assert recording is not None
         self._gpu, self._recording, self._room = gpu, recording, room
-        self._fixed = (*kept, *work.parameters[: len(work.plan.columns)])
+        self._fixed = (*kept, *work.parameters[: len(work.graph.columns)])
         self._allocators = [gpu.allocator(shape, work.job.dtype), gpu.allocator(shape, "int64")]
         self._allocators += [gpu.allocator((1,), "int64")] if room else []
 

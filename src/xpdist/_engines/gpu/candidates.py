@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, to_numpy
+from xpdist._base.arrays import Array, to_numpy
+from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.kernels import candidates, pairs
 from xpdist._engines.gpu.kernels.common import fill
@@ -20,7 +21,6 @@ from xpdist._engines.gpu.screens import Screen
 from xpdist._engines.gpu.shapes import power_of_two
 from xpdist._engines.gpu.slots import pair_slots, reach_slots
 from xpdist._engines.gpu.work import Work, rows_of
-from xpdist._engines.tiles import ceil_div
 
 BLOCK = 2048
 BYTES_A_CANDIDATE = 80
@@ -55,7 +55,7 @@ class Screened:
             programs_for(work, ceil_div(count, settings["ROWS"]), used),
             *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, used, keys, indices),
             *(self.queries.allowed(work), count, each, group.bit_length() - 1, work.d, work.parameters),
-            PAIR=pair_slots(work.plan),
+            PAIR=pair_slots(work.graph),
             **settings,
         )
         return keys, entries if indices is None else indices
@@ -70,9 +70,11 @@ class Screened:
     @property
     def reach(self) -> dict[str, Any]:
         """For those that turn a value into the last key that can have it."""
-        plan = self.screen.work.plan
-        by_product = plan.reach is not None and plan.tiling is not None and plan.tiling.geometry == "product"
-        return {"REACH": reach_slots(plan), "DESCENDING": by_product}
+        graph = self.screen.work.graph
+        by_product = (
+            graph.reach is not None and graph.tiling is not None and graph.tiling.geometry == "product"
+        )
+        return {"REACH": reach_slots(graph), "DESCENDING": by_product}
 
 
 def clear(work: Work, counters: Array) -> None:

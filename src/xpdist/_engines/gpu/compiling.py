@@ -23,7 +23,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from xpdist._arrays import Array, dtype_name
+from xpdist._base.arrays import Array, dtype_name
 from xpdist._engines.gpu.cuda import TENSOR_MAP_BYTES
 
 Kernel: TypeAlias = Any

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from xpdist._arrays import Array, dtype_name
+from xpdist._base.arrays import Array, dtype_name
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels import triangles

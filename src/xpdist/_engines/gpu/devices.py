@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import Kernel, Kind, Tiles, compile_kernel, formats
 from xpdist._engines.gpu.kernels.common import INTERPRETED

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
-from xpdist._arrays import Array, contiguous, tracks_gradient
+from xpdist._base.arrays import Array, contiguous, tracks_gradient
 from xpdist._engines.base import Engine, Repeated, RepeatedSearch
 from xpdist._engines.gpu import matrices
 from xpdist._engines.gpu.backward import GpuBackward

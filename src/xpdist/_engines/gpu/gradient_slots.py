@@ -7,11 +7,11 @@ from functools import lru_cache
 
 from xpdist._engines.gpu.printing import Function, tolerant
 from xpdist._engines.gpu.slots import Slots
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, walk
-from xpdist._graph.plan import Plan
-from xpdist._graph.pulling import Derivative, Pull
-from xpdist._graph.pushing import OTHER, TiledPull, coefficient, column, pushed, signed_branches, summed
-from xpdist._graph.tiling import plane, stat
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
+from xpdist._ir.pulling import Derivative, Pull
+from xpdist._ir.pushing import OTHER, TiledPull, coefficient, column, pushed, signed_branches, summed
+from xpdist._ir.tiling import plane, stat
 
 
 def _tuple_of(names: Iterable[str]) -> str:
@@ -31,10 +31,10 @@ def _features(function: Function, roots: Sequence[Node], rows: Mapping[Node, str
 
 
 @lru_cache(maxsize=512)
-def pull_slots(plan: Plan, pull: Pull) -> Slots:
+def pull_slots(graph: Graph, pull: Pull) -> Slots:
     """`add_pairs` adds the pairs of two columns of pointers to `sums`, for the features from `first`."""
     function, rows = (
-        Function(plan, "sums, a, b, seed, first, d, parameters, WIDTH: tl.constexpr"),
+        Function(graph, "sums, a, b, seed, first, d, parameters, WIDTH: tl.constexpr"),
         {ROW_A: "a", ROW_B: "b"},
     )
     places = range(len(pull.targets))
@@ -54,35 +54,35 @@ def pull_slots(plan: Plan, pull: Pull) -> Slots:
         for p in places
     )
     function.line(f"return {_tuple_of(added)}")
-    start = Function(plan, "WIDTH: tl.constexpr")
+    start = Function(graph, "WIDTH: tl.constexpr")
     start.line(f"return {_tuple_of('tl.zeros((1, WIDTH), tl.float64)' for _ in places)}")
-    return Slots(plan, start=start, add_pairs=function, targets=len(places), is_a=pull.side == "a")
+    return Slots(graph, start=start, add_pairs=function, targets=len(places), is_a=pull.side == "a")
 
 
 @lru_cache(maxsize=512)
 def push_slots(derivative: Derivative, pull: Pull) -> Slots:
     """What tiles compute for a pull, whose pushes and sums are tuples, and `finish` for each row."""
-    plan, tiled = derivative.plan, pull.tiled
+    graph, tiled = derivative.graph, pull.tiled
     assert tiled is not None
     own, other = (getattr(derivative, side) for side in (pull.side, OTHER[pull.side]))
     roots = [*tiled.coefficients, *tiled.sums]
-    weigh = Function(plan, "sums, inputs, own, other, parameters", tolerant(roots))
+    weigh = Function(graph, "sums, inputs, own, other, parameters", tolerant(roots))
     weigh.known = {leaf: f"inputs[{place}]" for place, leaf in enumerate(derivative.inputs)}
     for name, side, argument in ((pull.side, own, "own"), (OTHER[pull.side], other, "other")):
         weigh.known |= {stat(name, place): f"{argument}[{place}]" for place in range(len(side.stats))}
     sums = _tuple_of(f"sums[{place}] + {name}" for place, name in enumerate(weigh.values(tiled.sums)))
     weigh.line(f"return {_tuple_of(weigh.values(tiled.coefficients))}, {sums}")
     return Slots(
-        plan,
-        no_pushes=_zeros(plan, len(tiled.pushes)),
-        no_sums=_zeros(plan, len(tiled.sums)),
+        graph,
+        no_pushes=_zeros(graph, len(tiled.pushes)),
+        no_sums=_zeros(graph, len(tiled.sums)),
         weigh=weigh,
         step=_step(derivative, pull.side, tiled),
-        finish=_finish(plan, tiled),
+        finish=_finish(graph, tiled),
         pushes=len(tiled.pushes),
         sums=len(tiled.sums),
         inputs=len(derivative.inputs),
-        columns=len(plan.columns),
+        columns=len(graph.columns),
         own_planes=len(own.planes),
         other_planes=len(other.planes),
         own_stats=len(own.stats),
@@ -92,20 +92,22 @@ def push_slots(derivative: Derivative, pull: Pull) -> Slots:
     )
 
 
-def _zeros(plan: Plan, count: int) -> Function:
-    function = Function(plan, "zeros")
+def _zeros(graph: Graph, count: int) -> Function:
+    function = Function(graph, "zeros")
     function.line(f"return {_tuple_of(['zeros'] * count)}")
     return function
 
 
 def _step(derivative: Derivative, side: str, tiled: TiledPull) -> Function:
     """Adds one row of the other operand to the pushes."""
-    plan = derivative.plan
-    function = Function(plan, "pushes, coefficients, own, other, columns, parameters", tolerant(tiled.pushes))
+    graph = derivative.graph
+    function = Function(
+        graph, "pushes, coefficients, own, other, columns, parameters", tolerant(tiled.pushes)
+    )
     function.known = {
         coefficient(place): f"coefficients[{place}]" for place in range(len(tiled.coefficients))
     }
-    function.known |= {column(name): f"columns[{place}]" for place, name in enumerate(plan.columns)}
+    function.known |= {column(name): f"columns[{place}]" for place, name in enumerate(graph.columns)}
     for name, argument in ((side, "own"), (OTHER[side], "other")):
         count = len(getattr(derivative, name).planes)
         function.known |= {plane(name, place): f"{argument}[{place}]" for place in range(count)}
@@ -129,9 +131,9 @@ def _accumulate(function: Function, so_far: str, term: Node, sign: int = 1) -> s
     return f"{so_far} {'+' if sign > 0 else '-'} {function.value(term)}"
 
 
-def _finish(plan: Plan, tiled: TiledPull) -> Function:
+def _finish(graph: Graph, tiled: TiledPull) -> Function:
     """Writes a row's gradients from its `record` of pushes and sums, and tells whether any is not finite."""
-    function = Function(plan, "row, record, room, out, out_stride, d, parameters, WIDTH: tl.constexpr")
+    function = Function(graph, "row, record, room, out, out_stride, d, parameters, WIDTH: tl.constexpr")
     rows = {ROW_A: "row"} | {
         pushed(p): function.let(f"record + {p} * room") for p in range(len(tiled.pushes))
     }

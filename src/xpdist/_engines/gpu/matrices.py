@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div, length, spans
 from xpdist._engines.gpu import methods, operands, shapes
 from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks, straight, triangles
@@ -16,8 +17,7 @@ from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.straight_slots import straight_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._engines.job import broadcast_window
-from xpdist._engines.tiles import ceil_div, length, spans
-from xpdist._graph.tiling import Tiling
+from xpdist._ir.tiling import Tiling
 
 DOUBT_GROUP: int = sinks.DOUBT_GROUP.value
 # Blocks start at multiples of this, which every tile divides.
@@ -73,9 +73,9 @@ def _rows_in(array: Array, rows: slice) -> Array:
 
 def _steps(work: Work, method: methods.Method, batches: int, n: int, m: int) -> tuple[int, int, int] | None:
     """The batches, rows and columns of a block, or None if not even the smallest fits."""
-    tiling, room = work.plan.tiling, work.job.max_memory
+    tiling, room = work.graph.tiling, work.job.max_memory
     assert tiling is not None
-    row_bytes = 0 if work.plan.packed else operands.panel_bytes(work, tiling)
+    row_bytes = 0 if work.graph.packed else operands.panel_bytes(work, tiling)
     if method == "products":
         row_bytes += operands.product_bytes(work, tiling, work.job.item_bytes)
 
@@ -123,8 +123,8 @@ def _tile_count(block: Block, rows: int, columns: int) -> int:
 
 
 def _straight(work: Work, block: Block) -> None:
-    assert work.plan.tiling is not None
-    shape = shapes.straight_shape(work.plan.tiling, work.job.item_bytes, block.x.shape[1], block.y.shape[1])
+    assert work.graph.tiling is not None
+    shape = shapes.straight_shape(work.graph.tiling, work.job.item_bytes, block.x.shape[1], block.y.shape[1])
     sides, vector = (shape.held, shape.spread), work.row_settings["VECTOR"]
     # Sums over single rows are running sums too, and their errors add to that of the pair's.
     features = (
@@ -134,7 +134,7 @@ def _straight(work: Work, block: Block) -> None:
         straight.straight_matrix,
         _tile_count(block, *(sides[::-1] if shape.tall else sides)),
         *(rows_of(block.x), rows_of(block.y), block.target, work.d, features, work.parameters),
-        STRAIGHT=straight_slots(work.plan, vector, max(shape.unroll // vector, 1), features is not None),
+        STRAIGHT=straight_slots(work.graph, vector, max(shape.unroll // vector, 1), features is not None),
         SHAPE=shape,
         num_warps=1,
         **_layout(work, block),
@@ -143,7 +143,7 @@ def _straight(work: Work, block: Block) -> None:
 
 def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
-    tiling = work.plan.tiling
+    tiling = work.graph.tiling
     assert tiling is not None
     shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, DOUBT_GROUP, False)
     signs = None if estimated is None else estimated.signs
@@ -152,7 +152,7 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
     tiles = _tile_count(block, shape.queries, shape.others)
     rest = work.d, operands.fold_block(work.d), work.parameters
-    settings = _layout(work, block) | {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape}
+    settings = _layout(work, block) | {"TILE": tile_slots(work.graph, tiling), "SHAPE": shape}
     settings |= {"num_warps": shape.warps, "maxnreg": None if doubts else shape.registers}
     if estimated is None:
         work.launch(folds.fold_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
@@ -172,7 +172,7 @@ def _estimate(tiling: Tiling) -> tuple[Any, int]:
 
 
 def _by_products(work: Work, block: Block) -> None:
-    tiling, packed = work.plan.tiling, work.plan.packed
+    tiling, packed = work.graph.tiling, work.graph.packed
     assert tiling is not None
     (measure, run), depth = _estimate(tiling), operands.matrix_depth(work)
     apart = not packed and depth > run
@@ -200,7 +200,7 @@ def _by_products(work: Work, block: Block) -> None:
         *operands.loadable(shape, x, y),
         *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts, frame.zoom),
         *(depth // shape.depth, run // shape.depth if apart else None, work.parameters),
-        TILE=tile_slots(work.plan, tiling, work.may_finish_roughly),
+        TILE=tile_slots(work.graph, tiling, work.may_finish_roughly),
         SHAPE=shape,
         num_warps=shape.warps,
         num_stages=shape.stages,
@@ -231,7 +231,7 @@ def _repair(work: Work, block: Block, doubts: Doubts) -> None:
         repairs.repair_matrix,
         min(stretches, 64 * work.gpu.processors),
         *(rows_of(block.x), rows_of(block.y), block.target, doubts, stretches, work.d, work.parameters),
-        PAIR=pair_slots(work.plan),
+        PAIR=pair_slots(work.graph),
         **settings,
         UPPER=block.upper,
         CONDENSED=block.condensed,

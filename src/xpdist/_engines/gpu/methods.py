@@ -23,20 +23,20 @@ MULTIPLY_DOUBLES, MOST_DOUBLES = (80, 90), 4096
 
 
 def multiplies(work: Work) -> bool:
-    """Whether tensor cores can serve the plan. Only a monotone one is known to tolerate their error."""
-    plan = work.plan
-    if plan.tiling is None or plan.tiling.geometry is None:
+    """Whether tensor cores can serve the graph. Only a monotone one is known to tolerate their error."""
+    graph = work.graph
+    if graph.tiling is None or graph.tiling.geometry is None:
         return False
-    return plan.packed or (plan.monotone and work.d >= FEWEST_FEATURES)
+    return graph.packed or (graph.monotone and work.d >= FEWEST_FEATURES)
 
 
 def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
     """Whether preparing the rows for a tile kernel costs less than it saves."""
-    if work.plan.tiling is None or (work.plan.packed and not multiplies(work)):
+    if work.graph.tiling is None or (work.graph.packed and not multiplies(work)):
         return False
     one_by_one = batches * n * m * max(work.d, 16) * PAIR_COST
     preparing = batches * (n + m) * work.d * PREPARING_COST
-    if work.plan.packed:
+    if work.graph.packed:
         tiled = batches * round_up(n, 64) * round_up(m, 128) * (work.features // BITS_FOR_A_TERM + 8)
         return tiled + preparing + LAUNCH_COST < one_by_one
     # A few tiles of very long rows would leave most of the GPU idle.
@@ -45,8 +45,8 @@ def tiles_pay(work: Work, batches: int, n: int, m: int) -> bool:
 
 
 def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
-    tiling, d = work.plan.tiling, work.d
-    if tiling is None or work.plan.packed:
+    tiling, d = work.graph.tiling, work.d
+    if tiling is None or work.graph.packed:
         return "products" if tiles_pay(work, batches, n, m) else "pairs"
 
     def busy(short: int, long: int, sides: tuple[int, int] = (n, m)) -> int:
@@ -54,7 +54,7 @@ def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
         return max(batches * round_up(sides[0], short) * round_up(sides[1], long), work.gpu.processors * 8192)
 
     shape = straight_shape(tiling, work.job.item_bytes, n, m)
-    straight = busy(shape.held, shape.spread, (min(n, m), max(n, m))) * work.plan.quick.depth
+    straight = busy(shape.held, shape.spread, (min(n, m), max(n, m))) * work.graph.quick.depth
     costs: dict[Method, float] = {
         "pairs": batches * n * m * max(d, 16) * PAIR_COST,
         "straight": straight * (d + 16) * STRAIGHT_COST,
@@ -70,7 +70,7 @@ def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
 
 def bounds_pay(work: Work, batches: int, n: int, m: int, kept: bool) -> bool:
     """Whether a search should start from float16 bounds. A corpus that is `kept` has them ready."""
-    if work.plan.packed or not multiplies(work):
+    if work.graph.packed or not multiplies(work):
         return False
     if m * work.d < QUERY_COST:
         return False

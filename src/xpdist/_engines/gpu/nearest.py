@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import concatenated, length, spans
 from xpdist._engines.gpu import bursts, methods, neighbours, pieces
 from xpdist._engines.gpu.bursts import Found, Replay
 from xpdist._engines.gpu.neighbours import SPARE_GROUPS
@@ -15,7 +16,6 @@ from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairS
 from xpdist._engines.gpu.work import Work, batches_of
 from xpdist._engines.job import Corpus, broadcast_window
 from xpdist._engines.ranking import merge_nearest, shifted
-from xpdist._engines.tiles import concatenated, length, spans
 
 
 def nearest(
@@ -33,18 +33,18 @@ def _bounding_screen(work: Work, queries: Queries, rows: Array, k: int, kept: bo
     m = rows.shape[1]
     if not methods.bounds_pay(work, batches_of(queries.rows, rows), queries.count, m, kept):
         return None
-    assert work.plan.tiling is not None
+    assert work.graph.tiling is not None
     # With many more groups than neighbours, few groups hold two and have to be rescored whole.
-    screen = HalfScreen(work, largest_group((128, 32, 8), m // (24 * k)), work.plan.tiling)
+    screen = HalfScreen(work, largest_group((128, 32, 8), m // (24 * k)), work.graph.tiling)
     return screen if m >= 4 * k * screen.group and pieces.has_room(screen) else None
 
 
 def _direct_screen(work: Work, queries: Queries, rows: Array, k: int) -> Screen:
-    m, tiling = rows.shape[1], work.plan.tiling
+    m, tiling = rows.shape[1], work.graph.tiling
     if tiling is not None and methods.tiles_pay(work, batches_of(queries.rows, rows), queries.count, m):
         # This balances the keys to be selected among with the rows of the best k groups, to be rescored.
         group = largest_group((128, 32, 16, 4, 1), math.isqrt(m // (k + SPARE_GROUPS)) if m > 256 else 1)
-        screen = (BitScreen if work.plan.packed else FoldScreen)(work, group, tiling)
+        screen = (BitScreen if work.graph.packed else FoldScreen)(work, group, tiling)
         if pieces.has_room(screen):
             return screen
     return PairScreen(work, 1)

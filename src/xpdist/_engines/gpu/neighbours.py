@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.gpu import methods, pieces
 from xpdist._engines.gpu.candidates import Candidates, Screened, claimed
 from xpdist._engines.gpu.ordering import LONGEST_CLAIM, in_order, least, least_in_order

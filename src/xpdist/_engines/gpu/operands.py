@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
@@ -12,9 +13,8 @@ from xpdist._engines.gpu.kernels.records import Operand
 from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, power_of_two, round_up
 from xpdist._engines.gpu.slots import is_plain_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
-from xpdist._engines.tiles import ceil_div
-from xpdist._graph.nodes import ROW_A
-from xpdist._graph.tiling import Side, Tiling
+from xpdist._ir.nodes import ROW_A
+from xpdist._ir.tiling import Side, Tiling
 
 OWN_STATS: int = preparing.OWN_STATS.value
 # A running float32 sum of this many equal terms is still good to 1e-5.
@@ -34,17 +34,17 @@ def panel_bytes(work: Work, tiling: Tiling) -> int:
 def product_bytes(work: Work, tiling: Tiling, feature_bytes: int) -> int:
     """The same for `halves` with that many bytes a feature, or for `octets`."""
     stats = (OWN_STATS + max(len(tiling.a.stats), len(tiling.b.stats))) * work.job.item_bytes
-    return depth_of(work) * (1 if work.plan.packed else feature_bytes) + stats
+    return depth_of(work) * (1 if work.graph.packed else feature_bytes) + stats
 
 
 def depth_of(work: Work) -> int:
     """The length of a row for tensor cores: a multiple of 128 bytes."""
-    return round_up(work.features, 128 if work.plan.packed else 64)
+    return round_up(work.features, 128 if work.graph.packed else 64)
 
 
 def matrix_depth(work: Work) -> int:
     """The same for a matrix, whose kernels take float64 and short rows in smaller steps."""
-    if work.plan.packed or (work.job.dtype == "float32" and work.d > 256):
+    if work.graph.packed or (work.job.dtype == "float32" and work.d > 256):
         return depth_of(work)
     return round_up(work.d, 32 if work.job.dtype == "float32" else 16)
 
@@ -78,7 +78,7 @@ def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None =
             work.d,
             work.parameters,
         ),
-        SIDE=side_slots(work.plan, side),
+        SIDE=side_slots(work.graph, side),
         VECTOR=work.row_settings["VECTOR"],
         WIDTH=min(work.row_settings["WIDTH"], 1024 if INTERPRETED else 64),
         ROWS=together,
@@ -100,7 +100,7 @@ def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
         return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
     zoom = work.empty((2,), work.job.dtype) if is_plain_length(tiling) else None
-    slots = side_slots(work.plan, tiling.b)
+    slots = side_slots(work.graph, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)
     work.launch(
@@ -125,14 +125,14 @@ def halves(
     additions: int | None = None,
 ) -> Operand:
     """In float16. A matrix gives its `additions` to one sum, and gets two halves, or float64 as it is."""
-    assert work.plan.tiling is not None
+    assert work.graph.tiling is not None
     centre, zoom = frame
     if centre is not None and centre.shape[0] > rows.shape[0]:
         # Each batch of the other side has its own centre, so the one batch here is prepared for each.
         source, rows = rows_of(rows), work.job.xp.broadcast_to(rows, (centre.shape[0], *rows.shape[1:]))
     else:
         source = rows_of(rows)
-    depth, weight = depth_of(work) if additions is None else matrix_depth(work), work.plan.tiling.weight
+    depth, weight = depth_of(work) if additions is None else matrix_depth(work), work.graph.tiling.weight
     dtype = "float64" if additions is not None and work.job.dtype == "float64" else "float16"
     split = additions is not None and dtype == "float16"
     made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, OWN_STATS + len(side.stats))
@@ -143,7 +143,7 @@ def halves(
         ceil_div(made.stat_stride, work.row_settings["ROWS"]),
         *(source, made.data, made.stats, centre, centre_stride, zoom, weights, made.stat_stride, padded),
         *(work.d, depth, additions or depth // 16, work.parameters),
-        SIDE=side_slots(work.plan, side),
+        SIDE=side_slots(work.graph, side),
         MEASURE=measure,
         SPLIT=split,
         **work.row_settings,
@@ -160,7 +160,7 @@ def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
         preparing.make_bytes,
         ceil_div(made.stat_stride, together),
         *(rows_of(rows), made.data, made.stats, made.stat_stride, padded, work.d, depth, work.parameters),
-        SIDE=side_slots(work.plan, side),
+        SIDE=side_slots(work.graph, side),
         VECTOR=settings["VECTOR"],
         WIDTH=min(settings["WIDTH"], width),
         ROWS=together,

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array, free_memory
+from xpdist._base.arrays import Array, free_memory
+from xpdist._base.spans import ceil_div, spans
 from xpdist._engines.gpu.candidates import BYTES_A_CANDIDATE, Screened
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import PADDING, PairScreen, Screen
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Corpus
-from xpdist._engines.tiles import ceil_div, spans
 
 # Shares of the scratch. The rest is for candidates.
 CORPUS_SHARE, KEY_SHARE = 0.55, 0.3

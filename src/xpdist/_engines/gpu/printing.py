@@ -15,8 +15,8 @@ import triton.language as tl
 
 from xpdist._engines.gpu.kernels import common
 from xpdist._engines.gpu.kernels.reading import peek_features
-from xpdist._graph.nodes import FOLDS, Node, passes, walk
-from xpdist._graph.plan import Plan
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import FOLDS, Node, passes, walk
 
 _EXACT = {
     **{op: f"{{}} {sign} {{}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()},
@@ -49,11 +49,11 @@ def tolerant(roots: Iterable[Node]) -> frozenset[Node]:
 class Function:
     """The source of one function, built a line at a time. Every value in it has two axes.
 
-    It has an argument ``parameters``: a pointer for each of the plan's columns, then its scalars.
+    It has an argument ``parameters``: a pointer for each of the graph's columns, then its scalars.
     """
 
-    def __init__(self, plan: Plan, arguments: str, rough: frozenset[Node] = frozenset()) -> None:
-        self.plan, self.rough, self.dtype = plan, rough, f"tl.{plan.dtype}"
+    def __init__(self, graph: Graph, arguments: str, rough: frozenset[Node] = frozenset()) -> None:
+        self.graph, self.rough, self.dtype = graph, rough, f"tl.{graph.dtype}"
         self.known: dict[Node, str] = {}
         """The variable that holds each node that has been printed."""
         self.column = "tl.load({} + at, inside, 0)"
@@ -112,7 +112,7 @@ class Function:
 
     def _gather(self, total: str, fold: Node) -> str:
         term = fold.args[0]
-        if self.plan.packed:
+        if self.graph.packed:
             words = " & ".join(self.known[row] for row in term.args or (term,))
             return f"{total} + tl.sum(count_bits({words}), 1)[:, None].to(tl.float64)"
         if fold.op == "max":
@@ -120,25 +120,27 @@ class Function:
         return f"{total} + tl.sum(tl.where(inside, {self.value(term)}, 0), 1)[:, None].to(tl.float64)"
 
     def _expression(self, current: Node, *args: str) -> str:
-        op, plan = current.op, self.plan
+        op, graph = current.op, self.graph
         if op == "constant":
             return self._constant(current.label)
         if op == "column":
-            return self.column.format(f"parameters[{plan.columns.index(current.label)}]")
+            return self.column.format(f"parameters[{graph.columns.index(current.label)}]")
         if op == "scalar":
-            return f"real(parameters[{len(plan.columns) + plan.scalars.index(current.label)}], {self.dtype})"
+            return (
+                f"real(parameters[{len(graph.columns) + graph.scalars.index(current.label)}], {self.dtype})"
+            )
         if op == "real":
             return f"{args[0]}.to({self.dtype})"
-        if op == "div" and self.moderate and plan.dtype == "float32":
+        if op == "div" and self.moderate and graph.dtype == "float32":
             return f"divide_moderate({args[0]}, {args[1]})"
         special = _ROUGH_FLOAT32 if current in self.rough else _EXACT_FLOAT32
-        return (special[op] if op in special and plan.dtype == "float32" else _EXACT[op]).format(*args)
+        return (special[op] if op in special and graph.dtype == "float32" else _EXACT[op]).format(*args)
 
     def _constant(self, value: float | bool) -> str:
         if isinstance(value, bool):
             return f"tl.full((1, 1), {int(value)}, tl.int32) != 0"
         with np.errstate(over="ignore"):
-            value = float(np.dtype(self.plan.dtype).type(value))
+            value = float(np.dtype(self.graph.dtype).type(value))
         negative_zero = value == 0 and math.copysign(1, value) < 0
         return f'tl.full((1, 1), float("{value!r}"), {self.dtype})' + (" * -1" if negative_zero else "")
 

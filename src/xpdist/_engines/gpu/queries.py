@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.gpu.kernels.records import Allowed
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Filter, broadcast_window

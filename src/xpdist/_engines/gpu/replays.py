@@ -1,7 +1,7 @@
 """Repeating the launches of an earlier call with the same shapes.
 
 Working out a call's launches takes Python longer than a large GPU takes for a million pairs. They depend
-only on the plan and the shapes, so a later call needs just its own addresses filled in.
+only on the graph and the shapes, so a later call needs just its own addresses filled in.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array
-from xpdist._caching import keep
+from xpdist._base.arrays import Array
+from xpdist._base.cache import keep
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import Kernel, Tiles
 from xpdist._engines.gpu.devices import CudaGpu, Gpu
@@ -138,12 +138,12 @@ def repeatable(
     if not isinstance(gpu, CudaGpu) or job.advance is not ignore_progress:
         run()
         return None
-    columns = len(work.plan.columns)
+    columns = len(work.graph.columns)
     arrays = (*arrays, *work.parameters[:columns])
     addresses, identities = list(map(gpu.address, arrays)), list(map(id, arrays))
     kinds = [(a.shape, at % 16, identities.index(id(a))) for a, at in zip(arrays, addresses, strict=True)]
     scalars = repr(work.parameters[columns:])
-    key = (gpu, work.plan, purpose, job.max_memory, work.element_bytes, scalars, *kinds)
+    key = (gpu, work.graph, purpose, job.max_memory, work.element_bytes, scalars, *kinds)
     recording = _RECORDINGS.get(key)
     if recording is not None and recording.replay(work.stream, addresses.copy()):
         return recording
@@ -159,9 +159,9 @@ class Repeat:
     """Keeps the recording of a job's call, of which only the addresses ever change."""
 
     def __init__(self, gpu: Gpu, job: Job) -> None:
-        assert job.plan is not None
+        assert job.graph is not None
         self._address, self._stream = gpu.address, gpu.stream
-        self._columns = tuple(job.formula.parameters[name] for name in job.plan.columns)
+        self._columns = tuple(job.formula.parameters[name] for name in job.graph.columns)
         self._recording: Recording | None = None
 
     def __call__(self, arrays: tuple[Array, ...], run: Callable[..., Recording | None], *given: Any) -> None:

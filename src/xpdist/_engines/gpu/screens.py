@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu import operands, shapes
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
-from xpdist._engines.tiles import ceil_div
-from xpdist._graph.tiling import Side, Tiling
+from xpdist._ir.tiling import Side, Tiling
 
 # Rows that fill up the last tile of either side.
 PADDING = 512
@@ -105,10 +105,10 @@ class FoldScreen(Screen):
             folds.fold_keys,
             down * ceil_div(m, stretch),
             *(x, prepared, keys, allow, stretch, work.d, operands.fold_block(work.d), work.parameters),
-            TILE=tile_slots(work.plan, tiling),
+            TILE=tile_slots(work.graph, tiling),
             SHAPE=shape,
             GROUP=self.group,
-            BY_TOTAL=work.plan.monotone and tiling.geometry != "product" and follows_total(tiling),
+            BY_TOTAL=work.graph.monotone and tiling.geometry != "product" and follows_total(tiling),
             num_warps=shape.warps,
             maxnreg=shape.registers,
         )
@@ -119,7 +119,7 @@ class FoldScreen(Screen):
                 ceil_div(count, 512),
                 *(rows_of(queries.rows), rows_of(rows), keys, allow, count, self.group),
                 *(work.d, work.parameters),
-                PAIR=pair_slots(work.plan),
+                PAIR=pair_slots(work.graph),
                 **shapes.repair_settings(work.d, work.element_bytes),
                 BLOCK=512,
             )
@@ -136,7 +136,11 @@ class ProductScreen(Screen):
     def _multiply(self, keys: Array, queries: Queries, rows: Array, x: Any, y: Any) -> None:
         work, depth = self.work, operands.depth_of(self.work)
         shape = shapes.search_shape(
-            work.gpu, work.plan.packed, depth, queries.count, not work.plan.packed and work.plan.reach is None
+            work.gpu,
+            work.graph.packed,
+            depth,
+            queries.count,
+            not work.graph.packed and work.graph.reach is None,
         )
         tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
         work.launch(
@@ -144,10 +148,10 @@ class ProductScreen(Screen):
             batches_of(queries.rows, rows) * tiles,
             *operands.loadable(shape, x, y),
             *(keys, queries.allowed(work), depth // shape.depth, work.parameters),
-            TILE=tile_slots(work.plan, self.tiling, work.may_finish_roughly),
+            TILE=tile_slots(work.graph, self.tiling, work.may_finish_roughly),
             SHAPE=shape,
             GROUP=self.group,
-            FINISHED=work.plan.reach is None,
+            FINISHED=work.graph.reach is None,
             num_warps=shape.warps,
             maxnreg=shape.registers,
             num_stages=shape.stages,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import INTERPRETED
-from xpdist._engines.tiles import ceil_div
-from xpdist._graph.nodes import FUNCTIONS, walk
-from xpdist._graph.tiling import Tiling
+from xpdist._ir.nodes import FUNCTIONS, walk
+from xpdist._ir.tiling import Tiling
 
 HOPPER = 90
 LARGEST_GROUP, LARGEST_PRODUCT_TILE = 128, 256

@@ -10,17 +10,17 @@ from typing import Any
 import triton.language as tl
 
 from xpdist._engines.gpu.printing import Function, jit, tolerant
-from xpdist._graph.nodes import LIMIT, ROW_A, ROW_B, Node, constant, node, passes, walk
-from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, Tiling, plane, stat, total
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import LIMIT, ROW_A, ROW_B, Node, constant, node, passes, walk
+from xpdist._ir.tiling import Side, Tiling, plane, stat, total
 
 
 class Slots:
     """Generated functions and plain facts, which a kernel takes together as one constant."""
 
-    def __init__(self, plan: Plan, **members: Any) -> None:
-        self.dtype, self.packed = getattr(tl, plan.dtype), plan.packed
-        described: list[Any] = [plan.dtype, plan.packed]
+    def __init__(self, graph: Graph, **members: Any) -> None:
+        self.dtype, self.packed = getattr(tl, graph.dtype), graph.packed
+        described: list[Any] = [graph.dtype, graph.packed]
         for name, member in members.items():
             generated = isinstance(member, Function)
             described += [name, member.source(name) if generated else member]
@@ -39,69 +39,69 @@ def _tuple_of(names: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=512)
-def pair_slots(plan: Plan) -> Slots:
+def pair_slots(graph: Graph) -> Slots:
     """``result(a, b, d, parameters, WIDTH)``: the exact values of two columns of pointers to rows."""
-    function = Function(plan, "a, b, d, parameters, WIDTH: tl.constexpr")
+    function = Function(graph, "a, b, d, parameters, WIDTH: tl.constexpr")
     rows = {ROW_A: "a", ROW_B: "b"}
 
     def spread(root: Node) -> str:
         return f"tl.broadcast_to({function.value(root)}, a.shape)"
 
-    function.folds([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt], rows)
-    function.line(f"value = {spread(plan.quick)}")
-    if plan.doubt is not None:
-        function.line(f"doubt = {spread(plan.doubt)}")
+    function.folds([graph.quick] if graph.doubt is None else [graph.quick, graph.doubt], rows)
+    function.line(f"value = {spread(graph.quick)}")
+    if graph.doubt is not None:
+        function.line(f"doubt = {spread(graph.doubt)}")
         with function.block("if tl.max(doubt.to(tl.int32)) > 0:"):
-            function.folds([plan.definition], rows)
-            function.line(f"value = tl.where(doubt, {function.value(plan.definition)}, value)")
+            function.folds([graph.definition], rows)
+            function.line(f"value = tl.where(doubt, {function.value(graph.definition)}, value)")
     function.line("return value")
-    return Slots(plan, result=function)
+    return Slots(graph, result=function)
 
 
 @lru_cache(maxsize=1024)
-def side_slots(plan: Plan, side: Side) -> Slots:
+def side_slots(graph: Graph, side: Side) -> Slots:
     """What is computed once a row. `folds` gives the tuple that `planes` and `store_stats` take."""
     roots = [*side.planes, *side.stats]
     needed = [fold for group in passes(roots) for fold in group]
-    folds = Function(plan, "a, d, parameters, WIDTH: tl.constexpr")
+    folds = Function(graph, "a, d, parameters, WIDTH: tl.constexpr")
     folds.folds(roots, {ROW_A: "a"})
     folds.line(f"return {_tuple_of(folds.values(needed or [constant(0.0)]))}")
     given = {fold: f"folds[{position}]" for position, fold in enumerate(needed)}
 
-    planes = Function(plan, "a, at, inside, folds, parameters")
+    planes = Function(graph, "a, at, inside, folds, parameters")
     planes.known = given | {ROW_A: planes.let("tl.load(a + at, inside, 0)")}
     shaped = [f"tl.broadcast_to({name}, {planes.known[ROW_A]}.shape)" for name in planes.values(side.planes)]
     planes.line(f"return {_tuple_of(shaped or [planes.known[ROW_A]])}")
 
-    stats = Function(plan, "stats, stride, folds, parameters")
+    stats = Function(graph, "stats, stride, folds, parameters")
     stats.known = dict(given)
     for position, name in enumerate(stats.values(side.stats)):
         stats.line(f"tl.store(stats + {position} * stride, tl.broadcast_to({name}, stats.shape))")
     stats.line("return")
     facts = {"plane_count": len(side.planes), "plain": side.planes == (ROW_A,)}
-    return Slots(plan, folds=folds, planes=planes, store_stats=stats, **facts)
+    return Slots(graph, folds=folds, planes=planes, store_stats=stats, **facts)
 
 
 @lru_cache(maxsize=1024)
-def tile_slots(plan: Plan, tiling: Tiling, rough_finish: bool = False) -> Slots:
+def tile_slots(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slots:
     """What is computed for a tile of pairs, whose totals are a tuple."""
-    start = Function(plan, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
+    start = Function(graph, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
     firsts = ['float("-inf")' if fold.op == "max" else "0" for fold in tiling.totals]
     start.line(
         f"return {_tuple_of([f'tl.full((ROWS, COLUMNS), {first}, {start.dtype})' for first in firsts])}"
     )
-    merge = Function(plan, "totals, others")
+    merge = Function(graph, "totals, others")
     merged = [combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.totals)]
     merge.line(f"return {_tuple_of(merged)}")
     return Slots(
-        plan,
+        graph,
         start=start,
-        step=_step(plan, tiling),
+        step=_step(graph, tiling),
         merge=merge,
-        result=_finish(plan, tiling, tiling.value, rough_finish),
-        doubt=_finish(plan, tiling, tiling.doubt or constant(False), False),
-        a_hazard=_hazard(plan, tiling, "a"),
-        b_hazard=_hazard(plan, tiling, "b"),
+        result=_finish(graph, tiling, tiling.value, rough_finish),
+        doubt=_finish(graph, tiling, tiling.doubt or constant(False), False),
+        a_hazard=_hazard(graph, tiling, "a"),
+        b_hazard=_hazard(graph, tiling, "b"),
         has_doubt=tiling.doubt is not None,
         a_planes=len(tiling.a.planes),
         b_planes=len(tiling.b.planes),
@@ -128,9 +128,9 @@ def combine(fold: Node, so_far: str, term: str) -> str:
     return f"{so_far} + {term}"
 
 
-def _step(plan: Plan, tiling: Tiling) -> Function:
+def _step(graph: Graph, tiling: Tiling) -> Function:
     """Adds one feature to the totals, from a tuple of its planes on each side."""
-    function = Function(plan, "totals, a, b, feature, parameters", tolerant(tiling.totals))
+    function = Function(graph, "totals, a, b, feature, parameters", tolerant(tiling.totals))
     function.column = f"tl.full((1, 1), tl.load({{}} + feature), {function.dtype})"
     for name, side in (("a", tiling.a), ("b", tiling.b)):
         function.known |= {plane(name, i): f"{name}[{i}]" for i in range(len(side.planes))}
@@ -163,12 +163,12 @@ def _given(condition: Node, term: Node) -> Node:
     return term
 
 
-def _finish(plan: Plan, tiling: Tiling, root: Node, rough: bool) -> Function:
+def _finish(graph: Graph, tiling: Tiling, root: Node, rough: bool) -> Function:
     """`root` from the totals, and from a tuple on each side in which the stats follow `SKIP` others."""
     arguments = "totals, a, b, SKIP: tl.constexpr, parameters"
-    function = Function(plan, arguments, tolerant([root]) if rough else frozenset())
+    function = Function(graph, arguments, tolerant([root]) if rough else frozenset())
     # Counts are moderate, and a formula with a shortcut doubts the pairs whose values are not.
-    function.moderate = rough and (plan.packed or tiling.doubt is not None)
+    function.moderate = rough and (graph.packed or tiling.doubt is not None)
     function.known = {total(position): f"totals[{position}]" for position in range(len(tiling.totals))}
     for name, side in (("a", tiling.a), ("b", tiling.b)):
         function.known |= {stat(name, i): f"{name}[SKIP + {i}]" for i in range(len(side.stats))}
@@ -176,9 +176,9 @@ def _finish(plan: Plan, tiling: Tiling, root: Node, rough: bool) -> Function:
     return function
 
 
-def _hazard(plan: Plan, tiling: Tiling, side: str) -> Function:
+def _hazard(graph: Graph, tiling: Tiling, side: str) -> Function:
     """Whether any row of that side has a hazard. A tile without one on either side has no doubt."""
-    function, doubt = Function(plan, "stats, SKIP: tl.constexpr, parameters"), tiling.doubt
+    function, doubt = Function(graph, "stats, SKIP: tl.constexpr, parameters"), tiling.doubt
     gate = doubt.args[1] if doubt is not None and doubt.op == "and" else None
     if gate is None or gate.op != "or" or [each.sides for each in gate.args] != [{"a"}, {"b"}]:
         function.line("return tl.full((), 1, tl.int32)")
@@ -191,9 +191,9 @@ def _hazard(plan: Plan, tiling: Tiling, side: str) -> Function:
 
 
 @lru_cache(maxsize=512)
-def reach_slots(plan: Plan) -> Slots:
-    """``reach(limit, parameters)``, which is the limit itself if the plan has no `reach`."""
-    function = Function(plan, "limit, parameters")
+def reach_slots(graph: Graph) -> Slots:
+    """``reach(limit, parameters)``, which is the limit itself if the graph has no `reach`."""
+    function = Function(graph, "limit, parameters")
     function.known[LIMIT] = "limit"
-    function.line(f"return tl.broadcast_to({function.value(plan.reach or LIMIT)}, limit.shape)")
-    return Slots(plan, reach=function)
+    function.line(f"return tl.broadcast_to({function.value(graph.reach or LIMIT)}, limit.shape)")
+    return Slots(graph, reach=function)

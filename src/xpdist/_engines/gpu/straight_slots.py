@@ -8,21 +8,21 @@ from functools import lru_cache
 
 from xpdist._engines.gpu.printing import Function, tolerant
 from xpdist._engines.gpu.slots import Slots, accumulate, combine
-from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, passes, walk
-from xpdist._graph.plan import Plan
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, passes, walk
 
 ROWS = {ROW_A: "a", ROW_B: "b"}
 
 
 @lru_cache(maxsize=512)
-def straight_slots(plan: Plan, vector: int, unroll: int, blocked: bool) -> Slots:
+def straight_slots(graph: Graph, vector: int, unroll: int, blocked: bool) -> Slots:
     """Functions of a row and a column of pointers, whose features are read `vector` at a time.
 
     If sums are `blocked`, they are kept apart for each `block` features.
     """
 
     def printed(roots: Sequence[Node], unroll: int, rough: frozenset[Node] = frozenset()) -> Function:
-        function = Function(plan, "a, b, d, block, parameters", rough)
+        function = Function(graph, "a, b, d, block, parameters", rough)
         function.column = f"tl.full((1, 1), tl.load({{}} + at + step), {function.dtype})"
         function.line("pairs = tl.broadcast(a, b)[0]")
         for group in passes(roots):
@@ -31,13 +31,13 @@ def straight_slots(plan: Plan, vector: int, unroll: int, blocked: bool) -> Slots
         function.line(f"return {', '.join(spread)}")
         return function
 
-    doubts, totals = plan.doubt is not None, [n for n in walk([plan.quick]) if n.op in FOLDS]
+    doubts, totals = graph.doubt is not None, [n for n in walk([graph.quick]) if n.op in FOLDS]
     terms = frozenset(each for each in tolerant(totals) if len(each.sides) == 2)
     return Slots(
-        plan,
-        quick=printed([plan.quick, plan.doubt or constant(False)], unroll, terms),
-        hazard=printed([plan.hazard or constant(True)], 1) if doubts else None,
-        exact=printed([plan.definition], 1) if doubts else None,
+        graph,
+        quick=printed([graph.quick, graph.doubt or constant(False)], unroll, terms),
+        hazard=printed([graph.hazard or constant(True)], 1) if doubts else None,
+        exact=printed([graph.definition], 1) if doubts else None,
         has_doubt=doubts,
         vector=vector,
     )

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array, copied
-from xpdist._engines.capacity import check_hits
+from xpdist._base.arrays import Array, copied
+from xpdist._base.capacity import check_hits
+from xpdist._base.spans import ceil_div, concatenated, length, spans
 from xpdist._engines.gpu import bursts, methods, pieces
 from xpdist._engines.gpu.candidates import Candidates, Screened, claimed, clear
 from xpdist._engines.gpu.kernels.candidates import add_up, count_hits
@@ -22,9 +23,8 @@ from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Corpus
 from xpdist._engines.ranking import Hits, merge_matches, offsets_of, reordered
 from xpdist._engines.sinks import TILE_ERROR
-from xpdist._engines.tiles import ceil_div, concatenated, length, spans
-from xpdist._graph.nodes import constant, is_nonnegative, node, substitute
-from xpdist._graph.tiling import Tiling, total
+from xpdist._ir.nodes import constant, is_nonnegative, node, substitute
+from xpdist._ir.tiling import Tiling, total
 
 # Among so many groups, few hold two of some dozen hits and have to be rescored whole.
 FEWEST_GROUPS = 1024
@@ -61,12 +61,12 @@ class Within:
 
     def _screens(self, n: int, m: int, kept: bool) -> list[Screen]:
         """Each takes the queries for which the one before leaves too many candidates. The last takes any."""
-        work, tiling = self.work, self.work.plan.tiling
+        work, tiling = self.work, self.work.graph.tiling
         screens: list[Screen] = []
         if tiling is not None and methods.bounds_pay(work, 1, n, m, kept):
             screens += [HalfScreen(work, largest_group((128, 32, 8), m // FEWEST_GROUPS), tiling)]
         if tiling is not None and methods.tiles_pay(work, 1, n, m):
-            if work.plan.packed:
+            if work.graph.packed:
                 screens += [BitScreen(work, 128, tiling), BitScreen(work, 1, tiling)]
             else:
                 groups = (1,) if screens else (16, 1)
@@ -134,7 +134,7 @@ class Within:
         if screen.exact or screen.bounds_only or not math.isfinite(self.radius):
             return self.radius
         # A formula with a reach keeps its relative accuracy near 0.
-        floor = 0.01 if self.work.plan.reach is None else 0.0
+        floor = 0.01 if self.work.graph.reach is None else 0.0
         return self.radius + TILE_ERROR[self.work.job.dtype] * (abs(self.radius) + floor)
 
     def _inside(self, lists: Lists | None, screen: Screen, n: int) -> Hits | None:

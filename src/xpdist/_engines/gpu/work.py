@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from xpdist._arrays import Array, copied, plain_arithmetic
+from xpdist._base.arrays import Array, copied, plain_arithmetic
+from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import fill
@@ -13,7 +14,6 @@ from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.shapes import row_settings
 from xpdist._engines.gpu.slots import pair_slots
 from xpdist._engines.job import Job
-from xpdist._engines.tiles import ceil_div
 
 if TYPE_CHECKING:
     from xpdist._engines.gpu.replays import Recorder
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 class Work:
     def __init__(self, gpu: Gpu, job: Job, *operands: Array) -> None:
-        assert job.plan is not None
-        self.gpu, self.job, self.plan, self.stream = gpu, job, job.plan, gpu.stream()
+        assert job.graph is not None
+        self.gpu, self.job, self.graph, self.stream = gpu, job, job.graph, gpu.stream()
         self.recorder: Recorder | None = None
         given = job.formula.parameters
         # Triton cannot pass an empty tuple.
-        self.parameters = tuple(given[name] for name in (*self.plan.columns, *self.plan.scalars)) or (0,)
+        self.parameters = tuple(given[name] for name in (*self.graph.columns, *self.graph.scalars)) or (0,)
         self.key_dtype = "int64" if job.item_bytes == 8 else "int32"
         self.features = self.d = operands[0].shape[-1]
         """`d` counts the elements of a row as kernels read it, which if it is packed are bytes or words."""
         self.element_bytes = job.item_bytes
-        if self.plan.packed:
+        if self.graph.packed:
             words = self.d % 4 == 0 and all(gpu.address(rows) % 4 == 0 for rows in operands)
             self.element_bytes = 4 if words else 1
             self.features, self.d = 8 * self.d, self.d // self.element_bytes
@@ -40,12 +40,12 @@ class Work:
     @property
     def may_finish_roughly(self) -> bool:
         """Whether tensor cores' totals may skip exact division. Counts may, unless a scalar is extreme."""
-        scalars = (abs(self.job.formula.parameters[name]) for name in self.plan.scalars)
-        return not self.plan.packed or all(size == 0 or 1e-10 < size < 1e10 for size in scalars)
+        scalars = (abs(self.job.formula.parameters[name]) for name in self.graph.scalars)
+        return not self.graph.packed or all(size == 0 or 1e-10 < size < 1e10 for size in scalars)
 
     def readable(self, rows: Array) -> Array:
         """`rows` as kernels read them."""
-        if self.plan.packed:
+        if self.graph.packed:
             return rows.view(self.job.xp.int32) if self.element_bytes == 4 else rows
         # Alignment decides how features are shared among threads, and so the last bits of their sums.
         if self.row_settings["VECTOR"] == 1 or self.gpu.address(rows) % 16 == 0:
@@ -71,7 +71,7 @@ class Work:
 
     def launch_pairs(self, kernel: Kernel, count: int, *args: Any, **settings: Any) -> None:
         """Launches a kernel of `pairs` on `count` of them."""
-        programs, slots = ceil_div(count, self.row_settings["ROWS"]), pair_slots(self.plan)
+        programs, slots = ceil_div(count, self.row_settings["ROWS"]), pair_slots(self.graph)
         self.launch(
             kernel, programs, *args, self.d, self.parameters, PAIR=slots, **self.row_settings, **settings
         )

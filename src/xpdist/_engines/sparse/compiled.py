@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.jit.values import Kind, integers
+from xpdist._base.arrays import Array
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.job import Job
 from xpdist._engines.sparse import kernels
 from xpdist._engines.sparse.rows import Prepared, Sparse
-from xpdist._graph.nodes import ROW_A
-from xpdist._graph.tiling import Side
+from xpdist._ir.nodes import ROW_A
+from xpdist._ir.tiling import Side
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import address
+from xpdist._llvm.values import Kind, integers
 
 # From one row in so many, a feature is quicker to add as a strip. An index spends less memory on that.
 STRIP_SHARE, KEPT_STRIP_SHARE, LEAST_CROWDED = 6, 2, 8
@@ -48,18 +48,18 @@ def _aligned(size: int) -> Array:
 class CompiledSparse(Sparse):
     def __init__(self, machine: Machine, job: Job) -> None:
         super().__init__(job)
-        plan, self._machine, self._wanted = self.expansion.plan, machine, _EVERYTHING
+        graph, self._machine, self._wanted = self.expansion.graph, machine, _EVERYTHING
         self._packed = packed_parameters(
-            plan, self.parameters, [self.parameters[name] for name in plan.columns]
+            graph, self.parameters, [self.parameters[name] for name in graph.columns]
         )
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
-        if self.expansion.plan.columns:
+        if self.expansion.graph.columns:
             return super().prepared(side, matrix)
         ends, values = matrix.indptr.astype(np.int64), matrix.data
         planes = values[None] if side.planes == (ROW_A,) else np.empty((len(side.planes), len(values)))
         stats = np.empty((len(side.stats), len(ends) - 1))
-        kernel = kernels.preparing_kernel(self._machine, self.expansion.plan, side)
+        kernel = kernels.preparing_kernel(self._machine, self.expansion.graph, side)
         kernel.run(self._packed, *map(address, (ends, values, planes, stats)), len(ends) - 1)
         return Prepared(ends, matrix.indices, planes, stats)
 

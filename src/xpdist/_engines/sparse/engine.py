@@ -7,23 +7,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.capacity import check_hits
+from xpdist._base.spans import length, mirrored, spans
 from xpdist._engines.base import Engine
-from xpdist._engines.capacity import check_hits
 from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
 from xpdist._engines.ranking import Hits, offsets_of
 from xpdist._engines.sparse.pairs import redone, values_of
 from xpdist._engines.sparse.rows import Sparse
 from xpdist._engines.sparse.selection import Best, in_order
 from xpdist._engines.sparse.sweep import BYTES_A_PAIR, Sweep, each, usable_threads
-from xpdist._engines.tiles import length, mirrored, spans
 
 # Reading a pair's two rows costs about as much as this many values of a tile.
 PAIR_COST = 500
 
 
 class SparseEngine(Engine):
-    """Rows are `SparseView`s, and the job's plan is for float64."""
+    """Rows are `SparseView`s, and the job's graph is for float64."""
 
     def __init__(self, name: str, sparse: Callable[[Job], Sparse]) -> None:
         self.name, self._sparse = name, sparse
@@ -37,7 +37,7 @@ class SparseEngine(Engine):
 
         sweep.run(store)
         # Weights are multiplied into one side, which alone keeps the arithmetic from being symmetric.
-        if y is None and job.formula.symmetric and job.plan is not None and job.plan.columns:
+        if y is None and job.formula.symmetric and job.graph is not None and job.graph.columns:
             for rows in sweep.blocks:
                 result[0, rows, rows] = mirrored(job, result[0, rows, rows])
                 result[0, rows, : rows.start] = result[0, : rows.start, rows].T

@@ -1,4 +1,4 @@
-"""Rewriting a plan so that it reads only the values that sparse rows store."""
+"""Rewriting a graph so that it reads only the values that sparse rows store."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from xpdist._arrays import Precision
-from xpdist._graph.evaluation import Evaluator
-from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, walk
-from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, Tiling, plane, stat, total
+from xpdist._base.arrays import Precision
+from xpdist._ir.evaluation import Evaluator
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._ir.tiling import Side, Tiling, plane, stat, total
 
 ZERO = constant(0.0)
 # The relative error that cancellation may add to a total: less than a search may be off by.
@@ -21,7 +21,7 @@ CANCELLATION = {"float32": 1e-8, "float64": 5e-13}
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
-    """A plan for sparse rows, in float64. Every fold that depends on a row runs over stored values."""
+    """A graph for sparse rows, in float64. Every fold that depends on a row runs over stored values."""
 
     a: Side
     b: Side
@@ -31,7 +31,7 @@ class Expansion:
     """In terms of totals, stats and scalars. It is NaN where the pair must be redone by `definition`."""
     definition: Node
     """Over the union of the two rows' features."""
-    plan: Plan
+    graph: Graph
 
     @cached_property
     def of_weights(self) -> list[Node]:
@@ -41,9 +41,9 @@ class Expansion:
 
 
 @lru_cache(maxsize=128)
-def expand(plan: Plan, dtype: Precision) -> Expansion:
-    """`plan` must fold by sums, and features that both rows lack may count only through their weights."""
-    tiling = plan.tiling
+def expand(graph: Graph, dtype: Precision) -> Expansion:
+    """`graph` must fold by sums, and features that both rows lack may count only through their weights."""
+    tiling = graph.tiling
     assert tiling is not None
     sides = {"a": tiling.a, "b": tiling.b}
     stats = {name: list(side.stats) for name, side in sides.items()}
@@ -61,7 +61,7 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
     crosses, totals, doubts = [], {}, [] if tiling.doubt is None else [tiling.doubt]
     for place, fold in enumerate(tiling.totals):
         term = fold.args[0]
-        if plan.packed:
+        if graph.packed:
             crosses.append(term)
             continue
         only_a, only_b = substitute(term, absent["b"]), substitute(term, absent["a"])
@@ -75,7 +75,7 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
             apart = node("add", apart, new_stat("a", node("sum", neither)))
         crosses.append(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
         totals[total(place)] = node("add", apart, total(place))
-        as_stored = not plan.columns and tiling.geometry != "product" and tiling.a.planes == (ROW_A,)
+        as_stored = not graph.columns and tiling.geometry != "product" and tiling.a.planes == (ROW_A,)
         roundings = [
             new_stat(name, _roundings(stats[name][leaf.label[1]] if as_stored else None))
             for name, leaf in zip("ab", own, strict=True)
@@ -87,15 +87,15 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
     value = tiling.value
     for doubt in doubts:
         value = node("where", doubt, constant(math.nan), value)
-    columns = [node("column", label=name) for name in plan.columns]
+    columns = [node("column", label=name) for name in graph.columns]
     as_planes = {column: plane("a", len(tiling.a.planes) + i) for i, column in enumerate(columns)}
     return Expansion(
         Side((*tiling.a.planes, *columns), tuple(stats["a"])),
         Side(tiling.b.planes, tuple(stats["b"])),
         tuple(substitute(cross, as_planes) for cross in crosses),
         substitute(value, totals),
-        _with_absent_features(plan.definition),
-        plan,
+        _with_absent_features(graph.definition),
+        graph,
     )
 
 

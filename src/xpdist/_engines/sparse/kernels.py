@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from xpdist._arrays import Precision
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, I64, Kind, Pointer, Value
+from xpdist._base.arrays import Precision
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
 from xpdist._engines.sparse.expansion import Expansion
-from xpdist._graph.nodes import ROW_A
-from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, plane, stat, total
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import ROW_A
+from xpdist._ir.tiling import Side, plane, stat, total
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import F32, F64, I8, I32, I64, Kind, Pointer, Value
 
 MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 ROW_BITS = 12
@@ -39,10 +39,10 @@ def _hashed(feature: Value) -> Value:
 
 
 @cached
-def preparing_kernel(machine: Machine, plan: Plan, side: Side) -> Kernel:
-    """The planes and stats of `count` rows, for a plan that has no weights."""
+def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
+    """The planes and stats of `count` rows, for a graph that has no weights."""
     build, lanes = Builder(machine, "sparse_side"), machine.vector_bytes // F64.size
-    printer = Printer(Program(machine, replace(plan, packed=False), lanes), build.pointer())
+    printer = Printer(Program(machine, replace(graph, packed=False), lanes), build.pointer())
     ends, (values, planes, stats) = build.pointer(I64), (build.pointer(F64) for _ in range(3))
     count = build.integer()
     with build.loop(0, count) as number:
@@ -143,7 +143,7 @@ def spreading_kernel(machine: Machine, planes: int) -> Kernel:
 def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index: Kind) -> Kernel:
     """It rounds exactly as `pairs.summed` and `pairs.finished` do."""
     build, lanes = Builder(machine, "sparse_tile"), machine.vector_bytes // F64.size
-    printer = Printer(Program(machine, expansion.plan, 1), build.pointer())
+    printer = Printer(Program(machine, expansion.graph, 1), build.pointer())
     ends, features, starts, entries, notes = (build.pointer(kind) for kind in (I64, index, I32, I64, I64))
     b_planes, strips, b_stats, a_planes, a_stats, sums = (build.pointer(F64) for _ in range(6))
     out = build.pointer(F32 if dtype == "float32" else F64)

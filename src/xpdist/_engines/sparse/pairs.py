@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
+from xpdist._base.sparse_view import SparseView, csr
 from xpdist._engines.sparse.rows import Sparse, runs
-from xpdist._graph.nodes import ROW_A, ROW_B, Node
-from xpdist._graph.tiling import plane, stat, total
-from xpdist._sparse_view import SparseView, csr
+from xpdist._ir.nodes import ROW_A, ROW_B, Node
+from xpdist._ir.tiling import plane, stat, total
 
 # Pairs are worked on in pieces that stay in the cache.
 MOST_BYTES = 2**23

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.sparse.pairs import finished, summed
 from xpdist._engines.sparse.rows import Prepared, Sparse
 

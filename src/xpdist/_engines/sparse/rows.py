@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import Array
+from xpdist._base.arrays import Array
 from xpdist._engines.job import Job
 from xpdist._engines.sparse.expansion import expand
-from xpdist._graph.evaluation import Evaluator
-from xpdist._graph.nodes import FOLDS, ROW_A, Node
-from xpdist._graph.tiling import Side
+from xpdist._ir.evaluation import Evaluator
+from xpdist._ir.nodes import FOLDS, ROW_A, Node
+from xpdist._ir.tiling import Side
 
 # The most that working on one stored value holds at once, and what each row adds, in values.
 BYTES_A_VALUE, VALUES_A_ROW = 128, 2
@@ -65,8 +65,8 @@ class Sparse(ABC):
     """A job's expansion, with the values of its parameters."""
 
     def __init__(self, job: Job) -> None:
-        assert job.plan is not None
-        self.job, self.expansion = job, expand(job.plan, job.dtype)
+        assert job.graph is not None
+        self.job, self.expansion = job, expand(job.graph, job.dtype)
         self.parameters = {name: np.asarray(v, np.float64) for name, v in job.formula.parameters.items()}
         self.evaluate = Evaluator(np, np.float64, "cpu", self.parameters)
         folds = self.expansion.of_weights

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere
-from xpdist._engines.cpu.pool import share
+from xpdist._base.arrays import Array, anywhere
+from xpdist._base.spans import length
+from xpdist._base.sparse_view import SparseView
 from xpdist._engines.job import Corpus, Job
 from xpdist._engines.ranking import Hits
 from xpdist._engines.sparse.pairs import redone
 from xpdist._engines.sparse.rows import BYTES_A_VALUE, Prepared, Sparse, runs
-from xpdist._engines.tiles import length
-from xpdist._sparse_view import SparseView
+from xpdist._llvm.parallel import share
 
 T = TypeVar("T")
 R = TypeVar("R")

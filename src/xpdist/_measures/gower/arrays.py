@@ -12,7 +12,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Precision,
     contiguous,

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, contiguous, is_cheap_to_read
-from xpdist._formula import Formula
+from xpdist._base.arrays import Array, Precision, contiguous, is_cheap_to_read
 from xpdist._inputs.rows import Rows
+from xpdist._ir.formula import Formula
 from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import ArrayEncoder, fits_in

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import (
+from xpdist._base.arrays import (
     Array,
     Device,
     Namespace,

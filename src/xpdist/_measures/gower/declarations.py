@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import is_array, to_numpy
+from xpdist._base.arrays import is_array, to_numpy
 from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column, listed
 from xpdist._inputs.kinds import dated
 from xpdist._inputs.labels import NO_CODE, Vocabulary, column_name

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from xpdist._arrays import Array, Namespace
+from xpdist._base.arrays import Array, Namespace
 from xpdist._measures.arithmetic import summed
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace, Precision
+from xpdist._base.arrays import Array, Namespace, Precision
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.offsets import Exact, fraction
 from xpdist._measures.gower.attributes import Attribute

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, plain_arithmetic, to_library
+from xpdist._base.arrays import Array, plain_arithmetic, to_library
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xpdist._arrays import Precision
+from xpdist._base.arrays import Precision
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, as_floats
 from xpdist._inputs.rows import Rows

@@ -8,10 +8,6 @@ from __future__ import annotations
 
 import math
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Value, Variable, integers
 from xpdist._engines.cpu.kernels.candidates import accept_kernel, enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, index_in, order_kernel
 from xpdist._engines.cpu.kernels.printer import Fold
@@ -19,8 +15,12 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import RowProgram
 from xpdist._engines.cpu.kernels.scan import reach
 from xpdist._engines.cpu.kernels.state import Admission, Scan
-from xpdist._graph.nodes import ROW_A, node
-from xpdist._graph.tiling import plane
+from xpdist._ir.nodes import ROW_A, node
+from xpdist._ir.tiling import plane
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import I64, Kind, Pointer, Value, Variable, integers
 
 FAN = 16
 MOST_LEVELS = 16
@@ -32,12 +32,12 @@ _GAPS = [node("abs", node("sub", plane(first), plane(second))) for first, second
 
 def can_be_boxed(program: Program) -> bool:
     """Whether a total grows with each feature's gap, so that no row of a box beats its nearest point."""
-    plan, tiling = program.plan, program.plan.tiling
-    if tiling is None or plan.reach is None or plan.packed or program.strands > 1:
+    graph, tiling = program.graph, program.graph.tiling
+    if tiling is None or graph.reach is None or graph.packed or program.strands > 1:
         return False
     on_rows = tiling.a.planes == tiling.b.planes == (ROW_A,) and len(tiling.totals) == 1
     on_rows = on_rows and not program.row_folds
-    return plan.monotone and on_rows and (tiling.geometry == "gap" or tiling.totals[0].args[0] in _GAPS)
+    return graph.monotone and on_rows and (tiling.geometry == "gap" or tiling.totals[0].args[0] in _GAPS)
 
 
 def _widest(y: Pointer, d: Value, entries: Pointer, count: Value) -> Value:
@@ -137,14 +137,14 @@ def _among_least(values: Pointer, wanted: Value, k: Value) -> Value:
 
 def _offer_leaf(scan: Scan, query: Value, totals: Value, indices: Pointer, present: Value) -> None:
     """The totals give the rows' exact values, unless one of those is in doubt."""
-    builder, state, program, plan = scan.builder, scan.state, scan.program, scan.program.plan
+    builder, state, program, graph = scan.builder, scan.state, scan.program, scan.program.graph
     beyond = _proven(totals) > reach(scan.printer, scan.cuts()[0][query])
     others = indices.load(0, FAN).differs(Admission(state, state["batch"], query).own_row)
     wanted = present & others & ~beyond
     with builder.when((word := wanted.word()).differs(0)):
         pair, values = RowProgram(scan.printer, {}, scan.d), builder.stack(program.real, 64)
         pair.known[program.pair_fold] = totals
-        values[0], *doubt = pair.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
+        values[0], *doubt = pair.values([graph.quick] if graph.doubt is None else [graph.quick, graph.doubt])
         sure = (doubt[0].word() & word if doubt else builder.constant(0)).equals(0)
         given = builder.at(sure.select(values.address(), 0), program.real)
         bits, unfiltered = Variable(word), (state["mask"] | state["row_labels"]).equals(0)

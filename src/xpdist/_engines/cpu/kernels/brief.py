@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
-from xpdist._engines.cpu.jit.records import Fields, record
-from xpdist._engines.cpu.jit.values import BOOL, I8, I64, Pointer, Value, integers
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -19,8 +15,12 @@ from xpdist._engines.cpu.kernels.state import Filters
 from xpdist._engines.cpu.kernels.straight import Fetcher
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep, either
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import ROW_A, ROW_B
-from xpdist._graph.tiling import Side
+from xpdist._ir.nodes import ROW_A, ROW_B
+from xpdist._ir.tiling import Side
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import CACHE_LINE, Kernel, cached
+from xpdist._llvm.records import Fields, record
+from xpdist._llvm.values import BOOL, I8, I64, Pointer, Value, integers
 
 # Bytes of rows that are scored at a time, and the most that are fetched ahead of packing them.
 CHUNK_BYTES, MOST_AHEAD = 2**11, 2**15
@@ -158,10 +158,10 @@ def goes_abreast(program: Program) -> bool:
 @cached
 def _long_rows_kernel(program: Program) -> Kernel:
     """The exact values of one query, whose own folds are given, with `count` rows."""
-    builder, plan = Builder(program.machine, "long_rows"), program.plan
+    builder, graph = Builder(program.machine, "long_rows"), program.graph
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     query, folds, y, out = (builder.pointer(program.real) for _ in range(4))
-    roots = [plan.quick] if plan.doubt is None else [plan.quick, plan.doubt]
+    roots = [graph.quick] if graph.doubt is None else [graph.quick, graph.doubt]
     own = {fold: folds[TALLEST_PAIRWISE * place] for place, fold in enumerate(program.row_folds)}
     with builder.loop(0, count, ABREAST) as first:
         places = [(first + place).at_most(count - 1) for place in range(ABREAST)]

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 import math
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import BOOL, I64, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.ordering import (
     ENTRY,
     entry_of,
@@ -20,6 +15,11 @@ from xpdist._engines.cpu.kernels.ordering import (
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed, score_kernel
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Admission, State, makes_the_cut, operands
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.records import Fields
+from xpdist._llvm.values import BOOL, I64, Kind, Pointer, Value, Variable
 
 SHORT_LIST = 32
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Value, Variable
 from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.rows import each_vector
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import I64, Value, Variable
 
 BUCKETS = 512
 

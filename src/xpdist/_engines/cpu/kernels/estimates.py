@@ -5,10 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
-from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import F32, I32, I64, Pointer, Size, Value, Variable
 from xpdist._engines.cpu.kernels.brief import ABREAST, BriefCall
 from xpdist._engines.cpu.kernels.candidates import write_list
 from xpdist._engines.cpu.kernels.codes import (
@@ -30,7 +26,11 @@ from xpdist._engines.cpu.kernels.screen import Test, estimated
 from xpdist._engines.cpu.kernels.selection import list_bits, row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.sweep import Band, joined
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import ROW_A, ROW_B, substitute
+from xpdist._ir.nodes import ROW_A, ROW_B, substitute
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import CACHE_LINE, Kernel, cached
+from xpdist._llvm.records import Fields
+from xpdist._llvm.values import F32, I32, I64, Pointer, Size, Value, Variable
 
 TALLEST_BAND = 256
 SCORED_AT_ONCE = 64

@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I8, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import SHORT_ROW, Program, cost
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector, listed, score_kernel
 from xpdist._engines.cpu.kernels.turning import turning_kernel
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, walk
-from xpdist._graph.tiling import Side
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
+from xpdist._ir.tiling import Side
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import I8, I64, Pointer, Value, Variable
 
 # Fetching leads by at most this many features past the last row, as a page that is not there is slow to miss.
 BEYOND = 512
@@ -70,12 +70,12 @@ class _Group(RowProgram):
 
     def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram]) -> list[Value]:
         builder, program = self.builder, self.program
-        if program.strands == 1 and program.machine.masks_loads and not program.plan.packed:
+        if program.strands == 1 and program.machine.masks_loads and not program.graph.packed:
             return self._turned_totals(folds)
         squares = [builder.stack(program.element, program.lanes * lanes) for _ in folds]
         # Each sum waits for itself, unless it has many other instructions or other sums to run meanwhile.
         together = (
-            1 if program.plan.packed or cost(folds) > 24 else 2 if cost(folds) > 4 else min(4, program.lanes)
+            1 if program.graph.packed or cost(folds) > 24 else 2 if cost(folds) > 4 else min(4, program.lanes)
         )
         with self.members(folds, together) as (lane, members):
             for place, strands in enumerate(members[0].strands(folds, lanes, members[1:])):
@@ -125,7 +125,7 @@ def merged(fold: Fold, vectors: list[Value]) -> Value:
 @cached
 def group_score_kernel(program: Program) -> Kernel:
     """As `score_kernel`, to which it leaves the pairs in doubt."""
-    builder, plan, lanes = Builder(program.machine, "group_score"), program.plan, program.lanes
+    builder, graph, lanes = Builder(program.machine, "group_score"), program.graph, program.lanes
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     lists = {leaf: _Listed.taken_by(builder, program) for leaf in (ROW_A, ROW_B)}
     out, out_step = builder.pointer(program.real), builder.integer()
@@ -134,7 +134,7 @@ def group_score_kernel(program: Program) -> Kernel:
     with builder.loop(0, count, lanes) as first:
         some, target = (count - first).at_most(lanes), out + first * out_step
         group = _Group(printer, lists, d, first, some)
-        roots = [plan.quick] if plan.doubt is None else [plan.quick, plan.doubt]
+        roots = [graph.quick] if graph.doubt is None else [graph.quick, graph.doubt]
         values, *doubt = (each.spread(lanes) for each in group.values(roots))
         with builder.when(out_step.equals(1)):
             group.write(target, values)
@@ -188,7 +188,7 @@ def _write_planes(member: RowProgram, planes: Sequence[Node], target: Pointer, a
     def copy(place: Value, mask: Value | None) -> None:
         target.cast(I8).store(place, row.load(place, program.machine.vector_bytes, mask), mask)
 
-    if program.plan.packed:
+    if program.graph.packed:
         target[program.plane_length(d) - 2], target[program.plane_length(d) - 1] = 0, 0
         each_vector(0, d, program.machine.vector_bytes, copy)
     else:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I64, Index, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.groups import group_score_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import score_kernel
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.values import I64, Index, Kind, Pointer, Value, Variable
 
 
 @record

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F64, I64, I128, Kind, Pointer, Value, Variable
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import F64, I64, I128, Kind, Pointer, Value, Variable
 
 ENTRY = I128
 LARGEST = 2**63 - 1

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Kind, Pointer, Size, Value, Variable, integers
 from xpdist._engines.cpu.kernels.counting import by_count_kernel
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.turning import transposed
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import I64, Kind, Pointer, Size, Value, Variable, integers
 
 EVERYTHING = -(2**62)
 """The `diagonal` that leaves nothing out."""

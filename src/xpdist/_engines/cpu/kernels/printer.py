@@ -8,12 +8,12 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xpdist._engines.cpu.jit import elementary
-from xpdist._engines.cpu.jit.native import address
-from xpdist._engines.cpu.jit.values import BOOL, F64, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._graph.nodes import Node, is_nonnegative, node, translate, walk
-from xpdist._graph.plan import Plan
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import Node, is_nonnegative, node, translate, walk
+from xpdist._llvm import elementary
+from xpdist._llvm.native import address
+from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value
 
 # Each strand is summed in blocks of this many terms, whose sums are added in float64.
 BLOCK = 128
@@ -46,10 +46,10 @@ _RULES: dict[str, Callable[..., Value]] = {
 }
 
 
-def packed_parameters(plan: Plan, scalars: Mapping[str, Any], columns: Sequence[Any]) -> bytes:
+def packed_parameters(graph: Graph, scalars: Mapping[str, Any], columns: Sequence[Any]) -> bytes:
     """The address of each column and then each scalar as a float64, which is what `Printer` reads."""
-    layout = f"{len(columns)}q{len(plan.scalars)}d"
-    return struct.pack(layout, *map(address, columns), *[scalars[name] for name in plan.scalars])
+    layout = f"{len(columns)}q{len(graph.scalars)}d"
+    return struct.pack(layout, *map(address, columns), *[scalars[name] for name in graph.scalars])
 
 
 class Printer:
@@ -57,14 +57,14 @@ class Printer:
 
     def __init__(self, program: Program, parameters: Pointer) -> None:
         self.program, self.parameters, self.builder = program, parameters, parameters.builder
-        plan, real = program.plan, program.real
+        graph, real = program.graph, program.real
         self._columns = {
             node("column", label=name): self.builder.at(parameters.cast(I64)[place], real)
-            for place, name in enumerate(plan.columns)
+            for place, name in enumerate(graph.columns)
         }
         self._scalars = {
             node("scalar", label=name): parameters.cast(F64)[place].to(real)
-            for place, name in enumerate(plan.scalars, len(plan.columns))
+            for place, name in enumerate(graph.scalars, len(graph.columns))
         }
 
     def __call__(self, roots: Iterable[Node], known: Mapping[Node, Value]) -> list[Value]:

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import cached
-from xpdist._engines.cpu.jit.values import F32, F64, I8, I32, Kind, Size
-from xpdist._graph.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
-from xpdist._graph.plan import Plan
-from xpdist._graph.tiling import Side, Tiling, split
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
+from xpdist._ir.tiling import Side, Tiling, split
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import cached
+from xpdist._llvm.values import F32, F64, I8, I32, Kind, Size
 
 SHORT_ROW = 12
 # A row of this many vectors has a strand for each lane.
@@ -20,26 +20,26 @@ LONG_ROW_VECTORS = 6
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A plan, for one machine and one range of row lengths."""
+    """A graph, for one machine and one range of row lengths."""
 
     machine: Machine
-    plan: Plan
+    graph: Graph
     strands: int
     """A row is summed in this many interleaved strands, which for a single pair are the lanes of a vector."""
 
     @cached_property
     def real(self) -> Kind:
-        return F32 if self.plan.dtype == "float32" else F64
+        return F32 if self.graph.dtype == "float32" else F64
 
     @cached_property
     def stored(self) -> Kind:
         """What rows are made of. Their length, always called d, counts these."""
-        return I8 if self.plan.packed else self.real
+        return I8 if self.graph.packed else self.real
 
     @cached_property
     def element(self) -> Kind:
         """What planes are made of."""
-        return I32 if self.plan.packed else self.real
+        return I32 if self.graph.packed else self.real
 
     @cached_property
     def lanes(self) -> int:
@@ -52,47 +52,47 @@ class Program:
 
     @property
     def tiling(self) -> Tiling:
-        assert self.plan.tiling is not None
-        return self.plan.tiling
+        assert self.graph.tiling is not None
+        return self.graph.tiling
 
     @cached_property
     def unguarded(self) -> Program:
         """The same with no hazards among its stats, for kernels that look for them only once in doubt."""
-        plan = self.plan
+        graph = self.graph
         return (
             self
-            if plan.hazard is None
-            else replace(self, plan=replace(plan, tiling=split(plan.quick, plan.doubt)))
+            if graph.hazard is None
+            else replace(self, graph=replace(graph, tiling=split(graph.quick, graph.doubt)))
         )
 
     def plane_length(self, d: Size) -> Size:
         """Packed rows are padded to an even number of words."""
-        return (d + 7) >> 3 << 1 if self.plan.packed else d
+        return (d + 7) >> 3 << 1 if self.graph.packed else d
 
     def uses_rows(self, side: Side) -> bool:
         """Whether the rows can stand for the side's planes. Packed ones need padding to whole words."""
-        return side.planes == (ROW_A,) and not self.plan.packed
+        return side.planes == (ROW_A,) and not self.graph.packed
 
     @cached_property
     def row_folds(self) -> tuple[Node, ...]:
         """The folds of a pair's value that need only one of its rows, in terms of row "a"."""
-        folds = (n for n in walk([self.plan.quick]) if n.op in FOLDS and len(n.sides) == 1)
+        folds = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 1)
         return tuple(dict.fromkeys(substitute(fold, {ROW_B: ROW_A}) for fold in folds))
 
     @cached_property
     def pair_fold(self) -> Node:
-        """The fold of a pair's value that needs both rows, for a plan that has just one."""
-        (fold,) = (n for n in walk([self.plan.quick]) if n.op in FOLDS and len(n.sides) == 2)
+        """The fold of a pair's value that needs both rows, for a graph that has just one."""
+        (fold,) = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 2)
         return fold
 
     @cached_property
     def term_cost(self) -> int:
         """Roughly how many instructions each feature of a pair takes."""
-        return cost([self.plan.quick] if self.plan.tiling is None else self.plan.tiling.totals)
+        return cost([self.graph.quick] if self.graph.tiling is None else self.graph.tiling.totals)
 
     @cached_property
     def repair_cost(self) -> int:
-        return 0 if self.plan.doubt is None else 5 * cost([self.plan.definition])
+        return 0 if self.graph.doubt is None else 5 * cost([self.graph.definition])
 
     def work(self, d: int) -> int:
         """Roughly how many operations on a lane a pair takes."""
@@ -104,7 +104,7 @@ class Program:
 
     def single_work(self, d: int) -> int:
         """The same for a pair outside any tile, which may use only a part of each vector."""
-        if self.plan.packed:
+        if self.graph.packed:
             return 4 * d + 600
         if self.strands == 1:
             return self.work(d) + 8 * d * self.real.size + 100 + self.preparing_work(d) // 4
@@ -119,9 +119,9 @@ def cost(roots: Iterable[Node]) -> int:
 _program = cached(Program)
 
 
-def program_for(machine: Machine, plan: Plan, d: int) -> Program:
+def program_for(machine: Machine, graph: Graph, d: int) -> Program:
     # A tile pays for each strand as for a few features, so short rows have few.
-    if plan.packed or d < SHORT_ROW:
-        return _program(machine, plan, 1)
-    lanes = machine.vector_bytes // (4 if plan.dtype == "float32" else 8)
-    return _program(machine, plan, lanes if d >= LONG_ROW_VECTORS * lanes else min(lanes, 4))
+    if graph.packed or d < SHORT_ROW:
+        return _program(machine, graph, 1)
+    lanes = machine.vector_bytes // (4 if graph.dtype == "float32" else 8)
+    return _program(machine, graph, lanes if d >= LONG_ROW_VECTORS * lanes else min(lanes, 4))

@@ -6,17 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import BOOL, F64, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.gradients import row_gradient_kernel
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
 from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
-from xpdist._graph.nodes import ROW_A, Node, walk
-from xpdist._graph.pulling import Derivative, Pull
-from xpdist._graph.pushing import OTHER, coefficient, pushed, signed_branches, summed
-from xpdist._graph.tiling import plane, stat
+from xpdist._ir.nodes import ROW_A, Node, walk
+from xpdist._ir.pulling import Derivative, Pull
+from xpdist._ir.pushing import OTHER, coefficient, pushed, signed_branches, summed
+from xpdist._ir.tiling import plane, stat
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
 
 TILE = {"a": (48, 512), "b": (96, 192)}
 """The rows and columns whose coefficients are made at a time, for the gradients of each side."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import Kind, Value, kind_of
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.rows import each_vector
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import Kind, Value, kind_of
 
 # Columns are converted in runs of this many rows, which are then transposed.
 RUN = 256

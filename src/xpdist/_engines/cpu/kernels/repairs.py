@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import I64, Pointer, Value
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel
 from xpdist._engines.cpu.kernels.sweep import Band, Block
-from xpdist._graph.nodes import ROW_A, ROW_B, substitute
+from xpdist._ir.nodes import ROW_A, ROW_B, substitute
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import I64, Pointer, Value
 
 _UNKNOWN = -1
 
@@ -17,8 +17,8 @@ _UNKNOWN = -1
 @cached
 def _hazard_kernel(program: Program) -> Kernel:
     """Writes 1 or 0 for each of `count` rows, and returns whether there was a 1."""
-    assert program.plan.hazard is not None
-    builder, alone = Builder(program.machine, "hazard"), substitute(program.plan.hazard, {ROW_B: ROW_A})
+    assert program.graph.hazard is not None
+    builder, alone = Builder(program.machine, "hazard"), substitute(program.graph.hazard, {ROW_B: ROW_A})
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     rows, flags, found = builder.pointer(program.stored), builder.pointer(program.real), builder.variable(0)
     with builder.loop(0, count) as number:
@@ -56,7 +56,7 @@ class Repairs:
         builder, d, lanes = doubts.builder, self._d, doubts.lanes
         with builder.when(doubts.any(), rarely=True), builder.when(self.are_possible()):
             word = doubts.word()
-            if self._program.plan.hazard is not None:
+            if self._program.graph.hazard is not None:
                 word &= self._hazards(row, column, lanes)
             with builder.each_bit(word) as lane:
                 pair = self._band.rows + row * d, 0, None, self._block.rows + (column + lane) * d, 0, None

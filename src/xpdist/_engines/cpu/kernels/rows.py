@@ -6,12 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F64, I32, I64, Index, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._graph.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import F64, I32, I64, Index, Pointer, Value, Variable
 
 Visit = Callable[[Value, Value | None], None]
 """Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
@@ -41,16 +41,16 @@ class RowProgram:
         return self.printer(roots, self.known)
 
     def exact_value(self, repairs: Variable | None = None) -> Value:
-        """Of a pair: the plan's quick value, or its definition where that is in doubt.
+        """Of a pair: the graph's quick value, or its definition where that is in doubt.
 
         `repairs` counts the times that the definition finds an ordinary number, neither 0 nor infinite.
         """
-        plan = self.program.plan
-        quick, *doubt = self.values([plan.quick] if plan.doubt is None else [plan.quick, plan.doubt])
+        graph = self.program.graph
+        quick, *doubt = self.values([graph.quick] if graph.doubt is None else [graph.quick, graph.doubt])
         value = Variable(quick)
         if doubt:
             with self.builder.when(doubt[0], rarely=True):
-                value.value = exact = self.values([plan.definition])[0]
+                value.value = exact = self.values([graph.definition])[0]
                 if repairs is not None:
                     repairs.value += ((abs(exact) > 0) & (abs(exact) < math.inf)).to(I64)
         return value.value
@@ -71,7 +71,7 @@ class RowProgram:
         self._hoist(roots)
 
     def _lanes(self, fold: Node) -> int:
-        if self.program.plan.packed:
+        if self.program.graph.packed:
             return self.program.machine.vector_bytes // I64.size
         return self.program.strands if len(fold.sides) == 2 else self.program.row_lanes
 
@@ -93,7 +93,7 @@ class RowProgram:
 
     def strands(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
         """The folds of these rows and then of the `others`, each with its lanes still to be merged."""
-        if self.program.plan.packed:
+        if self.program.graph.packed:
             return [count for rows in (self, *others) for count in rows._counts(folds)]
         builder, real, d = self.builder, self.program.real, self.d
         rules = [Fold.of(fold) for fold in folds] * (1 + len(others))

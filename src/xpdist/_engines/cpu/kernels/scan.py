@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import BOOL, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.candidates import accept_kernel, enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.counting import by_count_kernel
 from xpdist._engines.cpu.kernels.groups import group_score_kernel
@@ -19,25 +16,28 @@ from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan, makes_the_cut
 from xpdist._engines.cpu.kernels.straight import Fetcher
 from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Strip, Sweep, either, joined
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import LIMIT, ROW_A, node
-from xpdist._graph.tiling import stat, total
+from xpdist._ir.nodes import LIMIT, ROW_A, node
+from xpdist._ir.tiling import stat, total
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import BOOL, I64, Pointer, Value, Variable
 
 _BIT_COUNT = node("sum", ROW_A)
 
 
 def can_prune(program: Program) -> bool:
     """Whether two rows' bit counts bound their value, which is best when one holds all of the other."""
-    plan = program.plan
-    if not (plan.packed and plan.monotone) or plan.tiling is None:
+    graph = program.graph
+    if not (graph.packed and graph.monotone) or graph.tiling is None:
         return False
-    counted = _BIT_COUNT in plan.tiling.a.stats and _BIT_COUNT in plan.tiling.b.stats
-    return counted and plan.tiling.geometry == "product" and plan.tiling.doubt is None
+    counted = _BIT_COUNT in graph.tiling.a.stats and _BIT_COUNT in graph.tiling.b.stats
+    return counted and graph.tiling.geometry == "product" and graph.tiling.doubt is None
 
 
 def reach(printer: Printer, limit: Value) -> Value:
     """The total beyond which no pair is within `limit`. Every pair is within NaN, and nothing beyond it."""
-    assert printer.program.plan.reach is not None
-    return limit.is_nan().select(limit, printer([printer.program.plan.reach], {LIMIT: limit})[0])
+    assert printer.program.graph.reach is not None
+    return limit.is_nan().select(limit, printer([printer.program.graph.reach], {LIMIT: limit})[0])
 
 
 @cached
@@ -176,11 +176,11 @@ class _Judge:
     def _is_near(self, strip: Strip, limits: list[list[Value]]) -> Value:
         """A quick test that every wanted pair passes, unless it is in doubt."""
         printer, program = self.scan.printer, self.scan.program
-        if program.plan.reach is None:
+        if program.graph.reach is None:
             sizes, bounds = strip.values(), limits
         else:
             sizes, bounds = strip.totals, [[reach(printer, limit) for limit in side] for side in limits]
-        falling = program.plan.reach is not None and program.tiling.geometry == "product"
+        falling = program.graph.reach is not None and program.tiling.geometry == "product"
         tests = (zip(sizes, side * (len(sizes) // len(side)), strict=True) for side in bounds)
         return either(
             [~(size < bound if falling else size > bound) for test in tests for size, bound in test]

@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import F32, F64, I32, I64, Pointer, Value
 from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.codes import (
     GROUP,
@@ -29,6 +26,9 @@ from xpdist._engines.cpu.kernels.scan import Packing, reach
 from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, QUEUE_ROOM, Scan
 from xpdist._engines.cpu.kernels.sweep import Band, Block, joined
 from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import F32, F64, I32, I64, Pointer, Value
 
 # The screen pays for as long as it lets no more than one in this many pairs through in vain.
 BREAK_EVEN = 20
@@ -60,7 +60,7 @@ class Test(NamedTuple):
             bound = reach(printer, limit).to(F32)
             return Test(factor, -own.size, -bound, -(own.error + 2 * slack * own.size))
         if program.tiling.is_length:
-            least, zoom = float(np.finfo(program.plan.dtype).smallest_normal), settings.cast(F64)[3]
+            least, zoom = float(np.finfo(program.graph.dtype).smallest_normal), settings.cast(F64)[3]
             radius = ((limit.at_least(0) + least) * zoom.to(program.real)).to(F32)
         else:
             radius = reach(printer, limit).to(F32).at_least(0).sqrt()

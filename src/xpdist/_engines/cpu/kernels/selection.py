@@ -6,14 +6,14 @@ import math
 import operator
 from collections.abc import Callable
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.records import Fields
-from xpdist._engines.cpu.jit.values import F64, I64, Kind, Pointer, Size, Value, Variable, integers
 from xpdist._engines.cpu.kernels.candidates import write_list
 from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, order_kernel
 from xpdist._engines.cpu.kernels.state import Admission, Filters
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.records import Fields
+from xpdist._llvm.values import F64, I64, Kind, Pointer, Size, Value, Variable, integers
 
 WORD = 64
 # The places of this many of a word's bits are written at a time, whether or not it has so many.

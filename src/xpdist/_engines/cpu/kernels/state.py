@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.records import Fields, Record, record
-from xpdist._engines.cpu.jit.values import I8, I64, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import listed
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.values import I8, I64, Pointer, Value, Variable
 
 NO_DIAGONAL = -(2**62)
 QUEUE_LENGTH = 64

@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.native import CACHE_LINE
-from xpdist._engines.cpu.jit.values import I8, Index, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.groups import merged
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.kernels.tile import Shape, add_block
-from xpdist._graph.nodes import Node
-from xpdist._graph.tiling import plane
+from xpdist._ir.nodes import Node
+from xpdist._ir.tiling import plane
+from xpdist._llvm.native import CACHE_LINE
+from xpdist._llvm.values import I8, Index, Pointer, Value, Variable
 
 # Memory is asked for after every so many vectors. The processor takes only a few requests at a time.
 FETCHING = 4

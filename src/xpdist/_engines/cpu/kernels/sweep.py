@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.values import BOOL, I32, I64, Index, Pointer, Value
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import Panels
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
@@ -17,8 +16,9 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.rows import score_kernel
 from xpdist._engines.cpu.kernels.straight import Columns, Fetcher, StraightTile
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, Tile
-from xpdist._graph.nodes import Node
-from xpdist._graph.tiling import plane, stat, total
+from xpdist._ir.nodes import Node
+from xpdist._ir.tiling import plane, stat, total
+from xpdist._llvm.values import BOOL, I32, I64, Index, Pointer, Value
 
 
 class Ahead(NamedTuple):
@@ -89,7 +89,7 @@ def shape_for(program: Program, columns: int, most_vectors: int = 4) -> Shape:
     """The largest tile whose totals and operands fit in registers, or a narrow one for few columns."""
     tiling, registers = program.tiling, program.machine.registers
     totals, planes = len(tiling.totals), len(tiling.b.planes)
-    if program.plan.packed and not program.machine.counts_bits:
+    if program.graph.packed and not program.machine.counts_bits:
         return Shape(registers // 8, 1 if columns <= program.lanes else 2, program.lanes)
     if program.term_cost > 24:
         # Long terms keep the processor busy by themselves, and each copy takes time to compile.
@@ -196,7 +196,7 @@ class Site:
     ) -> Tile:
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
         panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
-        if not program.plan.packed:
+        if not program.graph.packed:
             return Tile(FormulaTerms(printer, ahead), shape, self._rows, panel, length, strands, span)
         if program.machine.counts_bits:
             return Tile(CommonBits(), shape, self._rows, panel, length, span=span)

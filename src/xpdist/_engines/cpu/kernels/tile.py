@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.values import F64, Index, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold
+from xpdist._llvm.values import F64, Index, Kind, Pointer, Value, Variable
 
 Step = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value]]
 """``(totals, planes of a row, planes of a vector of the panel) -> totals``, for one feature."""

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.native import CACHE_LINE, Kernel, cached
-from xpdist._engines.cpu.jit.values import I8, I32, Index, Kind, Pointer, Value, Variable, integers
 from xpdist._engines.cpu.kernels.matrix import Part
 from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -14,8 +11,11 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.repairs import Repairs
 from xpdist._engines.cpu.kernels.sweep import Ahead, Band, Block, Site, Sweep, either, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._graph.nodes import Node
-from xpdist._graph.tiling import total
+from xpdist._ir.nodes import Node
+from xpdist._ir.tiling import total
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.native import CACHE_LINE, Kernel, cached
+from xpdist._llvm.values import I8, I32, Index, Kind, Pointer, Value, Variable, integers
 
 
 @lru_cache(maxsize=256)

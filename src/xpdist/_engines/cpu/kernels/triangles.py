@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xpdist._engines.cpu.jit.builder import Builder
-from xpdist._engines.cpu.jit.machine import Machine
-from xpdist._engines.cpu.jit.native import Kernel, cached
-from xpdist._engines.cpu.jit.values import BOOL, I64, Kind, Pointer, Value, Variable
 from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.kernels.turning import transposed
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.machine import Machine
+from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.values import BOOL, I64, Kind, Pointer, Value, Variable
 
 BAND = 64
 """Rows that are worked on together, so that a column of them is several whole cache lines."""

@@ -1,1 +1,1 @@
-"""The hand-written Triton kernels. Their slots are filled by functions that are printed from a plan."""
+"""The hand-written Triton kernels. Their slots are filled by functions that are printed from a graph."""

@@ -20,7 +20,7 @@ class Operand(NamedTuple):
 
     data: Any
     stats: Any
-    """(stats, all rows). An operand for tensor cores has three of its own before the plan's."""
+    """(stats, all rows). An operand for tensor cores has three of its own before the graph's."""
     stat_stride: int
     size: int
     batch_stride: int

@@ -1,0 +1,70 @@
+"""Taking rows into an index, so that its segments stay few and each row is copied rarely."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from xpdist._base.arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
+from xpdist._base.options import Options
+from xpdist._engines.choice import host_machine
+from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._run.segments import Segment
+
+# Up to this size, preparing a segment anew costs less than searching it in several parts does.
+SHORT_BYTES = 2**23
+SHARED_COPY = 2**20
+
+
+def owned(rows: Rows, options: Options) -> Rows:
+    """A copy. Most of a large one's time goes on fresh pages, which several threads can fault in at once."""
+    is_plain = isinstance(rows, ArrayRows) and len(rows.shape) == 2 and rows.is_numbers(rows.precision)
+    if not is_plain or math.prod(rows.shape) < SHARED_COPY or is_trained(rows.storage):
+        return rows.joined()
+    if (machine := host_machine(rows.storage, options.engine)) is None:
+        return rows.joined()
+    from xpdist._engines.cpu.copying import converted
+
+    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.cores)
+    return ArrayRows(from_host(copy, rows.xp), rows.name)
+
+
+class Extended(Segment):
+    """Host rows at the start of a longer array. Searches never read the rest, which later rows can take."""
+
+    def __init__(self, earlier: Segment, added: Rows) -> None:
+        old, new = to_numpy(earlier.rows.storage), to_numpy(added.storage)
+        count = len(old) + len(new)
+        if isinstance(earlier, Extended) and count <= len(earlier._room):
+            self._room: np.ndarray = earlier._room
+        else:
+            most = SHORT_BYTES // max(old.shape[1] * old.itemsize, 1)
+            self._room = np.empty((min(4 * count, most), old.shape[1]), old.dtype)
+            self._room[: len(old)] = old
+        self._room[len(old) : count] = new
+        super().__init__(ArrayRows(from_host(self._room[:count], added.xp), earlier.rows.name), keep=True)
+
+
+def compacted(segments: Sequence[Segment]) -> list[Segment]:
+    """With the last joined to those before it that are at most twice its size."""
+    *earlier, last = segments
+    while earlier and _worth_joining(earlier[-1].rows, last.rows):
+        last = Segment(earlier.pop().rows.joined([last.rows]), keep=True)
+    return [*earlier, last]
+
+
+def can_extend(segment: Segment, added: Rows, dtype: Precision) -> bool:
+    """For a measure that takes rows in `dtype` as they are."""
+    rows = segment.rows
+    if not (segment.keep and isinstance(rows, ArrayRows) and rows.is_numbers(dtype) and rows.can_join(added)):
+        return False
+    if len(rows.shape) > 2 or not is_host(rows.xp, rows.device) or in_transform():
+        return False
+    size = (math.prod(rows.shape) + math.prod(added.shape)) * ITEM_BYTES[dtype]
+    return size <= SHORT_BYTES and not is_trained(added.storage)
+
+
+def _worth_joining(earlier: Rows, later: Rows) -> bool:
+    return earlier.count <= 2 * later.count and not earlier.memory_mapped and earlier.can_join(later)

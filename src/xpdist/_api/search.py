@@ -1,0 +1,120 @@
+"""Searching a corpus once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpdist._api.symbolic import as_operator
+from xpdist._base.arrays import is_symbolic
+from xpdist._base.options import current_options, flag, split_options
+from xpdist._inputs.reading import is_lazy
+from xpdist._inputs.rows import Rows
+from xpdist._run.arguments import Metric, learnt, read_metric, read_operands
+from xpdist._run.keys import key_of, nearest_request
+from xpdist._run.limits import asks_similarity
+from xpdist._run.recent import REPLAYS
+from xpdist._run.results import Matches, Neighbours
+from xpdist._run.searching import Search
+from xpdist._run.segments import Segment
+
+
+def knn(
+    queries: Any,
+    corpus: Any = None,
+    *,
+    k: int,
+    metric: Metric = None,
+    similarity: bool = False,
+    mask: Any = None,
+    exclude: tuple[Any, Any] | None = None,
+    pad: bool = False,
+    **params: Any,
+) -> Neighbours:
+    """The exact `k` nearest rows of `corpus` to each query, by value and then by lower index. NaN ranks last.
+
+    Parameters
+    ----------
+    queries, corpus
+        Rows ``(..., n, d)`` and ``(..., m, d)``. With no corpus, the queries are searched among
+        themselves, and each is left out of its own list.
+    k
+        How many to return for each query.
+    metric, **params
+        As in `cdist`. A measure that learns from data learns from the corpus alone.
+    similarity
+        Return similarities, highest first. The default metric is then cosine.
+    mask
+        Booleans that broadcast to ``(..., n, m)``, true where a row may be returned.
+    exclude
+        ``(query_labels, corpus_labels)``. Pairs with equal labels are left out.
+    pad
+        Where fewer than `k` rows are eligible, fill with index -1 and NaN and do not raise.
+
+    Examples
+    --------
+    >>> xd.knn([[0]], [[5], [1], [-2]], k=2)
+    Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
+    """
+    if is_symbolic(queries):
+        request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+        return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **request, **params)
+    key = key_of(nearest_request(k, similarity, pad), queries, corpus, metric, params)
+    if (replay := REPLAYS[key]) is not None:
+        return replay(queries, corpus, mask, exclude)
+    if is_lazy(queries) or is_lazy(corpus):
+        from xpdist._dask.search import lazy_knn
+
+        return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
+    operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
+    search = search_of(operands, metric, params, flag("similarity", similarity), mask, exclude)
+    if replay := search.repeated_nearest(REPLAYS, key, k, similarity, pad):
+        return replay(queries, corpus, mask, exclude)
+    return search.nearest(k, similarity, pad)
+
+
+def within(
+    queries: Any,
+    corpus: Any = None,
+    *,
+    radius: float | None = None,
+    min_similarity: float | None = None,
+    metric: Metric = None,
+    mask: Any = None,
+    exclude: tuple[Any, Any] | None = None,
+    **params: Any,
+) -> Matches:
+    """All rows of `corpus` within `radius` of each query, or with at least `min_similarity`, best first.
+
+    Give exactly one of the two bounds. It is inclusive, and is judged on the values returned, in their
+    dtype. The other arguments are as in `knn`, but rows have no leading axes.
+
+    Examples
+    --------
+    >>> xd.within([[0], [9]], [[5], [1], [-2]], radius=2)
+    Matches(values=array([1., 2.]), indices=array([1, 2]), offsets=array([0, 2, 2]))
+    """
+    if is_symbolic(queries):
+        request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+        return as_operator("within", queries=queries, corpus=corpus, metric=metric, **request, **params)
+    similarity = asks_similarity(radius, min_similarity)
+    key = key_of(("within", similarity), queries, corpus, metric, params)
+    if (replay := REPLAYS[key]) is None:
+        operands = read_operands("within", ("queries", "corpus"), queries, corpus)
+        search = search_of(operands, metric, params, similarity, mask, exclude)
+        if (replay := search.repeated_within(REPLAYS, key, similarity)) is None:
+            return search.within(radius, min_similarity)
+    return replay(queries, corpus, mask, exclude, radius, min_similarity)
+
+
+def search_of(
+    operands: list[Rows], metric: Metric, params: dict[str, Any], similarity: bool, mask: Any, exclude: Any
+) -> Search:
+    options, params = split_options(params)
+    measure = read_metric(metric, params, operands, similarity)
+    fitted = learnt(measure, operands[-1:], current_options(options))
+    queries = operands[0] if len(operands) == 2 else None
+    search = Search(
+        fitted, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude
+    )
+    search.call.is_repeatable &= measure.fitted
+    return search

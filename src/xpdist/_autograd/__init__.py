@@ -1,0 +1,1 @@
+"""Results that carry gradients, for PyTorch's autograd and torch.func."""

@@ -1,0 +1,1 @@
+"""What every layer uses: array libraries, options, memory and the cache."""

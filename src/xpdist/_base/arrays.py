@@ -1,0 +1,295 @@
+"""Everything that depends on which library an array belongs to.
+
+A library is only ever looked up in ``sys.modules``: if the user has not imported it, no array can be its.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar, cast
+
+import array_api_compat as compat
+import numpy as np
+
+from xpdist._base.host_memory import free_host_memory
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+Device: TypeAlias = Any
+Precision: TypeAlias = Literal["float32", "float64"]
+Signature: TypeAlias = tuple[Any, ...]
+F = TypeVar("F", bound=Callable[..., Any])
+
+ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, np.ndarray) or compat.is_array_api_obj(x)
+
+
+def namespace(x: Array) -> Namespace:
+    # NumPy 2 conforms by itself, and importing its wrapper would cost more than the rest of this package.
+    return np if isinstance(x, np.ndarray | np.generic) else compat.array_namespace(x)
+
+
+def device_of(x: Array) -> Device:
+    return "cpu" if isinstance(x, np.ndarray | np.generic) else compat.device(x)
+
+
+@functools.cache
+def library(xp: Namespace) -> str:
+    """The name that a namespace's library is imported by, such as "numpy", "torch" or "cupy"."""
+    return str(xp.__name__).removeprefix("array_api_compat.").partition(".")[0]
+
+
+def is_cuda(xp: Namespace, device: Device) -> bool:
+    name = library(xp)
+    return name == "cupy" or (name == "torch" and device.type == "cuda")
+
+
+def is_host(xp: Namespace, device: Device) -> bool:
+    """Whether NumPy can view such arrays without a copy."""
+    name = library(xp)
+    return name == "numpy" or (name == "torch" and device.type == "cpu")
+
+
+def is_cheap_to_read(x: Array) -> bool:
+    """Whether Python can look at the values without waiting for an accelerator."""
+    xp = namespace(x)
+    if library(xp) == "torch" and in_transform():
+        return False
+    return is_host(xp, device_of(x)) or library(xp) == "array_api_strict"
+
+
+def is_writable(xp: Namespace) -> bool:
+    return library(xp) != "jax"
+
+
+def is_memory_mapped(x: object) -> bool:
+    while isinstance(x, np.ndarray):
+        if isinstance(x, np.memmap):
+            return True
+        x = x.base
+    return False
+
+
+def tracks_gradient(*arrays: object) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    return any(_is_tracked(torch, x) for x in arrays if isinstance(x, torch.Tensor))
+
+
+def is_trained(x: object) -> bool:
+    """Whether `x` carries derivatives now, or would outside `no_grad`."""
+    return getattr(x, "requires_grad", False) or tracks_gradient(x)
+
+
+def _is_tracked(torch: Any, x: Array) -> bool:
+    forward = torch.autograd.forward_ad
+    return bool(
+        (x.requires_grad and torch.is_grad_enabled())
+        or torch._C._functorch.is_functorch_wrapped_tensor(x)
+        or (forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None)
+    )
+
+
+def in_transform() -> bool:
+    """Whether a transform of torch.func is running, inside which any tensor that is made hides its memory."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._are_functorch_transforms_active()
+
+
+def is_symbolic(x: object) -> bool:
+    """Whether torch is compiling or tracing the caller, or `x` is a tensor that has a shape and no values."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if type(x) is np.ndarray or not isinstance(x, torch.Tensor):
+        return False
+    # A tracer that runs on real tensors would not see the kernels, and take their result for a constant.
+    if torch._C._get_tracing_state() or (
+        torch._C._len_torch_dispatch_stack()
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    ):
+        return True
+    return x.is_meta or (type(x) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(x))
+
+
+def untraced(function: F) -> F:
+    """Makes torch.compile break its graph around `function`, and not look inside."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run = sys.modules["torch"].compiler.disable(function) if is_symbolic(None) else function
+        return run(*args, **kwargs)
+
+    return cast(F, wrapper)
+
+
+def recomputed(function: Callable[..., Array], *arrays: Array) -> Array:
+    """``function(*arrays)``. If torch records it, its intermediates are made again when they are needed."""
+    torch = sys.modules.get("torch")
+    if torch is None or in_transform() or torch.autograd.forward_ad._current_level >= 0:
+        return function(*arrays)
+    # The function may itself hold a tensor that requires a gradient, which only its result shows.
+    if not tracks_gradient(*arrays) and not tracks_gradient(result := function(*arrays)):
+        return result
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(function, *arrays, use_reentrant=False, preserve_rng_state=False)
+
+
+def in_inference_mode() -> bool:
+    """Whether tensors made now could never take part in a gradient, and so must not be kept for later."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_inference_mode_enabled()
+
+
+def signature(x: Any) -> Signature | None:
+    """The shape of a plain array, and what else a call needs to know of it besides its values."""
+    kind = type(x)
+    if kind is np.ndarray:
+        flags = x.flags
+        return x.shape, x.dtype, flags.c_contiguous and flags.aligned
+    torch = sys.modules.get("torch")
+    if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
+        if x.layout is not torch.strided or x.is_nested or x.is_neg():
+            return None
+        return x.shape, x.dtype, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return x.shape, x.dtype, x.flags.c_contiguous, x.device.id
+    return None
+
+
+def anywhere(flags: Array) -> bool:
+    """`any`, which NumPy's own function takes several times as long to start."""
+    return bool(np.count_nonzero(flags) if isinstance(flags, np.ndarray) else namespace(flags).any(flags))
+
+
+def detached(x: Array) -> Array:
+    return x.detach() if hasattr(x, "detach") else x
+
+
+def to_numpy(x: Array) -> np.ndarray[Any, Any]:
+    """The values on the host: a view where that is possible, else a copy."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    if compat.is_torch_array(x):
+        widened = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
+        if in_transform():
+            # Inside torch.func.grad, a tensor shows no memory to view.
+            try:
+                return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))
+            except RuntimeError as error:
+                raise ValueError(
+                    "values cannot be read under vmap, as this call needs to; if the measure learns from "
+                    "data, pass metric=xd.measure(name).fit(data), or else use leading axes in place of vmap"
+                ) from error
+        return widened.numpy(force=True)
+    if compat.is_cupy_array(x):
+        return x.get()
+    if is_array(x) and library(xp := namespace(x)) == "array_api_strict":
+        return np.from_dlpack(x.to_device(xp.Device("CPU_DEVICE")))
+    return np.asarray(x)
+
+
+def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Array:
+    """`x` as an array of `xp` on `device`. An array already of that library keeps its gradient."""
+    if xp is np:
+        return np.asarray(to_numpy(x), dtype=dtype)
+    if is_array(x) and namespace(x) is xp:
+        # An array that JAX is tracing has no device, and JAX places what is computed from it.
+        here = device_of(x)
+        moved = x if here is None or device is None or here == device else compat.to_device(x, device)
+        return moved if dtype is None else xp.astype(moved, dtype, copy=False)
+    # torch can wrap neither negative strides nor a foreign byte order, and warns of read-only memory.
+    host = contiguous(to_numpy(x))
+    # An axis of length 1 may run backwards in an array that counts as contiguous.
+    wraps = host.flags.writeable and min(host.strides, default=0) >= 0
+    return xp.asarray(host if wraps else host.copy(), dtype=dtype, device=device)
+
+
+def from_host(x: np.ndarray[Any, Any], xp: Namespace) -> Array:
+    """A new NumPy array as one of a library that `is_host`, with no copy."""
+    return x if xp is np else sys.modules["torch"].from_numpy(x)
+
+
+def is_contiguous(x: Array) -> bool:
+    """Whether kernels can read `x` as it is: C order, aligned and in the machine's byte order."""
+    if isinstance(x, np.ndarray):
+        return x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative
+    if compat.is_torch_array(x):
+        return x.is_contiguous() and not x.is_neg()
+    return x.flags.c_contiguous if compat.is_cupy_array(x) else True
+
+
+def contiguous(x: Array) -> Array:
+    if is_contiguous(x):
+        return x
+    if isinstance(x, np.ndarray):
+        return np.array(x, dtype=x.dtype.newbyteorder("="), order="C")
+    return x.resolve_neg().contiguous() if compat.is_torch_array(x) else x.copy(order="C")
+
+
+def copied(x: Array) -> Array:
+    """A contiguous copy, through which gradients still flow."""
+    if not is_contiguous(x):
+        return contiguous(x)
+    return x.clone() if compat.is_torch_array(x) else namespace(x).asarray(x, copy=True)
+
+
+def dtype_name(dtype: Any) -> str:
+    """A dtype of any library as NumPy would name it."""
+    if isinstance(dtype, np.dtype):
+        # Far quicker than `dtype.name`, which is computed in Python on each access.
+        return dtype.type.__name__
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
+def may_overlap(first: Array, second: Array) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.shares_memory(first, second))
+    if compat.is_torch_array(first) and compat.is_torch_array(second):
+        (low, high), (other_low, other_high) = _torch_span(first), _torch_span(second)
+        return low < other_high and other_low < high
+    if compat.is_cupy_array(first) and compat.is_cupy_array(second):
+        return bool(sys.modules["cupy"].may_share_memory(first, second))
+    return first is second
+
+
+def _torch_span(x: Array) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0)
+
+
+def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContextManager[Any]:
+    """A block in which inf and NaN raise no warning, autocast narrows nothing, and CuPy uses `device`."""
+    if library(xp) == "cupy":
+        return sys.modules["cupy"].cuda.Device(device.id)
+    if library(xp) != "torch":
+        return np.errstate(all="ignore")
+    torch = sys.modules["torch"]
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def free_memory(xp: Namespace, device: Device, enough: float = float("inf")) -> int:
+    """Bytes that `device` could allocate now. Beyond `enough`, the library's reserve may be left out."""
+    if not is_cuda(xp, device):
+        return free_host_memory()
+    if library(xp) == "cupy":
+        with device:
+            return int(device.mem_info[0] + sys.modules["cupy"].get_default_memory_pool().free_bytes())
+    cuda = sys.modules["torch"].cuda
+    free = int(cuda.mem_get_info(device)[0])
+    # Reading torch's statistics takes as long as a search for one query.
+    return (
+        free if free >= enough else free + int(cuda.memory_reserved(device) - cuda.memory_allocated(device))
+    )

@@ -1,0 +1,139 @@
+"""The options that every call takes, and their defaults for a `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from xpdist._base.arrays import Precision, dtype_name, is_array, to_numpy
+from xpdist._base.devices import device_name
+
+
+class Options(NamedTuple):
+    dtype: Precision | None = None
+    max_memory: int | None = None
+    engine: Literal["auto", "portable", "fused"] = "auto"
+    threads: int | None = None
+    progress: bool = False
+    device: str | None = None
+
+    @property
+    def cores(self) -> int:
+        """How many threads to use."""
+        return self.threads or usable_cores()
+
+
+def _check_dtype(value: Any) -> str:
+    try:
+        name = dtype_name(np.dtype(value) if value is float or isinstance(value, str) else value)
+    except TypeError:
+        name = value
+    if name not in ("float32", "float64"):
+        raise ValueError(
+            f"dtype must be float32 or float64, not {value!r}; cast the result if you need another"
+        )
+    return name
+
+
+def plain_number(name: str, value: Any, meaning: str = "a plain number") -> Any:
+    """A real number, which may have come as a 0-d array of any library."""
+    if type(value) is not float and is_array(value) and value.ndim == 0:
+        value = value if getattr(value, "requires_grad", False) else to_numpy(value)[()]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be {meaning}, not {value!r}")
+    return value
+
+
+def whole_number(name: str, value: Any, least: int, meaning: str) -> int:
+    value = value if type(value) is int else plain_number(name, value, meaning)
+    if not (least <= value < math.inf and value % 1 == 0):
+        raise ValueError(f"{name} must be {meaning}, at least {least}, not {value!r}")
+    return int(value)
+
+
+def _check_engine(value: Any) -> str:
+    if value not in ("auto", "portable", "fused"):
+        raise ValueError(f"engine must be 'auto', 'portable' or 'fused', not {value!r}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "dtype": _check_dtype,
+    "max_memory": lambda value: whole_number(
+        "max_memory", value, 1, "a whole number of bytes, such as 2**30"
+    ),
+    "engine": _check_engine,
+    "threads": lambda value: whole_number("threads", value, 1, "a whole number (None uses every core)"),
+    "progress": lambda value: flag("progress", value),
+    "device": device_name,
+}
+
+_CURRENT = contextvars.ContextVar("xpdist options", default=Options())  # noqa: B039
+
+
+def split_options(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A call's keywords as the checked options that it sets, and the rest, which are the measure's."""
+    options = {k: _CHECKS[k](v) for k, v in params.items() if k in _CHECKS and v is not None}
+    return options, {k: v for k, v in params.items() if k not in _CHECKS}
+
+
+def only_options(params: dict[str, Any], taker: str) -> dict[str, Any]:
+    options, rest = split_options(params)
+    if rest:
+        raise TypeError(f"{taker} has no option {next(iter(rest))!r}; its options are {', '.join(_CHECKS)}")
+    return options
+
+
+def current_options(overrides: dict[str, Any] | None = None) -> Options:
+    return _CURRENT.get()._replace(**overrides) if overrides else _CURRENT.get()
+
+
+@contextlib.contextmanager
+def config(**options: Any) -> Iterator[None]:
+    """Sets options for the calls that this thread makes inside a `with` block. A call's own take precedence.
+
+    Parameters
+    ----------
+    dtype
+        float32 or float64: the precision of the work and of the result.
+    max_memory
+        Bytes of scratch. By default at most 1 GiB on the CPU and 4 GiB on a GPU, less when less is free.
+    engine
+        ``"auto"``, ``"portable"``, or ``"fused"``, which raises with the reason where it cannot run.
+    threads
+        CPU threads. By default, one for each core that this process may use.
+    progress
+        Whether to show a progress bar.
+    device
+        Runs host data (NumPy arrays, data frames, `Bits`) on ``"cuda"`` or ``"cuda:N"``, or with ``"auto"``
+        on a GPU if there is one. Results come back as NumPy arrays.
+    """
+    token = _CURRENT.set(current_options(only_options(options, "config()")))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def limited(options: Options) -> contextlib.AbstractContextManager[None]:
+    """A block in which a call's own memory, threads and engine also hold for passes over its rows."""
+    if options.max_memory or options.threads or options.engine == "portable":
+        return config(max_memory=options.max_memory, threads=options.threads, engine=options.engine)
+    return contextlib.nullcontext()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,84 @@
+"""Functions of all pairs whose derivatives, in either mode, are such functions again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from xpdist._ir.derivatives import ONE, either_is_zero, gradients, lowered, scaled, tangents
+from xpdist._ir.graph import Graph
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, node
+from xpdist._ir.pulling import exact
+from xpdist._ir.pushing import SEED, VALUE, column
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """Each input and output belongs to the rows of x or of y, to the features, or to the pairs.
+
+    An output is its root summed over whatever it does not belong to.
+    """
+
+    leaves: tuple[Node, ...]
+    """One for each input. The first two are the rows."""
+    roots: tuple[Node, ...]
+    shaped_as: tuple[int | None, ...]
+    """For each output, the input whose shape it has, or None if it has a value for each pair."""
+
+    @cached_property
+    def printable(self) -> tuple[Node, ...]:
+        return lowered(self.roots, either_is_zero)
+
+    def has_output_on(self, side: str) -> bool:
+        return any(place is not None and side_of(self.leaves[place]) == side for place in self.shaped_as)
+
+
+def side_of(leaf: Node) -> str:
+    """What an input belongs to: "a" or "b" for rows, "ab" for pairs, and "" for features."""
+    return "".join(sorted(leaf.sides))
+
+
+def _new_leaf(side: str, number: int) -> Node:
+    if side in ("a", "b"):
+        return node("plane", label=(side, "input", number))
+    return node("total" if side else "column", label=("input", number))
+
+
+def _shapes(expression: Expression, places: tuple[int, ...]) -> tuple[int | None, ...]:
+    return tuple(None if side_of(expression.leaves[place]) == "ab" else place for place in places)
+
+
+@lru_cache(maxsize=512)
+def values_of(graph: Graph) -> Expression:
+    return Expression((ROW_A, ROW_B, *map(column, graph.columns)), (exact(graph),), (None,))
+
+
+@lru_cache(maxsize=1024)
+def first_gradients(values: Expression, wanted: tuple[int, ...]) -> Expression:
+    """By the `wanted` inputs. It also takes the seed, and the values, which only kernels have use for."""
+    # The seed comes in last, where it cannot push a small intermediate slope into underflow.
+    slopes = gradients([(values.roots[0], ONE)], [values.leaves[place] for place in wanted])
+    return Expression((*values.leaves, SEED, VALUE), tuple(scaled(SEED, each) for each in slopes), wanted)
+
+
+@lru_cache(maxsize=1024)
+def reverse(expression: Expression, wanted: tuple[int, ...]) -> Expression:
+    """The gradients by the `wanted` inputs. It also takes a seed for each output."""
+    leaves = expression.leaves
+    seeds = [
+        _new_leaf("ab" if place is None else side_of(leaves[place]), number)
+        for number, place in enumerate(expression.shaped_as, len(leaves))
+    ]
+    roots = gradients(zip(expression.roots, seeds, strict=True), [leaves[place] for place in wanted])
+    return Expression((*leaves, *seeds), roots, _shapes(expression, wanted))
+
+
+@lru_cache(maxsize=1024)
+def forward(expression: Expression, moving: tuple[int, ...]) -> Expression:
+    """The change of each output. It also takes the changes of the `moving` inputs."""
+    leaves = expression.leaves
+    changes = {
+        leaves[place]: _new_leaf(side_of(leaves[place]), number)
+        for number, place in enumerate(moving, len(leaves))
+    }
+    return Expression((*leaves, *changes.values()), tangents(expression.roots, changes), expression.shaped_as)

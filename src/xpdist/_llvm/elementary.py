@@ -1,0 +1,229 @@
+"""Elementary functions as vector arithmetic, right to a few units in the last place on all input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from xpdist._llvm.values import I32, Value, Variable, integers
+
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
+_LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
+
+
+class _Format(NamedTuple):
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sine_terms: int
+    asin_terms: int
+
+    @property
+    def beyond(self) -> int:
+        """2 to this power overflows, and its reciprocal rounds to zero."""
+        return self.bias + self.mantissa + 3
+
+
+def _format(x: Value) -> _Format:
+    return _Format(23, 127, 6, 3, 5, 5) if x.kind.bits == 32 else _Format(52, 1023, 11, 7, 9, 13)
+
+
+def _shortened(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+    """Fewer terms that are nearly as good from `low` to `high`, by taking off Chebyshev polynomials."""
+    kept = np.array(series)
+    while (degree := len(kept) - 1) >= terms:
+        roots = np.cos((np.arange(degree) + 0.5) * math.pi / degree) * (high - low) / 2 + (high + low) / 2
+        kept = (kept - kept[-1] * np.poly(roots)[::-1])[:-1]
+    return kept.tolist()
+
+
+@cache
+def _log_series(form: _Format) -> list[float]:
+    """Of (2 - 2 atanh(s) / s) / s**2, in s**2."""
+    return _shortened([-2 / (2 * n + 3) for n in range(form.log_terms + 5)], 0, 0.04, form.log_terms)
+
+
+@cache
+def _exp_series(form: _Format, rate: float) -> list[float]:
+    """Of (exp(rate x) - 1) / x, where the result is within a factor of sqrt(2) of 1."""
+    series, edge = [rate**n / math.factorial(n) for n in range(1, form.exp_terms + 4)], 0.35 / rate
+    return _shortened(series, -edge, edge, form.exp_terms)
+
+
+@cache
+def _asin_series(form: _Format) -> list[float]:
+    """Of (asin(x) / x - 1) / x**2, in x**2."""
+    series = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, 2 * form.asin_terms + 2)]
+    return _shortened(series, 0, 0.25, form.asin_terms)
+
+
+def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that add up to `number`. All but the last are short enough to multiply exactly."""
+    pieces = []
+    for _ in range(count - 1):
+        mantissa, exponent = math.frexp(number)
+        pieces.append(math.ldexp(round(mantissa * 2**bits), exponent - bits))
+        number -= Fraction(pieces[-1])
+    return [*pieces, float(number)]
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.fma(coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _nearest_whole(x: Value) -> tuple[Value, Value]:
+    """As a real and as an integer. Adding a large number rounds, and leaves the result in the low bits."""
+    shift = x.builder.constant(1.5 * 2 ** _format(x).mantissa, x.kind)
+    shifted = x + shift
+    return shifted - shift, shifted.bits() - shift.bits()
+
+
+def _power_of_two(exponent: Value, like: Value) -> Value:
+    return ((exponent + _format(like).bias) << _format(like).mantissa).view(like.kind)
+
+
+def _avx512(name: str, x: Value, operand: Value | None = None) -> Value:
+    """These instructions give the very bits that the longer forms for other vectors do."""
+    builder, suffix = x.builder, "ps" if x.kind.bits == 32 else "pd"
+    operands = [x] if operand is None else [x, operand]
+    every_lane, current_rounding = builder.constant(-1, integers(x.lanes)), builder.constant(4, I32)
+    name = f"x86.avx512.mask.{name}.{suffix}.512"
+    return builder.intrinsic(name, x.kind, x.lanes, *operands, x, every_lane, current_rounding)
+
+
+def _is_avx512(x: Value) -> bool:
+    return x.builder.machine.vector_bytes == x.lanes * x.kind.size == 64
+
+
+def _scaled(x: Value, whole: Value) -> Value:
+    """``x * 2**whole``, in two steps so that it can overflow or become subnormal."""
+    if _is_avx512(x):
+        return _avx512("scalef", x, whole)
+    _, exponent = _nearest_whole(whole.at_most(_format(x).beyond).at_least(-_format(x).beyond))
+    half = exponent >> 1
+    return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
+
+
+def _decomposed(x: Value) -> tuple[Value, Value]:
+    """m from 0.75 to 1.5 and e with ``x = m * 2**e``. Together they keep 0, inf and NaN apart."""
+    if _is_avx512(x):
+        # The operand chooses that range, and NaN for a negative number.
+        mantissa, exponent = _avx512("getmant", x, x.builder.constant(0b1111, I32)), _avx512("getexp", x)
+        return mantissa, (mantissa < 1).select(exponent + 1, exponent)
+    form = _format(x)
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = subnormal.select(x * 2.0**form.mantissa, x).bits()
+    whole = (bits - x.builder.constant(0.75, x.kind).bits()) >> form.mantissa
+    mantissa, exponent = (bits - (whole << form.mantissa)).view(x.kind), whole.to(I32).to(x.kind)
+    exponent = subnormal.select(exponent - form.mantissa, exponent)
+    exponent = x.equals(0).select(-math.inf, (x < 0).select(math.nan, (x < math.inf).select(exponent, x)))
+    return mantissa, exponent
+
+
+def _log_near_one(m: Value) -> Value:
+    # With s = f / (2 + f), log(1 + f) = 2 atanh(s), and 2 s = f - s f keeps the leading term exact.
+    f = m - 1
+    s = f / (m + 1)
+    square = s * s
+    return (-s).fma(_polynomial(square, _log_series(_format(m))).fma(square, f), f)
+
+
+def log(x: Value) -> Value:
+    mantissa, exponent = _decomposed(x)
+    return exponent.fma(float(_LOG_2), _log_near_one(mantissa))
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return x.equals(0).select(x, log(rounded) + lost.is_nan().select(0, lost))
+
+
+def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
+    """q and n with ``exp(x) = (1 + q) * 2**n``, and n again as an integer."""
+    form = _format(x)
+    whole, exponent = _nearest_whole(x * float(1 / _LOG_2))
+    for piece in _pieces(_LOG_2, form.mantissa // 2, 2):
+        x = whole.fma(-piece, x)
+    return _polynomial(x, _exp_series(form, 1.0)) * x, whole, exponent
+
+
+def exp(x: Value) -> Value:
+    edge = _format(x).beyond * float(_LOG_2)
+    rest, whole, _ = _reduced_exp(x.at_most(edge).at_least(-edge))
+    return _scaled(rest + 1, whole)
+
+
+def tanh(x: Value) -> Value:
+    rest, _, exponent = _reduced_exp(abs(x).at_most(20) * 2)
+    power = _power_of_two(exponent, x)
+    grown = rest.fma(power, power - 1)
+    return (grown / (grown + 2)).apply("copysign", x)
+
+
+def power(x: Value, p: Value) -> Value:
+    """NaN if x < 0 or p is NaN. The error grows by about a unit in the last place for each unit of p."""
+    form = _format(x)
+    # So large a power is as good as infinite, and leaves 1 as it is.
+    p = p.at_most(2.0**100).at_least(-(2.0**100))
+    mantissa, exponent = _decomposed(x)
+    part = _log_near_one(mantissa) * (p * float(1 / _LOG_2))
+    whole = exponent.fma(p, part).apply("rint")
+    # The exponent's product must not be rounded before the whole part has been taken from it.
+    if x.builder.machine.has_fma:
+        rest = exponent.fma(p, -whole) + part
+    else:
+        head = (p.bits() & -(1 << 12)).view(p.kind)
+        rest = (exponent * head - whole) + exponent * (p - head) + part
+    rest = (abs(whole) >= form.beyond).select(0, rest)
+    result = _scaled(_polynomial(rest, [1, *_exp_series(form, float(_LOG_2))]), whole)
+    return p.equals(0).select(1, result)
+
+
+def _sine(x: Value, quarter_turns: int, name: str) -> Value:
+    builder, form = x.builder, _format(x)
+    whole, quadrant = _nearest_whole(x * float(1 / _HALF_PI))
+    rest = x
+    for piece in _pieces(_HALF_PI, form.mantissa // 2, 5):
+        rest = whole.fma(-piece, rest)
+    square, quadrant = rest * rest, quadrant + quarter_turns
+    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, form.sine_terms)])
+    even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(form.sine_terms + 1)])
+    size = (quadrant & 1).equals(0).select((square * rest).fma(odd, rest), even)
+    result = Variable((quadrant & 2).equals(0).select(size, -size))
+    # Past here the products above are not exact, and the C library takes over lane by lane.
+    far = abs(x) > 2.0 ** (form.mantissa // 2)
+    with builder.when(far.any(), rarely=True):
+        arguments, results = builder.stack(x.kind, x.lanes), builder.stack(x.kind, x.lanes)
+        arguments[0], results[0] = x, result.value
+        with builder.each_bit(far.word()) as lane:
+            results[lane] = arguments[lane].apply(name)
+        result.value = results.load(0, x.lanes)
+    return result.value
+
+
+def sin(x: Value) -> Value:
+    return x.equals(0).select(x, _sine(x, 0, "sin"))
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+def asin(x: Value) -> Value:
+    # Above a half, asin(x) = pi / 2 - 2 asin(sqrt((1 - x) / 2)).
+    size = abs(x)
+    small = size <= 0.5
+    square = small.select(x * x, (1 - size) * 0.5)
+    root = small.select(size, square.sqrt())
+    angle = (root * square).fma(_polynomial(square, _asin_series(_format(x))), root)
+    return small.select(angle, angle.fma(-2, float(_HALF_PI))).apply("copysign", x)

@@ -1,0 +1,282 @@
+"""Numbers and pointers inside a kernel, whose Python operators emit LLVM instructions.
+
+Real arithmetic is IEEE with no flags, and fuses only where `Value.fma` says so. An expression therefore
+rounds alike in every kernel and at every vector width.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from xpdist._llvm.builder import Builder
+
+
+class Kind(NamedTuple):
+    """The type of one lane."""
+
+    name: str
+    bits: int
+    real: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+    def spelled(self, lanes: int) -> str:
+        return self.name if lanes == 1 else f"<{lanes} x {self.name}>"
+
+    def literal(self, number: float) -> str:
+        if not self.real:
+            return str(int(number))
+        with np.errstate(all="ignore"):
+            held = np.float32(number) if self.bits == 32 else number
+        return "0x" + struct.pack(">d", held).hex()
+
+
+def integers(bits: int) -> Kind:
+    return Kind(f"i{bits}", bits)
+
+
+BOOL, I8, I16, I32, I64, I128 = map(integers, (1, 8, 16, 32, 64, 128))
+F32, F64 = Kind("float", 32, True), Kind("double", 64, True)
+
+
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    """The lane that holds such a number. A boolean is a byte."""
+    if dtype.kind != "f":
+        return integers(8 * dtype.itemsize)
+    return {2: Kind("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
+
+
+Operand: TypeAlias = "Value | float"
+Index: TypeAlias = "Value | int"
+Size = TypeVar("Size", int, "Value")
+"""For arithmetic that both Python and the kernels do."""
+
+
+def _binary(
+    on_integers: str, on_reals: str = "", *, swap: bool = False, compares: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = self.builder.alike(other, self) if swap else self.builder.alike(self, other)
+        operation = on_reals if a.kind.real else on_integers
+        return self.builder.value(f"{operation} {a}, {b.name}", BOOL if compares else a.kind, a.lanes)
+
+    return method
+
+
+class Value:
+    """A vector, or with one lane a scalar. Scalars and Python numbers broadcast. Integers are signed."""
+
+    __slots__ = ("builder", "kind", "lanes", "name")
+
+    def __init__(self, builder: Builder, name: str, kind: Kind, lanes: int = 1) -> None:
+        self.builder, self.name, self.kind, self.lanes = builder, name, kind, lanes
+
+    def __str__(self) -> str:
+        return f"{self.kind.spelled(self.lanes)} {self.name}"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a kernel's value is not known while it is built; use Builder.when or Value.select")
+
+    __add__, __radd__ = _binary("add", "fadd"), _binary("add", "fadd", swap=True)
+    __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
+    __mul__, __rmul__ = _binary("mul", "fmul"), _binary("mul", "fmul", swap=True)
+    __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
+    __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rlshift__, __rshift__ = _binary("shl"), _binary("shl", swap=True), _binary("ashr")
+    shifted_down = _binary("lshr")
+    __lt__ = _binary("icmp slt", "fcmp olt", compares=True)
+    __le__ = _binary("icmp sle", "fcmp ole", compares=True)
+    __gt__ = _binary("icmp sgt", "fcmp ogt", compares=True)
+    __ge__ = _binary("icmp sge", "fcmp oge", compares=True)
+    equals = _binary("icmp eq", "fcmp oeq", compares=True)
+    differs = _binary("icmp ne", "fcmp une", compares=True)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        return self.builder.value(f"fneg {self}", self.kind, self.lanes) if self.kind.real else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.apply("fabs")
+
+    def apply(self, intrinsic: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose arguments and result all have one type."""
+        arguments = self.builder.alike(self, *others)
+        return self.builder.intrinsic(intrinsic, arguments[0].kind, arguments[0].lanes, *arguments)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        """``self * factor + addend``, rounded once if the machine can."""
+        return self.apply("fma", factor, addend) if self.builder.machine.has_fma else self * factor + addend
+
+    def sqrt(self) -> Value:
+        return self.apply("sqrt")
+
+    def is_nan(self) -> Value:
+        return self.differs(self)
+
+    def at_most(self, ceiling: Operand) -> Value:
+        """NaN stays NaN, and a NaN ceiling has no effect."""
+        return (self > ceiling).select(ceiling, self) if self.kind.real else self.apply("smin", ceiling)
+
+    def at_least(self, floor: Operand) -> Value:
+        return (self < floor).select(floor, self) if self.kind.real else self.apply("smax", floor)
+
+    def rounded_up(self, power_of_two: int) -> Value:
+        return (self + (power_of_two - 1)) & -power_of_two
+
+    def select(self, yes: Operand, no: Operand) -> Value:
+        """For a boolean, `yes` where it is true. Two Python numbers are taken as 64-bit integers."""
+        yes, no = self.builder.alike(yes, no, lanes=self.lanes)
+        # A scalar condition would become a branch.
+        return self.builder.value(f"select {self.spread(yes.lanes)}, {yes}, {no}", yes.kind, yes.lanes)
+
+    def to(self, kind: Kind, *, signed: bool = True) -> Value:
+        """The same number as another kind. A boolean becomes 0 or 1."""
+        if kind == self.kind:
+            return self
+        signed, wider = signed and self.kind != BOOL, kind.bits > self.kind.bits
+        if self.kind.real:
+            operation = ("fpext" if wider else "fptrunc") if kind.real else "fptosi"
+        elif kind.real:
+            operation = "sitofp" if signed else "uitofp"
+        else:
+            operation = ("sext" if signed else "zext") if wider else "trunc"
+        return self.builder.value(f"{operation} {self} to {kind.spelled(self.lanes)}", kind, self.lanes)
+
+    def view(self, kind: Kind) -> Value:
+        """The same bits, in as many lanes of another kind as they fill."""
+        lanes = self.lanes * self.kind.bits // kind.bits
+        return self.builder.value(f"bitcast {self} to {kind.spelled(lanes)}", kind, lanes)
+
+    def bits(self) -> Value:
+        return self.view(integers(self.kind.bits))
+
+    def word(self) -> Value:
+        """Booleans as the low bits of a 64-bit integer."""
+        return self.view(integers(self.lanes)).to(I64, signed=False)
+
+    def lowest_bit(self) -> Value:
+        """Its place, in a word that is not 0."""
+        return self.builder.value(f"call i64 @llvm.cttz({self}, i1 true)", I64)
+
+    def any(self) -> Value:
+        return self.word().differs(0)
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        vector = self.kind.spelled(lanes)
+        first = self.builder.value(f"insertelement {vector} poison, {self}, i32 0", self.kind, lanes)
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Value, order: Iterable[int]) -> Value:
+        """Chosen lanes of this vector followed by `other`."""
+        places = [f"i32 {place}" for place in order]
+        if len(places) == 1:
+            return self.builder.value(f"extractelement {self}, {places[0]}", self.kind)
+        text = f"shufflevector {self}, {other}, <{len(places)} x i32> <{', '.join(places)}>"
+        return self.builder.value(text, self.kind, len(places))
+
+    def least(self) -> Value:
+        """Of the lanes, none of which is NaN."""
+        return self if self.lanes == 1 else Value.at_most(*self.halves()).least()
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.lanes // 2
+        return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
+
+
+class Pointer:
+    """The address of an array. Offsets count elements, and nothing checks them."""
+
+    __slots__ = ("builder", "kind", "name")
+
+    def __init__(self, builder: Builder, name: str, kind: Kind) -> None:
+        self.builder, self.name, self.kind = builder, name, kind
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and not offset:
+            return self
+        text = f"getelementptr {self.kind.name}, {self}, {self.builder.index(offset)}"
+        return Pointer(self.builder, self.builder.assign(text), self.kind)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return self.load(offset, 1)
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        self.store(offset, value if isinstance(value, Value) else self.builder.constant(value, self.kind))
+
+    def cast(self, kind: Kind) -> Pointer:
+        return Pointer(self.builder, self.name, kind)
+
+    def address(self) -> Value:
+        return self.builder.value(f"ptrtoint {self} to i64", I64)
+
+    def exists(self) -> Value:
+        return self.address().differs(0)
+
+    def load(self, offset: Index, lanes: int, mask: Value | None = None) -> Value:
+        """Lanes outside `mask` are zero, and their memory is not touched."""
+        source, builder = self + offset, self.builder
+        if mask is None:
+            return builder.value(f"load {self.kind.spelled(lanes)}, {source}, align 1", self.kind, lanes)
+        zero = builder.constant(0, self.kind, lanes)
+        return builder.intrinsic("masked.load", self.kind, lanes, source, mask, zero)
+
+    def store(self, offset: Index, value: Value, mask: Value | None = None) -> None:
+        assert value.kind == self.kind
+        if mask is None:
+            self.builder.emit(f"store {value}, {self + offset}, align 1")
+        else:
+            self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, {mask})")
+
+    def reload(self, offset: Index, lanes: int) -> Value:
+        """A load that stays where it is, for when registers are too few to hold on to the value."""
+        text = f"load volatile {self.kind.spelled(lanes)}, {self + offset}, align 1"
+        return self.builder.value(text, self.kind, lanes)
+
+    def shared(self) -> Value:
+        """Reads a 64-bit integer that other threads change."""
+        return self.builder.value(f"load atomic i64, {self} acquire, align 8", I64)
+
+    def add(self, amount: Index) -> Value:
+        """Adds to such an integer, and gives what it was before."""
+        return self.builder.value(f"atomicrmw add {self}, {self.builder.index(amount)} acq_rel", I64)
+
+    def exchange_if(self, expected: Index, new: Index) -> Value:
+        """Replaces such an integer if it is the expected one, and tells whether it was."""
+        old, new = self.builder.index(expected), self.builder.index(new)
+        outcome = self.builder.assign(f"cmpxchg {self}, {old}, {new} acq_rel acquire")
+        return self.builder.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
+
+    def prefetch(self) -> None:
+        """Asks for the cache line. The address need not be valid, but is then slow to look up."""
+        self.builder.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")
+
+
+class Variable:
+    """A register that can be assigned again, through `value`."""
+
+    def __init__(self, initial: Value) -> None:
+        self._slot, self._lanes = initial.builder.stack(initial.kind, initial.lanes), initial.lanes
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._slot.load(0, self._lanes)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._slot.store(0, new.spread(self._lanes))

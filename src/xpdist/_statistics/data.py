@@ -1,0 +1,237 @@
+"""Reading an array, a frame or a single column as columns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._api.squareform import squareform
+from xpdist._base.arrays import Array, Precision, contiguous, plain_arithmetic, to_library
+from xpdist._inputs.columns import NUMBERS, Column
+from xpdist._inputs.frames import is_frame
+from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize
+from xpdist._inputs.reading import recognise
+from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.tables import Table, as_table
+from xpdist._measures.gower.schema import is_numeric_array
+from xpdist._run.results import Matches, Neighbours
+
+
+class Layout(NamedTuple):
+    """The columns that something was learnt from."""
+
+    names: Sequence[Hashable]
+    named: bool
+
+
+class Data:
+    """Rows of shape (n, d). A `vector` was given as one column of shape (n,)."""
+
+    def __init__(self, rows: Rows, vector: bool = False) -> None:
+        self.rows, self.vector = rows, vector
+        self.name, self.xp, self.device = rows.name, rows.xp, rows.device
+        self.count, self.width = rows.count, rows.width
+        self.is_numeric_array = is_numeric_array(rows)
+        self.precision: Precision = rows.precision
+        self.dtype = getattr(self.xp, rows.precision)
+
+    @property
+    def layout(self) -> Layout:
+        if isinstance(self.rows, Table):
+            return Layout(self.rows.names, not self.vector)
+        return Layout(range(self.width), False)
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """On the host."""
+        return as_table(self.rows).columns()
+
+    @cached_property
+    def numbers(self) -> Array:
+        """Real numbers or booleans of any dtype, in any memory order, with NaN where one is missing."""
+        if isinstance(self.rows, Table) and self.rows.is_plain:
+            return self.rows.floats()
+        if not self.is_numeric_array:
+            floats = [self.numbers_of(column).floats() for column in self.columns]
+            return floats[0][:, None] if self.width == 1 else np.reshape(floats, (self.width, self.count)).T
+        if not isinstance(self.rows, ArrayRows):
+            return self.rows.present()
+        array = self.rows.array
+        # The first test is the usual case, and far quicker.
+        if array.dtype != self.dtype and not self.xp.isdtype(
+            array.dtype, ("bool", "integral", "real floating")
+        ):
+            raise TypeError(f"{self.name} must hold real numbers, not {self.rows.dtype}")
+        return array
+
+    @cached_property
+    def floats(self) -> Array:
+        return self.xp.astype(self.numbers, self.dtype, copy=False)
+
+    def numbers_of(self, column: Column) -> Column:
+        if column.categorical or column.content not in (*NUMBERS, "nothing"):
+            raise TypeError(
+                f"{self.title(column.name)} holds {'categories' if column.categorical else column.content}, "
+                "but this needs numbers; convert it, or pass only the numeric columns"
+            )
+        return column
+
+    def title(self, column: Hashable) -> str:
+        return self.name if self.vector else f"column {column!r} of {self.name}"
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        return plain_arithmetic(self.xp, self.device)
+
+    def here(self, values: Any, dtype: Any = None) -> Array:
+        """Values in the library of these rows, and on their device."""
+        return to_library(values, self.xp, self.device, dtype)
+
+    def result(self, values: Array) -> Array:
+        """Floats whose last axis is the columns, as they are returned."""
+        return self.shaped(values if values.dtype == self.dtype else self.xp.astype(values, self.dtype))
+
+    def shaped(self, values: Array) -> Array:
+        if not self.vector:
+            return values
+        return values[..., 0][()] if self.xp is np else values[..., 0]
+
+    def arranged_as(self, layout: Layout) -> Data:
+        """With the columns of `layout`: by name if both have names, and else by position."""
+        own = self.layout
+        if layout.named and own.named and isinstance(self.rows, Table) and own != layout:
+            if odd := [
+                name for name in (*layout.names, *own.names) if (name in own.names) != (name in layout.names)
+            ]:
+                raise ValueError(
+                    f"column {odd[0]!r} is in only one of {self.name} and the fitted data; "
+                    "columns are matched by name, so pass the same ones"
+                )
+            return Data(self.rows.expecting(layout.names, "the fitted data"))
+        if self.width != len(layout.names):
+            one_row = "frame[i : i + 1]" if isinstance(self.rows, Table) else f"{self.name}[None]"
+            hint = f"; use {one_row} for one row" if self.vector else "; pass the same columns"
+            raise ValueError(
+                f"{self.name} has {self.width} column(s), but the fitted data had {len(layout.names)}{hint}"
+            )
+        return self
+
+
+def as_frame(data: Any) -> Any:
+    """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
+    if isinstance(data, np.ndarray) or is_frame(data):
+        return None
+    arrow, pandas = sys.modules.get("pyarrow"), sys.modules.get("pandas")
+    if arrow is not None and isinstance(data, arrow.Array | arrow.ChunkedArray):
+        return arrow.table([data], names=[""])
+    if pandas is not None and isinstance(data, pandas.api.extensions.ExtensionArray):
+        data = pandas.Series(data)
+    return data.to_frame() if hasattr(type(data), "to_frame") else None
+
+
+def read_data(data: Any, name: str = "x") -> Data:
+    if isinstance(data, Data):
+        return data
+    if (frame := as_frame(data)) is not None:
+        table = recognise(frame, name)
+        return Data(table, vector=table.width == 1)
+    rows = recognise(data, name)
+    if rows.sparse:
+        raise TypeError(f"{name} is sparse; pass {name}.toarray() if that fits in memory")
+    if len(rows.shape) == 1:
+        values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+        return Data(ArrayRows(values[:, None], name), vector=True)
+    if len(rows.shape) != 2:
+        raise ValueError(f"{name} must have shape (rows,) or (rows, columns), not {rows.shape}")
+    return Data(rows)
+
+
+def read_floats(values: Any, name: str) -> Array:
+    """Numbers of any shape, in their working dtype."""
+    if isinstance(values, Neighbours | Matches):
+        raise TypeError(f"{name} is the whole result of a search; pass its .values")
+    rows = recognise(values, name)
+    if isinstance(rows, ArrayRows) and is_numeric_array(rows):
+        if rows.dtype == rows.precision and (rows.xp is not np or rows.array.dtype.isnative):
+            return rows.array
+        flat = Data(ArrayRows(rows.xp.reshape(rows.array, (-1, 1)), name))
+        return rows.xp.reshape(flat.floats, rows.shape)
+    data = read_data(values, name)
+    return data.shaped(data.floats)
+
+
+def read_square(d: Any) -> Array:
+    """A matrix of distances, given as it is or condensed."""
+    matrix = read_floats(d, "d")
+    if matrix.ndim == 1:
+        return squareform(matrix)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"d must be a square or condensed matrix of distances, not of shape {tuple(matrix.shape)}; "
+            "xd.pdist(rows) gives one"
+        )
+    return contiguous(matrix)
+
+
+def read_labels(labels: Any, name: str, table: Any, count: int) -> Column:
+    """One label for each of `count` rows: given as they are, or as the name of a column of `table`."""
+    if isinstance(labels, str | int):
+        data = read_data(table) if table is not None else None
+        if data is None or data.vector or labels not in data.layout.names:
+            raise ValueError(f"{name}={labels!r} is no column of the data; name one, or give a value a row")
+        return as_table(data.rows).columns(set(data.layout.names) - {labels})[0]
+    data = read_data(labels, name)
+    if (data.count, data.width) != (count, 1):
+        raise ValueError(f"{name} must hold one value for each of {count} rows, not shape {data.rows.shape}")
+    return data.columns[0]
+
+
+def in_order(labels: HostArray) -> HostArray:
+    """The positions that sort distinct labels. Those of types that have no common order stay as they are."""
+    try:
+        return np.argsort(labels, kind="stable")
+    except TypeError:
+        return np.arange(len(labels))
+
+
+def coded(column: Column) -> tuple[HostArray, HostArray]:
+    """The position of each row's value, or `NO_CODE`, among the column's levels or else its sorted labels."""
+    if column.content == "nested values":
+        raise TypeError(f"column {column.name!r} holds lists or records; drop it, or use xd.prepare.itemsets")
+    if column.levels is None and column.codes is None:
+        return factorize(column.pool)
+    labels = column.levels
+    if labels is None:
+        labels = column.distinct()
+        labels = labels[in_order(labels)]
+    return codes_in(Vocabulary(labels), column), labels
+
+
+def codes_in(known: Vocabulary, column: Column) -> HostArray:
+    codes = known.codes(column.pool)
+    return codes if column.codes is None else np.append(codes, NO_CODE)[column.codes]
+
+
+def taken(rows: Rows, positions: HostArray) -> Any:
+    """Some rows of a table or an array, for a call on them."""
+    if not isinstance(rows, Table):
+        with plain_arithmetic(rows.xp, rows.device):
+            return rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
+    return Table.of(rows.name, len(positions), [picked(column, positions) for column in rows.columns()])
+
+
+def picked(column: Column, positions: HostArray) -> Column:
+    if column.codes is None:
+        return replace(column, pool=column.pool[positions])
+    return column.recoded(column.codes[positions])
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value

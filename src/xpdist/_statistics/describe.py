@@ -1,0 +1,259 @@
+"""One table of what each column is, and of the statistics that mean something for it."""
+
+from __future__ import annotations
+
+import datetime as dt
+import html
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from xpdist._inputs.columns import TEMPORAL, Column
+from xpdist._inputs.kinds import dated, doubt_about, kind_of
+from xpdist._inputs.labels import HostArray, Vocabulary
+from xpdist._measures.gower.attributes import Attribute
+from xpdist._measures.gower.declarations import declare
+from xpdist._statistics.averages import spreads
+from xpdist._statistics.data import coded, read_data
+from xpdist._statistics.ordered import Ordered
+from xpdist._statistics.text import cells_wide, printable
+
+_QUARTILES = (0, 0.25, 0.5, 0.75, 1)
+_HEADINGS = (
+    "column",
+    "type",
+    "missing",
+    "distinct",
+    "mode",
+    "mean",
+    "std",
+    "min",
+    "q1",
+    "median",
+    "q3",
+    "max",
+)
+_LEFT_ALIGNED = ("column", "type", "mode")
+_MOST_LINES = 60
+_LONGEST_NOTE = 500
+
+
+class Summary(NamedTuple):
+    """Of one column. A statistic is None where it has no meaning."""
+
+    type: Literal["nominal", "binary", "ordinal", "interval", "ratio", "empty", "nested"]
+    missing: int | None
+    distinct: int | None = None
+    modes: tuple[Any, ...] | None = None
+    """None also where no value occurs twice."""
+    mean: Any = None
+    std: Any = None
+    """The population's."""
+    minimum: Any = None
+    q1: Any = None
+    median: Any = None
+    q3: Any = None
+    maximum: Any = None
+
+
+class Description(Mapping[Hashable, Summary]):
+    """The `Summary` of each column by its name, which prints as a table."""
+
+    def __init__(self, count: int, summaries: dict[Hashable, Summary], notes: list[str]) -> None:
+        self.count, self.notes, self._summaries = count, notes, summaries
+
+    def __getitem__(self, column: Hashable) -> Summary:
+        return self._summaries[column]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._summaries)
+
+    def __len__(self) -> int:
+        return len(self._summaries)
+
+    def _cells(self) -> list[list[str]]:
+        """The headings, then a line for each column, without the statistics that none has."""
+        lines = [list(_HEADINGS), *(_line(name, self[name]) for name in list(self)[:_MOST_LINES])]
+        used = [
+            place for place in range(len(_HEADINGS)) if place < 2 or any(line[place] for line in lines[1:])
+        ]
+        return [[line[place] for place in used] for line in lines]
+
+    def _footer(self) -> list[str]:
+        size = f"{self.count:,} row{'s' * (self.count != 1)}, {len(self):,} column{'s' * (len(self) != 1)}"
+        return [size + f" (the first {_MOST_LINES} are shown)" * (len(self) > _MOST_LINES), *self.notes]
+
+    def __repr__(self) -> str:
+        lines = self._cells()
+        widths = [max(map(cells_wide, cells)) for cells in zip(*lines, strict=True)]
+
+        def padded(cell: str, heading: str, width: int) -> str:
+            room = " " * (width - cells_wide(cell))
+            return cell + room if heading in _LEFT_ALIGNED else room + cell
+
+        table = ["  ".join(map(padded, line, lines[0], widths)).rstrip() for line in lines]
+        return "\n".join([*table, *self._footer()])
+
+    def _repr_html_(self) -> str:
+        lines = self._cells()
+
+        def row(line: list[str], tag: str) -> str:
+            sides = ("left" if heading in _LEFT_ALIGNED else "right" for heading in lines[0])
+            cells = (
+                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
+                for cell, side in zip(line, sides, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(row(line, "td") for line in lines[1:])
+        footer = "".join(f"<p>{html.escape(text)}</p>" for text in self._footer())
+        # The classes keep MathJax from reading the text between two dollar signs as a formula.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead>{row(lines[0], 'th')}</thead><tbody>{body}</tbody></table>{footer}</div>"
+        )
+
+
+def describe(
+    data: Any, *, nominal: Iterable[Hashable] = (), ordinal: Mapping[Any, Iterable[Any]] | None = None
+) -> Description:
+    """The type of each column of an array or a frame, and the statistics that are meaningful for that type.
+
+    Types are inferred as `Gower` infers them, and `nominal` and `ordinal` declare columns in the same way.
+    Booleans, two labels, and numbers that are all 0 or 1 are binary. Durations and numbers that are never
+    negative are taken to be on a ratio scale; dates, times and other numbers on an interval scale.
+
+    Examples
+    --------
+    >>> summary = xd.describe([[1, "x"], [2, "y"], [6, "y"], [None, "z"]])
+    >>> summary
+    column  type     missing  distinct  mode  mean   std  min   q1  median  q3  max
+    0       ratio          1         3           3  2.16    1  1.5       2   4    6
+    1       nominal        0         3  y
+    4 rows, 2 columns
+    >>> summary[1].modes
+    ('y',)
+    """
+    rows = read_data(data, "data")
+    layout = rows.layout
+    declared = declare({"nominal": nominal}, ordinal, None, None).resolved(layout.names, set(), layout.named)
+    summaries, notes = {}, []
+    for given in rows.columns:
+        name = given.name
+        column = given if name in declared.kinds else dated(given)
+        with np.errstate(all="ignore"):
+            summaries[name] = _summary(column, declared.kinds.get(name), declared.levels.get(name))
+        if column is not given:
+            notes.append(
+                printable(f"Column {name!r} holds ISO 8601 text, which is read as dates.", _LONGEST_NOTE)
+            )
+        elif name not in declared.kinds and (doubt := doubt_about(column, rows.width == 1)) is not None:
+            notes.append(printable(f"Column {name!r} {doubt}", _LONGEST_NOTE))
+    return Description(rows.count, summaries, notes)
+
+
+def _summary(column: Column, declared: str | None, levels: Vocabulary | None) -> Summary:
+    if column.content == "nested values":
+        return Summary("nested", None)
+    if column.is_blank():
+        return Summary("empty", len(column), 0)
+    kind = declared or kind_of(column)
+    if levels is not None:
+        ranks = column.per_row(Attribute(column.name, "ordinal", levels=levels).ranks(column, "data"))
+        labels, counts = levels.labels, np.bincount(ranks[ranks == ranks].astype(np.int64))
+    elif column.codes is None:
+        labels, counts = np.unique(column.present(), return_counts=True)
+    else:
+        codes, labels = coded(column)
+        counts = np.bincount(codes + 1)[1:]
+    total, distinct = int(counts.sum()), int(np.count_nonzero(counts))
+    modes = _values(labels[np.flatnonzero(counts == counts.max())], column) if counts.max() > 1 else None
+    head = len(column) - total, distinct, modes
+    if kind == "ordinal":
+        # The mean of two levels is no level, so each quartile is the lower of the two.
+        places = np.searchsorted(
+            np.cumsum(counts), np.floor(np.array(_QUARTILES) * (total - 1)), side="right"
+        )
+        return Summary("ordinal", *head, None, None, *_values(labels[places], column))
+    if kind == "nominal":
+        return Summary("binary" if distinct == 2 or column.content == "booleans" else "nominal", *head)
+    if column.content == "numbers" and distinct == 2 and labels.tolist() == [0, 1]:
+        return Summary("binary", *head, float(counts[1] / total))
+    return _measured(column, head, _values(labels[[0, -1]], column))
+
+
+def _measured(column: Column, head: tuple[int, int, Any], ends: tuple[Any, ...]) -> Summary:
+    low = column.bounds()[0]
+    origin = int(low) if column.content in TEMPORAL or isinstance(low, int) else 0
+    values = column.floats(origin)[:, None]
+    spread = spreads(values)
+    centre, drift, deviation = (float(own[0]) for own in (spread.centre, spread.drift, spread.deviation()))
+    mean = centre + drift if math.isfinite(centre) else centre
+    middle = [mean, *Ordered(values).quantiles(_QUARTILES[1:4])[:, 0].tolist()]
+    std: Any = deviation
+    if column.content in TEMPORAL:
+        ticks = np.array([origin + round(value) for value in middle], dtype=f"{column.pool.dtype.kind}8[us]")
+        middle, std = list(_values(ticks, column)), dt.timedelta(microseconds=deviation)
+    else:
+        middle = [origin + value for value in middle]
+    ratio = column.content == "durations" or (column.content == "numbers" and low >= 0)
+    mean, first, median, third = middle
+    return Summary("ratio" if ratio else "interval", *head, mean, std, ends[0], first, median, third, ends[1])
+
+
+def _values(labels: HostArray, column: Column) -> tuple[Any, ...]:
+    """As Python's own numbers, texts and times."""
+    if labels.dtype.kind not in "mM":
+        return tuple(labels.tolist())
+    times = labels.astype(f"{labels.dtype.kind}8[us]").tolist()
+    if column.content == "times of day":
+        return tuple((dt.datetime.min + time).time() for time in times)
+    zoned = column.content == "dates with a time zone"
+    return tuple(time.replace(tzinfo=dt.UTC) if zoned else time for time in times)
+
+
+def _line(name: Hashable, summary: Summary) -> list[str]:
+    step = _step(summary)
+    modes = [_written(value, step) for value in (summary.modes or ())[:2]]
+    more = len(summary.modes or ()) - len(modes)
+    return [
+        printable(name),
+        summary.type,
+        *("" if count is None else f"{count:,}" for count in summary[1:3]),
+        ", ".join(modes) + f" (+{more:,})" * bool(more),
+        *(_written(value, step) for value in summary[4:]),
+    ]
+
+
+def _step(summary: Summary) -> float:
+    """The least difference worth showing, in seconds for times. It is 0 for labels, which are shown whole."""
+    if summary.std is None:
+        return 0.01 if summary.mean is not None else 0
+    spread = summary.std.total_seconds() if isinstance(summary.std, dt.timedelta) else summary.std
+    if isinstance(summary.q1, float) and 0 < (middle := summary.q3 - summary.q1) < math.inf:
+        spread = min(middle, spread)
+    return spread / 100 if 0 < spread < math.inf else 0
+
+
+def _written(value: Any, step: float) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        if not step or not value or not math.isfinite(value):
+            return f"{value:.7g}"
+        # Enough digits to tell apart values that are far from 0, and at least three.
+        digits = min(max(math.floor(math.log10(abs(value))) - math.floor(math.log10(step)) + 1, 3), 15)
+        return f"{value:.0f}" if 10**digits <= abs(value) + 0.5 < 1e15 else f"{value:.{digits}g}"
+    if isinstance(value, dt.timedelta):
+        seconds = value.total_seconds()
+        units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+        unit, size = next((entry for entry in units if abs(seconds) >= entry[1]), units[-1])
+        return f"{_written(seconds / size, step / size)} {unit}"
+    if isinstance(value, dt.datetime | dt.time):
+        precision = "minutes" if step >= 6 else "seconds" if step >= 0.1 else "auto"
+        if isinstance(value, dt.time):
+            return value.isoformat(precision)
+        return str(value.date()) if step >= 3600 else value.isoformat(" ", precision).replace("+00:00", "Z")
+    return printable(value, 24) or "''"

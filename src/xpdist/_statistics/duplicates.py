@@ -1,0 +1,174 @@
+"""Groups of rows that are equal or nearly so."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xpdist._api.index import Index
+from xpdist._api.matrices import paired
+from xpdist._base.arrays import Array, detached, to_library, to_numpy
+from xpdist._base.options import current_options, split_options
+from xpdist._inputs.columns import Column, listed
+from xpdist._inputs.labels import NO_CODE, HostArray, as_floats, factorize
+from xpdist._inputs.reading import read
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.tables import as_table, side_by_side
+from xpdist._measures.base import Binding, Measure, Setting, real_parameter
+from xpdist._measures.gower import Gower
+from xpdist._measures.gower.formula import distance_with_gaps
+from xpdist._measures.nominal import Nominal
+from xpdist._run.arguments import Metric, learnt, read_metric
+from xpdist._statistics.data import coded, picked, taken
+
+# These depend only on differences, so any one value can stand in for two gaps that face each other.
+_OF_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski", "nan_euclidean")
+# A group of m rows has m² matches, so only those of a block of rows are held at a time.
+_PAIRS_AT_A_TIME = 2**24
+
+
+def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: Any) -> list[Array]:
+    """The indices of each group of two or more rows that are linked by distances of at most `radius`.
+
+    A row joins a group if it is that near any member, so the ends of a chain may be further apart.
+    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `cdist`.
+
+    With no `metric`, equal rows are always a group, and values of any type are compared exactly.
+    Two missing values are equal, and one that faces a value is a full mismatch: a term of 1 in ``"gower"``
+    and ``"hamming"``, and an infinite distance in ``"nan_euclidean"`` and Minkowski's distances. With any
+    other measure, a row whose distances are NaN is linked only to its copies.
+
+    Examples
+    --------
+    >>> xd.duplicates([[0, 0], [5, 5], [0, 0.1], [9, 9], [5, 5]], radius=0.2)
+    [array([0, 2]), array([1, 4])]
+    """
+    rows = read(data, "data")
+    if len(rows.shape) != 2:
+        raise ValueError(f"data must have shape (rows, features), not {rows.shape}")
+    options, params = split_options(params)
+    count, plain = rows.count, metric is None and not params
+    if plain and not real_parameter("radius", radius) >= 0:
+        raise ValueError(f"radius must be at least 0, not {radius!r}")
+    if plain and not radius:
+        first = _first_equal(_columns(rows), count)
+    else:
+        measure = read_metric(metric, params, [rows], similarity=False)
+        first = _first_near(rows, learnt(measure, [rows], current_options(options)), radius, options)
+    members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
+    # Numbers that carry their own place sort several times as fast as a stable argsort does.
+    members = np.sort(first[members] * count + members) % max(count, 1)
+    bounds = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1)).tolist()
+    placed = to_library(members, rows.xp, rows.device, rows.xp.int64)
+    return [placed[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+class _GowerWithGaps(Measure):
+    """A fitted Gower measure that compares missing values where it would skip them."""
+
+    info = Gower.info
+
+    def __init__(self, gower: Gower) -> None:
+        self.gower = gower
+
+    def check(self, rows: Rows) -> None:
+        self.gower.check(rows)
+
+    def bind(self, setting: Setting) -> Binding:
+        binding = self.gower.bind(setting)
+        return replace(binding, formula=replace(binding.formula, definition=distance_with_gaps))
+
+
+def _first_near(rows: Rows, measure: Measure, radius: float, options: dict[str, Any]) -> HostArray:
+    """The first row of each row's group. Only the first of equal rows takes part in the search."""
+    columns = measure.schema.columns(rows) if isinstance(measure, Gower) else _columns(rows)
+    original, each = _first_equal(columns, rows.count), np.arange(rows.count)
+    kept = np.flatnonzero(original == each)
+    distinct, measure, pattern = _comparing_gaps(_taken(rows, kept), measure)
+    index = Index(distinct.source, measure, copy=False, **options)
+    first, matched = each.copy(), np.zeros(rows.count, dtype=bool)
+    step = max(_PAIRS_AT_A_TIME // max(len(kept), 1), 512)
+    for start in range(0, max(len(kept), 1), step):
+        stop = min(start + step, len(kept))
+        found = index.within(distinct.window(slice(start, stop)).source, radius=radius)
+        left = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
+        right = to_numpy(found.indices)
+        left, right = (kept[side[pattern[left] == pattern[right]]] for side in (left, right))
+        matched[left] = matched[right] = True
+        first = _linked(first, left, right)
+    if len(kept) < rows.count and not matched[kept].all():
+        # Some measures, such as "dot", may put a row further than the radius from its own copies.
+        own = paired(distinct.source, distinct.source, measure, **options)
+        matched[kept] |= ~(to_numpy(detached(own)) > radius)
+    return np.where(matched[original], first[original], each)
+
+
+def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostArray]:
+    """Rows and a measure under which two gaps are equal, and a number that rows must share to be linked."""
+    xp, pattern = rows.xp, np.zeros(rows.count, dtype=np.int64)
+    if isinstance(measure, Gower):
+        return rows, _GowerWithGaps(measure), pattern
+    if rows.sparse or rows.binary:
+        return rows, measure, pattern
+    if isinstance(measure, Nominal):
+        codes = [coded(column)[0] - NO_CODE for column in _columns(rows)]
+        values = side_by_side([as_floats(np, own, rows.count) for own in codes], rows.count, rows.precision)
+        rows = ArrayRows(to_library(values, xp, rows.device), rows.name)
+    elif measure.info.name in _OF_DIFFERENCES:
+        values = rows.numbers(rows.precision)
+        if xp.any(gaps := xp.isnan(values)):
+            pattern = _first_equal(_columns(ArrayRows(gaps, rows.name)), rows.count)
+            rows = ArrayRows(xp.where(gaps, 0.0, values), rows.name)
+    return rows, measure, pattern
+
+
+def _taken(rows: Rows, positions: HostArray) -> Rows:
+    if len(positions) == rows.count:
+        return rows
+    some = rows.storage[positions] if rows.sparse else taken(rows, positions)
+    return read(rows.bits.like(some) if isinstance(rows, BitRows) else some, rows.name)
+
+
+def _columns(rows: Rows) -> list[Column]:
+    """Columns in which rows agree exactly if they are equal. A sparse row is one label, made of its bytes."""
+    if not rows.sparse:
+        return as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows).columns()
+    matrix = rows.joined().storage
+    matrix.eliminate_zeros()
+    spans = itertools.starmap(slice, itertools.pairwise(matrix.indptr.tolist()))
+    return [listed(0, [matrix.indices[span].tobytes() + matrix.data[span].tobytes() for span in spans])]
+
+
+def _first_equal(columns: list[Column], count: int) -> HostArray:
+    """The first row that each row equals. A row that is already unlike all others is not read further."""
+    first, tied = np.arange(count), np.arange(count)
+    groups, kinds = np.zeros_like(tied), 1
+    for column in columns:
+        if not len(tied) and column.content != "nested values":
+            continue
+        codes, labels = coded(column if len(tied) == count else picked(column, tied))
+        groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
+        # Few rows can stand alone while there are fewer kinds than rows.
+        if kinds > len(tied):
+            groups, labels = factorize(groups)
+            shared, kinds = np.bincount(groups)[groups] > 1, len(labels)
+            tied, groups = tied[shared], groups[shared]
+    leaders = np.full(kinds, count)
+    np.minimum.at(leaders, groups, tied)
+    first[tied] = leaders[groups]
+    return first
+
+
+def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:
+    """The first row of each row's group, after joining the groups of each `left` and `right`."""
+    while True:
+        left, right = first[left], first[right]
+        if not (apart := left != right).any():
+            return first
+        left, right = left[apart], right[apart]
+        np.minimum.at(first, np.maximum(left, right), np.minimum(left, right))
+        while not np.array_equal(further := first[first], first):
+            first = further
