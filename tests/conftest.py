@@ -15,6 +15,7 @@ from xpdist._run.recent import REPLAYS
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+from xpdist._base.cache import CACHE
 
 if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
@@ -41,6 +42,7 @@ def pytest_collection_modifyitems(items):
 def _forget_recent_calls():
     """Tests swap engines, which nothing in the key of a remembered call can show."""
     REPLAYS.clear()
+    CACHE.clear()
     COPIES.clear()
 
 

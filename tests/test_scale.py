@@ -11,7 +11,7 @@ from support.cases import Case, main_cases
 
 import xpdist as xd
 from xpdist._base.devices import find_gpu
-from xpdist._base.spans import _above
+from xpdist._engines.reductions.store import _above
 from xpdist._run import placement
 
 

@@ -14,7 +14,7 @@ from support.processors import (
 from support.searches import check_knn, check_within
 
 import xpdist as xd
-from xpdist._engines.cpu import brief, methods, radius_searches, tree, workload
+from xpdist._engines.cpu import brief, methods, radius_searches, tree, tuning
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_straight_tiles_give_the_values_of_single_pairs(
 @pytest.mark.usefixtures("_never_scan")
 @pytest.mark.parametrize(("threads", "room"), [(1, 2**24), (3, 2**24), (3, 2**17)])
 def test_hits_from_every_task_and_range_of_queries(monkeypatch, threads, room, dtype):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     monkeypatch.setattr(radius_searches, "LIST_BYTES", room)
     rng = np.random.default_rng(0)
     for n, m in [(1, 2), (5, 64), (403, 129), (90, 333)]:
@@ -128,7 +128,7 @@ def test_rows_in_an_order_that_misleads(order):
 @pytest.mark.parametrize(("n", "lead"), [(1, ()), (7, ()), (50, ()), (30, (3,))])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_filters_of_any_stride_in_every_part(monkeypatch, n, lead, threads):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     monkeypatch.setattr(brief, "WIDEST_PART", 128)
     rng, m = np.random.default_rng(0), 333
     x, y = awkward_rows((*lead, n, 13), "float32", 0), awkward_rows((*lead, m, 13), "float32", 1)

@@ -8,7 +8,7 @@ import pytest
 from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.cpu import matrices, matrix_tasks, parts, workload
+from xpdist._engines.cpu import parts, store, tuning
 from xpdist._engines.cpu.kernels.matrix import Layout
 
 RNG = np.random.default_rng(0)
@@ -65,7 +65,7 @@ def test_every_type_and_layout_reads_as_its_copy(dtype, precision):
 @pytest.mark.parametrize("d", [1, 3, 33])
 def test_reading_in_many_parts(monkeypatch, processor, d):
     use_processor(monkeypatch, processor)
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     for dtype, layout in (("h", "rows"), ("f", "columns"), ("e", "some features")):
         x, y = (LAYOUTS[layout](numbers(dtype, count, d)) for count in (530, 1100))
         assert_reads_as_a_copy(x, y, threads=3)
@@ -118,16 +118,13 @@ def test_reading_keeps_within_the_memory_allowed(n):
 )
 def test_groups_of_pairs_have_the_bits_of_single_ones(monkeypatch, processor, metric, precision):
     use_processor(monkeypatch, processor)
-    monkeypatch.setattr(matrix_tasks, "_tiles", lambda *_: None)
     for d in (1, 3, 4, 5, 11, 12, 33, 99, 2100):
         x, y = numbers(precision, 51, d), numbers(precision, 51, d)
         x[1], y[2], x[3, 0], y[4, -1], x[5], y[5] = y[1], 0, np.nan, np.inf, x[5] * 1e-30, y[5] * 1e-30
         x[50] *= 1e30
         params, results = {"w": RNG.random(d)} if metric == "cosine" else {}, []
-        for few in (2**62, 0):
-            monkeypatch.setattr(matrix_tasks, "FEW_PAIRS", few)
-            # Another option makes it another call, which is worked out afresh.
-            with xd.config(threads=1 + (few > 0)):
+        for kernel in ("single pairs", "vectors of pairs"):
+            with xd.config(plan={"kernel": kernel}):
                 results.append(
                     [
                         xd.paired(guarded(x), guarded(y), metric, **params),
@@ -144,23 +141,19 @@ def test_groups_of_pairs_have_the_bits_of_single_ones(monkeypatch, processor, me
 @pytest.mark.parametrize("metric", ["euclidean", "jaccard"])
 @pytest.mark.parametrize(("n", "m", "d"), [(2, 2, 3), (3, 1, 11), (2, 3, 40)])
 def test_many_batches_of_a_few_pairs(monkeypatch, metric, n, m, d):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
-    used, build = [], matrix_tasks.stacked_kernel
-    monkeypatch.setattr(
-        matrix_tasks, "stacked_kernel", lambda program: used.append(program) or build(program)
-    )
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     x, y = (guarded(numbers("f", 1001, count, d).clip(0)) for count in (n, m))
     for a, b in ((x, y), (x[:1], y), (x, y[0]), (x, None)):
         expected = xd.paired(a[..., None, :], (a if b is None else b)[..., None, :, :], metric)
         np.testing.assert_array_equal(xd.cdist(a, b, metric, threads=3), expected)
     np.testing.assert_array_equal(xd.pdist(x, metric, threads=3), expected[:, *np.triu_indices(n, 1)])
-    assert used
+    assert xd.explain(x, y, metric).plan.kernel == "vectors of batches"
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_hazards_are_found_wherever_they_lie_among_equal_rows(monkeypatch, threads, scale):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     rows = (RNG.random((3, 1500, 70)) < 0.01).astype(np.float32)
     rows[1, [0, 700, 1499]] = RNG.random((3, 70)) * scale
     rows[2, 1400:] = RNG.random((100, 70)) * scale
@@ -179,9 +172,9 @@ def test_hazards_are_found_wherever_they_lie_among_equal_rows(monkeypatch, threa
     ],
 )
 def test_extreme_rows_are_computed_in_float64(monkeypatch, metric, params, scale):
-    used, build = [], matrices.narrowing_schedule
-    monkeypatch.setattr(matrices, "narrowing_schedule", lambda *given: used.append(1) or build(*given))
-    monkeypatch.setattr(matrices, "WORTH_A_SAMPLE", 2**16)
+    used, widen = [], store._fill_in_float64
+    monkeypatch.setattr(store, "_fill_in_float64", lambda *given: used.append(1) or widen(*given))
+    monkeypatch.setattr(tuning, "WORTH_A_SAMPLE", 2**16)
     ordinary = numbers("f", 401, 13) / 100
     rows = ordinary * np.float32(scale)
     rows[7], rows[9, 3] = rows[8], np.nan

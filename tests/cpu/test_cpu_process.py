@@ -16,7 +16,7 @@ from support.processors import always_scan, never_scan
 
 import xpdist as xd
 from xpdist._engines import cpu
-from xpdist._engines.cpu import scanning, within, workload
+from xpdist._engines.cpu import scanning, tuning, within, workload
 from xpdist._llvm import native
 from xpdist._llvm import parallel as pool
 
@@ -26,7 +26,7 @@ X, Y = RNG.standard_normal((60, 100), np.float32), np.round(RNG.standard_normal(
 
 @pytest.fixture
 def _many_tasks(monkeypatch):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
 
 
 def everything(threads, metric="euclidean"):
@@ -90,7 +90,7 @@ def test_a_forked_child_compiles_and_has_threads_of_its_own():
 
 @pytest.mark.parametrize("queries", [X, Y], ids=["corpus shared", "queries shared"])
 def test_an_interrupt_stops_every_thread_and_spares_the_index(monkeypatch, queries):
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**14)
     always_scan(monkeypatch)
     index, scan, started = xd.Index(Y[:2000], "manhattan"), scanning.Scanner.scan, []

@@ -13,7 +13,7 @@ from support.processors import (
 from support.searches import check_knn, check_within
 
 import xpdist as xd
-from xpdist._engines.cpu import brief, methods, scanning, searches, workload
+from xpdist._engines.cpu import brief, methods, scanning, searches, tuning
 from xpdist._engines.cpu.kernels.codes import has_byte_products
 
 ENDLESS_CREDIT = 2**40
@@ -173,7 +173,7 @@ def test_estimates_lose_nothing(monkeypatch, outcomes, processor, metric, precis
 @pytest.mark.parametrize(("n", "d"), [(1, 33), (7, 33), (130, 33), (300, 1100)])
 def test_estimates_with_filters_in_every_part_and_band(monkeypatch, outcomes, n, d):
     use_screening_processor(monkeypatch, "host")
-    monkeypatch.setattr(workload, "WORTH_A_THREAD", 1)
+    monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
     monkeypatch.setattr(brief, "WIDEST_PART", 256)
     rng, m = np.random.default_rng(0), 701
     x, y = (before_a_guard_page(rng.standard_normal((count, d), np.float32)) for count in (n, m))

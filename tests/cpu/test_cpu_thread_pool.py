@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from xpdist._engines import cpu
-from xpdist._engines.cpu.workload import LONGEST_TASK
-from xpdist._engines.job import Corpus
+from xpdist._engines.cpu.tasks import scheduled
+from xpdist._engines.cpu.tuning import LONGEST_TASK
+from xpdist._engines.pairs import Corpus
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import address
-from xpdist._llvm.schedule import Schedule
 from xpdist._llvm.thread_pool import PAUSES
 from xpdist._llvm.values import I64
 
@@ -53,7 +53,7 @@ def meeting_kernel():
 
 def marking(count, threads, work=BRIEF, scratch=8, pauses=50):
     tasks = [(marking_kernel(), (number, pauses), 3) for number in range(count)]
-    return Schedule(tasks, work, threads, [scratch])
+    return scheduled(tasks, work, threads, [scratch])
 
 
 def call_with(array):
@@ -73,7 +73,7 @@ def meet():
     arrivals, tasks = np.zeros(1, np.int64), [(meeting_kernel(), (), 0)] * 2
     check(marking(9, 2), 9)
     time.sleep(0.1)
-    return Schedule(tasks, BRIEF, 2).run(call_with(arrivals))
+    return scheduled(tasks, BRIEF, 2).run(call_with(arrivals))
 
 
 @pytest.mark.parametrize("work", [0, BRIEF, LONG])

@@ -7,7 +7,7 @@ from support.gpu import force, on_gpu_engine, record_kernels
 from support.searches import check_knn, check_searches, check_within, exact_matrix
 
 import xpdist as xd
-from xpdist._engines.ranking import TOLD_APART
+from xpdist._engines.reductions.ranking import TOLD_APART
 
 pytestmark = on_gpu_engine
 

@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
+from functools import lru_cache
 
 import numpy as np
 import pytest
 
+from xpdist import _llvm
 from xpdist._engines import cpu
 from xpdist._engines.cpu import brief, radius_searches, searches, strategy
 
@@ -22,14 +24,14 @@ _ENGINES = {}
 
 def engine_for(name):
     """The CPU engine for "host" or a name in FEATURES. Skips the test if this processor cannot run it."""
-    from xpdist._engines.cpu.engine import CpuEngine
+    from xpdist._engines.cpu import engine
     from xpdist._llvm.machine import Machine
 
     host = _ENGINES.setdefault("host", cpu.load())
     if name not in _ENGINES:
         if not host.machine.features >= FEATURES[name]:
             pytest.skip(f"this processor lacks {name}")
-        _ENGINES[name] = CpuEngine(Machine(host.machine.triple, "x86-64", frozenset(FEATURES[name])))
+        _ENGINES[name] = engine.engine_for(Machine(host.machine.triple, "x86-64", frozenset(FEATURES[name])))
     return _ENGINES[name]
 
 
@@ -56,7 +58,7 @@ def screen_small_searches(monkeypatch):
 
 def use_processor(monkeypatch, name):
     engine = engine_for(name)
-    monkeypatch.setattr(cpu, "load", lambda: engine)
+    monkeypatch.setattr(_llvm, "load", lru_cache(lambda: engine.machine))
     return engine.machine
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from xpdist._base.arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
 from xpdist._base.options import Options
-from xpdist._engines.choice import host_machine
 from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._llvm import machine_for
 from xpdist._run.segments import Segment
 
 # Up to this size, preparing a segment anew costs less than searching it in several parts does.
@@ -23,7 +23,7 @@ def owned(rows: Rows, options: Options) -> Rows:
     is_plain = isinstance(rows, ArrayRows) and len(rows.shape) == 2 and rows.is_numbers(rows.precision)
     if not is_plain or math.prod(rows.shape) < SHARED_COPY or is_trained(rows.storage):
         return rows.joined()
-    if (machine := host_machine(rows.storage, options.engine)) is None:
+    if (machine := machine_for(rows.storage, options.engine)) is None:
         return rows.joined()
     from xpdist._engines.cpu.copying import converted
 

@@ -14,7 +14,8 @@ from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import ITEM_BYTES, Array, contiguous, is_symbolic
 from xpdist._base.capacity import check_fits
 from xpdist._base.options import current_options, flag, split_options
-from xpdist._base.spans import Tile, assemble, assemble_condensed, concatenated, spans
+from xpdist._base.spans import concatenated, spans
+from xpdist._engines.legacy import Tile, assemble, assemble_condensed
 from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import Rows
 from xpdist._run.arguments import Metric, leading_shape, learnt, matched, read_metric, read_operands

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from xpdist import _llvm
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import (
     ITEM_BYTES,
@@ -32,7 +33,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.cache import keep
 from xpdist._base.options import current_options
-from xpdist._engines import choice, cpu
+from xpdist._engines import choice
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.reading import refuse_lazy
 
@@ -82,7 +83,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     with plain_arithmetic(xp, device_of(d)):
         if (copy := _kernel_for(d, n, to_square)) is not None:
             if key is not None and is_contiguous(d):
-                keep(COPIES, key, copy)
+                keep(key, copy, COPIES)
             if (result := copy(contiguous(d))) is not None:
                 return result
         return _to_square(d, n) if to_square else _to_condensed(d, n)
@@ -109,7 +110,7 @@ def _side_of(shape: tuple[int, ...]) -> int:
 
 def _kernel_for(d: Array, n: int, to_square: bool) -> Copy | None:
     xp, device, options = namespace(d), device_of(d), current_options()
-    least = LEAST_COMPILED if is_host(xp, device) and not cpu.load.cache_info().currsize else 1
+    least = LEAST_COMPILED if is_host(xp, device) and not _llvm.load.cache_info().currsize else 1
     if n < 2 or math.prod(d.shape) < least:
         return None
     if options.engine == "portable" or dtype_name(d.dtype) not in ITEM_BYTES:

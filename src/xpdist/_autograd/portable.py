@@ -10,7 +10,7 @@ import torch
 from xpdist._base.arrays import Array
 from xpdist._base.spans import concatenated, length, spans
 from xpdist._engines.job import Job
-from xpdist._engines.portable import LIVE_ARRAYS, tile_room
+from xpdist._engines.portable.store import LIVE_ARRAYS, tile_room
 from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.expressions import Expression, side_of
 from xpdist._ir.nodes import walk

@@ -15,8 +15,9 @@ from xpdist._autograd.operations import Layout, Operation, with_columns
 from xpdist._autograd.unbatched import Unbatched, is_plain_autograd
 from xpdist._base.arrays import Array
 from xpdist._engines.base import Engine
-from xpdist._engines.choice import PORTABLE
-from xpdist._engines.job import Corpus, Filter, Job
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Corpus, Filter
+from xpdist._engines.portable import PORTABLE
 from xpdist._ir.expressions import values_of
 
 

@@ -1,18 +1,28 @@
-"""Caches of things that are cheap to make again, and must be cheaper still to look up."""
+"""The one cache of what calls work out: bound measures, executables and schedules.
+
+Everything in it can be made again, and nothing in it holds a caller's rows.
+"""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
-K = TypeVar("K")
-V = TypeVar("V")
+T = TypeVar("T")
 
-MOST_KEPT = 256
+MOST_KEPT = 512
+
+CACHE: dict[Hashable, Any] = {}
 
 
-def keep(cache: dict[K, V], key: K, value: V, most: int = MOST_KEPT) -> V:
+def keep(key: Hashable, value: T, cache: dict[Any, Any] = CACHE) -> T:
     """A full cache is emptied, so that a lookup needs neither a lock nor a record of its use."""
-    if len(cache) >= most:
-        dict.clear(cache)
+    if len(cache) >= MOST_KEPT:
+        cache.clear()
     cache[key] = value
     return value
+
+
+def remembered(key: Hashable, build: Callable[[], T]) -> T:
+    found = CACHE.get(key)
+    return keep(key, build()) if found is None else found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from xpdist._base.arrays import Device, Namespace, free_memory, is_cuda
-from xpdist._engines.job import Job
 
 # Asking how much memory is free costs more than a small call does.
 ALWAYS_FITS = 2**28
@@ -25,13 +24,3 @@ def size_text(count: float) -> str:
 def check_fits(xp: Namespace, device: Device, size: float, result: str, way_out: str) -> None:
     if size > always_fits(xp, device) and size > (free := free_memory(xp, device, size)):
         raise ValueError(f"{result} would take {size_text(size)}, and {size_text(free)} is free. {way_out}")
-
-
-def check_hits(job: Job, found: int, share: float = 1.0) -> None:
-    """Raises if `within` could not hold its result, having `found` pairs in that `share` of the search."""
-    # An estimate is trusted only once it rests on a good deal, as the first rows may be unlike the rest.
-    hits = found / share if found * (job.item_bytes + 8) > ALWAYS_FITS else found
-    # Hits are held twice while they are put in order.
-    size = 2 * hits * (job.item_bytes + 8)
-    result = f"within() finds about {hits:,.0f} pairs, which"
-    check_fits(job.xp, job.device, size, result, "Tighten the bound, pass fewer queries, or use knn().")

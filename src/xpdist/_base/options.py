@@ -7,13 +7,15 @@ import contextvars
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from xpdist._base.arrays import Precision, dtype_name, is_array, to_numpy
 from xpdist._base.devices import device_name
+
+PlanFields = tuple[tuple[str, Hashable], ...]
 
 
 class Options(NamedTuple):
@@ -23,6 +25,7 @@ class Options(NamedTuple):
     threads: int | None = None
     progress: bool = False
     device: str | None = None
+    plan: PlanFields = ()
 
     @property
     def cores(self) -> int:
@@ -64,6 +67,15 @@ def _check_engine(value: Any) -> str:
     return value
 
 
+def _check_plan(value: Any) -> PlanFields:
+    try:
+        return tuple((value._asdict() if hasattr(value, "_asdict") else dict(value)).items())
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"plan must be xd.explain(...).plan, or a dict of its fields, not {value!r}"
+        ) from None
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -79,6 +91,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "threads": lambda value: whole_number("threads", value, 1, "a whole number (None uses every core)"),
     "progress": lambda value: flag("progress", value),
     "device": device_name,
+    "plan": _check_plan,
 }
 
 _CURRENT = contextvars.ContextVar("xpdist options", default=Options())  # noqa: B039
@@ -120,6 +133,9 @@ def config(**options: Any) -> Iterator[None]:
     device
         Runs host data (NumPy arrays, data frames, `Bits`) on ``"cuda"`` or ``"cuda:N"``, or with ``"auto"``
         on a GPU if there is one. Results come back as NumPy arrays.
+    plan
+        For testing and tuning: a plan from `explain`, or a dict of some of its fields, to be followed
+        wherever it can be. The fields of plans may change in any release.
     """
     token = _CURRENT.set(current_options(only_options(options, "config()")))
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from xpdist._base.arrays import Array, namespace
 from xpdist._base.options import Options, flag
 from xpdist._dask.problem import Key, Problem, chunked
-from xpdist._engines.ranking import merge_nearest, shifted
+from xpdist._engines.legacy import merge_nearest, shifted
 from xpdist._inputs.reading import read
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import Metric

@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from xpdist._base.arrays import Array
-from xpdist._base.spans import length, spans
-from xpdist._engines.job import Job, broadcast_window, ignore_progress
-from xpdist._engines.ranking import offsets_of
+from xpdist._base.spans import broadcast_window, length, spans
+from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.reductions.ranking import offsets_of
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
 from xpdist._ir.pulling import Derivative, Pull

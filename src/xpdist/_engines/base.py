@@ -1,85 +1,126 @@
-"""The interface of an engine."""
+"""What an engine does: it plans a reduction over a set of pairs, builds the plan, and runs it."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from xpdist._base.arrays import Array, Precision
-from xpdist._engines import ranking, sinks
-from xpdist._engines.job import Corpus, Filter, Job
+from xpdist._base.cache import CACHE, keep
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import NO_FILTER, NO_FILTER_FORM, Corpus, Filter, Pairs, Shape
+from xpdist._engines.problem import Problem
+from xpdist._engines.reductions import ranking
+from xpdist._engines.reductions.base import Reduction
+from xpdist._engines.reductions.store import STORE, Store
+from xpdist._engines.reductions.threshold import Threshold
+from xpdist._engines.reductions.top_k import TopK
 
 if TYPE_CHECKING:
     from xpdist._engines.backward import Backward
+
+Plan: TypeAlias = Any
+"""A named tuple of plain values, which says by what path a problem is computed."""
+Executable: TypeAlias = Callable[[Job, Pairs, Any], Any]
+"""Gives a reduction's result. It serves every call with the same `Problem`, from any number of threads."""
 
 Repeated = Callable[[Array, Array], Array]
 RepeatedSearch = Callable[[Array, Array, Filter], tuple[Array, Array]]
 
 
-class Engine(ABC):
-    """Computes a job's formula on rows that the calls have already checked.
+class Reducer(Protocol):
+    """The module of an engine's package that is named after a reduction, and has kernels for it."""
 
-    Rows are contiguous arrays (batches, rows, features) of the job's library and device, in its dtype,
-    or uint8 (batches, rows, bytes) with zero padding if the formula is packed. One operand may have a
-    single batch while the other has many. Fused engines are never given an axis of length 0. Results are
-    in the same library, on the same device, and the same bit for bit whenever a call is repeated.
+    def estimates(self, problem: Problem) -> Mapping[Plan, float]:
+        """Each plan that can compute the problem within its memory, with the seconds that it should take.
 
-    `matrix` and `pairs` are enough. The rest are built from them unless an engine has a faster way.
+        An estimate is infinite if the plan is only to be forced, and NaN if the engine has no cost model.
+        """
+
+    def build(self, problem: Problem, plan: Plan) -> Executable: ...
+
+
+class GenericPlan(NamedTuple):
+    method: str = "tiles of the matrix, reduced by array operations"
+
+
+class _Generic:
+    """The reducer of an engine that has no kernels for a reduction."""
+
+    def estimates(self, problem: Problem) -> Mapping[Plan, float]:
+        return {GenericPlan(): math.nan}
+
+    def build(self, problem: Problem, plan: Plan) -> Executable:
+        return lambda job, pairs, reduction: reduction.from_tiles(problem.engine.run, job, pairs)
+
+
+class Engine:
+    """Computes a job's formula on rows that have been checked and encoded.
+
+    Results are in the library and on the device of the rows, and are the same bit for bit whenever a call is
+    repeated. Only the portable engine is ever given an axis of length 0.
     """
 
     name: str
+    package: ClassVar[str]
+    reducers: ClassVar[tuple[str, ...]]
+    """The reductions for which its `package` has a `Reducer`. Only "store" is needed."""
     backward: Backward | None = None
     """Its kernels for gradients. Without any, the library's operations evaluate them tile by tile."""
     self_contained = False
-    """Whether its matrices and pairs use no library's arithmetic, and so need no `plain_arithmetic`."""
 
-    @abstractmethod
-    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
-        """The values (batches, n, m), in `out` if that is given: contiguous and of that shape and dtype.
+    def run(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
+        problem = self.describe(job, pairs, reduction)
+        executable = CACHE.get(problem)
+        if executable is None:
+            self.check(problem)
+            reducer = self.reducer(problem)
+            plan = best_plan(problem, reducer.estimates(problem))
+            executable = keep(problem, reducer.build(problem, plan))
+        return executable(job, pairs, reduction)
 
-        ``y=None`` means `x`, and the result is then exactly symmetric if the formula is.
-        """
+    def describe(self, job: Job, pairs: Pairs, reduction: Reduction) -> Problem:
+        kind, x, y, allow, numbers, corpus = pairs
+        # This runs on every call, and `Problem(...)` itself would take twice as long.
+        return tuple.__new__(
+            Problem,
+            (
+                *(self, job.graph, job.dtype, job.formula.symmetric, job.max_memory, job.threads, job.forced),
+                *(reduction.name, reduction.setting, kind),
+                *(x.shape, x.dtype, self.strides(x), y.shape, y.dtype, self.strides(y), x is y),
+                None if numbers is None else numbers[0].shape[0],
+                NO_FILTER_FORM if allow is NO_FILTER else allow.form,
+                0 if corpus is None else self.reuse(corpus, x.shape[1]),
+            ),
+        )
 
-    @abstractmethod
-    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
-        """The exact values (count,) of rows of `x` and `y`, which here have no batch axis.
+    def reducer(self, problem: Problem) -> Reducer:
+        if problem.reduction not in self.reducers:
+            return _Generic()
+        # A reducer is imported when it is first needed, so a matrix does not wait for the search kernels.
+        module: Any = importlib.import_module(f"{self.package}.{problem.reduction}")
+        return module
 
-        `chosen` holds two contiguous int64 arrays of row numbers; without it, row i goes with row i.
-        A pair's value does not depend on its position or on the other pairs.
-        """
+    def strides(self, rows: Array) -> Shape | None:
+        """For a `Problem`: None, unless the rows are not contiguous and kernels read them by address."""
+        return None
+
+    def reuse(self, corpus: Corpus, n: int) -> int:
+        """For a `Problem`: the grade, from 1 up, of a kept corpus that is being searched for `n` queries."""
+        return 1
+
+    def check(self, problem: Problem) -> None:
+        """Raises if its kernels would misread such rows."""
 
     def reads(self, job: Job, rows: Array) -> bool:
-        """Whether its matrices, and pairs of row i with row i, take these rows in any dtype and strides."""
+        """Whether `Store` takes these rows in any dtype and strides, unless it is given row numbers."""
         return False
 
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""
         return None
-
-    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
-        """The values (batches, n * (n - 1) / 2) above the diagonal, row by row. `out` is as in `matrix`."""
-        return sinks.condensed(self, job, x, out)
-
-    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
-        """Values and int64 indices (batches, n, k) of the allowed corpus rows with the smallest values.
-
-        1 <= k <= m. Values are those of `pairs`. The order is by value, with NaN last, and then by index.
-        Places for which no allowed row is left hold NaN and -1, after everything else.
-        In a search of rows among themselves, ``corpus.rows is x``.
-        """
-        return sinks.nearest(self, job, x, corpus.rows, k, allow)
-
-    def within(
-        self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
-    ) -> tuple[Array, Array, Array]:
-        """Values, int64 indices and int64 offsets (n + 1,) of the allowed pairs with value <= `radius`.
-
-        There is one batch, and the dtype holds `radius` exactly. Values and their order within each query
-        are as in `nearest`. Call `capacity.check_hits` as the hits grow.
-        """
-        return sinks.within(self, job, x, corpus.rows, radius, allow)
 
     def most_similar_first(
         self, job: Job, distances: Array, values: Array, indices: Array
@@ -87,36 +128,49 @@ class Engine(ABC):
         """As `ranking.most_similar_first`, for lists of equal length whose `values` are this job's."""
         return ranking.most_similar_first(job.xp, distances, values, indices)
 
-    # The calls keep the functions below and give them rows of the same shapes each time, from any thread,
-    # so an engine may work out just once all that depends on shapes. Rows come with no batch axis.
+    # TRANSITIONAL
+
+    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
+        return self.run(job, Pairs("all", x, x if y is None else y[...] if y is x else y), Store(out))
+
+    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
+        return self.run(job, Pairs("listed", x, y, numbers=chosen), STORE)
+
+    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
+        return self.run(job, Pairs("triangle", x, x), Store(out))
+
+    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
+        pairs = Pairs("all", x, corpus.rows, allow, corpus=corpus if corpus.keep else None)
+        return self.run(job, pairs, TopK(k))[:2]
+
+    def within(self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter) -> Any:
+        pairs = Pairs("all", x, corpus.rows, allow, corpus=corpus if corpus.keep else None)
+        return self.run(job, pairs, Threshold(radius))[:3]
 
     def repeated_matrix(self, job: Job, same: bool) -> Repeated:
-        """`matrix`. If the operands are the `same`, y is unused."""
-        matrix = self.matrix
-        # The gradient of indexing would be copied into a matrix of zeros, and that of squeezing is a view.
-        return lambda x, y: matrix(job, x[None], None if same else y[None]).squeeze(0)
+        return lambda x, y: self.matrix(job, x[None], None if same else y[None]).squeeze(0)
 
     def repeated_batches(self, job: Job) -> Repeated:
-        """`matrix`, for rows that do have their batch axis."""
-        return partial(self.matrix, job)
+        return lambda x, y: self.matrix(job, x, y)
 
     def repeated_condensed(self, job: Job) -> Repeated:
-        """`condensed`, of x alone."""
         return lambda x, _: self.condensed(job, x[None]).squeeze(0)
 
     def repeated_pairs(self, job: Job) -> Repeated:
-        """`pairs`, of row i with row i."""
-        return partial(self.pairs, job)
+        return lambda x, y: self.pairs(job, x, y)
 
     def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
-        """`nearest` in the `kept` corpus, or else in y, or if that is None too in x.
-
-        The filter has its batch axis, and each time the same parts, shapes and diagonal, but any strides.
-        """
-
         def nearest(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
             x = x[None]
             values, indices = self.nearest(job, x, kept or Corpus(x if y is None else y[None]), k, allow)
             return values[0], indices[0]
 
         return nearest
+
+
+def best_plan(problem: Problem, estimates: Mapping[Plan, float]) -> Plan:
+    """The quickest of the plans that have the forced fields. A field that no plan can have is passed over."""
+    plans = list(estimates)
+    for field, value in problem.forced:
+        plans = [plan for plan in plans if field in plan._fields and getattr(plan, field) == value] or plans
+    return min(plans, key=estimates.__getitem__)

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from xpdist._base.arrays import (
-    Array,
     Device,
     Namespace,
-    device_of,
-    in_transform,
     is_cuda,
     is_host,
     library,
-    namespace,
-    tracks_gradient,
 )
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
-from xpdist._engines.portable import PortableEngine
+from xpdist._engines.portable import PORTABLE
 
-if TYPE_CHECKING:
-    from xpdist._llvm.machine import Machine
-
-PORTABLE = PortableEngine()
 # Pairs times features, from which the portable engine takes seconds.
 LARGE_JOB = 10**9
 
@@ -48,18 +37,6 @@ def fused_engine(xp: Namespace, device: Device) -> Engine | str:
 
         return gpu.load(xp, device)
     return f"fused kernels run on NumPy, torch (CPU, CUDA) and CuPy arrays, not on {library(xp)} on {device}"
-
-
-def host_machine(array: Array, wanted: str) -> Machine | None:
-    """The processor whose kernels may copy `array` through a NumPy view, if there is one."""
-    xp = namespace(array)
-    if wanted == "portable" or not is_host(xp, device_of(array)):
-        return None
-    if xp is not np and (tracks_gradient(array) or in_transform()):
-        return None
-    from xpdist._engines import cpu
-
-    return getattr(cpu.load(), "machine", None)
 
 
 def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:

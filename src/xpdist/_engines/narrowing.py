@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from xpdist._base.arrays import Array, contiguous, is_cuda
-from xpdist._base.spans import assemble
 from xpdist._engines.base import Engine
-from xpdist._engines.job import Corpus, Filter, Job
-from xpdist._engines.ranking import best_first, by_query_then_value, offsets_of, owners, reordered
+from xpdist._engines.job import Job
+from xpdist._engines.legacy import assemble, assemble_condensed
+from xpdist._engines.pairs import Corpus, Filter
+from xpdist._engines.reductions.ranking import best_first, by_query_then_value, offsets_of, owners, reordered
 
 # Values in a tile: on a CPU few enough to be rounded while still in the cache.
 CPU_TILE, GPU_TILE = 2**20, 2**26
@@ -38,6 +39,10 @@ class Narrowing(Engine):
             return _rounded(job, self.inner.matrix(wide, left, right))
 
         return assemble(job, tile, shape, (height, pairs // height), symmetric=symmetric, out=out)
+
+    def condensed(self, job, x, out=None):
+        tile = lambda r, c: self.matrix(job.halved(), contiguous(x[:, r, :]), contiguous(x[:, c, :]))  # noqa: E731
+        return assemble_condensed(job.halved(), tile, x.shape[:2], x.shape[1], out)
 
     def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
         return _rounded(job, self.inner.pairs(_widened(job), x, y, chosen))

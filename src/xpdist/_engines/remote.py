@@ -8,13 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Device, Namespace, free_memory, to_library, to_numpy
-from xpdist._base.capacity import check_hits
-from xpdist._base.spans import assemble, length, spans
+from xpdist._base.arrays import Array, Device, Namespace, contiguous, free_memory, to_library, to_numpy
+from xpdist._base.spans import length, spans
 from xpdist._base.transfer import uploads
 from xpdist._engines.base import Engine
-from xpdist._engines.job import Corpus, Filter, Job
-from xpdist._engines.ranking import merge_matches, merge_nearest, shifted, stack_matches
+from xpdist._engines.job import Job
+from xpdist._engines.legacy import (
+    assemble,
+    assemble_condensed,
+    merge_matches,
+    merge_nearest,
+    shifted,
+    stack_matches,
+)
+from xpdist._engines.pairs import Corpus, Filter
+from xpdist._engines.reductions.threshold import check_hits
 
 # Large enough to amortise a search's launches, small enough that the first copy is a short wait.
 STREAMED_BLOCK_BYTES = 2**28
@@ -50,6 +58,10 @@ class RemoteEngine(Engine):
 
         steps = min(side, _step(job, x)), min(side, _step(job, y))
         return assemble(job, tile, shape, steps, symmetric=symmetric, out=out)
+
+    def condensed(self, job, x, out=None):
+        tile = lambda r, c: self.matrix(job.halved(), contiguous(x[:, r, :]), contiguous(x[:, c, :]))  # noqa: E731
+        return assemble_condensed(job.halved(), tile, x.shape[:2], x.shape[1], out)
 
     def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
         def part(span: slice) -> Array:

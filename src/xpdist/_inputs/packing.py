@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from xpdist._base.arrays import Array, dtype_name, from_host, is_contiguous, is_symbolic, namespace, to_numpy
 from xpdist._base.options import current_options
 from xpdist._base.packing import BitOrder, pack, unpack
-from xpdist._engines.choice import host_machine
+from xpdist._llvm import machine_for
 
 if TYPE_CHECKING:
     from xpdist._llvm.machine import Machine
@@ -20,25 +20,25 @@ _COMPILED = frozenset(
 )
 
 
-def _machine_for(array: Array, bits: int) -> Machine | None:
+def _worth_compiling(array: Array, bits: int) -> Machine | None:
     worth_it = bits >= LEAST_COMPILED and dtype_name(array.dtype) in _COMPILED and is_contiguous(array)
-    return host_machine(array, current_options().engine) if worth_it and not is_symbolic(array) else None
+    return machine_for(array, current_options().engine) if worth_it and not is_symbolic(array) else None
 
 
 def packed(values: Array, bitorder: BitOrder) -> Array:
     """As contiguous bytes, with a set bit for each value that is not zero."""
-    if (machine := _machine_for(values, math.prod(values.shape))) is None:
+    if (machine := _worth_compiling(values, math.prod(values.shape))) is None:
         return pack(values if dtype_name(values.dtype) == "bool" else values != 0, bitorder)
-    from xpdist._engines.cpu.bits import packed_bits
+    from xpdist._inputs.packing_kernels import packed_bits
 
     threads = current_options().cores
     return from_host(packed_bits(machine, to_numpy(values), bitorder == "big", threads), namespace(values))
 
 
 def unpacked(bits: Array, n_bits: int, bitorder: BitOrder) -> Array:
-    if (machine := _machine_for(bits, 8 * math.prod(bits.shape))) is None:
+    if (machine := _worth_compiling(bits, 8 * math.prod(bits.shape))) is None:
         return unpack(bits, n_bits, bitorder)
-    from xpdist._engines.cpu.bits import unpacked_bits
+    from xpdist._inputs.packing_kernels import unpacked_bits
 
     threads = current_options().cores
     return from_host(

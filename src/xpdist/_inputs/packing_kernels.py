@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
-from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import BOOL, I8, Kind, Pointer, Value
+from xpdist._llvm.native import Kernel, address, cached
+from xpdist._llvm.parallel import parallel_map, sharing
+from xpdist._llvm.values import BOOL, I8, Kind, Pointer, Value, kind_of
 
 WORD = 64
 
@@ -60,3 +65,28 @@ def unpacking_kernel(machine: Machine, big: bool) -> Kernel:
         values.store(0, _in_bit_order(packed.load(0, 8, masks[1]).view(BOOL).to(I8), big), masks[0])
 
     return _kernel(builder, I8, move)
+
+
+def _by_rows(kernel: Kernel, values: Array, bits: Array, threads: int) -> None:
+    d = values.shape[-1]
+    count, ends = values.size // d, (address(values), address(bits))
+    step, threads = sharing(count, values.nbytes, threads, 1)
+
+    def run(start: int) -> None:
+        places = ends[0] + start * d * values.itemsize, ends[1] + start * bits.shape[-1]
+        kernel.run(*places, d, min(step, count - start))
+
+    parallel_map(run, range(0, count, step), threads)
+
+
+def packed_bits(machine: Machine, values: Array, big: bool, threads: int) -> Array:
+    """From contiguous booleans, integers or floats of the kernels' own types."""
+    bits = np.empty((*values.shape[:-1], ceil_div(values.shape[-1], 8)), np.uint8)
+    _by_rows(packing_kernel(machine, kind_of(values.dtype), big), values, bits, threads)
+    return bits
+
+
+def unpacked_bits(machine: Machine, bits: Array, n_bits: int, big: bool, threads: int) -> Array:
+    values = np.empty((*bits.shape[:-1], n_bits), bool)
+    _by_rows(unpacking_kernel(machine, big), values, bits, threads)
+    return values

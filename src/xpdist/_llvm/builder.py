@@ -174,3 +174,17 @@ class Builder:
             current = left.value
             yield current.lowest_bit()
             left.value = current & (current - 1)
+
+
+Visit = Callable[[Value, Value | None], None]
+"""Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
+
+
+def each_vector(start: Index, stop: Value, lanes: int, visit: Visit) -> None:
+    """`start` is a multiple of `lanes`."""
+    builder, whole = stop.builder, stop & -lanes
+    with builder.loop(start, whole, lanes) as place:
+        visit(place, None)
+    if lanes > 1:
+        with builder.when(whole < stop):
+            visit(whole, builder.first_lanes(stop - whole, lanes))

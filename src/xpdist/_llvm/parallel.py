@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from xpdist._engines import cpu
+from xpdist import _llvm
+from xpdist._base.spans import ceil_div
 
 Task = TypeVar("Task")
 T = TypeVar("T")
+
+# A copy is shared among threads if each gets so many bytes, in tasks of at most so many.
+BYTES_A_THREAD, BYTES_A_TASK = 2**20, 2**22
 
 # It is set once any thread of the enclosing `share` has raised.
 _FAILED = contextvars.ContextVar("xpdist failed", default=ctypes.c_int64())  # noqa: B039
@@ -41,11 +44,9 @@ def share(work: Callable[[Iterator[Task]], T], tasks: Iterable[Task], threads: i
     """
     waiting = deque(tasks)
     threads = min(threads, len(waiting))
-    if threads <= 1 or isinstance(cpu.load(), str):
+    if threads <= 1 or isinstance(_llvm.load(), str):
         return [work(_drawn(waiting))]
-    from xpdist._llvm.machine import host
-    from xpdist._llvm.schedule import Schedule
-    from xpdist._llvm.thread_pool import python_task_kernel
+    from xpdist._llvm.thread_pool import thread_pool
 
     results, errors = list[T](), list[BaseException]()
     failed, context, caller = ctypes.c_int64(), contextvars.copy_context(), threading.get_ident()
@@ -63,8 +64,7 @@ def share(work: Callable[[Iterator[Task]], T], tasks: Iterable[Task], threads: i
             errors.append(error)
             failed.value = 1
 
-    each_thread = Schedule([(python_task_kernel(host()), (), 0)] * threads, 0, threads)
-    each_thread.run_natively(struct.pack("2q", id(take_part), ctypes.addressof(failed)), threads - 1)
+    thread_pool().call_on_threads(take_part, threads, failed)
     if errors:
         raise errors.pop(0)
     return results
@@ -75,3 +75,10 @@ def parallel_map(function: Callable[[Task], T], tasks: Iterable[Task], threads: 
     parts = share(lambda some: {place: function(task) for place, task in some}, enumerate(tasks), threads)
     done = {place: result for part in parts for place, result in part.items()}
     return [done[place] for place in range(len(done))]
+
+
+def sharing(rows: int, size: int, threads: int, multiple: int) -> tuple[int, int]:
+    """How many of these rows, which together take `size` bytes, make a task, and on how many threads."""
+    threads = max(min(threads, size // BYTES_A_THREAD), 1)
+    tasks = ceil_div(size, BYTES_A_TASK * threads) * threads
+    return ceil_div(rows, tasks * multiple) * multiple, threads

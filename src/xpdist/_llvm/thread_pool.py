@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -171,7 +172,7 @@ def _wait_for_workers(job: Fields, joined: Value) -> None:
 
 
 @cached
-def python_task_kernel(machine: Machine) -> Kernel:
+def _python_task_kernel(machine: Machine) -> Kernel:
     """A task whose call is the id of a Python function, and the address of a flag to set if that raises.
 
     The exception stays pending in its thread, and `ThreadPool.run` raises it once the workers have finished.
@@ -192,7 +193,7 @@ class ThreadPool:
     """The workers of a process. Any number of threads may run jobs on it at once."""
 
     def __init__(self, machine: Machine) -> None:
-        self._kernels = _worker_kernel(machine), _run_kernel(machine)
+        self._machine, self._kernels = machine, (_worker_kernel(machine), _run_kernel(machine))
         self.run: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(
             self._kernels[1].address
         )
@@ -208,6 +209,14 @@ class ThreadPool:
     def _forget_workers(self) -> None:
         self._growing, self._slot_numbers = threading.Lock(), itertools.count(1)
         self._words[0] = self.size = 0
+
+    def call_on_threads(self, function: Callable[[], object], count: int, failed: ctypes.c_int64) -> None:
+        """Calls `function` `count` times, on as many threads as are free. It sets `failed` on an error."""
+        kernel = _python_task_kernel(self._machine)
+        self.grow(count - 1)
+        table = (ctypes.c_int64 * count)(*[kernel.address] * count)
+        listed = TaskList(0, count - 1, self.slots, count - 1, ctypes.addressof(table), count, 1, 1, 0)
+        self.run(bytes(listed) + struct.pack("2q", id(function), ctypes.addressof(failed)))
 
     def grow(self, workers: int) -> None:
         """Starts threads until there are so many, and waits until each can be given a job."""

@@ -10,16 +10,9 @@ from xpdist._base.arrays import (
     Namespace,
     device_of,
 )
-from xpdist._base.capacity import check_hits
-from xpdist._engines.ranking import (
-    merge_matches,
-    merge_nearest,
-    most_similar_first,
-    offsets_of,
-    owners,
-    shifted,
-)
-from xpdist._engines.sinks import exact_pairs, values_at
+from xpdist._engines.legacy import exact_pairs, merge_matches, merge_nearest, old_values_at, shifted
+from xpdist._engines.reductions.ranking import most_similar_first, offsets_of, owners
+from xpdist._engines.reductions.threshold import check_hits
 from xpdist._run.call import Run
 from xpdist._run.segments import Block
 
@@ -77,7 +70,7 @@ def scores(scoring: Run, x: Array, y: Array, distances: Array, indices: Array, *
     """The values to return for lists that were found by their `distances`."""
     if scoring.from_distance is not None:
         return scoring.from_distance(distances)
-    return values_at(scoring.engine, scoring.job, x, y, indices, padded=padded)
+    return old_values_at(scoring.engine, scoring.job, x, y, indices, padded=padded)
 
 
 def within_of(

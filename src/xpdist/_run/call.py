@@ -155,7 +155,18 @@ class Call:
         memory = self.max_memory if ready else self.max_memory // 2 + 1
         tracked = tracked or (in_transform() and library(self.xp) == "torch")
         threads = self.options.cores
-        job = Job(formula, graph, self.xp, self.device, self.dtype, memory, threads, self.advance, tracked)
+        job = Job(
+            formula,
+            graph,
+            self.xp,
+            self.device,
+            self.dtype,
+            memory,
+            threads,
+            self.advance,
+            tracked,
+            self.options.plan,
+        )
         work = self.pairs * operands[-1].width
         there = moved(job, *self.remote) if self.remote and work else job
         choice = choose(there, self.options.engine, untraceable, work)

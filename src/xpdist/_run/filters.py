@@ -19,7 +19,7 @@ from xpdist._base.arrays import (
     to_library,
     to_numpy,
 )
-from xpdist._engines.job import Filter
+from xpdist._engines.pairs import Filter
 from xpdist._inputs.columns import column_of
 from xpdist._inputs.labels import NO_CODE, Vocabulary, exact_labels
 from xpdist._inputs.plain import plain_array

@@ -124,12 +124,12 @@ class Recent(dict[Key | None, Replay | None]):
         if in_transform() and any(map(is_array, binding.formula.parameters.values())):
             return None
         routine = Routine(call, run, operands, build, pairs, bare)
-        keep(self._routines, family_of(key), routine)
+        keep(family_of(key), routine, self._routines)
         return self._kept(key, routine, shapes_in(key))
 
     def _kept(self, key: Key, routine: Routine, shapes: Sequence[Shape]) -> Replay | None:
         if (replay := routine.replay(shapes, self.segments)) is not None:
-            keep(self, key, replay)
+            keep(key, replay, self)
         return replay
 
     def clear(self) -> None:

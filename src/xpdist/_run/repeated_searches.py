@@ -8,7 +8,7 @@ from typing import Any
 
 from xpdist._base.arrays import Array, detached
 from xpdist._engines.base import RepeatedSearch
-from xpdist._engines.job import Corpus, Filter
+from xpdist._engines.pairs import Corpus, Filter
 from xpdist._measures.base import Measure
 from xpdist._run.blocks import best_of, finished, scores, within_of
 from xpdist._run.call import Run

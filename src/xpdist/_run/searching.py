@@ -15,8 +15,7 @@ from xpdist._base.arrays import (
 from xpdist._base.capacity import check_fits
 from xpdist._base.options import Options
 from xpdist._base.spans import concatenated
-from xpdist._engines.ranking import stack_matches
-from xpdist._engines.sinks import values_at
+from xpdist._engines.legacy import old_values_at, stack_matches
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import leading_shape, matched
@@ -141,7 +140,9 @@ class Search:
                     own = flat[:, first : first + count, :] - block.first_index
                     own = xp.where((own >= 0) & (own < block.rows.shape[1]), own, -1)
                     if block.rows.shape[1]:
-                        found = values_at(run.engine, run.job, block.queries, block.rows, own, padded=True)
+                        found = old_values_at(
+                            run.engine, run.job, block.queries, block.rows, own, padded=True
+                        )
                         values = xp.where(own >= 0, found, values)
                 parts.append(xp.zeros_like(own, dtype=run.job.real) + values)
                 first += count

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array, Precision, detached, in_inference_mode, in_transform, tracks_gradient
 from xpdist._base.spans import spans
-from xpdist._engines.job import Corpus, Filter
+from xpdist._engines.pairs import Corpus, Filter
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import Binding, OwnValues
 from xpdist._run.call import Call, Run

@@ -18,7 +18,7 @@ from xpdist._base.arrays import (
     tracks_gradient,
 )
 from xpdist._base.options import current_options
-from xpdist._engines.choice import host_machine
+from xpdist._llvm import machine_for
 
 Statistic: TypeAlias = Literal["mean", "extremes", "squared", "absolute"]
 """The last two give the rows centre, drift, average and size of a `Spread`."""
@@ -38,7 +38,7 @@ def _reducer() -> Callable[..., tuple[Any, int]]:
 
 def by_kernel(statistic: Statistic, x: Array, weights: Array | None = None) -> tuple[Array, bool] | None:
     """Its float64 rows, and whether no value is missing. None leaves the work to the array's library."""
-    if 0 in x.shape or is_symbolic(x) or (machine := host_machine(x, current_options().engine)) is None:
+    if 0 in x.shape or is_symbolic(x) or (machine := machine_for(x, current_options().engine)) is None:
         return None
     values = to_numpy(x)
     if values.dtype not in _DTYPES or (weights is not None and tracks_gradient(weights)):

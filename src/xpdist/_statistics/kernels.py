@@ -10,9 +10,8 @@ import numpy as np
 
 from xpdist._base.options import current_options
 from xpdist._base.spans import ceil_div
-from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._inputs.labels import HostArray
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address, cached
 from xpdist._llvm.parallel import share

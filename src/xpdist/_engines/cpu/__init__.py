@@ -1,18 +1,13 @@
-"""The fused CPU engine: formulas compiled to SIMD kernels, which run on a pool of threads."""
+"""The fused CPU engine: formulas compiled to SIMD kernels. docs/cpu-engine.md explains its parts."""
 
-from functools import cache
-
+from xpdist import _llvm
 from xpdist._engines.base import Engine
 
 
-@cache
 def load() -> Engine | str:
     """The engine, or the reason why it cannot run here."""
-    try:
-        from xpdist._llvm.machine import host
-    except (ImportError, OSError) as error:
-        return f"llvmlite, which compiles the CPU kernels, cannot be loaded ({error})"
-    from xpdist._engines.cpu.engine import CpuEngine
+    if isinstance(machine := _llvm.load(), str):
+        return machine
+    from xpdist._engines.cpu.engine import engine_for
 
-    machine = host()
-    return machine if isinstance(machine, str) else CpuEngine(machine)
+    return engine_for(machine)

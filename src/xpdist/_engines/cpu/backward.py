@@ -13,7 +13,9 @@ from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
-from xpdist._engines.cpu.workload import LONGEST_TASK, PAIRWISE_PENALTY, Workload
+from xpdist._engines.cpu.tasks import scheduled
+from xpdist._engines.cpu.tuning import LONGEST_TASK
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Workload
 from xpdist._engines.job import Job
 from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.tiling import Side
@@ -81,7 +83,7 @@ class CpuBackward(Backward):
         threads = load.crew_for(total)
         step = ceil_div(count, max(ceil_div(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
         tasks = [(kernel, (top, min(top + step, count)), 0) for top in range(0, count, step)]
-        schedule = Schedule(tasks, total, threads, [8 * d * len(pull.targets)])
+        schedule = scheduled(tasks, total, threads, [8 * d * len(pull.targets)])
         schedule.run(struct.pack("10q", d, *arguments, count * d) + load.parameters)
         return out
 
@@ -109,7 +111,7 @@ def _schedule(
         ]
         sizes.append(scratch_sizes(program, pull, n, m, d))
     scratch = list(map(max, zip(*sizes, strict=True)))
-    return Schedule(tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch)
+    return scheduled(tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch)
 
 
 def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: list[Array]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.spans import ceil_div
+from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.brief import CACHED_BYTES, NEAR_BYTES, TALLEST_PAIRWISE, brief_kernel
@@ -24,11 +24,13 @@ from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
 from xpdist._engines.cpu.kernels.selection import merging_kernel, row_pitch, workspace_size
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.kernels.sweep import band_bytes
-from xpdist._engines.cpu.methods import FEW_QUERIES, READING, SCREEN_GAIN, Screened, Tiled
-from xpdist._engines.cpu.results import Sizes
+from xpdist._engines.cpu.methods import FEW_QUERIES, SCREEN_GAIN, Screened, Tiled
+from xpdist._engines.cpu.tasks import scheduled
+from xpdist._engines.cpu.tuning import READING
 from xpdist._engines.cpu.window import on_host, set_filters
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload, even_step
-from xpdist._engines.job import Corpus, Filter, Form, ignore_progress
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Host, Workload
+from xpdist._engines.job import ignore_progress
+from xpdist._engines.pairs import Corpus, Filter, FilterForm, Shape
 from xpdist._llvm.native import Kernel, Scratch, address
 from xpdist._llvm.schedule import Schedule, Task
 
@@ -52,10 +54,10 @@ class Request(NamedTuple):
     """The shapes of the operands, with their batch axes, and the form of every call's filter."""
 
     load: Workload
-    x: Sizes
-    y: Sizes
+    x: Shape
+    y: Shape
     k: int
-    form: Form
+    form: FilterForm
     same: bool
     """The queries are the corpus."""
     within: bool = False
@@ -120,7 +122,7 @@ class Brief:
         for (first, last), (top, bottom), (left, right) in itertools.product(*cuts):
             ranges = first, last, top, bottom, left, right, left // self._steps[2] * n
             tasks.append((kernel, ranges, (last - first) * (bottom - top) * (right - left)))
-        self._schedule = Schedule(tasks, self._work, self._threads, self._scratch)
+        self._schedule = scheduled(tasks, self._work, self._threads, self._scratch)
         return self._schedule
 
     def fill(self, x: int, y: int, values: int, indices: int, corpus: Corpus | None, allow: Filter) -> bool:

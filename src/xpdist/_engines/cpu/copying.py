@@ -1,27 +1,15 @@
-"""Converting rows on several threads, and how any copy is shared among those."""
+"""Converting rows on several threads."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.reading import reading_kernel
 from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
-from xpdist._llvm.parallel import parallel_map
+from xpdist._llvm.parallel import parallel_map, sharing
 from xpdist._llvm.values import kind_of
-
-LEAST_CONVERTED = 2**17
-BYTES_A_THREAD = 2**20
-BYTES_A_TASK = 2**22
-
-
-def sharing(rows: int, size: int, threads: int, multiple: int) -> tuple[int, int]:
-    """How many of these rows, which together take `size` bytes, make a task, and on how many threads."""
-    threads = max(min(threads, size // BYTES_A_THREAD), 1)
-    tasks = ceil_div(size, BYTES_A_TASK * threads) * threads
-    return ceil_div(rows, tasks * multiple) * multiple, threads
 
 
 def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:

@@ -11,7 +11,7 @@ import numpy as np
 from xpdist._base.arrays import to_numpy
 from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.workload import Host, Workload
-from xpdist._engines.job import Corpus
+from xpdist._engines.pairs import Corpus
 from xpdist._ir.tiling import Side
 from xpdist._llvm.native import address
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
 from xpdist._base.arrays import to_numpy
-from xpdist._base.spans import ceil_div
+from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu.frame import frame_of
 from xpdist._engines.cpu.kernels import codes
 from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
@@ -16,17 +16,16 @@ from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, ti
 from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
 from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tile import Shape
-from xpdist._engines.cpu.workload import BLOCK_BYTES, PAIRWISE_PENALTY, Workload, even_step
-from xpdist._engines.job import Corpus
+from xpdist._engines.cpu.tasks import scheduled
+from xpdist._engines.cpu.tuning import BLOCK_BYTES, READING
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Workload
+from xpdist._engines.pairs import Corpus
 from xpdist._llvm.native import Kernel, Scratch, address
-from xpdist._llvm.schedule import Schedule
 
 MOST_QUERIES = 2**12
 """In one call of a kernel. Packing the corpus again for each such band costs next to nothing."""
 # Fewer queries than this leave most rows of a tile idle.
 FEW_QUERIES = 3
-# Reading and packing a row costs about as much as this many more queries.
-READING = 8
 # The screen is about this many times as fast as a direct scan.
 SCREEN_GAIN = 4
 # A scan lets few pairs through, so its second bound must cost next to nothing beside a product of codes.
@@ -130,7 +129,7 @@ class _Packed(Method):
         for start in range(0, m, step):
             rows, target = address(y) + start * y.strides[0], panels.parts[0] + self.whole_size(start)
             tasks.append((pack, (d, min(step, m - start), rows, d, target), 0))
-        Schedule(tasks, work, threads, [self.staging]).run(self._settings(corpus))
+        scheduled(tasks, work, threads, [self.staging]).run(self._settings(corpus))
         return panels
 
 

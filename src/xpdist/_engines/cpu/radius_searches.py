@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from xpdist._base.arrays import Array, from_host, to_numpy
-from xpdist._base.spans import ceil_div
+from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu.brief import ONE_BAND, WIDEST_PART, Brief, Request, unscreened
-from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Screened
+from xpdist._engines.cpu.methods import SCREEN_GAIN, Screened
 from xpdist._engines.cpu.searches import VALUE_WORK
 from xpdist._engines.cpu.strategy import (
     LEAST_TRIANGLE,
@@ -21,10 +20,12 @@ from xpdist._engines.cpu.strategy import (
     scattered,
 )
 from xpdist._engines.cpu.tree import Tree
+from xpdist._engines.cpu.tuning import READING
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.within import Found, Tally, in_one, scan_within
-from xpdist._engines.cpu.workload import Host, Workload, even_step
-from xpdist._engines.job import Corpus, Filter, Job
+from xpdist._engines.cpu.workload import Host, Workload
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Corpus, Filter, Pairs
 from xpdist._llvm.machine import Machine
 
 # In the units of `Program.work`: a brief search that is over before a scan is set up and its threads have
@@ -106,13 +107,10 @@ def _briefly(load: Workload, x: Host, y: Host, radius: float, allow: Filter, kee
     return in_one(parts)
 
 
-def within(
-    machine: Machine, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter
-) -> tuple[Array, Array, Array]:
-    y = to_numpy(corpus.rows)
-    x = y if x is corpus.rows else to_numpy(x)
-    load, keep = Workload(machine, job, y.shape[2]), keeping(corpus, x.shape[1])
+def within(machine: Machine, job: Job, pairs: Pairs, radius: float, reuse: int) -> Found:
+    x, y, allow, corpus = pairs.x, pairs.y, pairs.allow, pairs.corpus or Corpus(pairs.y)
+    load, keep = Workload(machine, job, y.shape[2]), keeping(reuse, 1)
     if (found := _briefly(load, x, y, radius, allow, keep)) is None:
         window = Window.whole(x, y, allow)
         found = scan_within(Strategy(load, window, corpus, keep), window, radius)
-    return from_host(found[0], job.xp), from_host(found[1], job.xp), from_host(found[2], job.xp)
+    return found

@@ -7,12 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xpdist._base.arrays import Array, from_host, to_numpy
-from xpdist._engines.base import RepeatedSearch
+from xpdist._base.arrays import Array, to_numpy
 from xpdist._engines.cpu.brief import WIDEST_PART, Brief, Request, ScreenedBrief, unscreened
 from xpdist._engines.cpu.methods import FEW_QUERIES, Screened
 from xpdist._engines.cpu.nearest import scan_nearest
-from xpdist._engines.cpu.results import Sizes, handling
 from xpdist._engines.cpu.strategy import (
     LEAST_TRIANGLE,
     MOST_AHEAD,
@@ -26,7 +24,8 @@ from xpdist._engines.cpu.strategy import (
 from xpdist._engines.cpu.tree import Tree
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import Host, Workload
-from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
+from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.pairs import Corpus, Filter, Pairs, Shape
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
 
@@ -93,7 +92,7 @@ def is_screened(request: Request, keep: Keeping) -> bool:
 class _Nearest:
     """Searches that give `lists` of this shape. `place` gives the address of an operand."""
 
-    def __init__(self, request: Request, lists: Sizes, place: Callable[[Array], int]) -> None:
+    def __init__(self, request: Request, lists: Shape, place: Callable[[Array], int]) -> None:
         self._request, self._lists, self._place = request, lists, place
         self._briefs: dict[Keeping, Brief | None] = {}
         self._real = np.dtype(request.load.job.dtype)
@@ -109,10 +108,10 @@ class _Nearest:
             brief = unscreened(request, kept)
         return brief if brief.memory <= load.job.max_memory else None
 
-    def find(self, x: Array, y: Array, corpus: Corpus | None, allow: Filter) -> tuple[Host, Host]:
+    def find(self, x: Array, y: Array, corpus: Corpus | None, allow: Filter, reuse: int) -> tuple[Host, Host]:
         """The operands may lack their batch axes, and a corpus that is not kept may be left out."""
         load, x_shape, y_shape, k, _, _, _ = self._request
-        keep, advance = _NOTHING if corpus is None else keeping(corpus, x_shape[1]), load.job.advance
+        keep, advance = keeping(reuse, y_shape[0]), load.job.advance
         if keep not in self._briefs:
             self._briefs[keep] = self._brief(keep)
         if brief := self._briefs[keep]:
@@ -129,32 +128,12 @@ class _Nearest:
         return values.reshape(self._lists), indices.reshape(self._lists)
 
 
-def nearest(
-    machine: Machine, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter
-) -> tuple[Array, Array]:
-    y = to_numpy(corpus.rows)
-    x = y if x is corpus.rows else to_numpy(x)
+def nearest(machine: Machine, job: Job, pairs: Pairs, k: int, reuse: int) -> tuple[Array, Array]:
+    x, y, allow, corpus = pairs.x, pairs.y, pairs.allow, pairs.corpus
 
     def prepare() -> _Nearest:
         load, lists = Workload(machine, job, y.shape[2]), (max(len(x), len(y)), x.shape[1], k)
         return _Nearest(Request(load, x.shape, y.shape, k, allow.form, x is y), lists, address)
 
     search = job.decided(("nearest", x.shape, y.shape, k, allow.form, x is y), prepare)
-    values, indices = search.find(x, y, corpus, allow)
-    return from_host(values, job.xp), from_host(indices, job.xp)
-
-
-def repeated_nearest(machine: Machine, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
-    (place, wrap), prepared = handling(job), list[_Nearest]()
-
-    def search(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
-        same = y is None and kept is None
-        y = kept.rows if kept else x if y is None else y
-        if not prepared:
-            (n, d), m = x.shape, y.shape[-2]
-            request = Request(Workload(machine, job, d), (1, n, d), (1, m, d), k, allow.form, same)
-            prepared.append(_Nearest(request, (n, k), place))
-        found = prepared[0].find(x, y, kept, allow)
-        return found if wrap is None else (wrap(found[0]), wrap(found[1]))
-
-    return search
+    return search.find(x, y, corpus, allow, reuse)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from xpdist._base.spans import ceil_div
-from xpdist._engines.cpu.methods import READING, SCREEN_GAIN, Method, Pairwise, Screened, Tiled
+from xpdist._base.spans import ceil_div, even_step
+from xpdist._engines.cpu.methods import SCREEN_GAIN, Method, Pairwise, Screened, Tiled
 from xpdist._engines.cpu.symmetry import rounds_symmetrically
 from xpdist._engines.cpu.tree import Tree
+from xpdist._engines.cpu.tuning import READING, TREE_AFTER, WORTH_A_THREAD
 from xpdist._engines.cpu.window import Window
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, WORTH_A_THREAD, Workload, even_step
-from xpdist._engines.job import Corpus
+from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, TINY, Workload
+from xpdist._engines.pairs import Corpus
 
 # Below these, encoding the rows or scoring the first candidates costs more than the screen saves.
 SCREEN_QUERIES, SCREEN_ROWS, SCREEN_FEATURES = 24, 2048, 12
@@ -24,7 +25,7 @@ ROWS_A_NEIGHBOUR = 64
 # Ordering a block by bit counts costs as much as scanning it for about a dozen queries.
 PRUNE_QUERIES = 64
 # A corpus keeps panels or codes, and a tree, once it has been scanned for so many queries, with `READING`.
-KEPT_AFTER, TREE_AFTER = SCREEN_QUERIES + READING, 256
+KEPT_AFTER = SCREEN_QUERIES + READING
 # Lists that threads share pass from cache to cache, so with this many queries for each they take their own,
 # if the corpus can be packed for all of them in so many bytes for each place in a list, and in all.
 APART_QUERIES, BYTES_A_PLACE, MOST_AHEAD = 32, 256, 2**24
@@ -48,13 +49,8 @@ class Keeping(IntEnum):
 _KEEPINGS = tuple(Keeping)
 
 
-def keeping(corpus: Corpus, n: int) -> Keeping:
-    """Counts a search for n queries. An index that grows, or is searched only once, then pays for little."""
-    if not corpus.keep or len(corpus.rows) > 1:
-        return Keeping.NOTHING
-    asked = corpus.derived("asked", lambda: [0])
-    asked[0] += n + READING
-    return _KEEPINGS[(asked[0] >= KEPT_AFTER) + (asked[0] >= TREE_AFTER)]
+def keeping(reuse: int, batches: int) -> Keeping:
+    return Keeping.NOTHING if batches > 1 else _KEEPINGS[(reuse >= KEPT_AFTER) + (reuse >= TREE_AFTER)]
 
 
 class Strategy:

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._engines.cpu.copying import BYTES_A_THREAD, sharing
 from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
 from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, address
-from xpdist._llvm.parallel import parallel_map
+from xpdist._llvm.parallel import BYTES_A_THREAD, parallel_map, sharing
 from xpdist._llvm.values import integers
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpdist._base.arrays import to_numpy
-from xpdist._base.spans import ceil_div
+from xpdist._base.spans import broadcast_window, ceil_div
 from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
 from xpdist._engines.cpu.workload import Host
-from xpdist._engines.job import Filter, broadcast_window
+from xpdist._engines.pairs import Filter
 from xpdist._llvm.native import address
 
 

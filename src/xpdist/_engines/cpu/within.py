@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xpdist._base.capacity import check_hits
 from xpdist._engines.cpu.kernels.candidates import group_kernel, within_kernel
 from xpdist._engines.cpu.kernels.ordering import ENTRY
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
@@ -16,6 +15,7 @@ from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, s
 from xpdist._engines.cpu.window import Window
 from xpdist._engines.cpu.workload import ENTRY_WORK, SORTED_AT_ONCE, Host
 from xpdist._engines.job import Job
+from xpdist._engines.reductions.threshold import check_hits
 from xpdist._llvm.native import address
 from xpdist._llvm.parallel import share
 

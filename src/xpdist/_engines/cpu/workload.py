@@ -8,20 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpdist._base.arrays import to_numpy
-from xpdist._base.spans import ceil_div
+from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import program_for
+from xpdist._engines.cpu.tuning import LONGEST_TASK
 from xpdist._engines.job import Job
 from xpdist._llvm.machine import Machine
 
 Host: TypeAlias = np.ndarray[Any, Any]
 
-# Work is counted as `Program.work` does. A core gets through about 2**28 of it in a millisecond.
-LONGEST_TASK = 2**30
-"""Short enough for an interrupt even when every pair has to be recomputed, a hundred times more slowly."""
-WORTH_A_THREAD = 2**24
-WATCHING_HELPERS = 16
-"""A helper that is already watching for tasks is worth asking for this many times less."""
 TINY = 2**16
 """Below this, preparing tiles takes longer than computing each pair on its own."""
 PAIRWISE_PENALTY = 8
@@ -29,8 +24,6 @@ PAIRWISE_PENALTY = 8
 ENTRY_WORK = 2**12
 """Sorting one search result."""
 SORTED_AT_ONCE = 2**16
-BLOCK_BYTES = 2**18
-"""Panels are packed in blocks that stay in the second-level cache."""
 
 
 class Workload:
@@ -58,18 +51,13 @@ class Workload:
 
     def crew_for(self, work: int) -> int:
         """The threads of a `Schedule`."""
-        return self.threads_for(work * WATCHING_HELPERS)
+        return self.threads_for(work * tuning.SPINNING_GAIN)
 
 
 def threads_worth(work: int) -> int:
-    return work // WORTH_A_THREAD
+    return work // tuning.WORTH_A_THREAD
 
 
 def batch_step(rows: Host) -> int:
     """Elements from one batch to the next. A single batch serves them all."""
     return 0 if rows.shape[0] == 1 else rows.shape[1] * rows.shape[2]
-
-
-def even_step(count: int, most: int, multiple: int = 1) -> int:
-    """The step that cuts `count` into the fewest parts of `most` or so, all of about one size."""
-    return ceil_div(ceil_div(count, ceil_div(count, max(most, 1))), multiple) * multiple

@@ -13,7 +13,7 @@ from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.replays import Recording, repeatable
 from xpdist._engines.gpu.screens import Screen
 from xpdist._engines.gpu.work import Work, batches_of
-from xpdist._engines.job import Corpus
+from xpdist._engines.pairs import Corpus
 
 Found: TypeAlias = tuple[Array, Array]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from xpdist._base.arrays import Array, contiguous, tracks_gradient
 from xpdist._engines.base import Engine, Repeated, RepeatedSearch
@@ -21,7 +21,10 @@ from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
 from xpdist._engines.gpu.within import Within
 from xpdist._engines.gpu.work import Work, batches_of
-from xpdist._engines.job import Corpus, Filter, Job
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Corpus, Filter, Pairs
+from xpdist._engines.reductions.threshold import Inside
+from xpdist._engines.reductions.top_k import Nearest
 
 # Alignments of its arrays and strides of its filter for which one search keeps replays.
 MOST_LAYOUTS = 64
@@ -39,6 +42,19 @@ class GpuEngine(Engine):
         work = Work(self.gpu, job, x, y)
         left = work.readable(x)
         return work, left, left if y is x else work.readable(y)
+
+    def run(self, job: Job, pairs: Pairs, reduction: Any) -> Any:
+        """TRANSITIONAL"""
+        x, y, corpus = pairs.x, pairs.y, pairs.corpus or Corpus(pairs.y)
+        if reduction.name == "top_k":
+            return Nearest(*self.nearest(job, x, corpus, reduction.k, pairs.allow))
+        if reduction.name == "threshold":
+            return Inside(*self.within(job, x, corpus, reduction.radius, pairs.allow))
+        if pairs.kind == "listed":
+            return self.pairs(job, x, y, pairs.numbers)
+        if pairs.kind == "triangle":
+            return self.condensed(job, x, reduction.out)
+        return self.matrix(job, x, None if y is x else y, reduction.out)
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
         if out is None:
@@ -145,7 +161,7 @@ class GpuEngine(Engine):
             x = x[None]
             work, left, rows = self._start(job, x, kept.rows if kept else x if y is None else y[None])
             # A recording takes one array that is given twice for one address.
-            allow = replace(allow, labels=allow.labels and (allow.labels[0], allow.labels[1][...]))
+            allow = allow._replace(labels=allow.labels and (allow.labels[0], allow.labels[1][...]))
             found, replay = nearest(work, Queries(left, allow), rows, k, kept, in_steps=replay is not None)
             uncopied = [*map(address, arrays)] == [address(left), address(rows)]
             if replay is not None and uncopied and len(replays) < MOST_LAYOUTS:

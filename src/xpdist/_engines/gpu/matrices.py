@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpdist._base.arrays import Array
-from xpdist._base.spans import ceil_div, length, spans
+from xpdist._base.spans import broadcast_window, ceil_div, length, spans
 from xpdist._engines.gpu import methods, operands, shapes
 from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks, straight, triangles
@@ -16,7 +16,6 @@ from xpdist._engines.gpu.shapes import round_up
 from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.straight_slots import straight_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
-from xpdist._engines.job import broadcast_window
 from xpdist._ir.tiling import Tiling
 
 DOUBT_GROUP: int = sinks.DOUBT_GROUP.value

@@ -7,15 +7,15 @@ import math
 import numpy as np
 
 from xpdist._base.arrays import Array
-from xpdist._base.spans import concatenated, length, spans
+from xpdist._base.spans import broadcast_window, concatenated, length, spans
 from xpdist._engines.gpu import bursts, methods, neighbours, pieces
 from xpdist._engines.gpu.bursts import Found, Replay
 from xpdist._engines.gpu.neighbours import SPARE_GROUPS
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
 from xpdist._engines.gpu.work import Work, batches_of
-from xpdist._engines.job import Corpus, broadcast_window
-from xpdist._engines.ranking import merge_nearest, shifted
+from xpdist._engines.legacy import merge_nearest, shifted
+from xpdist._engines.pairs import Corpus
 
 
 def nearest(

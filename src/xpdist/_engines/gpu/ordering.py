@@ -11,7 +11,7 @@ from xpdist._engines.gpu.kernels import ordering, selecting
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.shapes import power_of_two
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.ranking import TOLD_APART
+from xpdist._engines.reductions.ranking import TOLD_APART
 
 WARP_BLOCK, LARGEST_BLOCK, LONG_BLOCK = 1024, 8192, 2048
 FIRST_WAYS, LATER_WAYS = 32, 4

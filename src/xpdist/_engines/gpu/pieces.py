@@ -12,7 +12,7 @@ from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import PADDING, PairScreen, Screen
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.job import Corpus
+from xpdist._engines.pairs import Corpus
 
 # Shares of the scratch. The rest is for candidates.
 CORPUS_SHARE, KEY_SHARE = 0.55, 0.3

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xpdist._base.arrays import Array
+from xpdist._base.spans import broadcast_window
 from xpdist._engines.gpu.kernels.records import Allowed
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.job import Filter, broadcast_window
+from xpdist._engines.pairs import Filter
 
 ALL = slice(None)
 EVERYTHING = Allowed._make([None] * len(Allowed._fields))

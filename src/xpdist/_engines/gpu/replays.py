@@ -152,7 +152,7 @@ def repeatable(
         run()
     finally:
         work.recorder = None
-    return keep(_RECORDINGS, key, recorder.recording(addresses))
+    return keep(key, recorder.recording(addresses), _RECORDINGS)
 
 
 class Repeat:

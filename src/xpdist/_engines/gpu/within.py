@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import Array, copied
-from xpdist._base.capacity import check_hits
 from xpdist._base.spans import ceil_div, concatenated, length, spans
 from xpdist._engines.gpu import bursts, methods, pieces
 from xpdist._engines.gpu.candidates import Candidates, Screened, claimed, clear
@@ -20,9 +19,10 @@ from xpdist._engines.gpu.ordering import LONGEST_CLAIM, Lists, in_order, program
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.job import Corpus
-from xpdist._engines.ranking import Hits, merge_matches, offsets_of, reordered
-from xpdist._engines.sinks import TILE_ERROR
+from xpdist._engines.legacy import merge_matches
+from xpdist._engines.pairs import Corpus
+from xpdist._engines.reductions.ranking import Hits, offsets_of, reordered
+from xpdist._engines.reductions.threshold import TILE_ERROR, check_hits
 from xpdist._ir.nodes import constant, is_nonnegative, node, substitute
 from xpdist._ir.tiling import Tiling, total
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from xpdist._base.arrays import Array
-from xpdist._base.capacity import check_hits
-from xpdist._base.spans import length, mirrored, spans
+from xpdist._base.spans import length, spans
 from xpdist._engines.base import Engine
-from xpdist._engines.job import Corpus, Filter, Job, ignore_progress
-from xpdist._engines.ranking import Hits, offsets_of
+from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.pairs import Corpus, Filter, Pairs
+from xpdist._engines.reductions.ranking import Hits, offsets_of
+from xpdist._engines.reductions.store import mirrored
+from xpdist._engines.reductions.threshold import Inside, check_hits
+from xpdist._engines.reductions.top_k import Nearest
 from xpdist._engines.sparse.pairs import redone, values_of
 from xpdist._engines.sparse.rows import Sparse
 from xpdist._engines.sparse.selection import Best, in_order
@@ -27,6 +31,19 @@ class SparseEngine(Engine):
 
     def __init__(self, name: str, sparse: Callable[[Job], Sparse]) -> None:
         self.name, self._sparse = name, sparse
+
+    def run(self, job: Job, pairs: Pairs, reduction: Any) -> Any:
+        """TRANSITIONAL"""
+        x, y, corpus = pairs.x, pairs.y, pairs.corpus or Corpus(pairs.y)
+        if reduction.name == "top_k":
+            return Nearest(*self.nearest(job, x, corpus, reduction.k, pairs.allow))
+        if reduction.name == "threshold":
+            return Inside(*self.within(job, x, corpus, reduction.radius, pairs.allow))
+        if pairs.kind == "listed":
+            return self.pairs(job, x, y, pairs.numbers)
+        if pairs.kind == "triangle":
+            return self.condensed(job, x, reduction.out)
+        return self.matrix(job, x, None if y is x else y, reduction.out)
 
     def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
         sweep = Sweep(self._sparse(job), x, Corpus(x if y is None else y))

@@ -11,12 +11,12 @@ from dataclasses import replace
 from xpdist._base.arrays import Precision
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
+from xpdist._engines.cpu.kernels.rows import RowProgram
 from xpdist._engines.sparse.expansion import Expansion
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side, plane, stat, total
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, F64, I8, I32, I64, Kind, Pointer, Value

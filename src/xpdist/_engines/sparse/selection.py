@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xpdist._base.arrays import Array
-from xpdist._engines.ranking import Hits, by_query_then_value, offsets_of
+from xpdist._engines.reductions.ranking import Hits, by_query_then_value, offsets_of
 
 LEAST_GROUPS = 128
 

@@ -12,8 +12,9 @@ import numpy as np
 from xpdist._base.arrays import Array, anywhere
 from xpdist._base.spans import length
 from xpdist._base.sparse_view import SparseView
-from xpdist._engines.job import Corpus, Job
-from xpdist._engines.ranking import Hits
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Corpus
+from xpdist._engines.reductions.ranking import Hits
 from xpdist._engines.sparse.pairs import redone
 from xpdist._engines.sparse.rows import BYTES_A_VALUE, Prepared, Sparse, runs
 from xpdist._llvm.parallel import share

@@ -10,12 +10,11 @@ from xpdist._engines.cpu.kernels.groups import side_kernel
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.kernels.sweep import Band
 from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, registers_after
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import Side
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, I8, I16, I32, I64, Index, Pointer, Size, Value, Variable

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from xpdist._engines.cpu.kernels.printer import Fold
-from xpdist._engines.cpu.kernels.rows import each_vector
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import I64, Value, Variable

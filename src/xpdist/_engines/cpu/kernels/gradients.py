@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector, listed
+from xpdist._engines.cpu.kernels.rows import RowProgram, listed
 from xpdist._ir.nodes import FOLDS, Node, walk
 from xpdist._ir.pulling import ROWS, Pull
 from xpdist._ir.pushing import OTHER
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F64, I64, Pointer, Value
 

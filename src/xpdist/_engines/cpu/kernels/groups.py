@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import SHORT_ROW, Program, cost
-from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector, listed, score_kernel
+from xpdist._engines.cpu.kernels.rows import RowProgram, listed, score_kernel
 from xpdist._engines.cpu.kernels.turning import turning_kernel
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
 from xpdist._ir.tiling import Side
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import I8, I64, Pointer, Value, Variable
 

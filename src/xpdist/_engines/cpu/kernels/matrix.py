@@ -23,6 +23,9 @@ class Call(Record):
     x: int
     y: int
     out: int
+    x_numbers: int
+    y_numbers: int
+    """The rows of listed pairs, or 0."""
     x_reader: int
     """The `reading_kernel`, or 0 for rows that need none."""
     x_batch_step: int
@@ -37,9 +40,6 @@ class Call(Record):
     layout: int
     n: int
     m: int
-    x_numbers: int
-    y_numbers: int
-    """The rows of listed pairs, or 0."""
 
 
 class Layout(IntEnum):

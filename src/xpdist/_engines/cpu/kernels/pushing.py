@@ -9,12 +9,12 @@ from typing import NamedTuple
 from xpdist._engines.cpu.kernels.gradients import row_gradient_kernel
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
-from xpdist._engines.cpu.kernels.rows import RowProgram, each_vector
+from xpdist._engines.cpu.kernels.rows import RowProgram
 from xpdist._ir.nodes import ROW_A, Node, walk
 from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.pushing import OTHER, coefficient, pushed, signed_branches, summed
 from xpdist._ir.tiling import plane, stat
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
 

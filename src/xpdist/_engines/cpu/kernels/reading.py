@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
-from xpdist._engines.cpu.kernels.rows import each_vector
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import Kind, Value, kind_of

@@ -4,27 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F64, I32, I64, Index, Pointer, Value, Variable
-
-Visit = Callable[[Value, Value | None], None]
-"""Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
-
-
-def each_vector(start: Index, stop: Value, lanes: int, visit: Visit) -> None:
-    """`start` is a multiple of `lanes`."""
-    builder, whole = stop.builder, stop & -lanes
-    with builder.loop(start, whole, lanes) as place:
-        visit(place, None)
-    if lanes > 1:
-        with builder.when(whole < stop):
-            visit(whole, builder.first_lanes(stop - whole, lanes))
+from xpdist._llvm.values import F64, I32, I64, Pointer, Value, Variable
 
 
 class RowProgram:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.groups import merged
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
-from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.kernels.tile import Shape, add_block
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import plane
+from xpdist._llvm.builder import each_vector
 from xpdist._llvm.native import CACHE_LINE
 from xpdist._llvm.values import I8, Index, Pointer, Value, Variable
 

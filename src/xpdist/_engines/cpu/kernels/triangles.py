@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.rows import each_vector
 from xpdist._engines.cpu.kernels.turning import transposed
-from xpdist._llvm.builder import Builder
+from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, I64, Kind, Pointer, Value, Variable

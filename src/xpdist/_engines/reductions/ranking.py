@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,13 +92,6 @@ def _by_similarity(
     return reordered(xp, order, values, indices)
 
 
-def merge_nearest(xp: Namespace, k: int, *lists: Sequence[Array]) -> tuple[Array, ...]:
-    """The k best of several (values, indices, ...) lists, which are given from lower indices to higher."""
-    joined = [xp.concat(parts, axis=-1) for parts in zip(*lists, strict=True)]
-    order = best_first(xp, joined[0], joined[1])
-    return reordered(xp, order[..., : min(k, order.shape[-1])], *joined)
-
-
 class Hits(NamedTuple):
     """Pairs found by a bounded search, as flat arrays."""
 
@@ -135,29 +126,3 @@ def by_query_then_value(xp: Namespace, queries: Array, values: Array) -> Array:
     keys = (queries[by_value] - queries.min()).astype(np.int64, copy=False) << bits
     keys[1:] += np.cumsum((ascending[1:] != ascending[:-1]) & ~np.isnan(ascending[:-1]))
     return np.sort(keys << bits | by_value) & ((1 << bits) - 1)
-
-
-def shifted(xp: Namespace, indices: Array, first: int) -> Array:
-    """Indices within a block as indices in the corpus. -1 stays."""
-    return xp.where(indices < 0, indices, indices + first) if first else indices
-
-
-def merge_matches(xp: Namespace, parts: Sequence[Sequence[Array]]) -> tuple[Array, ...]:
-    """One (values, indices, offsets, ...) from those of the same queries, from lower indices to higher."""
-    if len(parts) == 1:
-        return tuple(parts[0])
-    queries = xp.concat([owners(xp, part[2], part[0].shape[0]) for part in parts])
-    values, indices, offsets, *others = zip(*parts, strict=True)
-    fields = [xp.concat(field) for field in (values, indices, *others)]
-    fields = list(reordered(xp, by_query_then_value(xp, queries, fields[0]), *fields))
-    return fields[0], fields[1], sum(offsets[1:], offsets[0]), *fields[2:]
-
-
-def stack_matches(xp: Namespace, parts: Sequence[Sequence[Array]]) -> tuple[Array, Array, Array]:
-    """One (values, indices, offsets) from those of consecutive blocks of queries."""
-    values, indices, offsets = zip(*parts, strict=True)
-    if len(parts) == 1:
-        return values[0], indices[0], offsets[0]
-    before = itertools.accumulate(earlier.shape[0] for earlier in values)
-    ends = [offsets[0], *(later[1:] + count for later, count in zip(offsets[1:], before, strict=False))]
-    return xp.concat(values), xp.concat(indices), xp.concat(ends)

@@ -1,0 +1,42 @@
+"""Sizing tasks and choosing a number of threads, from an amount of work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xpdist._base.arrays import to_numpy
+from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.printer import packed_parameters
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.job import Job
+from xpdist._llvm.schedule import Schedule, Task
+
+
+def task_pairs(program: Program, pair_work: int) -> int:
+    """How many pairs a task may hold. In short rows it is recomputing a pair that takes the time."""
+    return max(tuning.LONGEST_TASK // (pair_work + program.repair_cost), 1)
+
+
+def threads_for(work: int, most: int) -> int:
+    """For tasks that Python hands out, which must first wake the workers."""
+    return max(min(most, work // tuning.WORTH_A_THREAD), 1)
+
+
+def native_threads_for(work: int, most: int) -> int:
+    """For a `Schedule`, which also uses workers that are still spinning after an earlier call."""
+    return threads_for(work * tuning.SPINNING_GAIN, most)
+
+
+def scheduled(tasks: Sequence[Task], work: int, threads: int, scratch: Sequence[int] = ()) -> Schedule:
+    """`work` is that of all tasks together."""
+    is_short = work <= min(threads, len(tasks)) * tuning.LONGEST_TASK // 2
+    return Schedule(tasks, threads, scratch, woken=work // tuning.WORTH_A_THREAD - 1, is_short=is_short)
+
+
+def kernel_parameters(job: Job) -> bytes:
+    """The job's parameters as kernels read them. They hold addresses, which are valid while the job lives."""
+    graph, values = job.graph, job.formula.parameters
+    assert graph is not None
+    if not values:
+        return b""
+    return packed_parameters(graph, values, [to_numpy(values[name]) for name in graph.columns])

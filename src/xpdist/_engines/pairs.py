@@ -1,0 +1,141 @@
+"""A set of pairs: two arrays of rows, and which of their rows are to be compared."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from xpdist._base.arrays import Array
+from xpdist._base.spans import broadcast_window
+from xpdist._engines.job import Job
+
+T = TypeVar("T")
+Shape = tuple[int, ...]
+PairKind = Literal["all", "triangle", "listed"]
+
+
+class Corpus:
+    """Rows that are searched, with whatever an engine has derived from them, such as int8 codes."""
+
+    def __init__(self, rows: Array, keep: bool = False) -> None:
+        self.rows = rows
+        self.keep = keep
+        """It will be searched again with the same formula, so derived data may outlast a call's memory."""
+        self.reads = 0
+        """How much an engine has read it so far, by which it judges whether to derive anything."""
+        self._derived: dict[Hashable, Any] = {}
+        # Each process has a lock, as a forked child may inherit one without the thread that holds it.
+        self._locks: dict[int, threading.RLock] = {}
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """The result of `build`, which runs once even if several threads ask. If it fails, none is kept."""
+        if key not in self._derived:
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                if key not in self._derived:
+                    self._derived[key] = build()
+        return self._derived[key]
+
+
+class FilterForm(NamedTuple):
+    """All of a `Filter` but its values and strides."""
+
+    mask: Shape | None = None
+    labels: tuple[Shape, Shape] | None = None
+    diagonal: int | None = None
+
+
+class Filter(NamedTuple):
+    """Which pairs of query i and corpus row j count. All of its conditions must hold."""
+
+    mask: Array | None = None
+    """Booleans (batches, n, m), true where allowed. Any axis may have length 1, and any stride."""
+    labels: tuple[Array, Array] | None = None
+    """int64 (batches, n) and (batches, m), with any strides and perhaps one batch. Equals are left out."""
+    diagonal: int | None = None
+    """Leaves out the pairs with j == i + diagonal, which compare a row with itself."""
+
+    @property
+    def is_active(self) -> bool:
+        return not (self.mask is None and self.labels is None and self.diagonal is None)
+
+    @property
+    def form(self) -> FilterForm:
+        mask = None if self.mask is None else self.mask.shape
+        return FilterForm(mask, self.labels and (self.labels[0].shape, self.labels[1].shape), self.diagonal)
+
+    def map(self, convert: Callable[[Array], Array]) -> Filter:
+        """The filter with each of its arrays converted."""
+        if self.mask is None and self.labels is None:
+            return self
+        mask = None if self.mask is None else convert(self.mask)
+        return Filter(mask, self.labels and (convert(self.labels[0]), convert(self.labels[1])), self.diagonal)
+
+    def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
+        """The filter for some of the queries against some of the corpus, each counted from 0."""
+        mask, labels, diagonal = self
+        if mask is not None:
+            mask = broadcast_window(mask, batches, queries, corpus)
+        if labels is not None:
+            labels = (
+                broadcast_window(labels[0], batches, queries),
+                broadcast_window(labels[1], batches, corpus),
+            )
+        if diagonal is not None:
+            diagonal += (queries.start or 0) - (corpus.start or 0)
+        return Filter(mask, labels, diagonal)
+
+    def allowed(self, job: Job, n: int, m: int) -> Array:
+        """Booleans that broadcast to (batches, n, m)."""
+        xp = job.xp
+        allowed = xp.ones((1, 1, 1), dtype=xp.bool, device=job.device) if self.mask is None else self.mask
+        if self.labels is not None:
+            allowed = allowed & (self.labels[0][:, :, None] != self.labels[1][:, None, :])
+        if self.diagonal is not None:
+            own = xp.arange(n, device=job.device)[:, None] + self.diagonal
+            allowed = allowed & (own != xp.arange(m, device=job.device))
+        return allowed
+
+
+NO_FILTER, NO_FILTER_FORM = Filter(), FilterForm()
+
+
+class Extent(NamedTuple):
+    """The size of a set of pairs, or of the blocks into which it is cut."""
+
+    batches: int
+    n: int
+    m: int
+
+
+class Pairs(NamedTuple):
+    """Rows are contiguous arrays of the job's library, device and dtype, unless the engine `reads` others.
+
+    If the formula is packed, they are uint8 with zero padding.
+
+    ========  ======================================  ====================================================
+    kind      rows                                    pairs
+    ========  ======================================  ====================================================
+    all       (batches, n, d) and (batches, m, d)     each with each. One operand may have a single batch
+    triangle  (batches, n, d), and y is x             row i with row j > i
+    listed    (n, d) and (m, d)                       those of `numbers`, or else row i with row i
+    ========  ======================================  ====================================================
+    """
+
+    kind: PairKind
+    x: Array
+    y: Array
+    """If it is `x` itself, a symmetric formula gives exactly symmetric values."""
+    allow: Filter = NO_FILTER
+    numbers: tuple[Array, Array] | None = None
+    """Two contiguous int64 arrays of row numbers."""
+    corpus: Corpus | None = None
+    """What is kept about `y`, if that will be searched again."""
+
+    @property
+    def extent(self) -> Extent:
+        x, y = self.x.shape, self.y.shape
+        if self.kind == "listed":
+            return Extent(1, x[0] if self.numbers is None else self.numbers[0].shape[0], 1)
+        return Extent(y[0] if x[0] == 1 else x[0], x[1], y[1])

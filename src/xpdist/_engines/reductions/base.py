@@ -1,0 +1,91 @@
+"""What a reduction is, and how a set of pairs is cut into blocks whose results it can merge."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+from xpdist._base.arrays import Array, contiguous
+from xpdist._base.spans import broadcast_window, concatenated, spans
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Extent, PairKind, Pairs
+
+Compute: TypeAlias = Callable[[Job, Pairs, "Reduction"], Any]
+"""An engine's `run`, or something that stands for it."""
+
+
+class Block(NamedTuple):
+    """Some rows of x against some rows of y. Blocks with the same batches and queries make a band."""
+
+    batches: slice
+    queries: slice
+    rows: slice
+
+    def of(self, pairs: Pairs) -> Pairs:
+        """All the pairs of this block. Its rows are numbered from 0."""
+        x, y = (
+            contiguous(broadcast_window(array, self.batches)[:, span, :])
+            for array, span in ((pairs.x, self.queries), (pairs.y, self.rows))
+        )
+        return Pairs("all", x, y, pairs.allow.window(self.queries, self.rows, self.batches))
+
+
+class Whole(NamedTuple):
+    """The set of pairs whose blocks are being merged."""
+
+    job: Job
+    """It says in what library, on what device and in what dtype the result is wanted."""
+    kind: PairKind
+    extent: Extent
+    symmetric: bool = False
+    """Whether the value of row i with row j is that of row j with row i."""
+    deliver: Callable[[Array], Array] = lambda array: array
+    """Brings an array of a block's result to the job's device."""
+
+
+Parts: TypeAlias = Iterable[tuple[Block, Any]]
+"""Blocks in the order of `cut`, each with its result."""
+
+
+class Reduction(ABC):
+    """An engine computes it for one block of pairs, and `merge` joins the blocks."""
+
+    name: ClassVar[str]
+    setting: Hashable = None
+    """What a plan may depend on. An executable reads all else from the reduction when it runs."""
+
+    @abstractmethod
+    def merge(self, whole: Whole, parts: Parts) -> Any:
+        """The result of the whole. Parts are computed as they are drawn, so few need be held at a time."""
+
+    def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Any:
+        """The result by array operations on stored tiles, for an engine with no kernels of its own for it."""
+        raise NotImplementedError
+
+    def cut(self, whole: Whole, steps: Extent, room: int) -> Iterator[Block]:
+        """Blocks of at most `steps`, whose results each take at most `room` bytes until they are merged."""
+        return itertools.starmap(Block, itertools.product(*map(spans, whole.extent, steps)))
+
+    def for_block(self, rows: int) -> Self:
+        """The reduction that a block with so many corpus rows needs."""
+        return self
+
+    def widened(self) -> Self:
+        """The reduction in float64 from whose result `rounded` can make this one's in float32."""
+        return self
+
+    @abstractmethod
+    def rounded(self, xp: Any, result: Any) -> Any:
+        """The float32 result from that of `widened`."""
+
+
+def bands(parts: Parts) -> Iterator[tuple[tuple[slice, slice], Parts]]:
+    return itertools.groupby(parts, lambda part: part[0][:2])
+
+
+def stacked(whole: Whole, results: Iterable[tuple[tuple[slice, slice], Array]]) -> Array:
+    """One array (batches, n, ...) from that of each band."""
+    xp, groups = whole.job.xp, itertools.groupby(results, lambda band: band[0][0])
+    return concatenated(xp, [concatenated(xp, [array for _, array in same], 1) for _, same in groups])

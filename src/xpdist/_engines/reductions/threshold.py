@@ -1,0 +1,124 @@
+"""Keeping the pairs whose value is at most a radius."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xpdist._base.arrays import Array, Namespace, namespace
+from xpdist._base.capacity import ALWAYS_FITS, check_fits
+from xpdist._base.spans import length
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Pairs
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands
+from xpdist._engines.reductions.ranking import by_query_then_value, offsets_of, owners, reordered
+from xpdist._engines.reductions.store import STORE, listed_values
+from xpdist._engines.reductions.top_k import sorting_steps
+
+# This is ten times the error that a matrix is allowed, so that no pair within a bound is passed over.
+TILE_ERROR = {"float32": 1e-3, "float64": 1e-9}
+
+
+class Inside(NamedTuple):
+    """Flat arrays, of which query i owns ``offsets[i]:offsets[i + 1]``. The rest is as in `Nearest`."""
+
+    distances: Array
+    indices: Array
+    offsets: Array
+    scores: Array | None = None
+
+    @property
+    def queries(self) -> Array:
+        """For each hit, the query that owns it."""
+        return owners(namespace(self.offsets), self.offsets, self.indices.shape[0])
+
+    @staticmethod
+    def ordered(n: int, queries: Array, distances: Array, indices: Array, *scores: Array) -> Inside:
+        """From the hits of `n` queries, in any order in which those of one query go by index."""
+        xp = namespace(queries)
+        order = by_query_then_value(xp, queries, distances)
+        queries, distances, indices, *others = reordered(xp, order, queries, distances, indices, *scores)
+        return Inside(distances, indices, offsets_of(xp, queries, n), *others)
+
+
+class Threshold(Reduction):
+    """There is one batch, and the job's dtype holds `radius` exactly. Engines `check_hits` as those grow."""
+
+    name = "threshold"
+
+    def __init__(self, radius: float) -> None:
+        self.radius = radius
+
+    def merge(self, whole: Whole, parts: Parts) -> Inside:
+        done, count = [], 0
+        for (_, queries), same in bands(parts):
+            found = []
+            for block, hits in same:
+                hits = Inside(*(array if array is None else whole.deliver(array) for array in hits))
+                found.append(hits._replace(indices=hits.indices + block.rows.start))
+                count += hits.indices.shape[0]
+                searched = queries.start * whole.extent.m + length(queries) * block.rows.stop
+                check_hits(whole.job, count, max(searched, 1) / max(whole.extent.n * whole.extent.m, 1))
+            done.append(_interleaved(whole.job.xp, found, length(queries)))
+        return one_after_another(done)
+
+    def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Inside:
+        xp, whole, half, radius = job.xp, Whole(job, "all", pairs.extent), job.halved(), self.radius
+        loose = radius + TILE_ERROR[job.dtype] * (abs(radius) + 0.01) if math.isfinite(radius) else radius
+        # CuPy warns of a number that the dtype cannot hold.
+        loose = loose if loose <= float(xp.finfo(job.real).max) else math.inf
+
+        def hits(block: Block) -> tuple[Block, Inside]:
+            tile, n = block.of(pairs), length(block.queries)
+            near = compute(half, Pairs("all", tile.x, tile.y), STORE) <= loose
+            found = xp.nonzero(near & tile.allow.allowed(job, n, length(block.rows)))
+            queries, indices = (xp.astype(numbers, xp.int64) for numbers in found[1:])
+            values = listed_values(compute, job, tile.x[0, ...], tile.y[0, ...], queries, indices)
+            inside = values <= radius
+            return block, Inside.ordered(n, queries[inside], values[inside], indices[inside])
+
+        return self.merge(whole, map(hits, self.cut(whole, sorting_steps(whole, 1), job.max_memory)))
+
+    def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Inside) -> Array:
+        """Another job's values of the pairs that were `found`."""
+        return listed_values(compute, job, pairs.x[0, ...], pairs.y[0, ...], found.queries, found.indices)
+
+    def widened(self) -> Threshold:
+        return Threshold(float(np.nextafter(np.float32(self.radius), np.float32(math.inf))))
+
+    def rounded(self, xp: Namespace, result: Inside) -> Inside:
+        values = xp.astype(result.distances, xp.float32)
+        hits = [field[values <= self.radius] for field in (result.queries, values, result.indices)]
+        return Inside.ordered(result.offsets.shape[0] - 1, *reordered(xp, xp.argsort(hits[2]), *hits))
+
+
+def _interleaved(xp: Namespace, parts: Sequence[Inside], n: int) -> Inside:
+    """The hits of the same queries in consecutive blocks of the corpus."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = zip(*((part.queries, part.distances, part.indices, part.scores) for part in parts), strict=True)
+    return Inside.ordered(n, *(xp.concat(field) for field in fields if field[0] is not None))
+
+
+def one_after_another(parts: Sequence[Inside]) -> Inside:
+    """The hits of consecutive blocks of queries."""
+    if len(parts) == 1:
+        return parts[0]
+    xp, (distances, indices, offsets, scores) = namespace(parts[0].offsets), zip(*parts, strict=True)
+    before = itertools.accumulate(earlier.shape[0] for earlier in indices)
+    ends = [offsets[0], *(later[1:] + count for later, count in zip(offsets[1:], before, strict=False))]
+    return Inside(*(xp.concat(field) for field in (distances, indices, ends, scores) if field[0] is not None))
+
+
+def check_hits(job: Job, found: int, share: float = 1.0) -> None:
+    """Raises if the result could not be held, having `found` pairs in that `share` of the search."""
+    # An estimate is trusted only once it rests on a good deal, as the first rows may be unlike the rest.
+    hits = found / share if found * (job.item_bytes + 8) > ALWAYS_FITS else found
+    # Hits are held twice while they are put in order.
+    if (size := 2 * hits * (job.item_bytes + 8)) > ALWAYS_FITS:
+        result = f"within() finds about {hits:,.0f} pairs, which"
+        check_fits(job.xp, job.device, size, result, "Tighten the bound, pass fewer queries, or use knn().")

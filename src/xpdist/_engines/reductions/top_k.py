@@ -1,0 +1,137 @@
+"""Keeping the k smallest values of each query."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xpdist._base.arrays import Array, Namespace, namespace
+from xpdist._base.spans import length
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, stacked
+from xpdist._engines.reductions.ranking import best_first, reordered
+from xpdist._engines.reductions.store import STORE, listed_values
+
+# Short lists wait for one another until they hold this many entries, as a merge has a fixed cost.
+MERGED_AT_ONCE = 2**10
+# Sorting a tile holds each value with its index, its order and their copies.
+BYTES_A_SORTED_PAIR = 96
+
+
+class Nearest(NamedTuple):
+    """Arrays (batches, n, k), in the order of distance, with NaN last, and then of index.
+
+    Places for which no allowed row is left hold NaN and -1, after everything else.
+    """
+
+    distances: Array
+    """They are those of listed pairs, bit for bit."""
+    indices: Array
+    scores: Array | None = None
+    """The values to return in place of the distances: similarities, or values that carry gradients."""
+
+    def arrays(self) -> Sequence[Array]:
+        return self[:2] if self.scores is None else self
+
+    def shifted(self, first: int) -> Nearest:
+        """With the indices within a block as indices in the corpus."""
+        if not first:
+            return self
+        indices = namespace(self.indices).where(self.indices < 0, self.indices, self.indices + first)
+        return self._replace(indices=indices)
+
+
+class TopK(Reduction):
+    """An engine is given one only with 1 <= k <= m."""
+
+    name = "top_k"
+
+    def __init__(self, k: int) -> None:
+        self.k = self.setting = k
+
+    def for_block(self, rows: int) -> TopK:
+        return self if self.k <= rows else TopK(rows)
+
+    def best_of(self, lists: Sequence[Nearest]) -> Nearest:
+        """The k best of several lists for the same queries, which are given from lower indices to higher."""
+        xp = namespace(lists[0].indices)
+        joined = [xp.concat(parts, axis=-1) for parts in zip(*map(Nearest.arrays, lists), strict=True)]
+        order = best_first(xp, joined[0], joined[1])
+        return Nearest(*reordered(xp, order[..., : min(self.k, order.shape[-1])], *joined))
+
+    def merge(self, whole: Whole, parts: Parts) -> Nearest:
+        done = [(band, [*map(whole.deliver, self._band(same).arrays())]) for band, same in bands(parts)]
+        fields = range(len(done[0][1]))
+        return Nearest(*(stacked(whole, ((band, arrays[i]) for band, arrays in done)) for i in fields))
+
+    def _band(self, parts: Parts) -> Nearest:
+        lists: list[Nearest] = []
+        for block, found in parts:
+            lists.append(found.shifted(block.rows.start))
+            if len(lists) > 1 and len(lists) * math.prod(found.indices.shape[:-1]) * self.k > MERGED_AT_ONCE:
+                lists = [self.best_of(lists)]
+        return self.best_of(lists) if len(lists) > 1 else lists[0]
+
+    def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Nearest:
+        xp, whole, half = job.xp, Whole(job, "all", pairs.extent), job.halved()
+        if not math.prod(shape := (*whole.extent[:2], self.k)):
+            return Nearest(*(xp.empty(shape, dtype=kind, device=job.device) for kind in (job.real, xp.int64)))
+
+        def candidates(block: Block) -> tuple[Block, Nearest]:
+            tile = block.of(pairs)
+            values = compute(half, Pairs("all", tile.x, tile.y), STORE)
+            allowed = tile.allow.allowed(job, length(block.queries), length(block.rows))
+            indices = xp.where(allowed, xp.arange(length(block.rows), dtype=xp.int64, device=job.device), -1)
+            everything = Nearest(xp.where(allowed, values, math.nan), xp.broadcast_to(indices, values.shape))
+            return block, self.best_of([everything])
+
+        def rescored(parts: Parts) -> Iterator[tuple[Block, Nearest]]:
+            # A tile's values may differ in their last bits from those of listed pairs, which are promised.
+            for band, same in bands(parts):
+                block, indices = Block(*band, slice(0, None)), xp.sort(self._band(same).indices, axis=-1)
+                values = values_at(compute, job, block.of(pairs), indices)
+                yield block, Nearest(*reordered(xp, best_first(xp, values, indices), values, indices))
+
+        blocks = self.cut(whole, sorting_steps(whole, self.k), job.max_memory)
+        return self.merge(whole, rescored(map(candidates, blocks)))
+
+    def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
+        """Another job's values of the pairs that were `found`."""
+        return values_at(compute, job, pairs, found.indices)
+
+    def rounded(self, xp: Namespace, result: Nearest) -> Nearest:
+        # Rounding makes new ties, which go by index.
+        order = xp.argsort(result.indices, axis=-1)
+        values, indices = reordered(xp, order, xp.astype(result.distances, xp.float32), result.indices)
+        return Nearest(*reordered(xp, best_first(xp, values, indices), values, indices))
+
+
+def sorting_steps(whole: Whole, least_columns: int) -> Extent:
+    """The size of tiles that can be sorted in half of the job's memory."""
+    (_, n, m), pairs = whole.extent, max(min(whole.job.max_memory // 2 // BYTES_A_SORTED_PAIR, 2**24), 1)
+    columns = max(min(max(pairs // max(min(n, 256), 1), math.isqrt(pairs), least_columns), m), 1)
+    return Extent(pairs // max(n * m, 1), pairs // columns, columns)
+
+
+def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array) -> Array:
+    """The exact values of each query with its `indices` (batches, n, k). Under a filter, -1 gives NaN."""
+    xp, x, y, (batches, n, _) = job.xp, pairs.x, pairs.y, indices.shape
+    batch = xp.arange(batches, dtype=xp.int64, device=job.device)[:, None, None]
+    query = xp.arange(n, dtype=xp.int64, device=job.device)[:, None] + batch * (n * (x.shape[0] > 1))
+    left = xp.reshape(xp.broadcast_to(query, indices.shape), (-1,))
+    right = xp.reshape(indices + batch * (y.shape[1] * (y.shape[0] > 1)), (-1,))
+    x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
+    if not pairs.allow.is_active:
+        return xp.reshape(listed_values(compute, job, x, y, left, right), indices.shape)
+    if job.tracked and job.graph is not None:
+        # No shape here depends on the rows, so this suits vmap and needs no wait for a GPU.
+        values = listed_values(compute, job, x, y, left, xp.clip(right, 0, None))
+        return xp.where(indices >= 0, xp.reshape(values, indices.shape), math.nan)
+    # A padded place is not computed at all: a stand-in row could carry NaN into torch's own gradient.
+    found = xp.reshape(indices >= 0, (-1,))
+    values = listed_values(compute, job, x, y, left[found], right[found])
+    values = xp.concat([xp.full((1,), math.nan, dtype=values.dtype, device=job.device), values])
+    places = xp.cumulative_sum(xp.astype(found, xp.int64)) * xp.astype(found, xp.int64)
+    return xp.reshape(xp.take(values, places), indices.shape)
