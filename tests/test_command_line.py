@@ -180,6 +180,53 @@ def test_a_bad_array_file_is_named_in_one_line(spoil, refusal):
 
 
 @pytest.mark.parametrize(
+    ("descr", "shape"),
+    [
+        ("<f8", (10**12, 0)),
+        ("<f8", (0, 10**12)),
+        ("|V0", (10**12, 3)),
+        ("<U0", (10**12, 3)),
+        ([], (10**12, 3)),
+        (("<f8", (0,)), (10**12,)),
+        ("<f8", (2**62, 4)),
+        ("<f8", (-1, 3)),
+        ((), (1, 1)),
+        (None, (1, 1)),
+        ([("a",)], (1, 1)),
+    ],
+    ids=str,
+)
+def test_a_header_with_no_values_is_refused(descr, shape, refusal):
+    with open("bad.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+    assert "bad.npy" in refusal("bad.npy --radius 1 --metric hamming")
+
+
+def test_fingerprints_of_different_types_are_searched_only_on_request(table, refusal):
+    for name in ("Morgan", "MACCS"):
+        Path(f"{name}.fps").write_text(FPS.replace("#FPS1", f"#FPS1\n#type={name}/1"), encoding="utf-8")
+    Path("joined.fps").write_bytes(Path("Morgan.fps").read_bytes() + Path("MACCS.fps").read_bytes())
+    for arguments in ("Morgan.fps MACCS.fps -k 1", "joined.fps -k 1"):
+        message = refusal(arguments)
+        assert all(word in message for word in ("Morgan/1", "MACCS/1", "--ignore-type"))
+    expected = table("m.fps m.fps -k 2")
+    assert table("Morgan.fps MACCS.fps -k 2 --ignore-type") == table("Morgan.fps m.fps -k 2") == expected
+
+
+@posix_only
+def test_closed_standard_streams_matter_only_if_they_are_needed():
+    def run(closed, *arguments):
+        command = [*COMMAND, "search", "c.npy", "-k", *arguments]
+        ended = subprocess.run(command, capture_output=True, preexec_fn=lambda: os.closerange(*closed))
+        return ended.returncode, ended.stdout + ended.stderr
+
+    assert run((1, 3), "1", "-o", "out.tsv") == (0, b"")
+    assert len(Path("out.tsv").read_text().splitlines()) == 1 + len(CORPUS)
+    assert run((1, 2), "1") == (1, b"xpdist: error: standard output is closed; name a file with -o\n")
+    assert run((2, 3), "-1") == (1, b"")
+
+
+@pytest.mark.parametrize(
     ("name", "content"),
     [
         ("bad.fps", b"0f\ta\nzz\tb\n"),

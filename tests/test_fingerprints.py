@@ -54,7 +54,8 @@ def test_the_header_or_the_records_may_be_absent(read):
     [
         ("0102", "no tab and id"),
         ("0102 a", "no tab and id"),
-        ("0102\t\tb", "no tab and id"),
+        ("\ta", "'a' is empty"),
+        (" \t0102\tb", "'0102' is empty"),
         ("01\ta", "2 hex digits, but 12 bits take 4"),
         ("010203\ta", "6 hex digits"),
         ("01é2\ta", "not an even number of hex digits"),
@@ -170,6 +171,27 @@ def test_a_damaged_file_is_read_whole_or_refused_by_name(read):
         except ValueError as error:
             refusals.append(str(error))
         else:
-            assert len(bits) == len(ids) == sum(map(bool, ids))
+            assert len(bits) == len(ids)
     assert 0 < len(refusals) < 450
     assert [message for message in refusals if "some.fps" not in message] == []
+
+
+@pytest.mark.parametrize("header", ["", "#num_bits=16\n"])
+def test_an_id_may_be_blank(read, header):
+    bits, ids = read(f"{header}0100\t\n0200\t \r\n0300\t\textra\n0400\ta\n0500\t")
+    assert (bits.packed[:, 0].tolist(), ids) == ([1, 2, 3, 4, 5], ["", "", "", "a", ""])
+
+
+def test_joined_files_must_be_of_one_type(read, tmp_path):
+    assert len(read("#type=Morgan r=2 n=8\n01\ta\n#type= Morgan  n=8 r=2\n02\tb\n#type=\n")[0]) == 2
+    with pytest.raises(ValueError, match=r"line 1 has .*r=2.*line 3 has .*r=3.*ignore_type=True"):
+        read("#type=Morgan r=2\n01\ta\n#type=Morgan r=3\n02\tb\n")
+    assert xd.read_fps(tmp_path / "some.fps", ignore_type=True)[1] == ["a", "b"]
+
+
+def test_signed_bytes_are_refused_with_their_conversion(backend):
+    present = np.random.default_rng(0).random((3, 16)) < 0.5
+    signed = (np.packbits(present, axis=1).astype(int) - 128).astype(np.int8)
+    with pytest.raises(TypeError, match=r"packed.view\(uint8\) \^ 128"):
+        xd.Bits(backend.asarray(signed), 16, bitorder="big")
+    np.testing.assert_array_equal(xd.Bits(signed.view(np.uint8) ^ 128, 16, bitorder="big").unpack(), present)

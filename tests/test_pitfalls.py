@@ -148,11 +148,6 @@ def test_autocast_and_tf32_change_nothing(backend):
     assert (shared == np.float32(1) / np.float32(258)).all()
 
 
-def test_signed_bytes_hold_eight_bits(backend):
-    full, one = (xd.Bits(backend.asarray([[byte]], "int8"), 8, bitorder="big") for byte in (-1, 1))
-    assert backend.numpy(xd.similarity(full, one)) == 1 / 8
-
-
 def test_cosine_ranks_a_tight_cluster(backend):
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=64) + 0.003 * rng.normal(size=(320, 64))).astype("float32")

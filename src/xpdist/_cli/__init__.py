@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         status = args.run(args)
-        sys.stdout.flush()
+        _flush_output()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -46,14 +46,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _flush_output() -> None:
+    # Python sets a standard stream to None if the program was started with it closed.
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
 def _discard_output() -> None:
     """If standard output cannot be written, keeps Python from trying again on exit and complaining."""
     try:
-        sys.stdout.flush()
+        _flush_output()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str) -> int:
-    print("xpdist: error:", *message.splitlines(), file=sys.stderr)
+    if sys.stderr is not None:
+        print("xpdist: error:", *message.splitlines(), file=sys.stderr)
     return 1

@@ -8,32 +8,43 @@ import os
 import secrets
 import shutil
 import signal
-import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-import xpdist as xd
+from xpdist._inputs.fps import TypeLine, read_with_types
 
 
 class Source(NamedTuple):
     rows: Any
-    ids: Sequence[str] | None
+    ids: Sequence[str] | None = None
+    types: Sequence[TypeLine] = ()
 
 
 def read_source(path: Path) -> Source:
     name = path.name.lower()
     if name.endswith((".fps", ".fps.gz")):
-        return Source(*xd.read_fps(path))
+        return Source(*read_with_types(str(path)))
     if not name.endswith(".npy"):
         raise ValueError(f"{path}: the name must end in .npy (from numpy.save), .fps or .fps.gz")
     try:
         # Mapping refuses Python objects, so nothing is ever unpickled.
-        return Source(np.lib.format.open_memmap(path, mode="r"), None)
-    except (ValueError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        with np.errstate(over="raise"):
+            rows = np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    except Exception as error:
+        # NumPy's parser lets errors of many types escape from a malformed header.
         raise ValueError(f"{path}: not a complete .npy file of numbers ({error})") from None
+    # The file's size bounds the number of rows only if each row takes some bytes.
+    if not rows.itemsize or 0 in rows.shape[1:]:
+        raise ValueError(
+            f"{path}: the rows hold no values (shape {rows.shape}, dtype {rows.dtype}); "
+            "save an array with at least one feature"
+        )
+    return Source(rows)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ import xpdist as xd
 from xpdist._calls.arguments import read_metric
 from xpdist._cli.files import Source, read_source, whole_file
 from xpdist._cli.table import write_table
+from xpdist._inputs.fps import require_one_type
 from xpdist._inputs.reading import read
 
 # The library's messages name its keywords.
@@ -65,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("float32", "float64"), help="the precision; by default that of the files")
     add("--threads", type=int, metavar="N", help="by default, one for each core")
     add("--max-memory", type=_size, metavar="SIZE", help="of scratch, such as 500M")
+    add("--ignore-type", action="store_true", help="compare fingerprints whose #type= lines differ")
     add("--raw-ids", action="store_true", help="write ids as they are, though a spreadsheet may misread them")
     add("-o", "--output", type=Path, metavar="OUT", help="a .npz or .tsv file; by default TSV is printed")
 
@@ -75,6 +77,8 @@ def _check_request(args: argparse.Namespace) -> None:
     if args.pad and args.k is None:
         raise ValueError("--pad applies only to -k")
     if args.output is None:
+        if sys.stdout is None:
+            raise ValueError("standard output is closed; name a file with -o")
         return
     for source in filter(None, (args.queries, args.corpus)):
         if args.output.exists() and args.output.samefile(source):
@@ -86,15 +90,22 @@ def _check_request(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> tuple[Source, Source]:
     queries = read_source(args.queries)
     corpus = queries if args.corpus is None else read_source(args.corpus)
+    if not args.ignore_type:
+        require_one_type([*queries.types, *corpus.types], "--ignore-type")
     if corpus.rows.ndim == 2 and queries.rows.shape == corpus.rows.shape[1:]:
-        queries = Source(queries.rows[None], None)
-    for path, (rows, _) in (args.queries, queries), (args.corpus, corpus):
+        queries = Source(queries.rows[None])
+    for path, rows in (args.queries, queries.rows), (args.corpus, corpus.rows):
         if rows.ndim != 2:
             raise ValueError(f"{path}: the array has shape {rows.shape}, but must be (rows, features)")
     if queries.rows.shape[1] != corpus.rows.shape[1]:
         raise ValueError(
             f"{args.queries} has rows of length {queries.rows.shape[1]}, but {args.corpus} of length "
             f"{corpus.rows.shape[1]}; they must be the same"
+        )
+    # With no row in either file, nothing but a header vouches for the width, which some measures allocate.
+    if not len(queries.rows) + len(corpus.rows) and queries.rows.shape[1] > 2**20:
+        raise ValueError(
+            f"{args.queries}: there are no rows to search (shape {queries.rows.shape}); add some"
         )
     return queries, corpus
 
@@ -114,7 +125,7 @@ def _search(args: argparse.Namespace, queries: Any, corpus: Any) -> xd.Neighbour
     options = {name: getattr(args, name) for name in ("device", "dtype", "threads", "max_memory")}
     try:
         keywords: dict[str, Any] = {"metric": _measure(args, queries, corpus)}
-        with xd.config(progress=sys.stderr.isatty(), **options):
+        with xd.config(progress=sys.stderr is not None and sys.stderr.isatty(), **options):
             if args.k is None:
                 bounds = {"radius": args.radius, "min_similarity": args.min_similarity}
                 return xd.within(queries, corpus, **bounds, **keywords)

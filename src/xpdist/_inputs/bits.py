@@ -32,7 +32,13 @@ class Bits:
             raise ValueError(
                 f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}"
             )
-        if not is_array(packed) or dtype_name(packed.dtype) not in ("uint8", "int8") or packed.ndim == 0:
+        if is_array(packed) and dtype_name(packed.dtype) == "int8":
+            raise TypeError(
+                "packed is int8, which has two readings, so convert it to uint8. For bytes minus 128, as "
+                "from sentence-transformers' precision='binary', pass packed.view(uint8) ^ 128 with "
+                "bitorder='big'. For bytes that are merely signed, pass packed.view(uint8)."
+            )
+        if not is_array(packed) or dtype_name(packed.dtype) != "uint8" or packed.ndim == 0:
             found = (
                 f"{packed.ndim}-d {dtype_name(packed.dtype)}" if is_array(packed) else type(packed).__name__
             )
@@ -41,7 +47,7 @@ class Bits:
                 "or use xd.pack_bits(x) for one value a bit."
             )
         xp, n_bits = namespace(packed), whole_number("n_bits", n_bits, 0, "the length of a row")
-        packed = xp.astype(plain_array(packed, "packed"), xp.uint8, copy=False)
+        packed = plain_array(packed, "packed")
         if packed.shape[-1] != (n_bits + 7) // 8:
             raise ValueError(
                 f"n_bits={n_bits} does not fit packed rows of {packed.shape[-1]} bytes, which hold "

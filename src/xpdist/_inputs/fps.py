@@ -5,31 +5,58 @@ from __future__ import annotations
 import binascii
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from xpdist._inputs.bits import Bits
+from xpdist._options import flag
 
 # Characters to parse at a time: few enough to stay in the cache through each step.
 CHUNK = 2**18
 
 
-def read_fps(path: str | os.PathLike[str]) -> tuple[Bits, list[str]]:
+class TypeLine(NamedTuple):
+    """A header line that says how the fingerprints were made."""
+
+    place: str
+    text: str
+
+
+def read_fps(path: str | os.PathLike[str], *, ignore_type: bool = False) -> tuple[Bits, list[str]]:
     """The fingerprints in an FPS file, which may be compressed with gzip, and their ids.
 
-    Their length is the header's ``num_bits``, or else four bits for each hex digit. Other header lines,
-    blank lines and any fields after the id are passed over. A malformed line is reported by its number.
+    Their length is the header's ``num_bits``, or else four bits for each hex digit. Joined files whose
+    ``type`` lines differ are refused, unless `ignore_type` is true. Other header lines, blank lines and any
+    fields after the id are passed over. A malformed line is reported by its number.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the name of an FPS file, not {type(path).__name__}")
-    records = _Records(os.fspath(path))
-    for lines in _chunks(records.path):
+    bits, ids, types = read_with_types(os.fspath(path))
+    if not flag("ignore_type", ignore_type):
+        require_one_type(types, "ignore_type=True")
+    return bits, ids
+
+
+def read_with_types(path: str) -> tuple[Bits, list[str], list[TypeLine]]:
+    records = _Records(path)
+    for lines in _chunks(path):
         records.add(lines)
     if records.n_bits is None:
-        raise ValueError(f"{records.path} has no fingerprints and no #num_bits line; is it an FPS file?")
+        raise ValueError(f"{path} has no fingerprints and no #num_bits line; is it an FPS file?")
     packed = np.frombuffer(records.packed, np.uint8).reshape(len(records.ids), (records.n_bits + 7) // 8)
-    return Bits(packed, records.n_bits, bitorder="little"), records.ids
+    return Bits(packed, records.n_bits, bitorder="little"), records.ids, records.types
+
+
+def require_one_type(types: Sequence[TypeLine], override: str) -> None:
+    """A type is a name and parameters, whose order and spacing mean nothing."""
+    for other in types[1:]:
+        if set(other.text.split()) != set(types[0].text.split()):
+            raise ValueError(
+                f"{types[0].place} has #type={types[0].text!r} but {other.place} has #type={other.text!r}, "
+                f"so their bits mean different things; make all in one way, or insist with {override}"
+            )
 
 
 def _chunks(path: str) -> Iterator[list[str]]:
@@ -55,12 +82,13 @@ class _Records:
         self.n_bits: int | None = None
         self.packed = bytearray()
         self.ids: list[str] = []
+        self.types: list[TypeLine] = []
 
     def add(self, lines: list[str]) -> None:
         if self.n_bits is None or not self._add_all(lines, self.n_bits):
             for number, line in enumerate(lines, self.lines_read + 1):
                 try:
-                    self._add_one(line.strip())
+                    self._add_one(line, number)
                 except ValueError as error:
                     raise ValueError(f"{self.path}, line {number}: {error}") from None
         self.lines_read += len(lines)
@@ -75,19 +103,21 @@ class _Records:
             ids = [parts[1].strip() for parts in fields if not parts[0]]
         except (ValueError, IndexError):
             return False
-        if len(ids) != len(lines) or not all(ids) or _overflows(packed[size - 1 :: size], n_bits):
+        if len(ids) != len(lines) or _overflows(packed[size - 1 :: size], n_bits):
             return False
         self.packed += packed
         self.ids += ids
         return True
 
-    def _add_one(self, line: str) -> None:
-        if line.startswith("#"):
-            key, _, value = line[1:].partition("=")
+    def _add_one(self, line: str, number: int) -> None:
+        if (text := line.strip()).startswith("#"):
+            key, _, value = text[1:].partition("=")
             if key.strip() == "num_bits":
                 self._set_length(value.strip())
-        elif line:
-            self._add_record(*line.split("\t")[:2])
+            elif key.strip() == "type" and value:
+                self.types.append(TypeLine(f"{self.path}, line {number}", value.strip()))
+        elif text:
+            self._add_record(*(field.strip() for field in line.split("\t")[:2]))
 
     def _set_length(self, value: str) -> None:
         if not value.isdecimal() or not int(value):
@@ -98,10 +128,12 @@ class _Records:
             raise ValueError(f"num_bits={value} follows fingerprints of {self.n_bits} bits; split the file")
         self.n_bits = int(value)
 
-    def _add_record(self, digits: str, name: str = "") -> None:
+    def _add_record(self, digits: str, name: str | None = None) -> None:
         shown = digits if len(digits) <= 40 else f"{digits[:20]}...{digits[-17:]}"
-        if not name.strip():
+        if name is None:
             raise ValueError(f"expected hex digits, a tab and an id, but no tab and id follow {shown!r}")
+        if not digits:
+            raise ValueError(f"the fingerprint of {name!r:.60} is empty; make it again, or delete the line")
         try:
             packed = binascii.unhexlify(digits)
         except ValueError:
@@ -114,7 +146,7 @@ class _Records:
         if _overflows(packed[-1:], self.n_bits):
             raise ValueError(f"the fingerprint has bits set beyond num_bits={self.n_bits}")
         self.packed += packed
-        self.ids.append(name.strip())
+        self.ids.append(name)
 
 
 def _overflows(last_bytes: bytes, n_bits: int) -> bool:
