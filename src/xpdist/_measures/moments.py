@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, anywhere, detached, is_cheap_to_read, to_numpy
+from xpdist._arrays import Array, anywhere, detached, dtype_name, is_cheap_to_read, to_numpy
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_rows, windows
 
 CACHED_BYTES, LEAST_ROWS = 2**19, 64
+
+# The relative error of a stored value. In the dtypes that arithmetic is done in, it allows for a few steps.
+_ROUNDING = {"float64": 2.0**-51, "float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
 def flat_table(rows: Rows) -> Array:
@@ -54,6 +58,14 @@ class Moments(NamedTuple):
     mean: Array
     correction: Array
     squares: Array
+    rounding: Array
+    """The relative error of the values as they were given, which is 0 for integers."""
+
+
+def _rounding(rows: Rows) -> Array:
+    if isinstance(rows, Table):
+        return np.array([_ROUNDING.get(column.pool.dtype.name, 0.0) for column in rows.columns()])
+    return np.full(rows.width, _ROUNDING.get(dtype_name(rows.storage.dtype), 0.0))
 
 
 def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
@@ -79,7 +91,8 @@ def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
         for values, kept in blocks():
             gaps = counted((values - mean) - correction, kept)
             squares = squares + (gaps.mT @ gaps if covariance else sums(gaps * gaps))
-        return Moments(*map(to_numpy, (count, mean, correction, squares)))
+    rounding = np.max([_rounding(rows) for rows in operands], axis=0) if covariance else 0.0
+    return Moments(to_numpy(count), to_numpy(mean), to_numpy(correction), to_numpy(squares), rounding)
 
 
 def spread(parts: Sequence[Moments]) -> tuple[Array, Array]:
@@ -99,3 +112,10 @@ def spread(parts: Sequence[Moments]) -> tuple[Array, Array]:
         inside = sum(part.squares for part in parts)
         between = (counts * gaps).T @ gaps if np.ndim(inside) == 2 else (counts * gaps * gaps).sum(axis=0)
         return (inside + between) / (count - 1), count
+
+
+def rounding_errors(parts: Sequence[Moments], deviations: Array) -> Array:
+    """How far the rounding of the input may have moved a typical value of each feature."""
+    errors = [part.rounding * np.hypot(part.mean, deviations) for part in parts]
+    # A part with no rows has a mean of NaN, which fmax skips.
+    return np.fmax.reduce(errors)

@@ -16,9 +16,12 @@ from xpdist._inputs.rows import Rows
 from xpdist._measures.base import TAME, Binding, Setting, on_numbers
 from xpdist._measures.features import PerFeature, column_names
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
-from xpdist._measures.moments import Moments, moments, spread
+from xpdist._measures.moments import Moments, moments, rounding_errors, spread
 from xpdist._measures.registry import register
 from xpdist._measures.whitening import factorised, whitener
+
+# At most this share of a variance is put down to rounding. A coarse feature alone is then never singular.
+_MOST_NOISE = 0.01
 
 
 def _check_learned(name: str, variances: Array, counts: Array, least: int) -> None:
@@ -46,18 +49,18 @@ class Standardised(PerFeature):
     def learn(self, operands: Sequence[Rows]) -> Self:
         if self.fitted:
             return self
-        learned = self.from_spread(*spread([moments(operands, covariance=self.covariance)]))
+        learned = self.from_moments([moments(operands, covariance=self.covariance)])
         return self.having(learned, column_names(operands))
 
     def digest(self, rows: Rows) -> Moments:
         return moments([rows], covariance=self.covariance)
 
     def learn_digests(self, digests: Sequence[Moments]) -> Self:
-        return self.having(self.from_spread(*spread(digests)), None)
+        return self.having(self.from_moments(digests), None)
 
     @abstractmethod
-    def from_spread(self, variances: Array, counts: Array, /) -> Array:
-        """The parameter, from the result of `spread`."""
+    def from_moments(self, parts: Sequence[Moments]) -> Array:
+        """The parameter for the rows of all `parts` together."""
 
 
 @register("seuclidean", formula="√(Σ (x - y)² / V)", true_metric=True)
@@ -82,7 +85,8 @@ class StandardisedEuclidean(Standardised):
             V = V if getattr(V, "requires_grad", False) else values
         object.__setattr__(self, "V", V)
 
-    def from_spread(self, variances: Array, counts: Array) -> Array:
+    def from_moments(self, parts: Sequence[Moments]) -> Array:
+        variances, counts = spread(parts)
         _check_learned("V", variances, counts, 2)
         return variances
 
@@ -125,17 +129,25 @@ class Mahalanobis(Standardised):
         object.__setattr__(self, "VI", VI)
         object.__setattr__(self, "_factors", factorised(VI))
 
-    def from_spread(self, covariance: Array, counts: Array) -> Array:
+    def from_moments(self, parts: Sequence[Moments]) -> Array:
+        covariance, counts = spread(parts)
         _check_learned("VI", np.diagonal(covariance), counts, len(counts) + 1)
         # As correlations, features in very different units do not look singular.
         deviations = np.sqrt(np.diagonal(covariance))
-        sizes, axes = np.linalg.eigh(covariance / deviations / deviations[:, None])
-        if sizes.size and sizes[0] < 1e-14 * sizes[-1]:
-            involved = np.flatnonzero(np.abs(axes[:, 0]) > 1e-4).tolist()
-            raise ValueError(
-                f"the covariance matrix is singular, as features {involved} are linearly dependent; "
-                "drop one, or pass VI=np.linalg.pinv(np.cov(data.T))"
-            )
+        correlations = covariance / deviations / deviations[:, None]
+        sizes, axes = np.linalg.eigh(correlations)
+        # Features are dependent if some combination of them varies no more than its rounding errors do.
+        noise = np.minimum((rounding_errors(parts, deviations) / deviations) ** 2, _MOST_NOISE)
+        noise += 1e-14 * sizes.max(initial=0)
+        if sizes.size and sizes[0] < noise.max():
+            excess, combinations = np.linalg.eigh(correlations - np.diag(noise))
+            if excess[0] < 0:
+                shares = np.abs(combinations[:, 0])
+                involved = np.flatnonzero(shares > max(1e-4, noise.max() ** 0.5) * shares.max()).tolist()
+                raise ValueError(
+                    f"the covariance matrix is singular, as features {involved} are linearly dependent up "
+                    "to the rounding of their dtype; drop one of them, or pass VI="
+                )
         return (axes / sizes) @ axes.T / deviations / deviations[:, None]
 
     def bind(self, setting: Setting) -> Binding:
