@@ -195,7 +195,7 @@ def quantile(x: Any, q: Any) -> Array:
 
 def iqr(x: Any) -> Array:
     """The interquartile range: the third quartile less the first."""
-    data = read_data(x)
+    data = read_data(x).shifted
     with data.arithmetic():
         quartiles = Ordered(data.floats).quantiles([0.25, 0.75])
         return data.result(quartiles[1, :] - quartiles[0, :])
@@ -217,7 +217,7 @@ def outliers(x: Any, *, whisker: float = 1.5) -> Array:
     >>> xd.stats.outliers([1, 2, 3, 4, 100])
     array([False, False, False, False,  True])
     """
-    data = read_data(x)
+    data = read_data(x).shifted
     if not 0 <= (reach := real_parameter("whisker", whisker)) < math.inf:
         raise ValueError(f"whisker must be a finite number of IQRs, at least 0, not {whisker!r}")
     with data.arithmetic():
@@ -228,14 +228,14 @@ def outliers(x: Any, *, whisker: float = 1.5) -> Array:
 
 def variance(x: Any, *, ddof: int = 0) -> Array:
     """The population's variance or, with ``ddof=1``, the sample's."""
-    data = read_data(x)
+    data = read_data(x).shifted
     with data.arithmetic():
         return data.result(spreads(data.numbers).variance(_checked(ddof)))
 
 
 def std(x: Any, *, ddof: int = 0) -> Array:
     """The population's standard deviation or, with ``ddof=1``, the sample's."""
-    data = read_data(x)
+    data = read_data(x).shifted
     with data.arithmetic():
         return data.result(spreads(data.numbers).deviation(_checked(ddof)))
 
@@ -246,6 +246,6 @@ def _checked(ddof: int) -> int:
 
 def mean_absolute_deviation(x: Any) -> Array:
     """The mean distance of the values from their mean."""
-    data = read_data(x)
+    data = read_data(x).shifted
     with data.arithmetic():
         return data.result(spreads(data.numbers, absolute=True).deviation())

@@ -130,6 +130,14 @@ def test_impute_returns_the_same_kind_of_frame(library):
     assert list(first())[:5] == [0, 1.5, "a", True, days[0]]
 
 
+def test_impute_fills_a_binary_column_with_one_of_its_values(backend):
+    x = backend.asarray([[0, nan], [1, 0], [2, 1], [3, 1], [4, 0], [5, 1], [nan, nan]])
+    for metric in (None, "gower"):
+        assert backend.numpy(xd.impute(x, 5, metric))[[0, 6], 1].tolist() == [1, 1]
+        assert backend.numpy(xd.impute(x, 2, metric))[0, 1] == 0
+    assert backend.numpy(xd.impute(x, 5, xd.Gower(numeric=[1])))[0, 1] == 0.6
+
+
 def test_impute_lists_and_records():
     assert xd.impute(np.array([[2**60 + 1]])).tolist() == [[2**60 + 1]]
     assert xd.impute([[0, None], [1, 4], [2, 5]]).tolist() == [[0, 4.5], [1, 4], [2, 5]]

@@ -138,6 +138,8 @@ def test_projection_keeps_the_distances_of_a_plane(ax, count):
     ("call", "message"),
     [
         (lambda p: p.histogram(X), "one column"),
+        (lambda p: p.histogram([1, 2], bins=[0, 1, np.inf]), "finite and distinct"),
+        (lambda p: p.histogram(2**60 + np.arange(9)), f"subtract {2**60} first"),
         (lambda p: p.quantile(["a", "b"]), "no order"),
         (lambda p: p.box(["a", "b"]), "no column of numbers"),
         (lambda p: p.scatter(X), "from 1 to 2"),
@@ -164,7 +166,7 @@ def test_dates_as_groups_and_as_bins():
     assert "2020-01-01 to 2020-01-12<" in written(draw("scatter", X[:, :2], by=days))
     assert ">2020-01-02<" in written(draw("scatter", X[:2, :2], by=days[:2]))
     bars = draw("histogram", days, bins=np.array(["2020-01", "2020-02", "2020-03"], "M8[D]")).axes[0].patches
-    assert [bar.get_height() for bar in bars] == [31, 29]
+    assert [(bar.get_height(), bar.get_width()) for bar in bars] == [(1, 31), (1, 29)]
 
 
 def test_a_huge_constant_has_a_bar(ax):
@@ -175,3 +177,10 @@ def test_a_huge_constant_has_a_bar(ax):
 def test_a_frame_names_the_rows_of_a_heatmap(ax):
     frame = pytest.importorskip("pandas").DataFrame(xd.cdist(X[:3]), columns=list("abc"))
     assert {text.get_text() for text in xd.plot.heatmap(frame, ax=ax).get_yticklabels()} == set("abc")
+
+
+def test_the_area_of_an_unequal_bin_is_its_count(ax):
+    bars = xd.plot.histogram(np.arange(100), bins=[0, 10, 20, 100], ax=ax).patches
+    assert [bar.get_height() * bar.get_width() for bar in bars] == [10, 10, 80]
+    assert ax.get_ylabel() == "count per unit"
+    assert draw("histogram", X[:, 0], bins=np.arange(-3, 3, 0.1)).axes[0].get_ylabel() == "count"

@@ -250,3 +250,45 @@ def test_counts_are_not_taken_for_items():
 def test_components_do_not_depend_on_the_unit(backend, unit):
     found = backend.numpy(xd.prepare.pca(backend.asarray(CORPUS * unit), 0.9))
     assert_allclose(found / unit, xd.prepare.pca(CORPUS, 0.9), atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("values", "bins", "sizes"),
+    [
+        (range(43), 14, [3] * 13 + [4]),
+        ([0] * 6 + [1] * 4 + [5, 6], 3, [6, 4, 2]),
+        ([*range(6), *[9] * 100], 3, [3, 3, 100]),
+        ([*[0] * 90, *range(1, 91)], 10, [90] + [10] * 9),
+        ([0, *[1] * 6, *range(2, 7)], 2, [7, 5]),
+        ([1, 2], 5, [1, 1]),
+    ],
+)
+def test_bins_are_as_equally_full_as_ties_allow(backend, dtype, values, bins, sizes):
+    for gap in ([], [nan]):
+        found = backend.numpy(
+            xd.prepare.discretize(backend.asarray([*values, *gap], dtype), bins, "frequency")
+        )
+        assert np.bincount(found[: len(values)].astype(int)).tolist() == sizes
+
+
+def test_no_bin_by_frequency_is_empty_or_lost():
+    rng = np.random.default_rng(0)
+    for count, bins in rng.integers(1, [60, 16], (60, 2)).tolist():
+        x = np.c_[rng.permutation(count), rng.geometric([0.1, 0.3, 0.7], (count, 3)) * [1, -1, 1]]
+        found = xd.prepare.discretize(x, bins, "frequency").astype(int)
+        assert np.ptp(np.bincount(found[:, 0])) <= 1
+        for column, own in zip(x.T, found.T, strict=True):
+            assert set(own) == set(range(min(bins, len(set(column)))))
+
+
+def test_decimals_on_edges_are_in_the_upper_bin(backend, dtype):
+    x = (np.arange(21)[:, None] + np.arange(-40, 200, 7)) / 10
+    found = backend.numpy(xd.prepare.discretize(backend.asarray(x, dtype), 20))
+    assert ([*range(20), 19] == found.T).all()
+
+
+def test_invisible_characters_do_not_split_a_word():
+    persian, sinhala = "\u0645\u06cc\u200c\u0631\u0648\u0645", "\u0dc1\u0dca\u200d\u0dbb\u0dd3"
+    assert xd.prepare.term_counts.fit([f"{persian} {sinhala}"]).labels == [persian, sinhala]
+    text = "co\xadop co\u2060op \u200ccoop\u200c \u200d a\u200bb"
+    assert xd.prepare.term_counts.fit([text]).labels == ["a", "b", "coop"]

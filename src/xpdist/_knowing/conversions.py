@@ -72,7 +72,8 @@ def to_distance(s: Any, method: Method = "complement") -> Array:
 
 
 def _converted(given: Any, name: str, method: str, formulas: _Formulas) -> Array:
-    formula, values = formulas[one_of("method", method, formulas)], read_floats(given, name)
+    formula = formulas[one_of("method", method, formulas)]
+    values = read_floats(given, name, shift=method == "minmax")
     xp = namespace(values)
     with plain_arithmetic(xp, device_of(values)):
         if method in ("reciprocal", "exponential"):

@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Array, Precision, contiguous, plain_arithmetic, to_library
+from xpdist._arrays import Array, Precision, contiguous, plain_arithmetic, to_library, to_numpy
 from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.squareform import squareform
 from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.frames import is_frame
-from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize
+from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, may_be_rounded
+from xpdist._inputs.offsets import LONG_INTEGERS, offsets
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, as_table
 from xpdist._measures.gower.schema import is_numeric_array
+
+EXACT_INTEGERS = 2**53
+"""Float64 holds every integer up to this."""
 
 
 class Layout(NamedTuple):
@@ -74,6 +78,45 @@ class Data:
     def floats(self) -> Array:
         return self.xp.astype(self.numbers, self.dtype, copy=False)
 
+    @cached_property
+    def origin(self) -> HostArray | None:
+        """A float amid each column whose integers are mostly too long for floats, and 0 for the others.
+
+        It is None if there is no such column. A sample decides, so that ordinary rows pay for no extra pass.
+        """
+        rows = self.rows
+        if self.is_numeric_array:
+            if not (isinstance(rows, ArrayRows) and rows.dtype in LONG_INTEGERS and self.count):
+                return None
+            middles = _middle(rows.array)
+        elif (
+            isinstance(rows, Table) and rows.is_plain and (abs(_sample(self.numbers)) < EXACT_INTEGERS).all()
+        ):
+            return None
+        else:
+            middles = np.array([_middle(own.pool) if holds_long_integers(own) else 0 for own in self.columns])
+        is_long = abs(middles) >= EXACT_INTEGERS
+        return np.where(is_long, middles, 0.0) if is_long.any() else None
+
+    def less(self, origin: HostArray | None) -> Data:
+        """These rows with `origin` subtracted before they are rounded, so that differences stay exact."""
+        if origin is None:
+            return self
+        if self.is_numeric_array:
+            with self.arithmetic():
+                moved = offsets(self.xp, self.numbers, self.here(origin), 0.0)
+            return Data(ArrayRows(moved, self.name), self.vector)
+        columns = [
+            Column(own.name, "numbers", self.numbers_of(own).floats(start)) if start else own
+            for own, start in zip(self.columns, origin.tolist(), strict=True)
+        ]
+        return Data(Table.of(self.name, self.count, columns), self.vector)
+
+    @property
+    def shifted(self) -> Data:
+        """These rows less their `origin`, for work that depends only on differences."""
+        return self.less(self.origin)
+
     def numbers_of(self, column: Column) -> Column:
         if column.categorical or column.content not in (*NUMBERS, "nothing"):
             raise TypeError(
@@ -122,6 +165,28 @@ class Data:
         return self
 
 
+def _sample(values: Array) -> HostArray:
+    return to_numpy(values[:: values.shape[0] // 64 + 1, ...]).astype(np.float64)
+
+
+def _middle(values: Array) -> HostArray:
+    """The median of a sample of the rows."""
+    ordered = np.sort(_sample(values), axis=0)
+    return ordered[len(ordered) // 2]
+
+
+def holds_long_integers(column: Column) -> bool:
+    """Whether some of its values are integers that float64 might round."""
+    if (
+        column.content != "numbers"
+        or column.categorical
+        or column.pool.dtype.kind == "f"
+        or column.is_blank()
+    ):
+        return False
+    return any(EXACT_INTEGERS < abs(end) < np.inf for end in column.bounds())
+
+
 def as_frame(data: Any) -> Any:
     """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
     if isinstance(data, np.ndarray) or is_frame(data):
@@ -145,14 +210,16 @@ def read_data(data: Any, name: str = "x") -> Data:
         raise TypeError(f"{name} is sparse; pass {name}.toarray() if that fits in memory")
     if len(rows.shape) == 1:
         values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+        if isinstance(data, list | tuple) and may_be_rounded(values):
+            values = np.asarray(data, dtype=object)
         return Data(ArrayRows(values[:, None], name), vector=True)
     if len(rows.shape) != 2:
         raise ValueError(f"{name} must have shape (rows,) or (rows, columns), not {rows.shape}")
     return Data(rows)
 
 
-def read_floats(values: Any, name: str) -> Array:
-    """Numbers of any shape, in their working dtype."""
+def read_floats(values: Any, name: str, *, shift: bool = False) -> Array:
+    """Numbers of any shape, in their working dtype. With `shift`, long integers may all lose one offset."""
     if isinstance(values, Neighbours | Matches):
         raise TypeError(f"{name} is the whole result of a search; pass its .values")
     rows = recognise(values, name)
@@ -160,9 +227,9 @@ def read_floats(values: Any, name: str) -> Array:
         if rows.dtype == rows.precision and (rows.xp is not np or rows.array.dtype.isnative):
             return rows.array
         flat = Data(ArrayRows(rows.xp.reshape(rows.array, (-1, 1)), name))
-        return rows.xp.reshape(flat.floats, rows.shape)
+        return rows.xp.reshape((flat.shifted if shift else flat).floats, rows.shape)
     data = read_data(values, name)
-    return data.shaped(data.floats)
+    return data.shaped((data.shifted if shift and data.width == 1 else data).floats)
 
 
 def read_square(d: Any) -> Array:

@@ -16,7 +16,7 @@ from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
-from xpdist._knowing.data import Data, coded, read_data, taken
+from xpdist._knowing.data import Data, coded, holds_long_integers, read_data, taken
 from xpdist._measures.base import Measure
 from xpdist._measures.gower import Gower
 from xpdist._measures.gower.attributes import Attribute
@@ -35,9 +35,9 @@ def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
     """A copy of an array or a frame, with each missing value filled from the `k` nearest rows that have it.
 
     Numbers take the mean of those rows, and labels their most frequent value, with a tie going to the
-    nearest row. Ordinal columns, times and integers too long for a float take the lower median. A row that
-    can be compared with no other is filled from the whole column. A column that has no values, or that
-    `Gower` ignores, stays as it is.
+    nearest row. Numbers that are all 0 or 1 are labels, unless they are declared numeric. Ordinal columns,
+    times and integers too long for a float take the lower median. A row that can be compared with no other is
+    filled from the whole column. A column that has no values, or that `Gower` ignores, stays as it is.
 
     Parameters
     ----------
@@ -57,7 +57,7 @@ def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
     given = table.rows.storage
     if table.is_numeric_array:
         table = Data(ArrayRows(detached(given), "data"))
-    elif given is not None and all(column.content in ("numbers", "nothing") for column in table.columns):
+    elif given is not None and all(_suits_floats(column) for column in table.columns):
         given = table.floats
         table = Data(ArrayRows(given, "data"))
     options, params = split_options(params)
@@ -79,28 +79,48 @@ def impute(data: Any, k: int = 5, metric: Metric = None, **params: Any) -> Any:
     )
 
 
+def _suits_floats(column: Column) -> bool:
+    return column.content in ("numbers", "nothing") and not holds_long_integers(column)
+
+
 def _attributes(table: Data, measure: Measure) -> list[tuple[Attribute, Column]]:
+    declared: list[Hashable] = []
     if isinstance(measure, Gower):
         schema = measure.schema
-        return list(zip(schema.counted, schema.checked(table.rows), strict=True))
-    if measure.info.name not in ("nan_euclidean", "custom"):
+        found = list(zip(schema.counted, schema.checked(table.rows), strict=True))
+        names = measure.columns
+        declared = [
+            names[own] if isinstance(own, int) and own < 0 and not schema.named else own
+            for own in measure._declared.kinds
+        ]
+    elif measure.info.name in ("nan_euclidean", "custom"):
+        found = [(Attribute(column.name, kind_of(column)), column) for column in table.columns]
+    else:
         raise ValueError(
             f"metric {measure.info.name!r} cannot compare rows with missing values; "
             "use 'nan_euclidean', 'gower', or an xd.custom measure that skips NaN"
         )
-    return [(Attribute(column.name, kind_of(column)), column) for column in table.columns]
+    return [
+        (
+            own._replace(kind="nominal")
+            if own.measured and own.name not in declared and _is_binary(column)
+            else own,
+            column,
+        )
+        for own, column in found
+    ]
+
+
+def _is_binary(column: Column) -> bool:
+    return column.content == "numbers" and bool(((values := column.present()) == values.astype(bool)).all())
 
 
 def _keys(attribute: Attribute, column: Column) -> tuple[HostArray, bool]:
     """Floats that order or identify the column's values, and whether their mean would be a value."""
     if attribute.levels is not None:
         return column.per_row(attribute.ranks(column, "data").astype(np.float64)), False
-    if attribute.measured:
-        # Whole numbers that floats would round must keep their type, which a mean would not.
-        if column.pool.dtype.kind in "iu" and len(column.pool):
-            low, high = column.bounds()
-            if max(-low, high) > 2**53:
-                return column.floats(low), False
+    # Whole numbers that floats would round must keep their type, which a mean would not.
+    if attribute.measured and not holds_long_integers(column):
         return column.floats(), column.content == "numbers"
     codes = coded(column)[0]
     return np.where(codes < 0, np.nan, codes), False

@@ -31,25 +31,30 @@ class Ordered:
             return xp.full((width,), float(length), dtype=xp.float64, device=self.device)
         return xp.astype(xp.count_nonzero(self.values == self.values, axis=1), xp.float64)
 
-    def _around(self, shares: Sequence[float]) -> tuple[Array, Array, Array]:
+    def _around(self, shares: Sequence[float], out_of: int) -> tuple[Array, Array, Array]:
         """For each share and column, the two nearest values, and how far from the first it lies."""
         xp = self.xp
         if self.complete and xp is np:
             # The places are those of every column, and so few that Python finds them sooner.
-            exact = [share * (self.values.shape[1] - 1) for share in shares]
+            exact = [share * (self.values.shape[1] - 1) / out_of for share in shares]
             both = self.values.T[[*map(math.floor, exact), *map(math.ceil, exact)]].astype(np.float64)
             return both[: len(exact)], both[len(exact) :], np.array([place % 1 for place in exact])[:, None]
         last = xp.where(self.counts > 0, self.counts - 1, 0.0)
-        places = last[:, None] * xp.asarray(shares, dtype=xp.float64, device=self.device)
+        places = last[:, None] * xp.asarray(list(shares), dtype=xp.float64, device=self.device)
+        # On a GPU, torch would multiply by the reciprocal of a plain number.
+        places = places / xp.full_like(places, out_of)
         low, high = (
             xp.astype(xp.take_along_axis(self.values, xp.astype(whole, xp.int64), axis=1), xp.float64).mT
             for whole in (xp.floor(places), xp.ceil(places))
         )
         return low, high, (places - xp.floor(places)).mT
 
-    def quantiles(self, shares: Sequence[float]) -> Array:
-        """Shape (shares, columns), interpolated linearly between the two nearest values."""
-        xp, (low, high, part) = self.xp, self._around(shares)
+    def quantiles(self, shares: Sequence[float], out_of: int = 1) -> Array:
+        """Shape (shares, columns), interpolated linearly between the two nearest values.
+
+        Whole `shares` that are `out_of` a whole number land exactly on a value where their ratio does.
+        """
+        xp, (low, high, part) = self.xp, self._around(shares, out_of)
         gap, nearer = high - low, part < 0.5
         between = xp.where(nearer, low, high) + gap * xp.where(nearer, part, part - 1)
         if not anywhere(useless := ~xp.isfinite(gap)):

@@ -77,28 +77,35 @@ def _apart(*ascending: HostArray) -> HostArray:
 def histogram(x: Any, *, bins: Any = None, ax: Axes | None = None) -> Axes:
     """How many values of one column fall in each bin or, for labels, how often each occurs.
 
-    `bins` is as for ``np.histogram``. Labels with no order come most frequent first, and only the first 30.
+    `bins` is as for ``np.histogram``. If they differ in width, a bar's area is its count. Labels with no
+    order come most frequent first, and only the first 30.
     """
     own = read_one(x, "x")
     ax = axes_or_new(ax)
-    draw_histogram(ax, own, bins)
-    ax.set_ylabel("count")
+    heights = draw_histogram(ax, own, bins)
+    ax.set_ylabel(heights)
     ax.yaxis.set_major_locator(
-        module("matplotlib.ticker").MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10])
+        module("matplotlib.ticker").MaxNLocator("auto", integer=heights == "count", steps=[1, 2, 5, 10])
     )
     return ax
 
 
 def draw_histogram(
     ax: Axes, own: Variable, bins: Any = None, by_frequency: bool = True, colour: Any = None
-) -> None:
+) -> str:
+    """Returns what the heights of the bars measure."""
     values = own.present()
     if own.labels is None:
         counts, edges = np.histogram(values, _edges(values) if bins is None else _placed(bins, own))
+        widths = np.diff(edges)
+        if not (np.isfinite(widths) & (widths > 0)).all():
+            raise ValueError(f"bins has the edges {edges}, but to be drawn they must be finite and distinct")
+        # Edges that were chosen by a rule differ only by rounding.
+        even = not np.ndim(bins) or np.ptp(widths) <= 1e-3 * widths[0]
         outline = {"edgecolor": "white", "linewidth": 0.5 * (len(counts) <= 50)}
-        ax.bar(edges[:-1], counts, np.diff(edges), align="edge", color=colour, **outline)
+        ax.bar(edges[:-1], counts if even else counts / widths, widths, align="edge", color=colour, **outline)
         own.label_axis(ax.xaxis)
-        return
+        return "count" if even else "count per day" if own.dates else "count per unit"
     counts = np.bincount(values.astype(np.int64), minlength=len(own.labels))
     if by_frequency and not own.ordered:
         order = np.argsort(-counts, kind="stable")[:_MOST_BARS]
@@ -109,6 +116,7 @@ def draw_histogram(
     else:
         ax.bar(range(len(counts)), counts, color=colour)
     own.label_axis(ax.xaxis)
+    return "count"
 
 
 def _placed(bins: Any, own: Variable) -> Any:

@@ -11,7 +11,7 @@ from xpdist._engines.tiles import ceil_div
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import kind_of
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import Data, coded, read_data, read_labels
+from xpdist._knowing.data import Data, coded, holds_long_integers, read_data, read_labels
 from xpdist.plot._canvas import module, name_ticks, plain
 from xpdist.plot._groups import Groups, grouped
 from xpdist.plot._points import padded
@@ -69,6 +69,14 @@ def variable(column: Column, name: str) -> Variable:
         zone = " (UTC)" * (column.content != "dates")
         return Variable(name + zone, start + values / _MICROSECONDS["d"], dates=True)
     if column.content == "numbers":
+        if holds_long_integers(column):
+            low, high = column.bounds()
+            # Rounding shows once it moves a value by a thousandth of the axis.
+            if 0 < high - low < max(-low, high) * 2.0**-43:
+                raise ValueError(
+                    f"{name or 'x'} holds integers from {low} to {high}, which the floats of an axis "
+                    f"cannot tell apart; subtract {low} first"
+                )
         return Variable(name, np.where(np.isinf(values), np.nan, values))
     longest = np.fmax.reduce(abs(values), initial=0)
     unit = next((unit for unit, size in _MICROSECONDS.items() if longest >= 3 * size), "s")

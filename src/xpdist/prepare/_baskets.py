@@ -18,6 +18,8 @@ from xpdist._knowing.data import in_order
 from xpdist.prepare._transform import transform
 
 _ASCII_WORDS = re.compile(r"\w+", re.ASCII).findall
+# Soft hyphens, word joiners and marks of direction guide the layout, and are no part of a word's spelling.
+_HINTS = re.compile("[\xad\u061c\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 
 class _Baskets(NamedTuple):
@@ -78,10 +80,9 @@ def _texts(x: Any) -> _Baskets:
 
 def _words(text: Any) -> list[str]:
     if isinstance(text, str):
-        plain = text.isascii()
-        return (
-            _ASCII_WORDS(text.lower()) if plain else _any_words()(unicodedata.normalize("NFC", text.lower()))
-        )
+        if text.isascii():
+            return _ASCII_WORDS(text.lower())
+        return _any_words()(unicodedata.normalize("NFC", _HINTS.sub("", text.lower())))
     if isinstance(text, list | tuple | np.ndarray):
         return list(text)
     if is_missing(text):
@@ -91,10 +92,10 @@ def _words(text: Any) -> list[str]:
 
 @functools.cache
 def _any_words() -> Callable[[str], list[str]]:
-    """The pattern for a word leaves out combining marks, with which many scripts write their vowels."""
-    letters = map(chr, range(0x20000))
+    """Many scripts spell words with combining marks and joiners, which Python does not count as letters."""
+    letters = map(chr, [*range(0x20000), *range(0xE0100, 0xE01F0)])
     marks = "".join(letter for letter in letters if unicodedata.category(letter) in ("Mn", "Mc"))
-    return re.compile(rf"\w[\w{marks}]*").findall
+    return re.compile(rf"\w[\w{marks}]*(?:[\u180e\u200c\u200d]+[\w{marks}]+)*").findall
 
 
 def _transactions(x: Any) -> _Baskets:
@@ -119,8 +120,9 @@ def _items(row: Any) -> Iterable[Any]:
 def term_counts(x: _Baskets) -> Counter:
     """How often each term occurs in each text, as a SciPy CSR array with the terms in sorted order.
 
-    A term is a run of letters, digits and underscores, in lower case. For other terms, give lists of them
-    in place of texts. Terms that were not fitted are left out. ``term_counts.fit`` has `labels`.
+    A term is a run of letters, digits and underscores, in lower case, with the combining marks and
+    zero-width joiners inside it. For other terms, give lists of them in place of texts. Terms that were not
+    fitted are left out. ``term_counts.fit`` has `labels`.
 
     Examples
     --------

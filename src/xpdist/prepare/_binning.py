@@ -9,22 +9,24 @@ from typing import Any, Literal
 import numpy as np
 
 from xpdist import stats
-from xpdist._arrays import Array, anywhere, detached, to_numpy
+from xpdist._arrays import Array, anywhere, detached, dtype_name, is_array, to_numpy
 from xpdist._engines.tiles import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import ArrayRows
 from xpdist._inputs.windows import window_spans
 from xpdist._knowing.averages import spreads
-from xpdist._knowing.data import Data, one_of, read_floats
+from xpdist._knowing.data import EXACT_INTEGERS, Data, one_of, read_data, read_floats
 from xpdist._knowing.ordered import Ordered
 from xpdist._options import whole_number
-from xpdist.prepare._transform import Fitted, finite_bounds, transform
+from xpdist.prepare._transform import Fitted, finite_bounds, origin_for_ranks, transform
 
 _MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17
 
 
 @dataclass(frozen=True, eq=False)
 class Thresholds(Fitted):
+    located = "thresholds"
+
     thresholds: HostArray
 
     def _apply(self, data: Data) -> Array:
@@ -51,18 +53,27 @@ def binarize(x: Data, threshold: Any = 0) -> Thresholds:
     """
     if isinstance(threshold, str):
         if one_of("threshold", threshold, ("mean", "median")) == "median":
-            return Thresholds(x.layout, to_numpy(stats.median(x)).astype(np.float64).reshape(x.width))
+            medians = to_numpy(stats.median(x.shifted)).astype(np.float64).reshape(x.width)
+            return Thresholds(x.layout, medians).moved(x.origin)
         # A plain mean may round to just below a constant column, all of which would then be above it.
         with x.arithmetic():
-            found = spreads(detached(x.numbers))
+            found = spreads(detached(x.shifted.numbers))
             mean = x.xp.where(x.xp.isfinite(found.centre), found.centre + found.drift, found.centre)
-        return Thresholds(x.layout, to_numpy(mean).astype(np.float64))
-    given = to_numpy(read_floats(_by_column(threshold, x), "threshold")).astype(np.float64)
+        return Thresholds(x.layout, to_numpy(mean).astype(np.float64)).moved(x.origin)
+    listed = _by_column(threshold, x)
+    given = to_numpy(read_floats(listed, "threshold")).astype(np.float64)
     if given.shape not in ((), (x.width,)) or np.isnan(given).any():
         raise ValueError(
             f"threshold must be a number, or one for each of {x.width} columns, not {threshold!r}"
         )
-    return Thresholds(x.layout, np.full(x.width, given))
+    nearest = np.full(x.width, given)
+    is_long = (abs(nearest) >= EXACT_INTEGERS) & (abs(nearest) <= 2.0**64)
+    if not is_long.any() or x.precision == "float32":
+        return Thresholds(x.layout, nearest)
+    # Values are measured from the float nearest to such a threshold, so that the comparison is exact.
+    origin = np.where(is_long, nearest, 0.0)
+    exact = np.broadcast_to(np.array(to_numpy(listed) if is_array(listed) else listed, object), (1, x.width))
+    return Thresholds(x.layout, read_data(exact).less(origin).floats[0]).moved(origin)
 
 
 def _by_column(threshold: Any, data: Data) -> Any:
@@ -77,6 +88,8 @@ def _by_column(threshold: Any, data: Data) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Bins(Fitted):
+    located = "edges"
+
     edges: list[HostArray]
     """Of each column, from its least value to its greatest. A column that had no values has none."""
 
@@ -116,8 +129,9 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     Parameters
     ----------
     method
-        ``"width"`` makes the bins equally wide and ``"frequency"`` equally full. ``"kmeans"`` cuts midway
-        between the centres that k-means reaches from those of equally wide bins.
+        ``"width"`` makes the bins equally wide and ``"frequency"`` equally full, as far as that is possible
+        without parting equal values or leaving a bin empty. ``"kmeans"`` cuts midway between the centres that
+        k-means reaches from those of equally wide bins.
 
     Examples
     --------
@@ -126,23 +140,24 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     """
     bins = whole_number("bins", bins, 1, "a whole number")
     one_of("method", method, ("width", "frequency", "kmeans"))
+    # Ties of less than a hundredth of a bin would hardly move an edge.
+    origin = origin_for_ranks(x, x.count // (100 * bins)) if method == "frequency" else x.origin
+    x = x.less(origin)
     with x.arithmetic():
         low, high = finite_bounds(x)
         edges: Any = _equally_wide(low[:, None], high[:, None], bins)
-        if method != "width":
+        if method == "width":
+            edges[:, 1:-1] = _on_decimals(
+                edges, np.float32 if dtype_name(x.numbers.dtype) == "float32" else np.float64
+            )
+        elif method == "frequency":
+            edges = _equally_full(x, bins)
+        else:
             ordered = Ordered(detached(x.floats))
-            counts = to_numpy(ordered.counts).astype(int).tolist()
-            columns = [ordered.values[place, :count] for place, count in enumerate(counts)]
-        if method == "frequency":
-            edges = to_numpy(ordered.quantiles([place / bins for place in range(bins + 1)])).T.copy()
-            for place in np.flatnonzero((edges[:, 0] == edges[:, 1]) | (edges[:, -2] == edges[:, -1])):
-                edges[place] = _off_the_ends(x, columns[place], edges[place])
-        elif method == "kmeans":
-            edges = [_k_means(x, *each) for each in zip(columns, edges, strict=True)]
-    tidy = [False] * x.width if method == "kmeans" else (edges[:, 1:] > edges[:, :-1]).all(axis=1).tolist()
-    return Bins(
-        x.layout, [own if good else np.unique(own[own == own]) for own, good in zip(edges, tidy, strict=True)]
-    )
+            each = enumerate(to_numpy(ordered.counts).astype(int).tolist())
+            edges = [_k_means(x, ordered.values[place, :count], edges[place]) for place, count in each]
+    edges = [own if (own[1:] > own[:-1]).all() else np.unique(own[own == own]) for own in edges]
+    return Bins(x.layout, edges).moved(origin)
 
 
 def _equally_wide(low: HostArray, high: HostArray, bins: int) -> HostArray:
@@ -155,15 +170,48 @@ def _equally_wide(low: HostArray, high: HostArray, bins: int) -> HostArray:
     return np.concatenate([low, inner, high], axis=1)
 
 
-def _off_the_ends(data: Data, column: Array, edges: HostArray) -> HostArray:
-    """An edge on a tied end value would cut nothing off, so it moves midway to the next value."""
-    if not edges[0] < edges[-1]:
-        return edges
-    xp, inner = data.xp, edges[1:-1]
-    second = float(column[int(xp.count_nonzero(column == column[0]))])
-    last_but_one = float(column[int(xp.count_nonzero(column < column[-1])) - 1])
-    inner = np.where(inner == edges[0], (edges[0] + second) / 2, inner)
-    return np.r_[edges[0], np.where(inner == edges[-1], (edges[-1] + last_but_one) / 2, inner), edges[-1]]
+def _on_decimals(edges: HostArray, dtype: Any) -> HostArray:
+    """The inner edges. One that misses a short decimal only by rounding becomes that decimal in `dtype`."""
+    low, inner, high, limits = edges[:, :1], edges[:, 1:-1], edges[:, -1:], np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        size = np.maximum(-low, high)
+        power = 10.0 ** (limits.precision - np.ceil(np.log10(size)))
+        decimals = (np.rint(inner * power) / power).astype(dtype)
+        slack = np.minimum(4 * limits.eps * size, (high - low) / edges.shape[1] / 1000)
+        return np.where(abs(decimals - inner) <= slack, decimals, inner)
+
+
+def _equally_full(data: Data, bins: int) -> list[HostArray]:
+    """The quantiles of each column, unless those would part equal values or leave a bin empty."""
+    ordered = Ordered(detached(data.floats))
+    edges = to_numpy(ordered.quantiles(range(bins + 1), out_of=bins)).T.copy()
+    counts = to_numpy(ordered.counts).astype(np.int64)
+    # The last value that each inner edge is meant to leave in the bin below it.
+    places = np.maximum((np.arange(1, bins) * (counts[:, None] - 1) - 1) // bins, 0)
+    below = to_numpy(data.xp.take_along_axis(ordered.values, data.here(places), axis=1))
+    tied = ((below >= edges[:, 1:-1]).any(axis=1) | (counts < bins)) & (counts > 0)
+    return [
+        _between_ties(to_numpy(ordered.values[place, : int(counts[place])]), bins) if tied[place] else own
+        for place, own in enumerate(edges)
+    ]
+
+
+def _between_ties(column: HostArray, bins: int) -> HostArray:
+    """Edges midway between distinct values of a sorted column.
+
+    A value that would overfill a bin weighs as one full bin, and the others share the remaining bins evenly.
+    """
+    firsts = np.flatnonzero(np.r_[True, column[1:] != column[:-1]])
+    values, counts = column[firsts].astype(np.float64), np.diff(firsts, append=len(column))
+    bins = min(bins, len(values))
+    # With each number of the commonest values set aside: the rows that are left, and the bins for them.
+    rows, room = len(column) - np.r_[0, np.cumsum(np.sort(counts)[:-bins:-1])], np.arange(bins, 0, -1)
+    aside = np.argmin(rows / room)
+    weights = np.minimum(counts * room[aside], rows[aside])
+    # Each value goes to the bin in which the middle of its weight falls.
+    cuts = np.flatnonzero(np.diff((2 * np.cumsum(weights) - weights) // (2 * rows[aside])))
+    inner = np.maximum(values[cuts] / 2 + values[cuts + 1] / 2, np.nextafter(values[cuts], np.inf))
+    return np.r_[values[0], inner, values[-1]]
 
 
 def _k_means(data: Data, column: Array, edges: HostArray) -> HostArray:

@@ -21,6 +21,8 @@ _SLIGHT = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Components(Fitted):
+    located = "mean"
+
     mean: HostArray
     components: HostArray
     """One unit vector a row, with its largest entry positive."""
@@ -70,7 +72,7 @@ def pca(x: Data, k: float | None = None) -> Components:
     by_share = isinstance(k, float | np.floating) and 0 < k <= 1
     if k is not None and not by_share:
         k = whole_number("k", k, 1, "a share between 0 and 1, or a whole number of components")
-    xp, values = x.xp, detached(x.floats)
+    xp, values = x.xp, detached(x.shifted.floats)
     with x.arithmetic():
         if anywhere(xp.isnan(values)):
             finite_bounds(x)
@@ -94,7 +96,8 @@ def pca(x: Data, k: float | None = None) -> Components:
     signs = np.sign(axes[np.arange(kept), abs(axes).argmax(axis=1)])
     with np.errstate(over="ignore"):
         variance = squares[:kept] / (count - 1) * unit * unit
-    return Components(x.layout, mean * unit, axes * signs[:, None], variance, _shares(squares)[:kept])
+    found = Components(x.layout, mean * unit, axes * signs[:, None], variance, _shares(squares)[:kept])
+    return found.moved(x.origin)
 
 
 def _shares(squares: HostArray) -> HostArray:

@@ -16,13 +16,15 @@ from xpdist._knowing.data import Data
 from xpdist._knowing.shortcuts import sorted_columns
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.declarations import declare
-from xpdist.prepare._transform import Fitted, refuse_infinity, transform
+from xpdist.prepare._transform import Fitted, origin_for_ranks, refuse_infinity, transform
 
 _CACHED_VALUES = 2**14
 
 
 @dataclass(frozen=True, eq=False)
 class Ranks(Fitted):
+    located = "levels"
+
     levels: list[HostArray]
     """Of each column, in order."""
     declared: list[bool] = field(repr=False)
@@ -124,9 +126,12 @@ def rank_scale(x: Data, ordinal: Any = None) -> Ranks:
                 f"ordinal={{{column.name!r}: ['low', 'high']}}, or use one_hot"
             )
     declared = [name in given for name in names]
+    origin = origin_for_ranks(x, skipped=given)
+    rows = x.less(origin)
     with x.arithmetic():
-        found = (levels for places in _groups(x, declared) for levels in _distinct(x, places))
-        return Ranks(x.layout, [given[name] if name in given else next(found) for name in names], declared)
+        found = (levels for places in _groups(x, declared) for levels in _distinct(rows, places))
+        levels = [given[name] if name in given else next(found) for name in names]
+    return Ranks(x.layout, levels, declared).moved(origin)
 
 
 def _distinct(data: Data, places: range) -> list[HostArray]:

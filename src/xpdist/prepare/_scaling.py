@@ -21,6 +21,8 @@ _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 class Scaling(Fitted):
     """Gives ``(x - origin) / scale``."""
 
+    located = "origin"
+
     origin: HostArray
     scale: HostArray
     remainder: HostArray | None = field(default=None, repr=False)
@@ -66,12 +68,12 @@ def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     """
     absolute = one_of("spread", spread, ("std", "mean_absolute")) == "mean_absolute"
     with x.arithmetic():
-        found = spreads(detached(x.numbers), absolute)
+        found = spreads(detached(x.shifted.numbers), absolute)
         centre, drift, deviation = map(to_numpy, (found.centre, found.drift, found.deviation()))
         if anywhere(np.isinf(centre) | np.isnan(deviation)):
             finite_bounds(x)
     origin = centre + drift
-    return Scaling(x.layout, origin, _usable(deviation), centre - origin + drift)
+    return Scaling(x.layout, origin, _usable(deviation), centre - origin + drift).moved(x.origin)
 
 
 @transform()
@@ -81,11 +83,12 @@ def minmax(x: Data) -> Scaling:
     A constant column gives zeros, and a missing value stays NaN. ``minmax.fit`` has `origin` and `scale`.
     """
     with x.arithmetic():
-        low, high = (to_numpy(x.xp.astype(end, x.dtype, copy=False)) for end in extremes(detached(x.numbers)))
+        ends = extremes(detached(x.shifted.numbers))
+        low, high = (to_numpy(x.xp.astype(end, x.dtype, copy=False)) for end in ends)
         with np.errstate(all="ignore"):
             span = np.subtract(high, low, dtype=np.float64)
         if anywhere(~np.isfinite(span)):
             finite_bounds(x)
             if np.isinf(span).any():
                 raise ValueError("x has a column whose range is too wide for a float64; divide it by 2 first")
-    return Scaling(x.layout, low, _usable(span))
+    return Scaling(x.layout, low, _usable(span)).moved(x.origin)

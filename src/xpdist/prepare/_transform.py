@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cast
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Concatenate, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from xpdist._arrays import Array, detached, to_numpy
+from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import HostArray
-from xpdist._knowing.data import Data, Layout, read_data
+from xpdist._inputs.offsets import LONG_INTEGERS
+from xpdist._knowing.data import Data, Layout, holds_long_integers, read_data
 from xpdist._knowing.shortcuts import extremes
 
 Parameters = ParamSpec("Parameters")
@@ -58,12 +60,27 @@ def transform(
 class Fitted(ABC):
     """What was learnt of some columns. It is held on the host, so it pickles and serves any library."""
 
+    located: ClassVar[str]
+    """The field that holds, for each column, values in that column's own unit."""
+
     layout: Layout = field(repr=False)
+    exact: tuple[HostArray, Fitted] | None = field(default=None, repr=False, kw_only=True)
+    """For integers too long for floats: an origin, and what was learnt of the rows less that origin."""
+
+    def moved(self, origin: HostArray | None) -> Self:
+        """From what was learnt of some rows less `origin`, the transform of the rows themselves."""
+        if origin is None:
+            return self
+        held = getattr(self, self.located)
+        values = [own + start if start else own for own, start in zip(held, origin, strict=True)]
+        changes: dict[str, Any] = {self.located: values if isinstance(held, list) else np.array(values)}
+        return replace(self, exact=(origin, self), **changes)
 
     def __call__(self, x: Any) -> Array:
         data = read_data(x).arranged_as(self.layout)
+        origin, fitted = self.exact or (None, self)
         with data.arithmetic():
-            return self._apply(data)
+            return fitted._apply(data.less(origin))
 
     @abstractmethod
     def _apply(self, data: Data) -> Array: ...
@@ -75,6 +92,27 @@ def finite_bounds(data: Data) -> tuple[HostArray, HostArray]:
     if (infinite := np.flatnonzero(np.isinf(low) | np.isinf(high))).size:
         refuse_infinity(data, int(infinite[0]))
     return low, high
+
+
+def origin_for_ranks(data: Data, tolerated: int = 0, skipped: Container[Hashable] = ()) -> HostArray | None:
+    """An origin from which floats tie at most `tolerated` of any column's distinct integers."""
+    if data.is_numeric_array and getattr(data.rows, "dtype", None) not in LONG_INTEGERS:
+        return None
+    origin = np.zeros(data.width)
+    for place, column in enumerate(data.columns):
+        if column.name in skipped or not holds_long_integers(column):
+            continue
+        distinct = Column(column.name, "numbers", np.sort(column.distinct()))
+        # Subtracting the middle value keeps the digits of those near it, but loses those of any near 0.
+        starts = float(distinct.pool[len(distinct) // 2]), 0.0
+        ties = [np.count_nonzero(np.diff(distinct.floats(start)) == 0) for start in starts]
+        origin[place] = starts[np.argmin(ties)]
+        if min(ties) > tolerated:
+            raise ValueError(
+                f"{data.title(column.name)} holds integers that span too wide a range for floats to tell "
+                "them all apart; convert it to float64 to let the nearest tie, or use a coarser unit"
+            )
+    return origin if origin.any() else None
 
 
 def refuse_infinity(data: Data, place: int) -> NoReturn:
