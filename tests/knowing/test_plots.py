@@ -184,3 +184,9 @@ def test_the_area_of_an_unequal_bin_is_its_count(ax):
     assert [bar.get_height() * bar.get_width() for bar in bars] == [10, 10, 80]
     assert ax.get_ylabel() == "count per unit"
     assert draw("histogram", X[:, 0], bins=np.arange(-3, 3, 0.1)).axes[0].get_ylabel() == "count"
+
+
+def test_iso_text_is_drawn_as_dates():
+    days = np.arange("2020-01", "2020-03", dtype="M8[D]")[::-1]
+    found, expected = (draw("quantile", x).axes[0].lines[0].get_ydata() for x in (days.astype(str), days))
+    assert_allclose(found, expected)

@@ -184,7 +184,7 @@ def holds_long_integers(column: Column) -> bool:
         or column.is_blank()
     ):
         return False
-    return any(EXACT_INTEGERS < abs(end) < np.inf for end in column.bounds())
+    return any(EXACT_INTEGERS < max(end, -end) < np.inf for end in column.bounds())
 
 
 def as_frame(data: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from xpdist._engines.tiles import ceil_div
 from xpdist._inputs.columns import Column
-from xpdist._inputs.kinds import kind_of
+from xpdist._inputs.kinds import dated, kind_of
 from xpdist._inputs.labels import HostArray
 from xpdist._knowing.data import Data, coded, holds_long_integers, read_data, read_labels
 from xpdist.plot._canvas import module, name_ticks, plain
@@ -58,6 +58,7 @@ class Variable(NamedTuple):
 
 
 def variable(column: Column, name: str) -> Variable:
+    column = dated(column)
     if kind_of(column) != "numeric":
         codes, labels = coded(column)
         return Variable(
