@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
+from xpdist._arrays import ITEM_BYTES, from_host, in_transform, is_host, is_trained, to_numpy
 from xpdist._calls.segments import Segment
 from xpdist._engines.choice import host_machine
+from xpdist._inputs.joining import joined_exactly
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._options import Options
 
@@ -44,27 +45,42 @@ class Extended(Segment):
             self._room = np.empty((min(4 * count, most), old.shape[1]), old.dtype)
             self._room[: len(old)] = old
         self._room[len(old) : count] = new
-        super().__init__(ArrayRows(from_host(self._room[:count], added.xp), earlier.rows.name), keep=True)
+        super().__init__(
+            ArrayRows(from_host(self._room[:count], added.xp), earlier.rows.name), keep=earlier.keep
+        )
 
 
-def compacted(segments: Sequence[Segment]) -> list[Segment]:
-    """With the last joined to those before it that are at most twice its size."""
-    *earlier, last = segments
-    while earlier and _worth_joining(earlier[-1].rows, last.rows):
-        last = Segment(earlier.pop().rows.joined([last.rows]), keep=True)
+def appended(segments: Sequence[Segment], added: Segment, *, borrowed: bool, extend: bool) -> list[Segment]:
+    """`segments` and then `added`, joined to those before it that are at most twice its size.
+
+    If the first is `borrowed`, it is left as it is. `extend` suits a measure that reads rows as they are,
+    for which a short segment that has grown needs no encoding.
+    """
+    earlier, last = list(segments), added
+    if extend and len(earlier) > borrowed and _can_extend(earlier[-1], added):
+        last = Extended(earlier.pop(), added.rows)
+    while len(earlier) > borrowed and (before := earlier[-1].rows).count <= 2 * last.rows.count:
+        whole = None
+        if before.can_join(last.rows):
+            whole = before.joined([last.rows])
+        # A common type can take many times the memory, so it is only for short segments. The first segment
+        # keeps its type, as queries are matched with it.
+        elif (
+            len(earlier) > 1
+            and sum(each.count * each.row_bytes for each in (before, last.rows)) <= SHORT_BYTES
+        ):
+            whole = joined_exactly(before, last.rows)
+        if whole is None:
+            break
+        last = Segment(whole, keep=earlier.pop().keep and last.keep)
     return [*earlier, last]
 
 
-def can_extend(segment: Segment, added: Rows, dtype: Precision) -> bool:
-    """For a measure that takes rows in `dtype` as they are."""
-    rows = segment.rows
-    if not (segment.keep and isinstance(rows, ArrayRows) and rows.is_numbers(dtype) and rows.can_join(added)):
+def _can_extend(segment: Segment, added: Segment) -> bool:
+    rows, later = segment.rows, added.rows
+    if not (isinstance(rows, ArrayRows) and rows.is_numbers(rows.precision) and rows.can_join(later)):
         return False
     if len(rows.shape) > 2 or not is_host(rows.xp, rows.device) or in_transform():
         return False
-    size = (math.prod(rows.shape) + math.prod(added.shape)) * ITEM_BYTES[dtype]
-    return size <= SHORT_BYTES and not is_trained(added.storage)
-
-
-def _worth_joining(earlier: Rows, later: Rows) -> bool:
-    return earlier.count <= 2 * later.count and not earlier.memory_mapped and earlier.can_join(later)
+    size = (math.prod(rows.shape) + math.prod(later.shape)) * ITEM_BYTES[rows.precision]
+    return size <= SHORT_BYTES and not is_trained(rows.storage) and not is_trained(later.storage)

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from xpdist._arrays import is_symbolic, untraced
+import numpy as np
+
+from xpdist._arrays import (
+    Precision,
+    is_array,
+    is_symbolic,
+    is_trained,
+    is_writable,
+    namespace,
+    plain_arithmetic,
+    to_numpy,
+    untraced,
+)
+from xpdist._calls.admitting import check_integers, comparable_with, has_long_integers
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
-from xpdist._calls.growing import Extended, can_extend, compacted, owned
+from xpdist._calls.growing import appended, owned
 from xpdist._calls.keys import key_of, nearest_request
 from xpdist._calls.limits import asks_similarity
 from xpdist._calls.recent import Recent
@@ -16,11 +29,23 @@ from xpdist._calls.results import Matches, Neighbours
 from xpdist._calls.searching import Search
 from xpdist._calls.segments import Segment, are_alike
 from xpdist._calls.symbolic import as_operator
+from xpdist._forking import ProcessLock
 from xpdist._handles import Findable
 from xpdist._inputs.reading import read
-from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Measure
+from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.tables import Table
+from xpdist._measures.adapting import adapted
+from xpdist._measures.base import Measure, OwnValues, Setting
+from xpdist._measures.gower.measure import Gower
 from xpdist._options import current_options, flag, only_options, split_options
+
+
+class State(NamedTuple):
+    """All that `add` changes. It is replaced whole, so no search, fork or interrupt meets half an add."""
+
+    measure: Measure
+    segments: Sequence[Segment]
+    recent: Recent
 
 
 class Index(Findable):
@@ -31,11 +56,11 @@ class Index(Findable):
     corpus
         Rows ``(..., m, d)``. Queries and added rows take their dtype.
     metric, **params
-        As in `cdist`. The measure is fitted on `corpus`, and `add` does not change that. Options given
-        here are the defaults of each search.
+        As in `cdist`. The measure is fitted on `corpus`, and `add` changes nothing that it has learnt.
+        Options given here are the defaults of each search.
     copy
-        Whether the index keeps its own copy. Without one, `corpus` must not change while the index is in
-        use. A memory-mapped corpus is never copied.
+        Whether the index keeps its own copy. Without one, each search reads `corpus` as it is then, and
+        nothing is prepared ahead. A memory-mapped corpus is never copied.
 
     Examples
     --------
@@ -49,61 +74,125 @@ class Index(Findable):
     def __init__(self, corpus: Any, metric: Metric = None, *, copy: bool = True, **params: Any) -> None:
         rows = read(corpus, "corpus")
         options, params = split_options(params)
-        measure = read_metric(metric, params, [rows], similarity=False)
-        self._measure = learnt(measure, [rows], current_options(options))
-        self._options = options | {"dtype": current_options(options).dtype or rows.precision}
-        if flag("copy", copy) and not rows.memory_mapped:
-            rows = owned(rows, current_options(options))
-        self._recent = Recent([Segment(rows, keep=True)])
-        self._adding = threading.Lock()
+        # Only a parameter that is being trained is followed.
+        params = {
+            name: to_numpy(value) if _is_plain_tensor(value) else value for name, value in params.items()
+        }
+        given, settings = read_metric(metric, params, [rows], similarity=False), current_options(options)
+        measure, self._learns = learnt(given, [rows], settings), not given.fitted
+        self._options = options | {"dtype": settings.dtype or rows.precision}
+        check_integers(measure, rows, self._options["dtype"])
+        can_change = is_writable(rows.xp) and not isinstance(corpus, list | tuple)
+        borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
+        if copy and not borrows:
+            rows = owned(_trimmed(measure, rows), settings)
+        self._start(measure, [rows], corpus if borrows else None)
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
-        self._plain_dtype = self._segments[0].plain_dtype
+
+    def _start(self, measure: Measure, parts: Sequence[Rows], borrowed: Any) -> None:
+        """`borrowed` is the caller's own object from which the first part was read, or None."""
+        self._borrowed, self._adding = borrowed, ProcessLock()
+        # A tensor can be changed with no trace, as through `.data`, so nothing made from one stays valid.
+        self._keep = not any(_is_tensor(getattr(measure, name, None)) for name in measure.info.parameters)
+        segments = [Segment(rows, keep=self._keep) for rows in parts]
+        segments[0].keep &= borrowed is None
+        self._state = State(measure, segments, Recent(segments))
 
     @property
     def measure(self) -> Measure:
         """The fitted measure."""
-        return self._measure
+        return self._state.measure
 
     @property
     def _segments(self) -> Sequence[Segment]:
-        return self._recent.segments
+        return self._state.segments
 
     def __len__(self) -> int:
-        return sum(segment.rows.count for segment in self._segments)
+        return sum(rows.count for rows in self._parts(self._state))
 
     def __repr__(self) -> str:
-        first = self._segments[0].rows
+        first = self._parts(self._state)[0]
         return (
-            f"Index({len(self)} rows of {first.width} features, metric={self._measure.info.name!r}, "
+            f"Index({len(self)} rows of {first.width} features, metric={self.measure.info.name!r}, "
             f"dtype={self._options['dtype']}, device={first.device})"
         )
 
+    def _parts(self, state: State) -> list[Rows]:
+        """The rows of each segment as they are now."""
+        first, *later = (segment.rows for segment in state.segments)
+        return [first if self._borrowed is None else read(self._borrowed, "corpus"), *later]
+
+    def _current(self) -> State:
+        """The state, with a borrowed corpus read and checked afresh."""
+        state = self._state
+        if self._borrowed is None:
+            return state
+        built, (rows, *later), dtype = state.segments[0].rows, self._parts(state), self._options["dtype"]
+        if dtype == built.precision == "float32" != rows.precision:
+            raise ValueError(
+                f"corpus has changed to dtype {rows.storage.dtype} since this Index was built with "
+                "copy=False, and the Index works in float32; build it again"
+            )
+        if later and (rows.shape, rows.device) != (built.shape, built.device):
+            raise ValueError(
+                f"corpus has changed from shape {built.shape} on {built.device} to {rows.shape} on "
+                f"{rows.device}, which no longer suits the rows that were added to this Index; build it again"
+            )
+        if isinstance(rows, Table):
+            rows = rows.aligned_with(built)
+        self._check(state.measure, rows)
+        segments = [Segment(rows, keep=False), *state.segments[1:]]
+        return State(state.measure, segments, Recent(segments))
+
+    @cached_property
+    def _plain_dtype(self) -> Precision | None:
+        """The dtype in which the measure takes rows, if it looks at no value and changes none."""
+        none = self._parts(self._state)[0].window(slice(0, 0))
+        setting = Setting((none, none), none.xp, none.device, self._options["dtype"], False)
+        encode = adapted(self.measure, setting).encode
+        return encode.dtype if isinstance(encode, OwnValues) else None
+
     @untraced
     def add(self, rows: Any) -> None:
-        """Appends a copy of `rows`, which take the next indices."""
-        added, first = matched(self._read(rows, "rows"), self._segments[0].rows)
-        if added.shape[:-2] != first.shape[:-2]:
-            raise ValueError(
-                f"rows has shape {added.shape}, but the corpus has leading axes {first.shape[:-2]}"
-            )
-        with self._adding:
-            *earlier, last = self._segments
-            if self._plain_dtype is not None and can_extend(last, added, self._plain_dtype):
-                segments = compacted([*earlier, Extended(last, added)])
-            else:
-                segments = compacted([*earlier, last, self._accepted(added)])
-            alike = are_alike([self._segments[0], *segments])
-            self._recent = Recent(segments, self._recent if alike else None)
+        """Appends a copy of `rows`, which take the next indices. If it raises, no row has been added."""
+        added = read(rows, "rows")
+        self._adding.run(lambda: self._add(added))
 
-    def _accepted(self, rows: Rows) -> Segment:
-        """Rows that the measure refuses must be refused before they become part of the corpus."""
-        options = current_options(self._options | {"progress": False})
-        rows, first = owned(rows, options), self._segments[0].rows
-        segment = Segment(rows, keep=True)
-        if self._plain_dtype is None or not first.can_join(rows):
-            none = rows.window(slice(0, 0))
-            Search(self._measure, options, none, [segment], None, None).nearest(0, False, False)
+    def _add(self, rows: Rows) -> None:
+        state = self._current()
+        measure, segments, first = state.measure, state.segments, state.segments[0].rows
+        self._check(measure, rows)
+        rows = matched(rows, first)[0]
+        if rows.shape[:-2] != first.shape[:-2]:
+            raise ValueError(
+                f"rows has shape {rows.shape}, but the corpus has leading axes {first.shape[:-2]}"
+            )
+        rows = comparable_with(measure, rows, segments)
+        if not rows.count:
+            return
+        if self._learns and isinstance(measure, Gower):
+            measure = measure.grown([segment.rows for segment in segments], rows)
+        if measure is not state.measure:
+            segments = [Segment(segment.rows, keep=segment.keep) for segment in segments]
+        added, borrowed = self._accepted(measure, rows, first), self._borrowed is not None
+        if not (first.count or borrowed or isinstance(first, Table)):
+            # An empty array has nothing to say about the types or names of the columns.
+            segments = segments[1:]
+        extend = self._plain_dtype == added.rows.precision
+        segments = appended(segments, added, borrowed=borrowed, extend=extend)
+        alike = measure is state.measure and are_alike([state.segments[0], *segments])
+        self._state = State(measure, segments, Recent(segments, state.recent if alike else None))
+
+    def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
+        """A copy of `rows`. If the measure refuses them, it must do so before they are part of the corpus."""
+        options, dtype = current_options(self._options | {"progress": False}), self._plain_dtype
+        if dtype and first.is_numbers(dtype) and isinstance(rows, ArrayRows) and not rows.binary:
+            with plain_arithmetic(rows.xp, rows.device):
+                rows = ArrayRows(rows.numbers(dtype), rows.name)
+        segment = Segment(rows := owned(_trimmed(measure, rows), options), keep=self._keep)
+        if dtype is None or not first.can_join(rows):
+            Search(measure, options, rows.window(slice(0, 0)), [segment], None, None).nearest(0, False, False)
         rows.name = first.name
         return segment
 
@@ -122,11 +211,11 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **request, **options)
-        recent = self._current()
+        state = self._current()
         key = key_of(nearest_request(k, similarity, pad), queries, None, None, options)
-        if (replay := recent[key]) is None:
-            search = self._search(recent, queries, flag("similarity", similarity), mask, exclude, options)
-            if (replay := search.repeated_nearest(recent, key, k, similarity, pad)) is None:
+        if (replay := state.recent[key]) is None:
+            search = self._search(state, queries, flag("similarity", similarity), mask, exclude, options)
+            if (replay := search.repeated_nearest(state.recent, key, k, similarity, pad)) is None:
                 return search.nearest(k, similarity, pad)
         return replay(queries, None, mask, exclude)
 
@@ -144,29 +233,20 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
             return as_operator("within", index=self, queries=queries, **request, **options)
-        recent, similarity = self._current(), asks_similarity(radius, min_similarity)
+        state, similarity = self._current(), asks_similarity(radius, min_similarity)
         key = key_of(("within", similarity), queries, None, None, options)
-        if (replay := recent[key]) is None:
-            search = self._search(recent, queries, similarity, mask, exclude, options)
-            if (replay := search.repeated_within(recent, key, similarity)) is None:
+        if (replay := state.recent[key]) is None:
+            search = self._search(state, queries, similarity, mask, exclude, options)
+            if (replay := search.repeated_within(state.recent, key, similarity)) is None:
                 return search.within(radius, min_similarity)
         return replay(queries, None, mask, exclude, radius, min_similarity)
 
-    def _current(self) -> Recent:
-        """The segments as they are now, with their replays."""
-        recent = self._recent
-        # Only the first can be the user's own tensor, which may since have begun to be trained.
-        if not recent.segments[0].keep:
-            recent.clear()
-        return recent
-
-    def _read(self, data: Any, name: str) -> Rows:
-        rows = read(data, name)
-        check_rows(self._measure, rows)
-        return rows
+    def _check(self, measure: Measure, rows: Rows) -> None:
+        check_rows(measure, rows)
+        check_integers(measure, rows, self._options["dtype"])
 
     def _search(
-        self, recent: Recent, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
+        self, state: State, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
         options = self._options | only_options(given, "a search of an Index, whose metric is fixed,")
         if options["dtype"] != self._options["dtype"]:
@@ -175,16 +255,46 @@ class Index(Findable):
                 "pass dtype= where the Index is built"
             )
         if similarity:
-            require_similarity(self._measure)
-        rows = None if queries is None else self._read(queries, "queries")
-        return Search(self._measure, current_options(options), rows, recent.segments, mask, exclude)
+            require_similarity(state.measure)
+        rows = None if queries is None else read(queries, "queries")
+        if rows is not None:
+            self._check(state.measure, rows)
+        search = Search(state.measure, current_options(options), rows, state.segments, mask, exclude)
+        # The values of long integers have to be checked in each search.
+        search.call.is_repeatable &= rows is None or not has_long_integers(rows)
+        return search
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
-        parts = [segment.rows.source for segment in self._segments]
-        return {"parts": parts, "measure": self._measure, "options": self._options}
+        state = self._current()
+        parts = [segment.rows for segment in state.segments]
+        if isinstance(state.measure, Gower):
+            parts = [state.measure.without_ignored(rows) for rows in parts]
+        return {
+            "parts": [rows.source for rows in parts],
+            "measure": state.measure,
+            "options": self._options,
+            "learns": self._learns,
+            # A model that is copied together with its index still shares its weights with it.
+            "borrows": self._borrowed is not None and not parts[0].memory_mapped,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._measure, self._options, self._adding = state["measure"], state["options"], threading.Lock()
-        self._recent = Recent([Segment(read(part, "corpus"), keep=True) for part in state["parts"]])
-        self._plain_dtype = None
+        self._options, self._learns = state["options"], state.get("learns", True)
+        parts = [read(part, "corpus") for part in state["parts"]]
+        borrows = state.get("borrows") or parts[0].memory_mapped
+        self._start(state["measure"], parts, state["parts"][0] if borrows else None)
+
+
+def _is_tensor(value: Any) -> bool:
+    """Whether `value` is an array of a kind that a measure may hold without copying it."""
+    return is_array(value) and namespace(value) is not np and is_writable(namespace(value))
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return _is_tensor(value) and not is_trained(value) and not is_symbolic(value)
+
+
+def _trimmed(measure: Measure, rows: Rows) -> Rows:
+    """Tables that differ only in the columns that they ignore can then be joined."""
+    return measure.without_ignored(rows) if isinstance(measure, Gower) and isinstance(rows, Table) else rows

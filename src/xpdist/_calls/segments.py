@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from xpdist._arrays import Array, Precision, detached, in_inference_mode, in_transform, tracks_gradient
+from xpdist._arrays import Array, detached, in_inference_mode, in_transform, tracks_gradient
 from xpdist._calls.call import Call, Run
 from xpdist._engines.job import Corpus, Filter
 from xpdist._engines.tiles import spans
+from xpdist._inputs.columns import Content
+from xpdist._inputs.joining import is_numeric
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import Binding, OwnValues
+from xpdist._inputs.tables import as_table
+from xpdist._measures.base import Binding
 
 Runs = tuple[Run, Run | None]
 """The `ranking` and the `scoring` of a `Block`."""
@@ -21,22 +25,15 @@ class Segment:
 
     def __init__(self, rows: Rows, *, keep: bool) -> None:
         self.rows = rows
-        # What is derived from a memory map may not fit in memory.
-        self._keep = keep and not rows.memory_mapped
+        self.keep = keep and not getattr(rows.storage, "requires_grad", False)
         self._kept: dict[tuple[Any, ...], Any] = {}
 
-    @property
-    def keep(self) -> bool:
-        # Rows that are being trained change, and they may have been frozen when the segment was made.
-        if getattr(self.rows.storage, "requires_grad", False):
-            self._keep = False
-        return self._keep
-
-    @property
-    def plain_dtype(self) -> Precision | None:
-        """The dtype in which searches have taken these rows, if they looked at no value and changed none."""
-        bindings = (kept for kept in self._kept.values() if isinstance(kept, Binding))
-        return next((each.encode.dtype for each in bindings if isinstance(each.encode, OwnValues)), None)
+    @cached_property
+    def contents(self) -> list[Content]:
+        """What each column holds."""
+        if is_numeric(self.rows):
+            return ["numbers" if self.rows.count else "nothing"] * self.rows.width
+        return ["nothing" if each.is_blank() else each.content for each in as_table(self.rows).columns()]
 
     def _key(self, *parts: Any) -> tuple[Any, ...]:
         """Tensors that are made in a transform or in inference mode are of no use to searches outside it."""
@@ -50,9 +47,8 @@ class Segment:
             return self._kept[key]
         # The binding must suit all later queries of this kind, so it is shown none of their rows.
         binding = call.bind([queries.window(slice(0, 0)), self.rows], similarity)
-        parameters = binding.formula.parameters.values()
-        if not binding.lasting or any(getattr(value, "requires_grad", False) for value in parameters):
-            self._keep = False
+        if not binding.lasting:
+            self.keep = False
             return binding
         return self._kept.setdefault(key, binding)
 

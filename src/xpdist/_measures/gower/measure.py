@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from xpdist._arrays import Array, plain_arithmetic, to_library
+from xpdist._arrays import Array, detached, plain_arithmetic, to_library
+from xpdist._inputs.columns import Column
+from xpdist._inputs.joining import blank_column
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import extremes
+from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.binding import bind, portable_floats
 from xpdist._measures.gower.constants import Constants
 from xpdist._measures.gower.declarations import declare
@@ -111,6 +115,51 @@ class Gower(Measure):
             twin._schema = fit(self._outline(operands), operands, keep_labels)
         return twin
 
+    def grown(self, corpus: Sequence[Rows], added: Rows) -> Self:
+        """This measure, having learnt the kinds and ranges that `corpus` lacked, if `added` supplies any."""
+        schema = self.schema
+        if not (unsettled := {a.name for a in schema.counted if _is_unsettled(a)}):
+            return self
+        names = [attribute.name for attribute in schema.attributes]
+        declared = self._declared.resolved(names, set(), schema.named)
+        unsettled -= declared.ranges.keys()
+        each = zip(schema.counted, schema.columns(added), strict=True)
+        if not any(a.name in unsettled and _settles(a.checked(column, added.name), a) for a, column in each):
+            return self
+        kinds = declared.kinds | {name: "ignore" for name in names if name not in unsettled}
+        operands = [self._as_fitted(rows) if isinstance(rows, Table) else rows for rows in (*corpus, added)]
+        with np.errstate(all="ignore"):
+            found = fit(
+                outline(replace(declared, kinds=kinds), operands), operands, not is_numeric_array(corpus[0])
+            )
+        twin, learnt = copy.copy(self), {attribute.name: attribute for attribute in found.counted}
+        twin._schema = schema.with_counted([learnt.get(a.name, a) for a in schema.counted])
+        return twin
+
+    def _as_fitted(self, rows: Table) -> Table:
+        """The fitted columns under their fitted names, with blanks in those that do not count."""
+        counted = iter(self.schema.columns(rows))
+        columns = [
+            replace(next(counted), name=a.name) if a.counts else blank_column(a.name, rows.count)
+            for a in self.schema.attributes
+        ]
+        return Table.of(rows.name, rows.count, columns)
+
+    def without_ignored(self, rows: Rows) -> Rows:
+        """`rows` with blanks in the columns that do not count."""
+        schema = self.schema
+        if len(schema.places) == len(schema.attributes):
+            return rows
+        if isinstance(rows, Table):
+            # Queries are matched with a table by its own names, even if the measure goes by position.
+            names = self.columns if schema.named else rows.names
+            columns = zip(names, self._as_fitted(rows).columns(), strict=True)
+            return Table.of(rows.name, rows.count, [replace(column, name=name) for name, column in columns])
+        values = detached(rows.storage if isinstance(rows, ArrayRows) else rows.present())
+        ignored = [place for place, attribute in enumerate(schema.attributes) if not attribute.counts]
+        blank = to_library(np.isin(np.arange(rows.width), ignored), rows.xp, rows.device)
+        return ArrayRows(rows.xp.where(blank, rows.xp.zeros_like(values), values), rows.name)
+
     def check(self, rows: Rows) -> None:
         self._check_type(rows)
         if self._schema is not None:
@@ -182,3 +231,12 @@ class Gower(Measure):
 
     def __repr__(self) -> str:
         return f"Gower({self._declared})" if self._schema is None else str(self._schema)
+
+
+def _is_unsettled(attribute: Attribute) -> bool:
+    """Whether the column had no values to tell its kind by, or too few to have a range."""
+    return attribute.by_label if attribute.measured else attribute.content == "nothing"
+
+
+def _settles(column: Column, attribute: Attribute) -> bool:
+    return not column.is_blank() and (attribute.bounds is None or column.bounds() != attribute.bounds)

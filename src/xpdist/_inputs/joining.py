@@ -1,0 +1,74 @@
+"""Joining rows of different types into one type that changes none of their values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from xpdist._arrays import to_numpy
+from xpdist._inputs.columns import TEMPORAL, Column, listed
+from xpdist._inputs.labels import NO_CODE
+from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.sparse import SparseRows
+from xpdist._inputs.tables import Table, as_table
+
+
+def is_numeric(rows: Rows) -> bool:
+    """Whether `rows` are an array of numbers or booleans, in any form."""
+    return not isinstance(rows, Table) and getattr(rows.storage.dtype, "kind", "f") in "biuf"
+
+
+def blank_column(name: Hashable, count: int) -> Column:
+    return Column(name, "nothing", np.empty(0, dtype=object), np.full(count, NO_CODE))
+
+
+def joined_exactly(first: Rows, second: Rows) -> Rows | None:
+    """The rows of both, whose features are in the same order. None if no type holds all of their values."""
+    parts, xp = (first, second), first.xp
+    if first.sparse or second.sparse:
+        return SparseRows.of(first).joined([SparseRows.of(second)])
+    if tables := [rows for rows in parts if isinstance(rows, Table)]:
+        each = zip(tables[0].names, as_table(first).columns(), as_table(second).columns(), strict=True)
+        columns = [_joined_columns(*named) for named in each]
+        if any(column is None for column in columns):
+            return None
+        return Table.of(first.name, first.count + second.count, [c for c in columns if c is not None])
+    arrays = [rows.storage if isinstance(rows, ArrayRows) else rows.present() for rows in parts]
+    if all(map(_fits_floats, parts)):
+        dtype = xp.bool if first.binary and second.binary else getattr(xp, max(r.precision for r in parts))
+        return ArrayRows(xp.concat([xp.astype(array, dtype) for array in arrays], axis=-2), first.name)
+    if xp is np and all(array.dtype.kind in "biufOUST" for array in arrays):
+        return ArrayRows(np.concatenate([array.astype(object) for array in arrays], axis=-2), first.name)
+    return None
+
+
+def _fits_floats(rows: Rows) -> bool:
+    if not is_numeric(rows) or rows.precision == "float32":
+        return is_numeric(rows)
+    if "float" in str(rows.storage.dtype):
+        return "128" not in str(rows.storage.dtype)
+    values = to_numpy(rows.storage)
+    return bool(int(values.min(initial=0)) >= -(2**53) and int(values.max(initial=0)) <= 2**53)
+
+
+def _joined_columns(name: Hashable, first: Column, second: Column) -> Column | None:
+    # A blank column takes the type of the other.
+    if first.is_blank():
+        first = replace(second, pool=second.pool[:0], codes=np.full(len(first), NO_CODE))
+    elif second.is_blank():
+        second = replace(first, pool=first.pool[:0], codes=np.full(len(second), NO_CODE))
+    if first.content == second.content and (
+        first.pool.dtype == second.pool.dtype or first.content in TEMPORAL
+    ):
+        return replace(first.joined([second]), name=name)
+    if first.pool.dtype.kind in "mM" or second.pool.dtype.kind in "mM":
+        return None
+    values = []
+    for column in first, second:
+        pool = np.append(column.pool.astype(object), np.array([None]))
+        values += pool[slice(-1) if column.codes is None else column.codes].tolist()
+    joined = listed(name, values)
+    is_mixed = "mixed values" in (first.content, second.content)
+    return replace(joined, content="mixed values") if is_mixed else joined
