@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xpdist._arrays import ITEM_BYTES, from_host, in_transform, is_host, is_trained, to_numpy
+from xpdist._arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
 from xpdist._calls.segments import Segment
 from xpdist._engines.choice import host_machine
 from xpdist._inputs.joining import joined_exactly
@@ -50,15 +50,9 @@ class Extended(Segment):
         )
 
 
-def appended(segments: Sequence[Segment], added: Segment, *, borrowed: bool, extend: bool) -> list[Segment]:
-    """`segments` and then `added`, joined to those before it that are at most twice its size.
-
-    If the first is `borrowed`, it is left as it is. `extend` suits a measure that reads rows as they are,
-    for which a short segment that has grown needs no encoding.
-    """
-    earlier, last = list(segments), added
-    if extend and len(earlier) > borrowed and _can_extend(earlier[-1], added):
-        last = Extended(earlier.pop(), added.rows)
+def compacted(segments: Sequence[Segment], *, borrowed: bool) -> list[Segment]:
+    """With the last joined to those before it that are at most twice its size, but not to a borrowed one."""
+    *earlier, last = segments
     while len(earlier) > borrowed and (before := earlier[-1].rows).count <= 2 * last.rows.count:
         whole = None
         if before.can_join(last.rows):
@@ -76,11 +70,11 @@ def appended(segments: Sequence[Segment], added: Segment, *, borrowed: bool, ext
     return [*earlier, last]
 
 
-def _can_extend(segment: Segment, added: Segment) -> bool:
-    rows, later = segment.rows, added.rows
-    if not (isinstance(rows, ArrayRows) and rows.is_numbers(rows.precision) and rows.can_join(later)):
+def can_extend(rows: Rows, later: Rows, dtype: Precision) -> bool:
+    """For a measure that takes rows in `dtype` as they are."""
+    if not (isinstance(rows, ArrayRows) and rows.is_numbers(dtype) and rows.can_join(later)):
         return False
     if len(rows.shape) > 2 or not is_host(rows.xp, rows.device) or in_transform():
         return False
-    size = (math.prod(rows.shape) + math.prod(later.shape)) * ITEM_BYTES[rows.precision]
+    size = (math.prod(rows.shape) + math.prod(later.shape)) * ITEM_BYTES[dtype]
     return size <= SHORT_BYTES and not is_trained(rows.storage) and not is_trained(later.storage)

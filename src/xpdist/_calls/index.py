@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from xpdist._arrays import (
 )
 from xpdist._calls.admitting import check_integers, comparable_with, has_long_integers
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
-from xpdist._calls.growing import appended, owned
+from xpdist._calls.growing import Extended, can_extend, compacted, owned
 from xpdist._calls.keys import key_of, nearest_request
 from xpdist._calls.limits import asks_similarity
 from xpdist._calls.recent import Recent
@@ -156,8 +156,7 @@ class Index(Findable):
     @untraced
     def add(self, rows: Any) -> None:
         """Appends a copy of `rows`, which take the next indices. If it raises, no row has been added."""
-        added = read(rows, "rows")
-        self._adding.run(lambda: self._add(added))
+        self._adding.run(partial(self._add, read(rows, "rows")))
 
     def _add(self, rows: Rows) -> None:
         state = self._current()
@@ -175,23 +174,27 @@ class Index(Findable):
             measure = measure.grown([segment.rows for segment in segments], rows)
         if measure is not state.measure:
             segments = [Segment(segment.rows, keep=segment.keep) for segment in segments]
-        added, borrowed = self._accepted(measure, rows, first), self._borrowed is not None
-        if not (first.count or borrowed or isinstance(first, Table)):
+        dtype, borrowed = self._plain_dtype, self._borrowed is not None
+        is_other_type = isinstance(rows, ArrayRows) and not rows.binary and rows.dtype != dtype
+        if dtype and is_other_type and first.is_numbers(dtype):
+            with plain_arithmetic(rows.xp, rows.device):
+                rows = ArrayRows(rows.numbers(dtype), rows.name)
+        if dtype and len(segments) > borrowed and can_extend(segments[-1].rows, rows, dtype):
+            segments = [*segments[:-1], Extended(segments[-1], rows)]
+        elif first.count or borrowed or isinstance(first, Table):
+            segments = [*segments, self._accepted(measure, rows, first)]
+        else:
             # An empty array has nothing to say about the types or names of the columns.
-            segments = segments[1:]
-        extend = self._plain_dtype == added.rows.precision
-        segments = appended(segments, added, borrowed=borrowed, extend=extend)
+            segments = [*segments[1:], self._accepted(measure, rows, first)]
+        segments = compacted(segments, borrowed=borrowed)
         alike = measure is state.measure and are_alike([state.segments[0], *segments])
         self._state = State(measure, segments, Recent(segments, state.recent if alike else None))
 
     def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
         """A copy of `rows`. If the measure refuses them, it must do so before they are part of the corpus."""
-        options, dtype = current_options(self._options | {"progress": False}), self._plain_dtype
-        if dtype and first.is_numbers(dtype) and isinstance(rows, ArrayRows) and not rows.binary:
-            with plain_arithmetic(rows.xp, rows.device):
-                rows = ArrayRows(rows.numbers(dtype), rows.name)
+        options = current_options(self._options | {"progress": False})
         segment = Segment(rows := owned(_trimmed(measure, rows), options), keep=self._keep)
-        if dtype is None or not first.can_join(rows):
+        if self._plain_dtype is None or not first.can_join(rows):
             Search(measure, options, rows.window(slice(0, 0)), [segment], None, None).nearest(0, False, False)
         rows.name = first.name
         return segment
