@@ -483,3 +483,19 @@ def test_a_frame_supplies_a_range_to_a_gower_index_of_an_array():
     index = xd.Index([[2020, 1, 5], [2020, 2, 6]], xd.Gower(nominal=[1], ignore=[-1]))
     index.add(pd.DataFrame({"year": [2050, 2030], "kind": [9, 9], "id": [7, 8]}))
     np.testing.assert_allclose(index.knn([[2031, 9, 0]], k=2).values, [[1 / 60, 19 / 60]])
+
+
+def test_an_empty_array_of_numbers_lets_a_gower_index_take_text():
+    index, rows = xd.Index(np.empty((0, 2)), xd.Gower(nominal=[1])), [[1, "a"], [5, "b"], [3, "a"]]
+    index.add(rows)
+    assert_finds_as_knn(index, rows, rows, xd.Gower(nominal=[1]))
+
+
+@pytest.mark.parametrize("count", [0, 9])
+def test_frames_in_an_index_that_began_with_an_array_are_matched_by_name(count):
+    pd = pytest.importorskip("pandas")
+    index = xd.Index(np.zeros((count, 2)))
+    index.add(pd.DataFrame({"a": [1, 1, 1], "b": [5, 5, 5]}))
+    index.add(row := pd.DataFrame({"b": [7], "a": [2]}))
+    for query in row, row[["a", "b"]]:
+        assert index.knn(query, k=2).values.tolist() == [[0, 5**0.5]]

@@ -162,7 +162,7 @@ class Index(Findable):
         state = self._current()
         measure, segments, first = state.measure, state.segments, state.segments[0].rows
         self._check(measure, rows)
-        rows = matched(rows, first)[0]
+        rows = matched(_in_known_order(rows, segments), first)[0]
         if rows.shape[:-2] != first.shape[:-2]:
             raise ValueError(
                 f"rows has shape {rows.shape}, but the corpus has leading axes {first.shape[:-2]}"
@@ -170,22 +170,22 @@ class Index(Findable):
         rows = comparable_with(measure, rows, segments)
         if not rows.count:
             return
+        dtype, borrowed = self._plain_dtype, self._borrowed is not None
+        if not (first.count or borrowed or isinstance(first, Table)):
+            # An empty array has nothing to say about the types or names of the columns.
+            segments = segments[1:]
         if self._learns and isinstance(measure, Gower):
             measure = measure.grown([segment.rows for segment in segments], rows)
         if measure is not state.measure:
             segments = [Segment(segment.rows, keep=segment.keep) for segment in segments]
-        dtype, borrowed = self._plain_dtype, self._borrowed is not None
         is_other_type = isinstance(rows, ArrayRows) and not rows.binary and rows.dtype != dtype
         if dtype and is_other_type and first.is_numbers(dtype):
             with plain_arithmetic(rows.xp, rows.device):
                 rows = ArrayRows(rows.numbers(dtype), rows.name)
         if dtype and len(segments) > borrowed and can_extend(segments[-1].rows, rows, dtype):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
-        elif first.count or borrowed or isinstance(first, Table):
-            segments = [*segments, self._accepted(measure, rows, first)]
         else:
-            # An empty array has nothing to say about the types or names of the columns.
-            segments = [*segments[1:], self._accepted(measure, rows, first)]
+            segments = [*segments, self._accepted(measure, rows, first)]
         segments = compacted(segments, borrowed=borrowed)
         alike = measure is state.measure and are_alike([state.segments[0], *segments])
         self._state = State(measure, segments, Recent(segments, state.recent if alike else None))
@@ -262,6 +262,7 @@ class Index(Findable):
         rows = None if queries is None else read(queries, "queries")
         if rows is not None:
             self._check(state.measure, rows)
+            rows = _in_known_order(rows, state.segments)
         search = Search(state.measure, current_options(options), rows, state.segments, mask, exclude)
         # The values of long integers have to be checked in each search.
         search.call.is_repeatable &= rows is None or not has_long_integers(rows)
@@ -296,6 +297,15 @@ def _is_tensor(value: Any) -> bool:
 
 def _is_plain_tensor(value: Any) -> bool:
     return _is_tensor(value) and not is_trained(value) and not is_symbolic(value)
+
+
+def _in_known_order(rows: Rows, segments: Sequence[Segment]) -> Rows:
+    """Frames are matched with each other by name, even in an index that began with an array."""
+    if isinstance(rows, Table):
+        for segment in segments:
+            if isinstance(segment.rows, Table) and set(segment.rows.names) == set(rows.names):
+                return rows.aligned_with(segment.rows)
+    return rows
 
 
 def _trimmed(measure: Measure, rows: Rows) -> Rows:

@@ -19,7 +19,7 @@ from xpdist._inputs.tables import Table
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import extremes
-from xpdist._measures.gower.attributes import Attribute
+from xpdist._measures.gower.attributes import Attribute, Kind
 from xpdist._measures.gower.binding import bind, portable_floats
 from xpdist._measures.gower.constants import Constants
 from xpdist._measures.gower.declarations import declare
@@ -118,19 +118,20 @@ class Gower(Measure):
     def grown(self, corpus: Sequence[Rows], added: Rows) -> Self:
         """This measure, having learnt the kinds and ranges that `corpus` lacked, if `added` supplies any."""
         schema = self.schema
-        if not (unsettled := {a.name for a in schema.counted if _is_unsettled(a)}):
+        if not (unsettled := {a.name for a in schema.counted if _is_unsettled(a) or not corpus}):
             return self
         names = [attribute.name for attribute in schema.attributes]
         declared = self._declared.resolved(names, set(), schema.named)
-        unsettled -= declared.ranges.keys()
         each = zip(schema.counted, schema.columns(added), strict=True)
-        if not any(a.name in unsettled and _settles(a.checked(column, added.name), a) for a, column in each):
+        asked = (pair for pair in each if pair[0].name in unsettled and pair[0].name not in declared.ranges)
+        if corpus and not any(_settles(a.checked(column, added.name), a) for a, column in asked):
             return self
-        kinds = declared.kinds | {name: "ignore" for name in names if name not in unsettled}
+        settled: dict[Hashable, Kind] = dict.fromkeys(set(names) - unsettled, "ignore")
+        kinds = declared.kinds | settled
         operands = [self._as_fitted(rows) if isinstance(rows, Table) else rows for rows in (*corpus, added)]
         with np.errstate(all="ignore"):
             found = fit(
-                outline(replace(declared, kinds=kinds), operands), operands, not is_numeric_array(corpus[0])
+                outline(replace(declared, kinds=kinds), operands), operands, not is_numeric_array(operands[0])
             )
         twin, learnt = copy.copy(self), {attribute.name: attribute for attribute in found.counted}
         twin._schema = schema.with_counted([learnt.get(a.name, a) for a in schema.counted])
