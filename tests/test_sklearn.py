@@ -12,9 +12,9 @@ pytest.importorskip("sklearn")
 from scipy.sparse import csr_matrix
 from sklearn import neighbors
 from sklearn.base import clone
-from sklearn.cluster import DBSCAN
+from sklearn.cluster import DBSCAN, HDBSCAN
 from sklearn.datasets import make_blobs
-from sklearn.manifold import TSNE, trustworthiness
+from sklearn.manifold import TSNE, Isomap, trustworthiness
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -69,6 +69,28 @@ def test_graphs_equal_scikit_learns(kind, mode):
 def test_ahead_of_dbscan():
     pipeline = make_pipeline(RadiusNeighborsTransformer(radius=2.5), DBSCAN(2.5, metric="precomputed"))
     np.testing.assert_array_equal(pipeline.fit_predict(X), DBSCAN(2.5).fit_predict(X))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reach", "read"),
+    [
+        (neighbors.KNeighborsRegressor, {"n_neighbors": 6}, lambda model: model.predict(QUERIES)),
+        (neighbors.RadiusNeighborsClassifier, {"radius": 3}, lambda model: model.predict(QUERIES)),
+        (neighbors.RadiusNeighborsRegressor, {"radius": 3}, lambda model: model.predict(QUERIES)),
+        (neighbors.LocalOutlierFactor, {"n_neighbors": 6}, lambda model: model[-1].negative_outlier_factor_),
+        (Isomap, {"n_neighbors": 45}, lambda model: model[-1].dist_matrix_),
+    ],
+)
+def test_ahead_of_the_other_estimators_in_the_manual(kind, reach, read):
+    transformer = RadiusNeighborsTransformer if "radius" in reach else KNeighborsTransformer
+    target = LABELS.astype(float)
+    ours = make_pipeline(transformer(**reach), kind(metric="precomputed", **reach)).fit(X, target)
+    np.testing.assert_allclose(read(ours), read(make_pipeline(kind(**reach)).fit(X, target)))
+
+
+def test_hdbscan_takes_the_whole_matrix():
+    labels = HDBSCAN(metric="precomputed", copy=True).fit_predict(xd.cdist(X))
+    np.testing.assert_array_equal(labels, HDBSCAN(copy=True).fit_predict(X))
 
 
 def test_ahead_of_tsne():

@@ -257,7 +257,9 @@ class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class KNeighborsTransformer(_Transformer, _NearestSearcher):
-    """Turns rows into a sparse graph of their nearest fitted rows, for ``metric="precomputed"``.
+    """Turns rows into a sparse graph of their nearest fitted rows.
+
+    It goes ahead of an estimator that takes such a graph as ``metric="precomputed"``, such as `TSNE`.
 
     With ``mode="distance"`` a row gets ``n_neighbors + 1`` entries, as a fitted row is its own neighbour.
     With ``"connectivity"`` it gets `n_neighbors` ones. The other parameters are those of `NearestNeighbors`.
@@ -270,7 +272,9 @@ class KNeighborsTransformer(_Transformer, _NearestSearcher):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RadiusNeighborsTransformer(_Transformer, _RadiusSearcher):
-    """Turns rows into a sparse graph of the fitted rows within `radius`, for ``metric="precomputed"``.
+    """Turns rows into a sparse graph of the fitted rows within `radius`.
+
+    It goes ahead of an estimator that takes such a graph as ``metric="precomputed"``, such as `DBSCAN`.
 
     Its entries are distances, or ones with ``mode="connectivity"``. The other parameters are those of
     `NearestNeighbors`.
