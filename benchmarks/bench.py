@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
+from xpdist._engines.cpu.jit.machine import host
 from xpdist._options import usable_cores
 
 FEWEST_ROWS = 40
@@ -92,6 +93,17 @@ class Bench:
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+
+    def instruction_set(self) -> str | None:
+        """The widest one that the CPU kernels use here. VNNI multiplies the int8 codes of a search."""
+        if self.on_gpu or isinstance(machine := host(), str):
+            return None
+        if not machine.is_x86:
+            return "NEON"
+        name, vnni = {64: ("AVX-512", "avx512vnni"), 32: ("AVX2", "avxvnni"), 16: ("SSE", None)}[
+            machine.vector_bytes
+        ]
+        return f"{name} VNNI" if vnni in machine.features else name
 
     def hardware(self) -> str:
         if self.on_gpu and self.device == "cupy":

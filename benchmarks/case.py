@@ -80,7 +80,7 @@ class Case:
     build: Callable[[Bench], Work]
     peers: Sequence[Peer] = ()
     target: float | None = None
-    """The least ratio of the fastest peer's time to ours."""
+    """The least ratio of the fastest correct peer's time to ours."""
     limit: float | None = None
     """The most seconds, where the target is a time."""
     on: Literal["cpu", "gpu"] = "cpu"
@@ -88,7 +88,7 @@ class Case:
     """Whether to report the peak memory of each contender too."""
     charted: bool = False
     by_size: bool = False
-    """Whether its target follows from how long the peers take: see `results.sized_target`."""
+    """Whether its target follows from how long the peers take: see `results.target`."""
 
     def runs_on(self, device: str) -> bool:
         return (self.on == "cpu") == (device == "cpu")

@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import rendering, results
 from benchmarks.bench import Bench
 from benchmarks.case import Case, all_cases, matching
 from benchmarks.peers.cpu import start_sklearn
@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     add("patterns", nargs="*", metavar="PATTERN", help="a case's name, or part of several; * is a wildcard")
     add("--list", action="store_true", help="name the cases and run nothing")
     add("--rank", action="store_true", help="list the recorded rows by ratio, worst first, and run nothing")
+    add("--incomplete", action="store_true", help="only the cases whose recorded row lacks a peer")
     add("--device", choices=("cpu", "cuda", "cupy"), default="cpu", help="NumPy, torch on a GPU, or CuPy")
     add("--no-peers", action="store_true", help="time xpdist alone")
     add("--skip-peer", action="append", default=[], metavar="NAME", help="leave one out; may be repeated")
@@ -31,11 +32,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--results", type=Path, default=results.FOLDER, metavar="DIR", help="the results folder")
     add(
         "--render",
-        nargs="?",
+        nargs="*",
         type=Path,
-        const=Path(__file__).parents[1] / "docs" / "performance.md",
         metavar="PAGE",
-        help="rewrite the tables and the chart of docs/performance.md from the results, and run nothing",
+        help="rewrite the figures of README.md and docs/performance.md from the results, and run nothing",
     )
     return parser
 
@@ -53,10 +53,9 @@ def _chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[C
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
-    if args.render:
-        from benchmarks.rendering import render
-
-        render(args.results, args.render)
+    if args.render is not None:
+        for page in args.render or rendering.PAGES:
+            rendering.render(args.results, page)
         return 0
     if not args.scale > 0:
         parser.error(f"--scale must be above 0, not {args.scale}")
@@ -68,9 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"no peer is called {min(skipped - known)!r}; they are: {'; '.join(sorted(known))}")
     bench, faulty = Bench(args.device, args.scale, args.dry_run), False
     cases = _chosen(parser, args)
+    if args.rank or args.incomplete:
+        rows = results.recorded(args.results, args.device, cases)
+    if args.incomplete:
+        cases = [case for case, row in rows if results.absent_peers(row)]
     if args.rank:
-        recorded = results.load(args.results, args.device)
-        print(results.ranked({case.name: recorded[case.name] for case in cases if case.name in recorded}))
+        # The latest row of a case comes first, and is the one that is ranked.
+        print(results.ranked({case.name: row for case, row in reversed(rows) if case in cases}))
         return 0
     if not (args.no_peers or args.list) and any("scikit-learn" in p.name for c in cases for p in c.peers):
         start_sklearn()

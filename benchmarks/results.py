@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.running import Row
+from benchmarks.case import Case
+from benchmarks.running import Row, with_every_peer
 
 FOLDER = Path(__file__).parent / "results"
 # A case counts as large, or as mid-sized, if its fastest peer takes this many seconds a call.
 LARGE, MID_SIZED = 1e-3, 25e-6
 NEAR_A_LIMIT = 0.7
-GENERAL_PEERS = ("SciPy", "scikit-learn", "torch", "NumPy")
 
 
 def timed_peers(row: Row) -> list[tuple[str, Row]]:
@@ -20,9 +21,24 @@ def timed_peers(row: Row) -> list[tuple[str, Row]]:
     return sorted(timed, key=lambda pair: pair[1]["seconds"])
 
 
-def ratio(row: Row) -> float | None:
-    peers = timed_peers(row)
+def correct_peers(row: Row) -> list[tuple[str, Row]]:
+    """Those that did not fail the accuracy check, fastest first. Only they set a ratio."""
+    return [(name, entry) for name, entry in timed_peers(row) if entry.get("passed") is not False]
+
+
+def absent_peers(row: Row) -> list[str]:
+    return [name for name, entry in row["peers"].items() if "absent" in entry]
+
+
+def ratio_bound(row: Row) -> float | None:
+    """The ratio to the correct peers that were run. An absent peer could only lower it."""
+    peers = correct_peers(row)
     return peers[0][1]["seconds"] / row["ours"]["seconds"] if peers else None
+
+
+def ratio(row: Row) -> float | None:
+    """The fastest correct peer's time over ours. None unless every peer was run."""
+    return None if absent_peers(row) else ratio_bound(row)
 
 
 def share_of_limit(row: Row) -> tuple[float, str] | None:
@@ -36,24 +52,24 @@ def share_text(row: Row) -> str:
     return f"{share[0]:.0%} of {share[1]}" if share else ""
 
 
-def sized_target(row: Row) -> tuple[str, bool] | None:
-    """The target and whether it is met. A small case has none, as its time is that of a call from Python."""
-    peers, ours = timed_peers(row), row["ours"]["seconds"]
-    if not peers or (a_call := peers[0][1]["seconds"] / row["ours"]["rounds"]) < MID_SIZED:
-        return None
-    if a_call >= LARGE:
-        share = share_of_limit(row)
-        return f"2x or {NEAR_A_LIMIT:.0%}", ratio(row) >= 2 or bool(share and share[0] > NEAR_A_LIMIT)
-    general = [entry["seconds"] for name, entry in peers if name.startswith(GENERAL_PEERS)]
-    return ("1x", ours <= general[0]) if general else None
-
-
-def is_met(row: Row) -> bool | None:
-    """None if there is no target, or no peer to judge it by."""
+def _goal(row: Row) -> tuple[str, bool | None] | None:
+    """The target, and whether the peers that were run leave it reached. None if there is no target."""
+    bound, ours = ratio_bound(row), row["ours"]
     if row["limit"] is not None:
-        return row["ours"]["seconds"] <= row["limit"]
-    measured = ratio(row)
-    return None if row["target"] is None or measured is None else measured >= row["target"]
+        return duration(row["limit"]), ours["seconds"] <= row["limit"]
+    if row["target"] is not None:
+        return times(row["target"]), None if bound is None else bound >= row["target"]
+    # A small case has no target, as its time is that of a call from Python.
+    if (
+        not row.get("by_size")
+        or bound is None
+        or (a_call := bound * ours["seconds"] / ours["rounds"]) < MID_SIZED
+    ):
+        return None
+    if a_call < LARGE:
+        return "1x", bound >= 1
+    share = share_of_limit(row)
+    return f"2x or {NEAR_A_LIMIT:.0%}", bound >= 2 or bool(bound >= 1 and share and share[0] > NEAR_A_LIMIT)
 
 
 def is_faulty(row: Row) -> bool:
@@ -70,12 +86,21 @@ def times(factor: float) -> str:
 
 
 def target(row: Row) -> str:
-    if row.get("by_size") and (sized := sized_target(row)):
-        return f"{sized[0]}, {'met' if sized[1] else 'MISSED'}"
-    if row["limit"] is None and row["target"] is None:
+    """The target and the verdict. "Met" is said only of a result that is faster than every correct peer."""
+    if (goal := _goal(row)) is None:
         return ""
-    goal = times(row["target"]) if row["limit"] is None else duration(row["limit"])
-    return goal + {True: ", met", False: ", MISSED", None: ""}[is_met(row)]
+    (text, reached), bound = goal, ratio_bound(row)
+    if reached is False or is_faulty(row):
+        return f"{text}, MISSED"
+    # Some targets only cap a time, or a loss to another way of running xpdist.
+    if bound is not None and bound < 1:
+        return f"{text}, kept, but slower"
+    return text if reached is None or absent_peers(row) else f"{text}, met"
+
+
+def bound_text(row: Row) -> str:
+    bound = ratio_bound(row)
+    return "" if bound is None else "at most " * bool(absent_peers(row)) + times(bound)
 
 
 def findings(entry: Row) -> str:
@@ -85,6 +110,8 @@ def findings(entry: Row) -> str:
         parts.append(f"{entry['right']:.0%} right")
     if "peak_bytes" in entry:
         parts.append(f"peak {entry['peak_bytes'] / 2**20:.1f} MiB")
+    if entry.get("passed") is False:
+        parts.append("inaccurate")
     return ", ".join(parts)
 
 
@@ -94,7 +121,7 @@ def printed(name: str, row: Row) -> str:
         return f"{name}: " + (
             f"FAILED, {ours['failure']}" if "failure" in ours else f"skipped, {ours['absent']}"
         )
-    verdict = [times(measured)] if (measured := ratio(row)) else []
+    verdict = [bound] if (bound := bound_text(row)) else []
     verdict += [share] if (share := share_text(row)) else []
     verdict += [f"target {goal}"] if (goal := target(row)) else []
     verdict += ["INACCURATE"] if is_faulty(row) else []
@@ -110,11 +137,11 @@ def printed(name: str, row: Row) -> str:
 def ranked(rows: dict[str, Row]) -> str:
     """A line for each row that has a peer, from the lowest ratio up."""
     lines = []
-    for factor, name in sorted((factor, name) for name, row in rows.items() if (factor := ratio(row))):
-        who, entry = timed_peers(rows[name])[0]
+    for _, name in sorted((factor, name) for name, row in rows.items() if (factor := ratio_bound(row))):
+        who, entry = correct_peers(rows[name])[0]
         ours, theirs = duration(rows[name]["ours"]["seconds"]), duration(entry["seconds"])
         notes = "; ".join(filter(None, [f"{who} {theirs}", share_text(rows[name]), target(rows[name])]))
-        lines.append(f"{times(factor):>7}  {name:<58}{ours:>9}  {notes}")
+        lines.append(f"{bound_text(rows[name]):>15}  {name:<58}{ours:>9}  {notes}")
     return "\n".join(lines) or "No row with a peer is recorded; run the cases with --write."
 
 
@@ -123,8 +150,32 @@ def load(folder: Path, device: str) -> dict[str, Row]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
+def machine(row: Row) -> str:
+    return " with ".join(filter(None, [row["hardware"], row["instruction_set"]]))
+
+
+def recorded(folder: Path, device: str, cases: Sequence[Case]) -> list[tuple[Case, Row]]:
+    """The rows of those cases, in their order, judged by the peers that the cases have now.
+
+    Each case has its latest row, and then those from other machines that have a ratio.
+    """
+    rows, found = load(folder, device), []
+    for case in cases:
+        for key, row in rows.items():
+            if key.partition(" on ")[0] == case.name and case.runs_on(device):
+                row["peers"] = with_every_peer(case, row["peers"])
+                if key == case.name or ratio(row):
+                    found.append((case, row))
+    return found
+
+
 def merge(folder: Path, device: str, name: str, row: Row) -> None:
-    rows = load(folder, device) | {name: row}
+    """The latest row has the case's name as its key. One from another machine is kept beside it."""
+    rows = load(folder, device)
+    if name in rows:
+        rows[f"{name} on {machine(rows[name])}"] = rows[name]
+    rows.pop(f"{name} on {machine(row)}", None)
+    rows[name] = row
     # A line to a row keeps the file's history readable.
     lines = [f"{json.dumps(key)}: {json.dumps(rows[key], ensure_ascii=False)}" for key in sorted(rows)]
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,10 +7,13 @@ import functools
 import importlib.metadata
 import math
 import platform
+import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import xpdist as xd
 from benchmarks.bench import Bench
 from benchmarks.case import Case, Contender, Peer, Work
 from benchmarks.hardware import least_seconds
@@ -18,6 +21,7 @@ from benchmarks.timing import ROUNDS, SLOW_SECONDS, best_of_round, settle, timed
 
 Row = dict[str, Any]
 OURS = "xpdist"
+NOT_RUN = {"absent": "not run"}
 VERSIONED = (
     *("xpdist", "numpy", "llvmlite", "torch", "triton", "cupy", "scipy", "sklearn"),
     *("faiss", "numkong", "gower", "FPSim2", "flashlib", "pykeops", "dask"),
@@ -39,11 +43,18 @@ def run(case: Case, bench: Bench, peers: Sequence[Peer]) -> Row:
         "limit": case.limit,
         **({"by_size": True} if case.by_size else {}),
         "ours": entries.pop(OURS),
-        "peers": entries,
+        "peers": with_every_peer(case, entries),
         "hardware": bench.hardware(),
+        "instruction_set": bench.instruction_set(),
+        "commit": _commit(),
         "versions": _versions(),
         "date": datetime.date.today().isoformat(),
     }
+
+
+def with_every_peer(case: Case, entries: dict[str, Row]) -> dict[str, Row]:
+    """Marks the peers of the case that were skipped, or that it did not have when it was run."""
+    return entries | {peer.name: NOT_RUN for peer in case.peers if peer.name not in entries}
 
 
 def _compete(case: Case, work: Work, bench: Bench, peers: Sequence[Peer]) -> dict[str, Row]:
@@ -84,6 +95,22 @@ def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, *, o
 
 def _one_line(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+@functools.cache
+def _commit() -> str:
+    """The commit from which xpdist is imported, with a plus sign if the source has changed since."""
+
+    def git(*arguments: str) -> str:
+        folder = Path(xd.__file__).parent
+        return subprocess.check_output(["git", *arguments], cwd=folder, text=True, stderr=subprocess.DEVNULL)
+
+    try:
+        # An installed copy may lie inside a checkout without being part of it.
+        git("ls-files", "--error-unmatch", "__init__.py")
+        return git("rev-parse", "--short", "HEAD").strip() + "+" * bool(git("status", "--porcelain", "."))
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 def _versions() -> dict[str, str]:

@@ -8,8 +8,6 @@ import os
 import random
 
 from benchmarks.cases import sweep
-from benchmarks.peers import calls as other
-from benchmarks.peers import cpu
 
 SEED, COUNT = int(os.environ.get("XPDIST_DRAW", "0")), 24
 # Pairs times features.
@@ -18,21 +16,6 @@ MOST_NUMBERS = {"cpu": 2e7, "gpu": 2e8}
 CALLS = {"cdist": 4, "knn": 5, "pdist": 1, "paired": 1, "within": 1}
 METRICS = {"euclidean": 3, "cosine": 2, "manhattan": 1}
 FORMS = {"float32": 6, "float64": 2, "fortran": 1, "uint8": 1}
-
-
-def peers_of(call, metric, form, width, on):
-    by_norm = metric != "cosine"
-    if call == "paired":
-        return sweep.PAIRED[on == "gpu" :]
-    if on == "gpu":
-        return {"cdist": [sweep.TORCH], "knn": [sweep.TOPK], "pdist": [other.torch_condensed]}[call]
-    faiss = form != "float64"
-    return {
-        "cdist": [sweep.SCIPY, sweep.SKLEARN, sweep.TORCH] + [sweep.FAISS] * (faiss and by_norm),
-        "pdist": sweep.CONDENSED[: 1 + by_norm],
-        "knn": [sweep.BRUTE, sweep.TOPK] + [sweep.FLAT] * faiss + [sweep.TREE] * (by_norm and width < 9),
-        "within": [cpu.sklearn_within] + [cpu.faiss_within] * faiss,
-    }[call]
 
 
 def drawn_case(rng, on):
@@ -57,8 +40,7 @@ def drawn_case(rng, on):
     ):
         return None
     shape, settings = (n, None if call == "pdist" else m, width), {"k": k} if call == "knn" else {}
-    peers = peers_of(call, metric, form, width, on)
-    return sweep.case(call, metric, shape, form, *peers, on=on, topic="drawn", **settings)
+    return sweep.case(call, metric, shape, form, on=on, topic="drawn", **settings)
 
 
 def drawn(on):

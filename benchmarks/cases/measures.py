@@ -9,7 +9,7 @@ import numpy as np
 import xpdist as xd
 from benchmarks import data
 from benchmarks.case import Accuracy, Case, Contender, Work, peer
-from benchmarks.peers import cpu
+from benchmarks.peers.families import peers_of
 from benchmarks.works import Matrix, Nearest
 
 ROWS, WIDTH = 2000, 128
@@ -31,45 +31,30 @@ def places(rows):
     return np.tanh(rows) * np.float32([1.5, 3])
 
 
-@peer("FAISS")
-def faiss_matrix(work, bench):
-    import faiss
-
-    metric, read = {
-        "canberra": (faiss.METRIC_Canberra, np.asarray),
-        "braycurtis": (faiss.METRIC_BrayCurtis, np.asarray),
-        "ruzicka": (faiss.METRIC_Jaccard, lambda similarities: 1 - similarities),
-        "nan_euclidean": (faiss.METRIC_NaNEuclidean, np.sqrt),
-        "jensenshannon": (faiss.METRIC_JensenShannon, np.sqrt),
-    }[work.metric]
-    return Contender(lambda: faiss.pairwise_distances(work.x, work.y, metric), read)
-
-
 def proportions(rows):
     return np.abs(rows) / np.abs(rows).sum(axis=1, keepdims=True)
 
 
-def matrix(metric, change, *peers, rows=ROWS, width=WIDTH):
+def matrix(metric, change, rows=ROWS, width=WIDTH, dtype="float32"):
     def build(bench):
         return Matrix(*map(change, data.gaussian(bench, rows, rows, width)), metric)
 
+    peers = peers_of("cdist", metric, on="cpu", queries=rows, width=width, dtype=dtype)
     return Case(f"measures/{metric}", f"`{metric}` matrix, {rows:,}² × {width}", build, peers, 2)
 
 
-SCIPY, SKLEARN = cpu.scipy_matrix, cpu.sklearn_matrix
-
 MATRICES = [
-    *(matrix(name, sets, SCIPY) for name in ("dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule")),
-    matrix("hamming", lambda rows: np.round(rows).astype(np.int64), SCIPY),
-    matrix("correlation", real, SCIPY),
-    matrix("seuclidean", real, SCIPY),
-    matrix("mahalanobis", real, SCIPY, rows=1000, width=64),
-    matrix("canberra", real, SCIPY, faiss_matrix),
-    matrix("braycurtis", np.abs, SCIPY, faiss_matrix),
-    matrix("ruzicka", np.abs, faiss_matrix),
-    matrix("jensenshannon", proportions, SCIPY, faiss_matrix, rows=1000),
-    matrix("nan_euclidean", with_gaps, SKLEARN, faiss_matrix),
-    matrix("haversine", places, SKLEARN, width=2),
+    *(matrix(name, sets) for name in ("dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule")),
+    matrix("hamming", lambda rows: np.round(rows).astype(np.int64), dtype="int64"),
+    matrix("correlation", real),
+    matrix("seuclidean", real),
+    matrix("mahalanobis", real, rows=1000, width=64),
+    matrix("canberra", real),
+    matrix("braycurtis", np.abs),
+    matrix("ruzicka", np.abs),
+    matrix("jensenshannon", proportions, rows=1000),
+    matrix("nan_euclidean", with_gaps),
+    matrix("haversine", places, width=2),
 ]
 
 REWRITTEN = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from benchmarks import data
 from benchmarks.case import Accuracy, Case, Contender, Work
-from benchmarks.peers import cpu, tensors
+from benchmarks.peers.families import peers_of
 from benchmarks.works import Matrix
 
 IMPORT = """
@@ -60,7 +60,7 @@ CASES = [
         "overhead/tiny-call",
         "Euclidean matrix, 10² × 4",
         lambda bench: Matrix(*data.gaussian(bench, 10, 10, 4)),
-        (cpu.scipy_matrix, tensors.torch_matrix),
+        peers_of("cdist", "euclidean", on="cpu", queries=10, width=4),
         limit=10e-6,
     ),
     Case("overhead/import", "`import xpdist` after NumPy", lambda bench: FreshProcess(IMPORT), limit=0.06),
@@ -74,7 +74,7 @@ CASES = [
         "overhead/small-call",
         "Euclidean matrix, 256² × 128",
         lambda bench: Matrix(*data.gaussian(bench, 256, 256, 128)),
-        (tensors.torch_matrix,),
+        peers_of("cdist", "euclidean", on="gpu", queries=256, width=128),
         1.5,
         on="gpu",
     ),

@@ -7,7 +7,8 @@ import numpy as np
 
 from benchmarks import real
 from benchmarks.case import Case, Contender, Peer
-from benchmarks.peers import cpu, tensors
+from benchmarks.peers import cpu
+from benchmarks.peers.families import peers_of
 from benchmarks.works import Nearest, Within
 
 
@@ -80,7 +81,7 @@ CASES = [
             f"real/embeddings-k{k}",
             f"MiniLM sentence embeddings, 2,000 in 18,000 × 384, cosine, k={k}",
             lambda bench, k=k: Nearest(*embedded(bench), "cosine", k=k),
-            (cpu.faiss_nearest, tensors.torch_nearest),
+            peers_of("knn", "cosine", on="cpu", queries=2000, width=384),
             2,
         )
         for k in (10, 100)
@@ -89,7 +90,7 @@ CASES = [
         "real/embeddings-radius",
         "MiniLM sentence embeddings, 2,000 in 18,000 × 384, cosine distance at most 0.4",
         lambda bench: Within(*embedded(bench), "cosine", radius=0.4),
-        (cpu.faiss_within,),
+        peers_of("within", "cosine", on="cpu", queries=2000, width=384),
         2,
     ),
 ]

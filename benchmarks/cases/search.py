@@ -6,44 +6,44 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.case import Case, Contender, peer
-from benchmarks.peers import cpu, tensors
+from benchmarks.peers.families import peers_of
 from benchmarks.works import Nearest, Within
 
 SIZES = {"cpu": (1000, 200_000), "gpu": (10_000, 1_000_000)}
 
 
-def nearest(name, metric, width, peers, target, k=10, on="cpu", charted=False):
+def nearest(name, metric, width, target, k=10, on="cpu", charted=False):
     n, m = SIZES[on]
     return Case(
         f"search/{name}",
         f"{metric.capitalize()} search, {n:,} in {m:,} × {width}, k={k:,}",
         lambda bench: Nearest(*data.gaussian(bench, n, m, width), metric, k=k),
-        peers,
+        peers_of("knn", metric, on=on, queries=n, width=width),
         target,
         on=on,
         charted=charted,
     )
 
 
-def tanimoto(on, peers, target):
+def tanimoto(on, target):
     n, m = SIZES[on]
     return Case(
         "search/tanimoto",
         f"Tanimoto search, {n:,} in {m:,} × 2,048 bits, k=10",
         lambda bench: Nearest(*data.bits(bench, n, m), "tanimoto"),
-        peers,
+        peers_of("knn", "tanimoto", on=on, queries=n, width=2048),
         target,
         on=on,
         charted=True,
     )
 
 
-def one_query(on, width, peers, target):
+def one_query(on, width, target):
     return Case(
         "search/one-query",
         f"One query on an Index of 1,000,000 × {width}, k=10",
         lambda bench: Nearest(*data.gaussian(bench, 1, 1_000_000, width), indexed=True),
-        peers,
+        peers_of("knn", "euclidean", on=on, queries=1, width=width),
         target,
         on=on,
         charted=True,
@@ -75,26 +75,21 @@ def tenfold(on, n, m):
     )
 
 
-FLAT = cpu.faiss_nearest, cpu.sklearn_nearest, tensors.torch_nearest
-FAISS = (cpu.faiss_nearest,)
-ON_GPU = tensors.flashlib_nearest, tensors.torch_nearest
-KEOPS = (tensors.keops_nearest,)
-
 CASES = [
-    nearest("euclidean-d128", "euclidean", 128, FLAT, 3.5, charted=True),
-    nearest("euclidean-d768", "euclidean", 768, FLAT, 3.5),
-    nearest("cosine-d128", "cosine", 128, (*FAISS, tensors.torch_nearest), 3.5),
-    nearest("cosine-d768", "cosine", 768, (*FAISS, tensors.torch_nearest), 3.5, charted=True),
-    nearest("manhattan", "manhattan", 128, FAISS, 6, charted=True),
-    tanimoto("cpu", (cpu.numkong_nearest_bits,), 4),
-    one_query("cpu", 128, (cpu.numkong_nearest_of_few, cpu.faiss_nearest), 2.5),
-    *(nearest(f"k{k}", "euclidean", 128, FAISS, 2, k=k) for k in (1, 100, 1000, 10_000)),
+    nearest("euclidean-d128", "euclidean", 128, 3.5, charted=True),
+    nearest("euclidean-d768", "euclidean", 768, 3.5),
+    nearest("cosine-d128", "cosine", 128, 3.5),
+    nearest("cosine-d768", "cosine", 768, 3.5, charted=True),
+    nearest("manhattan", "manhattan", 128, 6, charted=True),
+    tanimoto("cpu", 4),
+    one_query("cpu", 128, 2.5),
+    *(nearest(f"k{k}", "euclidean", 128, 2, k=k) for k in (1, 100, 1000, 10_000)),
     *(
         Case(
             f"search/radius-{metric}",
             f"{metric.capitalize()} radius search, 1,000 in 200,000 × 128, 100 hits a query",
             lambda bench, metric=metric: within(bench, metric, 100 / 200_000),
-            (cpu.faiss_within, cpu.sklearn_within) if metric == "euclidean" else (cpu.faiss_within,),
+            peers_of("within", metric, on="cpu", queries=1000, width=128),
             2,
         )
         for metric in ("euclidean", "cosine")
@@ -103,18 +98,18 @@ CASES = [
         "search/self",
         "Euclidean search of 20,000 × 128 among themselves, k=10",
         lambda bench: Nearest(data.gaussian(bench, 1, 20_000, 128)[1], None),
-        (cpu.faiss_nearest, cpu.sklearn_nearest),
+        peers_of("knn", "euclidean", on="cpu", queries=20_000, width=128),
         2,
     ),
     tenfold("cpu", 1000, 2_000_000),
-    nearest("euclidean-d128", "euclidean", 128, ON_GPU + KEOPS, 2.5, on="gpu", charted=True),
-    nearest("cosine-d128", "cosine", 128, ON_GPU, 2.5, on="gpu"),
-    nearest("euclidean-d768", "euclidean", 768, ON_GPU, 6, on="gpu"),
-    nearest("cosine-d768", "cosine", 768, ON_GPU, 6, on="gpu", charted=True),
-    nearest("euclidean-d3", "euclidean", 3, ON_GPU + KEOPS, 2, on="gpu"),
-    nearest("manhattan", "manhattan", 128, KEOPS, 3.5, on="gpu", charted=True),
-    tanimoto("gpu", (tensors.torch_nearest,), 9),
-    one_query("gpu", 768, ON_GPU, 1.5),
-    *(nearest(f"k{k}", "euclidean", 128, ON_GPU[1:], 2, k=k, on="gpu") for k in (1, 100, 1000, 10_000)),
+    nearest("euclidean-d128", "euclidean", 128, 2.5, on="gpu", charted=True),
+    nearest("cosine-d128", "cosine", 128, 2.5, on="gpu"),
+    nearest("euclidean-d768", "euclidean", 768, 6, on="gpu"),
+    nearest("cosine-d768", "cosine", 768, 6, on="gpu", charted=True),
+    nearest("euclidean-d3", "euclidean", 3, 2, on="gpu"),
+    nearest("manhattan", "manhattan", 128, 3.5, on="gpu", charted=True),
+    tanimoto("gpu", 9),
+    one_query("gpu", 768, 1.5),
+    *(nearest(f"k{k}", "euclidean", 128, 2, k=k, on="gpu") for k in (1, 100, 1000, 10_000)),
     tenfold("gpu", 10_000, 10_000_000),
 ]

@@ -1,24 +1,25 @@
 """A forward and a backward pass, as in a training loop."""
 
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import xpdist as xd
 from benchmarks import data
 from benchmarks.case import Accuracy, Case, Contender, Work, peer
-from benchmarks.peers import tensors
+from benchmarks.peers.families import peers_of
 from benchmarks.works import Gradient
 
 WIDTH = 128
 
 
-def matrix(on, metric, rows, target, peers=(tensors.torch_gradient,)):
+def matrix(on, metric, rows, target):
     return Case(
         f"training/{metric}-{rows}",
         f"{metric.capitalize()} forward and backward, {rows:,}² × {WIDTH}",
         lambda bench: Gradient(*data.gaussian(bench, rows, rows, WIDTH), metric),
-        peers,
+        peers_of("gradient", metric, on=on, queries=rows, width=WIDTH),
         target,
         on=on,
     )
@@ -63,17 +64,53 @@ def torch_clouds(work, bench):
     return work.differentiating(bench, torch_chamfer)
 
 
+def chamfer_by(nearest):
+    """The loss from the indices that `nearest` finds, which carry no gradient."""
+
+    def one_way(x, y):
+        partners = y.gather(1, nearest(x.detach(), y.detach()).expand_as(x))
+        return (x - partners).norm(dim=-1).mean()
+
+    return lambda x, y: one_way(x, y) + one_way(y, x)
+
+
+@peer("SciPy KDTree")
+def tree_clouds(work, bench):
+    from scipy.spatial import KDTree
+
+    pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+
+    def in_cloud(x, y):
+        return KDTree(y, balanced_tree=False, compact_nodes=False).query(x, [1])[1]
+
+    def nearest(x, y):
+        return bench.tensor(np.stack(list(pool.map(in_cloud, x.numpy(), y.numpy()))))
+
+    return work.differentiating(bench, chamfer_by(nearest))
+
+
+@peer("KeOps")
+def keops_clouds(work, bench):
+    from pykeops.torch import LazyTensor
+
+    def nearest(x, y):
+        return ((LazyTensor(x[:, :, None]) - LazyTensor(y[:, None])) ** 2).sum(-1).argmin(dim=2)
+
+    return replace(work.differentiating(bench, chamfer_by(nearest)), compiles=True)
+
+
 def chamfer(on, batches, points):
     def build(bench):
         shape = (2, batches, bench.rows(points), 3)
         return Chamfer(*np.random.default_rng(0).normal(size=shape).astype("float32"))
 
     title = f"Chamfer loss and its gradient, {batches} clouds of {points:,} points"
-    return Case("training/chamfer", title, build, (torch_clouds,), 2, on=on)
+    peers = torch_clouds, tree_clouds if on == "cpu" else keops_clouds
+    return Case("training/chamfer", title, build, peers, 2, on=on)
 
 
 CASES = [
-    matrix("cpu", "manhattan", 4096, 4, (tensors.compiled_manhattan_gradient, tensors.torch_gradient)),
+    matrix("cpu", "manhattan", 4096, 4),
     *(
         matrix(on, metric, rows, 1.5 if rows == 4096 else 1)
         for on in ("cpu", "gpu")

@@ -44,6 +44,17 @@ def torch_condensed(work: calls.Condensed, bench: Bench) -> Contender:
     return Contender(lambda: torch.pdist(x, order))
 
 
+@peer("torch matrix")
+def torch_triangle(work: calls.Condensed, bench: Bench) -> Contender:
+    """`torch.pdist` uses no matrix product, so it can be quicker to compute both triangles."""
+    import torch
+
+    x, matrix = tensors_of(work, bench)[0], eager_matrix(work)
+    rows, columns = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    upper = rows * len(x) + columns
+    return Contender(lambda: matrix(x, x).take(upper))
+
+
 @peer("scikit-learn")
 def sklearn_paired(work: calls.Paired, bench: Bench) -> Contender:
     from sklearn.metrics.pairwise import paired_distances
@@ -131,30 +142,26 @@ def faiss_growing(work: calls.Growing, bench: Bench) -> Contender:
     return Contender(grow, lambda found: (np.sqrt(found[0]), found[1]))
 
 
-@peer("torch")
-def torch_whole(work: Nearest, bench: Bench) -> Contender:
-    """From the whole matrix, which is the quickest way for small or batched rows."""
-    (x, y), matrix, own = tensors_of(work, bench), eager_matrix(work), int(work.y is None)
-    return Contender(
-        lambda: matrix(x, y).topk(work.k + own, largest=False),
-        lambda found: tuple(side[..., own:] for side in found),
-    )
-
-
 @peer("SciPy KDTree")
 def scipy_tree(work: Nearest, bench: Bench) -> Contender:
     """The tree is built on the clock, unless xpdist has an `Index`."""
     from scipy.spatial import KDTree
 
-    def build() -> Any:
-        return KDTree(work.corpus, balanced_tree=False, compact_nodes=False)
+    def build(corpus: np.ndarray) -> Any:
+        return KDTree(corpus, balanced_tree=False, compact_nodes=False)
 
-    built, own, order = build() if work.indexed else None, int(work.y is None), work.order
+    built, own, order = build(work.corpus) if work.indexed else None, int(work.y is None), work.order
     ranks = range(1 + own, work.k + 1 + own)
-    return Contender(
-        lambda: (built or build()).query(work.x, ranks, p=order, workers=bench.threads),
-        lambda found: narrowed(work, *found),
-    )
+
+    def search(x: np.ndarray, corpus: np.ndarray) -> Any:
+        return (built or build(corpus)).query(x, ranks, p=order, workers=bench.threads)
+
+    if work.x.ndim > 2:
+        return Contender(
+            lambda: list(map(search, work.x, work.corpus)),
+            lambda found: narrowed(work, *map(np.stack, zip(*found, strict=True))),
+        )
+    return Contender(lambda: search(work.x, work.corpus), lambda found: narrowed(work, *found))
 
 
 @peer("FAISS")

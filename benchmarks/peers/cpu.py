@@ -18,6 +18,21 @@ from benchmarks.works import Matrix, Nearest, Pairs, Within
 # Queries at a time, where a search has to be built from a matrix.
 QUERY_BLOCK = 32
 THREADED_PAIRS = 10**5
+# The name of each measure's constant in FAISS, and what turns its values into distances.
+FAISS_METRICS: dict[str, tuple[str, Callable[[np.ndarray, Pairs], np.ndarray]]] = {
+    "euclidean": ("L2", lambda squares, _: np.sqrt(np.maximum(squares, 0))),
+    "sqeuclidean": ("L2", lambda values, _: values),
+    "manhattan": ("L1", lambda values, _: values),
+    "chebyshev": ("Linf", lambda values, _: values),
+    "minkowski": ("Lp", lambda powers, work: powers ** (1 / work.order)),
+    "cosine": ("INNER_PRODUCT", lambda products, _: 1 - products),
+    "dot": ("INNER_PRODUCT", lambda products, _: -products),
+    "canberra": ("Canberra", lambda values, _: values),
+    "braycurtis": ("BrayCurtis", lambda values, _: values),
+    "ruzicka": ("Jaccard", lambda similarities, _: 1 - similarities),
+    "nan_euclidean": ("NaNEuclidean", lambda squares, _: np.sqrt(squares)),
+    "jensenshannon": ("JensenShannon", lambda squares, _: np.sqrt(squares)),
+}
 
 
 def as_matches(values: Sequence[np.ndarray], indices: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -94,41 +109,53 @@ def sklearn_within(work: Within, bench: Bench) -> Contender:
 
 def narrowed(work: Pairs, values: np.ndarray, *rest: np.ndarray) -> tuple[np.ndarray, ...]:
     """A peer that widens its values is judged by the tolerances of its input."""
-    return values.astype(np.result_type(work.x.dtype, np.float32)), *rest
+    return values.astype(np.result_type(work.x.dtype, np.float32), copy=False), *rest
 
 
 def _faiss_metric(work: Pairs) -> tuple[int, float, Callable[[np.ndarray], np.ndarray]]:
     """Its metric and argument, and what turns its values into distances."""
     import faiss
 
-    if work.metric == "minkowski":
-        return faiss.METRIC_Lp, work.order, lambda powers: powers ** (1 / work.order)
-    metric, read = {
-        "euclidean": (faiss.METRIC_L2, lambda squares: np.sqrt(np.maximum(squares, 0))),
-        "sqeuclidean": (faiss.METRIC_L2, np.asarray),
-        "manhattan": (faiss.METRIC_L1, np.asarray),
-        "chebyshev": (faiss.METRIC_Linf, np.asarray),
-        "cosine": (faiss.METRIC_INNER_PRODUCT, lambda products: 1 - products),
-        "dot": (faiss.METRIC_INNER_PRODUCT, np.negative),
-    }[work.metric]
-    return metric, 0, read
+    name, read = FAISS_METRICS[work.metric]
+    argument = work.order if work.metric == "minkowski" else 0
+    return getattr(faiss, f"METRIC_{name}"), argument, lambda values: read(values, work)
+
+
+def _unit_rows(work: Pairs, rows: np.ndarray) -> np.ndarray:
+    """Rows whose plain products are the similarities, if the measure is cosine or correlation."""
+    if work.metric not in ("cosine", "correlation"):
+        return rows
+    rows = narrowed(work, rows)[0]
+    rows = rows - rows.mean(axis=1, keepdims=True) if work.metric == "correlation" else rows
+    return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+
+
+@peer("NumPy")
+def numpy_matrix(work: Matrix, bench: Bench) -> Contender:
+    """One product of unit rows. It gives similarities, which are turned into distances off the clock."""
+
+    def products() -> np.ndarray:
+        x = _unit_rows(work, work.x)
+        return x @ (x if work.y is None else _unit_rows(work, work.y)).T
+
+    return Contender(products, lambda found: -found if work.metric == "dot" else 1 - found)
 
 
 @peer("FAISS")
 def faiss_matrix(work: Matrix, bench: Bench) -> Contender:
     import faiss
 
-    metric, argument, read = _faiss_metric(work)
-    return Contender(lambda: faiss.pairwise_distances(work.x, work.corpus, metric, argument), read)
+    (metric, argument, read), x, y = _faiss_metric(work), work.x, work.corpus
+    return Contender(
+        lambda: faiss.pairwise_distances(_unit_rows(work, x), _unit_rows(work, y), metric, argument), read
+    )
 
 
 def faiss_index(work: Pairs) -> tuple[Any, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     import faiss
 
     metric, argument, read = _faiss_metric(work)
-    x, y = work.x, work.corpus
-    if work.metric == "cosine":
-        x, y = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, y))
+    x, y = _unit_rows(work, work.x), _unit_rows(work, work.corpus)
     index = faiss.IndexFlat(y.shape[1], metric)
     index.metric_arg = argument
     index.add(y)
@@ -157,7 +184,8 @@ def faiss_within(work: Within, bench: Bench) -> Contender:
 def _numkong_rows(work: Pairs) -> tuple[np.ndarray, np.ndarray, str, dict[str, str]]:
     if work.metric == "tanimoto":
         return work.x.packed, work.corpus.packed, "jaccard", {"dtype": "uint1"}
-    return work.x, work.corpus, {"cosine": "angular"}.get(work.metric, work.metric), {}
+    x, y = (np.ascontiguousarray(rows) for rows in (work.x, work.corpus))
+    return x, y, {"cosine": "angular"}.get(work.metric, work.metric), {}
 
 
 @peer("NumKong")
@@ -166,10 +194,17 @@ def numkong_matrix(work: Matrix, bench: Bench) -> Contender:
 
     x, y, name, keywords = _numkong_rows(work)
     # It is several times faster writing its own result type into an array that NumPy allocated.
-    dtype = "float32" if work.metric == "tanimoto" else "float64"
-    return _on_every_core(
+    dtype = "float32" if x.dtype == np.uint8 else "float64"
+
+    def read(matrix: np.ndarray) -> np.ndarray:
+        return matrix if dtype == "float32" else narrowed(work, matrix)[0]
+
+    if len(x) * len(y) < THREADED_PAIRS:
+        return Contender(lambda: np.asarray(numkong.cdist(x, y, name, out_dtype=dtype, **keywords)), read)
+    threaded = _on_every_core(
         work, bench, dtype, lambda rows, out: numkong.cdist(x[rows], y, name, out=out, **keywords)
     )
+    return Contender(threaded.call, read)
 
 
 def _smallest(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -201,12 +236,14 @@ def numkong_nearest_of_few(work: Nearest, bench: Bench) -> Contender:
 
     # Its own threads do not help when one side has few rows.
     pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
-    parts = np.array_split(y, bench.threads)
+    parts, dtype = np.array_split(y, bench.threads), np.result_type(x.dtype, np.float32).name
 
     def distances(part: np.ndarray) -> np.ndarray:
-        return np.asarray(numkong.cdist(x, part, name, out_dtype="float32", **keywords))
+        return np.asarray(numkong.cdist(x, part, name, out_dtype=dtype, **keywords))
 
     def search() -> tuple[np.ndarray, np.ndarray]:
+        if len(x) * len(y) < THREADED_PAIRS:
+            return _smallest(distances(y), work.k)
         return _smallest(np.hstack(list(pool.map(distances, parts))), work.k)
 
     return Contender(search)
