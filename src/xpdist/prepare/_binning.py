@@ -156,7 +156,8 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
             ordered = Ordered(detached(x.floats))
             each = enumerate(to_numpy(ordered.counts).astype(int).tolist())
             edges = [_k_means(x, ordered.values[place, :count], edges[place]) for place, count in each]
-    edges = [own if (own[1:] > own[:-1]).all() else np.unique(own[own == own]) for own in edges]
+    tidy = (edges[:, 1:] > edges[:, :-1]).all(axis=1).tolist() if method == "width" else [False] * x.width
+    edges = [own if good else np.unique(own[own == own]) for own, good in zip(edges, tidy, strict=True)]
     return Bins(x.layout, edges).moved(origin)
 
 
@@ -201,17 +202,17 @@ def _between_ties(column: HostArray, bins: int) -> HostArray:
 
     A value that would overfill a bin weighs as one full bin, and the others share the remaining bins evenly.
     """
-    firsts = np.flatnonzero(np.r_[True, column[1:] != column[:-1]])
-    values, counts = column[firsts].astype(np.float64), np.diff(firsts, append=len(column))
+    ends = np.flatnonzero(np.concatenate([[True], column[1:] != column[:-1], [True]]))
+    values, counts = column[ends[:-1]].astype(np.float64), ends[1:] - ends[:-1]
     bins = min(bins, len(values))
     # With each number of the commonest values set aside: the rows that are left, and the bins for them.
-    rows, room = len(column) - np.r_[0, np.cumsum(np.sort(counts)[:-bins:-1])], np.arange(bins, 0, -1)
+    rows, room = len(column) - np.append(0, np.sort(counts)[:-bins:-1]).cumsum(), np.arange(bins, 0, -1)
     aside = np.argmin(rows / room)
     weights = np.minimum(counts * room[aside], rows[aside])
     # Each value goes to the bin in which the middle of its weight falls.
     cuts = np.flatnonzero(np.diff((2 * np.cumsum(weights) - weights) // (2 * rows[aside])))
     inner = np.maximum(values[cuts] / 2 + values[cuts + 1] / 2, np.nextafter(values[cuts], np.inf))
-    return np.r_[values[0], inner, values[-1]]
+    return np.concatenate([values[:1], inner, values[-1:]])
 
 
 def _k_means(data: Data, column: Array, edges: HostArray) -> HostArray:

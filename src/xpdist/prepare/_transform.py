@@ -15,7 +15,7 @@ from xpdist._arrays import Array, detached, to_numpy
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.offsets import LONG_INTEGERS
-from xpdist._knowing.data import Data, Layout, holds_long_integers, read_data
+from xpdist._knowing.data import EXACT_INTEGERS, Data, Layout, holds_long_integers, read_data
 from xpdist._knowing.shortcuts import extremes
 
 Parameters = ParamSpec("Parameters")
@@ -96,7 +96,10 @@ def finite_bounds(data: Data) -> tuple[HostArray, HostArray]:
 
 def origin_for_ranks(data: Data, tolerated: int = 0, skipped: Container[Hashable] = ()) -> HostArray | None:
     """An origin from which floats tie at most `tolerated` of any column's distinct integers."""
-    if data.is_numeric_array and getattr(data.rows, "dtype", None) not in LONG_INTEGERS:
+    if data.is_numeric_array and (
+        getattr(data.rows, "dtype", None) not in LONG_INTEGERS
+        or not (np.abs(finite_bounds(data)) >= EXACT_INTEGERS).any()
+    ):
         return None
     origin = np.zeros(data.width)
     for place, column in enumerate(data.columns):
