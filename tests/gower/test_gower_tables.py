@@ -303,3 +303,15 @@ def test_arrays_and_lists_with_text():
     assert_array_equal(xd.Index([[0, 1], [4, 2]], "gower").knn([[1, None]], k=2).values, [[0.25, 0.75]])
     with pytest.raises(ValueError, match=r"column 1 of x holds 'x'.*nominal=\[1\]"):
         xd.pdist(rows, "gower")
+
+
+def test_a_wide_table_is_encoded_as_a_long_one_is(table):
+    x = np.random.default_rng(0).choice([1, 2, 4, NAN], size=(12, 8))
+    x[:, 0], x[:, 1], x[:, 2], x[:, 3] = 7, x[:, 1] > 1, x[:, 2] + 1e9, NAN
+    frame = table({str(place): column for place, column in enumerate(x.T)})
+    fitted = xd.Gower(nominal=["1", "4"], log=["5"], ignore=["6"]).fit(frame)
+    for rows in (frame, table({str(place): column for place, column in enumerate(x.T + 1)})):
+        assert_array_equal(fitted.encode(rows[:5]), fitted.encode(rows)[:5])
+        assert_array_equal(xd.cdist(rows[:5], frame, fitted), xd.cdist(rows, frame, fitted)[:5])
+    with pytest.raises(ValueError, match="column '7' of data holds inf"):
+        fitted.encode(table({str(place): [np.inf if place == 7 else 1.0] for place in range(8)}))

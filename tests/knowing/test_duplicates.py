@@ -47,6 +47,10 @@ def test_gaps_equal_each_other_and_differ_fully_from_values(backend, metric, rad
     assert [backend.numpy(group).tolist() for group in found] == components(distances <= radius)
 
 
+def test_a_gap_differs_from_an_absent_trait():
+    assert groups([[0, 0], [0, 0], [0, nan], [1, 0]], 0.9, "gower", asymmetric=[0, 1]) == [[0, 1]]
+
+
 @pytest.mark.parametrize(("metric", "radius"), [("dot", -3), ("russellrao", 0.5), ("seuclidean", 1.3)])
 def test_copies_count_as_any_other_rows_do(metric, radius):
     x = np.random.default_rng(0).choice([0.0, 0, 1, 2], size=(12, 4))[[*range(12), *[0] * 20, *range(6)]]

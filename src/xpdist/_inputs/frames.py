@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def read_frame(data: Any, name: str) -> Rows:
         return Table(
             name, len(frame), list(keys), lambda key: _from_pandas(key, native[keys[key]]), _of_pandas(native)
         )
-    together = _of_polars(native) if frame.implementation.is_polars() else None
+    together = _of_polars(native) if frame.implementation.is_polars() else _of_arrow(native)
     return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(str(key))), together)
 
 
@@ -83,6 +84,16 @@ def _of_polars(frame: Any) -> Together | None:
     if not frame.width or not all(dtype.is_float() for dtype in set(frame.dtypes)):
         return None
     return lambda rows: frame.slice(rows.start, len(rows)).to_numpy().astype(np.float64, copy=False)
+
+
+def _of_arrow(table: Any) -> Together | None:
+    arrow = sys.modules.get("pyarrow")
+    if arrow is None or not isinstance(table, arrow.Table) or not table.num_columns:
+        return None
+    if not set(table.schema.types) <= {arrow.float32(), arrow.float64()}:
+        return None
+    columns = cache(lambda: [column.to_numpy() for column in table.columns])
+    return lambda rows: np.array([column[rows.start : rows.stop] for column in columns()], np.float64).T
 
 
 def read_records(records: HostArray, name: str) -> Table:

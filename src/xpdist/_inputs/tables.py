@@ -87,6 +87,9 @@ class Table(Rows):
                     )
         return [self._fetch(name) for name in self.names if name not in ignore]
 
+    def column(self, name: Hashable) -> Column:
+        return self._fetch(name)
+
     @property
     def is_plain(self) -> bool:
         """Whether its columns are numbers that `floats` can read all at once."""

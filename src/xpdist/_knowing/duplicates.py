@@ -69,7 +69,7 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
 class _GowerWithGaps(Measure):
     """A fitted Gower measure that compares missing values where it would skip them."""
 
-    info = Gower.info
+    info, sealed = Gower.info, True
 
     def __init__(self, gower: Gower) -> None:
         self.gower = gower

@@ -142,7 +142,11 @@ class ArrayEncoder:
         self.coded = self.labelled if code_labels else []
         self.logs = [place for place, a in attributes if a.kind == "log" and not a.by_label]
         self.positive = [place for place, attribute in attributes if attribute.kind == "log"]
-        self.moved = [p for p, s in enumerate(scales) if (s.origin or s.unit != 1) and p not in self.logs]
+        self.moved = [
+            p for p, a in attributes if a.kind != "log" and (scales[p].origin or scales[p].unit != 1)
+        ]
+        self._moves = tuple((*two_floats(scales[p].origin), scales[p].unit) for p in self.moved)
+        self._origins = tuple(float(scales[place].origin) for place in self.logs)
         self.plain = not (self.coded or self.logs or self.moved or schema.ranked)
 
     def is_ready(self, rows: Rows) -> bool:
@@ -169,16 +173,16 @@ class ArrayEncoder:
                 xp.astype(encode(constants.columns(values, places)), result.dtype)
                 for places, encode in groups
             ]
-            order = list(range(len(self.scales)))
-            for source, place in enumerate((p for places, _ in groups for p in places), start=len(order)):
-                order[place] = source
-            result = constants.columns(xp.concat([result, *parts], axis=-1), order)
+            changed, width = np.concatenate([places for places, _ in groups]), len(self.scales)
+            order = np.arange(width)
+            order[changed] = width + np.arange(len(changed))
+            result = constants.columns(xp.concat([result, *parts], axis=-1), order.tolist())
         return contiguous(to_library(result, rows.xp, rows.device))
 
     def vocabularies(self) -> list[Vocabulary | None]:
         """With these, a table is encoded to match."""
         known = Vocabulary(to_numpy(self._known)) if self.coded and self._known is not None else None
-        return [known if place in self.coded else None for place in range(len(self.scales))]
+        return [known if attribute.by_label else None for attribute in self.schema.counted]
 
     def _check(self, rows: Rows, values: HostArray) -> None:
         # These two folds pass over NaN, and need no memory.
@@ -193,13 +197,12 @@ class ArrayEncoder:
         return ranks
 
     def _moved(self, values: Array) -> Array:
-        scales = [self.scales[place] for place in self.moved]
-        table = self.schema.constants.beside(values, tuple((*two_floats(s.origin), s.unit) for s in scales))
+        table = self.schema.constants.beside(values, self._moves)
         return offsets(namespace(values), values, table[:, 0], table[:, 1]) * table[:, 2]
 
     def _logs(self, values: Array) -> Array:
         xp = namespace(values)
-        origin = self.schema.constants.beside(values, tuple(float(self.scales[p].origin) for p in self.logs))
+        origin = self.schema.constants.beside(values, self._origins)
         values = xp.astype(values, xp.float64)
         # The logarithm never sees a missing value, whose gradient it would turn into NaN.
         positive = values > 0

@@ -15,7 +15,7 @@ from xpdist._measures.gower import formula
 from xpdist._measures.gower.arrays import ArrayEncoder, fits_in
 from xpdist._measures.gower.layout import Scale, parameters, scale_of
 from xpdist._measures.gower.schema import Schema, is_numeric_array
-from xpdist._measures.gower.tables import encode_table
+from xpdist._measures.gower.tables import TableEncoder
 
 
 def bind(schema: Schema, setting: Setting) -> Binding:
@@ -33,7 +33,11 @@ def bind(schema: Schema, setting: Setting) -> Binding:
     layout = dtype, dtype == "float32" and not lossless
     scales = _scales(schema, *layout)
     encoder = ArrayEncoder(schema, scales, dtype, corpus, code_labels=not lossless) if arrays else None
-    known = cache(lambda: schema.labels_in(corpus) if encoder is None else encoder.vocabularies())
+
+    @cache
+    def table_encoder() -> TableEncoder:
+        known = schema.labels_in(corpus) if encoder is None else encoder.vocabularies()
+        return TableEncoder(schema, scales, known, dtype)
 
     def encode(rows: Rows) -> Array:
         if schema.is_encoded(rows):
@@ -45,7 +49,7 @@ def bind(schema: Schema, setting: Setting) -> Binding:
         with np.errstate(all="ignore"):
             if encoder is not None and is_numeric_array(rows):
                 return encoder(rows)
-            return encode_table(schema, scales, known(), rows, dtype)
+            return table_encoder()(rows)
 
     traced = replace(_formula(schema, replace(setting, dtype=dtype), layout, floor=False), double=double)
 
@@ -64,7 +68,7 @@ def portable_floats(schema: Schema, rows: Rows) -> Array:
         raise ValueError("this measure kept no labels, so it cannot encode; call its .fit(data) first")
     known = [attribute.labels for attribute in schema.counted]
     with np.errstate(all="ignore"):
-        return encode_table(schema, _scales(schema, "float32", True), known, rows, "float64")
+        return TableEncoder(schema, _scales(schema, "float32", True), known, "float64")(rows)
 
 
 def _for_encoded(schema: Schema, setting: Setting) -> Binding:
