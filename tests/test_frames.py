@@ -184,3 +184,9 @@ def test_other_lists_in_a_frame_are_refused(table):
     for columns in ({"v": [[1, 2], [3]]}, {"v": [[1, 2], None]}, {"v": [[1, 2], [3, 4]], "id": [7, 8]}):
         with pytest.raises(TypeError, match=r"column 'v' of x holds lists.*x\['v'\] alone"):
             xd.cdist(table(columns))
+
+
+def test_a_column_named_nan_is_prepared_and_filled():
+    frame = pd.get_dummies(pd.Series(["a", "b", None, None]), dummy_na=True, dtype=float)
+    assert_allclose(xd.prepare.minmax.fit(frame)(frame.iloc[:2, ::-1]), frame[:2])
+    assert_array_equal(xd.impute(frame.mask(np.eye(4, 3, -1) * [0, 0, 1] > 0), 1), frame)

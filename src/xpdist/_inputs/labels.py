@@ -30,13 +30,13 @@ def is_missing(value: Any) -> bool:
 
 
 class _MissingName(float):
-    """NaN as the name of a column. Unlike a plain NaN it equals itself, so it works as a key."""
+    """NaN as the name of a column. Unlike a plain NaN it equals itself, so it works as a key.
+
+    ``!=`` is left as it is for floats, because pandas recognises NaN by it.
+    """
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, float) and math.isnan(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
     def __hash__(self) -> int:
         return hash(np.nan)
