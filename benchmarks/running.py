@@ -17,7 +17,7 @@ import xpdist as xd
 from benchmarks.bench import Bench
 from benchmarks.case import Case, Contender, Peer, Work
 from benchmarks.hardware import least_seconds
-from benchmarks.timing import ROUNDS, SLOW_SECONDS, best_of_round, settle, timed
+from benchmarks.timing import FAR_BEHIND, ROUNDS, SLOW_SECONDS, best_of_round, settle, timed
 
 Row = dict[str, Any]
 OURS = "xpdist"
@@ -76,6 +76,13 @@ def _compete(case: Case, work: Work, bench: Bench, peers: Sequence[Peer]) -> dic
             best = entries[name]["seconds"]
             if not SLOW_SECONDS < best < math.inf:
                 entries[name]["seconds"] = min(best, best_of_round(contender, bench))
+        correct = [name for name in contenders if name != OURS and entries[name].get("passed") is not False]
+        cutoff = FAR_BEHIND * min((entries[name]["seconds"] for name in correct), default=math.inf)
+        contenders = {
+            name: contender
+            for name, contender in contenders.items()
+            if name == OURS or entries[name]["seconds"] <= cutoff
+        }
     return entries
 
 

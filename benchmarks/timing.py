@@ -12,6 +12,8 @@ ROUNDS = 2
 SECONDS_A_ROUND = 0.2
 # A peer that takes longer is run once.
 SLOW_SECONDS = 2.0
+# A peer that takes this many times as long as the fastest correct one gets no further round.
+FAR_BEHIND = 3
 # Shorter calls are timed in batches, as the clock itself takes a while to read.
 BATCH_SECONDS = 2e-4
 

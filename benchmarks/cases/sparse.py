@@ -1,11 +1,12 @@
 """Sparse documents."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.case import Case
+from benchmarks.case import Case, Contender, peer
 from benchmarks.peers import cpu
 from benchmarks.works import Matrix, Nearest
 
@@ -50,6 +51,34 @@ class DocumentMatrix(OnDocuments, Matrix):
     pass
 
 
+@peer("SciPy")
+def scipy_nearest(work, bench):
+    """A sparse product. Unlike scikit-learn, it prepares the corpus once if xpdist has an `Index`."""
+    pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
+
+    def prepare():
+        return work.y.T.tocsr(), work.y.power(2).sum(1)
+
+    prepared = prepare() if work.indexed else None
+
+    def search():
+        columns, squares = prepared or prepare()
+
+        def best(start):
+            x = work.x[start : start + cpu.QUERY_BLOCK]
+            products, own = (x @ columns).toarray(), x.power(2).sum(1)[:, None]
+            if work.metric == "cosine":
+                values, indices = cpu.smallest(products / -np.sqrt(squares), work.k)
+                return 1 + values / np.sqrt(own), indices
+            values, indices = cpu.smallest(squares - 2 * products, work.k)
+            return np.sqrt(values + own), indices
+
+        lists = pool.map(best, range(0, work.x.shape[0], cpu.QUERY_BLOCK))
+        return [np.vstack(side) for side in zip(*lists, strict=True)]
+
+    return Contender(search)
+
+
 def drawn(bench, n, m, stop_words):
     return documents(bench.rows(n), stop_words, 0), documents(bench.rows(m), stop_words, 1)
 
@@ -64,7 +93,7 @@ def search(name, metric, n, stop_words=0, indexed=False, m=100_000):
         f"{metric.capitalize()} search{' of an `Index`' * indexed}, {n:,} in {m:,} documents over "
         f"4 million terms{remark(stop_words)}, k=10",
         lambda bench: NearestDocuments(*drawn(bench, n, m, stop_words), metric, indexed=indexed),
-        (cpu.sklearn_nearest,),
+        (cpu.sklearn_nearest,) if metric == "manhattan" else (cpu.sklearn_nearest, scipy_nearest),
         2,
         scratch=True,
     )

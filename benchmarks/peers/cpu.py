@@ -207,7 +207,7 @@ def numkong_matrix(work: Matrix, bench: Bench) -> Contender:
     return Contender(threaded.call, read)
 
 
-def _smallest(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def smallest(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     indices = np.argpartition(matrix, k - 1, axis=1)[:, :k]
     values = np.take_along_axis(matrix, indices, axis=1)
     order = np.argsort(values, axis=1)
@@ -222,7 +222,7 @@ def numkong_nearest_bits(work: Nearest, bench: Bench) -> Contender:
     pool = bench.cleanup.enter_context(ThreadPoolExecutor(bench.threads))
 
     def search(start: int) -> tuple[np.ndarray, np.ndarray]:
-        return _smallest(np.asarray(numkong.jaccards_packed(x[start : start + QUERY_BLOCK], y)), work.k)
+        return smallest(np.asarray(numkong.jaccards_packed(x[start : start + QUERY_BLOCK], y)), work.k)
 
     starts = range(0, len(x), QUERY_BLOCK)
     return Contender(lambda: [np.vstack(side) for side in zip(*pool.map(search, starts), strict=True)])
@@ -243,8 +243,8 @@ def numkong_nearest_of_few(work: Nearest, bench: Bench) -> Contender:
 
     def search() -> tuple[np.ndarray, np.ndarray]:
         if len(x) * len(y) < THREADED_PAIRS:
-            return _smallest(distances(y), work.k)
-        return _smallest(np.hstack(list(pool.map(distances, parts))), work.k)
+            return smallest(distances(y), work.k)
+        return smallest(np.hstack(list(pool.map(distances, parts))), work.k)
 
     return Contender(search)
 

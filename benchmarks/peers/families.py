@@ -73,6 +73,7 @@ def peers_of(
             calls.scipy_condensed: host,
             calls.torch_condensed: metric in MINKOWSKI,
             calls.torch_triangle: by_squares,
+            compiled.triangle: fused,
         },
         "paired": {calls.torch_paired: True, calls.sklearn_paired: host},
         "to-square": squareforms | {calls.torch_to_square: True},
