@@ -11,11 +11,11 @@ import pytest
 from support.backends import BACKENDS, selected
 
 from xpdist._api.squareform import COPIES
+from xpdist._base.cache import CACHE
 from xpdist._run.recent import REPLAYS
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from xpdist._base.cache import CACHE
 
 if "triton-interpreter" in os.environ.get("XPDIST_BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
