@@ -145,8 +145,6 @@ def test_tensors_that_cannot_be_read_are_refused(torch):
     rows = torch.tensor(X, requires_grad=True)
     with pytest.raises(TypeError, match="to_dense"):
         xd.pdist(rows.detach().to_sparse())
-    with pytest.raises(TypeError, match=r"torch\.stack"):
-        xd.pdist([rows[0], rows[1]])
     with pytest.raises(TypeError, match="requires a gradient"):
         xd.pdist(X, w=rows[2])
 

@@ -164,3 +164,18 @@ def test_learning_from_the_corpus_stays_within_max_memory(metric):
     finally:
         tracemalloc.stop()
     assert found.indices[:, 0].tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "datetime64[s]", "U2"])
+def test_labels_to_exclude_take_no_more_than_their_codes(dtype):
+    corpus, limit = np.arange(300_000.0)[:, None], 2**21
+    labels = (np.arange(len(corpus)) // 2 % 90).astype(dtype)
+    queries, exclude = corpus[-2:], (labels[-2:], labels)
+    xd.knn(queries, corpus, k=1, exclude=exclude, max_memory=limit)
+    tracemalloc.start()
+    try:
+        found = xd.knn(queries, corpus, k=1, exclude=exclude, max_memory=limit)
+        assert tracemalloc.get_traced_memory()[1] <= limit + 8 * len(corpus)
+    finally:
+        tracemalloc.stop()
+    assert found.indices.tolist() == [[len(corpus) - 3]] * 2

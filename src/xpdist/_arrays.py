@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar, cast
@@ -70,7 +71,8 @@ def is_writable(xp: Namespace) -> bool:
 
 def is_memory_mapped(x: object) -> bool:
     while isinstance(x, np.ndarray):
-        if isinstance(x, np.memmap):
+        # A copy of a memory map keeps its class, but has no file behind it.
+        if isinstance(x, np.memmap) and isinstance(x.base, mmap.mmap):
             return True
         x = x.base
     return False
@@ -152,19 +154,80 @@ def in_inference_mode() -> bool:
 
 
 def signature(x: Any) -> Signature | None:
-    """The shape of a plain array, and what else a call needs to know of it besides its values."""
+    """The shape of a plain array, and what else a call needs to know of it besides its values.
+
+    None if the array must be checked on each call, as its memory, objects or integers could be misread.
+    """
     kind = type(x)
     if kind is np.ndarray:
-        flags = x.flags
-        return x.shape, x.dtype, flags.c_contiguous and flags.aligned
+        flags, dtype = x.flags, x.dtype
+        if dtype.kind in "iuO" and dtype.itemsize > 2 and (dtype.hasobject or not _holds_small_integers(x)):
+            return None
+        return x.shape, dtype, flags.c_contiguous and flags.aligned
     torch = sys.modules.get("torch")
     if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
-        if x.layout is not torch.strided or x.is_nested or x.is_neg():
+        if x.layout is not torch.strided or x.is_nested or x.is_neg() or memory_fault(x):
             return None
-        return x.shape, x.dtype, x.is_contiguous(), x.device, _is_tracked(torch, x), in_transform()
+        dtype = x.dtype
+        if not dtype.is_floating_point and is_wide_integer(dtype) and not _holds_small_integers(x):
+            return None
+        tracked, threads = _is_tracked(torch, x), torch.get_num_threads()
+        return x.shape, dtype, x.is_contiguous(), x.device, tracked, in_transform(), threads
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
         return x.shape, x.dtype, x.flags.c_contiguous, x.device.id
     return None
+
+
+def memory_fault(tensor: Array) -> Literal["zeros", "absent", "short", "misaligned"] | None:
+    """How a strided tensor's memory differs from what its pointer, shape and strides say, if it does."""
+    # Kernels read no other device's memory.
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return None
+    try:
+        pointer = tensor.data_ptr()
+    except RuntimeError:
+        # A transform of torch.func wraps the tensor that has the memory.
+        functorch = sys.modules["torch"]._C._functorch
+        wrapped = functorch.is_functorch_wrapped_tensor(tensor)
+        return memory_fault(functorch.get_unwrapped(tensor)) if wrapped else "absent"
+    size, item = tensor.nbytes, tensor.itemsize
+    if not size:
+        return None
+    start = tensor.storage_offset() * item
+    if start + (size if tensor.is_contiguous() else _extent(tensor)) > tensor.untyped_storage().nbytes():
+        return "short"
+    if pointer == start:
+        return "zeros" if tensor._is_zerotensor() else "absent"
+    return "misaligned" if pointer % item else None
+
+
+def is_wide_integer(dtype: Any) -> bool:
+    """Whether `dtype`, of any library, has integers that float32 cannot hold."""
+    return dtype_name(dtype).removeprefix("u") in ("int32", "int64", "intc", "long", "longlong")
+
+
+def _holds_small_integers(x: Array) -> bool:
+    """Whether no dtype would round them. A large array is not worth reading to save a call's checks."""
+    values = readable_values(x)
+    return values is None or (values.size <= 2**18 and is_within(values, 2**23))
+
+
+def readable_values(x: Array) -> np.ndarray[Any, Any] | None:
+    """The values on the host. None if that would wait for a GPU, or if they are being traced."""
+    if isinstance(x, np.ndarray):
+        return x
+    on_cpu = is_cheap_to_read(x) or getattr(device_of(x), "platform", None) == "cpu"
+    return to_numpy(x) if on_cpu else None
+
+
+def is_within(values: np.ndarray[Any, Any], limit: int) -> bool:
+    """Whether all `values` but NaN are less in size than `limit`, which is a power of two."""
+    if not values.size:
+        return True
+    # One pass settles it for integers that are not negative.
+    if values.dtype.kind in "iu" and (bits := int(np.bitwise_or.reduce(values, None))) >= 0:
+        return bits < limit
+    return -limit < float(np.fmin.reduce(values, None)) and float(np.fmax.reduce(values, None)) < limit
 
 
 def anywhere(flags: Array) -> bool:
@@ -264,8 +327,13 @@ def may_overlap(first: Array, second: Array) -> bool:
 
 
 def _torch_span(x: Array) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0)
+    return x.data_ptr(), x.data_ptr() + _extent(x) * (x.numel() > 0)
+
+
+def _extent(tensor: Array) -> int:
+    """The bytes from the start of a tensor's first value to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.itemsize)
 
 
 def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContextManager[Any]:

@@ -7,12 +7,14 @@ import contextvars
 import math
 import numbers
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from xpdist._arrays import Precision, dtype_name, is_array, to_numpy
+from xpdist._arrays import Namespace, Precision, dtype_name, is_array, library, to_numpy
+from xpdist._cgroups import cpu_quota
 from xpdist._devices import device_name
 
 
@@ -28,6 +30,13 @@ class Options(NamedTuple):
     def cores(self) -> int:
         """How many threads to use."""
         return self.threads or usable_cores()
+
+    def for_library(self, xp: Namespace) -> Options:
+        """These options for arrays of `xp`. Tensors take torch's number of threads by default."""
+        if self.threads or library(xp) != "torch":
+            return self
+        threads = min(sys.modules["torch"].get_num_threads(), _granted_cores())
+        return self if threads == usable_cores() else self._replace(threads=threads)
 
 
 def _check_dtype(value: Any) -> str:
@@ -76,7 +85,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
         "max_memory", value, 1, "a whole number of bytes, such as 2**30"
     ),
     "engine": _check_engine,
-    "threads": lambda value: whole_number("threads", value, 1, "a whole number (None uses every core)"),
+    "threads": lambda value: whole_number("threads", value, 1, "a whole number (None for the default)"),
     "progress": lambda value: flag("progress", value),
     "device": device_name,
 }
@@ -114,7 +123,8 @@ def config(**options: Any) -> Iterator[None]:
     engine
         ``"auto"``, ``"portable"``, or ``"fused"``, which raises with the reason where it cannot run.
     threads
-        CPU threads. By default, one for each core that this process may use.
+        CPU threads. By default, one for each core that this process may use under its CPU quota, and at most
+        ``OMP_NUM_THREADS``, or for tensors ``torch.get_num_threads()``.
     progress
         Whether to show a progress bar.
     device
@@ -136,4 +146,12 @@ def limited(options: Options) -> contextlib.AbstractContextManager[None]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The default number of threads."""
+    # OpenMP allows a list, with a number for each level of nesting.
+    asked, granted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), _granted_cores()
+    return min(int(asked) or granted, granted) if asked.isdecimal() else granted
+
+
+def _granted_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))

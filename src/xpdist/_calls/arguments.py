@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._arrays import is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._inputs.lists import StackedRows
 from xpdist._inputs.reading import check_together, read
-from xpdist._inputs.rows import BitRows, Rows
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._measures.base import Measure
 from xpdist._measures.registry import measure, measures
 from xpdist._options import Options, limited
@@ -26,15 +28,25 @@ def read_operands(call: str, names: tuple[str, str], first: Any, second: Any) ->
         )
     if second is None:
         return [read(first, names[0])]
-    return [read(first, names[0]), read(second, names[1])]
+    x, y = read(first, names[0]), read(second, names[1])
+    return [x, _beside(y, x)]
 
 
 def matched(first: Rows, second: Rows | None = None) -> list[Rows]:
     """Both in one place, the first with its features in the order of the second."""
     if second is None:
         return [first]
+    first = _beside(first, second)
     check_together(first, second)
     return [first.aligned_with(second), second]
+
+
+def _beside(rows: Rows, other: Rows) -> Rows:
+    """A list goes with NumPy rows even if it holds tensors, unless that would lose a gradient or a device."""
+    listed = isinstance(rows, StackedRows) and other.xp is np
+    if listed and is_cheap_to_read(rows.storage) and not tracks_gradient(rows.storage):
+        return ArrayRows(to_numpy(rows.storage), rows.name)
+    return rows
 
 
 def leading_shape(operands: Sequence[Rows]) -> tuple[int, ...]:
@@ -107,6 +119,13 @@ def _default_name(params: dict[str, Any], operands: Sequence[Rows], similarity: 
         return "minkowski"
     if any(isinstance(rows, BitRows) for rows in operands):
         return "tanimoto"
+    # The tools for tables, such as `duplicates`, call their rows "data", and count booleans as 0 and 1.
+    if all(rows.binary for rows in operands) and operands[0].name != "data":
+        raise ValueError(
+            f"{operands[0].name} holds booleans, which have no default metric; pass metric='tanimoto' for "
+            "fingerprints or sets, 'hamming' to count mismatches, or 'euclidean' or 'cosine' to treat them "
+            "as 0 and 1"
+        )
     return "cosine" if similarity else "euclidean"
 
 

@@ -32,6 +32,7 @@ from xpdist._graph.plan import plan_of
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Binding, Measure, OwnValues, Setting
+from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._options import Options, limited
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
@@ -118,11 +119,12 @@ class Call:
         streamed_to: Place | None = None,
         kept: int = 0,
     ) -> None:
-        self.measure, self.options, self.pairs = measure, options, pairs
         self.xp, self.device = operands[0].xp, operands[0].device
+        self.measure, self.options, self.pairs = measure, options.for_library(self.xp), pairs
         self.remote = remote_place(options.device, operands, streamed_to)
         """Where the work is done, if the rows are on the host and it is not."""
         self.dtype = options.dtype or precision_of(operands)
+        refuse_rounded_integers(measure, operands, self.dtype)
         self.is_repeatable = not (options.progress or options.device or self.remote)
         """Whether the same arguments would be run in the same way later, whatever the rows' values."""
         # The last `kept` operands belong to an index, and what is made of them is not scratch.

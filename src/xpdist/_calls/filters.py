@@ -21,9 +21,13 @@ from xpdist._arrays import (
 )
 from xpdist._calls.call import as_batches
 from xpdist._engines.job import Filter
-from xpdist._inputs.columns import column_of
-from xpdist._inputs.labels import NO_CODE, Vocabulary, exact_labels
-from xpdist._inputs.plain import plain_array
+from xpdist._engines.tiles import spans
+from xpdist._inputs.columns import Column, column_of, comparable
+from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
+from xpdist._inputs.plain import plain_array, stacked
+
+# Labels are coded this many at a time, so that only their codes grow with the corpus.
+CODED_AT_ONCE = 2**14
 
 
 def read_filter(
@@ -63,10 +67,12 @@ def label_pair(exclude: Any) -> list[Array]:
             f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
             "to leave out given rows, use mask="
         )
-    return [
-        plain_array(side, f"exclude[{position}]") if is_array(side) else exact_labels(side)
-        for position, side in enumerate(exclude)
-    ]
+    return [_labels(side, f"exclude[{position}]") for position, side in enumerate(exclude)]
+
+
+def _labels(side: Any, name: str) -> Array:
+    joined = plain_array(side, name) if is_array(side) else stacked(side, name)
+    return exact_labels(side) if joined is None else joined
 
 
 def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
@@ -81,20 +87,33 @@ def _codes(*labels: Array) -> Sequence[Array]:
     """Whole numbers that are equal exactly where the labels are. A missing label equals none."""
     if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in labels):
         return labels
-    queries, corpus = columns = [column_of("exclude", to_numpy(side).ravel()) for side in labels]
-    if "nested values" in (queries.content, corpus.content):
-        raise TypeError("exclude must hold one label for each row, not a list or record")
-    if not queries.can_match(corpus):
+    # A label that no query has excludes nothing, so the queries' labels are the only ones to tell apart.
+    queries, corpus = _label_column(to_numpy(labels[0]).ravel()), to_numpy(labels[1]).reshape(-1)
+    vocabulary, codes, contents = Vocabulary(queries.distinct()), np.empty(corpus.size, np.int64), set()
+    for span in spans(corpus.size, CODED_AT_ONCE):
+        part = _label_column(corpus[span])
+        codes[span] = _coded(part, vocabulary)
+        contents |= set() if part.is_blank() else {part.content}
+    if len(contents) == 1 and not queries.is_blank() and not comparable(queries.content, *contents):
         raise TypeError(
-            f"exclude has {queries.content} for the queries but {corpus.content} for the corpus, so none "
+            f"exclude has {queries.content} for the queries but {contents.pop()} for the corpus, so none "
             "would be equal; convert one of them"
         )
-    vocabulary, codes = Vocabulary(corpus.distinct()), []
-    for side, column, unmatched in zip(labels, columns, (NO_CODE - 1, NO_CODE), strict=True):
-        own = vocabulary.codes(column.pool)
-        own = own if column.codes is None else np.append(own, NO_CODE)[column.codes]
-        codes.append(np.where(own == NO_CODE, unmatched, own).reshape(tuple(side.shape)))
-    return codes
+    own = _coded(queries, vocabulary)
+    own[own == NO_CODE] = NO_CODE - 1
+    return own.reshape(tuple(labels[0].shape)), codes.reshape(tuple(labels[1].shape))
+
+
+def _label_column(labels: HostArray) -> Column:
+    column = column_of("exclude", labels)
+    if column.content == "nested values":
+        raise TypeError("exclude must hold one label for each row, not a list or record")
+    return column
+
+
+def _coded(column: Column, vocabulary: Vocabulary) -> HostArray:
+    codes = vocabulary.codes(column.pool)
+    return codes if column.codes is None else np.append(codes, NO_CODE)[column.codes]
 
 
 def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._arrays import is_array, is_cheap_to_read, library, namespace
+from xpdist._arrays import is_array, is_symbolic, library
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.frames import is_frame, read_frame, read_records
-from xpdist._inputs.lists import NamedVector, read_values
+from xpdist._inputs.lists import NamedVector, gathered, read_values, vector_cells
 from xpdist._inputs.plain import is_sparse, plain_array
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.sparse import SparseRows
@@ -20,7 +20,9 @@ from xpdist._inputs.tables import Table
 
 def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     """`data` as rows. With `allow_vector`, a single row of shape (features,) is accepted as it is."""
-    rows = recognise(data, name)
+    rows = recognise(gathered(data), name)
+    if (cells := vector_cells(rows)) is not None:
+        rows = recognise(gathered(cells), name)
     if len(rows.shape) < (1 if allow_vector else 2):
         if hasattr(type(data), "to_frame"):
             raise ValueError(
@@ -73,7 +75,7 @@ def recognise(data: Any, name: str) -> Rows:
         return ArrayRows(data, name)
     refuse_lazy(data, name)
     if isinstance(data, Bits):
-        return BitRows(data, name)
+        return BitRows(data.like(plain_array(data.packed, name)), name)
     if isinstance(data, np.ndarray):
         plain = plain_array(data, name)
         return read_records(plain, name) if plain.dtype.names and plain.ndim == 1 else ArrayRows(plain, name)
@@ -91,10 +93,7 @@ def recognise(data: Any, name: str) -> Rows:
         )
     if isinstance(data, list | tuple) and data and (way_out := _way_to_join(data[0])):
         raise TypeError(f"{name} is a list of {type(data[0]).__name__}; {way_out}")
-    try:
-        return read_values(data, name)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a list of rows that all have the same length: {error}") from None
+    return read_values(data, name)
 
 
 def _way_to_join(row: Any) -> str | None:
@@ -105,8 +104,6 @@ def _way_to_join(row: Any) -> str | None:
         return "make a data frame of them"
     if isinstance(row, Bits):
         return "select the rows at once, as in bits[[0, 1]], or make one xd.Bits of their stacked .packed"
-    if is_array(row) and (getattr(row, "requires_grad", False) or not is_cheap_to_read(row)):
-        return f"join them with {library(namespace(row))}.stack"
     return None
 
 
@@ -118,4 +115,8 @@ def check_together(first: Rows, second: Rows) -> None:
         raise TypeError(
             f"{first.name} is in {library(first.xp)} on {first.device} but {second.name} is in "
             f"{library(second.xp)} on {second.device}; convert one so that both are in the same place"
+        )
+    if is_symbolic(second.storage) and not is_symbolic(first.storage):
+        raise TypeError(
+            f"{second.name} is a fake tensor but {first.name} is real; make both fake, or neither"
         )

@@ -1,0 +1,84 @@
+"""Refusing integers that the working dtype would round, where that could change their differences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from xpdist._arrays import Precision, is_wide_integer, is_within, readable_values
+from xpdist._inputs.labels import HostArray
+from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table
+from xpdist._inputs.windows import windows
+from xpdist._measures.base import Measure
+from xpdist._measures.binary import Binary, SharedCount
+from xpdist._measures.nominal import Nominal
+
+SIGNIFICAND_BITS = {"float32": 24, "float64": 53}
+
+_ON_LABELS = (Binary, SharedCount, Nominal)
+# Gower takes an origin off exactly, and the others multiply values, which magnifies no rounding error.
+_UNAFFECTED = ("gower", "cosine", "tanimoto", "dot")
+# These also subtract the values of one operand from one another.
+_CENTRING = ("correlation", "seuclidean", "mahalanobis")
+
+
+def refuse_rounded_integers(measure: Measure, operands: Sequence[Rows], dtype: Precision) -> None:
+    """Raises if rounding to `dtype` could spoil a result. The queries come first among the `operands`."""
+    suspects = [rows for rows in operands if rows.count and _may_round(rows, dtype)]
+    if not suspects or isinstance(measure, _ON_LABELS) or measure.info.name in _UNAFFECTED:
+        return
+    # A difference cancels only if both of its values are large, so one small operand clears them all.
+    side = min(operands, key=lambda rows: rows.count) if len(operands) == 2 else operands[0]
+    limit = 2 ** SIGNIFICAND_BITS[dtype]
+    if side.count and measure.info.name not in _CENTRING and _is_small(side, limit // 2):
+        return
+    for rows in suspects:
+        if not _is_small(rows, limit):
+            _refuse_any_rounded(rows, dtype)
+
+
+def _may_round(rows: Rows, dtype: Precision) -> bool:
+    if isinstance(rows, Table):
+        return True
+    held = rows.storage.dtype
+    return is_wide_integer(held) and (dtype == "float32" or rows.xp.iinfo(held).bits > 32)
+
+
+def _is_small(rows: Rows, limit: int) -> bool:
+    """Whether all values are known to be less than `limit` in size, or cannot be looked at."""
+    if isinstance(rows, Table) and rows.is_plain:
+        return all(is_within(part.floats(), limit) for part in windows(rows))
+    return all(is_within(values, limit) for _, values in _arrays(rows))
+
+
+def _arrays(rows: Rows) -> Iterator[tuple[str, HostArray]]:
+    """The values in pieces, each with the name that a message gives it."""
+    if isinstance(rows, Table):
+        yield from ((f"column {column.name!r} of {rows.name}", column.pool) for column in rows.columns())
+        return
+    for part in windows(rows):
+        if (values := readable_values(part.storage.data if rows.sparse else part.storage)) is not None:
+            yield rows.name, values
+
+
+def _refuse_any_rounded(rows: Rows, dtype: Precision) -> None:
+    for name, values in _arrays(rows):
+        if values.dtype == object:
+            changed = values.astype(dtype).astype(object) != values
+            rounded = np.array([value for value in values[changed] if isinstance(value, int)])
+        elif values.dtype.kind in "iu":
+            near = values.astype(dtype)
+            # The largest integer rounds up, and on some processors comes back as itself.
+            with np.errstate(invalid="ignore"):
+                rounded = values[(near.astype(values.dtype) != values) | (near >= np.iinfo(values.dtype).max)]
+        else:
+            continue
+        if rounded.size:
+            wider = "pass dtype='float64', " if dtype == "float32" and abs(int(rounded[0])) < 2**53 else ""
+            raise ValueError(
+                f"{name} holds the integer {rounded[0]}, which {dtype} would round, so that differences "
+                f"between rows would be lost; {wider}subtract a common offset from all rows, or cast them to "
+                "floats to accept the rounding"
+            )
