@@ -10,7 +10,7 @@ from xpdist._arrays import Precision, is_wide_integer, is_within, readable_value
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
-from xpdist._inputs.windows import windows
+from xpdist._inputs.windows import window_spans, windows
 from xpdist._measures.base import Measure
 from xpdist._measures.binary import Binary, SharedCount
 from xpdist._measures.nominal import Nominal
@@ -49,7 +49,7 @@ def _may_round(rows: Rows, dtype: Precision) -> bool:
 def _is_small(rows: Rows, limit: int) -> bool:
     """Whether all values are known to be less than `limit` in size, or cannot be looked at."""
     if isinstance(rows, Table) and rows.is_plain:
-        return all(is_within(part.floats(), limit) for part in windows(rows))
+        return all(is_within(rows.window(span).floats(), limit) for span in window_spans(rows))
     return all(is_within(values, limit) for _, values in _arrays(rows))
 
 
