@@ -120,7 +120,7 @@ NANOSECONDS = 1_700_000_000 * 10**9 + np.array([[0], [100], [1]])
 )
 def test_integers_that_would_round_are_refused(call, rows, keywords):
     for _ in range(3):
-        with pytest.raises(ValueError, match=r"holds the integer -?\d+, which float.. would round"):
+        with pytest.raises(ValueError, match=r"holds the integer -?\d+, which .* would round"):
             call(rows, rows, **keywords)
         call(rows % 7, rows % 7, **keywords)
 
