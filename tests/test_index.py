@@ -345,7 +345,7 @@ def test_adding_changes_neither_a_known_range_nor_a_measure_that_was_given_fitte
     assert fixed.measure is fitted
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
 @pytest.mark.parametrize("form", ["array", "tensor", "frame", "sparse"])
 def test_integers_that_the_index_would_round_are_refused(form, metric):
     module, maker = {
@@ -355,7 +355,7 @@ def test_integers_that_the_index_would_round_are_refused(form, metric):
         "sparse": ("scipy.sparse", "csr_array"),
     }[form]
     like, seconds = getattr(pytest.importorskip(module), maker), 1_700_000_000 + np.array([[0], [30], [60]])
-    index = xd.Index(like(np.ones((3, 1), "float32")), metric, dtype="float32")
+    index = xd.Index(like(seconds.astype("float32")), metric, dtype="float32")
     for _ in range(2):
         index.knn(like(seconds % 100), k=1)
     for call in index.add, lambda x: index.knn(x, k=1), lambda x: xd.Index(x, metric, dtype="float32"):

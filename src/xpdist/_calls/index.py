@@ -19,7 +19,7 @@ from xpdist._arrays import (
     to_numpy,
     untraced,
 )
-from xpdist._calls.admitting import check_integers, comparable_with, has_long_integers
+from xpdist._calls.admitting import comparable_with
 from xpdist._calls.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
 from xpdist._calls.growing import Extended, can_extend, compacted, owned
 from xpdist._calls.keys import key_of, nearest_request
@@ -37,6 +37,7 @@ from xpdist._inputs.tables import Table
 from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Measure, OwnValues, Setting
 from xpdist._measures.gower.measure import Gower
+from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._options import current_options, flag, only_options, split_options
 
 
@@ -81,7 +82,6 @@ class Index(Findable):
         given, settings = read_metric(metric, params, [rows], similarity=False), current_options(options)
         measure, self._learns = learnt(given, [rows], settings), not given.fitted
         self._options = options | {"dtype": settings.dtype or rows.precision}
-        check_integers(measure, rows, self._options["dtype"])
         can_change = is_writable(rows.xp) and not isinstance(corpus, list | tuple)
         borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
         if copy and not borrows:
@@ -141,7 +141,7 @@ class Index(Findable):
             )
         if isinstance(rows, Table):
             rows = rows.aligned_with(built)
-        self._check(state.measure, rows)
+        check_rows(state.measure, rows)
         segments = [Segment(rows, keep=False), *state.segments[1:]]
         return State(state.measure, segments, Recent(segments))
 
@@ -161,12 +161,13 @@ class Index(Findable):
     def _add(self, rows: Rows) -> None:
         state = self._current()
         measure, segments, first = state.measure, state.segments, state.segments[0].rows
-        self._check(measure, rows)
+        check_rows(measure, rows)
         rows = matched(_in_known_order(rows, segments), first)[0]
         if rows.shape[:-2] != first.shape[:-2]:
             raise ValueError(
                 f"rows has shape {rows.shape}, but the corpus has leading axes {first.shape[:-2]}"
             )
+        refuse_rounded_integers(measure, [rows], self._options["dtype"])
         rows = comparable_with(measure, rows, segments)
         if not rows.count:
             return
@@ -244,10 +245,6 @@ class Index(Findable):
                 return search.within(radius, min_similarity)
         return replay(queries, None, mask, exclude, radius, min_similarity)
 
-    def _check(self, measure: Measure, rows: Rows) -> None:
-        check_rows(measure, rows)
-        check_integers(measure, rows, self._options["dtype"])
-
     def _search(
         self, state: State, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
@@ -261,12 +258,9 @@ class Index(Findable):
             require_similarity(state.measure)
         rows = None if queries is None else read(queries, "queries")
         if rows is not None:
-            self._check(state.measure, rows)
+            check_rows(state.measure, rows)
             rows = _in_known_order(rows, state.segments)
-        search = Search(state.measure, current_options(options), rows, state.segments, mask, exclude)
-        # The values of long integers have to be checked in each search.
-        search.call.is_repeatable &= rows is None or not has_long_integers(rows)
-        return search
+        return Search(state.measure, current_options(options), rows, state.segments, mask, exclude)
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
