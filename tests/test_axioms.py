@@ -18,5 +18,5 @@ def test_declared_properties_hold(backend, case):
         np.testing.assert_array_equal(d, d.T)
     equal_rows = (x[:, None] == x).all(-1) & (np.abs(case.matrix(x, x)) < 1e-15)
     assert (d[equal_rows] == 0).all()
-    if info.true_metric and case.variant.get("p", 1) >= 1:
+    if xd.measure(case.name, **case.params(x)).info.true_metric:
         assert (d[:, None, :] <= (d[:, :, None] + d[None]) * (1 + ABSOLUTE["float32"])).all()

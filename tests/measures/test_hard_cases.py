@@ -210,3 +210,10 @@ def test_gradients_are_right_and_stay_finite_at_special_points(case):
     special = torch.tensor(np.concatenate([x, x, 0 * x, 0 * x + 1, antipode]), requires_grad=True)
     xd.cdist(special, **keywords).nansum().backward()
     assert special.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("p", [0.5, 1, 3, np.inf])
+def test_minkowski_is_declared_a_metric_only_where_it_is_one(p):
+    direct, first_leg, second_leg = xd.pdist([[0, 0], [1, 1], [1, 0]], p=p)
+    assert xd.measure("minkowski", p=p).info.true_metric == (direct <= first_leg + second_leg)
+    assert not xd.measures()["minkowski"].true_metric

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from xpdist._arrays import Array, Precision, detached, is_array
+from xpdist._graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, name_of
 from xpdist._graph.nodes import FUNCTIONS, Node, constant, is_nonnegative, node
+from xpdist._graph.powers import power, product
 
-LARGEST_EXPANDED_POWER = 32
+_DTYPES = {repr(dtype): dtype for dtype in (BOOL, INT64, FLOAT32, FLOAT64)}
 
 CAPTURE: ContextVar[Callable[[Array], Node] | None] = ContextVar("xpdist capture", default=None)
 """Gives the node for an array that a traced function takes from outside its arguments."""
@@ -23,9 +27,26 @@ class TraceError(TypeError):
     """A function does something that has no place in a graph."""
 
 
+class BitsOfFloatsError(TraceError):
+    """A function takes floats for bits, which has a meaning only if the rows were integers."""
+
+
+class AmbiguousError(TypeError):
+    """A function has two plausible meanings, so it must not be run on real arrays either."""
+
+
 def frozen(x: Array) -> Array:
     """`x` with no derivative: the one thing that formulas need and the Array API lacks."""
-    return Symbol(node("frozen", x.node), x.dtype) if isinstance(x, Symbol) else detached(x)
+    return Symbol(x.xp, node("frozen", as_real(x)), x.dtype) if isinstance(x, Symbol) else detached(x)
+
+
+def _kind(value: object) -> str:
+    """NumPy's letter for the kind of a symbol, array or number: "b", "i" or "f"."""
+    dtype = getattr(value, "dtype", type(value))
+    name = name_of(dtype)
+    if "complex" in name:
+        raise TraceError("it uses complex numbers")
+    return "b" if name == "bool" else "i" if "int" in name else "f"
 
 
 def as_node(value: object) -> Node:
@@ -52,48 +73,6 @@ def _as_boolean(value: object) -> Node:
     return found if found.boolean else node("ne", found, constant(0.0))
 
 
-def _product(left: Node, right: Node) -> Node:
-    # Squaring makes abs redundant, and abs has no second derivative at 0.
-    if left is right and left.op == "abs":
-        left = right = left.args[0]
-    return node("mul", left, right)
-
-
-def _power(base: Node, exponent: Node) -> Node:
-    """Whole and half powers become multiplications and at most one square root."""
-    p = exponent.label
-    if (exponent.wide or exponent.sides) and not is_nonnegative(base):
-        return _signed_power(base, exponent)
-    if exponent.op != "constant" or not math.isfinite(p):
-        return node("pow", base, exponent)
-    if p < 0:
-        return node("div", constant(1.0), _power(base, constant(-p)))
-    if p in (0, 0.5, 1):
-        return constant(1.0) if p == 0 else base if p == 1 else node("sqrt", base)
-    if p % 1 == 0.5 and p <= LARGEST_EXPANDED_POWER:
-        return node("mul", _power(base, constant(p - 0.5)), node("sqrt", base))
-    if p % 1:
-        return node("pow", base, exponent)
-    half = _power(base, constant(p // 2))
-    return node("mul", _product(half, half), base) if p % 2 else _product(half, half)
-
-
-def _signed_power(base: Node, exponent: Node) -> Node:
-    """A "pow" takes no negative base, but an exponent that comes from data may be whole."""
-    negative, half = node("lt", base, constant(0.0)), node("mul", exponent, constant(0.5))
-    whole, even = (node("eq", node("floor", value), value) for value in (exponent, half))
-    sign = node("where", even, constant(1.0), node("where", whole, constant(-1.0), constant(math.nan)))
-    size = node("pow", node("where", negative, node("neg", base), base), exponent)
-    return node("mul", node("where", negative, sign, constant(1.0)), size)
-
-
-def _operator(build: Callable[..., Node], *, swap: bool = False) -> Callable[..., Symbol]:
-    def method(self: Symbol, *others: object) -> Symbol:
-        return Symbol(build(*others, self) if swap else build(self, *others), self.dtype)
-
-    return method
-
-
 def _on_reals(op: str) -> Callable[..., Node]:
     return lambda *args: node(op, *map(as_real, args))
 
@@ -102,54 +81,67 @@ def _on_booleans(op: str) -> Callable[..., Node]:
     return lambda *args: node(op, *map(_as_boolean, args))
 
 
-def _where(condition: object, yes: object, no: object) -> Node:
-    chosen = node("where", _as_boolean(condition), as_real(yes), as_real(no))
-    return node("ne", chosen, constant(0.0)) if as_node(yes).boolean and as_node(no).boolean else chosen
-
-
-_ELEMENTWISE: dict[str, Callable[..., Node]] = {
-    **{name: _on_reals(name) for name in (*FUNCTIONS, "add", "abs", "sqrt", "maximum", "minimum")},
-    **{f"logical_{op}": _on_booleans(op) for op in ("and", "or", "xor", "not")},
-    "subtract": _on_reals("sub"),
-    "multiply": lambda a, b: _product(as_real(a), as_real(b)),
-    "divide": _on_reals("div"),
+_UNARY: dict[str, Callable[..., Node]] = {
+    **{name: _on_reals(name) for name in (*FUNCTIONS, "abs", "sqrt")},
+    "logical_not": _on_booleans("not"),
     "negative": _on_reals("neg"),
     "positive": as_real,
-    "pow": lambda a, b: _power(as_real(a), as_real(b)),
+}
+_BINARY: dict[str, Callable[..., Node]] = {
+    **{name: _on_reals(name) for name in ("add", "maximum", "minimum")},
+    **{f"logical_{op}": _on_booleans(op) for op in ("and", "or", "xor")},
+    "subtract": _on_reals("sub"),
+    "multiply": lambda a, b: product(as_real(a), as_real(b)),
+    "divide": _on_reals("div"),
+    "pow": lambda a, b: power(as_real(a), as_real(b)),
     "less": _on_reals("lt"),
     "less_equal": _on_reals("le"),
     "greater": lambda a, b: node("lt", as_real(b), as_real(a)),
     "greater_equal": lambda a, b: node("le", as_real(b), as_real(a)),
     "equal": _on_reals("eq"),
     "not_equal": _on_reals("ne"),
-    "where": _where,
 }
+# Both groups give integers from integers. From booleans, the first gives booleans and the second integers.
+_KEEP_DTYPE = ("abs", "floor", "maximum", "minimum", "multiply")
+_KEEP_INTEGERS = ("add", "subtract", "negative", "positive", "pow")
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[..., Symbol]:
+    def method(self: Symbol, *others: object) -> Symbol:
+        return self.xp.apply(name, *((*others, self) if swap else (self, *others)))
+
+    return method
+
+
+def _with_variants(name: str) -> tuple[Callable[..., Symbol], ...]:
+    """A binary operator, its reflection, and its form in place, which every name for the array sees."""
+
+    def in_place(self: Symbol, other: object) -> Symbol:
+        vars(self).update(vars(self.xp.apply(name, self, other)))
+        return self
+
+    return _operator(name), _operator(name, swap=True), in_place
 
 
 class Symbol:
-    """Stands for an array while a function is traced."""
+    """Stands for an array while a function is traced. Its node may hold any dtype as floats."""
 
     __array_ufunc__ = None
 
-    def __init__(self, value: Node, dtype: Precision) -> None:
-        self.node, self.dtype = value, dtype
+    def __init__(self, xp: Tracer, value: Node, dtype: DType) -> None:
+        self.xp, self.node, self.dtype = xp, value, dtype
 
-    __add__, __radd__ = _operator(_ELEMENTWISE["add"]), _operator(_ELEMENTWISE["add"], swap=True)
-    __sub__, __rsub__ = _operator(_ELEMENTWISE["subtract"]), _operator(_ELEMENTWISE["subtract"], swap=True)
-    __mul__, __rmul__ = _operator(_ELEMENTWISE["multiply"]), _operator(_ELEMENTWISE["multiply"], swap=True)
-    __truediv__ = _operator(_ELEMENTWISE["divide"])
-    __rtruediv__ = _operator(_ELEMENTWISE["divide"], swap=True)
-    __pow__, __rpow__ = _operator(_ELEMENTWISE["pow"]), _operator(_ELEMENTWISE["pow"], swap=True)
-    __and__ = __rand__ = _operator(_ELEMENTWISE["logical_and"])
-    __or__ = __ror__ = _operator(_ELEMENTWISE["logical_or"])
-    __xor__ = __rxor__ = _operator(_ELEMENTWISE["logical_xor"])
-    __invert__ = _operator(_ELEMENTWISE["logical_not"])
-    __neg__, __pos__ = _operator(_ELEMENTWISE["negative"]), _operator(_ELEMENTWISE["positive"])
-    __abs__ = _operator(_ELEMENTWISE["abs"])
-    __lt__, __le__ = _operator(_ELEMENTWISE["less"]), _operator(_ELEMENTWISE["less_equal"])
-    __gt__, __ge__ = _operator(_ELEMENTWISE["greater"]), _operator(_ELEMENTWISE["greater_equal"])
-    __eq__ = _operator(_ELEMENTWISE["equal"])  # type: ignore[assignment]
-    __ne__ = _operator(_ELEMENTWISE["not_equal"])  # type: ignore[assignment]
+    __add__, __radd__, __iadd__ = _with_variants("add")
+    __sub__, __rsub__, __isub__ = _with_variants("subtract")
+    __mul__, __rmul__, __imul__ = _with_variants("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _with_variants("divide")
+    __pow__, __rpow__, __ipow__ = _with_variants("pow")
+    __and__, __rand__, __iand__ = _with_variants("bitwise_and")
+    __or__, __ror__, __ior__ = _with_variants("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _with_variants("bitwise_xor")
+    __neg__, __pos__, __abs__, __invert__ = map(_operator, ("negative", "positive", "abs", "bitwise_not"))
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = map(_operator, ("equal", "not_equal"))  # type: ignore[assignment]
 
     def __bool__(self) -> NoReturn:
         raise TraceError("it branches on its data with `if`, `and` or `or`; xp.where can be traced")
@@ -159,51 +151,121 @@ class Symbol:
 
 
 class Tracer:
-    """The `xp` of a traced function: the elementwise part of the Array API, and folds over the features."""
+    """The `xp` of a traced function: the elementwise part of the Array API, and folds over the features.
+
+    Its values are booleans, 64-bit integers, or floats of the working dtype. Whatever NumPy would compute
+    differently raises `TraceError`, so that the function is run on real arrays.
+    """
 
     inf, nan, pi, e = math.inf, math.nan, math.pi, math.e
-    bool = "bool"
 
-    def __init__(self, dtype: Precision) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: Precision, binary: bool = False) -> None:
+        self._real = FLOAT32 if dtype == "float32" else FLOAT64
+        self._binary = binary
+        """Whether the rows were booleans before they became floats."""
 
     def symbol(self, value: Node) -> Symbol:
-        return Symbol(value, self.dtype)
+        return Symbol(self, value, BOOL if value.boolean else self._real)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in _ELEMENTWISE:
+    def __getattr__(self, name: str) -> Any:
+        if name in _DTYPES:
+            return _DTYPES[name]
+        if name not in _UNARY and name not in _BINARY:
             raise TraceError(f"it uses xp.{name}, which cannot be traced")
-        return lambda *args: self.symbol(_ELEMENTWISE[name](*args))
+        return partial(self.apply, name)
+
+    def apply(self, name: str, *args: object) -> Symbol:
+        """An elementwise function, with the kind of result that NumPy gives."""
+        if name.startswith("bitwise"):
+            self._require_booleans(args)
+            name = name.replace("bitwise", "logical")
+        if len(args) != (1 if name in _UNARY else 2):
+            raise TraceError(f"it gives xp.{name} {len(args)} arguments")
+        value = (_UNARY if name in _UNARY else _BINARY)[name](*args)
+        if name not in _KEEP_DTYPE and name not in _KEEP_INTEGERS:
+            return self.symbol(value)
+        dtype = self._promoted(*args)
+        if dtype is BOOL and name == "add":
+            raise AmbiguousError(
+                "a custom measure adds two booleans, which NumPy reads as `or`; write p | q for that, or "
+                "xp.astype(p, a.dtype) + q to count them"
+            )
+        if dtype is INT64 and name == "pow" and not is_nonnegative(as_real(args[1])):
+            raise TraceError("it raises integers to a power that may be negative")
+        if dtype is INT64 or (dtype is BOOL and name in _KEEP_INTEGERS):
+            return self._integer(value)
+        return Symbol(self, value, dtype)
+
+    def _integer(self, whole: Node) -> Symbol:
+        # Adding 0 makes 0 of -0, which integers do not have.
+        unsigned = constant(whole.label + 0) if whole.op == "constant" else node("add", whole, constant(0))
+        return Symbol(self, unsigned, INT64)
+
+    def _promoted(self, *args: object) -> DType:
+        kinds = set(map(_kind, args))
+        return self._real if "f" in kinds else INT64 if "i" in kinds else BOOL
+
+    def _require_booleans(self, args: Sequence[object]) -> None:
+        for argument in args:
+            is_row = isinstance(argument, Symbol) and argument.node.op == "row"
+            if (kind := _kind(argument)) == "i":
+                raise TraceError("it uses &, |, ^ or ~ on integers")
+            if kind == "f" and not (is_row and self._binary):
+                raise BitsOfFloatsError(
+                    "a custom measure uses &, |, ^ or ~ on floats; compare them first, as in "
+                    "(a != 0) & (b != 0), or cast them with xp.astype(a, xp.int64)"
+                )
 
     def finfo(self, dtype: object) -> Any:
-        return np.finfo(self.dtype)
+        return np.finfo(name_of(dtype.dtype if isinstance(dtype, Symbol) else dtype))
 
-    def astype(self, x: Symbol, dtype: object) -> Symbol:
-        return self.symbol(_as_boolean(x) if dtype == "bool" else as_real(x))
+    def astype(self, x: object, dtype: object, *, copy: bool = True) -> Symbol:
+        name, kind = name_of(dtype), _kind(x)
+        if not copy and isinstance(x, Symbol) and x.dtype == name:
+            return x
+        if name == "bool":
+            return self.symbol(_as_boolean(x))
+        if name == "int64":
+            return self._integer(as_real(self.trunc(self.symbol(as_real(x))) if kind == "f" else x))
+        if self._real == name or (kind == "b" and name in _DTYPES):
+            return self.symbol(as_real(x))
+        raise TraceError(f"it casts to {name}, and the work is in {self._real}")
 
-    def asarray(self, x: object, **_: object) -> Symbol:
-        return self.symbol(as_node(x))
+    def asarray(
+        self, x: object, dtype: object = None, *, copy: bool | None = None, device: object = None
+    ) -> Symbol:
+        return self.astype(x, self._promoted(x) if dtype is None else dtype, copy=bool(copy))
 
-    def full_like(self, x: Symbol, fill_value: float) -> Symbol:
-        return self.symbol(constant(float(fill_value)))
+    def full_like(self, x: object, fill_value: object, *, dtype: object = None) -> Symbol:
+        return self.astype(fill_value, self._promoted(x) if dtype is None else dtype)
 
-    def zeros_like(self, x: Symbol) -> Symbol:
-        return self.full_like(x, 0)
+    def zeros_like(self, x: Symbol, *, dtype: object = None) -> Symbol:
+        return self.full_like(x, 0, dtype=dtype)
 
-    def ones_like(self, x: Symbol) -> Symbol:
-        return self.full_like(x, 1)
+    def ones_like(self, x: Symbol, *, dtype: object = None) -> Symbol:
+        return self.full_like(x, 1, dtype=dtype)
+
+    def where(self, condition: object, yes: object, no: object) -> Symbol:
+        chosen = node("where", _as_boolean(condition), as_real(yes), as_real(no))
+        dtype = self._promoted(yes, no)
+        return Symbol(self, node("ne", chosen, constant(0)) if dtype is BOOL else chosen, dtype)
 
     def square(self, x: Symbol) -> Symbol:
-        return x * x
+        return x**2
 
     def reciprocal(self, x: Symbol) -> Symbol:
+        if _kind(x) != "f":
+            raise TraceError("it takes xp.reciprocal of integers or booleans")
         return 1 / x
 
     def sign(self, x: Symbol) -> Symbol:
-        return self.where(x > 0, 1, self.where(x < 0, -1, frozen(x)))
+        return self.where(x > 0, 1, self.where(x < 0, -1, abs(frozen(x))))
 
     def ceil(self, x: Symbol) -> Symbol:
-        return -self.floor(-x)
+        return -self.floor(-x) if _kind(x) == "f" else self.floor(x)
+
+    def trunc(self, x: Symbol) -> Symbol:
+        return self.where(x < 0, self.ceil(x), self.floor(x))
 
     def log2(self, x: Symbol) -> Symbol:
         return self.log(x) * (1 / math.log(2))
@@ -220,9 +282,13 @@ class Tracer:
     def isfinite(self, x: Symbol) -> Symbol:
         return abs(x) < math.inf
 
-    def clip(self, x: Symbol, min: object = None, max: object = None) -> Symbol:
-        x = x if min is None else self.where(x < min, min, x)
-        return x if max is None else self.where(x > max, max, x)
+    def clip(self, x: Symbol, min: Any = None, max: Any = None) -> Symbol:
+        for bound, is_beyond in ((min, operator.lt), (max, operator.gt)):
+            if bound is not None:
+                # A bound that is NaN makes the result NaN.
+                missing, beyond = bound != bound, is_beyond(x, bound)
+                x = self.where(beyond if missing is False else beyond | missing, bound, x)
+        return x
 
     def sum(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
         return self._fold("sum", x, axis, keepdims)
@@ -231,9 +297,10 @@ class Tracer:
         return self._fold("max", x, axis, keepdims)
 
     def min(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return -self._fold("max", -x, axis, keepdims)
+        return self.astype(-self._fold("max", -x, axis, keepdims), self._promoted(x))
 
     def _fold(self, op: str, x: Symbol, axis: object, keepdims: object) -> Symbol:
         if axis != -1 or not keepdims or not as_node(x).wide:
             raise TraceError(f"xp.{op} can be traced only over the features, with axis=-1, keepdims=True")
-        return self.symbol(node(op, as_real(x)))
+        dtype = self._promoted(x)
+        return Symbol(self, node(op, as_real(x)), INT64 if dtype is BOOL and op == "sum" else dtype)

@@ -31,7 +31,7 @@ TAME = 2.0**40
 
 @dataclass(frozen=True)
 class MeasureInfo:
-    """The facts about a measure that `xd.measures()` lists."""
+    """The facts about a measure that `xd.measures()` lists, where they hold for all its parameters."""
 
     name: str
     formula: str

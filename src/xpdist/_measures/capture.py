@@ -6,6 +6,7 @@ then have the same graph, and share one plan and its compiled kernels.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +37,7 @@ def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Form
 
     token = CAPTURE.set(capture)
     try:
-        graph = graph_of(Tracer(setting.dtype))
+        graph = graph_of(Tracer(setting.dtype, all(rows.binary for rows in setting.operands)))
     finally:
         CAPTURE.reset(token)
     formula, numbers = _with_scalars(graph)
@@ -54,7 +55,9 @@ def _with_scalars(graph: Node) -> tuple[Formula, dict[str, float]]:
 
 def _captured(array: Array, setting: Setting, parameters: dict[str, Array | float]) -> Node:
     if array.ndim == 0 and not tracks_gradient(array):
-        return constant(float(array))
+        # A number that JAX is tracing has no value yet, and becomes a column as a trained one does.
+        with contextlib.suppress(TypeError):
+            return constant(float(array))
     if tuple(array.shape) not in ((), (1,), (setting.width,)):
         raise TraceError(f"it uses an array of shape {tuple(array.shape)}, which is not one value a feature")
     name, column = f"column{len(parameters)}", setting.column(array)

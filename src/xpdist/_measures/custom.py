@@ -4,16 +4,32 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from xpdist._arrays import Array, Namespace, copied, device_of, is_array, library, namespace, to_library
+from xpdist._arrays import (
+    Array,
+    Namespace,
+    Precision,
+    contiguous,
+    copied,
+    device_of,
+    is_array,
+    library,
+    namespace,
+    plain_arithmetic,
+    to_library,
+    to_numpy,
+)
 from xpdist._formula import Formula
+from xpdist._graph.dtypes import name_of
 from xpdist._graph.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
-from xpdist._graph.tracing import CAPTURE, TraceError, Tracer, as_real
+from xpdist._graph.tracing import CAPTURE, AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
 from xpdist._measures.capture import traced_formula
 
@@ -76,13 +92,51 @@ class Custom(Measure):
 
     def bind(self, setting: Setting) -> Binding:
         try:
-            formula = traced_formula(self._graph, setting)
+            return replace(on_numbers(traced_formula(self._graph, setting), setting), lasting=False)
+        except AmbiguousError:
+            raise
+        except BitsOfFloatsError as error:
+            if not all(map(_holds_integers, setting.operands)):
+                raise TypeError(str(error)) from None
+            formula = self._untraced(setting, "it uses &, |, ^ or ~ on rows of integers", "int64")
+            return Binding(formula, lambda rows: contiguous(rows.storage), lasting=False)
         except Exception as error:
             # Whatever fails on symbols may work on arrays. If it does not, the user sees that error.
             reason = f"tracing it raised {type(error).__name__}: {error}"
             reason = str(error) if isinstance(error, TraceError) else reason
-            formula = Formula(self._on_arrays, symmetric=False, untraceable=reason)
-        return replace(on_numbers(formula, setting), lasting=False)
+        return replace(on_numbers(self._untraced(setting, reason, setting.dtype), setting), lasting=False)
+
+    def _untraced(self, setting: Setting, reason: str, row_dtype: str) -> Formula:
+        if not vars(self).get("_separates_pairs"):
+            self._require_separate_pairs(setting, row_dtype)
+        return Formula(partial(self._on_arrays, setting.dtype), symmetric=False, untraceable=reason)
+
+    def _require_separate_pairs(self, setting: Setting, row_dtype: str) -> None:
+        """Raises if a pair's value depends on the other pairs that the functions are given with it."""
+        # Four pairs, of which some have only values below 1, as the functions may need.
+        sample = np.random.default_rng(0).random((2, 2, 2, setting.width)) * [[1], [9]]
+        a, b = (to_library(rows.astype(row_dtype), setting.xp, setting.device) for rows in sample)
+
+        def values(pairs: Iterable[tuple[Array, Array]]) -> Array | None:
+            try:
+                found = [self._on_arrays(setting.dtype, setting.xp, *pair) for pair in pairs]
+                return np.concatenate([to_numpy(each).ravel() for each in found])
+            except Exception:
+                return None
+
+        with plain_arithmetic(setting.xp, setting.device), np.errstate(all="ignore"):
+            together = values([(a, b)])
+            alone = values((a[i, j, :], b[i, j, :]) for i, j in np.ndindex(2, 2))
+        # If both fail, the sample may be outside the functions' domain. Any other error will come again.
+        if together is None and alone is None:
+            return
+        if together is None or alone is None or not np.allclose(together, alone, 1e-3, 1e-5, equal_nan=True):
+            raise ValueError(
+                "a custom measure must be elementwise, but this one treats a pair differently when it sees "
+                "many pairs at once; reduce only with axis=-1, keepdims=True, count the features with "
+                "a.shape[-1], and use xp.where in place of `if`"
+            )
+        object.__setattr__(self, "_separates_pairs", True)
 
     def may_use_tensors(self) -> bool:
         """Whether the functions take a torch tensor from around them, or cannot be traced to tell."""
@@ -94,7 +148,7 @@ class Custom(Measure):
 
         token = CAPTURE.set(capture)
         try:
-            self._graph(Tracer("float64"))
+            self._graph(Tracer("float64", binary=True))
         except Exception:
             return True
         finally:
@@ -123,23 +177,27 @@ class Custom(Measure):
         each_pair = node("lt", node("sum", node("real", everywhere)), constant(0.0))
         return value if len(value.sides) == 2 else node("where", each_pair, value, value)
 
-    def _on_arrays(self, xp: Namespace, a: Array, b: Array) -> Array:
+    def _on_arrays(self, dtype: Precision, xp: Namespace, a: Array, b: Array) -> Array:
         shape = tuple(xp.broadcast_arrays(a, b)[0].shape)
+        convert = partial(to_library, xp=xp, device=device_of(a), dtype=getattr(xp, dtype))
 
         def folded(term: Any) -> Array:
             fold = xp.max if self.fold == "max" and shape[-1] else xp.sum
-            return fold(_spread("term", term, shape, a), axis=-1, keepdims=True)
+            return fold(_spread("term", term, shape, convert), axis=-1, keepdims=True)
 
         # The copies keep an update in place, such as `a -= 1`, away from the caller's rows.
-        return _spread("finish", self._value(xp, copied(a), copied(b), folded), (*shape[:-1], 1), a)
+        return _spread("finish", self._value(xp, copied(a), copied(b), folded), (*shape[:-1], 1), convert)
 
 
-def _spread(name: str, result: Any, shape: tuple[int, ...], like: Array) -> Array:
-    """What a user's function returned, in the library and dtype of `like` and with that shape."""
+def _holds_integers(rows: Rows) -> bool:
+    return isinstance(rows, ArrayRows) and (rows.binary or "int" in name_of(rows.storage.dtype))
+
+
+def _spread(name: str, result: Any, shape: tuple[int, ...], convert: Callable[[Any], Array]) -> Array:
+    """What a user's function returned, converted and with that shape."""
     if not is_array(result) and not isinstance(result, int | float):
         raise TypeError(f"{name} must return an array, not {type(result).__name__}")
-    xp = namespace(like)
-    array = to_library(result, xp, device_of(like), like.dtype)
+    array = convert(result)
     # A function written for one pair of vectors would give one number for a whole tile of pairs.
     fits = array.ndim == len(shape) and array.shape[-1] == shape[-1]
     if not fits or any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
@@ -147,4 +205,4 @@ def _spread(name: str, result: Any, shape: tuple[int, ...], like: Array) -> Arra
             f"{name} must be elementwise, but it gave shape {tuple(array.shape)} where {shape} was due; "
             "it sees many pairs at once, and the fold over the features is done for you"
         )
-    return xp.broadcast_to(array, shape)
+    return namespace(array).broadcast_to(array, shape)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from xpdist._arrays import Array, Namespace
 from xpdist._formula import Formula
-from xpdist._graph.tracing import LARGEST_EXPANDED_POWER, frozen
+from xpdist._graph.powers import LARGEST_EXPANDED_POWER
+from xpdist._graph.tracing import frozen
 from xpdist._measures.arithmetic import inner, largest, squared_gap, summed
 from xpdist._measures.base import Binding, Setting, real_parameter
 from xpdist._measures.registry import register
@@ -102,7 +103,7 @@ def minkowski_formula(p: float, weights: dict[str, Array]) -> Formula:
     return Formula(parameters=parameters, monotone=True, **functions)
 
 
-@register("minkowski", formula="(Σ w |x - y|^p)^(1/p)", true_metric=True)
+@register("minkowski", formula="(Σ w |x - y|^p)^(1/p)")
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Minkowski(Weighted):
     """The p-norm of the difference, for any p > 0 or inf. It is a true metric for p >= 1."""
@@ -113,6 +114,9 @@ class Minkowski(Weighted):
         super().__post_init__()
         if not real_parameter("p", self.p) > 0:
             raise ValueError(f"p must be positive or inf, not {self.p!r}; p=2 is the Euclidean distance")
+        # The class declares only what holds for every p.
+        p = float(self.p)
+        object.__setattr__(self, "info", replace(Minkowski.info, true_metric=p >= 1, sparse=p in (1, 2)))
 
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(setting, lambda weights: minkowski_formula(float(self.p), weights))
