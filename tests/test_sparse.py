@@ -10,7 +10,7 @@ from support.cases import CASES, Case, assert_within
 from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.sparse import kernels, sweep
+from xpdist._engines.sparse import kernels, pairs, sweep
 
 sp = pytest.importorskip("scipy.sparse")
 
@@ -249,3 +249,43 @@ def test_features_that_share_a_bucket_are_told_apart():
 def test_rows_of_negative_length_are_refused():
     with pytest.raises(ValueError, match="gives row 1 -1 values"):
         xd.cdist(sp.csr_array(([1.0, 2, 3], [0, 1, 2], [0, 3, 2, 3]), shape=(3, 3)))
+
+
+@pytest.mark.parametrize(("p", "name"), [(1, "manhattan"), (2.0, "euclidean")])
+def test_minkowski_is_taken_where_it_is_another_name_for_a_sparse_measure(p, name):
+    rows = sp.csr_array(draw("float64", 9, 12)[1])
+    truth = xd.cdist(rows, metric=name)
+    np.testing.assert_array_equal(xd.cdist(rows, p=p), truth)
+    index = xd.Index(rows, xd.measure("minkowski", p=p).fit(rows))
+    np.testing.assert_array_equal(index.knn(rows, k=12).values, np.sort(truth))
+    with pytest.raises(ValueError, match="x is sparse"):
+        xd.cdist(rows, p=3)
+
+
+@pytest.mark.parametrize("large", [[2000.5], [1.7e12, 2000.5, -3e5]], ids=["year", "several"])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["cosine", "tanimoto", "euclidean", "sqeuclidean", "manhattan"])
+def test_large_columns_are_neither_inexact_nor_redone_pair_by_pair(
+    monkeypatch, engine, name, weighted, large
+):
+    monkeypatch.setattr(sweep, "PANEL_ROWS", 100)
+    rng, alone = np.random.default_rng(0), []
+    x = rng.random((200, 20)) * (rng.random((200, 20)) < 0.3)
+    x[:, : len(large)] = large + rng.integers(25, size=(200, len(large)))
+    x[7], x[9, 0] = x[8], 0
+    rows, measure = sp.csr_array(x), xd.measure(name, w=rng.random(20) + 0.5 if weighted else None)
+
+    def counting(sparse, x, y, chosen, room):
+        alone.append(len(chosen[0]))
+        return pairs.redone(sparse, x, y, chosen, room)
+
+    monkeypatch.setattr(sweep, "redone", counting)
+    matrix = xd.cdist(rows, metric=measure)
+    # Unit rows are themselves rounded, which limits how well the smallest angles are known.
+    np.testing.assert_allclose(matrix, xd.cdist(x, metric=measure, engine="portable"), rtol=1e-11, atol=1e-29)
+    matrix = xd.cdist(rows, rows, measure)
+    np.testing.assert_array_equal(xd.paired(rows[:-1], rows[1:], measure), np.diag(matrix, 1))
+    np.testing.assert_array_equal(xd.Index(rows, measure).knn(rows, k=3).values, np.sort(matrix)[:, :3])
+    radius = np.sort(matrix[0])[5]
+    assert xd.within(rows, rows, radius=radius, metric=measure).offsets[-1] == (matrix <= radius).sum()
+    assert sum(alone) < 10 * len(x)

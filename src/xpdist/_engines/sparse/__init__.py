@@ -2,7 +2,8 @@
 
 A total over a pair is split into what each row would give against an empty one, and a correction for
 each feature that both have (`expansion`). An inverted index of some corpus rows finds those features
-(`panels`, `compiled`). Where the parts cancel, the pair is redone over the union of its features (`pairs`).
+(`panels`, `compiled`). Where the parts cancel, as they do if all rows share a large feature, the pair is
+redone with exact sums. What is still in doubt is computed over the union of its features (`pairs`).
 """
 
 from functools import partial

@@ -54,7 +54,8 @@ class CompiledSparse(Sparse):
         )
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
-        if self.expansion.plan.columns:
+        # Most calls compensate only a few pairs, which would not repay compiling a kernel.
+        if self.expansion.plan.columns or self.is_compensated:
             return super().prepared(side, matrix)
         ends, values = matrix.indptr.astype(np.int64), matrix.data
         planes = values[None] if side.planes == (ROW_A,) else np.empty((len(side.planes), len(values)))

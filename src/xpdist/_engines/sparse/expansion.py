@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial, reduce
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from xpdist._graph.tiling import Side, Tiling, plane, stat, total
 ZERO = constant(0.0)
 # The relative error that cancellation may add to a total: less than a search may be off by.
 CANCELLATION = {"float32": 1e-8, "float64": 5e-13}
+EPS = float(np.finfo(float).eps)
+# A compensated expansion cuts each term into this many pieces, of about 50 bits each.
+PIECES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +44,25 @@ class Expansion:
 
 
 @lru_cache(maxsize=128)
-def expand(plan: Plan, dtype: Precision) -> Expansion:
-    """`plan` must fold by sums, and features that both rows lack may count only through their weights."""
+def expand(plan: Plan, dtype: Precision, compensated: bool = False) -> Expansion:
+    """`plan` must fold by sums, and features that both rows lack may count only through their weights.
+
+    A `compensated` expansion takes longer, but loses nothing where large shared features cancel.
+    """
     tiling = plan.tiling
     assert tiling is not None
     sides = {"a": tiling.a, "b": tiling.b}
     stats = {name: list(side.stats) for name, side in sides.items()}
+    planes = {name: list(side.planes) for name, side in sides.items()}
+    crosses: list[Node] = []
+
+    def new_total(cross: Node) -> Node:
+        crosses.append(cross)
+        return total(len(crosses) - 1)
+
+    def new_plane(side: str, definition: Node) -> Node:
+        planes[side].append(definition)
+        return plane(side, len(planes[side]) - 1)
 
     def new_stat(side: str, definition: Node) -> Node:
         stats[side].append(definition)
@@ -55,10 +71,10 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
     stored = {name: {plane(name, i): p for i, p in enumerate(side.planes)} for name, side in sides.items()}
     # A plane that needs a fold is its row scaled, so it is zero where the row is.
     absent = {
-        name: {leaf: ZERO if p.depth else substitute(p, {ROW_A: ZERO}) for leaf, p in planes.items()}
-        for name, planes in stored.items()
+        name: {leaf: ZERO if p.depth else substitute(p, {ROW_A: ZERO}) for leaf, p in own.items()}
+        for name, own in stored.items()
     }
-    crosses, totals, doubts = [], {}, [] if tiling.doubt is None else [tiling.doubt]
+    totals, doubts = {}, []
     for place, fold in enumerate(tiling.totals):
         term = fold.args[0]
         if plan.packed:
@@ -66,6 +82,21 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
             continue
         only_a, only_b = substitute(term, absent["b"]), substitute(term, absent["a"])
         neither = _unless_zero(substitute(only_a, absent["a"]))
+        if compensated and neither is None and tiling.geometry != "product":
+            whole = size = new_total(term)
+            for name, alone in (("a", only_a), ("b", only_b)):
+                pieces, lost = _in_pieces(substitute(alone, stored[name]))
+                # Both sums are exact, so their difference is exactly what the other row does not share.
+                unshared = (
+                    node("sub", new_stat(name, node("sum", piece)), new_total(new_plane(name, piece)))
+                    for piece in pieces
+                )
+                whole = node("add", whole, reduce(partial(node, "add"), unshared))
+                size = node("add", size, new_stat(name, node("div", lost, constant(EPS))))
+            totals[total(place)] = whole
+            roundings = [new_stat(name, _roundings(None)) for name in "ab"]
+            doubts.append(_cancels(whole, size, roundings, CANCELLATION[dtype]))
+            continue
         own = [
             new_stat(name, node("sum", _less(substitute(alone, stored[name]), neither)))
             for name, alone in (("a", only_a), ("b", only_b))
@@ -73,8 +104,8 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
         apart = node("add", *own)
         if neither is not None:
             apart = node("add", apart, new_stat("a", node("sum", neither)))
-        crosses.append(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
-        totals[total(place)] = node("add", apart, total(place))
+        shared = new_total(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
+        whole = totals[total(place)] = node("add", apart, shared)
         as_stored = not plan.columns and tiling.geometry != "product" and tiling.a.planes == (ROW_A,)
         roundings = [
             new_stat(name, _roundings(stats[name][leaf.label[1]] if as_stored else None))
@@ -82,21 +113,40 @@ def expand(plan: Plan, dtype: Precision) -> Expansion:
         ]
         size = apart if neither is None else stat("a", stats["a"].index(node("sum", neither)))
         if tiling.geometry == "product":
-            size = node("abs", total(place))
-        doubts.append(_cancels(total(place), size, roundings, CANCELLATION[dtype]))
-    value = tiling.value
+            size = node("abs", whole)
+        doubts.append(_cancels(whole, size, roundings, CANCELLATION[dtype]))
+    value = substitute(tiling.value, totals)
+    if tiling.doubt is not None:
+        doubts.append(substitute(tiling.doubt, totals))
     for doubt in doubts:
         value = node("where", doubt, constant(math.nan), value)
     columns = [node("column", label=name) for name in plan.columns]
-    as_planes = {column: plane("a", len(tiling.a.planes) + i) for i, column in enumerate(columns)}
+    as_planes = {column: plane("a", len(planes["a"]) + i) for i, column in enumerate(columns)}
     return Expansion(
-        Side((*tiling.a.planes, *columns), tuple(stats["a"])),
-        Side(tiling.b.planes, tuple(stats["b"])),
+        Side((*planes["a"], *columns), tuple(stats["a"])),
+        Side(tuple(planes["b"]), tuple(stats["b"])),
         tuple(substitute(cross, as_planes) for cross in crosses),
-        substitute(value, totals),
+        value,
         _with_absent_features(plan.definition),
         plan,
     )
+
+
+def _in_pieces(term: Node) -> tuple[list[Node], Node]:
+    """Pieces that add up to one row's `term`, and a bound on the sum of what they leave out.
+
+    Within a row, the values of a piece are multiples of one power of two, and any sum of them is exact.
+    """
+    pieces, rest = [], term
+    negligible = node("mul", node("abs", term), constant(CANCELLATION["float64"] / 8))
+    for _ in range(PIECES):
+        # Adding a number above the row's total and taking it off again rounds to that number's last place.
+        above = node("mul", node("sum", node("abs", rest)), constant(2.0))
+        pieces.append(node("sub", node("add", rest, above), above))
+        rest = node("sub", rest, pieces[-1])
+        # Dropping the last bits of large terms lets the next piece start at the small ones.
+        rest = node("where", node("le", node("abs", rest), negligible), ZERO, rest)
+    return pieces, node("sum", node("abs", rest))
 
 
 def _less(term: Node, other: Node | None) -> Node:
@@ -141,9 +191,7 @@ def _cancels(whole: Node, size: Node, roundings: list[Node], tolerance: float) -
     # duplicates need not be redone.
     fewest = node("minimum", *(node("abs", side) for side in roundings))
     inexact = node("or", *(node("lt", ZERO, side) for side in roundings))
-    share = node(
-        "mul", node("where", inexact, fewest, ZERO), constant(float(np.finfo(float).eps) / tolerance)
-    )
+    share = node("mul", node("where", inexact, fewest, ZERO), constant(EPS / tolerance))
     sound = node("le", node("mul", size, share), node("abs", whole))
     return node(
         "not", node("and", sound, node("lt", node("add", size, node("abs", whole)), constant(math.inf)))

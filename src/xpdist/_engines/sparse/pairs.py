@@ -26,7 +26,9 @@ def values_of(sparse: Sparse, x: SparseView, y: SparseView, chosen: tuple[Array,
 
 
 def redone(sparse: Sparse, x: SparseView, y: SparseView, chosen: tuple[Array, Array], room: int) -> Array:
-    """The definition, on the features that either row has."""
+    """Pairs in doubt: by the compensated expansion, or else by the definition on the rows' union."""
+    if len(chosen[0]) and sparse.compensated is not None:
+        return values_of(sparse.compensated, x, y, chosen, room)
     return _in_pieces(sparse, _on_union, x, y, chosen, room)
 
 

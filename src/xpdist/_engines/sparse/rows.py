@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,6 +66,8 @@ class _StoredEvaluator(Evaluator):
 class Sparse(ABC):
     """A job's expansion, with the values of its parameters."""
 
+    is_compensated = False
+
     def __init__(self, job: Job) -> None:
         assert job.plan is not None
         self.job, self.expansion = job, expand(job.plan, job.dtype)
@@ -71,6 +75,14 @@ class Sparse(ABC):
         self.evaluate = Evaluator(np, np.float64, "cpu", self.parameters)
         folds = self.expansion.of_weights
         self._known = {f: v[0] for f, v in zip(folds, self.evaluate(folds, {}), strict=True)} if folds else {}
+
+    @cached_property
+    def compensated(self) -> Self | None:
+        """The same job by the compensated expansion, if that differs from this one."""
+        other = copy.copy(self)
+        other.expansion = expand(self.expansion.plan, self.job.dtype, compensated=True)
+        other.is_compensated = True
+        return None if other.expansion.crosses == self.expansion.crosses else other
 
     def only_for(self, features: Array) -> None:  # noqa: B027
         """Lets panels leave out all other features."""

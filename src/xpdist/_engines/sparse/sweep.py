@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,10 @@ BYTES_A_PAIR = 96
 BYTES_A_THREAD = 2**22
 # The stored values, or half of the pairs, that make it worth waking one.
 WORK_A_THREAD = 2**16
+# Compensating one pair on its own costs about as much as this many pairs of a compensated tile.
+LONE_PAIR_COST = 256
+# One value of a tile in so many is read to estimate how many are in doubt.
+SAMPLE_STEP = 61
 
 
 def usable_threads(job: Job) -> int:
@@ -49,6 +54,15 @@ def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
 
     done = dict(pair for part in share(take, tasks, min(threads, len(tasks))) for pair in part.items())
     return [done[place] for place, _ in tasks]
+
+
+@dataclass
+class _Panel:
+    """Some corpus rows, inverted for each expansion. The compensated one is made when a tile needs it."""
+
+    columns: slice
+    plain: Any
+    compensated: Any = None
 
 
 class Sweep:
@@ -74,9 +88,24 @@ class Sweep:
         self._queries: dict[int, Prepared] = {}
         self._keeps_queries = (asked + 2 * n) * BYTES_A_VALUE <= self.job.max_memory // 2
 
-    def _panel(self, columns: slice) -> tuple[slice, Any]:
-        rows = self.sparse.prepared(self.sparse.expansion.b, self.y.read(columns))
-        return columns, self.sparse.inverted(rows, self.corpus.keep)
+    def _inverted(self, sparse: Sparse, columns: slice) -> Any:
+        return sparse.inverted(sparse.prepared(sparse.expansion.b, self.y.read(columns)), self.corpus.keep)
+
+    def _panel(self, columns: slice) -> _Panel:
+        return _Panel(columns, self._inverted(self.sparse, columns))
+
+    def _tile(self, rows: slice, queries: Prepared, panel: _Panel) -> Array:
+        """If many pairs are in doubt, they get here the values that `redone` would give them one by one."""
+        tile = self.sparse.tile(queries, panel.plain)
+        doubtful = np.count_nonzero(np.isnan(tile.ravel()[::SAMPLE_STEP])) * SAMPLE_STEP
+        # A few for each query are usual, such as the query itself.
+        few = max(tile.size // LONE_PAIR_COST, 4 * len(tile), 4 * SAMPLE_STEP)
+        if doubtful > few and (compensated := self.sparse.compensated) is not None:
+            if panel.compensated is None:
+                panel.compensated = self._inverted(compensated, panel.columns)
+            queries = compensated.prepared(compensated.expansion.a, self.x.read(rows))
+            np.copyto(tile, compensated.tile(queries, panel.compensated), where=np.isnan(tile))
+        return tile
 
     def run(self, consume: Consumer) -> None:
         size = self._panel_values * BYTES_A_VALUE
@@ -88,18 +117,18 @@ class Sweep:
         while wave := list(itertools.islice(cuts, self.threads)):
             self._show(consume, each(self._panel, wave, self.threads))
 
-    def _show(self, consume: Consumer, panels: list[tuple[slice, Any]]) -> None:
+    def _show(self, consume: Consumer, panels: list[_Panel]) -> None:
         def visit(rows: slice) -> None:
             queries = self._queries.get(rows.start)
             if queries is None:
                 queries = self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows))
                 if self._keeps_queries:
                     self._queries[rows.start] = queries
-            for columns, panel in panels:
-                if self.upper and columns.stop <= rows.start:
+            for panel in panels:
+                if self.upper and panel.columns.stop <= rows.start:
                     continue
-                consume(rows, columns, self.sparse.tile(queries, panel))
-                self.job.advance(length(rows) * length(columns))
+                consume(rows, panel.columns, self._tile(rows, queries, panel))
+                self.job.advance(length(rows) * length(panel.columns))
 
         each(visit, self.blocks, self.threads)
 
