@@ -50,9 +50,9 @@ def strict(session):
 
 @nox.session
 def torch(session):
-    """The suite on torch on the CPU, with every other extra and the libraries that we compare with."""
+    """The suite on torch on the CPU, with every other extra, JAX, and the libraries that we compare with."""
     peers = nox.project.dependency_groups(PROJECT, "peers")
-    session.install("-e", ".[sparse,sklearn,dask,plot]", TORCH, *TEST, *peers)
+    session.install("-e", ".[sparse,sklearn,dask,plot]", TORCH, "jax", *TEST, *peers)
     pytest(session, "torch,torch-portable")
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from xpdist._arrays import Array, is_cuda, recomputed
 from xpdist._engines.base import Engine
+from xpdist._engines.jax_derivatives import differentiable, is_transformed
 from xpdist._engines.job import Job, broadcast_window
 from xpdist._engines.tiles import assemble, concatenated, length, spans
 from xpdist._graph.evaluation import Evaluator
@@ -91,6 +92,8 @@ def _values(job: Job, a: Array, b: Array) -> Array:
     if job.plan is None:
         values = recomputed(partial(job.formula.definition, job.xp, **job.formula.parameters), a, b)
         return job.xp.astype(values[..., 0], job.real, copy=False)
+    if is_transformed(a, b, *job.formula.parameters.values()):
+        return differentiable(job, job.plan, a, b)[..., 0]
     return _evaluator(job)([job.plan.definition], {ROW_A: a, ROW_B: b})[0][..., 0]
 
 
