@@ -12,6 +12,7 @@ from xpdist._base.spans import broadcast_window, concatenated, length, spans
 from xpdist._engines.base import Executable
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.portable.jax_derivatives import differentiable, is_transformed
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.base import Block, Whole
 from xpdist._engines.reductions.store import Store
@@ -98,6 +99,8 @@ def _values(job: Job, a: Array, b: Array) -> Array:
     if job.graph is None:
         values = recomputed(partial(job.formula.definition, job.xp, **job.formula.parameters), a, b)
         return job.xp.astype(values[..., 0], job.real, copy=False)
+    if is_transformed(a, b, *job.formula.parameters.values()):
+        return differentiable(job, job.graph, a, b)[..., 0]
     return _evaluator(job)([job.graph.definition], {ROW_A: a, ROW_B: b})[0][..., 0]
 
 
