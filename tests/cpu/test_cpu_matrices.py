@@ -9,7 +9,7 @@ from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
 from xpdist._engines.cpu import parts, store, tuning
-from xpdist._engines.cpu.kernels.matrix import Layout
+from xpdist._engines.cpu.kernels.matrix.call import MatrixLayout
 
 RNG = np.random.default_rng(0)
 guarded = np.copy if sys.platform == "win32" else before_a_guard_page
@@ -195,18 +195,21 @@ def test_extreme_rows_are_computed_in_float64(monkeypatch, metric, params, scale
             assert len(used) == 1
 
 
-@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("layout", MatrixLayout)
 def test_parts_cover_each_entry_once(layout):
     for _ in range(200):
         batches, n, m, pairs, band = map(int, np.exp(RNG.random(5) * [1.5, 5, 5, 10, 6]))
-        m, grain = m if layout is Layout.FULL else n, parts.Grain(*map(int, RNG.integers(1, 17, 2)), band)
+        m, grain = (
+            m if layout is MatrixLayout.FULL else n,
+            parts.Grain(*map(int, RNG.integers(1, 17, 2)), band),
+        )
         visits, counted = np.zeros((batches, n, m), int), 0
         for part in parts.parts(visits.shape, layout, pairs, grain, 3):
             assert 0 < part.bottom - part.top <= band
             visits[part.first_batch : part.last_batch, part.top : part.bottom, part.left : part.right] += 1
             counted += parts.pairs_in(part, layout)
-        assert (visits[:, *np.triu_indices(n, -n * (layout is Layout.FULL), m)] == 1).all()
-        assert counted == batches * (n * (n - 1) // 2 if layout is Layout.CONDENSED else n * m)
+        assert (visits[:, *np.triu_indices(n, -n * (layout is MatrixLayout.FULL), m)] == 1).all()
+        assert counted == batches * (n * (n - 1) // 2 if layout is MatrixLayout.CONDENSED else n * m)
 
 
 def test_extreme_rows_are_still_rounded_to_the_working_dtype():

@@ -14,7 +14,7 @@ from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu import brief, methods, scanning, searches, tuning
-from xpdist._engines.cpu.kernels.codes import has_byte_products
+from xpdist._engines.cpu.kernels.prefilter.codes import has_int8_dot
 
 ENDLESS_CREDIT = 2**40
 
@@ -64,7 +64,7 @@ def scanners(monkeypatch):
 
     def start_with_credit(self, *arguments):
         start(self, *arguments)
-        self.state.credit, self.state.most_credit = ENDLESS_CREDIT, 2 * ENDLESS_CREDIT
+        self.state.budget, self.state.max_budget = ENDLESS_CREDIT, 2 * ENDLESS_CREDIT
         made.append(self)
 
     monkeypatch.setattr(scanning.Scanner, "__init__", start_with_credit)
@@ -74,7 +74,7 @@ def scanners(monkeypatch):
 
 
 def use_screening_processor(monkeypatch, name):
-    if not has_byte_products(use_processor(monkeypatch, name)):
+    if not has_int8_dot(use_processor(monkeypatch, name)):
         pytest.skip("this processor has no screen")
 
 
@@ -122,7 +122,7 @@ def test_the_screen_lets_few_through_in_vain(monkeypatch, scanners, metric, scal
     rows = np.random.default_rng(0).standard_normal((3050, 100), np.float32) * np.float32(scale)
     xd.knn(rows[:50], rows[50:], k=5, metric=metric, threads=1)
     # Each pair earns a twentieth of what one that passes in vain costs.
-    assert scanners[-1].state.credit > ENDLESS_CREDIT
+    assert scanners[-1].state.budget > ENDLESS_CREDIT
 
 
 def test_giving_up_loses_nothing(monkeypatch):

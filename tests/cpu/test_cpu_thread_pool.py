@@ -31,11 +31,11 @@ def marking_kernel():
     builder = Builder(cpu.load().machine, "mark")
     call, (number, pauses), scratch = builder.pointer(I64), builder.integers(2), builder.pointer(I64)
     marks = builder.at(call[0], I64) + number * 2
-    marks.add(1)
+    marks.atomic_add(1)
     marks[1], scratch[0] = scratch.address(), number
     with builder.loop(0, pauses):
         builder.pause()
-    return builder.finish(scratch.shared())
+    return builder.finish(scratch.atomic_load())
 
 
 @cache
@@ -43,8 +43,8 @@ def meeting_kernel():
     """Waits until two threads are in it. The second to come then lingers."""
     builder = Builder(cpu.load().machine, "meet")
     arrivals = builder.at(builder.pointer(I64)[0], I64)
-    pauses = arrivals.add(1) * 20 * PAUSES
-    with builder.repeat(lambda: arrivals.shared() < 2):
+    pauses = arrivals.atomic_add(1) * 20 * PAUSES
+    with builder.repeat(lambda: arrivals.atomic_load() < 2):
         builder.pause()
     with builder.loop(0, pauses):
         builder.pause()

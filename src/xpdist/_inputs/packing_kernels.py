@@ -12,7 +12,7 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, address, cached
 from xpdist._llvm.parallel import parallel_map, sharing
-from xpdist._llvm.values import BOOL, I8, Kind, Pointer, Value, kind_of
+from xpdist._llvm.values import BOOL, I8, LaneType, Pointer, Value, lane_type_of
 
 WORD = 64
 
@@ -20,7 +20,7 @@ Move = Callable[[Pointer, Pointer, Value, tuple[Value | None, Value | None]], No
 """Takes a word's values, its bytes, how many values its row has left, and masks for the first two."""
 
 
-def _kernel(builder: Builder, kind: Kind, move: Move) -> Kernel:
+def _kernel(builder: Builder, kind: LaneType, move: Move) -> Kernel:
     """It takes the values, the bytes, the length of a row and the number of rows.
 
     A row's last word reaches into the next row, which is written later, so only the very last need masks.
@@ -43,11 +43,11 @@ def _in_bit_order(lanes: Value, big: bool) -> Value:
 
 
 @cached
-def packing_kernel(machine: Machine, kind: Kind, big: bool) -> Kernel:
+def packing_kernel(machine: Machine, kind: LaneType, big: bool) -> Kernel:
     builder = Builder(machine, "packing")
 
     def move(values: Pointer, packed: Pointer, left: Value, masks: tuple[Value | None, Value | None]) -> None:
-        word = _in_bit_order(values.load(0, WORD, masks[0]), big).differs(0).word()
+        word = _in_bit_order(values.load(0, WORD, masks[0]), big).differs(0).bitmask()
         own = builder.first_bits(left)
         if big:
             whole = builder.first_bits(left & -8)
@@ -82,7 +82,7 @@ def _by_rows(kernel: Kernel, values: Array, bits: Array, threads: int) -> None:
 def packed_bits(machine: Machine, values: Array, big: bool, threads: int) -> Array:
     """From contiguous booleans, integers or floats of the kernels' own types."""
     bits = np.empty((*values.shape[:-1], ceil_div(values.shape[-1], 8)), np.uint8)
-    _by_rows(packing_kernel(machine, kind_of(values.dtype), big), values, bits, threads)
+    _by_rows(packing_kernel(machine, lane_type_of(values.dtype), big), values, bits, threads)
     return bits
 
 

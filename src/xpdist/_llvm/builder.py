@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel
-from xpdist._llvm.values import I8, I32, I64, Index, Kind, Operand, Pointer, Value, Variable
+from xpdist._llvm.values import I8, I32, I64, Integer, LaneType, Pointer, Value, ValueOrNumber, Variable
 
 
 class Builder:
@@ -23,7 +23,7 @@ class Builder:
         self._callees: list[Kernel] = []
         self._names = (f"v{number}" for number in itertools.count())
 
-    def pointer(self, kind: Kind = I8) -> Pointer:
+    def pointer(self, kind: LaneType = I8) -> Pointer:
         """The function's next argument, an address."""
         argument = Pointer(self, f"%{next(self._names)}", kind)
         self._arguments.append(argument)
@@ -38,14 +38,14 @@ class Builder:
     def integers(self, count: int) -> list[Value]:
         return [self.integer() for _ in range(count)]
 
-    def finish(self, result: Index = 0, *, optimised: bool = True) -> Kernel:
+    def finish(self, result: Integer = 0, *, optimised: bool = True) -> Kernel:
         """A kernel that only calls others need not be `optimised`, and then compiles in half the time."""
         head = f"define i64 @{self.name}({', '.join(map(str, self._arguments))}) nounwind {{"
         source = "\n".join([head, *self._slots, *self._lines, f"ret {self.index(result)}", "}"])
         types = [ctypes.c_void_p if isinstance(a, Pointer) else ctypes.c_int64 for a in self._arguments]
         return Kernel(self.machine, self.name, source, types, self._callees, optimised)
 
-    def leave(self, result: Value) -> None:
+    def early_return(self, result: Value) -> None:
         """Returns early."""
         self._lines += [f"ret {result}", f"{next(self._names)}:"]
 
@@ -57,27 +57,27 @@ class Builder:
         self._lines.append(f"{name} = {expression}")
         return name
 
-    def value(self, expression: str, kind: Kind, lanes: int = 1) -> Value:
+    def value(self, expression: str, kind: LaneType, lanes: int = 1) -> Value:
         return Value(self, self.assign(expression), kind, lanes)
 
-    def constant(self, number: float, kind: Kind = I64, lanes: int = 1) -> Value:
+    def constant(self, number: float, kind: LaneType = I64, lanes: int = 1) -> Value:
         literal = kind.literal(number)
         return Value(self, literal if lanes == 1 else f"splat ({kind.name} {literal})", kind, lanes)
 
-    def opaque(self, number: float, kind: Kind) -> Value:
+    def opaque(self, number: float, kind: LaneType) -> Value:
         """A constant that the compiler cannot simplify away."""
         slot = self.stack(kind, 1)
         slot[0] = number
-        return slot.reload(0, 1)
+        return slot.load_volatile(0, 1)
 
-    def index(self, number: Index) -> Value:
+    def index(self, number: Integer) -> Value:
         return number if isinstance(number, Value) else self.constant(number)
 
-    def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+    def broadcast(self, *operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
         """The operands with one type, which those that are not Python numbers must agree on."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         kind, lanes = values[0].kind if values else I64, max([lanes, *(value.lanes for value in values)])
-        return [o.spread(lanes) if isinstance(o, Value) else self.constant(o, kind, lanes) for o in operands]
+        return [o.splat(lanes) if isinstance(o, Value) else self.constant(o, kind, lanes) for o in operands]
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", I32, lanes)
@@ -90,29 +90,29 @@ class Builder:
         """A 64-bit word with its lowest `count` bits set."""
         return (count >= 64).select(-1, (1 << count.at_least(0).at_most(63)) - 1)
 
-    def at(self, address: Index, kind: Kind) -> Pointer:
+    def at(self, address: Integer, kind: LaneType) -> Pointer:
         return Pointer(self, self.assign(f"inttoptr {self.index(address)} to ptr"), kind)
 
-    def stack(self, kind: Kind, count: int) -> Pointer:
+    def stack(self, kind: LaneType, count: int) -> Pointer:
         """An array that lasts until the function returns."""
         name = f"%{next(self._names)}"
         self._slots.append(f"{name} = alloca [{count} x {kind.name}], align 64")
         return Pointer(self, name, kind)
 
-    def variable(self, initial: Index) -> Variable:
+    def variable(self, initial: Integer) -> Variable:
         return Variable(self.index(initial))
 
-    def intrinsic(self, name: str, kind: Kind, lanes: int, *arguments: Value | Pointer) -> Value:
+    def intrinsic(self, name: str, kind: LaneType, lanes: int, *arguments: Value | Pointer) -> Value:
         text = f"call {kind.spelled(lanes)} @llvm.{name}({', '.join(map(str, arguments))})"
         return self.value(text, kind, lanes)
 
-    def call(self, callee: Kernel, *arguments: Index | Pointer | None) -> Value:
+    def call(self, callee: Kernel, *arguments: Integer | Pointer | None) -> Value:
         """Calls another kernel. None is a null pointer."""
         assert len(arguments) == len(callee.argument_types)
         self._callees.append(callee)
         return self.call_address(callee.address, *arguments)
 
-    def call_address(self, function: Index, *arguments: Index | Pointer | None) -> Value:
+    def call_address(self, function: Integer, *arguments: Integer | Pointer | None) -> Value:
         """Calls any C function of integers and addresses."""
         spelled = (
             "ptr null" if a is None else f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments
@@ -143,7 +143,7 @@ class Builder:
         self._continue_at(head, done)
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
         counter = self.variable(start)
         with self.repeat(lambda: counter.value < stop):
             current = counter.value
@@ -180,7 +180,7 @@ Visit = Callable[[Value, Value | None], None]
 """Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
 
 
-def each_vector(start: Index, stop: Value, lanes: int, visit: Visit) -> None:
+def each_vector(start: Integer, stop: Value, lanes: int, visit: Visit) -> None:
     """`start` is a multiple of `lanes`."""
     builder, whole = stop.builder, stop & -lanes
     with builder.loop(start, whole, lanes) as place:

@@ -205,7 +205,7 @@ def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     with builder.when(far.any(), rarely=True):
         arguments, results = builder.stack(x.kind, x.lanes), builder.stack(x.kind, x.lanes)
         arguments[0], results[0] = x, result.value
-        with builder.each_bit(far.word()) as lane:
+        with builder.each_bit(far.bitmask()) as lane:
             results[lane] = arguments[lane].apply(name)
         result.value = results.load(0, x.lanes)
     return result.value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from xpdist._llvm.values import I8, I64, Kind, Pointer, Value
+from xpdist._llvm.values import I8, I64, LaneType, Pointer, Value
 
 
 class Record(ctypes.Structure):
@@ -37,5 +37,5 @@ class Fields:
         """Whatever follows the record."""
         return self.base.cast(I8) + ctypes.sizeof(self._layout)
 
-    def pointer(self, name: str, kind: Kind = I8) -> Pointer:
+    def pointer(self, name: str, kind: LaneType = I8) -> Pointer:
         return self.base.builder.at(self[name], kind)

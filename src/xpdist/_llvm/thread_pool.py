@@ -20,7 +20,7 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine, host
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
 from xpdist._llvm.records import Fields, Record, record
-from xpdist._llvm.values import I64, Index, Pointer, Value
+from xpdist._llvm.values import I64, Integer, Pointer, Value
 
 MOST_ARGUMENTS = 16
 MOST_WORKERS = 1024
@@ -66,7 +66,7 @@ class _Job(Record):
 
 
 def _c_call(
-    builder: Builder, name: str, *arguments: Index | Pointer, library: Any = ctypes.pythonapi
+    builder: Builder, name: str, *arguments: Integer | Pointer, library: Any = ctypes.pythonapi
 ) -> Value:
     return builder.call_address(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0, *arguments)
 
@@ -97,14 +97,18 @@ def _task_loop_kernel(machine: Machine) -> Kernel:
     scratch = listed["scratch"].rounded_up(CACHE_LINE) + thread * listed["scratch_size"]
     with builder.loop(0, MOST_ARGUMENTS) as place:
         arguments[place] = 0
-    total, number, call = builder.variable(0), builder.variable(job.place("next_task").add(1)), listed.end()
+    total, number, call = (
+        builder.variable(0),
+        builder.variable(job.place("next_task").atomic_add(1)),
+        listed.end(),
+    )
     with builder.repeat(lambda: number.value < listed["count"]):
         task = listed.pointer("tasks", I64) + number.value * listed["task_size"]
         with builder.loop(1, listed["task_size"]) as place:
             arguments[place] = task[place] + (place >= listed["first_offset"]).select(scratch, 0)
         # In the C convention, arguments that a function does not take are harmless.
         total.value += builder.call_address(task[0], call, *(arguments[p] for p in range(1, MOST_ARGUMENTS)))
-        number.value = job.place("next_task").add(1)
+        number.value = job.place("next_task").atomic_add(1)
     return builder.finish(total.value, optimised=False)
 
 
@@ -114,17 +118,17 @@ def _worker_kernel(machine: Machine) -> Kernel:
     slot = builder.pointer(I64)
     slot[1] = lock = _held_lock(builder)
     with builder.repeat(lambda: slot.exists()):
-        _spin(builder, lambda: slot.shared().equals(_SPINNING), yielding=True)
-        with builder.when(slot.exchange_if(_SPINNING, _ASLEEP)):
+        _spin(builder, lambda: slot.atomic_load().equals(_SPINNING), yielding=True)
+        with builder.when(slot.compare_exchange(_SPINNING, _ASLEEP)):
             _c_call(builder, "PyThread_acquire_lock", lock, 1)
-        state = slot.shared()
-        with builder.when(state > _WORKING), builder.when(slot.exchange_if(state, _WORKING)):
+        state = slot.atomic_load()
+        with builder.when(state > _WORKING), builder.when(slot.compare_exchange(state, _WORKING)):
             job = Fields(_Job, builder.at(state, I64))
-            job.place("total").add(
-                builder.call(_task_loop_kernel(machine), job.base, job.place("joined").add(1))
+            job.place("total").atomic_add(
+                builder.call(_task_loop_kernel(machine), job.base, job.place("joined").atomic_add(1))
             )
-            slot.exchange_if(_WORKING, _SPINNING)
-            with builder.when(job.place("pending").add(-1).equals(_CALLER_ASLEEP + 1)):
+            slot.compare_exchange(_WORKING, _SPINNING)
+            with builder.when(job.place("pending").atomic_add(-1).equals(_CALLER_ASLEEP + 1)):
                 _c_call(builder, "PyThread_release_lock", job["lock"])
     return builder.finish(optimised=False)
 
@@ -139,13 +143,13 @@ def _run_kernel(machine: Machine) -> Kernel:
     thread_state = _c_call(builder, "PyEval_SaveThread")
     slots, asked, passed = listed.pointer("slots", I64), builder.variable(0), builder.variable(0)
     with builder.when(listed["workers"] > 0):
-        count = slots.shared()
+        count = slots.atomic_load()
         with builder.repeat(lambda: (passed.value < count) & (asked.value < listed["workers"])):
             passed.value += 1
             slot = slots + passed.value * _SLOT
-            state = slot.shared()
+            state = slot.atomic_load()
             free = state.equals(_SPINNING) | (state.equals(_ASLEEP) & (asked.value < listed["woken"]))
-            with builder.when(free), builder.when(slot.exchange_if(state, job.base.address())):
+            with builder.when(free), builder.when(slot.compare_exchange(state, job.base.address())):
                 asked.value += 1
                 with builder.when(state.equals(_ASLEEP)):
                     _c_call(builder, "PyThread_release_lock", slot[1])
@@ -153,7 +157,7 @@ def _run_kernel(machine: Machine) -> Kernel:
     with builder.when(asked.value > 0):
         # The job is withdrawn from workers that have not joined it yet, so that nobody waits for them.
         with builder.loop(1, passed.value + 1) as place:
-            asked.value -= (slots + place * _SLOT).exchange_if(job.base.address(), _SPINNING).to(I64)
+            asked.value -= (slots + place * _SLOT).compare_exchange(job.base.address(), _SPINNING).to(I64)
         _wait_for_workers(job, asked.value)
     _c_call(builder, "PyEval_RestoreThread", thread_state)
     return builder.finish(total + job["total"], optimised=False)
@@ -161,11 +165,11 @@ def _run_kernel(machine: Machine) -> Kernel:
 
 def _wait_for_workers(job: Fields, joined: Value) -> None:
     builder, pending = joined.builder, job.place("pending")
-    pending.add(joined)
-    _spin(builder, lambda: pending.shared().differs(0), yielding=False)
-    with builder.when(pending.shared().differs(0)):
+    pending.atomic_add(joined)
+    _spin(builder, lambda: pending.atomic_load().differs(0), yielding=False)
+    with builder.when(pending.atomic_load().differs(0)):
         job["lock"] = lock = _held_lock(builder)
-        with builder.when(pending.add(_CALLER_ASLEEP).differs(0)):
+        with builder.when(pending.atomic_add(_CALLER_ASLEEP).differs(0)):
             _c_call(builder, "PyThread_acquire_lock", lock, 1)
         _c_call(builder, "PyThread_release_lock", lock)
         _c_call(builder, "PyThread_free_lock", lock)
@@ -183,7 +187,7 @@ def _python_task_kernel(machine: Machine) -> Kernel:
     gil = _c_call(builder, "PyGILState_Ensure")
     with builder.when(_c_call(builder, "PyErr_Occurred").equals(0)):
         result = _c_call(builder, "PyObject_CallNoArgs", call[0])
-        builder.at(call[1], I64).add(result.equals(0).to(I64))
+        builder.at(call[1], I64).atomic_add(result.equals(0).to(I64))
         _c_call(builder, "Py_DecRef", result)
     _c_call(builder, "PyGILState_Release", gil)
     return builder.finish(optimised=False)

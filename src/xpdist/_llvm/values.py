@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from xpdist._llvm.builder import Builder
 
 
-class Kind(NamedTuple):
+class LaneType(NamedTuple):
     """The type of one lane."""
 
     name: str
@@ -38,32 +38,32 @@ class Kind(NamedTuple):
         return "0x" + struct.pack(">d", held).hex()
 
 
-def integers(bits: int) -> Kind:
-    return Kind(f"i{bits}", bits)
+def integers(bits: int) -> LaneType:
+    return LaneType(f"i{bits}", bits)
 
 
 BOOL, I8, I16, I32, I64, I128 = map(integers, (1, 8, 16, 32, 64, 128))
-F32, F64 = Kind("float", 32, True), Kind("double", 64, True)
+F32, F64 = LaneType("float", 32, True), LaneType("double", 64, True)
 
 
-def kind_of(dtype: np.dtype[Any]) -> Kind:
+def lane_type_of(dtype: np.dtype[Any]) -> LaneType:
     """The lane that holds such a number. A boolean is a byte."""
     if dtype.kind != "f":
         return integers(8 * dtype.itemsize)
-    return {2: Kind("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
+    return {2: LaneType("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
 
 
-Operand: TypeAlias = "Value | float"
-Index: TypeAlias = "Value | int"
+ValueOrNumber: TypeAlias = "Value | float"
+Integer: TypeAlias = "Value | int"
 Size = TypeVar("Size", int, "Value")
 """For arithmetic that both Python and the kernels do."""
 
 
 def _binary(
     on_integers: str, on_reals: str = "", *, swap: bool = False, compares: bool = False
-) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
-        a, b = self.builder.alike(other, self) if swap else self.builder.alike(self, other)
+) -> Callable[[Value, ValueOrNumber], Value]:
+    def method(self: Value, other: ValueOrNumber) -> Value:
+        a, b = self.builder.broadcast(other, self) if swap else self.builder.broadcast(self, other)
         operation = on_reals if a.kind.real else on_integers
         return self.builder.value(f"{operation} {a}, {b.name}", BOOL if compares else a.kind, a.lanes)
 
@@ -75,7 +75,7 @@ class Value:
 
     __slots__ = ("builder", "kind", "lanes", "name")
 
-    def __init__(self, builder: Builder, name: str, kind: Kind, lanes: int = 1) -> None:
+    def __init__(self, builder: Builder, name: str, kind: LaneType, lanes: int = 1) -> None:
         self.builder, self.name, self.kind, self.lanes = builder, name, kind, lanes
 
     def __str__(self) -> str:
@@ -108,12 +108,12 @@ class Value:
     def __abs__(self) -> Value:
         return self.apply("fabs")
 
-    def apply(self, intrinsic: str, *others: Operand) -> Value:
+    def apply(self, intrinsic: str, *others: ValueOrNumber) -> Value:
         """An LLVM intrinsic whose arguments and result all have one type."""
-        arguments = self.builder.alike(self, *others)
+        arguments = self.builder.broadcast(self, *others)
         return self.builder.intrinsic(intrinsic, arguments[0].kind, arguments[0].lanes, *arguments)
 
-    def fma(self, factor: Operand, addend: Operand) -> Value:
+    def fma(self, factor: ValueOrNumber, addend: ValueOrNumber) -> Value:
         """``self * factor + addend``, rounded once if the machine can."""
         return self.apply("fma", factor, addend) if self.builder.machine.has_fma else self * factor + addend
 
@@ -123,23 +123,23 @@ class Value:
     def is_nan(self) -> Value:
         return self.differs(self)
 
-    def at_most(self, ceiling: Operand) -> Value:
+    def at_most(self, ceiling: ValueOrNumber) -> Value:
         """NaN stays NaN, and a NaN ceiling has no effect."""
         return (self > ceiling).select(ceiling, self) if self.kind.real else self.apply("smin", ceiling)
 
-    def at_least(self, floor: Operand) -> Value:
+    def at_least(self, floor: ValueOrNumber) -> Value:
         return (self < floor).select(floor, self) if self.kind.real else self.apply("smax", floor)
 
     def rounded_up(self, power_of_two: int) -> Value:
         return (self + (power_of_two - 1)) & -power_of_two
 
-    def select(self, yes: Operand, no: Operand) -> Value:
+    def select(self, yes: ValueOrNumber, no: ValueOrNumber) -> Value:
         """For a boolean, `yes` where it is true. Two Python numbers are taken as 64-bit integers."""
-        yes, no = self.builder.alike(yes, no, lanes=self.lanes)
+        yes, no = self.builder.broadcast(yes, no, lanes=self.lanes)
         # A scalar condition would become a branch.
-        return self.builder.value(f"select {self.spread(yes.lanes)}, {yes}, {no}", yes.kind, yes.lanes)
+        return self.builder.value(f"select {self.splat(yes.lanes)}, {yes}, {no}", yes.kind, yes.lanes)
 
-    def to(self, kind: Kind, *, signed: bool = True) -> Value:
+    def to(self, kind: LaneType, *, signed: bool = True) -> Value:
         """The same number as another kind. A boolean becomes 0 or 1."""
         if kind == self.kind:
             return self
@@ -152,7 +152,7 @@ class Value:
             operation = ("sext" if signed else "zext") if wider else "trunc"
         return self.builder.value(f"{operation} {self} to {kind.spelled(self.lanes)}", kind, self.lanes)
 
-    def view(self, kind: Kind) -> Value:
+    def view(self, kind: LaneType) -> Value:
         """The same bits, in as many lanes of another kind as they fill."""
         lanes = self.lanes * self.kind.bits // kind.bits
         return self.builder.value(f"bitcast {self} to {kind.spelled(lanes)}", kind, lanes)
@@ -160,7 +160,7 @@ class Value:
     def bits(self) -> Value:
         return self.view(integers(self.kind.bits))
 
-    def word(self) -> Value:
+    def bitmask(self) -> Value:
         """Booleans as the low bits of a 64-bit integer."""
         return self.view(integers(self.lanes)).to(I64, signed=False)
 
@@ -169,9 +169,9 @@ class Value:
         return self.builder.value(f"call i64 @llvm.cttz({self}, i1 true)", I64)
 
     def any(self) -> Value:
-        return self.word().differs(0)
+        return self.bitmask().differs(0)
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         if self.lanes == lanes:
             return self
         vector = self.kind.spelled(lanes)
@@ -200,25 +200,25 @@ class Pointer:
 
     __slots__ = ("builder", "kind", "name")
 
-    def __init__(self, builder: Builder, name: str, kind: Kind) -> None:
+    def __init__(self, builder: Builder, name: str, kind: LaneType) -> None:
         self.builder, self.name, self.kind = builder, name, kind
 
     def __str__(self) -> str:
         return f"ptr {self.name}"
 
-    def __add__(self, offset: Index) -> Pointer:
+    def __add__(self, offset: Integer) -> Pointer:
         if isinstance(offset, int) and not offset:
             return self
         text = f"getelementptr {self.kind.name}, {self}, {self.builder.index(offset)}"
         return Pointer(self.builder, self.builder.assign(text), self.kind)
 
-    def __getitem__(self, offset: Index) -> Value:
+    def __getitem__(self, offset: Integer) -> Value:
         return self.load(offset, 1)
 
-    def __setitem__(self, offset: Index, value: Operand) -> None:
+    def __setitem__(self, offset: Integer, value: ValueOrNumber) -> None:
         self.store(offset, value if isinstance(value, Value) else self.builder.constant(value, self.kind))
 
-    def cast(self, kind: Kind) -> Pointer:
+    def cast(self, kind: LaneType) -> Pointer:
         return Pointer(self.builder, self.name, kind)
 
     def address(self) -> Value:
@@ -227,7 +227,7 @@ class Pointer:
     def exists(self) -> Value:
         return self.address().differs(0)
 
-    def load(self, offset: Index, lanes: int, mask: Value | None = None) -> Value:
+    def load(self, offset: Integer, lanes: int, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         source, builder = self + offset, self.builder
         if mask is None:
@@ -235,27 +235,27 @@ class Pointer:
         zero = builder.constant(0, self.kind, lanes)
         return builder.intrinsic("masked.load", self.kind, lanes, source, mask, zero)
 
-    def store(self, offset: Index, value: Value, mask: Value | None = None) -> None:
+    def store(self, offset: Integer, value: Value, mask: Value | None = None) -> None:
         assert value.kind == self.kind
         if mask is None:
             self.builder.emit(f"store {value}, {self + offset}, align 1")
         else:
             self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, {mask})")
 
-    def reload(self, offset: Index, lanes: int) -> Value:
+    def load_volatile(self, offset: Integer, lanes: int) -> Value:
         """A load that stays where it is, for when registers are too few to hold on to the value."""
         text = f"load volatile {self.kind.spelled(lanes)}, {self + offset}, align 1"
         return self.builder.value(text, self.kind, lanes)
 
-    def shared(self) -> Value:
+    def atomic_load(self) -> Value:
         """Reads a 64-bit integer that other threads change."""
         return self.builder.value(f"load atomic i64, {self} acquire, align 8", I64)
 
-    def add(self, amount: Index) -> Value:
+    def atomic_add(self, amount: Integer) -> Value:
         """Adds to such an integer, and gives what it was before."""
         return self.builder.value(f"atomicrmw add {self}, {self.builder.index(amount)} acq_rel", I64)
 
-    def exchange_if(self, expected: Index, new: Index) -> Value:
+    def compare_exchange(self, expected: Integer, new: Integer) -> Value:
         """Replaces such an integer if it is the expected one, and tells whether it was."""
         old, new = self.builder.index(expected), self.builder.index(new)
         outcome = self.builder.assign(f"cmpxchg {self}, {old}, {new} acq_rel acquire")
@@ -279,4 +279,4 @@ class Variable:
 
     @value.setter
     def value(self, new: Value) -> None:
-        self._slot.store(0, new.spread(self._lanes))
+        self._slot.store(0, new.splat(self._lanes))

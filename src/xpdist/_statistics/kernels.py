@@ -15,7 +15,7 @@ from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address, cached
 from xpdist._llvm.parallel import share
-from xpdist._llvm.values import F64, I64, Pointer, Value, Variable, kind_of
+from xpdist._llvm.values import F64, I64, Pointer, Value, Variable, lane_type_of
 from xpdist._statistics.compiled import INCOMPLETE, OUT_OF_RANGE, Statistic
 
 Order: TypeAlias = Literal["down", "across", "strided"]
@@ -66,7 +66,7 @@ class _Chunk:
             if mask is not None:
                 given = [mask.select(own, source[0]) for own, source in zip(given, sources, strict=True)]
             for target, value in zip(targets, function(*given), strict=True):
-                target.store(place, value.spread(self.lanes), mask)
+                target.store(place, value.splat(self.lanes), mask)
 
         each_vector(0, self.width, self.lanes, visit)
 
@@ -83,7 +83,7 @@ class _Chunk:
             lanes = running[0].value.lanes
             place = self.x + (row * self.row_step + column * self.column_step)
             (place + (2048 if self.order == "down" else self.row_step * (2 * RUN))).prefetch()
-            value = place.cast(kind_of(self.dtype)).load(0, lanes, mask)
+            value = place.cast(lane_type_of(self.dtype)).load(0, lanes, mask)
             value = (value.differs(0) if self.dtype.kind == "b" else value).to(
                 F64, signed=self.dtype.kind == "i"
             )
@@ -92,7 +92,7 @@ class _Chunk:
             kept, weight = ~value.is_nan(), self.builder.constant(1, F64, lanes)
             if self.weights is not None:
                 given = self.weights.load(row, lanes, mask) if self.order == "down" else self.weights[row]
-                weight = given.to(F64).spread(lanes)
+                weight = given.to(F64).splat(lanes)
                 kept &= weight > 0
             for total, fold, term in zip(running, folds, terms(value, weight, *own), strict=True):
                 # The least and the greatest skip NaN by themselves.
@@ -115,7 +115,7 @@ class _Chunk:
         # With two vectors to each total, a step need not wait for the last.
         builder, lanes = self.builder, 2 * self.lanes
         with builder.loop(0, self.width) as column:
-            overall, own = self._starts(folds, lanes), [array[column].spread(lanes) for array in known]
+            overall, own = self._starts(folds, lanes), [array[column].splat(lanes) for array in known]
             with builder.loop(0, self.count, BLOCK) as first:
                 running = self._starts(folds, lanes)
                 last = self.count.at_most(first + BLOCK)
@@ -208,7 +208,7 @@ def _absolute(chunk: _Chunk, out: Sequence[Pointer]) -> None:
     def finish(gaps: Value, magnitudes: Value, size: Value) -> list[Value]:
         # The deviation is off by at most the drift, which matters only far from 0.
         matters = abs(gaps) > 1e-13 * magnitudes
-        again.value |= matters.word()
+        again.value |= matters.bitmask()
         return [drift := gaps / size, magnitudes / size, matters.select(drift, 0)]
 
     totals = chunk.totals([_SUM, _SUM], lambda x, _, centre: [gap := x - centre, abs(gap)], centres)
@@ -236,7 +236,7 @@ def _kernel(
     weighted: np.dtype[np.generic] | None,
 ) -> Callable[..., int]:
     builder, (emit, rows) = Builder(machine, "columns"), _STATISTICS[statistic]
-    x, weights = builder.pointer(), builder.pointer(F64 if weighted is None else kind_of(weighted))
+    x, weights = builder.pointer(), builder.pointer(F64 if weighted is None else lane_type_of(weighted))
     out, (count, d, row_step, column_step, start, stop) = builder.pointer(F64), builder.integers(6)
     # Short columns are still in the cache for their second pass.
     step = (

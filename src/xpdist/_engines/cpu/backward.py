@@ -9,10 +9,10 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
-from xpdist._engines.cpu.kernels.gradients import listed_gradient_kernel
-from xpdist._engines.cpu.kernels.groups import side_kernel
+from xpdist._engines.cpu.kernels.gradients.pairwise import listed_gradient_kernel
+from xpdist._engines.cpu.kernels.gradients.tiled import COEFFICIENT_BLOCK, band_gradient_kernel, scratch_sizes
+from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.program import Program, program_for
-from xpdist._engines.cpu.kernels.pushing import TILE, band_gradient_kernel, scratch_sizes
 from xpdist._engines.cpu.tasks import scheduled
 from xpdist._engines.cpu.tuning import LONGEST_TASK
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Workload
@@ -100,7 +100,7 @@ def _schedule(
         kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
         rows = max(min(LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
         if pull.tiled is not None:
-            band = TILE[pull.side][pull.side == "b"]
+            band = COEFFICIENT_BLOCK[pull.side][pull.side == "b"]
             grain = band if 2 * rows > band else FEWEST_ROWS
             rows = ceil_div(rows, grain) * grain
         together = max(rows // count, 1)
@@ -124,5 +124,5 @@ def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: li
     kept.append(rows.new_empty((plane_size + count * len(side.stats),)))
     planes = kept[-1].data_ptr()
     stats = planes + plane_size * program.real.size
-    side_kernel(program, side).run(load.parameters, d, count, source, d, None, planes, stats, count)
+    prologue_kernel(program, side).run(load.parameters, d, count, source, d, None, planes, stats, count)
     return size, batches, source, source if plain else planes, stats

@@ -16,14 +16,23 @@ import numpy as np
 
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu.frame import frame_of
-from xpdist._engines.cpu.kernels import codes
-from xpdist._engines.cpu.kernels.brief import CACHED_BYTES, NEAR_BYTES, TALLEST_PAIRWISE, brief_kernel
-from xpdist._engines.cpu.kernels.estimates import TALLEST_BAND, estimating_kernel, list_pitch
-from xpdist._engines.cpu.kernels.ordering import ENTRY
+from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.prefilter.materialise import (
+    MAX_PREFILTER_BAND,
+    list_pitch,
+    prefiltered_materialise_kernel,
+)
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
-from xpdist._engines.cpu.kernels.selection import merging_kernel, row_pitch, workspace_size
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
-from xpdist._engines.cpu.kernels.sweep import band_bytes
+from xpdist._engines.cpu.kernels.search.entries import ENTRY
+from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, FilterFields
+from xpdist._engines.cpu.kernels.search.materialise import (
+    L1_BYTES,
+    L2_BYTES,
+    MAX_PAIRWISE_BAND,
+    materialise_kernel,
+)
+from xpdist._engines.cpu.kernels.search.selection import merge_top_k_kernel, row_pitch, workspace_size
+from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
 from xpdist._engines.cpu.methods import FEW_QUERIES, SCREEN_GAIN, Screened, Tiled
 from xpdist._engines.cpu.tasks import scheduled
 from xpdist._engines.cpu.tuning import READING
@@ -75,7 +84,7 @@ class Brief:
         load, x, y, k, (mask, labels, diagonal), _, self._within = request
         self._load, self._k, self._extent = load, k, (max(x[0], y[0]), x[1], y[1])
         self._filtered = mask is not None or labels is not None
-        self._filters = bytes(Filters(diagonal=NO_DIAGONAL if diagonal is None else diagonal))
+        self._filters = bytes(FilterFields(diagonal=NO_DIAGONAL if diagonal is None else diagonal))
         (batches, n, m), size = self._extent, load.job.item_bytes
         list_work = LIST_WORK + (min(k, USUAL_HITS) if self._within else k) * PLACE_WORK
         self._work = batches * (n * (m * pair_work + list_work) + m * row_work)
@@ -83,7 +92,7 @@ class Brief:
         self._threads = threads = load.crew_for(self._work)
         width, queries = m, batches * n
         if batches == 1 and n <= ONE_BAND and not self._within:
-            most = min(CACHED_BYTES // (n * size), WIDEST_PART, pairs // n, max(ceil_div(m, threads), 16 * k))
+            most = min(L2_BYTES // (n * size), WIDEST_PART, pairs // n, max(ceil_div(m, threads), 16 * k))
             width = min(even_step(m, most, 64), m)
         if width == m and threads > 1:
             queries = ceil_div(
@@ -98,16 +107,16 @@ class Brief:
         steps = (0 if shape[0] == 1 else shape[1] * load.d for shape in (x, y))
         self._rest = _packed(*steps, n, load.d, k, band) + load.parameters
         # Even if it is not needed yet, so that a longer corpus has nothing more to compile.
-        self._merge = merging_kernel(load.program.machine, load.program.real)
+        self._merge = merge_top_k_kernel(load.program.machine, load.program.real)
         self._schedule: Schedule | None = None
 
     def _band(self, n: int, m: int) -> tuple[int, tuple[int, ...]]:
         """The rows of a band, and the kernel's scratch, for a task of this size."""
-        band = min(n, TALLEST_PAIRWISE)
+        band = min(n, MAX_PAIRWISE_BAND)
         return band, (band * row_pitch(m) * self._load.job.item_bytes, workspace_size(m))
 
     def _kernel(self) -> Kernel:
-        return brief_kernel(self._load.program, None, self._filtered, self._within)
+        return materialise_kernel(self._load.program, None, self._filtered, self._within)
 
     def _prepared(self, corpus: Corpus) -> tuple[int, int]:
         """The addresses of its panels and of their settings, or null."""
@@ -164,17 +173,17 @@ class Brief:
         filters = self._filters
         if self._filtered:
             allow = on_host(allow)
-            filters = bytes(set_filters(Filters(), allow))
+            filters = bytes(set_filters(FilterFields(), allow))
         return (self._schedule or self._scheduled()).run(filters + addresses + self._rest, advance)
 
 
 def _band_rows(method: Tiled | Screened, n: int, m: int, row_bytes: int, least: int = 0) -> int:
     """Each band reads all of the panels, so if those outgrow the cache it must be tall."""
     height = method.shape.height
-    if method.read_size(m) <= CACHED_BYTES:
-        tiles = max(NEAR_BYTES // (row_bytes * height), 1)
+    if method.read_size(m) <= L2_BYTES:
+        tiles = max(L1_BYTES // (row_bytes * height), 1)
     else:
-        tiles = max(CACHED_BYTES // (row_bytes * height), 4)
+        tiles = max(L2_BYTES // (row_bytes * height), 4)
     return n if n <= ONE_BAND else even_step(n, max(min(tiles, 8) * height, least), height)
 
 
@@ -191,9 +200,9 @@ class TiledBrief(Brief):
     def _band(self, n: int, m: int) -> tuple[int, tuple[int, ...]]:
         tiled, program = self._tiled, self._tiled.layout.program
         row, features = row_pitch(m) * program.real.size, self._load.d * program.real.size
-        band = _band_rows(tiled, n, m, row + tiled.layout.straight * features)
+        band = _band_rows(tiled, n, m, row + tiled.layout.unpacked * features)
         # A single band needs no panel twice, which is better where those far outweigh it.
-        if not self._keep and tiled.read_size(m) > max(CACHED_BYTES, 2 * n * (row + features)):
+        if not self._keep and tiled.read_size(m) > max(L2_BYTES, 2 * n * (row + features)):
             band = n
         planes, stats = (band * size for size in band_bytes(program, self._load.d))
         panels, hazards = (
@@ -203,7 +212,7 @@ class TiledBrief(Brief):
         return band, (band * row, workspace_size(m), planes, stats, panels, tiled.staging, hazards)
 
     def _kernel(self) -> Kernel:
-        return brief_kernel(
+        return materialise_kernel(
             self._load.program, (self._tiled.layout, self._tiled.shape), self._filtered, self._within
         )
 
@@ -219,7 +228,7 @@ class ScreenedBrief(Brief):
     def __init__(self, request: Request, keep: bool) -> None:
         load, m = request.load, request.y[1]
         self._screen = Screened(load, request.x[1], m, load.job.max_memory)
-        self._least_band = min(load.d // 6, TALLEST_BAND - 8) if load.d >= LONG_ROW else 0
+        self._least_band = min(load.d // 6, MAX_PREFILTER_BAND - 8) if load.d >= LONG_ROW else 0
         work = load.program.work(load.d) // SCREEN_GAIN + 16
         super().__init__(request, work, 2 * work, max(2 * ONE_BAND, self._least_band))
         self.memory += 0 if keep else self._screen.whole_size(m)
@@ -228,11 +237,11 @@ class ScreenedBrief(Brief):
         row = 4 * row_pitch(m)
         band = _band_rows(self._screen, n, m, row, self._least_band)
         words, lists = 4 * band * codes.code_words(self._load.d), band * list_pitch(self._k) * ENTRY.size
-        table = 4 * codes.table_words(self._load.program) * (band + codes.GROUP)
+        table = 4 * codes.metadata_words(self._load.program) * (band + codes.ENCODED_AT_ONCE)
         return band, (band * row, workspace_size(m), words, table, self._screen.staging, lists)
 
     def _kernel(self) -> Kernel:
-        return estimating_kernel(self._load.program, self._screen.shape, self._filtered)
+        return prefiltered_materialise_kernel(self._load.program, self._screen.shape, self._filtered)
 
     def _prepared(self, corpus: Corpus) -> tuple[int, int]:
         return self._screen.kept_in(corpus).parts[0], address(frame_of(self._load, corpus).settings)
@@ -251,4 +260,4 @@ def _has_tiles(request: Request, keep: bool) -> bool:
     if program.graph.tiling is None or program.graph.packed or d < LONG_ROW_VECTORS * program.lanes:
         return max(batches, corpora) * n * m >= LEAST_TILED and Tiled.pays(load, n, keep)
     # One query or two would share little in a tile, unless it is the work on each row's planes.
-    return keep or n >= (2 if program.row_folds else FEW_QUERIES)
+    return keep or n >= (2 if program.row_reductions else FEW_QUERIES)

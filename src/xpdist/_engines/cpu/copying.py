@@ -9,14 +9,14 @@ from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
 from xpdist._llvm.parallel import parallel_map, sharing
-from xpdist._llvm.values import kind_of
+from xpdist._llvm.values import lane_type_of
 
 
 def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:
     """A contiguous copy of `rows` (count, d) in that dtype."""
     out, (count, d) = np.empty(rows.shape, dtype), rows.shape
     step, threads = sharing(count, out.nbytes, threads, 64)
-    read = reading_kernel(machine, rows.dtype, kind_of(out.dtype)).run
+    read = reading_kernel(machine, rows.dtype, lane_type_of(out.dtype)).run
 
     def run(start: int) -> None:
         read(address(rows[start:]), *rows.strides, min(step, count - start), d, address(out[start:]))

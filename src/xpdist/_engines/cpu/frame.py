@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import to_numpy
-from xpdist._engines.cpu.kernels.groups import side_kernel
+from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.workload import Host, Workload
 from xpdist._engines.pairs import Corpus
 from xpdist._ir.tiling import Side
@@ -53,8 +53,8 @@ def _sample(load: Workload, y: Host) -> Host:
     stride = m // count
     if program.uses_rows(program.tiling.b):
         return y[::stride][:count]
-    sample, folds = np.empty((count, d), y.dtype), np.empty(len(program.row_folds) * count, y.dtype)
-    planes = side_kernel(program, Side(program.tiling.b.planes, program.row_folds))
+    sample, folds = np.empty((count, d), y.dtype), np.empty(len(program.row_reductions) * count, y.dtype)
+    planes = prologue_kernel(program, Side(program.tiling.b.planes, program.row_reductions))
     planes.run(load.parameters, d, count, address(y), stride * d, 0, address(sample), address(folds), count)
     return sample
 

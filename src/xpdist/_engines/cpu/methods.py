@@ -9,13 +9,17 @@ from collections.abc import Hashable
 from xpdist._base.arrays import to_numpy
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu.frame import frame_of
-from xpdist._engines.cpu.kernels import codes
-from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
+from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.prefilter.streaming import prefiltered_stream_kernel
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program
-from xpdist._engines.cpu.kernels.scan import can_prune, pairwise_scan_kernel, tiled_scan_kernel
-from xpdist._engines.cpu.kernels.screen import screened_scan_kernel
-from xpdist._engines.cpu.kernels.sweep import band_bytes, shape_for
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.search.streaming import (
+    has_popcount_bound,
+    pairwise_stream_kernel,
+    tiled_stream_kernel,
+)
+from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
 from xpdist._engines.cpu.tasks import scheduled
 from xpdist._engines.cpu.tuning import BLOCK_BYTES, READING
 from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Workload
@@ -63,7 +67,7 @@ class Pairwise(Method):
         self.columns = 64 * ceil_div(BLOCK_BYTES, 64 * load.d * load.program.stored.size)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return pairwise_scan_kernel(self._program)
+        return pairwise_stream_kernel(self._program)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
         return [self.columns], None
@@ -73,7 +77,7 @@ class _Packed(Method):
     """A method that reads panels, which `_pack` makes with `_settings`."""
 
     _kept: Scratch | None = None
-    shape: Shape
+    shape: TileShape
     staging: int
     _key: Hashable
 
@@ -137,28 +141,28 @@ class Tiled(_Packed):
     def __init__(
         self, load: Workload, n: int, m: int, room: int, program: Program, keep: bool, prune: bool = False
     ) -> None:
-        """`program` is the load's, or that unguarded. Panels to `keep` suit any number of queries."""
+        """`program` is the load's, or that unguarded. PanelLayout to `keep` suit any number of queries."""
         d, straight = load.d, _goes_straight(load, n, m, keep)
         shape = (
             shape_for(program, 4 * program.lanes)._replace(vectors=1) if straight else shape_for(program, m)
         )
         self.shape = _lowered(shape, n)
-        self.layout = Panels(program, shape.width, prune and can_prune(program), straight)
+        self.layout = PanelLayout(program, shape.width, prune and has_popcount_bound(program), straight)
         self._key = self.layout
-        self._band = (*band_bytes(program, d), 16 * self.layout.by_count)
+        self._band = (*band_bytes(program, d), 16 * self.layout.by_popcount)
         panel = self.layout.size(d)
         room -= self.layout.staging_size(d, shape.width * max(min(BLOCK_BYTES, room) // max(panel, 1), 1))
         super().__init__(load, m, room, shape.width, panel, sum(self._band))
         self.staging = self.layout.staging_size(d, self.columns)
 
     def read_size(self, m: int) -> int:
-        return max(self.whole_size(m), ceil_div(m, self._width) * self.layout.planes_size(self._load.d))
+        return max(self.whole_size(m), ceil_div(m, self._width) * self.layout.vectors_size(self._load.d))
 
     @staticmethod
     def pays(load: Workload, n: int, keep: bool) -> bool:
         program = load.program
         # On its own, a pair of short rows spends most of its time on any folds of each row.
-        short = load.d <= 8 or (bool(program.row_folds) and 1 < program.strands < program.lanes)
+        short = load.d <= 8 or (bool(program.row_reductions) and 1 < program.partials < program.lanes)
         return program.graph.tiling is not None and (keep or n >= FEW_QUERIES or short)
 
     def _pack(self) -> Kernel:
@@ -168,7 +172,7 @@ class Tiled(_Packed):
         return self._load.parameters
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return tiled_scan_kernel(self.layout, self.shape, both_ways)
+        return tiled_stream_kernel(self.layout, self.shape, both_ways)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
         return self._scratch(whole_corpus, *(queries * size for size in self._band))
@@ -178,9 +182,9 @@ class Screened(_Packed):
     def __init__(self, load: Workload, n: int, m: int, room: int) -> None:
         d, shape = load.d, codes.code_shape(load.program.machine)
         self.shape, self._key = _lowered(shape, n), (load.program.machine, "codes")
-        query_bytes = 4 * (codes.code_words(d) + codes.table_words(load.program))
+        query_bytes = 4 * (codes.code_words(d) + codes.metadata_words(load.program))
         self.staging = codes.code_staging_size(load.program, d)
-        room -= self.staging + 2 * codes.GROUP * 4 * codes.table_words(load.program)
+        room -= self.staging + 2 * codes.ENCODED_AT_ONCE * 4 * codes.metadata_words(load.program)
         super().__init__(load, m, room, shape.width, codes.code_panel_size(load.program, d), query_bytes)
 
     @staticmethod
@@ -189,7 +193,7 @@ class Screened(_Packed):
         if graph.packed or not graph.monotone or graph.reach is None or graph.tiling is None:
             return False
         suitable = graph.tiling.geometry is not None and load.d <= codes.LONGEST_ROW
-        return suitable and codes.has_byte_products(load.program.machine)
+        return suitable and codes.has_int8_dot(load.program.machine)
 
     def adapt(self, corpus: Corpus) -> None:
         """Settles what rows are measured from, which a scan needs before it encodes any."""
@@ -203,11 +207,11 @@ class Screened(_Packed):
 
     def kernel(self, both_ways: bool) -> Kernel:
         program = self._load.program
-        twice = codes.has_lengths(program) and self._load.d >= BOUNDED_TWICE
-        return screened_scan_kernel(program, self.shape, both_ways, twice)
+        twice = codes.has_norms(program) and self._load.d >= BOUNDED_TWICE
+        return prefiltered_stream_kernel(program, self.shape, both_ways, twice)
 
     def arguments(self, queries: int, whole_corpus: bool) -> tuple[list[int], Scratch | None]:
-        tables = 4 * codes.table_words(self._load.program) * (queries + 2 * codes.GROUP)
+        tables = 4 * codes.metadata_words(self._load.program) * (queries + 2 * codes.ENCODED_AT_ONCE)
         arguments, scratch = self._scratch(whole_corpus, 4 * queries * codes.code_words(self._load.d), tables)
         return [*arguments[:-2], address(self._frame.settings), *arguments[-2:]], scratch
 
@@ -222,7 +226,7 @@ def _goes_straight(load: Workload, n: int, m: int, keep: bool) -> bool:
     return columns * (n if keep else n + TRANSPOSING // (1 + is_near)) * (1 - TRANSPOSED_GAIN) > m * n
 
 
-def _lowered(shape: Shape, n: int) -> Shape:
+def _lowered(shape: TileShape, n: int) -> TileShape:
     """A lower tile, if few queries would leave many rows of that one idle."""
     if n < FEW_QUERIES:
         return shape._replace(height=1)

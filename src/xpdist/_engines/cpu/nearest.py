@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from xpdist._base.spans import ceil_div
-from xpdist._engines.cpu.kernels.candidates import list_capacity, nearest_kernel
-from xpdist._engines.cpu.kernels.ordering import ENTRY, LARGEST
+from xpdist._engines.cpu.kernels.search.candidates import list_capacity, write_top_k_kernel
+from xpdist._engines.cpu.kernels.search.entries import ENTRY, MAX_INT64
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, triangle
 from xpdist._engines.cpu.window import Window
@@ -48,7 +48,9 @@ class _Lists:
             scanner = Scanner(self._strategy, self._window, tasks.most_queries, self._warm_up)
             state = scanner.state
             state.k, state.capacity, state.entries = self._k, self._capacity, self._entries.parts[0]
-            state.limits, state.lasts, state.counts = map(address, (self._limits, self._lasts, self._counts))
+            state.thresholds, state.threshold_indices, state.counts = map(
+                address, (self._limits, self._lasts, self._counts)
+            )
             state.is_shared = tasks.threads > 1
             for task in some:
                 scanner.scan(task)
@@ -60,7 +62,7 @@ class _Lists:
         load, count, k = self._strategy.load, len(self._counts), self._k
         threads = min(threads, load.threads_for(values.size * ENTRY_WORK))
         step = min(ceil_div(count, threads), ceil_div(SORTED_AT_ONCE, k))
-        kernel = nearest_kernel(load.program.machine, load.program.real)
+        kernel = write_top_k_kernel(load.program.machine, load.program.real)
         lists = self._entries.parts[0], address(self._counts), k, self._capacity
 
         def work(starts: Iterator[int]) -> None:
@@ -111,7 +113,7 @@ def _sampled_cuts(strategy: Strategy, window: Window, k: int, threads: int) -> t
     _search(
         strategy, window._replace(stride=window.stride * stride), threads, ignore_progress, values, indices
     )
-    return values[0, :, -1], np.where(indices[0, :, -1] < 0, LARGEST, indices[0, :, -1])
+    return values[0, :, -1], np.where(indices[0, :, -1] < 0, MAX_INT64, indices[0, :, -1])
 
 
 def _search(
@@ -123,7 +125,7 @@ def _search(
     lists = _Lists(strategy, window, k, cuts)
     lists.fill(across(strategy, window, threads), advance)
     lists.write(values, indices, threads)
-    if cuts is None or not (short := np.flatnonzero((indices[0, :, -1] < 0) & (cuts[1] != LARGEST))).size:
+    if cuts is None or not (short := np.flatnonzero((indices[0, :, -1] < 0) & (cuts[1] != MAX_INT64))).size:
         return
     del lists
     window, again = window.selection(short), (values.take(short, 1), indices.take(short, 1))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xpdist._base.spans import ceil_div
-from xpdist._engines.cpu.kernels.matrix import Layout
+from xpdist._engines.cpu.kernels.matrix.call import MatrixLayout
 
 
 class Part(NamedTuple):
@@ -28,12 +28,12 @@ class Grain(NamedTuple):
     band: int
 
 
-def computed_pairs(n: int, m: int, layout: Layout) -> int:
-    return n * m if layout is Layout.FULL else n * (n + 1) // 2
+def computed_pairs(n: int, m: int, layout: MatrixLayout) -> int:
+    return n * m if layout is MatrixLayout.FULL else n * (n + 1) // 2
 
 
 def parts(
-    extent: tuple[int, int, int], layout: Layout, pairs: int, grain: Grain, threads: int
+    extent: tuple[int, int, int], layout: MatrixLayout, pairs: int, grain: Grain, threads: int
 ) -> Iterator[Part]:
     """Each computes about this many `pairs`.
 
@@ -41,7 +41,7 @@ def parts(
     """
     batches, n, m = extent
     together = max(pairs // computed_pairs(n, m, layout), 1)
-    bands = list((_rectangles if layout is Layout.FULL else _trapezia)(n, m, pairs, grain))
+    bands = list((_rectangles if layout is MatrixLayout.FULL else _trapezia)(n, m, pairs, grain))
     groups = (
         itertools.zip_longest(*bands[first : first + threads]) for first in range(0, len(bands), threads)
     )
@@ -81,7 +81,7 @@ def _trapezia(n: int, m: int, pairs: int, grain: Grain) -> Iterator[_Band]:
         top += height
 
 
-def pairs_in(part: Part, layout: Layout) -> int:
+def pairs_in(part: Part, layout: MatrixLayout) -> int:
     """How many entries of the result the part fills."""
     height, width = part.bottom - part.top, part.right - part.left
 
@@ -93,5 +93,9 @@ def pairs_in(part: Part, layout: Layout) -> int:
             for column, column_sign in ((part.right, 1), (part.left, -1))
         )
 
-    count = height * width if layout is Layout.FULL else above(1) + above(0) * (layout is Layout.MIRRORED)
+    count = (
+        height * width
+        if layout is MatrixLayout.FULL
+        else above(1) + above(0) * (layout is MatrixLayout.MIRRORED)
+    )
     return count * (part.last_batch - part.first_batch)

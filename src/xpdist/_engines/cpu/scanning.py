@@ -7,9 +7,9 @@ import ctypes
 import numpy as np
 
 from xpdist._base.spans import ceil_div
-from xpdist._engines.cpu.kernels.boxes import PAIR_WORK, boxed_scan_kernel
-from xpdist._engines.cpu.kernels.ordering import LARGEST
-from xpdist._engines.cpu.kernels.state import State
+from xpdist._engines.cpu.kernels.search.entries import MAX_INT64
+from xpdist._engines.cpu.kernels.search.kd_tree import PAIR_WORK, tree_search_kernel
+from xpdist._engines.cpu.kernels.search.state import StreamState
 from xpdist._engines.cpu.methods import Method
 from xpdist._engines.cpu.strategy import Strategy, Task
 from xpdist._engines.cpu.tree import Tree
@@ -30,7 +30,7 @@ class Scanner:
         self._arguments: dict[Method, tuple[list[int], Scratch | None]] = {}
         self._waiting, self._wait = 0, FIRST_WAIT
         x, y, load = window.x, window.y, strategy.load
-        self.state = state = State()
+        self.state = state = StreamState()
         state.parameters, state.d, state.n, state.stride = (
             load.parameters_address,
             load.d,
@@ -40,13 +40,13 @@ class Scanner:
         state.x, state.x_batch_step = address(x), x.strides[0] // x.itemsize * (len(x) > 1)
         state.y, state.y_batch_step = address(y), batch_step(y)
         self.address = ctypes.addressof(state)
-        state.credit = state.most_credit = most_queries * warm_up + 1024
+        state.budget = state.max_budget = most_queries * warm_up + 1024
         if strategy.tree is not None:
             self._earned = window.m * strategy.pair_work + warm_up * PAIR_WORK // 4
-            state.credit, state.most_credit = self._earned, 8 * self._earned
+            state.budget, state.max_budget = self._earned, 8 * self._earned
         set_filters(state, window.allow)
         if window.numbers is not None:
-            state.numbers = address(window.numbers)
+            state.query_numbers = address(window.numbers)
 
     def _run(self, method: Method, both_ways: bool, *ranges: int) -> int:
         if method not in self._arguments:
@@ -57,11 +57,11 @@ class Scanner:
 
     def _scan_tree(self, tree: Tree, task: Task) -> None:
         """A query earns what a direct scan would cost. While the tree is in debt, that scan takes over."""
-        kernel, (top, bottom, left, right, _) = boxed_scan_kernel(self._strategy.load.program), task
+        kernel, (top, bottom, left, right, _) = tree_search_kernel(self._strategy.load.program), task
         top = kernel.run(self.address, 1, top, bottom, left, right, *tree.arguments, self._earned)
         if top < bottom:
             self._run(self._strategy.direct, False, top, bottom, left, right)
-            self.state.credit += (bottom - top) * self._earned // 8
+            self.state.budget += (bottom - top) * self._earned // 8
 
     def scan(self, task: Task) -> None:
         if self._strategy.tree is not None:
@@ -82,10 +82,10 @@ class Scanner:
                 stop = min(left + screen.columns, right)
                 if state.stopped_at < bottom:
                     self._run(direct, both_ways, state.stopped_at, bottom, left, stop)
-                left, state.credit = stop, 16 * self._most_queries + 1024
+                left, state.budget = stop, 16 * self._most_queries + 1024
                 self._waiting, self._wait = self._wait, 4 * self._wait
 
 
 def open_cuts(count: int, dtype: str, limit: float = np.nan) -> tuple[Host, Host]:
     """Limits and lasts that let any index through. Kernels read whole vectors, so there are some to spare."""
-    return np.full(count + 64, limit, dtype), np.full(count + 64, LARGEST, np.int64)
+    return np.full(count + 64, limit, dtype), np.full(count + 64, MAX_INT64, np.int64)

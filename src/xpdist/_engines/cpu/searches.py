@@ -76,7 +76,9 @@ def is_screened(request: Request, keep: Keeping) -> bool:
         return False
     # A short row is slow to score on its own, and long ones lie at much the same distances, so more pass.
     rows = QUERY_ROWS + k * (ROWS_A_NEIGHBOUR * (1 + min(40 / d, 1)) + d / 128)
-    rows *= (FOLDING if load.program.row_folds else 1) * (1 + (keep is Keeping.NOTHING) * ENCODED_QUERIES / n)
+    rows *= (FOLDING if load.program.row_reductions else 1) * (
+        1 + (keep is Keeping.NOTHING) * ENCODED_QUERIES / n
+    )
     if m * load.program.real.size < 4 * rows:
         return False
     longest = MOST_ESTIMATES * (1 + math.sqrt(k) / 5)

@@ -9,18 +9,19 @@ import numpy as np
 
 from xpdist._base.spans import ceil_div, spans
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.matrix import Layout, listed_kernel, pairwise_kernel, stacked_kernel
-from xpdist._engines.cpu.kernels.panels import Panels
+from xpdist._engines.cpu.kernels.matrix.call import MatrixLayout
+from xpdist._engines.cpu.kernels.matrix.pairwise import listed_kernel, pairwise_kernel, stacked_kernel
+from xpdist._engines.cpu.kernels.matrix.tiled import tile_shape, tiled_kernel
 from xpdist._engines.cpu.kernels.program import program_for
-from xpdist._engines.cpu.kernels.sweep import band_bytes
-from xpdist._engines.cpu.kernels.tiled import tile_shape, tiled_kernel
+from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
 from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
 from xpdist._engines.cpu.tasks import native_threads_for, scheduled, task_pairs
 from xpdist._engines.pairs import Shape
 from xpdist._engines.problem import Problem
 from xpdist._llvm.native import Kernel
 from xpdist._llvm.schedule import Schedule
-from xpdist._llvm.values import Kind
+from xpdist._llvm.values import LaneType
 
 StoreKernel = Literal["single pairs", "vectors of pairs", "vectors of batches", "tiles"]
 """One pair at a time, which compiles soonest; a pair in each lane, from along a row or column or from
@@ -53,9 +54,9 @@ class Matrix:
         assert problem.graph is not None
         self.problem, self.program = problem, program_for(problem.engine.machine, problem.graph, problem.d)
         self.extent = batches, n, m = problem.batches, problem.n, problem.m
-        self.layout = Layout.CONDENSED if problem.kind == "triangle" else Layout.FULL
+        self.layout = MatrixLayout.CONDENSED if problem.kind == "triangle" else MatrixLayout.FULL
         if problem.kind == "all" and problem.same and problem.symmetric:
-            self.layout = Layout.MIRRORED
+            self.layout = MatrixLayout.MIRRORED
         self.pairs = batches * computed_pairs(n, m, self.layout)
         self.sources = (
             self._source(problem.x_shape, problem.x_dtype, problem.x_strides),
@@ -85,7 +86,7 @@ class Matrix:
             found["tiles"] = few + self._tiled_work()
         return found
 
-    def schedule(self, kernel: StoreKernel, result: Kind | None = None) -> Schedule:
+    def schedule(self, kernel: StoreKernel, result: LaneType | None = None) -> Schedule:
         """Tiles can round their values to another `result` type."""
         if self.problem.kind == "listed":
             return self.listed_schedule(self.pairs, vectors=kernel != "single pairs")
@@ -144,13 +145,13 @@ class Matrix:
         (batches, n, m), program, d = self.extent, self.program, self.problem.d
         shape = tile_shape(program)
         rows, columns = n + -n % shape.height, m + -m % shape.lanes
-        area = rows * columns if self.layout is Layout.FULL else rows * (columns + shape.lanes) // 2
-        packing = columns * (3 * d * program.stored.size + 128) + (n + m) * program.preparing_work(d)
+        area = rows * columns if self.layout is MatrixLayout.FULL else rows * (columns + shape.lanes) // 2
+        packing = columns * (3 * d * program.stored.size + 128) + (n + m) * program.prologue_work(d)
         return batches * (area * program.work(d) + packing + tuning.BATCH_WORK)
 
     def _tile_bytes(self) -> tuple[int, int, int, int]:
         """The scratch for a panel, for packing it, and for a row's vectors and its scalars."""
-        layout, d = Panels(self.program.unguarded, tile_shape(self.program).width), self.problem.d
+        layout, d = PanelLayout(self.program.unguarded, tile_shape(self.program).width), self.problem.d
         return layout.size(d), layout.staging_size(d, 0), *band_bytes(self.program.unguarded, d)
 
     def _tile_threads(self) -> int:
@@ -159,7 +160,7 @@ class Matrix:
         columns = panel + tile_shape(self.program).width * (flag + self._read[1])
         return self.problem.max_memory // 2 // max(columns + staging, planes + stats + flag + self._read[0])
 
-    def _tiles(self, threads: int, result: Kind) -> _Tasks:
+    def _tiles(self, threads: int, result: LaneType) -> _Tasks:
         (_, n, m), read, shape = self.extent, self._read, tile_shape(self.program)
         (panel, staging, planes, stats), flag = self._tile_bytes(), self.program.real.size
         size, room = panel + shape.width * (flag + read[1]), self.problem.max_memory // 2 // threads

@@ -116,7 +116,7 @@ class Strategy:
 
 def _rows_a_neighbour(load: Workload) -> int:
     """`ROWS_A_NEIGHBOUR`, raised where a pair on its own costs more: if it is short, or folds its rows."""
-    return ROWS_A_NEIGHBOUR * (2 if load.program.row_folds else 1) * (load.d + 64) // load.d
+    return ROWS_A_NEIGHBOUR * (2 if load.program.row_reductions else 1) * (load.d + 64) // load.d
 
 
 def parts(strategy: Strategy, window: Window, most_queries: int) -> tuple[Iterable[tuple[slice, slice]], int]:
@@ -207,7 +207,7 @@ def triangle(strategy: Strategy, window: Window) -> Tasks | None:
         return None
     # Tall bands repeat more pairs on the diagonal, and short ones pack the columns more often.
     height = min(math.isqrt(128 * n), n // (2 * strategy.threads), strategy.most_queries) // 64 * 64
-    suitable = isinstance(direct, Tiled) and not direct.layout.by_count and height >= 256
+    suitable = isinstance(direct, Tiled) and not direct.layout.by_popcount and height >= 256
     if not suitable or not rounds_symmetrically(strategy.load.program.graph):
         return None
     width = ceil_div(min(strategy.task_pairs // height, 4 * height), 64) * 64 or 64

@@ -14,7 +14,7 @@ from xpdist._llvm.schedule import Schedule, Task
 
 def task_pairs(program: Program, pair_work: int) -> int:
     """How many pairs a task may hold. In short rows it is recomputing a pair that takes the time."""
-    return max(tuning.LONGEST_TASK // (pair_work + program.repair_cost), 1)
+    return max(tuning.LONGEST_TASK // (pair_work + program.fallback_cost), 1)
 
 
 def threads_for(work: int, most: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._engines.cpu.kernels.triangles import BAND, condensing_kernel, squaring_kernel
+from xpdist._engines.cpu.kernels.matrix.squareform import BAND, condensing_kernel, squaring_kernel
 from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, address

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xpdist._base.arrays import to_numpy
 from xpdist._base.spans import broadcast_window, ceil_div
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Filters
+from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, FilterFields
 from xpdist._engines.cpu.workload import Host
 from xpdist._engines.pairs import Filter
 from xpdist._llvm.native import address
@@ -58,7 +58,7 @@ def on_host(allow: Filter) -> Filter:
     return Filter(mask, labels, allow.diagonal)
 
 
-def set_filters(fields: Filters, allow: Filter) -> Filters:
+def set_filters(fields: FilterFields, allow: Filter) -> FilterFields:
     """From a filter that is `on_host`, and that must outlive their use."""
     fields.diagonal = NO_DIAGONAL if allow.diagonal is None else allow.diagonal
     if allow.mask is not None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xpdist._engines.cpu.kernels.candidates import group_kernel, within_kernel
-from xpdist._engines.cpu.kernels.ordering import ENTRY
+from xpdist._engines.cpu.kernels.search.candidates import bucket_hits_kernel, write_hits_kernel
+from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.scanning import Scanner, open_cuts
 from xpdist._engines.cpu.strategy import Strategy, Task, Tasks, across, parts, scattered, triangle
 from xpdist._engines.cpu.window import Window
@@ -81,7 +81,7 @@ def _search(strategy: Strategy, window: Window, radius: float, tally: Tally, tas
     def work(some: Iterator[Task]) -> list[Host]:
         scanner, chunks = Scanner(strategy, window, tasks.most_queries, 32), []
         state = scanner.state
-        state.limits, state.lasts, state.query_shift = address(limits), address(lasts), shift
+        state.thresholds, state.threshold_indices, state.query_shift = address(limits), address(lasts), shift
 
         def count_hits(task: Task, buffer: Host) -> int:
             state.entries, state.capacity, state.hits = address(buffer), len(buffer), 0
@@ -105,7 +105,7 @@ def _search(strategy: Strategy, window: Window, radius: float, tally: Tally, tas
 
 def _in_order(strategy: Strategy, chunks: list[Host], n: int, shift: int, threads: int) -> Found:
     program, offsets = strategy.load.program, np.zeros(n + 1, np.int64)
-    group, finish = group_kernel(program.machine), within_kernel(program.machine, program.real)
+    group, finish = bucket_hits_kernel(program.machine), write_hits_kernel(program.machine, program.real)
     for chunk in chunks:
         group.run(address(chunk), len(chunk), shift, address(offsets[1:]), 0)
     np.cumsum(offsets, out=offsets)

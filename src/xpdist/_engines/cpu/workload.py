@@ -44,7 +44,7 @@ class Workload:
 
     def task_pairs(self, pair_work: int) -> int:
         """How many pairs a task may hold. In short rows it is a repair that takes the time."""
-        return max(LONGEST_TASK // (pair_work + self.program.repair_cost), 1)
+        return max(LONGEST_TASK // (pair_work + self.program.fallback_cost), 1)
 
     def threads_for(self, work: int) -> int:
         return max(min(self.job.threads, threads_worth(work)), 1)

@@ -15,7 +15,7 @@ from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
-from xpdist._llvm.values import Kind, integers
+from xpdist._llvm.values import LaneType, integers
 
 # From one row in so many, a feature is quicker to add as a strip. An index spends less memory on that.
 STRIP_SHARE, KEPT_STRIP_SHARE, LEAST_CROWDED = 6, 2, 8
@@ -31,7 +31,7 @@ class Panel(NamedTuple):
     """Rows, values, bits of a bucket's number, and the values from which a bucket has a strip."""
 
 
-def _index(rows: Prepared) -> Kind:
+def _index(rows: Prepared) -> LaneType:
     return integers(8 * rows.features.itemsize)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from xpdist._base.arrays import Precision
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._engines.sparse.expansion import Expansion
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A
@@ -19,7 +19,7 @@ from xpdist._ir.tiling import Side, plane, stat, total
 from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F32, F64, I8, I32, I64, Kind, Pointer, Value
+from xpdist._llvm.values import F32, F64, I8, I32, I64, LaneType, Pointer, Value
 
 MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64
 ROW_BITS = 12
@@ -47,7 +47,7 @@ def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
     count = build.integer()
     with build.loop(0, count) as number:
         start, length = ends[number], ends[number + 1] - ends[number]
-        row = RowProgram(printer, {ROW_A: values + start}, length)
+        row = RowEvaluator(printer, {ROW_A: values + start}, length)
         row.prepare([*side.stats, *side.planes])
         for position, value in enumerate(row.values(side.stats)):
             stats[count * position + number] = value
@@ -56,7 +56,7 @@ def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
             for position, value in enumerate(
                 printer(side.planes, row.leaves(side.planes, place, lanes, mask))
             ):
-                planes.store(ends[count] * position + start + place, value.spread(lanes), mask)
+                planes.store(ends[count] * position + start + place, value.splat(lanes), mask)
 
         if side.planes != (ROW_A,):
             each_vector(0, length, lanes, write)
@@ -64,7 +64,7 @@ def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
 
 
 @cached
-def picking_kernel(machine: Machine, index: Kind) -> Kernel:
+def picking_kernel(machine: Machine, index: LaneType) -> Kernel:
     """Lists the place and the row of each value whose hash is `wanted`, and returns how many there are."""
     build = Builder(machine, "sparse_picking")
     ends, features, wanted, picked = (build.pointer(kind) for kind in (I64, index, I8, I64))
@@ -76,7 +76,7 @@ def picking_kernel(machine: Machine, index: Kind) -> Kernel:
 
 
 @cached
-def inverting_kernel(machine: Machine, index: Kind, planes: int) -> Kernel:
+def inverting_kernel(machine: Machine, index: LaneType, planes: int) -> Kernel:
     """Sorts what was picked into buckets, whose `starts` must be 0. Returns how many are `crowded`."""
     build = Builder(machine, "sparse_inverting")
     picked, features, starts, entries = (build.pointer(kind) for kind in (I64, index, I32, I64))
@@ -140,7 +140,7 @@ def spreading_kernel(machine: Machine, planes: int) -> Kernel:
 
 
 @cached
-def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index: Kind) -> Kernel:
+def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index: LaneType) -> Kernel:
     """It rounds exactly as `pairs.summed` and `pairs.finished` do."""
     build, lanes = Builder(machine, "sparse_tile"), machine.vector_bytes // F64.size
     printer = Printer(Program(machine, expansion.graph, 1), build.pointer())
@@ -216,7 +216,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
         with build.loop(ends[query], ends[query + 1]) as own:
             add(own)
         drain()
-        mine = {stat("a", i): a_stats[n * i + query].spread(lanes) for i in range(len(a.stats))}
+        mine = {stat("a", i): a_stats[n * i + query].splat(lanes) for i in range(len(a.stats))}
 
         def finish(row: Value, mask: Value | None) -> None:
             known = mine | {stat("b", i): b_stats.load(m * i + row, lanes, mask) for i in range(len(b.stats))}

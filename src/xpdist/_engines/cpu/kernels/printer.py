@@ -137,8 +137,8 @@ class Fold(NamedTuple):
             vector = self.merge(*vector.halves())
         return vector
 
-    def among(self, strands: Sequence[Value]) -> Value:
+    def among(self, partials: Sequence[Value]) -> Value:
         """Merges in the order in which `across` merges lanes, and so rounds as it does."""
-        while half := len(strands) // 2:
-            strands = list(map(self.merge, strands[:half], strands[half:]))
-        return strands[0]
+        while half := len(partials) // 2:
+            partials = list(map(self.merge, partials[:half], partials[half:]))
+        return partials[0]

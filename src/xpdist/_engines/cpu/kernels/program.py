@@ -11,7 +11,7 @@ from xpdist._ir.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, w
 from xpdist._ir.tiling import Side, Tiling, split
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import cached
-from xpdist._llvm.values import F32, F64, I8, I32, Kind, Size
+from xpdist._llvm.values import F32, F64, I8, I32, LaneType, Size
 
 SHORT_ROW = 12
 # A row of this many vectors has a strand for each lane.
@@ -24,20 +24,20 @@ class Program:
 
     machine: Machine
     graph: Graph
-    strands: int
-    """A row is summed in this many interleaved strands, which for a single pair are the lanes of a vector."""
+    partials: int
+    """A row is summed in this many interleaved partial accumulators."""
 
     @cached_property
-    def real(self) -> Kind:
+    def real(self) -> LaneType:
         return F32 if self.graph.dtype == "float32" else F64
 
     @cached_property
-    def stored(self) -> Kind:
+    def stored(self) -> LaneType:
         """What rows are made of. Their length, always called d, counts these."""
         return I8 if self.graph.packed else self.real
 
     @cached_property
-    def element(self) -> Kind:
+    def element(self) -> LaneType:
         """What planes are made of."""
         return I32 if self.graph.packed else self.real
 
@@ -48,7 +48,7 @@ class Program:
     @property
     def row_lanes(self) -> int:
         """For work on one row alone, whose order no tile has to follow."""
-        return 1 if self.strands == 1 else self.lanes
+        return 1 if self.partials == 1 else self.lanes
 
     @property
     def tiling(self) -> Tiling:
@@ -74,7 +74,7 @@ class Program:
         return side.planes == (ROW_A,) and not self.graph.packed
 
     @cached_property
-    def row_folds(self) -> tuple[Node, ...]:
+    def row_reductions(self) -> tuple[Node, ...]:
         """The folds of a pair's value that need only one of its rows, in terms of row "a"."""
         folds = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 1)
         return tuple(dict.fromkeys(substitute(fold, {ROW_B: ROW_A}) for fold in folds))
@@ -91,24 +91,24 @@ class Program:
         return cost([self.graph.quick] if self.graph.tiling is None else self.graph.tiling.totals)
 
     @cached_property
-    def repair_cost(self) -> int:
+    def fallback_cost(self) -> int:
         return 0 if self.graph.doubt is None else 5 * cost([self.graph.definition])
 
     def work(self, d: int) -> int:
         """Roughly how many operations on a lane a pair takes."""
         return d * self.term_cost * self.stored.size // 4 + 32
 
-    def preparing_work(self, d: int) -> int:
+    def prologue_work(self, d: int) -> int:
         """The same for the folds and planes of one row."""
-        return (10 * d * self.stored.size // 4 + 300) * len(self.row_folds)
+        return (10 * d * self.stored.size // 4 + 300) * len(self.row_reductions)
 
     def single_work(self, d: int) -> int:
         """The same for a pair outside any tile, which may use only a part of each vector."""
         if self.graph.packed:
             return 4 * d + 600
-        if self.strands == 1:
-            return self.work(d) + 8 * d * self.real.size + 100 + self.preparing_work(d) // 4
-        return -(-d // self.strands) * 16 * (self.term_cost + 2) + 250 + 2 * self.preparing_work(d)
+        if self.partials == 1:
+            return self.work(d) + 8 * d * self.real.size + 100 + self.prologue_work(d) // 4
+        return -(-d // self.partials) * 16 * (self.term_cost + 2) + 250 + 2 * self.prologue_work(d)
 
 
 def cost(roots: Iterable[Node]) -> int:

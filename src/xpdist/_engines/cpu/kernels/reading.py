@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
+from xpdist._engines.cpu.kernels.transpose import EVERYTHING, transpose_kernel
 from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import Kind, Value, kind_of
+from xpdist._llvm.values import LaneType, Value, lane_type_of
 
 # Columns are converted in runs of this many rows, which are then transposed.
 RUN = 256
@@ -23,13 +23,13 @@ def is_readable(machine: Machine, dtype: np.dtype[Any]) -> bool:
 
 
 @cached
-def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
+def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Kernel:
     """Converts `count` lines that are `length` long. The source's steps are in bytes."""
     builder, lanes = Builder(machine, "lines"), machine.vector_bytes // real.size
     source, (line_step, step, count, length) = builder.pointer(), builder.integers(4)
     target, kind = (
         builder.pointer(real),
-        kind_of(dtype),
+        lane_type_of(dtype),
     )
 
     def converted(value: Value) -> Value:
@@ -52,7 +52,7 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
 
 
 @cached
-def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel:
+def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Kernel:
     """Takes rows, their steps in bytes from row to row and feature to feature, count, d and the target."""
     builder, lanes = Builder(machine, "reading"), machine.vector_bytes // real.size
     source, (row_step, step, count, d) = builder.pointer(), builder.integers(4)
@@ -70,7 +70,7 @@ def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: Kind) -> Kernel
             joined.select(count * d, d),
             target,
         )
-        builder.leave(count)
+        builder.early_return(count)
     runs, transpose = builder.stack(real, lanes * RUN), transpose_kernel(machine, real)
     with builder.loop(0, d, lanes) as left, builder.loop(0, count, RUN) as top:
         extent = (d - left).at_most(lanes), (count - top).at_most(RUN)

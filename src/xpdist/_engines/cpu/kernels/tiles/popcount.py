@@ -14,7 +14,7 @@ BUCKETS = 512
 @cached
 def by_count_kernel(machine: Machine) -> Kernel:
     """Writes the places of `count` rows, from the fewest bits to the most, with as many again to spare."""
-    builder, size = Builder(machine, "by_count"), machine.vector_bytes
+    builder, size = Builder(machine, "by_popcount"), machine.vector_bytes
     d, count, rows, step = builder.integer(), builder.integer(), builder.pointer(), builder.integer()
     places = builder.pointer(I64)
     counts, starts, most = places + count, builder.stack(I64, BUCKETS + 1), builder.variable(0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F64, I64, I128, Kind, Pointer, Value, Variable
+from xpdist._llvm.values import F64, I64, I128, LaneType, Pointer, Value, Variable
 
 ENTRY = I128
-LARGEST = 2**63 - 1
+MAX_INT64 = 2**63 - 1
 # A short run is sorted by keys, whose lowest bits hold a place in it and the next ones part of an index.
 PLACE_BITS, INDEX_BITS = 6, 23
 
@@ -21,12 +21,12 @@ def _ordered_bits(bits: Value) -> Value:
 def entry_of(value: Value, index: Value) -> Value:
     """-0.0 ranks as 0.0, so its sign is kept below the index."""
     bits, unsigned_zero = value.to(F64).bits(), (value.to(F64) + 0.0).bits()
-    key = value.is_nan().select(LARGEST, _ordered_bits(unsigned_zero))
+    key = value.is_nan().select(MAX_INT64, _ordered_bits(unsigned_zero))
     tail = (index << 1) | (value.equals(0) & (bits < 0)).to(I64)
     return (key.to(ENTRY) << 64) | tail.to(ENTRY, signed=False)
 
 
-def value_in(entry: Value, real: Kind) -> Value:
+def value_in(entry: Value, real: LaneType) -> Value:
     return (_ordered_bits((entry >> 64).to(I64)) | (entry.to(I64) << 63)).view(F64).to(real)
 
 

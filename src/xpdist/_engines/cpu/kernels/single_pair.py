@@ -14,7 +14,7 @@ from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F64, I32, I64, Pointer, Value, Variable
 
 
-class RowProgram:
+class RowEvaluator:
     """Evaluates graphs on the given rows, with one loop for each pass, and remembers the folds."""
 
     def __init__(self, printer: Printer, rows: Mapping[Node, Pointer], d: Value) -> None:
@@ -42,7 +42,7 @@ class RowProgram:
                     repairs.value += ((abs(exact) > 0) & (abs(exact) < math.inf)).to(I64)
         return value.value
 
-    def prepare(self, roots: Sequence[Node], others: Sequence[RowProgram] = ()) -> None:
+    def prepare(self, roots: Sequence[Node], others: Sequence[RowEvaluator] = ()) -> None:
         """Computes all that `roots` need which does not vary along the features.
 
         `others` know as much of other real rows. They share the loops, in which a long sum waits for itself.
@@ -60,7 +60,7 @@ class RowProgram:
     def _lanes(self, fold: Node) -> int:
         if self.program.graph.packed:
             return self.program.machine.vector_bytes // I64.size
-        return self.program.strands if len(fold.sides) == 2 else self.program.row_lanes
+        return self.program.partials if len(fold.sides) == 2 else self.program.row_lanes
 
     def _hoist(self, roots: Sequence[Node]) -> None:
         fixed = [current for current in walk(roots, self.known) if not current.wide]
@@ -74,11 +74,13 @@ class RowProgram:
         needed = (current for current in walk(roots, self.known) if current in sources)
         return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
 
-    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram]) -> list[Value]:
+    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
         rules = itertools.cycle(map(Fold.of, folds))
-        return [next(rules).across(each).to(self.program.real) for each in self.strands(folds, lanes, others)]
+        return [
+            next(rules).across(each).to(self.program.real) for each in self.partials(folds, lanes, others)
+        ]
 
-    def strands(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram] = ()) -> list[Value]:
+    def partials(self, folds: Sequence[Node], lanes: int, others: Sequence[RowEvaluator] = ()) -> list[Value]:
         """The folds of these rows and then of the `others`, each with its lanes still to be merged."""
         if self.program.graph.packed:
             return [count for rows in (self, *others) for count in rows._counts(folds)]
@@ -133,18 +135,18 @@ def score_kernel(program: Program, informed: bool = False) -> Kernel:
 
     Pair t is the row at ``x + left[t] * x_step`` with the row at ``y + right[t] * y_step``, and goes to
     ``out[t * out_step]``. A null list stands for t itself. If `informed`, it also takes the program's
-    `row_folds` as (pairs, folds, 2 rows), and so reads each row only once.
+    `row_reductions` as (pairs, folds, 2 rows), and so reads each row only once.
     """
     builder = Builder(program.machine, "score")
     parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
     operands = [(builder.pointer(program.stored), builder.integer(), builder.pointer(I64)) for _ in "xy"]
     out, out_step = builder.pointer(program.real), builder.integer()
     given = builder.pointer(program.real) if informed else None
-    folds = [fold for own in program.row_folds for fold in (own, substitute(own, {ROW_A: ROW_B}))]
+    folds = [fold for own in program.row_reductions for fold in (own, substitute(own, {ROW_A: ROW_B}))]
     printer, repairs = Printer(program, parameters), builder.variable(0)
     with builder.loop(0, count) as pair:
         a, b = (rows + listed(numbers, pair) * step for rows, step, numbers in operands)
-        row_program = RowProgram(printer, {ROW_A: a, ROW_B: b}, d)
+        row_program = RowEvaluator(printer, {ROW_A: a, ROW_B: b}, d)
         if given is not None:
             row_program.known |= {fold: given[pair * len(folds) + place] for place, fold in enumerate(folds)}
         out[pair * out_step] = row_program.exact_value(repairs)

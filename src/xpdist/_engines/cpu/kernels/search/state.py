@@ -7,39 +7,18 @@ from contextlib import contextmanager
 
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import listed
+from xpdist._engines.cpu.kernels.search.filters import FilterFields
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.records import Fields, Record, record
-from xpdist._llvm.values import I8, I64, Pointer, Value, Variable
+from xpdist._llvm.records import Fields, record
+from xpdist._llvm.values import I64, Pointer, Value
 
-NO_DIAGONAL = -(2**62)
 QUEUE_LENGTH = 64
 """The queue is emptied once it holds this many pairs."""
 QUEUE_ROOM = QUEUE_LENGTH + 64
 
 
 @record
-class Filters(Record):
-    """A `Filter` as the kernels take it. Steps count elements."""
-
-    numbers: int
-    """The number by which the filters know each query, or null if that is its place."""
-    diagonal: int
-    mask: int
-    mask_batch_step: int
-    mask_query_step: int
-    mask_row_step: int
-    mask_length: int
-    query_labels: int
-    query_labels_batch_step: int
-    query_labels_step: int
-    row_labels: int
-    row_labels_batch_step: int
-    row_labels_step: int
-
-
-@record
-class State(Filters):
+class StreamState(FilterFields):
     """Queries, and whatever there is one of for each, are (batches, n)."""
 
     parameters: int
@@ -52,15 +31,15 @@ class State(Filters):
     stride: int
     """Column j is row ``j * stride`` of y, which is its index."""
 
-    limits: int
-    lasts: int
+    thresholds: int
+    threshold_indices: int
     """A query wants the rows that rank no later than a row with value `limit` and index `last` would.
 
     Other threads tighten this cut meanwhile. They write `last` first, and it is read second, as a new
     `last` with an old `limit` only lets more through.
     """
     k: int
-    """0 in a search for all rows within the limits."""
+    """0 in a search for all rows within the thresholds."""
     capacity: int
     entries: int
     counts: int
@@ -77,42 +56,10 @@ class State(Filters):
     queued_values: int
     queued_folds: int
 
-    credit: int
+    budget: int
     """How many more pairs the screen may let through before it gives up."""
-    most_credit: int
+    max_budget: int
     stopped_at: int
-
-
-class Admission:
-    """Which rows the `Filters` allow one query of one batch."""
-
-    def __init__(self, filters: Fields, batch: Value, query: Value) -> None:
-        self._filters, self._batch = filters, batch
-        self._number = listed(filters.pointer("numbers", I64), query)
-        self.own_row = self._number + filters["diagonal"]
-
-    def flags(self) -> Pointer:
-        filters = self._filters
-        place = self._batch * filters["mask_batch_step"] + self._number * filters["mask_query_step"]
-        return filters.pointer("mask") + place
-
-    def _labels(self, side: str) -> Pointer:
-        return self._filters.pointer(side, I64) + self._batch * self._filters[f"{side}_batch_step"]
-
-    def allows(self, index: Value) -> Value:
-        return index.differs(self.own_row) & self.passes(index)
-
-    def passes(self, index: Value, present: Value | None = None) -> Value:
-        """By the mask and the labels. With `present`, for those rows from `index` on, whose steps are 1."""
-        filters, builder, lanes = self._filters, index.builder, 1 if present is None else present.lanes
-        passed = Variable(builder.constant(1, I8, lanes))
-        with builder.when(filters["mask"].differs(0)):
-            passed.value = self.flags().load(index * filters["mask_row_step"], lanes, present)
-        with builder.when(filters["row_labels"].differs(0)):
-            own = self._labels("query_labels")[self._number * filters["query_labels_step"]]
-            labels = self._labels("row_labels").load(index * filters["row_labels_step"], lanes, present)
-            passed.value = labels.equals(own).select(0, passed.value)
-        return passed.value.differs(0)
 
 
 class Scan:
@@ -120,7 +67,7 @@ class Scan:
 
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
-        self.state = state = Fields(State, builder.pointer())
+        self.state = state = Fields(StreamState, builder.pointer())
         self._batches = builder.integer()
         self.top, self.bottom, self.left, self.right = builder.integers(4)
         self.printer, self.d = Printer(program, state.pointer("parameters")), state["d"]
@@ -137,10 +84,10 @@ class Scan:
             yield operands(self.state, self.program)
 
     def cuts(self) -> tuple[Pointer, Pointer]:
-        """The limits and lasts of the current batch."""
+        """The thresholds and threshold_indices of the current batch."""
         first = self.state["batch"] * self.state["n"]
-        return self.state.pointer("limits", self.program.real) + first, self.state.pointer(
-            "lasts", I64
+        return self.state.pointer("thresholds", self.program.real) + first, self.state.pointer(
+            "threshold_indices", I64
         ) + first
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.gradients import row_gradient_kernel
+from xpdist._engines.cpu.kernels.gradients.pairwise import row_gradient_kernel
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
-from xpdist._engines.cpu.kernels.rows import RowProgram
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._ir.nodes import ROW_A, Node, walk
 from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.pushing import OTHER, coefficient, pushed, signed_branches, summed
@@ -18,7 +18,7 @@ from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
 
-TILE = {"a": (48, 512), "b": (96, 192)}
+COEFFICIENT_BLOCK = {"a": (48, 512), "b": (96, 192)}
 """The rows and columns whose coefficients are made at a time, for the gradients of each side."""
 TALLEST = 8
 """Scratch has room for this many rows beyond the band."""
@@ -26,7 +26,7 @@ TALLEST = 8
 
 def pitch(side: str) -> int:
     """From one row of coefficients to the next. Were it a power of two, they would share a few cache sets."""
-    return TILE[side][1] + 16
+    return COEFFICIENT_BLOCK[side][1] + 16
 
 
 class _Operand(NamedTuple):
@@ -116,13 +116,15 @@ class _TiledBand(_Band):
         )
         self.room = self.d.rounded_up(vectors * lanes)
         """For the features of each push of a row."""
-        self.tile_size = self.operands["a"].size.at_most(TILE[side][0]).rounded_up(TALLEST) * pitch(side)
+        self.tile_size = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(
+            TALLEST
+        ) * pitch(side)
         self.tile_size += TALLEST * pitch(side)
         with builder.loop(0, (self.height + TALLEST) * self.room * len(tiled.pushes), lanes) as place:
             self.pushed.store(place, builder.constant(0, self.real, lanes))
         with builder.loop(0, pitch(side) * len(tiled.sums)) as place:
             self.sums[place] = 0
-        step = TILE[side][side == "a"]
+        step = COEFFICIENT_BLOCK[side][side == "a"]
         with builder.loop(0, self.other.size, step) as start:
             own, other = (first, last), (start, self.other.size.at_most(start + step))
             self._make_coefficients(*((*own, *other) if side == "a" else (*other, *own)))
@@ -151,11 +153,11 @@ class _TiledBand(_Band):
                     known[stat("b", s)] = b.stats.load(b.stat_step * s + left + place, lanes, mask)
                 for leaf, (values, row_step, column_step) in self.inputs.items():
                     line = values + row * row_step
-                    loaded = Variable(line[0].spread(lanes))
+                    loaded = Variable(line[0].splat(lanes))
                     with builder.when(column_step.differs(0)):
                         loaded.value = line.load(left + place, lanes, mask)
                     known[leaf] = loaded.value
-                found = [v.spread(lanes) for v in self.printer([*tiled.coefficients, *tiled.sums], known)]
+                found = [v.splat(lanes) for v in self.printer([*tiled.coefficients, *tiled.sums], known)]
                 for position, value in enumerate(found[: len(tiled.coefficients)]):
                     self.coefficients.store(
                         self.tile_size * position + (row - top) * pitch(side) + place, value
@@ -206,7 +208,7 @@ class _TiledBand(_Band):
                 line = self.coefficients + (top * own_step + (partner - start) * other_step)
                 for r in range(height):
                     known = {
-                        coefficient(c): (line + self.tile_size * c)[r * own_step].spread(lanes)
+                        coefficient(c): (line + self.tile_size * c)[r * own_step].splat(lanes)
                         for c in range(len(self.tiled.coefficients))
                     }
                     for v in range(len(masks)):
@@ -221,12 +223,12 @@ class _TiledBand(_Band):
 
     def _finish(self, row: Value) -> Value:
         """Writes the row's gradients, and tells whether any is not finite."""
-        tiled, place_in_band, lanes = self.tiled, row - self.first, self.printer.program.strands
+        tiled, place_in_band, lanes = self.tiled, row - self.first, self.printer.program.partials
         sources = {
             pushed(p): self.pushed + (place_in_band * len(tiled.pushes) + p) * self.room
             for p in range(len(tiled.pushes))
         }
-        program = RowProgram(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
+        program = RowEvaluator(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
         for position in range(len(tiled.sums)):
             program.known[summed(position)] = self.sums[place_in_band + position * pitch(self.pull.side)].to(
                 self.real
@@ -238,8 +240,8 @@ class _TiledBand(_Band):
             for position, value in enumerate(
                 self.printer(tiled.finish, program.leaves(tiled.finish, place, lanes, mask))
             ):
-                self.out.store(self.out_step * position + row * self.d + place, value.spread(lanes), mask)
-                wrong = ~(abs(value.spread(lanes)) < math.inf)
+                self.out.store(self.out_step * position + row * self.d + place, value.splat(lanes), mask)
+                wrong = ~(abs(value.splat(lanes)) < math.inf)
                 spoiled.value |= (wrong if mask is None else wrong & mask).any()
 
         each_vector(0, self.d, lanes, write)
@@ -264,7 +266,7 @@ def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, v
             with builder.loop(*rows) as row:
                 band.redo(row, exact)
         else:
-            step = TILE[pull.side][pull.side == "b"]
+            step = COEFFICIENT_BLOCK[pull.side][pull.side == "b"]
             with builder.loop(rows[0], rows[1], step) as first:
                 last = rows[1].at_most(first + step)
                 _TiledBand(printer, derivative, pull, call, batch).run(first, last, vectors, scratch, exact)
@@ -273,7 +275,7 @@ def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, v
 
 def scratch_sizes(program: Program, pull: Pull, n: int, m: int, d: int) -> tuple[int, int, int, int]:
     """In bytes: a row's gradients in float64, and for tiles the coefficients, the pushes and the sums."""
-    exact, tiled, (height, width) = 8 * d * len(pull.targets), pull.tiled, TILE[pull.side]
+    exact, tiled, (height, width) = 8 * d * len(pull.targets), pull.tiled, COEFFICIENT_BLOCK[pull.side]
     if tiled is None:
         return exact, 0, 0, 0
     band, size = min(n, height) if pull.side == "a" else min(m, width), program.real.size

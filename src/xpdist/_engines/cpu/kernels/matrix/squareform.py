@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.turning import transposed
+from xpdist._engines.cpu.kernels.transpose import transposed
 from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import BOOL, I64, Kind, Pointer, Value, Variable
+from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Value, Variable
 
 BAND = 64
 """Rows that are worked on together, so that a column of them is several whole cache lines."""
@@ -59,7 +59,7 @@ class _Band(NamedTuple):
 
 
 @contextmanager
-def _each_band(builder: Builder, kind: Kind) -> Iterator[_Band]:
+def _each_band(builder: Builder, kind: LaneType) -> Iterator[_Band]:
     condensed, square, (n, first, last) = builder.pointer(kind), builder.pointer(kind), builder.integers(3)
     start = Variable(first)
     with builder.repeat(lambda: start.value < last):
@@ -71,7 +71,7 @@ def _each_band(builder: Builder, kind: Kind) -> Iterator[_Band]:
 
 
 @cached
-def squaring_kernel(machine: Machine, kind: Kind) -> Kernel:
+def squaring_kernel(machine: Machine, kind: LaneType) -> Kernel:
     builder = Builder(machine, "squaring")
     with _each_band(builder, kind) as band:
         band.copy_above(to_square=True)
@@ -82,7 +82,7 @@ def squaring_kernel(machine: Machine, kind: Kind) -> Kernel:
 
 
 @cached
-def condensing_kernel(machine: Machine, kind: Kind) -> Kernel:
+def condensing_kernel(machine: Machine, kind: LaneType) -> Kernel:
     """Returns 1 if any entry differs from its mirror image."""
     builder = Builder(machine, "condensing")
     differs = Variable(builder.constant(0, BOOL))

@@ -6,14 +6,14 @@ import math
 import operator
 from collections.abc import Callable
 
-from xpdist._engines.cpu.kernels.candidates import write_list
-from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, order_kernel
-from xpdist._engines.cpu.kernels.state import Admission, Filters
+from xpdist._engines.cpu.kernels.search.candidates import write_list
+from xpdist._engines.cpu.kernels.search.entries import ENTRY, entry_of, order_kernel
+from xpdist._engines.cpu.kernels.search.filters import Admission, FilterFields
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import Fields
-from xpdist._llvm.values import F64, I64, Kind, Pointer, Size, Value, Variable, integers
+from xpdist._llvm.values import F64, I64, LaneType, Pointer, Size, Value, Variable, integers
 
 WORD = 64
 # The places of this many of a word's bits are written at a time, whether or not it has so many.
@@ -31,13 +31,13 @@ def workspace_size(m: int) -> int:
 
 
 @cached
-def selection_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
+def selection_kernel(machine: Machine, real: LaneType, filtered: bool) -> Kernel:
     """Writes the lists of `count` queries from number `first`, from their values in m columns from `left`.
 
     It spoils those values. Unless it is `filtered`, it heeds only the diagonal.
     """
     builder = Builder(machine, "selection")
-    filters, (batch, first, count, left, m, k) = Fields(Filters, builder.pointer()), builder.integers(6)
+    filters, (batch, first, count, left, m, k) = Fields(FilterFields, builder.pointer()), builder.integers(6)
     rows, entries, values, indices = (builder.pointer(kind) for kind in (real, ENTRY, real, I64))
     pitch = row_pitch(m)
     places = (entries + pitch).cast(I64)
@@ -59,10 +59,13 @@ def selection_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
 
 
 @cached
-def hits_kernel(machine: Machine, real: Kind, filtered: bool) -> Kernel:
+def hits_kernel(machine: Machine, real: LaneType, filtered: bool) -> Kernel:
     """As `selection_kernel`, within a radius. It also writes the lists' lengths, and returns their sum."""
     builder = Builder(machine, "hits")
-    filters, (batch, first, count, left, m, radius) = Fields(Filters, builder.pointer()), builder.integers(6)
+    filters, (batch, first, count, left, m, radius) = (
+        Fields(FilterFields, builder.pointer()),
+        builder.integers(6),
+    )
     rows, entries, values, indices, lengths = (
         builder.pointer(kind) for kind in (real, ENTRY, real, I64, I64)
     )
@@ -104,7 +107,7 @@ def _strike_out(
 
 
 @cached
-def merging_kernel(machine: Machine, real: Kind) -> Kernel:
+def merge_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Takes lists (parts, n, k) as values and indices, room for a query's entries, and the lists to fill."""
     builder = Builder(machine, "merging")
     their_values, their_indices, entries, values, indices = (
@@ -170,7 +173,7 @@ def _gather(row: Pointer, m: Value, k: Value, threshold: Value, places: Pointer)
     count, column = builder.variable(0), builder.variable(0)
 
     def take(compare: Callable[[Value, Value], Value]) -> None:
-        list_bits(compare(row.load(column.value, WORD), threshold).word(), column.value, places, count)
+        list_bits(compare(row.load(column.value, WORD), threshold).bitmask(), column.value, places, count)
         column.value += WORD
 
     with builder.repeat(lambda: (column.value < m) & (count.value < k)):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from xpdist._engines.cpu.kernels.groups import side_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
+from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel
-from xpdist._engines.cpu.kernels.selection import hits_kernel, row_pitch, selection_kernel
-from xpdist._engines.cpu.kernels.state import Filters
-from xpdist._engines.cpu.kernels.straight import Fetcher
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Sweep, either
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.search.filters import FilterFields
+from xpdist._engines.cpu.kernels.search.selection import hits_kernel, row_pitch, selection_kernel
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, score_kernel
+from xpdist._engines.cpu.kernels.tiles.fallback import Repairs
+from xpdist._engines.cpu.kernels.tiles.loops import Band, Block, Sweep, either
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
+from xpdist._engines.cpu.kernels.tiles.unpacked import Fetcher
+from xpdist._engines.cpu.kernels.transpose import EVERYTHING
 from xpdist._ir.nodes import ROW_A, ROW_B
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
@@ -24,14 +25,14 @@ from xpdist._llvm.values import BOOL, I8, I64, Pointer, Value, integers
 
 # Bytes of rows that are scored at a time, and the most that are fetched ahead of packing them.
 CHUNK_BYTES, MOST_AHEAD = 2**11, 2**15
-NEAR_BYTES, CACHED_BYTES = 2**14, 2**19
+L1_BYTES, L2_BYTES = 2**14, 2**19
 """What stays in the first level of the cache, and in the second."""
 # Long rows whose sums share a loop, and the queries in a band that has no tiles.
-ABREAST, TALLEST_PAIRWISE = 4, 8
+ABREAST, MAX_PAIRWISE_BAND = 4, 8
 
 
 @record
-class BriefCall(Filters):
+class MaterialiseCall(FilterFields):
     """The program's parameters follow it."""
 
     x: int
@@ -57,17 +58,17 @@ class BriefCall(Filters):
 
 
 @cached
-def brief_kernel(
-    program: Program, tiles: tuple[Panels, Shape] | None, filtered: bool, within: bool
+def materialise_kernel(
+    program: Program, tiles: tuple[PanelLayout, TileShape] | None, filtered: bool, within: bool
 ) -> Kernel:
-    """Takes a `BriefCall`, ranges of batches, queries and columns, the number of its first list, and scratch.
+    """Takes a `MaterialiseCall`, ranges, the number of its first list, and scratch.
 
     That is for a band's values, for `selection_kernel`, and with `tiles` for the band's planes and stats,
     the panels, their staging and `Repairs`. A single band needs only one panel at a time.
-    `within` a radius, each list follows straight on the task's last.
+    `within` a radius, each list follows unpacked on the task's last.
     """
     builder, real = Builder(program.machine, "brief"), program.real
-    call = Fields(BriefCall, builder.pointer())
+    call = Fields(MaterialiseCall, builder.pointer())
     first_batch, last_batch, top, bottom, left, right, first_list = builder.integers(7)
     rows, workspace, planes, stats = map(builder.pointer, (real, I8, program.element, real))
     panels, staging, hazards = map(builder.pointer, (I8, I8, real))
@@ -119,7 +120,7 @@ def _next_rows(
 ) -> Fetcher:
     """The next panel's, or else a share of the next band's. There are n queries from this band on."""
     following, real = (m - column - block.count).at_most(block.count), block.rows.kind
-    is_cold = (following > 0) & (is_new | (m * d > CACHED_BYTES // real.size))
+    is_cold = (following > 0) & (is_new | (m * d > L2_BYTES // real.size))
     share = (n - band.count).at_most(band.count) * d // m
     columns, queries = block.rows + block.count * d, band.rows + (band.count * d + column * share)
     start = d.builder.at(is_cold.select(columns.address(), queries.address()), real)
@@ -131,10 +132,10 @@ def _score_pairs(program: Program, call: Fields, band: Band, y: Pointer, m: Valu
     builder, d, size = m.builder, call["d"], program.stored.size
     step = ((d + CHUNK_BYTES // size) // d).rounded_up(ABREAST)
     share = (step * d) // band.count + 1
-    folds = builder.stack(program.real, TALLEST_PAIRWISE * len(program.row_folds))
-    if goes_abreast(program) and program.row_folds:
-        arguments = call.end(), d, band.count, band.rows, d, None, None, folds, TALLEST_PAIRWISE
-        builder.call(side_kernel(program, Side((ROW_A,), program.row_folds)), *arguments)
+    folds = builder.stack(program.real, MAX_PAIRWISE_BAND * len(program.row_reductions))
+    if goes_abreast(program) and program.row_reductions:
+        arguments = call.end(), d, band.count, band.rows, d, None, None, folds, MAX_PAIRWISE_BAND
+        builder.call(prologue_kernel(program, Side((ROW_A,), program.row_reductions)), *arguments)
     with builder.loop(0, m, step) as column:
         some, count = y + column * d, (m - column).at_most(step)
         with builder.loop(0, band.count) as row:
@@ -152,7 +153,7 @@ def _score_pairs(program: Program, call: Fields, band: Band, y: Pointer, m: Valu
 
 def goes_abreast(program: Program) -> bool:
     """Whether rows fill whole vectors, and a term is too short to hide the wait for the last one."""
-    return program.strands == program.lanes and program.term_cost <= 12
+    return program.partials == program.lanes and program.term_cost <= 12
 
 
 @cached
@@ -162,10 +163,10 @@ def _long_rows_kernel(program: Program) -> Kernel:
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     query, folds, y, out = (builder.pointer(program.real) for _ in range(4))
     roots = [graph.quick] if graph.doubt is None else [graph.quick, graph.doubt]
-    own = {fold: folds[TALLEST_PAIRWISE * place] for place, fold in enumerate(program.row_folds)}
+    own = {fold: folds[MAX_PAIRWISE_BAND * place] for place, fold in enumerate(program.row_reductions)}
     with builder.loop(0, count, ABREAST) as first:
         places = [(first + place).at_most(count - 1) for place in range(ABREAST)]
-        pairs = [RowProgram(printer, {ROW_A: query, ROW_B: y + place * d}, d) for place in places]
+        pairs = [RowEvaluator(printer, {ROW_A: query, ROW_B: y + place * d}, d) for place in places]
         for pair in pairs:
             pair.known |= own
         pairs[0].prepare(roots, pairs[1:])
@@ -181,13 +182,13 @@ def _long_rows_kernel(program: Program) -> Kernel:
 
 
 def _with_panel(
-    call: Fields, layout: Panels, block: Block, column: Value, is_new: Value, staging: Pointer
+    call: Fields, layout: PanelLayout, block: Block, column: Value, is_new: Value, staging: Pointer
 ) -> Block:
     """Takes the panel from those that are kept, or else packs it if it is new."""
     builder, kept, d = column.builder, call.pointer("kept"), call["d"]
     with builder.when(is_new & ~kept.exists()):
         builder.call(pack_kernel(layout), call.end(), d, block.count, block.rows, d, block.panels, staging)
-        if not layout.straight:
+        if not layout.unpacked:
             count = block.count * d
             _prefetch(block.rows + count, count.at_most(MOST_AHEAD // block.rows.kind.size))
     theirs = kept + (column // layout.width) * layout.size(d)
@@ -201,7 +202,7 @@ def _store_values(
 ) -> None:
     """`repairs` knows the sweep's band from row `top`, and its block from column `left`."""
     shape, program = sweep.shape, sweep.printer.program
-    with sweep.sites(EVERYTHING) as site, site.strips(program.strands) as strip:
+    with sweep.sites(EVERYTHING) as site, site.strips(program.partials) as strip:
         target = rows + strip.row * pitch
         for vector, value in enumerate(strip.values()):
             target[vector * shape.lanes] = value

@@ -1,4 +1,4 @@
-"""Rows as 8-bit codes, each with a bound on what its code has lost. docs/screening.md has the proof."""
+"""Rows as 8-bit codes, each with a bound on what its code has lost. docs/prefilter.md has the proof."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.groups import side_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
+from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.printer import Fold
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.sweep import Band
-from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, registers_after
+from xpdist._engines.cpu.kernels.tiles.loops import Band
+from xpdist._engines.cpu.kernels.tiles.microkernel import Step, Terms, TileShape, registers_after
+from xpdist._engines.cpu.kernels.transpose import EVERYTHING, transpose_kernel
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F32, I8, I16, I32, I64, Index, Pointer, Size, Value, Variable
+from xpdist._llvm.values import F32, I8, I16, I32, I64, Integer, Pointer, Size, Value, Variable
 
 LONGEST_ROW = 2**14
 # A row with a larger entry might overflow in the test, and is never ruled out.
@@ -25,7 +25,7 @@ LARGEST_ENTRY = 2.0**50
 # Every error bound includes this much, which is more than underflow can take away.
 LEAST_ERROR = 2.0**-54
 # Rows are encoded this many at a time, so that their planes stay in the first-level cache.
-GROUP = 16
+ENCODED_AT_ONCE = 16
 
 
 class Table(NamedTuple):
@@ -40,23 +40,21 @@ class Table(NamedTuple):
     """At most the row's."""
 
     @staticmethod
-    def read(program: Program, table: Pointer, pitch: Index, place: Index, lanes: int) -> Table:
-        scale, error, size = (table.reload(pitch * field + place, lanes) for field in range(3))
-        return Table(
-            scale, error, size, table.load(pitch * 4 + place, lanes) if has_lengths(program) else None
-        )
+    def read(program: Program, table: Pointer, pitch: Integer, place: Integer, lanes: int) -> Table:
+        scale, error, size = (table.load_volatile(pitch * field + place, lanes) for field in range(3))
+        return Table(scale, error, size, table.load(pitch * 4 + place, lanes) if has_norms(program) else None)
 
 
-def has_lengths(program: Program) -> bool:
+def has_norms(program: Program) -> bool:
     """They give a second bound for a gap, which only long rows repay."""
-    return program.tiling.geometry == "gap" and program.strands == program.lanes
+    return program.tiling.geometry == "gap" and program.partials == program.lanes
 
 
 def table_fields(program: Program) -> int:
-    return 4 + has_lengths(program)
+    return 4 + has_norms(program)
 
 
-def has_byte_products(machine: Machine) -> bool:
+def has_int8_dot(machine: Machine) -> bool:
     return "avx2" in machine.features
 
 
@@ -69,30 +67,30 @@ def query_offset(machine: Machine) -> int:
     return 128 if _has_vnni(machine) else 64
 
 
-def code_shape(machine: Machine) -> Shape:
-    return Shape(6, 4, 16) if machine.vector_bytes == 64 else Shape(4, 2, 8)
+def code_shape(machine: Machine) -> TileShape:
+    return TileShape(6, 4, 16) if machine.vector_bytes == 64 else TileShape(4, 2, 8)
 
 
 def code_words(d: Size) -> Size:
     return (d + 3) >> 2
 
 
-def table_words(program: Program) -> int:
-    """A table is (`table_fields`, pitch) of four bytes each, followed by the (`row_folds`, pitch)."""
-    return table_fields(program) + len(program.row_folds) * program.real.size // 4
+def metadata_words(program: Program) -> int:
+    """A table is (`table_fields`, pitch) of four bytes each, followed by the (`row_reductions`, pitch)."""
+    return table_fields(program) + len(program.row_reductions) * program.real.size // 4
 
 
-def folds_in(program: Program, table: Pointer, pitch: Index) -> Pointer:
+def folds_in(program: Program, table: Pointer, pitch: Integer) -> Pointer:
     return (table + pitch * table_fields(program)).cast(program.real)
 
 
 def code_panel_size(program: Program, d: Size) -> Size:
     """A panel is (words, width) of four codes each, followed by a table."""
-    return (code_words(d) + table_words(program)) * (4 * code_shape(program.machine).width)
+    return (code_words(d) + metadata_words(program)) * (4 * code_shape(program.machine).width)
 
 
 def code_staging_size(program: Program, d: int) -> int:
-    return GROUP * (d * program.real.size + 4 * code_words(d))
+    return ENCODED_AT_ONCE * (d * program.real.size + 4 * code_words(d))
 
 
 def rounding(d: Value) -> Value:
@@ -136,7 +134,9 @@ def panel_at(program: Program, panels: Pointer, d: Value, column: Value) -> tupl
     return codes, (codes + code_words(d) * width).cast(F32)
 
 
-def code_products(shape: Shape, rows: Sequence[Pointer], panel: Pointer, words: Value) -> list[list[Value]]:
+def code_products(
+    shape: TileShape, rows: Sequence[Pointer], panel: Pointer, words: Value
+) -> list[list[Value]]:
     """Of the codes of some rows with those of a panel, as [row][vector]."""
     terms = ByteProducts(panel + (words + 3) * shape.width)
     tile = registers_after(terms, shape, rows, panel, words, (0, words))
@@ -166,7 +166,7 @@ def encode_kernel(program: Program) -> Kernel:
 
     def fetch(number: Value, place: Value) -> None:
         """Each of the two passes over a row asks for half of a later one, so that memory never idles."""
-        (planes + ((number + GROUP) * step + (place >> 1))).prefetch()
+        (planes + ((number + ENCODED_AT_ONCE) * step + (place >> 1))).prefetch()
 
     # Each stage has its own loop over the rows, so that the processor can overlap their long waits.
     with builder.loop(0, count) as number:
@@ -195,7 +195,7 @@ def encode_kernel(program: Program) -> Kernel:
             rest = level.fma(-scale, value)
             lost.value, squares.value = rest.fma(rest, lost.value), level.fma(level, squares.value)
             plain.value += level
-            if has_lengths(program):
+            if has_norms(program):
                 sums[3].value = value.fma(value, sums[3].value)
 
         each_vector(0, d, lanes, encode)
@@ -215,7 +215,7 @@ def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value,
     else:
         size = (length + error) * (1 + slack)
     table[pitch], table[pitch * 2] = error, size
-    if has_lengths(program):
+    if has_norms(program):
         table[pitch * 4] = table.load(pitch * 4, lanes).sqrt() * (1 - slack)
     correction = scale.is_nan().select(0, plain * -query_offset(program.machine))
     table.cast(I32)[pitch * 3] = correction.to(I32)
@@ -223,15 +223,15 @@ def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value,
 
 @cached
 def _group_kernel(program: Program, planes: tuple[Node, ...]) -> Kernel:
-    """As `encode_kernel`, for up to `GROUP` rows, which take the places from `first` in the table."""
-    builder, side = Builder(program.machine, "group"), Side(planes, program.row_folds)
+    """As `encode_kernel`, for a few rows, which take the places from `first` in the table."""
+    builder, side = Builder(program.machine, "group"), Side(planes, program.row_reductions)
     settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
     rows, step, staging, codes = builder.pointer(), builder.integer(), builder.pointer(), builder.pointer()
     table, pitch, first = builder.pointer(F32), builder.integer(), builder.integer()
     if side.stats or not program.uses_rows(side):
         parameters, folds = builder.at(settings[0], I8), folds_in(program, table, pitch) + first
         builder.call(
-            side_kernel(program, side), parameters, d, count, rows, step, None, staging, folds, pitch
+            prologue_kernel(program, side), parameters, d, count, rows, step, None, staging, folds, pitch
         )
     source = (rows, step) if program.uses_rows(side) else (staging, d)
     builder.call(encode_kernel(program), settings, d, count, offset, *source, codes, table + first, pitch)
@@ -243,8 +243,8 @@ def encode_queries(
 ) -> None:
     """The band's planes become its codes, and its stats its table."""
     builder, offset = settings.builder, query_offset(program.machine)
-    with builder.loop(0, band.count, GROUP) as first:
-        rows = d, (band.count - first).at_most(GROUP), offset, band.rows + first * d, d
+    with builder.loop(0, band.count, ENCODED_AT_ONCE) as first:
+        rows = d, (band.count - first).at_most(ENCODED_AT_ONCE), offset, band.rows + first * d, d
         target = band.planes + first * code_words(d), band.stats, pitch, first
         builder.call(_group_kernel(program, program.tiling.a.planes), settings, *rows, staging, *target)
 
@@ -256,14 +256,14 @@ def code_pack_kernel(program: Program) -> Kernel:
     settings, d, count = builder.pointer(), builder.integer(), builder.integer()
     rows, step = builder.pointer(program.real), builder.integer()
     panels, staging = builder.pointer(), builder.pointer()
-    codes, words = staging + d * (GROUP * program.real.size), code_words(d)
+    codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), code_words(d)
     encode, transpose = (
         _group_kernel(program, program.tiling.b.planes),
         transpose_kernel(program.machine, I32),
     )
-    with builder.loop(0, count, GROUP) as first:
+    with builder.loop(0, count, ENCODED_AT_ONCE) as first:
         panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)
-        some, lane = (count - first).at_most(GROUP), first % width
+        some, lane = (count - first).at_most(ENCODED_AT_ONCE), first % width
         target = codes, panel + words * width, width, lane
         builder.call(encode, settings, d, some, 0, rows + first * step, step, staging, *target)
         builder.call(transpose, codes, words, panel + lane, width, some, words, EVERYTHING)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from xpdist._engines.cpu.kernels.candidates import enqueue_kernel, rescore_kernel
-from xpdist._engines.cpu.kernels.codes import (
-    GROUP,
+from xpdist._engines.cpu.kernels.prefilter.bounds import Test, estimated
+from xpdist._engines.cpu.kernels.prefilter.codes import (
+    ENCODED_AT_ONCE,
     Table,
     code_pack_kernel,
     code_panel_size,
@@ -18,17 +15,16 @@ from xpdist._engines.cpu.kernels.codes import (
     encode_queries,
     folds_in,
     panel_at,
-    rounding,
 )
-from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.scan import Packing, reach
-from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, QUEUE_ROOM, Scan
-from xpdist._engines.cpu.kernels.sweep import Band, Block, joined
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.search.candidates import enqueue_kernel, rescore_kernel
+from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, QUEUE_ROOM, Scan
+from xpdist._engines.cpu.kernels.search.streaming import Packing
+from xpdist._engines.cpu.kernels.tiles.loops import Band, Block, joined
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F32, F64, I32, I64, Pointer, Value
+from xpdist._llvm.values import F32, I32, I64, Pointer, Value
 
 # The screen pays for as long as it lets no more than one in this many pairs through in vain.
 BREAK_EVEN = 20
@@ -36,71 +32,11 @@ TALLEST = 8
 """No tile has more rows, so one vector holds a number for each."""
 
 
-class Test(NamedTuple):
-    """A query's factors for the table of another row. A pair is ruled out if they add up to over `most`."""
-
-    product: Value
-    error: Value
-    most: Value
-    size: Value | None = None
-    """The estimate of a gap includes the size, so this is for the length in its second bound."""
-    second_error: Value | None = None
-    second_most: Value | None = None
-
-    @staticmethod
-    def factor(program: Program, scale: Value) -> Value:
-        """For the product, from the query's scale."""
-        return -scale if program.tiling.geometry == "product" else -2 * scale
-
-    @staticmethod
-    def of(printer: Printer, d: Value, settings: Pointer, own: Table, limit: Value, twice: bool) -> Test:
-        """A gap may be bounded `twice`, if the tables have lengths."""
-        program, slack, factor = printer.program, rounding(d), Test.factor(printer.program, own.scale)
-        if program.tiling.geometry == "product":
-            bound = reach(printer, limit).to(F32)
-            return Test(factor, -own.size, -bound, -(own.error + 2 * slack * own.size))
-        if program.tiling.is_length:
-            least, zoom = float(np.finfo(program.graph.dtype).smallest_normal), settings.cast(F64)[3]
-            radius = ((limit.at_least(0) + least) * zoom.to(program.real)).to(F32)
-        else:
-            radius = reach(printer, limit).to(F32).at_least(0).sqrt()
-        radius *= 1 + 2 * slack
-        # The query's size has had the square of its error taken off, which leaves the cross term.
-        most = radius.fma(radius + 2 * own.error, -own.size)
-        first = factor, -2 * (radius + own.error), most
-        if not twice or own.length is None:
-            return Test(*first)
-        weight, second_most = -2 * (1 + 2 * slack), radius * radius - own.length * own.length
-        return Test(*first, weight * own.error, weight * (own.length + 3 * own.error), second_most)
-
-    @staticmethod
-    def read(program: Program, fields: Pointer, pitch: int, twice: bool) -> Test:
-        used = 6 if twice else 4 if program.tiling.geometry == "product" else 3
-        return Test(*(fields.reload(pitch * field, 1) for field in range(used)))
-
-    def passes(self, other: Table, estimate: Value) -> Value:
-        total = other.error.fma(self.error, estimate)
-        if self.size is None:
-            return ~(total > self.most)
-        if self.second_error is None or self.second_most is None or other.length is None:
-            return ~(other.size.fma(self.size, total) > self.most)
-        second = other.length.fma(
-            other.length + self.size, other.error.fma(self.second_error, estimate - other.size)
-        )
-        return ~((total > self.most) | (second > self.second_most))
-
-
-def estimated(program: Program, factor: Value, other: Table, product: Value) -> Value:
-    """From the product of two codes, what ranks one query's pairs about as their values do."""
-    scaled = product.to(F32) * other.scale
-    return scaled * factor if program.tiling.geometry == "product" else scaled.fma(factor, other.size)
-
-
 @cached
-def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool, twice: bool) -> Kernel:
+def prefiltered_stream_kernel(program: Program, shape: TileShape, both_ways: bool, twice: bool) -> Kernel:
     """Also takes the arguments of `Packing`, the settings of `encode_kernel`, and scratch for the queries.
 
-    There is one batch. When the state's credit runs out it gives up, and returns the first column of the
+    There is one batch. When the state's budget runs out it gives up, and returns the first column of the
     block that it was in, of which the queries from ``stopped_at`` remain. Otherwise it returns the end.
     """
     builder = Builder(program.machine, "screened_scan")
@@ -110,7 +46,7 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool, twice:
     with scan.each_batch() as (x, y):
         band = Band(x + scan.top * d, scan.bottom - scan.top, codes, tables)
         # Tables are read a vector at a time from any query.
-        pitch = band.count.rounded_up(GROUP) + GROUP
+        pitch = band.count.rounded_up(ENCODED_AT_ONCE) + ENCODED_AT_ONCE
         with packing.unless_held(band.rows):
             encode_queries(program, settings, d, band, packing.staging, pitch)
         with builder.loop(scan.left, scan.right, packing.columns) as left:
@@ -120,10 +56,10 @@ def screened_scan_kernel(program: Program, shape: Shape, both_ways: bool, twice:
             with builder.loop(0, band.count, shape.height) as top:
                 _Pass(scan, shape, settings, band, pitch, top, block, left, twice).run(both_ways)
                 earned = (band.count - top).at_most(shape.height) * block.count // BREAK_EVEN
-                state["credit"] = (state["credit"] + earned).at_most(state["most_credit"])
-                with builder.when(state["credit"] < 0, rarely=True):
+                state["budget"] = (state["budget"] + earned).at_most(state["max_budget"])
+                with builder.when(state["budget"] < 0, rarely=True):
                     state["stopped_at"] = scan.bottom.at_most(scan.top + top + shape.height)
-                    builder.leave(left)
+                    builder.early_return(left)
     return builder.finish(scan.right)
 
 
@@ -151,7 +87,7 @@ class _Pass:
     """One tile's worth of queries, from row `top` of the band, against the block from column `left`."""
 
     scan: Scan
-    shape: Shape
+    shape: TileShape
     settings: Pointer
     band: Band
     pitch: Value
@@ -167,11 +103,11 @@ class _Pass:
         codes = [
             band.planes + (self.top + row).at_most(band.count - 1) * words for row in range(self.shape.height)
         ]
-        limits, column = scan.cuts()[0], builder.variable(0)
+        thresholds, column = scan.cuts()[0], builder.variable(0)
         tests = builder.stack(F32, TALLEST * len(Test._fields))
         with builder.repeat(lambda: column.value < self.block.count):
             own = Table.read(program, band.stats, self.pitch, self.top, TALLEST)
-            for field, factors in enumerate(self._test(own, limits.load(scan.top + self.top, TALLEST))):
+            for field, factors in enumerate(self._test(own, thresholds.load(scan.top + self.top, TALLEST))):
                 if factors is not None:
                     tests[TALLEST * field] = factors
             survivors = _Survivors(builder)
@@ -179,12 +115,12 @@ class _Pass:
             with builder.repeat(
                 lambda: (column.value < self.block.count) & (survivors.pairs.value < QUEUE_LENGTH)
             ):
-                self._screen(codes, column.value, tests, limits if both_ways else None, survivors)
+                self._screen(codes, column.value, tests, thresholds if both_ways else None, survivors)
                 column.value += self.shape.width
             self._settle(survivors)
 
-    def _test(self, own: Table, limits: Value) -> Test:
-        return Test.of(self.scan.printer, self.scan.d, self.settings, own, limits, self.twice)
+    def _test(self, own: Table, thresholds: Value) -> Test:
+        return Test.of(self.scan.printer, self.scan.d, self.settings, own, thresholds, self.twice)
 
     def _panel(self, column: Value) -> tuple[Pointer, Pointer]:
         return panel_at(self.scan.program, self.block.panels, self.scan.d, column)
@@ -194,21 +130,21 @@ class _Pass:
         codes: list[Pointer],
         column: Value,
         tests: Pointer,
-        limits: Pointer | None,
+        thresholds: Pointer | None,
         survivors: _Survivors,
     ) -> None:
-        """With `limits`, the columns are queries too."""
+        """With `thresholds`, the columns are queries too."""
         scan, shape, program, (panel, table) = self.scan, self.shape, self.scan.program, self._panel(column)
         tile = code_products(shape, codes, panel, code_words(scan.d))
 
         def passes(test: Test, other: Table, product: Value) -> Value:
             return test.passes(other, estimated(program, test.product, other, product))
 
-        passed: list[list[list[Value]]] = [[[] for _ in range(1 + (limits is not None))] for _ in tile]
+        passed: list[list[list[Value]]] = [[[] for _ in range(1 + (thresholds is not None))] for _ in tile]
         for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
             others, theirs = Table.read(program, table, shape.width, lane, shape.lanes), None
-            if limits is not None:
-                theirs = self._test(others, limits.load(self.left + column + lane, shape.lanes))
+            if thresholds is not None:
+                theirs = self._test(others, thresholds.load(self.left + column + lane, shape.lanes))
             for row, products in enumerate(tile):
                 passed[row][0].append(
                     passes(Test.read(program, tests + row, TALLEST, self.twice), others, products[vector])
@@ -223,8 +159,10 @@ class _Pass:
     def _settle(self, survivors: _Survivors) -> None:
         """Scores them, apart from those past the last query or column, and charges the useless ones."""
         scan, builder, state, program = self.scan, self.scan.builder, self.scan.state, self.scan.program
-        enqueue, informed = enqueue_kernel(program.machine, program.real), bool(program.row_folds)
-        state["queued_folds"] = builder.stack(program.real, 2 * len(program.row_folds) * QUEUE_ROOM).address()
+        enqueue, informed = enqueue_kernel(program.machine, program.real), bool(program.row_reductions)
+        state["queued_folds"] = builder.stack(
+            program.real, 2 * len(program.row_reductions) * QUEUE_ROOM
+        ).address()
         with builder.loop(0, survivors.count.value) as number:
             word, column, row, flipped = survivors.read(number)
             row, before = self.top + row, state["queued"]
@@ -236,18 +174,18 @@ class _Pass:
                 with builder.loop(before, queued) as place:
                     self._inform(place, row, column, flipped)
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
-                state["credit"] -= builder.call(rescore_kernel(program, informed), state.base)
+                state["budget"] -= builder.call(rescore_kernel(program, informed), state.base)
 
     def _inform(self, place: Value, row: Value, column: Value, flipped: Value) -> None:
         """Copies the folds of the two rows of a queued pair from their tables."""
         state, program, width = self.scan.state, self.scan.program, self.shape.width
         query, index = (state.pointer(name, I64)[place] for name in ("queued_queries", "queued_indices"))
         lane = flipped.equals(0).select(index // self.scan.stride, query) - self.left - column
-        target = state.pointer("queued_folds", program.real) + place * (2 * len(program.row_folds))
+        target = state.pointer("queued_folds", program.real) + place * (2 * len(program.row_reductions))
         own, theirs = (
             folds_in(program, self.band.stats, self.pitch),
             folds_in(program, self._panel(column)[1], width),
         )
-        for fold in range(len(program.row_folds)):
+        for fold in range(len(program.row_reductions)):
             target[2 * fold + flipped] = own[self.pitch * fold + row]
             target[2 * fold + 1 - flipped] = theirs[width * fold + lane]

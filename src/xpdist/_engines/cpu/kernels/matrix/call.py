@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from xpdist._engines.cpu.kernels.groups import group_score_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, transpose_kernel
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import score_kernel
+from xpdist._engines.cpu.kernels.transpose import EVERYTHING, transpose_kernel
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import Fields, Record, record
-from xpdist._llvm.values import I64, Index, Kind, Pointer, Value, Variable
+from xpdist._llvm.values import Integer, LaneType, Pointer, Value, Variable
 
 
 @record
-class Call(Record):
+class MatrixCall(Record):
     """Every kernel here starts with the address of this, which the program's parameters follow."""
 
     x: int
@@ -42,7 +39,7 @@ class Call(Record):
     m: int
 
 
-class Layout(IntEnum):
+class MatrixLayout(IntEnum):
     FULL = 0
     MIRRORED = 1
     """The diagonal and what is above it are computed, and copied below."""
@@ -52,17 +49,17 @@ class Layout(IntEnum):
 class _Operand:
     """x or y. Creating one takes the kernel's next argument, the scratch into which its rows are read."""
 
-    def __init__(self, call: Fields, name: str, stored: Kind) -> None:
+    def __init__(self, call: Fields, name: str, stored: LaneType) -> None:
         self._call, self._name, self._scratch = call, name, call.base.builder.pointer(stored)
 
     def field(self, name: str) -> Value:
         return self._call[f"{self._name}_{name}"]
 
-    def place(self, batch: Index, row: Value) -> Value:
+    def place(self, batch: Integer, row: Value) -> Value:
         """The address of a row as it was given."""
         return self._call[self._name] + self.field("batch_step") * batch + self.field("row_step") * row
 
-    def rows(self, batch: Index, first: Value, count: Value) -> Pointer:
+    def rows(self, batch: Integer, first: Value, count: Value) -> Pointer:
         builder, reader, given = first.builder, self.field("reader"), self.place(batch, first)
         with builder.when(reader.differs(0)):
             steps = self.field("row_step"), self.field("feature_step")
@@ -77,19 +74,19 @@ class Part:
     The ranges may reach beyond the matrix, or lie outside it.
     """
 
-    def __init__(self, builder: Builder, program: Program, result: Kind | None = None) -> None:
+    def __init__(self, builder: Builder, program: Program, result: LaneType | None = None) -> None:
         self.builder, self.program, self.result = builder, program, result or program.real
-        self._call = call = Fields(Call, builder.pointer())
+        self._call = call = Fields(MatrixCall, builder.pointer())
         self._batches = builder.integers(2)
         self.top, self.bottom, self.left, self.right, self._block_columns = builder.integers(5)
         self._x, self._y = (_Operand(call, name, program.stored) for name in "xy")
         self.layout, self.n, self.m, self.d = (call[name] for name in ("layout", "n", "m", "d"))
         self.bottom, self.right = self.bottom.at_most(self.n), self.right.at_most(self.m)
         with builder.when((self.top >= self.bottom) | (self.left >= self.right)):
-            builder.leave(builder.constant(0))
+            builder.early_return(builder.constant(0))
         self.parameters = call.end()
-        self._condensed = self.layout.equals(Layout.CONDENSED)
-        self.diagonal = self.layout.equals(Layout.FULL).select(EVERYTHING, self._condensed.select(1, 0))
+        self._condensed = self.layout.equals(MatrixLayout.CONDENSED)
+        self.diagonal = self.layout.equals(MatrixLayout.FULL).select(EVERYTHING, self._condensed.select(1, 0))
         """Row i is computed from column ``i + diagonal``."""
         self.size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
 
@@ -138,74 +135,8 @@ class Part:
             start.value, length.value = start.value + length.value, length.value - shrinking
 
     def mirror(self, out: Pointer, left: Value, count: Value) -> None:
-        with self.builder.when(self.layout.equals(Layout.MIRRORED)):
+        with self.builder.when(self.layout.equals(MatrixLayout.MIRRORED)):
             source, target = out + (self.top * self.m + left), out + (left * self.m + self.top)
             extent = self.bottom - self.top, count, self.top - left
             transpose = transpose_kernel(self.program.machine, self.result)
             self.builder.call(transpose, source, self.m, target, self.m, *extent)
-
-
-def _score(program: Program, grouped: bool) -> Kernel:
-    """A few pairs are not worth the time that groups take to compile."""
-    return group_score_kernel(program) if grouped else score_kernel(program)
-
-
-@cached
-def stacked_kernel(program: Program) -> Kernel:
-    """For whole batches that have only a few pairs each, and rows that need no reading."""
-    builder = Builder(program.machine, "stacked")
-    part, score = Part(builder, program), group_score_kernel(program)
-    with (
-        part.each_stack() as (count, x, y, out),
-        builder.loop(0, part.n) as row,
-        builder.loop((row + part.diagonal).at_least(0), part.m) as column,
-    ):
-        pairs = x[0] + row * part.d, x[1], None, y[0] + column * part.d, y[1], None
-        target = out + (part.row_start(row) + column)
-        builder.call(score, part.parameters, part.d, count, *pairs, target, part.size)
-        with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(0, count) as batch:
-            out[batch * part.size + column * part.m + row] = target[batch * part.size]
-    return builder.finish()
-
-
-@cached
-def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
-    """For parts too small or too thin to be worth packing, and formulas with no tiling."""
-    builder = Builder(program.machine, "pairwise")
-    part, score = Part(builder, program), _score(program, grouped)
-    d, height = part.d, part.bottom - part.top
-    with part.each_batch() as (batch, x, out), part.each_block(batch) as (left, count, y):
-        tall = part.layout.equals(Layout.FULL) & (height > count)
-        with builder.when(tall), builder.loop(0, count) as column:
-            pairs, target = (x, d, None, y + column * d, 0, None), out + (part.top * part.m + left + column)
-            builder.call(score, part.parameters, d, height, *pairs, target, part.m)
-        with builder.when(~tall), builder.loop(part.top, part.bottom) as row:
-            first, right = left.at_least(row + part.diagonal), left + count
-            along = x + (row - part.top) * d, 0, None, y + (first - left) * d, d, None
-            builder.call(
-                score, part.parameters, d, right - first, *along, out + (part.row_start(row) + first), 1
-            )
-            with builder.when(part.layout.equals(Layout.MIRRORED)), builder.loop(first, right) as column:
-                out[column * part.m + row] = out[row * part.m + column]
-    return builder.finish()
-
-
-@cached
-def listed_kernel(program: Program, grouped: bool) -> Kernel:
-    """Takes a range of pairs, how many to read at a time, and the operands' scratch. Counts repairs."""
-    builder = Builder(program.machine, "listed")
-    call, (start, stop, step) = Fields(Call, builder.pointer()), builder.integers(3)
-    operands, d = {name: _Operand(call, name, program.stored) for name in "xy"}, call["d"]
-    repairs, shift = builder.variable(0), program.stored.size.bit_length() - 1
-    with builder.loop(start, stop, step) as first:
-        count = (stop - first).at_most(step)
-
-        def listed(name: str) -> tuple[Pointer, Value, Pointer]:
-            rows, numbers = operands[name], call.pointer(f"{name}_numbers", I64)
-            skipped = numbers.exists().select(first, 0)
-            row_step = rows.field("reader").differs(0).select(d, rows.field("row_step") >> shift)
-            return rows.rows(0, first - skipped, count), row_step, numbers + skipped
-
-        out, score = call.pointer("out", program.real) + first, _score(program, grouped)
-        repairs.value += builder.call(score, call.end(), d, count, *listed("x"), *listed("y"), out, 1)
-    return builder.finish(repairs.value, optimised=False)

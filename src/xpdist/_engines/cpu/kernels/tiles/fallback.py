@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram, score_kernel
-from xpdist._engines.cpu.kernels.sweep import Band, Block
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, score_kernel
+from xpdist._engines.cpu.kernels.tiles.loops import Band, Block
 from xpdist._ir.nodes import ROW_A, ROW_B, substitute
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
@@ -22,7 +22,7 @@ def _hazard_kernel(program: Program) -> Kernel:
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     rows, flags, found = builder.pointer(program.stored), builder.pointer(program.real), builder.variable(0)
     with builder.loop(0, count) as number:
-        (hazard,) = RowProgram(printer, {ROW_A: rows + number * d}, d).values([alone])
+        (hazard,) = RowEvaluator(printer, {ROW_A: rows + number * d}, d).values([alone])
         flags[number] = hazard.to(program.real)
         found.value |= hazard.to(I64)
     return builder.finish(found.value)
@@ -55,7 +55,7 @@ class Repairs:
         """For the vector at `values`, which starts at `column` of the block."""
         builder, d, lanes = doubts.builder, self._d, doubts.lanes
         with builder.when(doubts.any(), rarely=True), builder.when(self.are_possible()):
-            word = doubts.word()
+            word = doubts.bitmask()
             if self._program.graph.hazard is not None:
                 word &= self._hazards(row, column, lanes)
             with builder.each_bit(word) as lane:
@@ -73,4 +73,4 @@ class Repairs:
             with builder.when(found.value.equals(_UNKNOWN)):
                 arguments = self._parameters, self._d, side.count, side.rows, flags
                 found.value = builder.call(_hazard_kernel(self._program), *arguments)
-        return (columns.load(column, lanes).differs(0) | self._flags[row].differs(0)).word()
+        return (columns.load(column, lanes).differs(0) | self._flags[row].differs(0)).bitmask()

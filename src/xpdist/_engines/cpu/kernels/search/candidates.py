@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from xpdist._engines.cpu.kernels.ordering import (
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.search.entries import (
     ENTRY,
     entry_of,
     index_in,
@@ -12,20 +13,20 @@ from xpdist._engines.cpu.kernels.ordering import (
     order_kernel,
     value_in,
 )
-from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import listed, score_kernel
-from xpdist._engines.cpu.kernels.state import NO_DIAGONAL, Admission, State, makes_the_cut, operands
+from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, Admission
+from xpdist._engines.cpu.kernels.search.state import StreamState, makes_the_cut, operands
+from xpdist._engines.cpu.kernels.single_pair import listed, score_kernel
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import Fields
-from xpdist._llvm.values import BOOL, I64, Kind, Pointer, Value, Variable
+from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Value, Variable
 
 SHORT_LIST = 32
 
 
 @cached
-def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
+def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Queues the pairs of one query that the filters allow, and returns how many pairs the queue holds.
 
     Bit b of `word` stands for ``column + places[b]``, or with no places for ``column + b``, and has the
@@ -33,7 +34,7 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
     With a word of 0, `row` need not exist.
     """
     builder = Builder(machine, "enqueue")
-    state, (row, column, word, flipped) = Fields(State, builder.pointer()), builder.integers(4)
+    state, (row, column, word, flipped) = Fields(StreamState, builder.pointer()), builder.integers(4)
     places, values = builder.pointer(I64), builder.pointer(real)
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
     # A mask that leaves few rows lets many through the scan, so they are dropped a word at a time.
@@ -41,7 +42,7 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
     with builder.when(contiguous & word.differs(0)):
         flags = Admission(state, state["batch"], row).flags() + column
         with builder.when(column + 64 <= state["mask_length"]):
-            bits.value = word & flags.load(0, 64).differs(0).word()
+            bits.value = word & flags.load(0, 64).differs(0).bitmask()
     # Of one query's values, only the k least can be of use, and one more in case its own row is among them.
     enough, unfiltered = (
         state["k"] + state["diagonal"].differs(NO_DIAGONAL).to(I64),
@@ -67,12 +68,12 @@ def enqueue_kernel(machine: Machine, real: Kind) -> Kernel:
 
 def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
     """The bits of the `count` least values, with any that tie with them, by a quickselect on the word."""
-    builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).word())
+    builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).bitmask())
     with builder.when(count.equals(1)):
-        pivots.value &= vector.equals(pivots.value.view(BOOL).select(vector, math.inf).least()).word()
+        pivots.value &= vector.equals(pivots.value.view(BOOL).select(vector, math.inf).least()).bitmask()
     with builder.repeat(lambda: pivots.value.differs(0)):
         pivot = values[pivots.value.lowest_bit()]
-        below, up_to = (vector < pivot).word(), (vector <= pivot).word() & word
+        below, up_to = (vector < pivot).bitmask(), (vector <= pivot).bitmask() & word
         suffices = up_to.apply("ctpop") >= count
         kept.value, pivots.value = (
             suffices.select(up_to, kept.value),
@@ -89,7 +90,7 @@ def write_list(entries: Pointer, count: Value, k: Value, values: Pointer, indice
         values[place], indices[place] = math.nan, -1
 
 
-def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
+def _insert(state: Fields, real: LaneType, slot: Value, entry: Value) -> None:
     """Adds to a query's locked list, and tightens its cut whenever the k-th entry is known.
 
     A short list is kept in order. A long one is left to fill, and then cut back to its k best.
@@ -103,9 +104,9 @@ def _insert(state: Fields, real: Kind, slot: Value, entry: Value) -> None:
     with builder.when(count >= in_order.select(k, state["capacity"])):
         with builder.when(~in_order):
             builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
-        tally[0], state.pointer("lasts", I64)[slot] = k, index_in(entries[k - 1])
+        tally[0], state.pointer("threshold_indices", I64)[slot] = k, index_in(entries[k - 1])
         builder.fence("release")
-        state.pointer("limits", real)[slot] = value_in(entries[k - 1], real)
+        state.pointer("thresholds", real)[slot] = value_in(entries[k - 1], real)
 
 
 def list_capacity(k: int, m: int) -> int:
@@ -113,10 +114,10 @@ def list_capacity(k: int, m: int) -> int:
 
 
 @cached
-def accept_kernel(machine: Machine, real: Kind) -> Kernel:
+def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Empties a queue that has its values, and returns how many of its pairs were of no use."""
     builder = Builder(machine, "accept")
-    state = Fields(State, builder.pointer())
+    state = Fields(StreamState, builder.pointer())
     useless, first = Variable(state["queued"]), state["batch"] * state["n"]
     locks, locked = state.pointer("counts", I64) + 1, builder.variable(-1)
 
@@ -130,9 +131,11 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
             state.pointer("queued_indices", I64)[place],
             state.pointer("queued_values", real)[place],
         )
-        limit = state.pointer("limits", real)[slot]
+        limit = state.pointer("thresholds", real)[slot]
         builder.fence("acquire")
-        with builder.when(makes_the_cut(value, limit, index <= state.pointer("lasts", I64)[slot])):
+        with builder.when(
+            makes_the_cut(value, limit, index <= state.pointer("threshold_indices", I64)[slot])
+        ):
             useless.value -= 1
             with builder.when(state["k"] > 0):
                 # Locking is slow, and a query's pairs often come together.
@@ -155,7 +158,7 @@ def accept_kernel(machine: Machine, real: Kind) -> Kernel:
 def rescore_kernel(program: Program, informed: bool = False) -> Kernel:
     """As `accept_kernel`, for a queue with no values yet. `informed` is as in `score_kernel`."""
     builder = Builder(program.machine, "rescore")
-    state = Fields(State, builder.pointer())
+    state = Fields(StreamState, builder.pointer())
     (x, y), d = operands(state, program), state["d"]
     pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
     arguments = state.pointer("parameters"), d, state["queued"], *pairs, state.pointer("queued_values"), 1
@@ -167,7 +170,7 @@ def rescore_kernel(program: Program, informed: bool = False) -> Kernel:
 
 
 @cached
-def nearest_kernel(machine: Machine, real: Kind) -> Kernel:
+def write_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Writes the k best entries of a range of lists, and pads those that have fewer."""
     builder = Builder(machine, "nearest")
     lists, counts, (k, capacity, first, last) = (
@@ -185,7 +188,7 @@ def nearest_kernel(machine: Machine, real: Kind) -> Kernel:
 
 
 @cached
-def group_kernel(machine: Machine) -> Kernel:
+def bucket_hits_kernel(machine: Machine) -> Kernel:
     """Advances ``places[query]`` for each of `count` hits, and if there is a target moves the hit there."""
     builder = Builder(machine, "group")
     hits, (count, query_shift) = builder.pointer(ENTRY), builder.integers(2)
@@ -199,7 +202,7 @@ def group_kernel(machine: Machine) -> Kernel:
 
 
 @cached
-def within_kernel(machine: Machine, real: Kind) -> Kernel:
+def write_hits_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Sorts the grouped hits of a range of queries, and writes their values and indices."""
     builder = Builder(machine, "within")
     hits, offsets, (first, last, query_shift) = (

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 
-from xpdist._engines.cpu.kernels.matrix import Part
-from xpdist._engines.cpu.kernels.panels import Panels, pack_kernel
+from xpdist._engines.cpu.kernels.matrix.call import Part
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.repairs import Repairs
-from xpdist._engines.cpu.kernels.sweep import Ahead, Band, Block, Site, Sweep, either, shape_for
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.tiles.fallback import Repairs
+from xpdist._engines.cpu.kernels.tiles.loops import Ahead, Band, Block, Site, Sweep, either, shape_for
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import total
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
-from xpdist._llvm.values import I8, I32, Index, Kind, Pointer, Value, Variable, integers
+from xpdist._llvm.values import I8, I32, Integer, LaneType, Pointer, Value, Variable, integers
 
 
 @lru_cache(maxsize=256)
-def tile_shape(program: Program) -> Shape:
+def tile_shape(program: Program) -> TileShape:
     """Narrow panels waste little at an edge, and those of long rows still fit in the cache."""
     return shape_for(program, 2 * program.lanes, 2)
 
 
 @cached
-def tiled_kernel(program: Program, result: Kind) -> Kernel:
+def tiled_kernel(program: Program, result: LaneType) -> Kernel:
     """Also takes scratch for the band, for packing and for hazards."""
     builder, tiled, shape = Builder(program.machine, "tiled"), program.unguarded, tile_shape(program)
     part, planes, stats = (
@@ -34,7 +34,7 @@ def tiled_kernel(program: Program, result: Kind) -> Kernel:
         builder.pointer(program.real),
     )
     panels, staging, hazards = builder.pointer(), builder.pointer(), builder.pointer(program.real)
-    printer, d, layout = Printer(tiled, part.parameters), part.d, Panels(tiled, shape.width)
+    printer, d, layout = Printer(tiled, part.parameters), part.d, PanelLayout(tiled, shape.width)
     with part.each_batch() as (batch, x, out):
         band = Band(x, part.bottom - part.top, planes, stats)
         band.prepare(printer, d)
@@ -76,11 +76,11 @@ def _fill_tile(part: Part, site: Site, corner: Pointer, start: Value, repairs: R
     span = start.at_least(0).at_most(stop) // lanes, (stop + (lanes - 1)) // lanes
     tile, doubt = site.tile(span=span, ahead=ahead), program.tiling.doubt
 
-    def finished(row: Value, vector: Index, stats: dict[Node, Value]) -> list[Value]:
+    def finished(row: Value, vector: Integer, stats: dict[Node, Value]) -> list[Value]:
         """The values, and where they are in doubt if they ever are."""
         totals = {total(t): value.to(program.real) for t, value in enumerate(tile.totals(row, vector))}
         value, *masks = printer([program.tiling.value, *([] if doubt is None else [doubt])], stats | totals)
-        return [each.spread(lanes) for each in (value.to(part.result), *masks)]
+        return [each.splat(lanes) for each in (value.to(part.result), *masks)]
 
     done = Variable((start + shape.height <= 1) & stop.equals(shape.width))
     with builder.when(done.value):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import SHORT_ROW, Program, cost
-from xpdist._engines.cpu.kernels.rows import RowProgram, listed, score_kernel
-from xpdist._engines.cpu.kernels.turning import turning_kernel
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, listed, score_kernel
+from xpdist._engines.cpu.kernels.transpose import turning_kernel
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder, each_vector
@@ -39,7 +39,7 @@ class _Listed(NamedTuple):
         return self.rows + listed(self.numbers, place) * self.step
 
 
-class _Group(RowProgram):
+class _Group(RowEvaluator):
     """The `count` members from `first` on. Lanes beyond them are undefined."""
 
     def __init__(
@@ -49,7 +49,7 @@ class _Group(RowProgram):
         self._lists, self._first, self._count = lists, first, count
 
     @contextmanager
-    def members(self, roots: Sequence[Node], together: int = 1) -> Iterator[tuple[Value, list[RowProgram]]]:
+    def members(self, roots: Sequence[Node], together: int = 1) -> Iterator[tuple[Value, list[RowEvaluator]]]:
         """Loops over the members, a few at a time, each of which knows what it needs for prepared `roots`."""
         builder, real, stored = self.builder, self.program.real, {}
         needed = [*roots, *(argument for each in walk(roots, self.known) for argument in each.args)]
@@ -63,14 +63,14 @@ class _Group(RowProgram):
                 (lane + turn).at_most(self._count - 1) if turn else lane for turn in range(together)
             ):
                 rows = {leaf: rows.at(self._first + place) for leaf, rows in self._lists.items()}
-                members.append(member := RowProgram(self.printer, rows, self.d))
+                members.append(member := RowEvaluator(self.printer, rows, self.d))
                 own = {n: at[place].differs(0) if n.boolean else at[place] for n, at in stored.items()}
                 member.known = self.known | own
             yield lane, members
 
-    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowProgram]) -> list[Value]:
+    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
         builder, program = self.builder, self.program
-        if program.strands == 1 and program.machine.masks_loads and not program.graph.packed:
+        if program.partials == 1 and program.machine.masks_loads and not program.graph.packed:
             return self._turned_totals(folds)
         squares = [builder.stack(program.element, program.lanes * lanes) for _ in folds]
         # Each sum waits for itself, unless it has many other instructions or other sums to run meanwhile.
@@ -78,8 +78,8 @@ class _Group(RowProgram):
             1 if program.graph.packed or cost(folds) > 24 else 2 if cost(folds) > 4 else min(4, program.lanes)
         )
         with self.members(folds, together) as (lane, members):
-            for place, strands in enumerate(members[0].strands(folds, lanes, members[1:])):
-                squares[place % len(folds)][(lane + place // len(folds)) * lanes] = strands
+            for place, partials in enumerate(members[0].partials(folds, lanes, members[1:])):
+                squares[place % len(folds)][(lane + place // len(folds)) * lanes] = partials
         loaded = [[square.load(v * program.lanes, program.lanes) for v in range(lanes)] for square in squares]
         return [
             merged(Fold.of(fold), each).to(program.real) for fold, each in zip(folds, loaded, strict=True)
@@ -135,7 +135,7 @@ def group_score_kernel(program: Program) -> Kernel:
         some, target = (count - first).at_most(lanes), out + first * out_step
         group = _Group(printer, lists, d, first, some)
         roots = [graph.quick] if graph.doubt is None else [graph.quick, graph.doubt]
-        values, *doubt = (each.spread(lanes) for each in group.values(roots))
+        values, *doubt = (each.splat(lanes) for each in group.values(roots))
         with builder.when(out_step.equals(1)):
             group.write(target, values)
         with builder.when(out_step.differs(1)):
@@ -143,7 +143,7 @@ def group_score_kernel(program: Program) -> Kernel:
             with builder.loop(0, some) as lane:
                 target[lane * out_step] = spilled[lane]
         if doubt:
-            with builder.each_bit(doubt[0].word() & builder.first_bits(some)) as lane:
+            with builder.each_bit(doubt[0].bitmask() & builder.first_bits(some)) as lane:
                 a, b = ((rows.at(first + lane), 0, None) for rows in lists.values())
                 place = target + lane * out_step
                 repairs.value += builder.call(score_kernel(program), parameters, d, 1, *a, *b, place, 0)
@@ -151,7 +151,7 @@ def group_score_kernel(program: Program) -> Kernel:
 
 
 @cached
-def side_kernel(program: Program, side: Side) -> Kernel:
+def prologue_kernel(program: Program, side: Side) -> Kernel:
     """The planes and stats of `count` rows that are `step` apart, in the order of `places` if there are any.
 
     A row's planes lie one after another, and are not written if the program uses the rows themselves.
@@ -166,7 +166,7 @@ def side_kernel(program: Program, side: Side) -> Kernel:
         group = _Group(printer, {ROW_A: rows}, d, first, (count - first).at_most(lanes))
         group.prepare([*side.stats, *side.planes])
         for position, values in enumerate(group.values(side.stats)):
-            group.write(stats + (pitch * position + first), values.spread(lanes))
+            group.write(stats + (pitch * position + first), values.splat(lanes))
         if not program.uses_rows(side):
             with group.members(side.planes) as (lane, (member,)):
                 ahead = rows.step * lanes
@@ -175,7 +175,7 @@ def side_kernel(program: Program, side: Side) -> Kernel:
     return builder.finish()
 
 
-def _write_planes(member: RowProgram, planes: Sequence[Node], target: Pointer, ahead: Value) -> None:
+def _write_planes(member: RowEvaluator, planes: Sequence[Node], target: Pointer, ahead: Value) -> None:
     program, row, d = member.program, member.rows[ROW_A], member.d
     lanes = program.lanes if program.machine.masks_loads else program.row_lanes
 
@@ -183,7 +183,7 @@ def _write_planes(member: RowProgram, planes: Sequence[Node], target: Pointer, a
         # The next group's first pass would otherwise wait for memory, which idles during the later ones.
         (row + (ahead + place)).prefetch()
         for position, value in enumerate(member.printer(planes, member.leaves(planes, place, lanes, mask))):
-            target.store(d * position + place, value.spread(lanes), mask)
+            target.store(d * position + place, value.splat(lanes), mask)
 
     def copy(place: Value, mask: Value | None) -> None:
         target.cast(I8).store(place, row.load(place, program.machine.vector_bytes, mask), mask)

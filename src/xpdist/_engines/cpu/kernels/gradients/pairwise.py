@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram, listed
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, listed
 from xpdist._ir.nodes import FOLDS, Node, walk
 from xpdist._ir.pulling import ROWS, Pull
 from xpdist._ir.pushing import OTHER
@@ -16,10 +16,10 @@ from xpdist._llvm.values import F64, I64, Pointer, Value
 
 
 def _add_pair(
-    pair: RowProgram, known: dict[Node, Value], roots: Sequence[Node], seed: Value, sums: Pointer
+    pair: RowEvaluator, known: dict[Node, Value], roots: Sequence[Node], seed: Value, sums: Pointer
 ) -> None:
     # What a branch computes is not defined after it, so each starts from what was known before.
-    pair.known, lanes = dict(known), pair.program.strands
+    pair.known, lanes = dict(known), pair.program.partials
     pair.prepare(roots)
 
     def add(place: Value, mask: Value | None) -> None:
@@ -37,7 +37,7 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
     Pair p has the row ``partners[p]`` of `others`, and the seed ``seeds[p * seed_step]``. A null list stands
     for the numbers themselves. `sums` has room for the result in float64.
     """
-    builder, real, lanes = Builder(program.machine, "row_gradient"), program.real, program.strands
+    builder, real, lanes = Builder(program.machine, "row_gradient"), program.real, program.partials
     parameters, d, row, others = (
         builder.pointer(),
         builder.integer(),
@@ -50,14 +50,14 @@ def row_gradient_kernel(program: Program, pull: Pull) -> Kernel:
     printer, zero = Printer(program, parameters), builder.constant(0, F64, lanes)
     each_vector(0, d * len(pull.targets), lanes, lambda place, mask: sums.store(place, zero, mask))
     with builder.when(first < last):
-        alone = RowProgram(printer, {ROWS[pull.side]: row}, d)
+        alone = RowEvaluator(printer, {ROWS[pull.side]: row}, d)
         alone.prepare([each for each in walk(pull.quick) if each.op in FOLDS and each.sides <= {pull.side}])
         with builder.loop(first, last) as turn:
             number = listed(order, turn)
             seed = seeds[number * seed_step]
             with builder.when(seed.differs(0)):
                 rows = {ROWS[pull.side]: row, ROWS[OTHER[pull.side]]: others + listed(partners, number) * d}
-                pair = RowProgram(printer, rows, d)
+                pair = RowEvaluator(printer, rows, d)
                 pair.known = dict(alone.known)
                 if pull.doubt is None:
                     _add_pair(pair, pair.known, pull.quick, seed, sums)

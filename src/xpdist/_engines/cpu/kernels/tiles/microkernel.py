@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold
-from xpdist._llvm.values import F64, Index, Kind, Pointer, Value, Variable
+from xpdist._llvm.values import F64, Integer, LaneType, Pointer, Value, Variable
 
 Step = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value]]
 """``(totals, planes of a row, planes of a vector of the panel) -> totals``, for one feature."""
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     """A tile is `height` rows by `vectors` vectors of a panel."""
 
     height: int
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 class Terms(ABC):
     """What a tile adds up."""
 
-    kind: Kind
+    kind: LaneType
     """Of planes and of totals."""
     folds: Sequence[Fold]
     planes: tuple[int, int]
@@ -48,11 +48,11 @@ class Terms(ABC):
 
 def registers_after(
     terms: Terms,
-    shape: Shape,
+    shape: TileShape,
     rows: Sequence[Pointer],
     panel: Pointer,
     length: Value,
-    features: Sequence[Index],
+    features: Sequence[Integer],
     vectors: int | None = None,
 ) -> list[list[Sequence[Value]]]:
     """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long.
@@ -68,7 +68,7 @@ def registers_after(
         step, lines = terms.step_at(feature), [plane + feature * shape.width for plane in panel_planes]
         loaded = [[line.load(vector * lanes, lanes) for line in lines] for vector in used]
         for planes, row_totals in zip(row_planes, tile, strict=True):
-            a = [plane[feature].spread(lanes) for plane in planes]
+            a = [plane[feature].splat(lanes) for plane in planes]
             for b, totals in zip(loaded, row_totals, strict=True):
                 for total, new in zip(totals, step([total.value for total in totals], a, b), strict=True):
                     total.value = new
@@ -91,38 +91,38 @@ def add_block(fold: Fold, totals: Pointer, size: int, lanes: int, is_first: Valu
 class Tile:
     """Emits the loops over all features, and leaves the totals in memory for a rolled loop to finish.
 
-    With the `strands` of a program, the totals are bit for bit those of its `RowProgram`. With a `span` of
+    With the `partials` of a program, the totals are bit for bit those of its `RowEvaluator`. With a `span` of
     vectors, which at the edge of a matrix may be a small part of the panel, the others are left undefined.
     """
 
     def __init__(
         self,
         terms: Terms,
-        shape: Shape,
+        shape: TileShape,
         rows: Sequence[Pointer],
         panel: Pointer,
         length: Value,
-        strands: int = 1,
+        partials: int = 1,
         span: tuple[Value, Value] | None = None,
     ) -> None:
         builder = panel.builder
-        self._folds, self._shape, self._strands = terms.folds, shape, strands
+        self._folds, self._shape, self._strands = terms.folds, shape, partials
         self._terms, self._rows, self._panel, self._length, self._span = terms, rows, panel, length, span
         self._strand_size = shape.height * shape.width
-        self._totals = [builder.stack(terms.kind, strands * self._strand_size) for _ in terms.folds]
+        self._totals = [builder.stack(terms.kind, partials * self._strand_size) for _ in terms.folds]
         if not terms.kind.real:
             self._add_up(0, (0, length))
             return
-        with builder.loop(0, length, BLOCK * strands) as first:
-            stop = length.at_most(first + BLOCK * strands)
-            with builder.loop(0, strands) as strand:
-                self._add_up(strand, (first + strand, stop, strands))
-            with builder.when(length > BLOCK * strands):
-                size, ends = strands * self._strand_size, (first.equals(0), stop.equals(length))
+        with builder.loop(0, length, BLOCK * partials) as first:
+            stop = length.at_most(first + BLOCK * partials)
+            with builder.loop(0, partials) as strand:
+                self._add_up(strand, (first + strand, stop, partials))
+            with builder.when(length > BLOCK * partials):
+                size, ends = partials * self._strand_size, (first.equals(0), stop.equals(length))
                 for fold, totals in zip(self._folds, self._totals, strict=True):
                     add_block(fold, totals, size, shape.lanes, *ends)
 
-    def _add_up(self, strand: Index, features: Sequence[Index]) -> None:
+    def _add_up(self, strand: Integer, features: Sequence[Integer]) -> None:
         builder, count = self._panel.builder, self._shape.vectors
         if self._span is None:
             self._spill(strand, features, 0, count)
@@ -134,7 +134,7 @@ class Tile:
                 self._spill(strand, features, first, count)
             first, count = first + taken, count // 2
 
-    def _spill(self, strand: Index, features: Sequence[Index], first: Index, count: int) -> None:
+    def _spill(self, strand: Integer, features: Sequence[Integer], first: Integer, count: int) -> None:
         shape, skipped = self._shape, first * self._shape.lanes
         targets = [totals + (strand * self._strand_size + skipped) for totals in self._totals]
         tile = registers_after(
@@ -145,7 +145,7 @@ class Tile:
                 for target, total in zip(targets, totals, strict=True):
                     target.store(row * shape.width + vector * shape.lanes, total)
 
-    def totals(self, row: Value, vector: Index) -> list[Value]:
+    def totals(self, row: Value, vector: Integer) -> list[Value]:
         shape = self._shape
         offsets = [strand * self._strand_size for strand in range(self._strands)]
         starts = [totals + (row * shape.width + vector * shape.lanes) for totals in self._totals]

@@ -5,34 +5,34 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from xpdist._engines.cpu.kernels.brief import ABREAST, BriefCall
-from xpdist._engines.cpu.kernels.candidates import write_list
-from xpdist._engines.cpu.kernels.codes import (
-    GROUP,
+from xpdist._engines.cpu.kernels.prefilter.bounds import Test, estimated
+from xpdist._engines.cpu.kernels.prefilter.codes import (
+    ENCODED_AT_ONCE,
     Table,
     code_products,
     code_shape,
     code_words,
     encode_queries,
     folds_in,
-    has_lengths,
+    has_norms,
     panel_at,
 )
-from xpdist._engines.cpu.kernels.ordering import ENTRY, entry_of, order_kernel, value_in
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import RowProgram
-from xpdist._engines.cpu.kernels.screen import Test, estimated
-from xpdist._engines.cpu.kernels.selection import list_bits, row_pitch, selection_kernel
-from xpdist._engines.cpu.kernels.sweep import Band, joined
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.search.candidates import write_list
+from xpdist._engines.cpu.kernels.search.entries import ENTRY, entry_of, order_kernel, value_in
+from xpdist._engines.cpu.kernels.search.materialise import ABREAST, MaterialiseCall
+from xpdist._engines.cpu.kernels.search.selection import list_bits, row_pitch, selection_kernel
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
+from xpdist._engines.cpu.kernels.tiles.loops import Band, joined
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._ir.nodes import ROW_A, ROW_B, substitute
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
 from xpdist._llvm.records import Fields
 from xpdist._llvm.values import F32, I32, I64, Pointer, Size, Value, Variable
 
-TALLEST_BAND = 256
+MAX_PREFILTER_BAND = 256
 SCORED_AT_ONCE = 64
 # A pair is one integer: the query's number in its band, above this many bits of index.
 INDEX_BITS = 48
@@ -44,20 +44,20 @@ def list_pitch(k: Size) -> Size:
 
 
 @cached
-def estimating_kernel(program: Program, shape: Shape, filtered: bool) -> Kernel:
-    """As `brief_kernel`, for one batch and a corpus whose codes are kept. It returns 1 if it gives up.
+def prefiltered_materialise_kernel(program: Program, shape: TileShape, filtered: bool) -> Kernel:
+    """As `materialise_kernel`, for one batch and a corpus whose codes are kept. It returns 1 if it gives up.
 
     Its scratch is for a band's estimates, for `selection_kernel`, for encoding the band, and for its lists.
     """
     builder, machine = Builder(program.machine, "estimating"), program.machine
-    call = Fields(BriefCall, builder.pointer())
+    call = Fields(MaterialiseCall, builder.pointer())
     _, _, top, bottom, left, right, first_list = builder.integers(7)
     rows, workspace, codes, table, staging, lists = map(builder.pointer, (F32, ENTRY, I32, F32, I32, ENTRY))
     d, k, m, height = call["d"], call["k"], right - left, call["band_rows"]
-    credit, select = builder.variable(m * 2), selection_kernel(machine, F32, filtered)
+    budget, select = builder.variable(m * 2), selection_kernel(machine, F32, filtered)
     with builder.loop(top, bottom, height) as first:
-        with builder.when(call.pointer("given_up", I64).shared().differs(0)):
-            builder.leave(builder.constant(1))
+        with builder.when(call.pointer("given_up", I64).atomic_load().differs(0)):
+            builder.early_return(builder.constant(1))
         band = Band(
             call.pointer("x", program.real) + first * d, (bottom - first).at_most(height), codes, table
         )
@@ -67,7 +67,7 @@ def estimating_kernel(program: Program, shape: Shape, filtered: bool) -> Kernel:
         place = (first_list + first) * k
         values, indices = call.pointer("values", program.real) + place, call.pointer("indices", I64) + place
         builder.call(select, call.base, 0, first, band.count, left, m, k, rows, workspace, values, indices)
-        part.score_rest(part.score_best(indices), credit)
+        part.score_rest(part.score_best(indices), budget)
         with builder.loop(0, band.count) as number:
             _, count, entries = _list(lists, number, k)
             builder.call(order_kernel(machine), entries, count[0], 0, k)
@@ -98,7 +98,7 @@ class _Part:
 
     @property
     def pitch(self) -> Value:
-        return self.band.count.rounded_up(GROUP)
+        return self.band.count.rounded_up(ENCODED_AT_ONCE)
 
     def _panel(self, column: Value) -> tuple[Pointer, Pointer]:
         return panel_at(self.printer.program, self.call.pointer("kept"), self.call["d"], self.left + column)
@@ -110,7 +110,7 @@ class _Part:
             (line + ahead).prefetch()
         return line
 
-    def estimate(self, shape: Shape) -> None:
+    def estimate(self, shape: TileShape) -> None:
         builder, program, band = self.printer.builder, self.printer.program, self.band
         words = code_words(self.call["d"])
         with builder.loop(0, self.m, shape.width) as column, builder.loop(0, band.count, shape.height) as top:
@@ -135,7 +135,7 @@ class _Part:
     def score_best(self, indices: Pointer) -> Pointer:
         """Starts the lists from the indices with the best estimates, and gives each query's `Test`."""
         builder, program, call, k = self.printer.builder, self.printer.program, self.call, self.call["k"]
-        tests, found = builder.stack(F32, TALLEST_BAND * len(Test._fields)), builder.variable(0)
+        tests, found = builder.stack(F32, MAX_PREFILTER_BAND * len(Test._fields)), builder.variable(0)
         with builder.loop(0, self.band.count) as number:
             (cut, count, _), chosen = _list(self.lists, number, k), indices + number * k
             cut[0], count[0] = -(2**127), 0
@@ -151,13 +151,13 @@ class _Part:
                 value_in(cut[0], program.real),
             )
             for field, factor in enumerate(
-                Test.of(self.printer, call["d"], call.pointer("settings"), own, limit, has_lengths(program))
+                Test.of(self.printer, call["d"], call.pointer("settings"), own, limit, has_norms(program))
             ):
                 if factor is not None:
-                    tests[TALLEST_BAND * field + number] = factor
+                    tests[MAX_PREFILTER_BAND * field + number] = factor
         return tests
 
-    def score_rest(self, tests: Pointer, credit: Variable) -> None:
+    def score_rest(self, tests: Pointer, budget: Variable) -> None:
         """Goes panel by panel, so that the queries that want a row find it in the cache.
 
         Each pair earns the share of a tile's time that scoring one on its own would take to use up.
@@ -167,20 +167,20 @@ class _Part:
         pairs, count, d = builder.stack(I64, SCORED_AT_ONCE + 128), builder.variable(0), self.call["d"]
         earned = band.count * shape.width * d // (d * 4 + 256) + 1
         with builder.loop(0, self.m, shape.width) as column:
-            credit.value += earned
+            budget.value += earned
             table, starts = self._panel(column)[1], range(0, shape.width, lanes)
             with builder.loop(0, band.count) as number:
-                test = Test.read(program, tests + number, TALLEST_BAND, has_lengths(program))
+                test = Test.read(program, tests + number, MAX_PREFILTER_BAND, has_norms(program))
                 line, masks = self._line(number, column, shape.width), []
                 for lane in starts:
                     own, others = line.load(lane, lanes), Table.read(program, table, shape.width, lane, lanes)
                     masks.append(~own.is_nan() & test.passes(others, own))
                 list_bits(joined(masks), (number << INDEX_BITS) + self.left + column, pairs, count)
                 with builder.when(count.value >= SCORED_AT_ONCE, rarely=True):
-                    credit.value -= count.value
-                    with builder.when(credit.value < 0):
-                        self.call.pointer("given_up", I64).add(1)
-                        builder.leave(builder.constant(1))
+                    budget.value -= count.value
+                    with builder.when(budget.value < 0):
+                        self.call.pointer("given_up", I64).atomic_add(1)
+                        builder.early_return(builder.constant(1))
                     self._score(pairs, count.value)
                     count.value = builder.constant(0)
         self._score(pairs, count.value)
@@ -190,7 +190,11 @@ class _Part:
 def _scoring_kernel(program: Program) -> Kernel:
     """Takes the call, a band's rows, table, pitch and lists, and some pairs to add to those."""
     builder, width = Builder(program.machine, "scoring"), code_shape(program.machine).width
-    call, x, table = Fields(BriefCall, builder.pointer()), builder.pointer(program.real), builder.pointer(F32)
+    call, x, table = (
+        Fields(MaterialiseCall, builder.pointer()),
+        builder.pointer(program.real),
+        builder.pointer(F32),
+    )
     pitch, lists, pairs, count = (
         builder.integer(),
         builder.pointer(ENTRY),
@@ -200,13 +204,13 @@ def _scoring_kernel(program: Program) -> Kernel:
     printer, d, k = Printer(program, call.end()), call["d"], call["k"]
     total = program.pair_fold
 
-    def opened(place: Value) -> tuple[Value, Value, RowProgram]:
+    def opened(place: Value) -> tuple[Value, Value, RowEvaluator]:
         number, index = pairs[place] >> INDEX_BITS, pairs[place] & ((1 << INDEX_BITS) - 1)
-        pair = RowProgram(
+        pair = RowEvaluator(
             printer, {ROW_A: x + number * d, ROW_B: call.pointer("y", program.real) + index * d}, d
         )
         theirs = folds_in(program, panel_at(program, call.pointer("kept"), d, index & -width)[1], width)
-        for position, fold in enumerate(program.row_folds):
+        for position, fold in enumerate(program.row_reductions):
             pair.known[fold] = folds_in(program, table, pitch)[pitch * position + number]
             pair.known[substitute(fold, {ROW_A: ROW_B})] = theirs[width * position + index % width]
         return number, index, pair

@@ -1,4 +1,4 @@
-"""Tiles of long rows that are read as they lie. Each pair has a register, whose lanes are its strands."""
+"""Tiles of long rows that are read as they lie. Each pair has a register, whose lanes are its partials."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.groups import merged
+from xpdist._engines.cpu.kernels.pair_groups import merged
 from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
-from xpdist._engines.cpu.kernels.tile import Shape, add_block
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape, add_block
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import plane
 from xpdist._llvm.builder import each_vector
 from xpdist._llvm.native import CACHE_LINE
-from xpdist._llvm.values import I8, Index, Pointer, Value, Variable
+from xpdist._llvm.values import I8, Integer, Pointer, Value, Variable
 
 # Memory is asked for after every so many vectors. The processor takes only a few requests at a time.
 FETCHING = 4
@@ -25,7 +25,7 @@ class Fetcher:
     def __init__(self, start: Pointer, count: Value) -> None:
         self._start, self._size = start.cast(I8), count * start.kind.size
 
-    def spread(self, registers: Shape, *extent: Value) -> None:
+    def spread(self, registers: TileShape, *extent: Value) -> None:
         """Over the tiles of this many rows, columns and features."""
         steps = registers.height, registers.vectors, FETCHING * registers.lanes
         rows, columns, turns = ((size + (step - 1)) // step for size, step in zip(extent, steps, strict=True))
@@ -53,7 +53,7 @@ class StraightTile:
     def __init__(
         self,
         printer: Printer,
-        registers: Shape,
+        registers: TileShape,
         d: Value,
         rows: Sequence[Pointer],
         columns: Columns,
@@ -71,8 +71,8 @@ class StraightTile:
                 places = [(column + turn).at_most(columns.rows - 1) for turn in range(abreast)]
                 self._add_up([columns.first + place * columns.step for place in places], column, first, last)
             with builder.when(d > BLOCK * lanes):
-                for fold, strands in zip(self._folds, self._strands, strict=True):
-                    add_block(fold, strands, size, lanes, first.equals(0), last.equals(d))
+                for fold, partials in zip(self._folds, self._strands, strict=True):
+                    add_block(fold, partials, size, lanes, first.equals(0), last.equals(d))
 
     def _add_up(self, others: Sequence[Pointer], column: Value, start: Value, stop: Value) -> None:
         printer, builder, lanes = self._printer, self._printer.builder, self._lanes
@@ -100,12 +100,12 @@ class StraightTile:
             self._fetcher.fetch_share()
             each_vector(first, stop.at_most(first + FETCHING * lanes), lanes, add)
         for (row, turn), totals in zip(pairs, running, strict=True):
-            for total, strands in zip(totals, self._strands, strict=True):
-                strands[(column + (row * lanes + turn)) * lanes] = total.value
+            for total, partials in zip(totals, self._strands, strict=True):
+                partials[(column + (row * lanes + turn)) * lanes] = total.value
 
-    def totals(self, row: Value, vector: Index) -> list[Value]:
+    def totals(self, row: Value, vector: Integer) -> list[Value]:
         lanes = self._lanes
         return [
-            merged(fold, [strands.load((row * lanes + column) * lanes, lanes) for column in range(lanes)])
-            for fold, strands in zip(self._folds, self._strands, strict=True)
+            merged(fold, [partials.load((row * lanes + column) * lanes, lanes) for column in range(lanes)])
+            for fold, partials in zip(self._folds, self._strands, strict=True)
         ]

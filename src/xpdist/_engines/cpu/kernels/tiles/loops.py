@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.groups import side_kernel
-from xpdist._engines.cpu.kernels.panels import Panels
+from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.printer import Fold, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.rows import score_kernel
-from xpdist._engines.cpu.kernels.straight import Columns, Fetcher, StraightTile
-from xpdist._engines.cpu.kernels.tile import Shape, Step, Terms, Tile
+from xpdist._engines.cpu.kernels.single_pair import score_kernel
+from xpdist._engines.cpu.kernels.tiles.microkernel import Step, Terms, Tile, TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
+from xpdist._engines.cpu.kernels.tiles.unpacked import Columns, Fetcher, StraightTile
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import plane, stat, total
-from xpdist._llvm.values import BOOL, I32, I64, Index, Pointer, Value
+from xpdist._llvm.values import BOOL, I32, I64, Integer, Pointer, Value
 
 
 class Ahead(NamedTuple):
@@ -85,25 +85,25 @@ class CarriedBits(Terms):
         return [ones.apply("ctpop") + (twos + twos)]
 
 
-def shape_for(program: Program, columns: int, most_vectors: int = 4) -> Shape:
+def shape_for(program: Program, columns: int, most_vectors: int = 4) -> TileShape:
     """The largest tile whose totals and operands fit in registers, or a narrow one for few columns."""
     tiling, registers = program.tiling, program.machine.registers
     totals, planes = len(tiling.totals), len(tiling.b.planes)
     if program.graph.packed and not program.machine.counts_bits:
-        return Shape(registers // 8, 1 if columns <= program.lanes else 2, program.lanes)
+        return TileShape(registers // 8, 1 if columns <= program.lanes else 2, program.lanes)
     if program.term_cost > 24:
         # Long terms keep the processor busy by themselves, and each copy takes time to compile.
-        return Shape(2, 1 if columns <= program.lanes else 2, program.lanes)
+        return TileShape(2, 1 if columns <= program.lanes else 2, program.lanes)
     vectors = most_vectors if registers == 32 and totals * planes == 1 else 2
     if columns <= vectors * program.lanes // 2:
         vectors = 1
     spare = registers - vectors * planes - len(tiling.a.planes) - 2 - program.term_cost // 3
-    return Shape(min(max(spare // (vectors * totals), 1), 8), vectors, program.lanes)
+    return TileShape(min(max(spare // (vectors * totals), 1), 8), vectors, program.lanes)
 
 
 @dataclass(frozen=True)
 class Band:
-    """Consecutive rows of x, with their planes and stats as `side_kernel` lays them out."""
+    """Consecutive rows of x, with their planes and stats as `prologue_kernel` lays them out."""
 
     rows: Pointer
     count: Value
@@ -116,7 +116,7 @@ class Band:
         program, side = printer.program, printer.program.tiling.a
         if side.stats or not program.uses_rows(side):
             arguments = d, self.count, self.rows, d, self.places, self.planes, self.stats, self.count
-            printer.builder.call(side_kernel(program, side), printer.parameters, *arguments)
+            printer.builder.call(prologue_kernel(program, side), printer.parameters, *arguments)
 
 
 def band_bytes(program: Program, d: int) -> tuple[int, int]:
@@ -139,27 +139,27 @@ class Block:
 @dataclass(frozen=True)
 class Sweep:
     printer: Printer
-    shape: Shape
-    layout: Panels
+    shape: TileShape
+    layout: PanelLayout
     d: Value
     band: Band
     block: Block
     fetcher: Fetcher | None = None
-    """What straight tiles fetch meanwhile."""
+    """What unpacked tiles fetch meanwhile."""
 
     @property
-    def registers(self) -> Shape:
-        """Those of a straight tile, which has a column where another has a vector of them."""
+    def registers(self) -> TileShape:
+        """Those of a unpacked tile, which has a column where another has a vector of them."""
         lanes = self.shape.lanes
         return self.shape._replace(vectors=min(shape_for(self.printer.program, 4 * lanes).vectors, lanes))
 
     @contextmanager
-    def sites(self, diagonal: Index) -> Iterator[Site]:
+    def sites(self, diagonal: Integer) -> Iterator[Site]:
         """Loops over the tiles, except some of those in which all columns are below ``row + diagonal``."""
         builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
         planes = band.rows if program.uses_rows(program.tiling.a) else band.planes
         length = program.plane_length(self.d) * len(program.tiling.a.planes)
-        if self.fetcher is not None and self.layout.straight:
+        if self.fetcher is not None and self.layout.unpacked:
             self.fetcher.spread(self.registers, band.count, self.block.count, self.d)
         with builder.loop(0, band.count, shape.height) as top:
             rows = [planes + (top + row).at_most(band.count - 1) * length for row in range(shape.height)]
@@ -179,25 +179,25 @@ class Site:
     def places(self) -> Pointer | None:
         """How far each lane's row is from `column`, if the block is not in its own order."""
         layout = self.sweep.layout
-        return (self._panel + layout.places_offset(self.sweep.d)).cast(I64) if layout.by_count else None
+        return (self._panel + layout.places_offset(self.sweep.d)).cast(I64) if layout.by_popcount else None
 
     def row_stats(self, row: Value) -> dict[Node, Value]:
         band, count = self.sweep.band, len(self.sweep.printer.program.tiling.a.stats)
         return {stat("a", s): band.stats[band.count * s + row] for s in range(count)}
 
-    def column_stats(self, vector: Index) -> dict[Node, Value]:
+    def column_stats(self, vector: Integer) -> dict[Node, Value]:
         shape, program = self.sweep.shape, self.sweep.printer.program
         stats = (self._panel + self.sweep.layout.stats_offset(self.sweep.d)).cast(program.real)
         starts = (s * shape.width + vector * shape.lanes for s in range(len(program.tiling.b.stats)))
         return {stat("b", s): stats.load(start, shape.lanes) for s, start in enumerate(starts)}
 
     def tile(
-        self, strands: int = 1, span: tuple[Value, Value] | None = None, ahead: Ahead | None = None
+        self, partials: int = 1, span: tuple[Value, Value] | None = None, ahead: Ahead | None = None
     ) -> Tile:
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
         panel, length = self._panel.cast(program.element), program.plane_length(self.sweep.d)
         if not program.graph.packed:
-            return Tile(FormulaTerms(printer, ahead), shape, self._rows, panel, length, strands, span)
+            return Tile(FormulaTerms(printer, ahead), shape, self._rows, panel, length, partials, span)
         if program.machine.counts_bits:
             return Tile(CommonBits(), shape, self._rows, panel, length, span=span)
         return Tile(CarriedBits(), shape, self._rows, panel, length >> 1, span=span)
@@ -213,10 +213,10 @@ class Site:
         return StraightTile(sweep.printer, sweep.registers, sweep.d, self._rows, columns, sweep.fetcher)
 
     @contextmanager
-    def strips(self, strands: int = 1) -> Iterator[Strip]:
+    def strips(self, partials: int = 1) -> Iterator[Strip]:
         """Computes the tile, and loops over its rows."""
         printer, shape, program = self.sweep.printer, self.sweep.shape, self.sweep.printer.program
-        tile = self._straight_tile() if self.sweep.layout.straight else self.tile(strands)
+        tile = self._straight_tile() if self.sweep.layout.unpacked else self.tile(partials)
         column_stats = [self.column_stats(vector) for vector in range(shape.vectors)]
         risky_panel = self._risky(1, column_stats)
         with printer.builder.loop(0, self.height) as row:
@@ -255,7 +255,7 @@ class Strip:
 
     def _vectors(self, root: Node) -> list[Value]:
         return [
-            self._sweep.printer([root], leaves)[0].spread(self._sweep.shape.lanes) for leaves in self._known
+            self._sweep.printer([root], leaves)[0].splat(self._sweep.shape.lanes) for leaves in self._known
         ]
 
     def values(self) -> list[Value]:
@@ -292,4 +292,4 @@ def joined(masks: Sequence[Value]) -> Value:
         masks = [
             low.shuffle(high, range(2 * low.lanes)) for low, high in zip(masks[::2], masks[1::2], strict=True)
         ]
-    return masks[0].word()
+    return masks[0].bitmask()

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from xpdist._engines.cpu.kernels.candidates import accept_kernel, enqueue_kernel, rescore_kernel
-from xpdist._engines.cpu.kernels.counting import by_count_kernel
-from xpdist._engines.cpu.kernels.groups import group_score_kernel
-from xpdist._engines.cpu.kernels.panels import EVERYTHING, Panels, pack_kernel
+from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.state import QUEUE_LENGTH, Scan, makes_the_cut
-from xpdist._engines.cpu.kernels.straight import Fetcher
-from xpdist._engines.cpu.kernels.sweep import Band, Block, Site, Strip, Sweep, either, joined
-from xpdist._engines.cpu.kernels.tile import Shape
+from xpdist._engines.cpu.kernels.search.candidates import accept_kernel, enqueue_kernel, rescore_kernel
+from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, Scan, makes_the_cut
+from xpdist._engines.cpu.kernels.tiles.loops import Band, Block, Site, Strip, Sweep, either, joined
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
+from xpdist._engines.cpu.kernels.tiles.popcount import by_count_kernel
+from xpdist._engines.cpu.kernels.tiles.unpacked import Fetcher
+from xpdist._engines.cpu.kernels.transpose import EVERYTHING
 from xpdist._ir.nodes import LIMIT, ROW_A, node
 from xpdist._ir.tiling import stat, total
 from xpdist._llvm.builder import Builder
@@ -25,7 +26,7 @@ from xpdist._llvm.values import BOOL, I64, Pointer, Value, Variable
 _BIT_COUNT = node("sum", ROW_A)
 
 
-def can_prune(program: Program) -> bool:
+def has_popcount_bound(program: Program) -> bool:
     """Whether two rows' bit counts bound their value, which is best when one holds all of the other."""
     graph = program.graph
     if not (graph.packed and graph.monotone) or graph.tiling is None:
@@ -41,7 +42,7 @@ def reach(printer: Printer, limit: Value) -> Value:
 
 
 @cached
-def pairwise_scan_kernel(program: Program) -> Kernel:
+def pairwise_stream_kernel(program: Program) -> Kernel:
     """For few queries, and formulas with no tiling. Also takes how many columns stay in the cache."""
     builder = Builder(program.machine, "pairwise_scan")
     scan, block_columns = Scan(builder, program), builder.integer()
@@ -57,7 +58,7 @@ def pairwise_scan_kernel(program: Program) -> Kernel:
                     pairs = x + query * scan.d, 0, None, y + column * scan.step, scan.step, None
                     count, parameters = (right - column).at_most(64), scan.printer.parameters
                     builder.call(group_score_kernel(program), parameters, scan.d, count, *pairs, values, 1)
-                    near = word & (~(values.load(0, 64) > scan.cuts()[0][query])).word()
+                    near = word & (~(values.load(0, 64) > scan.cuts()[0][query])).bitmask()
                     builder.call(enqueue, scan.state.base, query, column, near, 0, None, values)
                     builder.call(accept_kernel(program.machine, program.real), scan.state.base)
                 with builder.when(~unmasked):
@@ -102,7 +103,7 @@ class Packing:
 
 
 @cached
-def tiled_scan_kernel(layout: Panels, shape: Shape, both_ways: bool) -> Kernel:
+def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool) -> Kernel:
     """Also takes the arguments of `Packing`, and scratch for the band's planes, stats and places.
 
     The tile sums in the order of a single pair, so its values are final and ties cost nothing extra.
@@ -115,10 +116,10 @@ def tiled_scan_kernel(layout: Panels, shape: Shape, both_ways: bool) -> Kernel:
     planes, stats, places = (builder.pointer(kind) for kind in (program.element, program.real, I64))
     with scan.each_batch() as (x, y):
         band = Band(
-            x + scan.top * d, scan.bottom - scan.top, planes, stats, places if layout.by_count else None
+            x + scan.top * d, scan.bottom - scan.top, planes, stats, places if layout.by_popcount else None
         )
         with packing.unless_held(band.rows):
-            if layout.by_count:
+            if layout.by_popcount:
                 builder.call(by_count_kernel(program.machine), d, band.count, band.rows, d, places)
             band.prepare(printer, d)
         with builder.loop(scan.left, scan.right, packing.columns) as left:
@@ -129,20 +130,20 @@ def tiled_scan_kernel(layout: Panels, shape: Shape, both_ways: bool) -> Kernel:
             fetcher = Fetcher(block.rows + block.count * d, scan.stride.equals(1).select(following * d, 0))
             with Sweep(printer, shape, layout, d, band, block, fetcher).sites(EVERYTHING) as site:
                 judge = _Judge(scan, site, left + site.column, *cuts, both_ways)
-                with builder.when(judge.is_promising()), site.strips(program.strands) as strip:
+                with builder.when(judge.is_promising()), site.strips(program.partials) as strip:
                     judge.offer(strip)
     return builder.finish()
 
 
 @dataclass(frozen=True)
 class _Judge:
-    """Holds one tile against the limits of its queries."""
+    """Holds one tile against the thresholds of its queries."""
 
     scan: Scan
     site: Site
     column: Value
-    limits: Pointer
-    lasts: Pointer
+    thresholds: Pointer
+    threshold_indices: Pointer
     both_ways: bool
 
     def _query(self, row: Value) -> Value:
@@ -158,7 +159,7 @@ class _Judge:
     def is_promising(self) -> Value:
         """False if the bit counts rule out the whole tile."""
         site, printer, builder = self.site, self.scan.printer, self.scan.builder
-        if not site.sweep.layout.by_count:
+        if not site.sweep.layout.by_popcount:
             return builder.constant(1, BOOL)
         tiling = printer.program.tiling
         a, b = stat("a", tiling.a.stats.index(_BIT_COUNT)), stat("b", tiling.b.stats.index(_BIT_COUNT))
@@ -166,20 +167,20 @@ class _Judge:
         def possible(row: Value, vector: int) -> Value:
             known = site.row_stats(row) | site.column_stats(vector)
             (best,) = printer([tiling.value], known | {total(): known[b].at_most(known[a])})
-            return ~(best > self.limits[self._query(row)])
+            return ~(best > self.thresholds[self._query(row)])
 
         promising = Variable(possible(site.top, 0).any())
         with builder.when(~promising.value), builder.loop(site.top, site.top + site.height) as row:
             promising.value |= either([possible(row, v) for v in range(site.sweep.shape.vectors)]).any()
         return promising.value
 
-    def _is_near(self, strip: Strip, limits: list[list[Value]]) -> Value:
+    def _is_near(self, strip: Strip, thresholds: list[list[Value]]) -> Value:
         """A quick test that every wanted pair passes, unless it is in doubt."""
         printer, program = self.scan.printer, self.scan.program
         if program.graph.reach is None:
-            sizes, bounds = strip.values(), limits
+            sizes, bounds = strip.values(), thresholds
         else:
-            sizes, bounds = strip.totals, [[reach(printer, limit) for limit in side] for side in limits]
+            sizes, bounds = strip.totals, [[reach(printer, limit) for limit in side] for side in thresholds]
         falling = program.graph.reach is not None and program.tiling.geometry == "product"
         tests = (zip(sizes, side * (len(sizes) // len(side)), strict=True) for side in bounds)
         return either(
@@ -188,9 +189,9 @@ class _Judge:
 
     def offer(self, strip: Strip) -> None:
         builder, shape, query = self.scan.builder, self.site.sweep.shape, self._query(strip.row)
-        limit, doubts = self.limits[query], strip.doubts()
-        limits = [[limit], self._of_columns(self.limits)] if self.both_ways else [[limit]]
-        with builder.when(self._is_near(strip, limits) | doubts.differs(0), rarely=True):
+        limit, doubts = self.thresholds[query], strip.doubts()
+        thresholds = [[limit], self._of_columns(self.thresholds)] if self.both_ways else [[limit]]
+        with builder.when(self._is_near(strip, thresholds) | doubts.differs(0), rarely=True):
             present = builder.first_bits((self.site.sweep.block.count - strip.column).at_most(shape.width))
             stored, places = builder.stack(self.scan.program.real, 64), self.site.places()
             for vector, value in enumerate(strip.values()):
@@ -206,12 +207,14 @@ class _Judge:
                     if places is None
                     else self.column + places.load(vector * shape.lanes, shape.lanes)
                 )
-                wanted.append(makes_the_cut(value, limit, column * self.scan.stride <= self.lasts[query]))
+                wanted.append(
+                    makes_the_cut(value, limit, column * self.scan.stride <= self.threshold_indices[query])
+                )
             self._hand_over(query, joined(wanted) & present, 0, stored)
             if self.both_ways:
-                early = (last >= query for last in self._of_columns(self.lasts))
+                early = (last >= query for last in self._of_columns(self.threshold_indices))
                 self._hand_over(
-                    query, joined(list(map(makes_the_cut, values, limits[1], early))) & present, 1, stored
+                    query, joined(list(map(makes_the_cut, values, thresholds[1], early))) & present, 1, stored
                 )
 
     def _hand_over(self, query: Value, word: Value, flipped: int, values: Pointer) -> None:
