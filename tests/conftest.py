@@ -10,9 +10,7 @@ import signal
 import pytest
 from support.backends import BACKENDS, selected
 
-from xpdist._api.squareform import COPIES
 from xpdist._base.cache import CACHE
-from xpdist._run.recent import REPLAYS
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -41,9 +39,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _forget_recent_calls():
     """Tests swap engines, which nothing in the key of a remembered call can show."""
-    REPLAYS.clear()
     CACHE.clear()
-    COPIES.clear()
 
 
 @pytest.fixture(params=selected())

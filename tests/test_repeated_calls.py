@@ -9,8 +9,7 @@ from support.cases import every_case
 
 import xpdist as xd
 from xpdist._base.arrays import to_numpy
-from xpdist._base.cache import MOST_KEPT
-from xpdist._run.recent import REPLAYS
+from xpdist._base.cache import CACHE, MOST_KEPT
 
 CALLS = (
     xd.cdist,
@@ -27,7 +26,7 @@ def test_a_repeat_equals_a_first_call(case):
     for call in (*CALLS, xd.paired):
         call(*first, **case.keywords(first[0]))
         repeated = call(*second, **case.keywords(first[0]))
-        REPLAYS.clear()
+        CACHE.clear()
         np.testing.assert_array_equal(repeated, call(*second, **case.keywords(first[0])))
 
 
@@ -39,7 +38,7 @@ def test_a_repeat_converts_its_own_rows(metric, form):
     for call in (*CALLS, xd.paired, similar):
         call(*first, metric=metric)
         repeated = call(*second, metric=metric)
-        REPLAYS.clear()
+        CACHE.clear()
         np.testing.assert_array_equal(repeated, call(*second, metric=metric))
     index = xd.Index(second[1], metric)
     index.knn(first[0], k=8, similarity=True)
@@ -78,7 +77,7 @@ def test_a_repeat_is_still_refused_for_its_values_layout_or_options():
 def test_only_so_many_calls_are_remembered():
     for n in range(1, 2 * MOST_KEPT):
         xd.paired(np.ones((n, 1)), np.ones((n, 1)))
-    assert 0 < len(REPLAYS) <= MOST_KEPT
+    assert 0 < len(CACHE) <= MOST_KEPT
 
 
 def test_gower_is_repeated_only_with_what_it_was_fitted_on(backend):

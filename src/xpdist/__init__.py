@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from xpdist._api.contingency import Contingency, contingency
+from xpdist._api.contingency import contingency
 from xpdist._api.explain import Explanation, explain
 from xpdist._api.index import Index
 from xpdist._api.matrices import cdist, paired, pdist, similarity
@@ -16,7 +16,7 @@ from xpdist._measures.base import Measure
 from xpdist._measures.custom import custom
 from xpdist._measures.gower import Gower
 from xpdist._measures.registry import measure, measures
-from xpdist._run.results import Matches, Neighbours
+from xpdist._run.results import Contingency, Matches, Neighbours
 
 __version__ = "0.1.0"
 

@@ -5,8 +5,8 @@ import pytest
 from support.processors import FEATURES, always_scan, use_processor
 
 import xpdist as xd
+from xpdist._base.cache import CACHE
 from xpdist._engines.cpu import scanning, tree
-from xpdist._run.recent import REPLAYS
 
 MEASURES = [
     ("euclidean", {}),
@@ -34,7 +34,7 @@ def awkward_rows(dtype, count, seed):
 def searches(x, y, **keywords):
     mask = np.random.default_rng(0).random(len(y)) < 0.3
     labels = np.arange(len(x)) % 3, np.arange(len(y)) % 3
-    REPLAYS.clear()
+    CACHE.clear()
     return [
         *xd.knn(x, y, k=1, **keywords),
         *xd.knn(x, y, k=40, mask=mask, pad=True, **keywords),

@@ -10,10 +10,10 @@ from support.gpu import force
 
 import xpdist as xd
 from xpdist._engines import choice
-from xpdist._run.recent import REPLAYS
 
 pytest.importorskip("triton")
 
+from xpdist._base.cache import CACHE
 from xpdist._engines.gpu import cuda, devices, engine, replays
 
 
@@ -89,7 +89,7 @@ def test_replays_follow_rows_that_move(driver, monkeypatch, name):
     replayed = [launches(driver, call, *pair) for pair in operands]
     assert len(recorded) <= len(operands) - 3
     for found, pair in zip(replayed, operands, strict=True):
-        REPLAYS.clear()
+        CACHE.clear()
         replays._RECORDINGS.clear()
         assert found == launches(driver, call, *pair) != []
 

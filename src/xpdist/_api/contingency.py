@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpdist._api.matrices import cdist, paired
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import Array, is_symbolic
+from xpdist._base.handles import findable
 from xpdist._base.options import only_options
 from xpdist._inputs.reading import read, with_row_axis
 from xpdist._measures.binary import SharedCount
+from xpdist._run.results import Contingency
 
 
-class Contingency(NamedTuple):
-    """For each pair of rows, how many features are present in both, in one, and in neither."""
-
-    both: Array
-    only_x: Array
-    only_y: Array
-    neither: Array
-
-
+@findable
 def contingency(x: Any, y: Any = None, **options: Any) -> Contingency:
     """The two-by-two table of each row of `x` against each row of `y`. Any value but zero is present.
 

@@ -1,37 +1,99 @@
-"""Saying which engine a call would use."""
+"""Saying how a call would run, and why."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xpdist._api.matrices import start
-from xpdist._run.arguments import Metric, leading_shape, matched, read_operands
+from xpdist._base.options import flag
+from xpdist._base.spans import length
+from xpdist._engines.base import Plan
+from xpdist._engines.job import ignore_progress
+from xpdist._engines.reductions.base import Reduction
+from xpdist._engines.reductions.store import STORE
+from xpdist._run.arguments import Metric
+from xpdist._run.call import Request, start
+from xpdist._run.driver import Driver
+from xpdist._run.search import REQUESTS, search_of
+from xpdist._run.stored import matrix_driver
 
 
-class Explanation(NamedTuple):
-    """The result of `explain`. It prints as a sentence."""
-
+class _Fields(NamedTuple):
     engine: str
     reason: str
     metric: str
     dtype: str
 
+
+class Explanation(_Fields):
+    """The result of `explain`. It prints as a sentence, followed by the plans if there was a choice."""
+
+    plan: Plan = None
+    """The path that the engine takes, as a named tuple. It can be passed as the option ``plan``."""
+    estimates: tuple[tuple[Plan, float], ...] = ()
+    """Each plan that was considered, with the seconds that the engine's cost model expects of it."""
+
     def __str__(self) -> str:
-        return f"{self.metric} in {self.dtype} runs on the {self.engine} engine because {self.reason}."
+        lines = [f"{self.metric} in {self.dtype} runs on the {self.engine} engine because {self.reason}."]
+        if not any(math.isnan(seconds) for _, seconds in self.estimates):
+            for plan, seconds in self.estimates:
+                if plan == self.plan or seconds < math.inf:
+                    fields = ", ".join(f"{name}={value!r}" for name, value in plan._asdict().items())
+                    lines.append(
+                        f"{'takes' if plan == self.plan else '  not'} {fields}: estimated {seconds:.2g} s"
+                    )
+        return "\n".join(lines)
 
 
-def explain(x: Any, y: Any = None, metric: Metric = None, **params: Any) -> Explanation:
-    """Which engine ``cdist(x, y, metric, **params)`` would run on, and why. No distance is computed.
+def explain(
+    x: Any,
+    y: Any = None,
+    metric: Metric = None,
+    *,
+    k: int | None = None,
+    radius: float | None = None,
+    min_similarity: float | None = None,
+    similarity: bool = False,
+    mask: Any = None,
+    exclude: tuple[Any, Any] | None = None,
+    **params: Any,
+) -> Explanation:
+    """Which engine and plan ``cdist(x, y, metric, **params)`` would run on, and why. No distance is computed.
+
+    With `k` it explains `knn`, and with `radius` or `min_similarity` it explains `within`. A call that is cut
+    into blocks plans each, and the plan shown is that of the first.
 
     Examples
     --------
     >>> print(xd.explain([[0, 0]], engine="portable"))
     euclidean in float64 runs on the portable engine because engine='portable' was asked for.
     """
-    operands = matched(*read_operands("explain", ("x", "y"), x, y))
-    pairs = math.prod(leading_shape(operands)) * operands[0].count * operands[-1].count
-    # The choice depends only on whether there are any pairs, and one is too few to be warned about.
-    call = start(operands, metric, params, min(pairs, 1), similarity=False)
-    engine, reason = call.run(call.bind(operands), operands).choice
-    return Explanation(engine.name, reason, call.measure.info.name, call.dtype)
+    similarity, reduction = flag("similarity", similarity) or min_similarity is not None, STORE
+    if k is None and radius is None and min_similarity is None:
+        if mask is not None or exclude is not None:
+            raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")
+        call, operands = start(Request("explain", similarity), x, y, metric, params)
+        driver = matrix_driver(call, "all", operands)
+    else:
+        search = search_of(
+            REQUESTS["knn", similarity]._replace(name="explain"), x, y, metric, params, mask, exclude
+        )
+        call, driver = search.call, search.driver
+        reduction = (search.threshold(radius, min_similarity) if k is None else search.top_k(k, True))[1]
+    return call.run(0, lambda _: _explained(driver, reduction))
+
+
+def _explained(driver: Driver, reduction: Reduction) -> Explanation:
+    bound, call = driver.bind(ignore_progress, idle=reduction.is_empty, quiet=True), driver.call
+    pairs = driver.in_one_block(bound, reduction)
+    if pairs is None:
+        block, bound, pairs = next(driver.blocks(reduction))
+        reduction = reduction.for_block(length(block.rows))
+    job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
+    found = Explanation(bound.engine.name, bound.reason, call.measure.info.name, call.dtype)
+    found.plan, estimates = bound.engine.plan(
+        bound.engine.describe(job, bound.engine.viewed(job, pairs), reduction)
+    )
+    found.estimates = tuple(sorted(estimates.items(), key=lambda item: (item[0] != found.plan, item[1])))
+    return found

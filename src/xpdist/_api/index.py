@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -22,8 +22,9 @@ from xpdist._base.arrays import (
     to_numpy,
     untraced,
 )
+from xpdist._base.cache import CACHE
 from xpdist._base.forking import ProcessLock
-from xpdist._base.handles import Findable
+from xpdist._base.handles import Findable, findable
 from xpdist._base.options import current_options, flag, only_options, split_options
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, Rows
@@ -33,11 +34,12 @@ from xpdist._measures.base import Measure, OwnValues, Setting
 from xpdist._measures.gower.measure import Gower
 from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
-from xpdist._run.keys import key_of, nearest_request
+from xpdist._run.call import Call, Request
+from xpdist._run.keys import key_of
 from xpdist._run.limits import asks_similarity
-from xpdist._run.recent import Recent
+from xpdist._run.placement import on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.searching import Search
+from xpdist._run.search import REQUESTS, Search
 from xpdist._run.segments import Segment, are_alike
 
 
@@ -46,9 +48,11 @@ class State(NamedTuple):
 
     measure: Measure
     segments: Sequence[Segment]
-    recent: Recent
+    kind: Hashable = None
+    """Stands for the measure and the segments in the key of a call. None if the segments differ in kind."""
 
 
+@findable
 class Index(Findable):
     """An exact search index. Several threads may query it, and add to it, at once.
 
@@ -97,7 +101,7 @@ class Index(Findable):
         self._keep = not any(_is_tensor(getattr(measure, name, None)) for name in measure.info.parameters)
         segments = [Segment(rows, keep=self._keep) for rows in parts]
         segments[0].keep &= borrowed is None
-        self._state = State(measure, segments, Recent(segments))
+        self._state = State(measure, segments, object() if are_alike(segments) else None)
 
     @property
     def measure(self) -> Measure:
@@ -143,7 +147,8 @@ class Index(Findable):
             rows = rows.aligned_with(built)
         check_rows(state.measure, rows)
         segments = [Segment(rows, keep=False), *state.segments[1:]]
-        return State(state.measure, segments, Recent(segments))
+        form = key_of(None, self._borrowed, None, state.measure, {})
+        return State(state.measure, segments, None if later else form)
 
     @cached_property
     def _plain_dtype(self) -> Precision | None:
@@ -188,15 +193,20 @@ class Index(Findable):
         else:
             segments = [*segments, self._accepted(measure, rows, first)]
         segments = compacted(segments, borrowed=borrowed)
-        alike = measure is state.measure and are_alike([state.segments[0], *segments])
-        self._state = State(measure, segments, Recent(segments, state.recent if alike else None))
+        lasts = state.kind and measure is state.measure and are_alike([state.segments[0], *segments])
+        self._state = State(
+            measure, segments, state.kind if lasts else object() if are_alike(segments) else None
+        )
 
     def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
         """A copy of `rows`. If the measure refuses them, it must do so before they are part of the corpus."""
         options = current_options(self._options | {"progress": False})
         segment = Segment(rows := owned(_trimmed(measure, rows), options), keep=self._keep)
         if self._plain_dtype is None or not first.can_join(rows):
-            Search(measure, options, rows.window(slice(0, 0)), [segment], None, None).nearest(0, False, False)
+            none = rows.window(slice(0, 0))
+            Search(
+                Call(REQUESTS["knn", False], measure, options, [none, rows]), none, [segment], None, None
+            ).nearest(0, False)
         rows.name = first.name
         return segment
 
@@ -213,15 +223,10 @@ class Index(Findable):
     ) -> Neighbours:
         """As `xd.knn`. With no queries, the corpus is searched among itself."""
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
-            request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
-            return as_operator("knn", index=self, queries=queries, **request, **options)
-        state = self._current()
-        key = key_of(nearest_request(k, similarity, pad), queries, None, None, options)
-        if (replay := state.recent[key]) is None:
-            search = self._search(state, queries, flag("similarity", similarity), mask, exclude, options)
-            if (replay := search.repeated_nearest(state.recent, key, k, similarity, pad)) is None:
-                return search.nearest(k, similarity, pad)
-        return replay(queries, None, mask, exclude)
+            given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+            return as_operator("knn", index=self, queries=queries, **given, **options)
+        request = REQUESTS["knn", flag("similarity", similarity)]
+        return self._search(request, queries, mask, exclude, options).nearest(k, pad)
 
     def within(
         self,
@@ -235,32 +240,36 @@ class Index(Findable):
     ) -> Matches:
         """As `xd.within`. With no queries, the corpus is searched among itself."""
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
-            request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
-            return as_operator("within", index=self, queries=queries, **request, **options)
-        state, similarity = self._current(), asks_similarity(radius, min_similarity)
-        key = key_of(("within", similarity), queries, None, None, options)
-        if (replay := state.recent[key]) is None:
-            search = self._search(state, queries, similarity, mask, exclude, options)
-            if (replay := search.repeated_within(state.recent, key, similarity)) is None:
-                return search.within(radius, min_similarity)
-        return replay(queries, None, mask, exclude, radius, min_similarity)
+            given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+            return as_operator("within", index=self, queries=queries, **given, **options)
+        request = REQUESTS["within", asks_similarity(radius, min_similarity)]
+        return self._search(request, queries, mask, exclude, options).within(radius, min_similarity)
 
     def _search(
-        self, state: State, queries: Any, similarity: bool, mask: Any, exclude: Any, given: dict[str, Any]
+        self, request: Request, queries: Any, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
+        measure, segments, kind = self._current()
+        key = kind and key_of((request, kind), queries, None, None, given)
+        if (call := CACHE.get(key)) is not None:
+            return Search(call, call.checked([queries], segments)[0], segments, mask, exclude)
         options = self._options | only_options(given, "a search of an Index, whose metric is fixed,")
         if options["dtype"] != self._options["dtype"]:
             raise ValueError(
                 f"dtype={options['dtype']} differs from this Index's {self._options['dtype']}; "
                 "pass dtype= where the Index is built"
             )
-        if similarity:
-            require_similarity(state.measure)
-        rows = None if queries is None else read(queries, "queries")
-        if rows is not None:
-            check_rows(state.measure, rows)
-            rows = _in_known_order(rows, state.segments)
-        return Search(state.measure, current_options(options), rows, state.segments, mask, exclude)
+        if request.similarity:
+            require_similarity(measure)
+        chosen, corpus = current_options(options), [segment.rows for segment in segments]
+        if queries is None:
+            return Search(Call(request, measure, chosen, corpus), None, segments, mask, exclude)
+        rows = read(queries, "queries")
+        check_rows(measure, rows)
+        delivery = streaming_place(rows, corpus[0])
+        rows = matched(on_host(rows, chosen) if delivery else _in_known_order(rows, segments), corpus[0])[0]
+        return Search(
+            Call(request, measure, chosen, [rows, *corpus], delivery, key), rows, segments, mask, exclude
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.

@@ -6,18 +6,16 @@ from typing import Any
 
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import is_symbolic
-from xpdist._base.options import current_options, flag, split_options
+from xpdist._base.handles import findable
+from xpdist._base.options import flag
 from xpdist._inputs.reading import is_lazy
-from xpdist._inputs.rows import Rows
-from xpdist._run.arguments import Metric, learnt, read_metric, read_operands
-from xpdist._run.keys import key_of, nearest_request
+from xpdist._run.arguments import Metric
 from xpdist._run.limits import asks_similarity
-from xpdist._run.recent import REPLAYS
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.searching import Search
-from xpdist._run.segments import Segment
+from xpdist._run.search import REQUESTS, search_of
 
 
+@findable
 def knn(
     queries: Any,
     corpus: Any = None,
@@ -56,22 +54,17 @@ def knn(
     Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
     """
     if is_symbolic(queries):
-        request = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
-        return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **request, **params)
-    key = key_of(nearest_request(k, similarity, pad), queries, corpus, metric, params)
-    if (replay := REPLAYS[key]) is not None:
-        return replay(queries, corpus, mask, exclude)
+        given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+        return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **given, **params)
+    request = REQUESTS["knn", flag("similarity", similarity)]
     if is_lazy(queries) or is_lazy(corpus):
         from xpdist._dask.search import lazy_knn
 
-        return lazy_knn(queries, corpus, k, metric, similarity, mask, exclude, pad, params)
-    operands = read_operands("knn", ("queries", "corpus"), queries, corpus)
-    search = search_of(operands, metric, params, flag("similarity", similarity), mask, exclude)
-    if replay := search.repeated_nearest(REPLAYS, key, k, similarity, pad):
-        return replay(queries, corpus, mask, exclude)
-    return search.nearest(k, similarity, pad)
+        return lazy_knn(request, queries, corpus, k, metric, mask, exclude, pad, params)
+    return search_of(request, queries, corpus, metric, params, mask, exclude).nearest(k, pad)
 
 
+@findable
 def within(
     queries: Any,
     corpus: Any = None,
@@ -94,27 +87,7 @@ def within(
     Matches(values=array([1., 2.]), indices=array([1, 2]), offsets=array([0, 2, 2]))
     """
     if is_symbolic(queries):
-        request = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
-        return as_operator("within", queries=queries, corpus=corpus, metric=metric, **request, **params)
-    similarity = asks_similarity(radius, min_similarity)
-    key = key_of(("within", similarity), queries, corpus, metric, params)
-    if (replay := REPLAYS[key]) is None:
-        operands = read_operands("within", ("queries", "corpus"), queries, corpus)
-        search = search_of(operands, metric, params, similarity, mask, exclude)
-        if (replay := search.repeated_within(REPLAYS, key, similarity)) is None:
-            return search.within(radius, min_similarity)
-    return replay(queries, corpus, mask, exclude, radius, min_similarity)
-
-
-def search_of(
-    operands: list[Rows], metric: Metric, params: dict[str, Any], similarity: bool, mask: Any, exclude: Any
-) -> Search:
-    options, params = split_options(params)
-    measure = read_metric(metric, params, operands, similarity)
-    fitted = learnt(measure, operands[-1:], current_options(options))
-    queries = operands[0] if len(operands) == 2 else None
-    search = Search(
-        fitted, current_options(options), queries, [Segment(operands[-1], keep=False)], mask, exclude
-    )
-    search.call.is_repeatable &= measure.fitted
-    return search
+        given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+        return as_operator("within", queries=queries, corpus=corpus, metric=metric, **given, **params)
+    request = REQUESTS["within", asks_similarity(radius, min_similarity)]
+    return search_of(request, queries, corpus, metric, params, mask, exclude).within(radius, min_similarity)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -31,7 +31,8 @@ from xpdist._base.arrays import (
     to_numpy,
     tracks_gradient,
 )
-from xpdist._base.cache import keep
+from xpdist._base.cache import CACHE, keep
+from xpdist._base.handles import findable
 from xpdist._base.options import current_options
 from xpdist._engines import choice
 from xpdist._inputs.plain import plain_array
@@ -42,9 +43,9 @@ LEAST_COMPILED = 2**12
 
 Copy = Callable[[Array], Array | None]
 """An engine's kernel for contiguous arrays of one kind. It may leave a matrix that is not symmetric."""
-COPIES: dict[Hashable, Copy] = {}
 
 
+@findable
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
     """A condensed vector as a square matrix with a zero diagonal, or a symmetric matrix condensed.
 
@@ -66,8 +67,8 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
         return as_operator("squareform", d=d, to=to)
     kind = signature(d)
     if kind is not None and (to is None or type(to) is str):
-        key = kind, to, current_options()
-        if (copy := COPIES.get(key)) is not None and (result := copy(d)) is not None:
+        key = "squareform", kind, d.shape, to, current_options()
+        if (copy := CACHE.get(key)) is not None and (result := copy(d)) is not None:
             return result
     else:
         key = None
@@ -83,7 +84,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     with plain_arithmetic(xp, device_of(d)):
         if (copy := _kernel_for(d, n, to_square)) is not None:
             if key is not None and is_contiguous(d):
-                keep(key, copy, COPIES)
+                keep(key, copy)
             if (result := copy(contiguous(d))) is not None:
                 return result
         return _to_square(d, n) if to_square else _to_condensed(d, n)

@@ -47,7 +47,7 @@ def mapped(
     apply: Apply, operation: Operation, arrays: Sequence[Array], axes: Axes, size: int
 ) -> tuple[Array, ...]:
     """The outputs of ``apply(*arrays)`` for each place along `axes`, stacked."""
-    expression, listed = operation.expression, operation.layout == "pairs"
+    expression, listed = operation.expression, operation.kind == "listed"
     inputs = list(zip(arrays[2:], axes[2:], map(side_of, expression.leaves), strict=True))
     if expression.has_output_on("") or any(axis is not None and not side for _, axis, side in inputs):
         return one_by_one(apply, arrays, axes, size)

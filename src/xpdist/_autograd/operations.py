@@ -14,13 +14,13 @@ from xpdist._autograd import portable
 from xpdist._base.arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
+from xpdist._engines.pairs import PairKind, Pairs
+from xpdist._engines.reductions.store import STORE
 from xpdist._ir import expressions
 from xpdist._ir.expressions import Expression
 from xpdist._ir.graph import Graph
 from xpdist._ir.pulling import Derivative, derivative_of
 from xpdist._ir.pushing import VALUE
-
-Layout = Literal["matrix", "condensed", "pairs"]
 
 KNOWN_VALUES: ContextVar[Array] = ContextVar("xpdist known values", default=None)
 """The result of the call that is being run again only to record its graph."""
@@ -49,7 +49,7 @@ class Operation(NamedTuple):
 
     engine: Engine
     job: Job
-    layout: Layout
+    kind: PairKind
     same: bool
     """Whether y is x."""
     expression: Expression
@@ -58,7 +58,7 @@ class Operation(NamedTuple):
 
     def needs_values(self, wanted: tuple[int, ...]) -> bool:
         """Whether kernels could use the values for the gradients by the `wanted` inputs."""
-        fused = self.layout != "pairs" and self.engine.backward is not None
+        fused = self.kind != "listed" and self.engine.backward is not None
         return fused and bool(wanted) and VALUE in derivative_by(self.job.graph, wanted).inputs
 
     def reverse(self, wanted: tuple[int, ...]) -> Operation:
@@ -81,9 +81,9 @@ class Operation(NamedTuple):
             and not is_legacy_batched(inputs[-2])
         ):
             return self._gradients(job, inputs, chosen)
-        if self.layout == "matrix":
+        if self.kind == "all":
             return portable.on_matrix(job, self.expression, inputs)
-        if self.layout == "condensed":
+        if self.kind == "triangle":
             return portable.on_condensed(job, self.expression, inputs)
         if chosen is None:
             return portable.on_pairs(job, self.expression, inputs, inputs[0].shape[0], None)
@@ -92,18 +92,14 @@ class Operation(NamedTuple):
         )
 
     def _values(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None) -> Array:
-        if self.layout == "pairs":
-            return self.engine.pairs(job, x, y, chosen)
-        if (known := KNOWN_VALUES.get()) is not None and known.dtype == x.dtype:
+        if self.kind != "listed" and (known := KNOWN_VALUES.get()) is not None and known.dtype == x.dtype:
             batches, n = max(x.shape[0], y.shape[0]), x.shape[1]
             shape = torch.Size(
-                (batches, n, y.shape[1]) if self.layout == "matrix" else (batches, n * (n - 1) // 2)
+                (batches, n, y.shape[1]) if self.kind == "all" else (batches, n * (n - 1) // 2)
             )
             if shape.numel() == known.numel():
                 return known.view(shape).detach()
-        if self.layout == "condensed":
-            return self.engine.condensed(job, x)
-        return self.engine.matrix(job, x, None if self.same else y)
+        return self.engine.run(job, Pairs(self.kind, x, x if self.same else y, numbers=chosen), STORE)
 
     def _gradients(
         self, job: Job, inputs: Sequence[Array], chosen: tuple[Array, Array] | None
@@ -117,9 +113,9 @@ class Operation(NamedTuple):
         chosen = chosen and (chosen[0].contiguous(), chosen[1].contiguous())
         if not derivative.pulls or not seed.numel() or seed._is_zerotensor():
             found = {}
-        elif self.layout == "pairs":
+        elif self.kind == "listed":
             found = backward.pairs(job, derivative, x, y, chosen, seed)
-        elif self.layout == "condensed":
+        elif self.kind == "triangle":
             found = backward.condensed(job, derivative, x, seed, values)
         else:
             found = backward.matrix(job, derivative, x, x if self.same else y, seed, values)

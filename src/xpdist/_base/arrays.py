@@ -154,27 +154,24 @@ def in_inference_mode() -> bool:
 
 
 def signature(x: Any) -> Signature | None:
-    """The shape of a plain array, and what else a call needs to know of it besides its values.
+    """All that a call needs to know of a plain array, but its values and its number of rows.
 
-    None if the array must be checked on each call, as its memory, objects or integers could be misread.
+    None if the array has to be read in full each time, as its memory or its objects could be misread.
     """
     kind = type(x)
     if kind is np.ndarray:
-        flags, dtype = x.flags, x.dtype
-        if dtype.kind in "iuO" and dtype.itemsize > 2 and (dtype.hasobject or not _holds_small_integers(x)):
+        shape, dtype, flags = x.shape, x.dtype, x.flags
+        if dtype.kind in "OV":
             return None
-        return x.shape, dtype, flags.c_contiguous and flags.aligned
+        return len(shape), shape[:-2], shape[-1:], dtype, flags.c_contiguous and flags.aligned
     torch = sys.modules.get("torch")
     if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
         if x.layout is not torch.strided or x.is_nested or x.is_neg() or memory_fault(x):
             return None
-        dtype = x.dtype
-        if not dtype.is_floating_point and is_wide_integer(dtype) and not _holds_small_integers(x):
-            return None
-        tracked, threads = _is_tracked(torch, x), torch.get_num_threads()
-        return x.shape, dtype, x.is_contiguous(), x.device, tracked, in_transform(), threads
+        shape, modes = tuple(x.shape), (_is_tracked(torch, x), in_transform(), torch.get_num_threads())
+        return len(shape), shape[:-2], shape[-1:], x.dtype, x.is_contiguous(), x.device, modes
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return x.shape, x.dtype, x.flags.c_contiguous, x.device.id
+        return x.ndim, x.shape[:-2], x.shape[-1:], x.dtype, x.flags.c_contiguous, x.device.id
     return None
 
 
@@ -204,12 +201,6 @@ def memory_fault(tensor: Array) -> Literal["zeros", "absent", "short", "misalign
 def is_wide_integer(dtype: Any) -> bool:
     """Whether `dtype`, of any library, has integers that float32 cannot hold."""
     return dtype_name(dtype).removeprefix("u") in ("int32", "int64", "intc", "long", "longlong")
-
-
-def _holds_small_integers(x: Array) -> bool:
-    """Whether no dtype would round them. A large array is not worth reading to save a call's checks."""
-    values = readable_values(x)
-    return values is None or (values.size <= 2**18 and is_within(values, 2**23))
 
 
 def readable_values(x: Array) -> np.ndarray[Any, Any] | None:

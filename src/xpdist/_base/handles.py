@@ -1,13 +1,23 @@
-"""Finding an object again from its id, which is all of it that a compiled graph can hold."""
+"""Finding a function by its name or an object by its id, which is all that a compiled graph can hold."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 from xpdist._base.arrays import untraced
 
+T = TypeVar("T", bound=Callable[..., Any])
+
+PUBLIC: dict[str, Any] = {}
 ALIVE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def findable(public: T) -> T:
+    """Enters a public function or class in `PUBLIC`, through which the torch operator calls it."""
+    PUBLIC[public.__name__] = public
+    return public
 
 
 class Findable:

@@ -103,7 +103,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "plan": _check_plan,
 }
 
-_CURRENT = contextvars.ContextVar("xpdist options", default=Options())  # noqa: B039
+OPTIONS = contextvars.ContextVar("xpdist options", default=Options())  # noqa: B039
 
 
 def split_options(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -120,7 +120,7 @@ def only_options(params: dict[str, Any], taker: str) -> dict[str, Any]:
 
 
 def current_options(overrides: dict[str, Any] | None = None) -> Options:
-    return _CURRENT.get()._replace(**overrides) if overrides else _CURRENT.get()
+    return OPTIONS.get()._replace(**overrides) if overrides else OPTIONS.get()
 
 
 @contextlib.contextmanager
@@ -147,18 +147,18 @@ def config(**options: Any) -> Iterator[None]:
         For testing and tuning: a plan from `explain`, or a dict of some of its fields, to be followed
         wherever it can be. The fields of plans may change in any release.
     """
-    token = _CURRENT.set(current_options(only_options(options, "config()")))
+    token = OPTIONS.set(current_options(only_options(options, "config()")))
     try:
         yield
     finally:
-        _CURRENT.reset(token)
+        OPTIONS.reset(token)
 
 
-def limited(options: Options) -> contextlib.AbstractContextManager[None]:
-    """A block in which a call's own memory, threads and engine also hold for passes over its rows."""
-    if options.max_memory or options.threads or options.engine == "portable":
-        return config(max_memory=options.max_memory, threads=options.threads, engine=options.engine)
-    return contextlib.nullcontext()
+def for_passes(options: Options) -> Options:
+    """The current options with a call's own memory, threads and engine, for its passes over the rows."""
+    return OPTIONS.get()._replace(
+        max_memory=options.max_memory, threads=options.threads, engine=options.engine
+    )
 
 
 def usable_cores() -> int:

@@ -10,48 +10,42 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import Array, namespace
-from xpdist._base.options import Options, flag
-from xpdist._dask.problem import Key, Problem, chunked
-from xpdist._engines.legacy import merge_nearest, shifted
-from xpdist._inputs.reading import read
+from xpdist._base.options import Options
+from xpdist._dask.lazy_call import Key, LazyCall, chunked
+from xpdist._engines.reductions.top_k import Nearest, TopK
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import Metric
-from xpdist._run.blocks import finished
+from xpdist._run.call import Request
 from xpdist._run.filters import check_filled, check_mask, label_pair
 from xpdist._run.limits import checked_k
 from xpdist._run.results import Neighbours
-from xpdist._run.searching import Search
-from xpdist._run.segments import Segment
+from xpdist._run.search import finished, search_of
 
 # How many lists one task merges.
 FAN_IN = 8
 
-Lists = tuple[Array, ...]
-
 
 def lazy_knn(
+    request: Request,
     queries: Any,
     corpus: Any,
     k: int,
     metric: Metric,
-    similarity: bool,
     mask: Any,
     exclude: Any,
     pad: bool,
     params: dict[str, Any],
 ) -> Neighbours:
-    problem = Problem(
-        "knn", ("queries", "corpus"), queries, corpus, metric, params, flag("similarity", similarity)
-    )
-    x, y = problem.x, problem.y
+    lazy = LazyCall(request, queries, corpus, metric, params)
+    x, y = lazy.x, lazy.y
     k = checked_k(k, pad, sum(y.counts), x is y)
     filters = _filters(mask, exclude, x.counts, y.counts)
-    token = problem.token(k, pad, filters)
-    measure, name = problem.measure(token, {"corpus": y}), f"xpdist-knn-{token}"
-    request = {"k": k, "similarity": similarity}
+    token = lazy.token(k, pad, filters)
+    measure, name = lazy.measure(token, {"corpus": y}), f"xpdist-knn-{token}"
+    asked = {"k": k, "request": request}
     for i, first_query in enumerate(_starts(x.counts)):
         lists = [
-            problem.add(
+            lazy.add(
                 (f"xpdist-search-{token}", i, j),
                 _candidates,
                 None if x is y and i == j else x.chunk(i),
@@ -62,26 +56,22 @@ def lazy_knn(
                     for array, places in zip(filters, ((i, j), (i,), (j,)), strict=True)
                 ),
                 first_index=first_index,
-                options=problem.options,
-                **request,
+                options=lazy.options,
+                **asked,
             )
             for j, first_index in enumerate(_starts(y.counts))
         ]
         while len(lists) > FAN_IN:
             lists = [
-                problem.add(
-                    (f"xpdist-merge-{token}", i, len(lists), at), _merged, lists[at : at + FAN_IN], k=k
-                )
+                lazy.add((f"xpdist-merge-{token}", i, len(lists), at), _merged, lists[at : at + FAN_IN], k=k)
                 for at in range(0, len(lists), FAN_IN)
             ]
-        problem.add((name, i, 0), _result, lists, pad=pad, first_query=first_query, **request)
-    both = problem.collect(
-        name, (x.counts, (k,)), problem.options.dtype, *(a for a in filters if a is not None)
-    )
+        lazy.add((name, i, 0), _result, lists, pad=pad, first_query=first_query, **asked)
+    both = lazy.collect(name, (x.counts, (k,)), lazy.options.dtype, *(a for a in filters if a is not None))
     return Neighbours(
         *(
-            both.map_blocks(operator.itemgetter(field), meta=problem.meta(dtype))
-            for field, dtype in enumerate((problem.options.dtype, np.int64))
+            both.map_blocks(operator.itemgetter(field), meta=lazy.meta(dtype))
+            for field, dtype in enumerate((lazy.options.dtype, np.int64))
         )
     )
 
@@ -122,26 +112,24 @@ def _candidates(
     first_index: int,
     options: Options,
     k: int,
-    similarity: bool,
-) -> Lists:
-    rows, segment = (
-        None if queries is None else read(queries, "queries"),
-        Segment(read(corpus, "corpus"), keep=False),
+    request: Request,
+) -> Nearest:
+    given, exclude = (
+        (corpus, None) if queries is None else (queries, corpus),
+        None if labels[0] is None else labels,
     )
-    for side in filter(None, (rows, segment.rows)):
-        measure.check(side)
-    search = Search(measure, options, rows, [segment], mask, None if labels[0] is None else labels)
-    distances, indices, *scores = (field[0] for field in search.candidates(k, similarity))
-    return distances, shifted(namespace(indices), indices, first_index), *scores
+    found = search_of(request, *given, measure, options._asdict(), mask, exclude).candidates(k)
+    return Nearest(*(field[0] for field in found.arrays())).shifted(first_index)
 
 
-def _merged(lists: list[Lists], *, k: int) -> Lists:
-    return merge_nearest(namespace(lists[0][0]), k, *lists)
+def _merged(lists: list[Nearest], *, k: int) -> Nearest:
+    return TopK(k).best_of(lists)
 
 
-def _result(lists: list[Lists], *, k: int, similarity: bool, pad: bool, first_query: int) -> Lists:
-    xp = namespace(lists[0][0])
-    values, indices = finished(xp, _merged(lists, k=k), k, similarity)
+def _result(
+    lists: list[Nearest], *, k: int, request: Request, pad: bool, first_query: int
+) -> tuple[Array, Array]:
+    values, indices = finished(_merged(lists, k=k), k, request.similarity)
     if k and not pad:
-        check_filled(xp, indices, first_query)
+        check_filled(namespace(indices), indices, first_query)
     return values, indices

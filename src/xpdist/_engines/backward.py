@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from xpdist._base.arrays import Array
 from xpdist._base.spans import broadcast_window, length, spans
 from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.pairs import Pairs
 from xpdist._engines.reductions.ranking import offsets_of
+from xpdist._engines.reductions.store import STORE
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
 from xpdist._ir.pulling import Derivative, Pull
@@ -92,15 +94,6 @@ class Backward(ABC):
         """The batches, rows and columns of a block for which so many `matrices` have to be made."""
         return _steps(type(self), derivative, shape, d, job.max_memory // 2 // job.item_bytes, matrices)
 
-    def unbatched(self, job: Job, derivative: Derivative) -> Callable[..., list[Array]]:
-        """`matrix` for arrays with no batch axis and fixed shapes, by rows only. It lists each pull's."""
-
-        def gradients(x: Array, y: Array, seed: Array, values: Array | None) -> list[Array]:
-            found = self.matrix(job, derivative, *with_batch_axis(x, y, seed, values))
-            return [found[pull.targets[0]].squeeze(0) for pull in derivative.pulls]
-
-        return gradients
-
     def _whole(
         self,
         job: Job,
@@ -113,7 +106,7 @@ class Backward(ABC):
         inputs = [each if self.reads(each) else each.contiguous() for each in given]
         for graph in graphs:
             part = replace(job, graph=graph, max_memory=job.max_memory // 2 + 1, advance=ignore_progress)
-            inputs.append(self.engine.matrix(part, x, y))
+            inputs.append(self.engine.run(part, Pairs("all", x, y[...]), STORE))
         found: dict[Node, Array] = {}
         for pull, result in zip(derivative.pulls, self.block(job, derivative, x, y, inputs), strict=True):
             parts = result.chunk(len(pull.targets)) if len(pull.targets) > 1 else (result,)
@@ -129,7 +122,7 @@ class Backward(ABC):
         self, job: Job, derivative: Derivative, x: Array, seed: Array, values: Array | None
     ) -> dict[Node, Array]:
         """The same for a condensed matrix, which is unfolded in bands of rows."""
-        (batches, n, _), half = x.shape, replace(job, max_memory=job.max_memory // 2 + 1)
+        (batches, n, _), half = x.shape, job.halved()
         # Several bands skip most of the lower triangle.
         height = min(half.max_memory // (batches * n * 32), max(n // 4, math.isqrt(self.most_pairs) // 4))
         found: dict[Node, Array] = {}
@@ -180,12 +173,6 @@ class Backward(ABC):
                 }
                 _add(found, parts, dict.fromkeys((ROW_A, ROW_B), (own, (rows,))))
         return found
-
-
-def with_batch_axis(x: Array, y: Array, *others: Array | None) -> list[Array]:
-    """Views of the arrays, in which y is still x if it was."""
-    left = x.unsqueeze(0)
-    return [left, left if y is x else y.unsqueeze(0), *[a if a is None else a.unsqueeze(0) for a in others]]
 
 
 @lru_cache(maxsize=1024)

@@ -10,13 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 from xpdist._base.arrays import Array, Precision
 from xpdist._base.cache import CACHE, keep
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import NO_FILTER, NO_FILTER_FORM, Corpus, Filter, Pairs, Shape
+from xpdist._engines.pairs import NO_FILTER, NO_FILTER_FORM, Corpus, Pairs, Shape
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions import ranking
 from xpdist._engines.reductions.base import Reduction
-from xpdist._engines.reductions.store import STORE, Store
-from xpdist._engines.reductions.threshold import Threshold
-from xpdist._engines.reductions.top_k import TopK
 
 if TYPE_CHECKING:
     from xpdist._engines.backward import Backward
@@ -25,9 +22,6 @@ Plan: TypeAlias = Any
 """A named tuple of plain values, which says by what path a problem is computed."""
 Executable: TypeAlias = Callable[[Job, Pairs, Any], Any]
 """Gives a reduction's result. It serves every call with the same `Problem`, from any number of threads."""
-
-Repeated = Callable[[Array, Array], Array]
-RepeatedSearch = Callable[[Array, Array, Filter], tuple[Array, Array]]
 
 
 class Reducer(Protocol):
@@ -69,16 +63,13 @@ class Engine:
     """The reductions for which its `package` has a `Reducer`. Only "store" is needed."""
     backward: Backward | None = None
     """Its kernels for gradients. Without any, the library's operations evaluate them tile by tile."""
-    self_contained = False
 
     def run(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
         problem = self.describe(job, pairs, reduction)
         executable = CACHE.get(problem)
         if executable is None:
             self.check(problem)
-            reducer = self.reducer(problem)
-            plan = best_plan(problem, reducer.estimates(problem))
-            executable = keep(problem, reducer.build(problem, plan))
+            executable = keep(problem, self.reducer(problem).build(problem, self.plan(problem)[0]))
         return executable(job, pairs, reduction)
 
     def describe(self, job: Job, pairs: Pairs, reduction: Reduction) -> Problem:
@@ -96,12 +87,26 @@ class Engine:
             ),
         )
 
+    def plan(self, problem: Problem) -> tuple[Plan, Mapping[Plan, float]]:
+        """The quickest plan with the forced fields, and all estimates. A field that none has is ignored."""
+        estimates = self.reducer(problem).estimates(problem)
+        plans = list(estimates)
+        for field, value in problem.forced:
+            plans = [
+                plan for plan in plans if field in plan._fields and getattr(plan, field) == value
+            ] or plans
+        return min(plans, key=estimates.__getitem__), estimates
+
     def reducer(self, problem: Problem) -> Reducer:
         if problem.reduction not in self.reducers:
             return _Generic()
         # A reducer is imported when it is first needed, so a matrix does not wait for the search kernels.
         module: Any = importlib.import_module(f"{self.package}.{problem.reduction}")
         return module
+
+    def viewed(self, job: Job, pairs: Pairs) -> Pairs:
+        """The pairs in the arrays that its executables take."""
+        return pairs
 
     def strides(self, rows: Array) -> Shape | None:
         """For a `Problem`: None, unless the rows are not contiguous and kernels read them by address."""
@@ -127,50 +132,3 @@ class Engine:
     ) -> tuple[Array, ...]:
         """As `ranking.most_similar_first`, for lists of equal length whose `values` are this job's."""
         return ranking.most_similar_first(job.xp, distances, values, indices)
-
-    # TRANSITIONAL
-
-    def matrix(self, job: Job, x: Array, y: Array | None, out: Array | None = None) -> Array:
-        return self.run(job, Pairs("all", x, x if y is None else y[...] if y is x else y), Store(out))
-
-    def pairs(self, job: Job, x: Array, y: Array, chosen: tuple[Array, Array] | None = None) -> Array:
-        return self.run(job, Pairs("listed", x, y, numbers=chosen), STORE)
-
-    def condensed(self, job: Job, x: Array, out: Array | None = None) -> Array:
-        return self.run(job, Pairs("triangle", x, x), Store(out))
-
-    def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
-        pairs = Pairs("all", x, corpus.rows, allow, corpus=corpus if corpus.keep else None)
-        return self.run(job, pairs, TopK(k))[:2]
-
-    def within(self, job: Job, x: Array, corpus: Corpus, radius: float, allow: Filter) -> Any:
-        pairs = Pairs("all", x, corpus.rows, allow, corpus=corpus if corpus.keep else None)
-        return self.run(job, pairs, Threshold(radius))[:3]
-
-    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
-        return lambda x, y: self.matrix(job, x[None], None if same else y[None]).squeeze(0)
-
-    def repeated_batches(self, job: Job) -> Repeated:
-        return lambda x, y: self.matrix(job, x, y)
-
-    def repeated_condensed(self, job: Job) -> Repeated:
-        return lambda x, _: self.condensed(job, x[None]).squeeze(0)
-
-    def repeated_pairs(self, job: Job) -> Repeated:
-        return lambda x, y: self.pairs(job, x, y)
-
-    def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
-        def nearest(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
-            x = x[None]
-            values, indices = self.nearest(job, x, kept or Corpus(x if y is None else y[None]), k, allow)
-            return values[0], indices[0]
-
-        return nearest
-
-
-def best_plan(problem: Problem, estimates: Mapping[Plan, float]) -> Plan:
-    """The quickest of the plans that have the forced fields. A field that no plan can have is passed over."""
-    plans = list(estimates)
-    for field, value in problem.forced:
-        plans = [plan for plan in plans if field in plan._fields and getattr(plan, field) == value] or plans
-    return min(plans, key=estimates.__getitem__)

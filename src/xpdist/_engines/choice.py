@@ -39,9 +39,9 @@ def fused_engine(xp: Namespace, device: Device) -> Engine | str:
     return f"fused kernels run on NumPy, torch (CPU, CUDA) and CuPy arrays, not on {library(xp)} on {device}"
 
 
-def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
-    """The engine for the `engine` option `wanted`. `work` is the number of pairs times features."""
-    dense = _for_dense_rows(job, wanted, untraceable, work)
+def choose(job: Job, wanted: str, untraceable: str | None, idle: bool) -> Choice:
+    """The engine for the `engine` option `wanted`. An `idle` job has no pair to compute."""
+    dense = _for_dense_rows(job, wanted, untraceable, idle)
     if not job.formula.sparse:
         return dense
     from xpdist._engines.sparse import beside
@@ -50,10 +50,10 @@ def choose(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
     return Choice(beside(dense.engine), dense.reason if dense.engine is PORTABLE else index)
 
 
-def _for_dense_rows(job: Job, wanted: str, untraceable: str | None, work: int) -> Choice:
+def _for_dense_rows(job: Job, wanted: str, untraceable: str | None, idle: bool) -> Choice:
     if wanted == "portable":
         return Choice(PORTABLE, "engine='portable' was asked for")
-    if work == 0:
+    if idle:
         return Choice(PORTABLE, "there is nothing to compute")
     if untraceable is not None:
         found: Engine | str = f"the measure cannot be traced: {untraceable}"
@@ -69,12 +69,13 @@ def _for_dense_rows(job: Job, wanted: str, untraceable: str | None, work: int) -
 _warned: set[str] = set()
 
 
-def warn_if_slow(choice: Choice, wanted: str, work: int) -> None:
-    if work >= LARGE_JOB and wanted == "auto" and choice.engine is PORTABLE and choice.reason not in _warned:
-        _warned.add(choice.reason)
+def warn_if_slow(engine: Engine, reason: str, wanted: str, work: int) -> None:
+    """`work` is the number of pairs times features."""
+    if engine is PORTABLE and work >= LARGE_JOB and wanted == "auto" and reason not in _warned:
+        _warned.add(reason)
         warnings.warn(
-            f"xpdist is using its slower portable engine because {choice.reason}. "
+            f"xpdist is using its slower portable engine because {reason}. "
             "Pass engine='portable' to accept that without this warning.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=9,
         )

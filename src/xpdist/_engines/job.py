@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from xpdist._base.arrays import ITEM_BYTES, Device, Namespace, Precision
@@ -51,6 +52,10 @@ class Job:
     @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def untracked(self) -> Job:
+        return replace(self, tracked=False)
 
     def halved(self) -> Job:
         """The job with half of its memory, which leaves the rest to whoever holds its results."""

@@ -65,6 +65,10 @@ class Filter(NamedTuple):
         mask = None if self.mask is None else self.mask.shape
         return FilterForm(mask, self.labels and (self.labels[0].shape, self.labels[1].shape), self.diagonal)
 
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (() if self.mask is None else (self.mask,)) + (self.labels or ())
+
     def map(self, convert: Callable[[Array], Array]) -> Filter:
         """The filter with each of its arrays converted."""
         if self.mask is None and self.labels is None:

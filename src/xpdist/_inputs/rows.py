@@ -21,6 +21,7 @@ from xpdist._base.arrays import (
     namespace,
 )
 from xpdist._base.packing import BitOrder, reverse_bit_order
+from xpdist._base.spans import broadcast_window
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.packing import packed
 
@@ -72,6 +73,16 @@ class Rows(ABC):
     @abstractmethod
     def window(self, rows: slice) -> Self:
         """Some consecutive rows, without a copy."""
+
+    def in_batches(self, index: Sequence[slice]) -> Self:
+        """A part of the leading axes, without a copy. Axes of length 1 broadcast, and stay whole."""
+        if len(self.shape) < 3:
+            return self
+        return self._holding(broadcast_window(self.storage, *index[2 - len(self.shape) :]))
+
+    def _holding(self, storage: Array) -> Self:
+        """Like rows in another array. Only the kinds that can have leading axes need it."""
+        raise NotImplementedError
 
     @abstractmethod
     def joined(self, later: Sequence[Self] = ()) -> Self:
@@ -130,7 +141,10 @@ class ArrayRows(Rows):
         self.binary = self.dtype == "bool"
 
     def window(self, rows: slice) -> Self:
-        return type(self)(self.array[..., rows, :], self.name)
+        return self._holding(self.array[..., rows, :])
+
+    def _holding(self, storage: Array) -> Self:
+        return type(self)(storage, self.name)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:
         if not later:
@@ -173,7 +187,10 @@ class BitRows(Rows):
         return self.bits
 
     def window(self, rows: slice) -> Self:
-        return type(self)(self.bits.like(self.storage[..., rows, :]), self.name)
+        return self._holding(self.storage[..., rows, :])
+
+    def _holding(self, storage: Array) -> Self:
+        return type(self)(self.bits.like(storage), self.name)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:
         parts = [rows.packed(self.bitorder) for rows in (self, *later)]

@@ -26,7 +26,7 @@ _CENTRING = ("correlation", "seuclidean", "mahalanobis")
 
 def refuse_rounded_integers(measure: Measure, operands: Sequence[Rows], dtype: Precision) -> None:
     """Raises if rounding to `dtype` could spoil a result. The queries come first among the `operands`."""
-    suspects = [rows for rows in operands if rows.count and _may_round(rows, dtype)]
+    suspects = [rows for rows in operands if rows.count and may_round(rows, dtype)]
     if not suspects or isinstance(measure, _ON_LABELS) or measure.info.name in _UNAFFECTED:
         return
     # A difference cancels only if both of its values are large, so one small operand clears them all.
@@ -39,7 +39,7 @@ def refuse_rounded_integers(measure: Measure, operands: Sequence[Rows], dtype: P
             _refuse_any_rounded(rows, dtype)
 
 
-def _may_round(rows: Rows, dtype: Precision) -> bool:
+def may_round(rows: Rows, dtype: Precision) -> bool:
     if isinstance(rows, Table):
         return True
     held = rows.storage.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import is_cheap_to_read, to_numpy, tracks_gradient
-from xpdist._base.options import Options, limited
+from xpdist._base.options import OPTIONS, Options, for_passes
 from xpdist._inputs.lists import StackedRows
 from xpdist._inputs.reading import check_together, read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
@@ -133,5 +134,6 @@ def learnt(found: Measure, operands: Sequence[Rows], options: Options) -> Measur
     """The measure, fitted on `operands` if it has anything left to learn."""
     if found.fitted:
         return found
-    with limited(options):
-        return found.learn(operands)
+    context = contextvars.copy_context()
+    context.run(OPTIONS.set, for_passes(options))
+    return context.run(found.learn, operands)

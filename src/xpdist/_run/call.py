@@ -1,210 +1,216 @@
-"""One call in progress: its measure and options, and the engine and blocks of rows that they lead to."""
+"""The arguments of a call once they have been read: its fitted measure, its options, and where it runs."""
 
 from __future__ import annotations
 
-import contextlib
+import contextvars
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from xpdist._base.arrays import (
-    Array,
-    Namespace,
     Precision,
-    contiguous,
     detached,
     free_memory,
     in_transform,
+    is_array,
     is_cuda,
     library,
     plain_arithmetic,
+    to_library,
     tracks_gradient,
 )
+from xpdist._base.cache import CACHE, keep
 from xpdist._base.capacity import always_fits
-from xpdist._base.options import Options, limited
-from xpdist._engines.base import Engine
-from xpdist._engines.choice import Choice, choose, warn_if_slow
+from xpdist._base.options import OPTIONS, Options, current_options, for_passes, split_options
+from xpdist._engines.choice import choose
 from xpdist._engines.job import Job, ignore_progress
-from xpdist._engines.narrowing import Narrowing
-from xpdist._engines.remote import RemoteEngine, moved
-from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.bits import Bits
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._ir.graph import graph_of
 from xpdist._measures.adapting import adapted
 from xpdist._measures.base import Binding, Measure, OwnValues, Setting
-from xpdist._measures.integers import refuse_rounded_integers
-from xpdist._run.placement import Place, remote_place
+from xpdist._measures.integers import may_round, refuse_rounded_integers
+from xpdist._run.arguments import Metric, learnt, matched, read_metric, read_operands
+from xpdist._run.bound import BoundMeasure
+from xpdist._run.keys import key_of
+from xpdist._run.placement import Place, on_host, remote_place, streaming_place
+from xpdist._run.segments import Segment
+
+T = TypeVar("T")
+Advance = Callable[[int], object]
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
 
 
-@dataclass(frozen=True)
-class Run:
-    """A bound measure with the engine that will run it."""
+class Request(NamedTuple):
+    """What a public function asks for, besides the user's arguments."""
 
-    binding: Binding
-    job: Job
-    choice: Choice
-    block_bytes: int
-    """The most that converting one block of rows may take."""
-
-    @property
-    def engine(self) -> Engine:
-        return self.choice.engine
+    name: str
+    similarity: bool = False
+    search: bool = False
+    """Whether pairs are ranked by distance. A measure then learns from the corpus alone."""
+    strided: bool = True
+    """Whether an engine that can convert rows as it reads them may be left to."""
 
     @property
-    def from_distance(self) -> Callable[[Array], Array] | None:
-        """The formula's, unless its values need gradients or are rounded from wider ones."""
-        formula = self.job.formula
-        return None if self.job.tracked or formula.double or formula.sparse else formula.from_distance
-
-    def unconverted(self, operands: Sequence[Rows]) -> Run:
-        """For matrices and pairs: the same, but with conversion left to an engine that `reads` the rows."""
-        binding = self.binding
-        if not isinstance(binding.encode, OwnValues) or all(map(binding.is_ready, operands)):
-            return self
-        if all(
-            isinstance(r, ArrayRows) and len(r.shape) < 4 and self.engine.reads(self.job, r.array)
-            for r in operands
-        ):
-            return replace(self, binding=replace(binding, encode=as_given, is_ready=lambda rows: True))
-        return self
-
-    def step(self, rows: Rows) -> int:
-        """How many of `rows` to encode at a time."""
-        if self.binding.is_ready(rows):
-            return max(rows.count, 1)
-        return max(self.block_bytes // max(rows.row_bytes // (8 if self.job.formula.packed else 1), 1), 1)
-
-    def encode(self, rows: Rows, span: slice) -> Array:
-        whole = span.start == 0 and span.stop == rows.count
-        rows, encode = rows if whole else rows.window(span), self.binding.encode
-        if isinstance(encode, OwnValues) and isinstance(rows, ArrayRows) and not self.binding.is_ready(rows):
-            converted = self.engine.converted(self.job, rows.array, encode.dtype)
-            return encode(rows) if converted is None else converted
-        return encode(rows)
-
-    def batches(self, rows: Rows, span: slice, lead: tuple[int, ...]) -> Array:
-        """Some of `rows` as engines take them."""
-        return self.with_batches(self.encode(rows, span), lead)
-
-    def with_batches(self, encoded: Array, lead: tuple[int, ...]) -> Array:
-        batches = as_batches(self.job.xp, encoded, lead)
-        return batches if self.binding.encode is as_given else contiguous(batches)
+    def operand_names(self) -> tuple[str, str]:
+        return ("queries", "corpus") if self.search else ("x", "y")
 
 
-def as_given(rows: Rows) -> Array:
-    return rows.storage
-
-
-def as_batches(xp: Namespace, array: Array, lead: tuple[int, ...], trailing: int = 2) -> Array:
-    """`array` with its leading axes broadcast to `lead` and made into one, or one of length 1."""
-    if array.ndim == trailing:
-        return array[None, ...]
-    tail = tuple(array.shape[-trailing:])
-    if math.prod(array.shape[:-trailing]) == 1:
-        return xp.reshape(array, (1, *tail))
-    return xp.reshape(xp.broadcast_to(array, (*lead, *tail)), (math.prod(lead), *tail))
+def start(
+    request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any]
+) -> tuple[Call, list[Rows]]:
+    """The call, which may come from the cache, and the rows of its one or two operands."""
+    key = key_of(request, x, y, metric, params)
+    call = CACHE.get(key)
+    if call is not None:
+        return call, call.checked([x] if y is None else [x, y])
+    operands = read_operands(request.name, request.operand_names, x, y)
+    delivery = streaming_place(*operands) if request.search and len(operands) == 2 else None
+    options, params = split_options(params)
+    chosen = current_options(options)
+    operands = matched(on_host(operands[0], chosen) if delivery else operands[0], *operands[1:])
+    measure = read_metric(metric, params, operands, request.similarity)
+    if request.name == "paired" and measure.needs_data(operands):
+        raise ValueError(
+            f"metric {measure.info.name!r} learns from data, which paired() cannot do for you; "
+            f"pass metric=xd.measure({measure.info.name!r}).fit(data), or give what it would learn"
+        )
+    fitted = learnt(measure, operands[-1:] if request.search else operands, chosen)
+    return Call(request, fitted, chosen, operands, delivery, key if measure.fitted else None), operands
 
 
 class Call:
-    """A fitted measure and the options for one call over `pairs` pairs."""
+    """It holds no rows. If it has a `key` and its binding suits any rows of their kinds, it is cached."""
 
     def __init__(
         self,
+        request: Request,
         measure: Measure,
         options: Options,
         operands: Sequence[Rows],
-        pairs: int,
-        streamed_to: Place | None = None,
-        kept: int = 0,
+        delivery: Place | None = None,
+        key: Hashable = None,
     ) -> None:
+        self.request, self.measure = request, measure
         self.xp, self.device = operands[0].xp, operands[0].device
-        self.measure, self.options, self.pairs = measure, options.for_library(self.xp), pairs
-        self.remote = remote_place(options.device, operands, streamed_to)
+        self.options = options = options.for_library(self.xp)
+        self.dtype: Precision = options.dtype or max(rows.precision for rows in operands)
+        self.delivery = delivery
+        """The GPU whose queries were brought to a corpus on the host, and to which the result goes back."""
+        self.remote = remote_place(options.device, operands, delivery)
         """Where the work is done, if the rows are on the host and it is not."""
-        self.dtype = options.dtype or precision_of(operands)
+        self._place = self.remote or Place(self.xp, self.device)
+        self.max_memory = options.max_memory or (GPU_SCRATCH if is_cuda(*self._place) else CPU_SCRATCH)
+        self._always_fits, self._for_passes = always_fits(*self._place), for_passes(options)
+        self._may_round = any(may_round(rows, self.dtype) for rows in operands)
         refuse_rounded_integers(measure, operands, self.dtype)
-        self.is_repeatable = not (options.progress or options.device or self.remote)
-        """Whether the same arguments would be run in the same way later, whatever the rows' values."""
-        # The last `kept` operands belong to an index, and what is made of them is not scratch.
-        self.max_memory = options.max_memory or self._default_memory(operands[: len(operands) - kept])
-        self.advance: Callable[[int], object] = ignore_progress
+        # The device that "cuda" or "auto" stands for may change.
+        self._key = None if options.device or self.remote else key
+        self._shared: BoundMeasure | None = None
 
-    def _default_memory(self, operands: Sequence[Rows]) -> int:
-        place = self.remote or (self.xp, self.device)
-        most = GPU_SCRATCH if is_cuda(*place) else CPU_SCRATCH
-        # Scratch grows with the rows, and by much less than a byte a pair.
-        if sum(rows.count * rows.row_bytes for rows in operands) + self.pairs // 4 < always_fits(*place):
-            return most
-        self.is_repeatable = False
-        return max(min(most, free_memory(*place, 2 * most) // 2), 1)
+    def checked(self, given: Sequence[Any], segments: Sequence[Segment] = ()) -> list[Rows]:
+        """The rows of a later call with the same key. Only their values are left to check."""
+        operands: list[Rows] = []
+        for data, name in zip(given, self.request.operand_names, strict=False):
+            operands.append(BitRows(data, name) if type(data) is Bits else ArrayRows(data, name))
+            self.measure.check(operands[-1])
+        if self._may_round:
+            refuse_rounded_integers(self.measure, [*operands, *(each.rows for each in segments)], self.dtype)
+        return operands
 
-    def bind(self, operands: Sequence[Rows], similarity: bool = False) -> Binding:
+    def bind(self, operands: Sequence[Rows], similarity: bool) -> Binding:
         return adapted(self.measure, Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
 
-    def run(self, binding: Binding, operands: Sequence[Rows], *, gradients: bool = True) -> Run:
-        """Chooses the engine. Without `gradients`, it must be given rows that carry none."""
-        formula = binding.formula
+    def bound(self, queries: Rows, segment: Segment, *, idle: bool = False) -> BoundMeasure:
+        """For these two operands. One that is `idle` has no pair to compute, and so loads no compiler."""
+        if self._shared is not None and not idle:
+            return self._shared
+        operands, (_, similarity, search, _) = [queries, segment.rows], self.request
+        binding = segment.binding(self.bind, queries, similarity and not search)
+        bound = self._with_engine(binding, operands, idle, gradients=not search)
+        parameters = binding.formula.parameters.values()
+        if search and (similarity or tracks_gradient(queries.storage, segment.rows.storage, *parameters)):
+            scoring = segment.binding(self.bind, queries, True) if similarity else binding
+            bound = replace(bound, scoring=self._with_engine(scoring, operands, idle, gradients=True))
+        # A tensor that is made inside a transform of torch.func belongs to it.
+        lasts = (
+            binding.general and binding.lasting and not (in_transform() and any(map(is_array, parameters)))
+        )
+        if self._key is not None and lasts and not idle:
+            self._shared = bound
+            keep(self._key, self)
+        return bound
+
+    def _with_engine(
+        self, binding: Binding, operands: Sequence[Rows], idle: bool, *, gradients: bool
+    ) -> BoundMeasure:
+        formula, remote = binding.formula, None if idle else self.remote
         tracked = tracks_gradient(*formula.parameters.values(), *(rows.storage for rows in operands))
-        if tracked and not gradients:
-            parameters = {name: detached(value) for name, value in formula.parameters.items()}
+        if remote or (tracked and not gradients):
+            parameters = {
+                name: value
+                if isinstance(value, float)
+                else to_library(detached(value), *(remote or (self.xp, self.device)))
+                for name, value in formula.parameters.items()
+            }
             formula, tracked = replace(formula, parameters=parameters), False
+        tracked = tracked or (in_transform() and library(self.xp) == "torch")
         traced = graph_of(formula, "float64" if formula.double or formula.sparse else self.dtype)
         graph, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
-        # Blocks that need converting leave half of the memory to the engine.
-        ready = all(map(binding.is_ready, operands))
-        memory = self.max_memory if ready else self.max_memory // 2 + 1
-        tracked = tracked or (in_transform() and library(self.xp) == "torch")
-        threads = self.options.cores
+        ready, options = all(map(binding.is_ready, operands)), self.options
         job = Job(
-            formula,
-            graph,
-            self.xp,
-            self.device,
-            self.dtype,
-            memory,
-            threads,
-            self.advance,
-            tracked,
-            self.options.plan,
+            formula, graph, *(remote or (self.xp, self.device)), self.dtype, self.max_memory, options.cores
         )
-        work = self.pairs * operands[-1].width
-        there = moved(job, *self.remote) if self.remote and work else job
-        choice = choose(there, self.options.engine, untraceable, work)
-        warn_if_slow(choice, self.options.engine, work)
-        if there is not job:
-            resident = self.options.device is not None
-            choice = Choice(RemoteEngine(choice.engine, there, resident=resident), choice.reason)
-        if tracked and graph is not None:
-            from xpdist._autograd.recording import Differentiable
+        job = replace(job, tracked=tracked, forced=options.plan)
+        # Blocks that have to be encoded take half of the memory, and sending them takes half of the rest.
+        job = job if ready else job.halved()
+        job = job.halved() if remote else job
+        engine, reason = choose(job, options.engine, untraceable, idle)
+        bound = BoundMeasure(binding, job, engine, reason, self.max_memory, bool(remote), ready)
+        if ready or remote or tracked or bound.rounds or not self.request.strided:
+            return bound
+        strided = isinstance(binding.encode, OwnValues) and all(
+            isinstance(rows, ArrayRows) and len(rows.shape) < 4 and engine.reads(job, rows.array)
+            for rows in operands
+        )
+        return replace(bound, ready=strided, strided=strided)
 
-            choice = choice._replace(engine=Differentiable(choice.engine))
-        if formula.double and self.dtype == "float32":
-            choice = choice._replace(engine=Narrowing(choice.engine))
-        return Run(binding, job, choice, self.max_memory // 8)
+    def memory_for(self, queries: Sequence[Rows], segments: Sequence[Segment], pairs: int) -> int:
+        """The call's scratch, which by default is less if the rows are large and little memory is free."""
+        # Scratch grows with the rows, and by much less than a byte a pair. An index's rows take none.
+        size = pairs // 4 + 8 * sum([math.prod(rows.shape) for rows in queries])
+        size += 8 * sum([math.prod(segment.rows.shape) for segment in segments if not segment.keep])
+        if size < self._always_fits or self.options.max_memory:
+            return self.max_memory
+        return max(min(self.max_memory, free_memory(*self._place, 2 * self.max_memory) // 2), 1)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """The block in which the call computes, with its progress bar if it has one."""
-        there = plain_arithmetic(*self.remote) if self.remote else contextlib.nullcontext()
-        with plain_arithmetic(self.xp, self.device), there, limited(self.options):
-            if not self.options.progress:
-                yield
-                return
-            from tqdm.auto import tqdm
+    def run(self, pairs: int, work: Callable[[Advance], T]) -> T:
+        """Calls `work` under this call's options. It is given a function to report finished pairs to."""
+        # What is set in a copy of the context cannot outlive the call, not even after an interrupt.
+        return contextvars.copy_context().run(self._run, pairs, work)
 
-            with tqdm(total=self.pairs, unit=" pairs", unit_scale=True) as bar:
-                counting = threading.Lock()
-
-                def advance(pairs: int) -> None:
-                    with counting:
-                        bar.update(min(pairs, self.pairs - bar.n))
-
-                self.advance = advance
-                yield
-                advance(self.pairs)
+    def _run(self, pairs: int, work: Callable[[Advance], T]) -> T:
+        OPTIONS.set(self._for_passes)
+        with plain_arithmetic(self.xp, self.device):
+            if self.remote is None and not self.options.progress:
+                return work(ignore_progress)
+            with plain_arithmetic(*self._place):
+                return _with_progress(pairs, work) if self.options.progress else work(ignore_progress)
 
 
-def precision_of(operands: Sequence[Rows]) -> Precision:
-    return "float64" if any(rows.precision == "float64" for rows in operands) else "float32"
+def _with_progress(pairs: int, work: Callable[[Advance], T]) -> T:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=pairs, unit=" pairs", unit_scale=True) as bar:
+        counting = threading.Lock()
+
+        def advance(finished: int) -> None:
+            with counting:
+                bar.update(min(finished, pairs - bar.n))
+
+        result = work(advance)
+        advance(pairs)
+        return result

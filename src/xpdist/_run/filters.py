@@ -24,7 +24,6 @@ from xpdist._engines.pairs import Filter
 from xpdist._inputs.columns import Column, column_of, comparable
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
 from xpdist._inputs.plain import plain_array, stacked
-from xpdist._run.call import as_batches
 
 # Labels are coded this many at a time, so that only their codes grow with the corpus.
 CODED_AT_ONCE = 2**14
@@ -33,11 +32,11 @@ CODED_AT_ONCE = 2**14
 def read_filter(
     xp: Namespace, device: Device, shape: tuple[int, ...], mask: Any, exclude: Any, leave_self_out: bool
 ) -> Filter:
-    """The filter of a search whose matrix would have `shape`."""
+    """The filter of a search whose matrix would have `shape`. Its arrays keep their leading axes."""
     *lead, n, m = shape
     labels = None
     if mask is not None:
-        mask = as_batches(xp, to_library(check_mask(mask, shape), xp, device, xp.bool), tuple(lead))
+        mask = to_library(check_mask(mask, shape), xp, device, xp.bool)
     if exclude is not None:
         sides = []
         for position, (codes, count) in enumerate(zip(_codes(*label_pair(exclude)), (n, m), strict=True)):
@@ -46,7 +45,7 @@ def read_filter(
                 raise ValueError(
                     f"{name} must hold one label for each of {count} rows, not shape {tuple(codes.shape)}"
                 )
-            sides.append(as_batches(xp, _broadcastable(name, codes, (*lead, count)), tuple(lead), trailing=1))
+            sides.append(_broadcastable(name, codes, (*lead, count)))
         labels = sides[0], sides[1]
     return Filter(mask, labels, 0 if leave_self_out else None)
 

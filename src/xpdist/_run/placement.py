@@ -9,6 +9,7 @@ import numpy as np
 
 from xpdist._base.arrays import Device, Namespace, is_cuda, is_host, library, to_numpy, tracks_gradient
 from xpdist._base.devices import find_device
+from xpdist._base.options import Options
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
@@ -59,7 +60,8 @@ def streaming_place(queries: Rows, corpus: Rows) -> Place | None:
     return Place(queries.xp, queries.device)
 
 
-def on_host(rows: Rows) -> Rows:
+def on_host(rows: Rows, options: Options) -> Rows:
     """A NumPy copy, so that a measure can encode the queries just as it does a host corpus."""
+    wanted_place(options.device, rows)
     host = to_numpy(rows.storage)
     return read(rows.source.like(host) if isinstance(rows.source, Bits) else host, rows.name)

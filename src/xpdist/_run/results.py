@@ -1,4 +1,4 @@
-"""What searches return."""
+"""What searches and `contingency` return."""
 
 from __future__ import annotations
 
@@ -41,3 +41,12 @@ class Matches(_MatchFields):
         shape = self.offsets.shape[0] - 1, self.corpus_size
         # SciPy sorts indices in place when it pleases, which must not reorder this result.
         return csr_array(tuple(map(to_numpy, self)), shape=shape, copy=True)
+
+
+class Contingency(NamedTuple):
+    """For each pair of rows, how many features are present in both, in one, and in neither."""
+
+    both: Array
+    only_x: Array
+    only_y: Array
+    neither: Array

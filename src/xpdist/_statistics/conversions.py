@@ -17,6 +17,7 @@ from xpdist._base.arrays import (
     namespace,
     plain_arithmetic,
 )
+from xpdist._base.handles import findable
 from xpdist._statistics.data import one_of, read_floats
 from xpdist._statistics.shortcuts import extremes
 
@@ -38,6 +39,7 @@ _TO_DISTANCE: _Formulas = {
 }
 
 
+@findable
 def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
     """Distances of any shape as similarities, in the reverse order.
 
@@ -57,6 +59,7 @@ def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
     return _converted(d, "d", method, _TO_SIMILARITY)
 
 
+@findable
 def to_distance(s: Any, method: Method = "complement") -> Array:
     """Similarities of any shape as distances. Each method but the last undoes that of `to_similarity`.
 

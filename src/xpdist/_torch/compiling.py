@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from xpdist._api.contingency import Contingency
 from xpdist._base.arrays import is_symbolic
 from xpdist._base.handles import ALIVE, Findable
 from xpdist._base.options import current_options, only_options
 from xpdist._inputs.rows import ArrayRows
 from xpdist._measures.base import Measure
 from xpdist._measures.custom import Custom
-from xpdist._run.results import Matches, Neighbours
+from xpdist._run.results import Contingency, Matches, Neighbours
 from xpdist._torch.operators import ROWS, call, eager_call
 from xpdist._torch.shapes import CONVERSIONS
 

@@ -15,13 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import xpdist
-from xpdist._api.search import search_of
 from xpdist._autograd.functions import as_output
 from xpdist._autograd.operations import KNOWN_VALUES
-from xpdist._base.handles import ALIVE
+from xpdist._base.handles import ALIVE, PUBLIC
 from xpdist._base.options import only_options
-from xpdist._run.arguments import read_operands
+from xpdist._run.search import REQUESTS, search_of
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
 ROWS = ("x", "y", "d", "s", "queries", "corpus")
@@ -31,7 +29,7 @@ _RECENT_MEASURES: deque[Any] = deque(maxlen=64)
 
 def eager_call(name: str, arguments: dict[str, Any]) -> Any:
     arguments = dict(arguments)
-    return getattr(arguments.pop("index", xpdist), name)(**arguments)
+    return (getattr(arguments.pop("index"), name) if "index" in arguments else PUBLIC[name])(**arguments)
 
 
 def _described(description: str, *lists: Sequence[Any]) -> tuple[str, dict[str, Any]]:
@@ -64,7 +62,7 @@ def _assembled(arguments: dict[str, Any], *, anew: bool) -> dict[str, Any]:
         measure = whole.pop("metric")
         if anew:
             parts = [value for key, value in arguments.items() if key.startswith("index.")]
-            whole["index"] = xpdist.Index.__new__(xpdist.Index)
+            whole["index"] = PUBLIC["Index"].__new__(PUBLIC["Index"])
             options = only_options({"dtype": whole["dtype"]}, "")
             whole["index"].__setstate__({"parts": parts, "measure": measure, "options": options})
     return whole
@@ -114,11 +112,10 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
         similarity, index = arguments.pop("similarity", False), arguments.pop("index", None)
         queries, corpus, metric = (arguments.pop(key, None) for key in ("queries", "corpus", "metric"))
         rest = {key: value for key, value in arguments.items() if key not in ("k", "pad", "mask", "exclude")}
+        request = REQUESTS[name, similarity]
         if index is None:
-            operands = read_operands(name, ("queries", "corpus"), queries, corpus)
-            return search_of(operands, metric, rest, similarity, None, None).values_at(results[1], similarity)
-        search = index._search(index._current(), queries, similarity, None, None, rest)
-        return search.values_at(results[1], similarity)
+            return search_of(request, queries, corpus, metric, rest, None, None).values_at(results[1])
+        return index._search(request, queries, None, None, rest).values_at(results[1])
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:
         found = eager_call(name, arguments)

@@ -27,7 +27,6 @@ _SHARED_DTYPES = frozenset(
 
 class CpuEngine(Engine):
     name, package, reducers = "cpu", __package__, ("store", "top_k", "threshold")
-    self_contained = True
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -36,14 +35,15 @@ class CpuEngine(Engine):
     def run(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
         if job.xp is np:
             return Engine.run(self, job, pairs, reduction)
-        kind, x, y, allow, numbers, corpus = pairs
-        left = to_numpy(x)
-        allow, numbers = allow.map(to_numpy), numbers and (to_numpy(numbers[0]), to_numpy(numbers[1]))
-        viewed = Pairs(kind, left, left if y is x else to_numpy(y), allow, numbers, corpus)
-        result = Engine.run(self, job, viewed, reduction)
+        result = Engine.run(self, job, self.viewed(job, pairs), reduction)
         if isinstance(result, tuple):
             return type(result)(*[from_host(field, job.xp) for field in result if field is not None])
         return from_host(result, job.xp)
+
+    def viewed(self, job: Job, pairs: Pairs) -> Pairs:
+        kind, x, y, allow, numbers, corpus = pairs
+        left, numbers = to_numpy(x), numbers and (to_numpy(numbers[0]), to_numpy(numbers[1]))
+        return Pairs(kind, left, left if y is x else to_numpy(y), allow.map(to_numpy), numbers, corpus)
 
     def strides(self, rows: Array) -> Shape | None:
         flags = rows.flags

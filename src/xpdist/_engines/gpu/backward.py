@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
-from xpdist._engines.backward import Backward, Listing, with_batch_axis
+from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
@@ -17,7 +17,7 @@ from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
 from xpdist._engines.gpu.kernels.pushing import push_gradients
 from xpdist._engines.gpu.kernels.sides import halve_sides, prepare_sides
-from xpdist._engines.gpu.replays import Recording, Repeat, repeatable
+from xpdist._engines.gpu.replays import Recording, repeatable
 from xpdist._engines.gpu.shapes import power_of_two, round_up
 from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
@@ -120,26 +120,6 @@ class GpuBackward(Backward):
         ]
         self._fill(job, derivative, x, y, *inputs, *results)
         return results
-
-    def unbatched(self, job: Job, derivative: Derivative) -> Callable[..., list[Array]]:
-        general = super().unbatched(job, derivative)
-        repeats: dict[Hashable, Repeat | None] = {}
-
-        def gradients(x: Array, y: Array, seed: Array, values: Array | None) -> list[Array]:
-            inputs = (seed,) if values is None else (seed, values)
-            layout = y is x, seed.stride(), None if values is None else values.stride()
-            if layout not in repeats:
-                shape, given = (1, len(x), len(y)), len(inputs) == len(derivative.inputs)
-                one_block = given and self.steps(job, derivative, shape, x.shape[1], 0) == shape
-                repeats[layout] = Repeat(self._gpu, job) if one_block else None
-            if (repeat := repeats[layout]) is None:
-                return general(x, y, seed, values)
-            results = [x.new_empty((x if pull.side == "a" else y).shape) for pull in derivative.pulls]
-            arrays = x, y, *inputs, *results
-            repeat(arrays, lambda: self._fill(job, derivative, *with_batch_axis(*arrays)))
-            return results
-
-        return gradients
 
     def _fill(self, job: Job, derivative: Derivative, x: Array, y: Array, *rest: Array) -> Recording | None:
         """The `rest` are the derivative's inputs, and then an array to be filled for each pull."""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 from xpdist._base.arrays import Array, contiguous, tracks_gradient
-from xpdist._engines.base import Engine, Repeated, RepeatedSearch
+from xpdist._engines.base import Engine
 from xpdist._engines.gpu import matrices
 from xpdist._engines.gpu.backward import GpuBackward
-from xpdist._engines.gpu.bursts import Replay
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.pairs import listed_pairs
 from xpdist._engines.gpu.kernels.records import Rows
@@ -32,7 +29,6 @@ MOST_LAYOUTS = 64
 
 class GpuEngine(Engine):
     name = "gpu"
-    self_contained = True
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -78,55 +74,6 @@ class GpuEngine(Engine):
         job.advance(count)
         return out
 
-    def repeated_matrix(self, job: Job, same: bool) -> Repeated:
-        return self._repeated(
-            job,
-            lambda x, y: (x.shape[0], y.shape[0]),
-            lambda x, y, out: self._fill(job, x[None], None if same else y[None], out[None]),
-            same,
-        )
-
-    def repeated_batches(self, job: Job) -> Repeated:
-        return self._repeated(
-            job,
-            lambda x, y: (batches_of(x, y), x.shape[1], y.shape[1]),
-            lambda x, y, out: self._fill(job, x, None if y is None else y[...], out),
-        )
-
-    def repeated_condensed(self, job: Job) -> Repeated:
-        return self._repeated(
-            job,
-            lambda x, _: (math.comb(x.shape[0], 2),),
-            lambda x, _, out: self._condense(job, x[None], out[None]),
-            same=True,
-        )
-
-    def repeated_pairs(self, job: Job) -> Repeated:
-        return self._repeated(
-            job, lambda x, _: x.shape[:1], lambda x, y, out: self._pair(job, x, y[...], out)
-        )
-
-    def _repeated(
-        self,
-        job: Job,
-        shape_of: Callable[[Array, Array], tuple[int, ...]],
-        fill: Callable[[Array, Array, Array], Recording | None],
-        same: bool = False,
-    ) -> Repeated:
-        """A call that has `fill` record its launches on x, y and the result, and then replays them."""
-        repeat, allocate = Repeat(self.gpu, job), None
-
-        def call(x: Array, y: Array) -> Array:
-            nonlocal allocate
-            right = x if same or y is None else y
-            if allocate is None:
-                allocate = self.gpu.allocator(shape_of(x, right), job.dtype)
-            out = allocate()
-            repeat((x, right, out), fill, x, y, out)
-            return out
-
-        return call
-
     def _fill(self, job: Job, x: Array, y: Array | None, out: Array) -> Recording | None:
         symmetric = y is None and job.formula.symmetric
         work, x, y = self._start(job, x, x if y is None else y)
@@ -147,28 +94,6 @@ class GpuEngine(Engine):
     def nearest(self, job: Job, x: Array, corpus: Corpus, k: int, allow: Filter) -> tuple[Array, Array]:
         work, x, rows = self._start(job, x, corpus.rows)
         return nearest(work, Queries(x, allow), rows, k, corpus if corpus.keep else None)[0]
-
-    def repeated_nearest(self, job: Job, k: int, kept: Corpus | None) -> RepeatedSearch:
-        address, strides, replays = self.gpu.address, self.gpu.strides, dict[Hashable, Replay]()
-
-        def search(x: Array, y: Array, allow: Filter) -> tuple[Array, Array]:
-            arrays = x, kept.rows if kept else x if y is None else y
-            filters = (allow.mask,) * (allow.mask is not None) + (allow.labels or ())
-            layout = y is None, *[address(each) % 16 for each in arrays + filters], *map(strides, filters)
-            replay = replays.get(layout)
-            if replay is not None and (found := replay(arrays + filters)):
-                return found
-            x = x[None]
-            work, left, rows = self._start(job, x, kept.rows if kept else x if y is None else y[None])
-            # A recording takes one array that is given twice for one address.
-            allow = allow._replace(labels=allow.labels and (allow.labels[0], allow.labels[1][...]))
-            found, replay = nearest(work, Queries(left, allow), rows, k, kept, in_steps=replay is not None)
-            uncopied = [*map(address, arrays)] == [address(left), address(rows)]
-            if replay is not None and uncopied and len(replays) < MOST_LAYOUTS:
-                replays[layout] = replay
-            return found[0][0], found[1][0]
-
-        return search
 
     def most_similar_first(
         self, job: Job, distances: Array, values: Array, indices: Array

@@ -56,7 +56,7 @@ def _matrix(job: Job, pairs: Pairs, store: Store) -> Array:
         return block, values
 
     whole = Whole(job, pairs.kind, pairs.extent, pairs.x is pairs.y and job.formula.symmetric)
-    return store.merge(whole, map(tile, store.cut(whole, steps, job.max_memory // 2)))
+    return store.merge(whole, map(tile, whole.blocks(store.steps(whole, steps, job.max_memory // 2))))
 
 
 def _listed(job: Job, pairs: Pairs, store: Store) -> Array:

@@ -44,9 +44,19 @@ class Whole(NamedTuple):
     deliver: Callable[[Array], Array] = lambda array: array
     """Brings an array of a block's result to the job's device."""
 
+    @property
+    def is_upper(self) -> bool:
+        """Whether the blocks from the diagonal upwards are enough."""
+        return self.symmetric or self.kind == "triangle"
+
+    def blocks(self, steps: Extent) -> Iterator[Block]:
+        (batches, n, m), upper = self.extent, self.is_upper
+        for some, queries in itertools.product(spans(batches, steps.batches), spans(n, steps.n)):
+            yield from (Block(some, queries, rows) for rows in spans(m, steps.m, queries.start * upper))
+
 
 Parts: TypeAlias = Iterable[tuple[Block, Any]]
-"""Blocks in the order of `cut`, each with its result."""
+"""Blocks in the order of `Whole.blocks`, each with its result."""
 
 
 class Reduction(ABC):
@@ -55,6 +65,8 @@ class Reduction(ABC):
     name: ClassVar[str]
     setting: Hashable = None
     """What a plan may depend on. An executable reads all else from the reduction when it runs."""
+    is_empty = False
+    """Whether it keeps nothing, so that no pair need be computed."""
 
     @abstractmethod
     def merge(self, whole: Whole, parts: Parts) -> Any:
@@ -64,9 +76,17 @@ class Reduction(ABC):
         """The result by array operations on stored tiles, for an engine with no kernels of its own for it."""
         raise NotImplementedError
 
-    def cut(self, whole: Whole, steps: Extent, room: int) -> Iterator[Block]:
-        """Blocks of at most `steps`, whose results each take at most `room` bytes until they are merged."""
-        return itertools.starmap(Block, itertools.product(*map(spans, whole.extent, steps)))
+    def suits_one_block(self, rounded: bool) -> bool:
+        """Whether an engine's result, which may have to be `rounded` to float32, can be returned as it is."""
+        return True
+
+    def batch_bytes(self, whole: Whole) -> int:
+        """The scratch that the result of a whole batch takes until it is merged."""
+        return 0
+
+    def steps(self, whole: Whole, most: Extent, room: int) -> Extent:
+        """The size of blocks whose results each take at most `room` bytes of scratch."""
+        return most
 
     def for_block(self, rows: int) -> Self:
         """The reduction that a block with so many corpus rows needs."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from xpdist._base.arrays import Array, Namespace, contiguous, is_writable
-from xpdist._base.spans import concatenated, length, spans
+from xpdist._base.arrays import Array, Namespace, contiguous, is_contiguous, is_writable
+from xpdist._base.spans import concatenated, length
 from xpdist._engines.job import Job, ignore_progress
 from xpdist._engines.pairs import Extent, Pairs
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, stacked
@@ -26,19 +25,22 @@ class Store(Reduction):
         self.out = out
         """An array to write into. An engine is given only one that is contiguous."""
 
-    def cut(self, whole: Whole, steps: Extent, room: int) -> Iterator[Block]:
-        """Blocks below the diagonal are left out if the rest give their values."""
-        (batches, n, m), together = whole.extent, max(min(steps.batches, whole.extent.batches), 1)
+    def suits_one_block(self, rounded: bool) -> bool:
+        return not rounded and (self.out is None or is_contiguous(self.out))
+
+    def batch_bytes(self, whole: Whole) -> int:
+        return whole.extent.n * whole.extent.m * whole.job.item_bytes
+
+    def steps(self, whole: Whole, most: Extent, room: int) -> Extent:
+        (_, n, m), together = whole.extent, max(min(most.batches, whole.extent.batches), 1)
         pairs = max(room // (together * whole.job.item_bytes), 1)
-        height = max(min(steps.n, n, max(math.isqrt(pairs), pairs // max(min(steps.m, m), 1))), 1)
-        width = min(steps.m, pairs // height)
+        height = max(min(most.n, n, max(math.isqrt(pairs), pairs // max(min(most.m, m), 1))), 1)
+        width = min(most.m, pairs // height)
         if whole.kind == "triangle":
             height = min(height, room // max(together * n * BYTES_A_CONDENSED_PAIR, 1), max(n // 8, 64))
         elif whole.symmetric:
             height = width = min(height, width)
-        upper = whole.kind == "triangle" or whole.symmetric
-        for some, queries in itertools.product(spans(batches, together), spans(n, height)):
-            yield from (Block(some, queries, rows) for rows in spans(m, width, queries.start * upper))
+        return Extent(together, height, width)
 
     def for_block(self, rows: int) -> Store:
         return STORE
@@ -63,6 +65,9 @@ class Store(Reduction):
                 out = job.xp.empty(shape, dtype=job.real, device=job.device)
             out[tuple(place)] = values
         return out
+
+    def widened(self) -> Store:
+        return STORE
 
     def rounded(self, xp: Namespace, result: Array) -> Array:
         return xp.astype(result, xp.float32)

@@ -81,7 +81,7 @@ class Threshold(Reduction):
             inside = values <= radius
             return block, Inside.ordered(n, queries[inside], values[inside], indices[inside])
 
-        return self.merge(whole, map(hits, self.cut(whole, sorting_steps(whole, 1), job.max_memory)))
+        return self.merge(whole, map(hits, whole.blocks(sorting_steps(whole, 1))))
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Inside) -> Array:
         """Another job's values of the pairs that were `found`."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, Namespace, namespace
+from xpdist._base.arrays import Array, Namespace, is_writable, namespace
 from xpdist._base.spans import length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
@@ -44,12 +44,13 @@ class Nearest(NamedTuple):
 
 
 class TopK(Reduction):
-    """An engine is given one only with 1 <= k <= m."""
+    """An engine is given one only with k <= m, and a fused engine only with k >= 1."""
 
     name = "top_k"
 
     def __init__(self, k: int) -> None:
         self.k = self.setting = k
+        self.is_empty = not k
 
     def for_block(self, rows: int) -> TopK:
         return self if self.k <= rows else TopK(rows)
@@ -91,15 +92,15 @@ class TopK(Reduction):
             # A tile's values may differ in their last bits from those of listed pairs, which are promised.
             for band, same in bands(parts):
                 block, indices = Block(*band, slice(0, None)), xp.sort(self._band(same).indices, axis=-1)
-                values = values_at(compute, job, block.of(pairs), indices)
+                values = values_at(compute, job, block.of(pairs), indices, padded=pairs.allow.is_active)
                 yield block, Nearest(*reordered(xp, best_first(xp, values, indices), values, indices))
 
-        blocks = self.cut(whole, sorting_steps(whole, self.k), job.max_memory)
+        blocks = whole.blocks(sorting_steps(whole, self.k))
         return self.merge(whole, rescored(map(candidates, blocks)))
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
         """Another job's values of the pairs that were `found`."""
-        return values_at(compute, job, pairs, found.indices)
+        return values_at(compute, job, pairs, found.indices, padded=pairs.allow.is_active)
 
     def rounded(self, xp: Namespace, result: Nearest) -> Nearest:
         # Rounding makes new ties, which go by index.
@@ -115,18 +116,18 @@ def sorting_steps(whole: Whole, least_columns: int) -> Extent:
     return Extent(pairs // max(n * m, 1), pairs // columns, columns)
 
 
-def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array) -> Array:
-    """The exact values of each query with its `indices` (batches, n, k). Under a filter, -1 gives NaN."""
+def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array, *, padded: bool) -> Array:
+    """The exact values of each query with its `indices` (batches, n, k). If `padded`, -1 gives NaN."""
     xp, x, y, (batches, n, _) = job.xp, pairs.x, pairs.y, indices.shape
     batch = xp.arange(batches, dtype=xp.int64, device=job.device)[:, None, None]
     query = xp.arange(n, dtype=xp.int64, device=job.device)[:, None] + batch * (n * (x.shape[0] > 1))
     left = xp.reshape(xp.broadcast_to(query, indices.shape), (-1,))
     right = xp.reshape(indices + batch * (y.shape[1] * (y.shape[0] > 1)), (-1,))
     x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
-    if not pairs.allow.is_active:
+    if not padded:
         return xp.reshape(listed_values(compute, job, x, y, left, right), indices.shape)
-    if job.tracked and job.graph is not None:
-        # No shape here depends on the rows, so this suits vmap and needs no wait for a GPU.
+    if (job.tracked or not is_writable(xp)) and job.graph is not None:
+        # No shape here depends on the rows, so this suits vmap and jit, and needs no wait for a GPU.
         values = listed_values(compute, job, x, y, left, xp.clip(right, 0, None))
         return xp.where(indices >= 0, xp.reshape(values, indices.shape), math.nan)
     # A padded place is not computed at all: a stand-in row could carry NaN into torch's own gradient.

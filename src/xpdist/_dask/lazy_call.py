@@ -19,7 +19,7 @@ from xpdist._inputs.bits import Bits
 from xpdist._inputs.reading import is_lazy, read
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import Metric, matched, read_metric, read_operands
-from xpdist._run.call import Call
+from xpdist._run.call import Call, Request
 
 Key = tuple[Any, ...]
 
@@ -71,19 +71,18 @@ class Operand:
         return (self.empty.like, key) if isinstance(self.empty, Bits) else key
 
 
-class Problem:
+class LazyCall:
     """One lazy call. Everything that can be checked without the values is checked here, at once."""
 
     def __init__(
         self,
-        call: str,
-        names: tuple[str, str],
+        request: Request,
         first: Any,
         second: Any,
         metric: Metric,
         params: dict[str, Any],
-        similarity: bool,
     ) -> None:
+        call, names, similarity = request.name, request.operand_names, request.similarity
         self.x = Operand.of(first, names[0])
         absent = second is None or isinstance(second, str | Measure)
         self.y = self.x if absent else Operand.of(second, names[1])
@@ -91,7 +90,7 @@ class Problem:
         given, params = split_options(params)
         self._measure = read_metric(metric, params, self._empties, similarity)
         options = current_options(given)
-        trial = Call(self._measure, options._replace(device=None), self._empties, 0)
+        trial = Call(request, self._measure, options._replace(device=None), self._empties)
         self.symmetric = self._measure.info.symmetric
         if self._measure.fitted:
             self.symmetric = trial.bind(self._empties, similarity).formula.symmetric
