@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xpdist as xd
-from xpdist._engines.cpu.methods import Screened
+from xpdist._engines.cpu.search.producers import Int8Tiles
 
 pytest.importorskip("scipy")
 sys.path.append(str(Path(__file__).parents[1]))
@@ -73,16 +73,15 @@ def test_results_are_merged_and_rendered(tmp_path, capsys):
 def test_the_peer_on_hard_data_is_an_unscreened_scan(monkeypatch):
     if not Bench().instruction_set().startswith("AVX"):
         pytest.skip("the int8 screen needs AVX2")
-    screens, build = [], Screened.__init__
-    monkeypatch.setattr(Screened, "__init__", lambda *arguments: screens.append(1) or build(*arguments))
-    work = Nearest(*data.gaussian(Bench(), 301, 20_011, 128))
+    uses, kernel = [], Int8Tiles.kernel
+    monkeypatch.setattr(Int8Tiles, "kernel", lambda *arguments: uses.append(1) or kernel(*arguments))
+    work = Nearest(*data.gaussian(Bench(), 301, 100_003, 128))
     # The peer follows our own call, as in a real run, so a cached plan that it reused would show.
     ours = work.ours(Bench()).call()
-    assert screens
-    screens.clear()
-    monkeypatch.setattr(Screened, "arguments", lambda *_: pytest.fail("the peer ran the screen"))
+    assert uses
+    uses.clear()
     np.testing.assert_array_equal(direct_scan.set_up(work, Bench()).call(), ours)
-    assert not screens
+    assert not uses
 
 
 def test_every_row_of_a_family_has_the_same_peers():

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 
+import xpdist as xd
 from benchmarks import data
 from benchmarks.case import Case, Contender, peer
 from benchmarks.cases.search import SIZES
@@ -12,9 +13,9 @@ from benchmarks.works import Nearest
 
 @peer("xpdist, unscreened")
 def direct_scan(work, bench):
-    """No option turns the screen off, so this answers the engine's question of whether to use it."""
-    question = "gpu.methods.bounds_pay" if bench.on_gpu else "cpu.methods.Screened.applies"
-    unscreened = mock.patch(f"xpdist._engines.{question}", lambda *_: False)  # noqa: PT008
+    unscreened = xd.config(plan={"prefilter": None})
+    if bench.on_gpu:
+        unscreened = mock.patch("xpdist._engines.gpu.methods.bounds_pay", lambda *_: False)  # noqa: PT008
     return Contender(unscreened(work.ours(bench).call), compiles=True)
 
 

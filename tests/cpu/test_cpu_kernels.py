@@ -5,17 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from support.processors import (
-    FEATURES,
-    always_scan,
-    before_a_guard_page,
-    screen_small_searches,
-    use_processor,
-)
+from support.processors import FEATURES, before_a_guard_page, following, use_processor
 
 import xpdist as xd
 from xpdist._engines import cpu
-from xpdist._engines.cpu import methods
 from xpdist._engines.cpu.engine import CpuEngine
 from xpdist._ir.formula import Formula
 from xpdist._llvm import native
@@ -37,26 +30,26 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-5 if found.dtype == np.float32 else 1e-13)
 
 
-def assert_searches_match(values, search):
-    """`search(call, **bound)` returns exactly what sorting the exact `values` does."""
+PLANS = [
+    {"selection": selection, "prefilter": prefilter, "tiles": tiles}
+    for selection in ("materialise", "streaming")
+    for prefilter, tiles in [(None, "single pairs"), (None, "packed"), (None, "unpacked"), ("int8", "packed")]
+]
+
+
+def assert_searches_match(values, search, plans=PLANS):
+    """By each plan, `search(call, **keywords)` returns exactly what sorting the exact `values` does."""
     order = np.argsort(values, axis=-1, kind="stable")
-    ranked = np.take_along_axis(values, order, -1)
-    for k in {min(k, values.shape[-1] - 1) for k in (1, 7, 40)} - {0}:
-        found = search("knn", k=k)
-        np.testing.assert_array_equal(found.indices, order[..., :k])
-        np.testing.assert_array_equal(found.values, ranked[..., :k])
-        with pytest.MonkeyPatch.context() as patch:
-            always_scan(patch)
-            np.testing.assert_array_equal(search("knn", k=k), found)
-    radius = np.nanquantile(values, 0.02, method="lower")
-    found = search("within", radius=radius)
-    np.testing.assert_array_equal(found.indices, order[ranked <= radius])
-    np.testing.assert_array_equal(found.values, ranked[ranked <= radius])
-    np.testing.assert_array_equal(np.diff(found.offsets), (ranked <= radius).sum(axis=1))
-    with pytest.MonkeyPatch.context() as patch:
-        always_scan(patch)
-        for scanned, expected in zip(search("within", radius=radius), found, strict=True):
-            np.testing.assert_array_equal(scanned, expected)
+    ranked, radius = np.take_along_axis(values, order, -1), np.nanquantile(values, 0.02, method="lower")
+    for plan in plans:
+        for k in {min(k, values.shape[-1] - 1) for k in (1, 7, 40)} - {0}:
+            found = search("knn", k=k, plan=plan)
+            np.testing.assert_array_equal(found.indices, order[..., :k])
+            np.testing.assert_array_equal(found.values, ranked[..., :k])
+        found = search("within", radius=radius, plan=plan)
+        np.testing.assert_array_equal(found.indices, order[ranked <= radius])
+        np.testing.assert_array_equal(found.values, ranked[ranked <= radius])
+        np.testing.assert_array_equal(np.diff(found.offsets), (ranked <= radius).sum(axis=1))
 
 
 def check_everything(x, y, metric, **params):
@@ -95,7 +88,6 @@ def test_sizes_around_every_edge(metric):
 )
 def test_other_processors(monkeypatch, processor, metric, precision):
     use_processor(monkeypatch, processor)
-    screen_small_searches(monkeypatch)
     check_everything(draw(metric, precision, 67, 99), draw(metric, precision, 135, 99, seed=1), metric)
 
 
@@ -110,15 +102,14 @@ def test_little_memory_changes_no_answer(metric, max_memory):
     np.testing.assert_array_equal(found, xd.knn(x, y, k=5, metric=metric))
 
 
-@pytest.mark.parametrize("scanning", [False, True])
-def test_batches_run_in_one_pass(monkeypatch, scanning):
-    if scanning:
-        always_scan(monkeypatch)
+@pytest.mark.parametrize("selection", ["materialise", "streaming"])
+def test_batches_run_in_one_pass(selection):
     x, y = draw("euclidean", "float32", 300, 9, 5), draw("euclidean", "float32", 300, 21, 5, seed=1)
     for left, right in ((x, y), (x[:1], y), (x, y[:1])):
         values = exact(left, right, "euclidean")
         assert_close(xd.cdist(left, right), values)
-        np.testing.assert_array_equal(xd.knn(left, right, k=3).values, np.sort(values)[..., :3])
+        with following(selection=selection):
+            np.testing.assert_array_equal(xd.knn(left, right, k=3).values, np.sort(values)[..., :3])
 
 
 def test_a_formula_with_no_tiling():
@@ -141,21 +132,15 @@ def test_a_million_terms_keep_their_accuracy(n):
     np.testing.assert_allclose(xd.cdist(x, y, "manhattan"), 100000.0015, rtol=2e-6)
 
 
-def test_a_self_search_computes_each_pair_once_and_ranks_it_for_both(monkeypatch):
-    always_scan(monkeypatch)
-    used = []
-    for method in (methods.Tiled, methods.Screened):
-        monkeypatch.setattr(
-            method, "kernel", lambda self, both, f=method.kernel: used.append(both) or f(self, both)
-        )
-    for metric, d in (("cosine", 16), ("manhattan", 3)):
+def test_a_self_search_computes_each_pair_once_and_ranks_it_for_both():
+    has_int8 = "avx2" in cpu.load().machine.features
+    for metric, d, prefilter in (("cosine", 16, "int8"), ("manhattan", 3, None)):
         rows = np.round(draw(metric, "float32", 2100, d) * 2)
         rows[5, 0], labels = np.nan, np.arange(2100) % 50
         for options in ({"k": 4}, {"k": 4, "exclude": (labels, labels)}, {"radius": 0.4}):
             call = xd.knn if "k" in options else xd.within
-            used.clear()
-            found = call(rows, metric=metric, **options)
-            assert any(used)
+            with following(each_pair_once=True, prefilter=prefilter if has_int8 else None):
+                found = call(rows, metric=metric, **options)
             expected = call(rows.copy(), rows, metric=metric, mask=~np.eye(2100, dtype=bool), **options)
             for ours, theirs in zip(found, expected, strict=True):
                 np.testing.assert_array_equal(ours, theirs)
@@ -167,19 +152,22 @@ def test_pruning_by_bit_counts_loses_nothing(metric):
     y = rng.random((1500, 170)) < rng.random((1500, 1)) ** 3
     x = y[:70] ^ (rng.random((70, 170)) < 0.01)
     values, index = exact(x, y, metric), xd.Index(y, metric)
-    assert_searches_match(values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, **bound))
-    assert_searches_match(values[:2], lambda call, **bound: getattr(index, call)(x[:2], **bound))
+    plans = [{"prefilter": "popcount", "keeps_prepared": kept} for kept in (False, True)]
+    assert_searches_match(
+        values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, **bound), plans
+    )
+    assert_searches_match(values[:2], lambda call, **bound: getattr(index, call)(x[:2], **bound), plans)
 
 
-def test_a_sample_that_misleads_costs_no_neighbour(monkeypatch):
-    always_scan(monkeypatch)
+def test_a_sample_that_misleads_costs_no_neighbour():
     y = draw("", "float32", 9000, 4) + 10
     y[::127] -= 10
     y[::31] -= 10
     x, mask = draw("", "float32", 40, 4), np.random.default_rng(0).random((40, 9000)) < 0.9
     values = np.where(mask, exact(x, y, "euclidean"), np.inf)
     for k in (20, 100):
-        found = xd.knn(x, y, k=k, mask=mask)
+        with following(sampled_thresholds=True):
+            found = xd.knn(x, y, k=k, mask=mask)
         np.testing.assert_array_equal(found.indices, np.argsort(values, axis=1, kind="stable")[:, :k])
 
 
@@ -188,7 +176,6 @@ def test_a_sample_that_misleads_costs_no_neighbour(monkeypatch):
 @pytest.mark.parametrize("metric", ["euclidean", "jaccard"])
 def test_nothing_is_touched_past_the_end(monkeypatch, processor, metric):
     use_processor(monkeypatch, processor)
-    screen_small_searches(monkeypatch)
     x, y = draw(metric, "float32", 67, 99), draw(metric, "float32", 135, 99, seed=1)
     values, mask = exact(x, y, metric), before_a_guard_page(np.ones((67, 135), bool))
     if metric == "jaccard":
@@ -223,8 +210,7 @@ def test_kernels_compile_for_arm(monkeypatch):
         x = draw(metric, "float32", 100, 99)
         xd.cdist(x, x[:50], metric, **params)
         xd.within(x, x[:90], radius=0.5, metric=metric, **params)
-        with monkeypatch.context() as patch:
-            always_scan(patch)
+        with following(selection="streaming", tiles="packed"):
             xd.within(x, x[:90], radius=0.5, metric=metric, **params)
     assert "fmla" in listings["tiled"]
     assert "cnt" in listings["tiled_scan"]

@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.processors import always_scan, never_scan
+from support.processors import following
 
 import xpdist as xd
-from xpdist._engines import cpu
-from xpdist._engines.cpu import scanning, tuning, within, workload
+from xpdist import _llvm
+from xpdist._engines.cpu import threshold, tuning
+from xpdist._engines.cpu.engine import CpuEngine
+from xpdist._engines.cpu.search.streaming import Scanner
 from xpdist._llvm import native
 from xpdist._llvm import parallel as pool
 
@@ -50,11 +52,12 @@ def all_equal(first, second):
 
 @pytest.mark.usefixtures("_many_tasks")
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
-def test_results_do_not_depend_on_the_number_of_threads(monkeypatch, metric):
+def test_results_do_not_depend_on_the_number_of_threads(metric):
     expected = everything(1, metric)
     assert all_equal(everything(5, metric), expected)
-    always_scan(monkeypatch)
-    assert all_equal(everything(5, metric), expected)
+    for selection in ("materialise", "streaming"):
+        with following(selection=selection):
+            assert all_equal(everything(5, metric), expected)
 
 
 @pytest.mark.usefixtures("_many_tasks")
@@ -91,9 +94,8 @@ def test_a_forked_child_compiles_and_has_threads_of_its_own():
 @pytest.mark.parametrize("queries", [X, Y], ids=["corpus shared", "queries shared"])
 def test_an_interrupt_stops_every_thread_and_spares_the_index(monkeypatch, queries):
     monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
-    monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**14)
-    always_scan(monkeypatch)
-    index, scan, started = xd.Index(Y[:2000], "manhattan"), scanning.Scanner.scan, []
+    monkeypatch.setattr(tuning, "MOST_STREAMED_PAIRS", 2**14)
+    index, scan, started = xd.Index(Y[:2000], "manhattan"), Scanner.scan, []
     interrupted = threading.Event()
 
     def scan_until_interrupted(self, task):
@@ -107,8 +109,8 @@ def test_an_interrupt_stops_every_thread_and_spares_the_index(monkeypatch, queri
         scan(self, task)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scanning.Scanner, "scan", scan_until_interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        patch.setattr(Scanner, "scan", scan_until_interrupted)
+        with following(selection="streaming"), pytest.raises(KeyboardInterrupt):
             index.knn(queries, k=3, threads=3)
     assert len(started) <= 3
     assert all_equal(index.knn(X, k=3, threads=3), xd.knn(X, Y[:2000], k=3, metric="manhattan"))
@@ -128,14 +130,13 @@ def test_an_error_in_a_helper_reaches_the_caller():
 
 
 @pytest.mark.usefixtures("_many_tasks")
-def test_progress_counts_every_pair_once(monkeypatch):
-    counts, start = [], workload.Workload.__init__
+@pytest.mark.parametrize("selection", ["materialise", "streaming", "adaptive"])
+def test_progress_counts_every_pair_once(monkeypatch, selection):
+    counts, run = [], CpuEngine.run
     monkeypatch.setattr(
-        workload.Workload,
-        "__init__",
-        lambda self, machine, job, d: start(
-            self, machine, dataclasses.replace(job, advance=counts.append), d
-        ),
+        CpuEngine,
+        "run",
+        lambda self, job, *rest: run(self, dataclasses.replace(job, advance=counts.append), *rest),
     )
     for call, pairs in [
         (lambda: xd.cdist(Y[:700], threads=3), 700**2),
@@ -146,16 +147,24 @@ def test_progress_counts_every_pair_once(monkeypatch):
         (lambda: xd.within(X, Y[:100], radius=13, threads=3), len(X) * 100),
     ]:
         counts.clear()
-        call()
+        with xd.config(plan={"selection": selection}):
+            call()
         assert sum(counts) == pairs
 
 
-def test_new_shapes_and_parameters_compile_nothing(monkeypatch):
+@pytest.mark.parametrize("selection", ["materialise", "streaming"])
+def test_new_shapes_and_parameters_compile_nothing(monkeypatch, selection):
+    """A plan has a variant for rows of middling length and one for long rows, on any processor."""
+
     def calls(n, m, d, p):
         x, y, params = X[:n, :d], Y[:m, :d], {"p": p, "w": RNG.random(d)}
-        return xd.cdist(x, y, **params), xd.knn(x, y, k=n, **params), xd.within(x, y, radius=p, **params)
+        with xd.config(
+            plan={"selection": selection, "tiles": "packed", "kernel": "tiles", "sampled_thresholds": False}
+        ):
+            return xd.cdist(x, y, **params), xd.knn(x, y, k=n, **params), xd.within(x, y, radius=p, **params)
 
-    calls(10, 100, 20, 1.3)
+    for d in (20, 100):
+        calls(10, 100, d, 1.3)
     monkeypatch.setattr(native.Kernel, "__init__", lambda *_: pytest.fail("a kernel was compiled"))
     for n, m, d, p in [(11, 333, 21, 1.7), (60, 2000, 90, 2.3), (33, 65, 47, 40.0)]:
         assert calls(n, m, d, p)[0].shape == (n, m)
@@ -176,16 +185,18 @@ def test_kernels_that_are_no_longer_used_are_freed():
 
 def test_without_llvmlite_there_is_a_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "xpdist._llvm.machine", None)
-    assert "llvmlite" in cpu.load.__wrapped__()
+    assert "llvmlite" in _llvm.load.__wrapped__()
 
 
 @pytest.mark.parametrize(
-    ("way", "among_themselves"), [(always_scan, True), (always_scan, False), (never_scan, True)]
+    ("selection", "among_themselves"), [("streaming", True), ("streaming", False), ("materialise", True)]
 )
-def test_sorted_rows_do_not_inflate_the_estimate_of_hits(monkeypatch, way, among_themselves):
-    way(monkeypatch)
+def test_sorted_rows_do_not_inflate_the_estimate_of_hits(monkeypatch, selection, among_themselves):
     seen, rows = [], np.arange(12000, dtype=np.float32)[:, None] // 300
-    monkeypatch.setattr("xpdist._engines.cpu.strategy.MOST_PAIRS", 2**16 if among_themselves else 2**12)
-    monkeypatch.setattr(within, "check_hits", lambda job, found, share: seen.append((found, share)))
-    total = len(xd.within(*([rows] if among_themselves else [rows[:50], rows]), radius=0, threads=1).indices)
+    monkeypatch.setattr(tuning, "MOST_STREAMED_PAIRS", 2**16 if among_themselves else 2**12)
+    monkeypatch.setattr(threshold, "check_hits", lambda job, found, share: seen.append((found, share)))
+    with following(selection=selection, prefilter=None):
+        total = len(
+            xd.within(*([rows] if among_themselves else [rows[:50], rows]), radius=0, threads=1).indices
+        )
     assert max(found / share for found, share in seen if found > total / 2) < 2 * total

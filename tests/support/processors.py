@@ -1,15 +1,17 @@
-"""Other processors than this one, whose code paths it can still run."""
+"""Other processors than this one, whose code paths it can still run, and forced search plans."""
 
 import ctypes
 import mmap
-from functools import lru_cache
+from contextlib import contextmanager
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
 
+import xpdist as xd
 from xpdist import _llvm
 from xpdist._engines import cpu
-from xpdist._engines.cpu import brief, radius_searches, searches, strategy
+from xpdist._engines.cpu import threshold, top_k
 
 X86_BASELINE = {"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"}
 X86_AVX2 = X86_BASELINE | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "bmi", "bmi2"}
@@ -19,7 +21,7 @@ FEATURES = {
     "avx2-vnni": X86_AVX2 | {"avxvnni"},
     "avx512": X86_AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
 }
-_ENGINES = {}
+_ENGINES, _BUILDS = {}, {reducer: reducer.build for reducer in (top_k, threshold)}
 
 
 def engine_for(name):
@@ -35,25 +37,25 @@ def engine_for(name):
     return _ENGINES[name]
 
 
-def always_scan(monkeypatch):
-    monkeypatch.setattr(searches._Nearest, "_brief", lambda *_: None)
-    monkeypatch.setattr(radius_searches, "dense_enough", lambda *_: 1)
-    # A search that is being replayed has chosen its way already.
-    monkeypatch.setattr(brief.Brief, "fill", lambda *_: False)
+@contextmanager
+def following(**fields):
+    """Forces these fields on the plans of searches, and fails a search that cannot have them."""
+
+    def checked(build, problem, plan):
+        assert plan._asdict().items() >= fields.items()
+        return build(problem, plan)
+
+    with xd.config(plan=fields), pytest.MonkeyPatch.context() as patch:
+        for reducer, build in _BUILDS.items():
+            patch.setattr(reducer, "build", partial(checked, build))
+        yield
 
 
-def never_scan(monkeypatch):
-    monkeypatch.setattr(searches, "is_brief", lambda *_: True)
-    monkeypatch.setattr(searches, "is_screened", lambda *_: False)
-    monkeypatch.setattr(radius_searches, "dense_enough", lambda *_: 0)
-    monkeypatch.setattr(searches, "scan_nearest", lambda *_: pytest.fail("the search was a scan"))
-    monkeypatch.setattr(radius_searches, "scan_within", lambda *_: pytest.fail("the search was a scan"))
-
-
-def screen_small_searches(monkeypatch):
-    monkeypatch.setattr(strategy, "SCREEN_ROWS", 1)
-    monkeypatch.setattr(strategy, "ROWS_A_NEIGHBOUR", 0)
-    always_scan(monkeypatch)
+def record_calls(monkeypatch, owner, name):
+    """A list that gets the arguments of each call of that function."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or function(*given))
+    return calls
 
 
 def use_processor(monkeypatch, name):

@@ -6,40 +6,38 @@ import struct
 from collections.abc import Sequence
 
 from xpdist._base.arrays import Array
+from xpdist._base.cache import remembered
 from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
+from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.gradients.pairwise import listed_gradient_kernel
 from xpdist._engines.cpu.kernels.gradients.tiled import COEFFICIENT_BLOCK, band_gradient_kernel, scratch_sizes
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
-from xpdist._engines.cpu.kernels.program import Program, program_for
-from xpdist._engines.cpu.tasks import scheduled
-from xpdist._engines.cpu.tuning import LONGEST_TASK
-from xpdist._engines.cpu.workload import PAIRWISE_PENALTY, Workload
+from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program, program_for
+from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
 from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.tiling import Side
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.schedule import Schedule
 
-# Gradients need not round as values do, so rows this long or longer all use whole vectors.
-SHORT_ROW, LONG_ROW = 8, 2**20
 # Whole vectors of coefficients, and whole groups of rows whatever their height.
 FEWEST_ROWS = 48
 
 
 class CpuBackward(Backward):
-    most_pairs = 2**22
+    most_pairs = tuning.GRADIENT_PAIRS
 
     def __init__(self, engine: Engine, machine: Machine) -> None:
         super().__init__(engine)
         self._machine = machine
 
-    def _start(self, job: Job, d: int) -> tuple[Workload, Program]:
-        load = Workload(self._machine, job, d)
-        return load, load.program if d < SHORT_ROW else program_for(
-            self._machine, load.program.graph, LONG_ROW
-        )
+    def _program(self, job: Job, d: int) -> Program:
+        """Gradients need not round as values do, so all but the shortest rows use whole vectors."""
+        assert job.graph is not None
+        long_row = LONG_ROW_VECTORS * self._machine.vector_bytes
+        return program_for(self._machine, job.graph, d if d < tuning.GRADIENT_VECTOR_ROW else long_row)
 
     def reads(self, seed: Array) -> bool:
         return seed.stride(2) <= 1
@@ -48,13 +46,13 @@ class CpuBackward(Backward):
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
         (batches, n, m), d = inputs[0].shape, x.shape[2]
-        load, program = self._start(job, d)
+        program, parameters = self._program(job, d), kernel_parameters(job)
         kept: list[Array] = []
-        fields = _operand(load, program, derivative.a, x, kept)
+        fields = _operand(parameters, program, derivative.a, x, kept)
         fields += (
             fields
             if x is y and derivative.a == derivative.b
-            else _operand(load, program, derivative.b, y, kept)
+            else _operand(parameters, program, derivative.b, y, kept)
         )
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
@@ -64,41 +62,40 @@ class CpuBackward(Backward):
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
             outs[pull.side] = results[-1].data_ptr(), batches * count * d
         call = struct.pack(f"{5 + len(fields)}q", d, *outs["a"], *outs["b"], *fields)
-        schedule = job.decided(
-            ("backward", derivative, batches, n, m, d),
-            lambda: _schedule(load, program, derivative, batches, n, m),
+        schedule = remembered(
+            ("backward", program, derivative, batches, n, m, d, job.threads, job.max_memory),
+            lambda: _schedule(job, program, derivative, batches, n, m, d),
         )
-        schedule.run(call + load.parameters)
+        schedule.run(call + parameters)
         return results
 
     def listed(
         self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
         count, d = own.shape
-        load, program = self._start(job, d)
+        program, parameters = self._program(job, d), kernel_parameters(job)
         kernel, out = listed_gradient_kernel(program, pull), own.new_empty((len(pull.targets), count, d))
         lists = (0, 0, 0) if listing is None else (each.data_ptr() for each in listing)
         arguments = own.data_ptr(), other.data_ptr(), *lists, seed.data_ptr(), seed.stride(0), out.data_ptr()
-        total = (seed.shape[0] + count) * program.work(d) * 2 * PAIRWISE_PENALTY
-        threads = load.crew_for(total)
-        step = ceil_div(count, max(ceil_div(total, LONGEST_TASK), 1 if threads == 1 else 4 * threads))
+        total = (seed.shape[0] + count) * program.work(d) * tuning.UNTILED_GRADIENT
+        threads = native_threads_for(total, job.threads)
+        step = min(ceil_div(count, ceil_div(total, tuning.LONGEST_TASK)), task_size(count, threads, 1))
         tasks = [(kernel, (top, min(top + step, count)), 0) for top in range(0, count, step)]
         schedule = scheduled(tasks, total, threads, [8 * d * len(pull.targets)])
-        schedule.run(struct.pack("10q", d, *arguments, count * d) + load.parameters)
+        schedule.run(struct.pack("10q", d, *arguments, count * d) + parameters)
         return out
 
 
 def _schedule(
-    load: Workload, program: Program, derivative: Derivative, batches: int, n: int, m: int
+    job: Job, program: Program, derivative: Derivative, batches: int, n: int, m: int, d: int
 ) -> Schedule:
-    d = load.d
-    pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else 2 * PAIRWISE_PENALTY)
+    pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else tuning.UNTILED_GRADIENT)
     work = batches * n * m * pair_work * len(derivative.pulls)
-    tasks, sizes, threads = [], [], load.crew_for(work)
+    tasks, sizes, threads = [], [], native_threads_for(work, job.threads)
     for pull in derivative.pulls:
         count, others = (n, m) if pull.side == "a" else (m, n)
         kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
-        rows = max(min(LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
+        rows = max(min(tuning.LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
         if pull.tiled is not None:
             band = COEFFICIENT_BLOCK[pull.side][pull.side == "b"]
             grain = band if 2 * rows > band else FEWEST_ROWS
@@ -111,10 +108,12 @@ def _schedule(
         ]
         sizes.append(scratch_sizes(program, pull, n, m, d))
     scratch = list(map(max, zip(*sizes, strict=True)))
-    return scheduled(tasks, work, min(threads, load.job.max_memory // 2 // sum(scratch)), scratch)
+    return scheduled(tasks, work, min(threads, job.max_memory // 2 // sum(scratch)), scratch)
 
 
-def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: list[Array]) -> tuple[int, ...]:
+def _operand(
+    parameters: bytes, program: Program, side: Side, rows: Array, kept: list[Array]
+) -> tuple[int, ...]:
     """An operand's part of the call. The array that holds its planes and stats is appended to `kept`."""
     (batches, size, d), source = rows.shape, rows.data_ptr()
     plain, count = program.uses_rows(side), batches * size
@@ -124,5 +123,5 @@ def _operand(load: Workload, program: Program, side: Side, rows: Array, kept: li
     kept.append(rows.new_empty((plane_size + count * len(side.stats),)))
     planes = kept[-1].data_ptr()
     stats = planes + plane_size * program.real.size
-    prologue_kernel(program, side).run(load.parameters, d, count, source, d, None, planes, stats, count)
+    prologue_kernel(program, side).run(parameters, d, count, source, d, None, planes, stats, count)
     return size, batches, source, source if plain else planes, stats

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from xpdist._base.arrays import Array
 from xpdist._engines.cpu.kernels.reading import reading_kernel
-from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
 from xpdist._llvm.parallel import parallel_map, sharing
 from xpdist._llvm.values import lane_type_of
 
 
-def converted(machine: Machine, rows: Host, dtype: str, threads: int) -> Host:
+def converted(machine: Machine, rows: Array, dtype: str, threads: int) -> Array:
     """A contiguous copy of `rows` (count, d) in that dtype."""
     out, (count, d) = np.empty(rows.shape, dtype), rows.shape
     step, threads = sharing(count, out.nbytes, threads, 64)

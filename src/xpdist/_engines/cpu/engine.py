@@ -50,9 +50,9 @@ class CpuEngine(Engine):
         return None if flags.c_contiguous and flags.aligned else rows.strides
 
     def reuse(self, corpus: Corpus, n: int) -> int:
-        """The queries that the corpus has served, as a power of two, up to where more change no plan."""
-        corpus.reads += n + tuning.READING
-        return 1 << min(corpus.reads, tuning.TREE_AFTER).bit_length() - 1
+        """The queries that the corpus has served, with these, rounded down to a power of two."""
+        corpus.reads += n
+        return 1 << min(corpus.reads, tuning.MOST_REUSE).bit_length() - 1
 
     def check(self, problem: Problem) -> None:
         dtypes = problem.x_dtype, problem.y_dtype

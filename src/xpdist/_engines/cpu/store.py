@@ -37,7 +37,8 @@ class StorePlan(NamedTuple):
 
 
 def estimates(problem: Problem) -> dict[StorePlan, float]:
-    return {StorePlan(kernel): work / tuning.WORK_A_SECOND for kernel, work in Matrix(problem).work().items()}
+    seconds = 1e-9 / tuning.WORK_A_NANOSECOND
+    return {StorePlan(kernel): work * seconds for kernel, work in Matrix(problem).work().items()}
 
 
 def build(problem: Problem, plan: StorePlan) -> Executable:

@@ -13,10 +13,11 @@ from xpdist._engines.cpu.kernels.matrix.call import MatrixLayout
 from xpdist._engines.cpu.kernels.matrix.pairwise import listed_kernel, pairwise_kernel, stacked_kernel
 from xpdist._engines.cpu.kernels.matrix.tiled import tile_shape, tiled_kernel
 from xpdist._engines.cpu.kernels.program import program_for
+from xpdist._engines.cpu.kernels.search.materialise import L1_BYTES
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
 from xpdist._engines.cpu.parts import Grain, computed_pairs, pairs_in, parts
-from xpdist._engines.cpu.tasks import native_threads_for, scheduled, task_pairs
+from xpdist._engines.cpu.tasks import native_threads_for, scheduled, task_pairs, task_size
 from xpdist._engines.pairs import Shape
 from xpdist._engines.problem import Problem
 from xpdist._llvm.native import Kernel
@@ -100,10 +101,7 @@ class Matrix:
         else:
             chosen = self._pairwise(threads, vectors=kernel != "single pairs")
         size, layout, threads = self.pairs, self.layout, chosen.threads
-        each = min(max(size // (threads * tuning.LEAST_TASK), 1), tuning.MATRIX_TASKS_A_THREAD)
-        most = min(
-            task_pairs(self.program, work // size), ceil_div(size, threads * each if threads > 1 else 1)
-        )
+        most = min(task_pairs(self.program, work // size), task_size(size, threads, tuning.LEAST_TASK))
         cut = list(parts(self.extent, layout, most, chosen.grain, threads))
         tasks = [(chosen.kernel, (*part, chosen.block_columns), pairs_in(part, layout)) for part in cut]
         height = max([part.bottom - part.top for part in cut])
@@ -114,7 +112,7 @@ class Matrix:
         """For `count` pairs, which if they are `counted` are reported as progress."""
         pair_work = self.program.single_work(self.problem.d)
         threads = native_threads_for(count * pair_work, self.problem.threads)
-        step = min(task_pairs(self.program, pair_work), ceil_div(count, 4 * threads if threads > 1 else 1))
+        step = min(task_pairs(self.program, pair_work), task_size(count, threads, self.program.lanes))
         room, kernel = self.problem.max_memory // threads, listed_kernel(self.program, vectors)
         together = _fitting(step, min(tuning.BLOCK_BYTES, room), sum(self._read))
         tasks = [
@@ -137,7 +135,7 @@ class Matrix:
     def _batches(self, threads: int) -> _Tasks:
         program, (_, n, m) = self.program, self.extent
         size = program.lanes * (n + m) * self.problem.d * program.stored.size
-        groups = _fitting(16, tuning.BLOCK_BYTES // 16, size)
+        groups = _fitting(tuning.STACKED_GROUPS, L1_BYTES, size)
         return _Tasks(stacked_kernel(program), Grain(n, m, n), groups * program.lanes, threads)
 
     def _tiled_work(self) -> int:
@@ -146,8 +144,9 @@ class Matrix:
         shape = tile_shape(program)
         rows, columns = n + -n % shape.height, m + -m % shape.lanes
         area = rows * columns if self.layout is MatrixLayout.FULL else rows * (columns + shape.lanes) // 2
-        packing = columns * (3 * d * program.stored.size + 128) + (n + m) * program.prologue_work(d)
-        return batches * (area * program.work(d) + packing + tuning.BATCH_WORK)
+        packing = columns * (d * program.stored.size * tuning.PACKED_BYTE_WORK + tuning.PACKED_ROW_WORK)
+        prologues = (n + m) * program.prologue_work(d)
+        return batches * (area * program.work(d) + packing + prologues + tuning.BATCH_WORK)
 
     def _tile_bytes(self) -> tuple[int, int, int, int]:
         """The scratch for a panel, for packing it, and for a row's vectors and its scalars."""
@@ -176,7 +175,7 @@ class Matrix:
             # Against so few columns, short bands would make tasks too short.
             return max(min(usual * usual // m, tuning.BLOCK_BYTES // max(row_bytes, 1)), usual)
         # Cheap pairs wait for the result's fresh pages, which a short band finds still in the cache.
-        return usual if self.program.work(self.problem.d) > 96 else usual // 4
+        return usual if self.program.work(self.problem.d) > tuning.CHEAP_PAIR_WORK else tuning.CHEAP_BAND_ROWS
 
 
 def _fitting(most: int, room: int, size: int) -> int:

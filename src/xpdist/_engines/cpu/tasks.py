@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 
 from xpdist._base.arrays import to_numpy
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.cpu.kernels.program import Program
@@ -15,6 +17,13 @@ from xpdist._llvm.schedule import Schedule, Task
 def task_pairs(program: Program, pair_work: int) -> int:
     """How many pairs a task may hold. In short rows it is recomputing a pair that takes the time."""
     return max(tuning.LONGEST_TASK // (pair_work + program.fallback_cost), 1)
+
+
+def task_size(count: int, threads: int, least: int) -> int:
+    """How many of `count` items a task takes. Each thread gets several tasks, if those hold `least` items."""
+    if threads == 1:
+        return count
+    return ceil_div(count, threads * min(max(count // (threads * least), 1), tuning.TASKS_A_THREAD))
 
 
 def threads_for(work: int, most: int) -> int:
@@ -40,3 +49,8 @@ def kernel_parameters(job: Job) -> bytes:
     if not values:
         return b""
     return packed_parameters(graph, values, [to_numpy(values[name]) for name in graph.columns])
+
+
+def address_of(record: bytes) -> int:
+    """It is valid for as long as the bytes live."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(record)).value or 0

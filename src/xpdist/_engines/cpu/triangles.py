@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.arrays import Array
 from xpdist._engines.cpu.kernels.matrix.squareform import BAND, condensing_kernel, squaring_kernel
-from xpdist._engines.cpu.workload import Host
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, address
 from xpdist._llvm.parallel import BYTES_A_THREAD, parallel_map, sharing
@@ -34,12 +34,12 @@ def _by_bands(kernel: Kernel, rows: int, n: int, item_bytes: int, threads: int) 
 
 def squaring(
     machine: Machine, lead: tuple[int, ...], n: int, dtype: np.dtype[Any], threads: int
-) -> Callable[[Host], Host]:
+) -> Callable[[Array], Array]:
     """Makes symmetric matrices with a zero diagonal from contiguous condensed ones."""
     kernel, shape = squaring_kernel(machine, integers(8 * dtype.itemsize)), (*lead, n, n)
     run = _by_bands(kernel, math.prod(lead) * n, n, dtype.itemsize, threads)
 
-    def squared(condensed: Host) -> Host:
+    def squared(condensed: Array) -> Array:
         square = np.empty(shape, dtype)
         run(address(condensed), address(square))
         return square
@@ -49,12 +49,12 @@ def squaring(
 
 def condensing(
     machine: Machine, lead: tuple[int, ...], n: int, dtype: np.dtype[Any], threads: int
-) -> Callable[[Host], Host | None]:
+) -> Callable[[Array], Array | None]:
     """Takes the entries above the diagonals of contiguous matrices, or None if those below differ."""
     kernel, shape = condensing_kernel(machine, integers(8 * dtype.itemsize)), (*lead, math.comb(n, 2))
     run = _by_bands(kernel, math.prod(lead) * n, n, dtype.itemsize, threads)
 
-    def condensed_if_symmetric(square: Host) -> Host | None:
+    def condensed_if_symmetric(square: Array) -> Array | None:
         condensed = np.empty(shape, dtype)
         return None if run(address(condensed), address(square)) else condensed
 

@@ -1,32 +1,83 @@
-"""Every number by which the CPU engine chooses a plan or cuts it into tasks."""
+"""Every number by which the CPU engine chooses a plan or cuts it into tasks. None of them changes a result.
 
-WORK_A_SECOND = 2**38
+*Work* counts operations on one 32-bit lane, as `Program.work` does. benchmarks/tuning.py fits `SEARCH_COSTS`.
+"""
+
+from typing import NamedTuple
+
+
+class SearchCosts(NamedTuple):
+    """Nanoseconds for each operation that search/cost.py counts."""
+
+    packed_term: float = 0.1
+    partial: float = 0.3
+    unpacked_term: float = 0.14
+    unpacked_pair: float = 1
+    bit_vector: float = 1
+    single_pair: float = 0.012
+    int8_vector: float = 0.35
+    int8_pair: float = 0.2
+    packed_vector: float = 2
+    prologue_vector: float = 1
+    prologue_row: float = 3
+    encoded_vector: float = 3
+    encoded_row: float = 20
+    memory_byte: float = 0.03
+    fresh_byte: float = 0.2
+    stored_vector: float = 3
+    selected_list: float = 60
+    selected_place: float = 15
+    streamed_list: float = 100
+    candidate: float = 50
+    tree_row_level: float = 6
+    tree_box: float = 100
+    quantiser: float = 60000
+    streaming: float = 100000
+
+
+SEARCH_COSTS = SearchCosts()
+
+WORK_A_NANOSECOND = 128
 LONGEST_TASK = 2**30
-"""Short enough for an interrupt even when every pair has to be recomputed, a hundred times more slowly."""
 WORTH_A_THREAD = 2**24
 SPINNING_GAIN = 16
-"""A worker that is already spinning is worth asking for this many times less work."""
+TASKS_A_THREAD = 8
 BLOCK_BYTES = 2**18
-"""Panels are packed in blocks that stay in the second-level cache."""
-READING = 8
-"""Reading and packing a row costs about as much as this many more queries."""
-TREE_AFTER = 256
+L3_BYTES = 2**24
 LEAST_CONVERTED = 2**17
 
-# Matrices
 BAND_ROWS = 512
-"""Each band packs the columns again, which for this many rows costs about one part in fifty."""
-MATRIX_TASKS_A_THREAD = 8
+CHEAP_PAIR_WORK, CHEAP_BAND_ROWS = 96, 128
 LEAST_TASK = 2**16
-"""Each task prepares its own rows and columns, which for fewer pairs than this is much of its work."""
 FEW_PAIRS = 2**17
-"""The work of pairs that take less time than Python does to ask for them."""
 LINE_WORK = 2**12
-"""The work of starting on a row or column of single pairs."""
 BATCH_WORK = 2**13
-"""The work of starting on a batch's tiles."""
-STACKED_PAIRS = 64
-"""Batches with no more pairs than this cannot fill a vector from one row or column."""
+PACKED_BYTE_WORK, PACKED_ROW_WORK = 3, 128
+STACKED_PAIRS, STACKED_GROUPS = 64, 16
 WORTH_A_SAMPLE, SAMPLE, TOO_MANY_REPAIRS = 2**17, 8, 2
-"""A float32 matrix of at least so many pairs first tries a few. If some overflow or underflow, so that
-recomputing them would take longer than float64 does, it is computed in float64."""
+
+GRADIENT_PAIRS = 2**22
+GRADIENT_VECTOR_ROW = 8
+UNTILED_GRADIENT = 16
+
+MOST_REUSE = 2**12
+PACKING_QUERIES = 8
+PACKED_BAND = 256
+FEW_QUERIES = 24
+LOW_TILE = 4
+WIDEST_PART = 2**14
+ROWS_A_PLACE = 16
+BAND_TILES = 8
+LONG_ROW, FEATURES_A_BAND_ROW = 1024, 6
+TALLEST_STREAMED_BAND = 2**12
+MOST_STREAMED_PAIRS = 2**24
+MOST_LIST_BYTES = 2**25
+PACKED_BYTES_A_PLACE = 256
+SORTING_WORK, SORTED_AT_ONCE = 2**12, 2**16
+FIRST_HITS = 2**18
+SAMPLE_STRIDES, SAMPLE_DEVIATIONS = (127, 31), 3.5
+SAMPLED_QUERIES, SAMPLED_ROWS = 18, 64
+QUANTISER_SAMPLE = 81
+SECOND_BOUND_FEATURES = 256
+WARM_UP_PAIRS, SPARE_BUDGET, FIRST_WAIT = 64, 1024, 4096
+TREE_BUDGET_QUERIES = 8

@@ -5,21 +5,20 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.processors import (
-    always_scan,
-    before_a_guard_page,
-    never_scan,
-    use_processor,
-)
+from support.processors import before_a_guard_page, following, record_calls, use_processor
 from support.searches import check_knn, check_within
 
 import xpdist as xd
-from xpdist._engines.cpu import brief, methods, radius_searches, tree, tuning
+from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.search.kd_tree import KdTree
+from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
+from xpdist._engines.cpu.search.streaming import Stream
 
 
 @pytest.fixture
-def _never_scan(monkeypatch):
-    never_scan(monkeypatch)
+def _materialising():
+    with following(selection="materialise", prefilter=None):
+        yield
 
 
 def awkward_rows(shape, dtype, seed):
@@ -36,7 +35,7 @@ def exact(x, y, metric="euclidean"):
     return xd.paired(x[..., :, None, :], y[..., None, :, :], metric)
 
 
-@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.usefixtures("_materialising")
 @pytest.mark.parametrize("metric", ["euclidean", "dot"])
 def test_every_length_of_row_and_of_list(metric, dtype):
     for n, m in [(1, 1), (3, 31), (9, 63), (1, 64), (30, 65), (2, 129), (61, 700), (11, 2111)]:
@@ -46,16 +45,16 @@ def test_every_length_of_row_and_of_list(metric, dtype):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.usefixtures("_never_scan")
 @pytest.mark.parametrize("metric", ["euclidean", "correlation", "chebyshev"])
 def test_few_queries_among_long_rows(metric, dtype):
     for n, m, d in [(1, 3, 96), (2, 601, 131), (8, 130, 2100)]:
         y = before_a_guard_page(awkward_rows((m, d), dtype, 1))
-        check_knn(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
+        with following(selection="materialise", prefilter=None, tiles="single pairs"):
+            check_knn(xd.knn(y[-n:], y, k=m, metric=metric), exact(y[-n:], y, metric))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("way", [never_scan, always_scan])
+@pytest.mark.parametrize("selection", ["materialise", "streaming"])
 @pytest.mark.parametrize(
     ("processor", "metric", "precision", "weighted"),
     [
@@ -67,27 +66,25 @@ def test_few_queries_among_long_rows(metric, dtype):
         ("baseline", "euclidean", "float64", False),
     ],
 )
-def test_straight_tiles_give_the_values_of_single_pairs(
-    monkeypatch, way, processor, metric, precision, weighted
+def test_unpacked_tiles_give_the_values_of_single_pairs(
+    monkeypatch, selection, processor, metric, precision, weighted
 ):
     use_processor(monkeypatch, processor)
-    way(monkeypatch)
-    monkeypatch.setattr(methods, "TRANSPOSED_GAIN", -1)
-    monkeypatch.setattr(methods.Screened, "applies", lambda _: False)
     for n, m, d in [(17, 33, 96), (61, 301, 131), (13, 18, 513), (31, 70, 2048), (25, 21, 4203)]:
         x, y = (before_a_guard_page(awkward_rows((count, d), precision, count)) for count in (n, m))
         params = {"metric": metric, **({"w": before_a_guard_page(np.linspace(1, 2, d))} if weighted else {})}
         values = xd.paired(x[:, None], y, **params)
         radius = np.sort(values, None)[n * m // 2]
-        check_knn(xd.knn(x, y, k=m, **params), values)
-        check_within(xd.within(x, y, radius=radius, **params), values, radius)
+        with following(selection=selection, prefilter=None, tiles="unpacked"):
+            check_knn(xd.knn(x, y, k=m, **params), values)
+            check_within(xd.within(x, y, radius=radius, **params), values, radius)
 
 
-@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.usefixtures("_materialising")
 @pytest.mark.parametrize(("threads", "room"), [(1, 2**24), (3, 2**24), (3, 2**17)])
 def test_hits_from_every_task_and_range_of_queries(monkeypatch, threads, room, dtype):
     monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
-    monkeypatch.setattr(radius_searches, "LIST_BYTES", room)
+    monkeypatch.setattr(tuning, "MOST_LIST_BYTES", room)
     rng = np.random.default_rng(0)
     for n, m in [(1, 2), (5, 64), (403, 129), (90, 333)]:
         x, y = awkward_rows((n, 5), dtype, 0), awkward_rows((m, 5), dtype, 1)
@@ -100,16 +97,16 @@ def test_hits_from_every_task_and_range_of_queries(monkeypatch, threads, room, d
             check_within(search(y), exact(y, y), radius, ~np.eye(m, dtype=bool))
 
 
-@pytest.mark.parametrize(("radius", "scans"), [(0.01, 1), (1.0, 0)])
-def test_a_sample_tells_few_hits_from_many(monkeypatch, radius, scans):
-    made, scan = [], radius_searches.scan_within
-    monkeypatch.setattr(radius_searches, "scan_within", lambda *given: made.append(True) or scan(*given))
-    rows = np.random.default_rng(0).standard_normal((1000, 3), np.float32)
-    check_within(xd.within(rows, radius=radius), exact(rows, rows), radius, ~np.eye(1000, dtype=bool))
-    assert len(made) == scans
+@pytest.mark.parametrize(("radius", "streams"), [(0.01, 1), (1.0, 0)])
+def test_a_sample_tells_few_hits_from_many(monkeypatch, radius, streams):
+    made = record_calls(monkeypatch, Stream, "__init__")
+    rows = np.random.default_rng(0).standard_normal((3000, 3), np.float32)
+    with following(selection="adaptive"):
+        check_within(xd.within(rows, radius=radius), exact(rows, rows), radius, ~np.eye(3000, dtype=bool))
+    assert len(made) == streams
 
 
-@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.usefixtures("_materialising")
 @pytest.mark.parametrize("order", ["rising", "falling", "equal", "periodic"])
 def test_rows_in_an_order_that_misleads(order):
     places = np.arange(1500, dtype=np.float32)
@@ -124,12 +121,12 @@ def test_rows_in_an_order_that_misleads(order):
         check_knn(xd.knn(x, y[order][:, None], k=k), exact(x, y[order][:, None]))
 
 
-@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.usefixtures("_materialising")
 @pytest.mark.parametrize(("n", "lead"), [(1, ()), (7, ()), (50, ()), (30, (3,))])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_filters_of_any_stride_in_every_part(monkeypatch, n, lead, threads):
     monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
-    monkeypatch.setattr(brief, "WIDEST_PART", 128)
+    monkeypatch.setattr(tuning, "WIDEST_PART", 128)
     rng, m = np.random.default_rng(0), 333
     x, y = awkward_rows((*lead, n, 13), "float32", 0), awkward_rows((*lead, m, 13), "float32", 1)
     values, mask = exact(x, y), rng.random((*lead, n, m)) < rng.random((*lead, n, 1)) ** 3
@@ -144,7 +141,7 @@ def test_filters_of_any_stride_in_every_part(monkeypatch, n, lead, threads):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.usefixtures("_never_scan")
+@pytest.mark.usefixtures("_materialising")
 @pytest.mark.parametrize("processor", ["host", "baseline", "avx2"])
 def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
     use_processor(monkeypatch, processor)
@@ -156,26 +153,20 @@ def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
 
 
 @pytest.mark.parametrize(
-    ("shape", "scanning", "maker", "name"),
-    [
-        ((900, 9), False, methods.Tiled, "_packed_whole"),
-        ((3000, 33), True, methods.Screened, "_packed_whole"),
-        ((2**16, 2), True, tree.Tree, "__init__"),
-    ],
+    ("shape", "maker", "name"),
+    [((900, 9), ExactTiles, "pack"), ((30000, 133), Int8Tiles, "pack"), ((2**18, 2), KdTree, "__init__")],
     ids=["panels", "codes", "tree"],
 )
-def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, shape, scanning, maker, name):
-    if scanning:
-        always_scan(monkeypatch)
-    if maker is methods.Screened and "avx2" not in use_processor(monkeypatch, "host").features:
-        pytest.skip("this processor has no screen")
-    made, make = [], getattr(maker, name)
-    monkeypatch.setattr(maker, name, lambda *given: made.append(True) or make(*given))
+def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, shape, maker, name):
+    if maker is Int8Tiles and "avx2" not in use_processor(monkeypatch, "host").features:
+        pytest.skip("this processor has no int8 prefilter")
+    made = record_calls(monkeypatch, maker, name)
     x, y = awkward_rows((1, shape[1]), "float32", 0), awkward_rows(shape, "float32", 1)
-    index = xd.Index(y)
+    index = xd.Index(y, threads=1)
     first = index.knn(x, k=5)
     assert not made
-    for _ in range(150):
-        np.testing.assert_array_equal(index.knn(x, k=5), first)
-    assert made == [True]
+    for _ in range(2100):
+        last = index.knn(x, k=5)
+    np.testing.assert_array_equal(last, first)
+    assert len(made) == 1
     check_knn(first, exact(x, y))

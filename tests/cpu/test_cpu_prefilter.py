@@ -1,22 +1,20 @@
-"""The int8 screen rules out nothing that a direct scan finds, and does rule out most of the rest."""
+"""The int8 prefilter rules out nothing that an exact search finds, and does rule out most of the rest."""
 
 import sys
 
 import numpy as np
 import pytest
-from support.processors import (
-    always_scan,
-    before_a_guard_page,
-    screen_small_searches,
-    use_processor,
-)
+from support.processors import before_a_guard_page, following, use_processor
 from support.searches import check_knn, check_within
 
 import xpdist as xd
-from xpdist._engines.cpu import brief, methods, scanning, searches, tuning
+from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter.codes import has_int8_dot
+from xpdist._engines.cpu.search.materialise import Materialise
+from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
+from xpdist._engines.cpu.search.streaming import Scanner
 
-ENDLESS_CREDIT = 2**40
+ENDLESS_BUDGET = 2**40
 
 
 def with_values(rows, place, value):
@@ -59,23 +57,23 @@ KINDS = {
 
 @pytest.fixture
 def scanners(monkeypatch):
-    """Makes every search use the screen and never give up. Holds the scanners, with the credit left."""
-    made, start = [], scanning.Scanner.__init__
+    """Makes every search stream through a prefilter that never gives up. Holds the scanners."""
+    made, start = [], Scanner.__init__
 
-    def start_with_credit(self, *arguments):
+    def start_with_budget(self, *arguments):
         start(self, *arguments)
-        self.state.budget, self.state.max_budget = ENDLESS_CREDIT, 2 * ENDLESS_CREDIT
+        self.state.budget, self.state.max_budget = ENDLESS_BUDGET, 2 * ENDLESS_BUDGET
         made.append(self)
 
-    monkeypatch.setattr(scanning.Scanner, "__init__", start_with_credit)
-    monkeypatch.setattr(methods, "BOUNDED_TWICE", 150)
-    screen_small_searches(monkeypatch)
-    return made
+    monkeypatch.setattr(Scanner, "__init__", start_with_budget)
+    monkeypatch.setattr(tuning, "SECOND_BOUND_FEATURES", 150)
+    with following(selection="streaming", prefilter="int8"):
+        yield made
 
 
-def use_screening_processor(monkeypatch, name):
+def use_int8_processor(monkeypatch, name):
     if not has_int8_dot(use_processor(monkeypatch, name)):
-        pytest.skip("this processor has no screen")
+        pytest.skip("this processor has no int8 prefilter")
 
 
 each_formula = pytest.mark.parametrize(
@@ -90,8 +88,8 @@ each_formula = pytest.mark.parametrize(
 
 
 @each_formula
-def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, precision, weighted):
-    use_screening_processor(monkeypatch, processor)
+def test_the_prefilter_loses_nothing(monkeypatch, scanners, processor, metric, precision, weighted):
+    use_int8_processor(monkeypatch, processor)
     rng = np.random.default_rng(0)
     for name, kind in [*KINDS.items()] * 3:
         d = rng.integers(96, 200)
@@ -104,12 +102,9 @@ def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, prec
             radius = np.nan_to_num(np.sort(nearest.values[:, -1])[25])
             return [*nearest, *xd.within(x, y, radius=radius, **params)]
 
-        scanners.clear()
-        screened = both()
-        assert {scanner._strategy.screen is None for scanner in scanners} == {False}
-        with monkeypatch.context() as patch:
-            patch.setattr(methods.Screened, "applies", lambda load: False)
-            for found, expected in zip(screened, both(), strict=True):
+        prefiltered = both()
+        with following(prefilter=None):
+            for found, expected in zip(prefiltered, both(), strict=True):
                 np.testing.assert_array_equal(found, expected, err_msg=name)
 
 
@@ -117,19 +112,18 @@ def test_the_screen_loses_nothing(monkeypatch, scanners, processor, metric, prec
     ("metric", "scale"),
     [("euclidean", 1), ("euclidean", 1e-25), ("euclidean", 1e25), ("cosine", 1), ("dot", 1)],
 )
-def test_the_screen_lets_few_through_in_vain(monkeypatch, scanners, metric, scale):
-    use_screening_processor(monkeypatch, "host")
+def test_the_prefilter_lets_few_through_in_vain(monkeypatch, scanners, metric, scale):
+    use_int8_processor(monkeypatch, "host")
     rows = np.random.default_rng(0).standard_normal((3050, 100), np.float32) * np.float32(scale)
     xd.knn(rows[:50], rows[50:], k=5, metric=metric, threads=1)
     # Each pair earns a twentieth of what one that passes in vain costs.
-    assert scanners[-1].state.budget > ENDLESS_CREDIT
+    assert scanners[-1].state.budget > ENDLESS_BUDGET
 
 
 def test_giving_up_loses_nothing(monkeypatch):
-    use_screening_processor(monkeypatch, "host")
-    always_scan(monkeypatch)
+    use_int8_processor(monkeypatch, "host")
     order = []
-    for method in (methods.Tiled, methods.Screened):
+    for method in (ExactTiles, Int8Tiles):
         monkeypatch.setattr(
             method, "kernel", lambda self, both, f=method.kernel: order.append(type(self)) or f(self, both)
         )
@@ -137,9 +131,10 @@ def test_giving_up_loses_nothing(monkeypatch):
     y = rng.standard_normal((20000, 100), np.float32)
     y[3000:6000] = y[3000] + 1e-5 * y[6000:9000]
     x = y[3000:3050]
-    found = xd.knn(x, y, k=5, threads=1)
-    assert methods.Tiled in order
-    assert order[-1] is methods.Screened
+    with following(selection="streaming", prefilter="int8"):
+        found = xd.knn(x, y, k=5, threads=1)
+    assert ExactTiles in order
+    assert order[-1] is Int8Tiles
     np.testing.assert_array_equal(
         found.indices, np.argsort(xd.paired(x[:, None], y), axis=1, kind="stable")[:, :5]
     )
@@ -148,16 +143,16 @@ def test_giving_up_loses_nothing(monkeypatch):
 @pytest.fixture
 def outcomes(monkeypatch):
     """Makes every search start from estimates. Holds whether each was finished that way."""
-    finished, fill = [], brief.Brief.fill
-    monkeypatch.setattr(searches, "is_screened", lambda *_: True)
-    monkeypatch.setattr(brief.Brief, "fill", lambda *given: finished.append(fill(*given)) or finished[-1])
-    return finished
+    finished, fill = [], Materialise.fill
+    monkeypatch.setattr(Materialise, "fill", lambda *given: finished.append(fill(*given)) or finished[-1])
+    with xd.config(plan={"selection": "materialise", "prefilter": "int8"}):
+        yield finished
 
 
 @each_formula
 def test_estimates_lose_nothing(monkeypatch, outcomes, processor, metric, precision, weighted):
-    """Two queries start with enough credit to score every pair."""
-    use_screening_processor(monkeypatch, processor)
+    """Two queries start with enough budget to score every pair."""
+    use_int8_processor(monkeypatch, processor)
     rng = np.random.default_rng(0)
     for kind in [*KINDS.values()] * 3:
         d = rng.integers(96, 200)
@@ -172,9 +167,9 @@ def test_estimates_lose_nothing(monkeypatch, outcomes, processor, metric, precis
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize(("n", "d"), [(1, 33), (7, 33), (130, 33), (300, 1100)])
 def test_estimates_with_filters_in_every_part_and_band(monkeypatch, outcomes, n, d):
-    use_screening_processor(monkeypatch, "host")
+    use_int8_processor(monkeypatch, "host")
     monkeypatch.setattr(tuning, "WORTH_A_THREAD", 1)
-    monkeypatch.setattr(brief, "WIDEST_PART", 256)
+    monkeypatch.setattr(tuning, "WIDEST_PART", 256)
     rng, m = np.random.default_rng(0), 701
     x, y = (before_a_guard_page(rng.standard_normal((count, d), np.float32)) for count in (n, m))
     mask, labels = rng.random((n, m)) < rng.random((n, 1)) ** 4, (np.arange(n) % 3, np.arange(m) % 3)
@@ -199,16 +194,15 @@ def rows_at_right_angles(dtype):
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
 def test_the_second_bound_where_it_is_tight(monkeypatch, scanners, metric, dtype):
-    use_screening_processor(monkeypatch, "host")
+    use_int8_processor(monkeypatch, "host")
     x, y = rows_at_right_angles(dtype)
     values = xd.paired(x[:, None], y, metric)
     radius = np.sort(values[:, :100], None)[1500]
     check_within(xd.within(x, y, radius=radius, metric=metric), values, radius)
-    assert scanners[0]._strategy.screen is not None
 
 
-def test_a_scan_takes_over_where_estimates_tell_little(monkeypatch, outcomes):
-    use_screening_processor(monkeypatch, "host")
+def test_an_exact_search_takes_over_where_estimates_tell_little(monkeypatch, outcomes):
+    use_int8_processor(monkeypatch, "host")
     rows = KINDS["tight clusters"](np.random.default_rng(0), (2000, 64)).astype(np.float32)
     check_knn(xd.knn(rows[:99], rows, k=3), xd.paired(rows[:99, None], rows))
-    assert outcomes == [False]
+    assert outcomes[0] is False

@@ -1,0 +1,119 @@
+"""The plans that can run a search within its memory, with the time that each should take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
+from xpdist._engines.cpu.kernels.search.kd_tree import supports_kd_tree
+from xpdist._engines.cpu.kernels.search.streaming import has_popcount_bound
+from xpdist._engines.cpu.search.cost import sample_for, seconds
+from xpdist._engines.cpu.search.materialise import Materialise
+from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
+from xpdist._engines.cpu.search.streaming_tasks import Streaming
+from xpdist._engines.cpu.search.symmetry import rounds_symmetrically
+
+
+def search_estimates(search: Search) -> dict[SearchPlan, float]:
+    problem = search.problem
+    found = {plan: seconds(search, plan) for plan in _materialising_plans(search) if _fits(search, plan)}
+    # A search that is over before streaming is set up must not spend as long on counting its plans.
+    if not problem.forced and min(found.values(), default=math.inf) < tuning.SEARCH_COSTS.streaming * 1e-9:
+        return found
+    for plan in _streaming_plans(search):
+        if _fits(search, plan):
+            found[plan] = seconds(search, plan) if _is_prudent(search, plan) else math.inf
+    return found
+
+
+def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
+    program = search.program
+    if program.graph.tiling is None:
+        return ("single pairs",)
+    if program.graph.packed or search.d < LONG_ROW_VECTORS * program.lanes:
+        return "single pairs", "packed"
+    return "single pairs", "packed", "unpacked"
+
+
+def _has_int8(search: Search) -> bool:
+    program, graph = search.program, search.program.graph
+    if graph.packed or not graph.monotone or graph.reach is None or graph.tiling is None:
+        return False
+    suitable = graph.tiling.geometry is not None and search.d <= codes.LONGEST_ROW
+    return suitable and search.problem.y_shape[0] == 1 and codes.has_int8_dot(program.machine)
+
+
+def _can_keep(search: Search) -> bool:
+    return search.problem.reuse > 0 and search.problem.y_shape[0] == 1
+
+
+def _may_keep_panels(search: Search) -> bool:
+    """Panels double a corpus, so a large one keeps them only if it has no use for codes or a tree."""
+    if not _can_keep(search):
+        return False
+    is_small = search.m * search.row_bytes <= tuning.L3_BYTES
+    return is_small or not (_has_int8(search) or supports_kd_tree(search.program))
+
+
+def _materialising_plans(search: Search) -> Iterator[SearchPlan]:
+    may_keep = _may_keep_panels(search)
+    for tiles in _tile_kinds(search):
+        yield SearchPlan("materialise", tiles)
+        if may_keep and tiles != "single pairs":
+            yield SearchPlan("materialise", tiles, None, True)
+    if search.k and search.batches == 1 and _has_int8(search):
+        yield SearchPlan("materialise", "single pairs", "int8", _can_keep(search))
+
+
+def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
+    program, kept = search.program, _can_keep(search)
+    exact = [SearchPlan("streaming", tiles) for tiles in _tile_kinds(search)]
+    fitting = (plan for plan in exact if _fits(search, plan))
+    fallback = min(fitting, key=lambda plan: seconds(search, plan)).tiles
+    if has_popcount_bound(program):
+        exact.append(SearchPlan("streaming", "packed", "popcount"))
+    plans = exact + [plan._replace(keeps_prepared=True) for plan in exact[1:] if _may_keep_panels(search)]
+    if _has_int8(search):
+        plans.append(SearchPlan("streaming", fallback, "int8", kept))
+    if search.batches == 1 and supports_kd_tree(program):
+        yield SearchPlan("streaming", fallback, "k-d tree", kept)
+    is_symmetric = search.problem.same and search.batches == 1 and rounds_symmetrically(program.graph)
+    for plan in plans:
+        yield plan
+        if search.k and search.batches == 1 and search.m >= math.prod(sample_for(search.k)):
+            yield plan._replace(sampled_thresholds=True)
+        if is_symmetric and plan.tiles != "single pairs" and plan.prefilter != "popcount":
+            yield plan._replace(each_pair_once=True)
+
+
+def _is_prudent(search: Search, plan: SearchPlan) -> bool:
+    """The cost model assumes rows in a random order. If they come ever nearer, every one is a candidate.
+
+    Sampled thresholds prevent that, so a search in which they cost next to nothing must have them.
+    """
+    if plan.sampled_thresholds or plan.each_pair_once or plan.prefilter == "k-d tree":
+        return True
+    if not search.k or search.batches > 1:
+        return True
+    return search.n * search.k < tuning.PACKED_BAND or search.m < 32 * math.prod(sample_for(search.k))
+
+
+def queries_with_room_for_hits(search: Search) -> int:
+    """How many queries a materialised radius search takes at a time, as each may hit every row."""
+    room = min(search.problem.max_memory // 3, tuning.MOST_LIST_BYTES)
+    return min(room // (search.m * (search.program.real.size + 8)), search.n)
+
+
+def _fits(search: Search, plan: SearchPlan) -> bool:
+    problem = search.problem
+    if plan.selection == "streaming":
+        return Streaming(search, plan).fits
+    if search.k:
+        return Materialise(search, plan).memory <= problem.max_memory
+    queries = queries_with_room_for_hits(search)
+    if queries < min(search.n, tuning.FEW_QUERIES):
+        return False
+    return Materialise(search._replace(n=queries), plan).memory <= problem.max_memory * 2 // 3

@@ -1,0 +1,51 @@
+"""The ways in which a search can run. All of them give the same result, bit for bit."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from xpdist._engines.cpu.kernels.program import Program, program_for
+from xpdist._engines.problem import Problem
+
+TileKind = Literal["single pairs", "packed", "unpacked"]
+
+
+class SearchPlan(NamedTuple):
+    selection: Literal["materialise", "streaming", "adaptive"]
+    """To materialise is to store all values of a few queries at a time, and select from those. Streaming
+    holds each value against its query's threshold, and stores only those that pass. An adaptive radius
+    search streams, unless a sample shows so many hits that materialising is quicker."""
+    tiles: TileKind
+    """How exact values are computed. Behind int8 codes or a tree, this takes over if those give up."""
+    prefilter: Literal["int8", "k-d tree", "popcount"] | None = None
+    keeps_prepared: bool = False
+    """Whether the corpus keeps its panels, codes or tree for later searches."""
+    each_pair_once: bool = False
+    """Whether a search of rows among themselves offers each value to both of its rows."""
+    sampled_thresholds: bool = False
+    """Whether a search of evenly spaced rows sets the first thresholds of a streaming top-k."""
+
+
+class Search(NamedTuple):
+    """A problem with its program: in each batch, n queries against m rows of length d."""
+
+    problem: Problem
+    program: Program
+    batches: int
+    n: int
+    m: int
+    d: int
+    k: int
+    """It is 0 in a radius search."""
+
+    @staticmethod
+    def of(problem: Problem) -> Search:
+        assert problem.graph is not None
+        (x_batches, n, _), (y_batches, m, d) = problem.x_shape, problem.y_shape
+        program = program_for(problem.engine.machine, problem.graph, d)
+        k = problem.setting if isinstance(problem.setting, int) else 0
+        return Search(problem, program, max(x_batches, y_batches), n, m, d, k)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.d * self.program.stored.size

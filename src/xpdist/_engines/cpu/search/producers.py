@@ -1,0 +1,171 @@
+"""Tile producers: the layout in which each reads the corpus, its scratch, and its streaming kernel."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div, even_step
+from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.prefilter.streaming import prefiltered_stream_kernel
+from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.search.selection import WORD
+from xpdist._engines.cpu.kernels.search.streaming import pairwise_stream_kernel, tiled_stream_kernel
+from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
+from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
+from xpdist._engines.cpu.tasks import native_threads_for, scheduled, task_size
+from xpdist._llvm.native import Kernel, Scratch, address
+
+
+class Producer(ABC):
+    """It computes or bounds the values of a band of queries against a block of corpus rows."""
+
+    columns: int
+    """How many corpus rows a block has."""
+    most_queries = tuning.TALLEST_STREAMED_BAND
+
+    @abstractmethod
+    def kernel(self, both_ways: bool) -> Kernel:
+        """The streaming kernel. With `both_ways` it offers each value to both of its rows."""
+
+    def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
+        """What the kernel takes after its ranges, and the scratch of one thread that those point into.
+
+        `panels` is the address of the whole corpus's panels, or null, and `settings` that of a quantiser.
+        """
+        return [self.columns], None
+
+
+class SinglePairs(Producer):
+    def __init__(self, search: Search) -> None:
+        self._program = search.program
+        self.columns = WORD * ceil_div(tuning.BLOCK_BYTES, WORD * search.row_bytes)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        return pairwise_stream_kernel(self._program)
+
+
+class PanelReader(Producer):
+    """A producer that reads the corpus as panels, each of which holds `shape.width` rows."""
+
+    key: Hashable
+    """Producers with equal keys can read each other's panels."""
+    staging: int
+    """The bytes of scratch that making a block of panels takes."""
+
+    def __init__(self, search: Search, shape: TileShape, panel: int, query_bytes: int, room: int) -> None:
+        """A block of panels of `panel` bytes each shares `room` with the band's prepared queries."""
+        self._search, self.shape, self._panel = search, shape, panel
+        cached = tuning.BLOCK_BYTES // self.read_size(shape.width)
+        panels = max(min(cached, ceil_div(search.m, shape.width), room // 2 // max(panel, 1)), 1)
+        self.columns = panels * shape.width
+        self.most_queries = min(self.most_queries, (room - panels * panel) // max(query_bytes, 1))
+
+    @abstractmethod
+    def _pack_kernel(self) -> Kernel: ...
+
+    def size(self, rows: int) -> int:
+        """The bytes that the panels of so many rows take."""
+        return ceil_div(rows, self.shape.width) * self._panel
+
+    def read_size(self, rows: int) -> int:
+        """The bytes that tiles read for so many rows."""
+        return self.size(rows)
+
+    def pack(self, y: Array, settings: bytes) -> Scratch:
+        """The panels of a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
+        (m, d), kernel = y.shape, self._pack_kernel()
+        work = m * self._search.program.work(d) * tuning.PACKING_QUERIES
+        panels, threads = Scratch(self.size(m)), native_threads_for(work, self._search.problem.threads)
+        step, tasks = (
+            even_step(m, min(self.columns, task_size(m, threads, self.shape.width)), self.shape.width),
+            [],
+        )
+        for start in range(0, m, step):
+            rows, target = address(y) + start * y.strides[0], panels.parts[0] + self.size(start)
+            tasks.append((kernel, (d, min(step, m - start), rows, d, target), 0))
+        scheduled(tasks, work, threads, [self.staging]).run(settings)
+        return panels
+
+    def _with_scratch(self, panels: int, *sizes: int) -> tuple[list[int], Scratch]:
+        held = ctypes.sizeof(ctypes.c_int64)
+        scratch = Scratch(0 if panels else self.size(self.columns), self.staging, held, *sizes)
+        # The kernel notes here which queries it has prepared, which at first are none.
+        ctypes.c_int64.from_address(scratch.parts[2]).value = 0
+        return [self.columns, panels, *scratch.parts], scratch
+
+
+class ExactTiles(PanelReader):
+    def __init__(self, search: Search, plan: SearchPlan, program: Program, room: int) -> None:
+        """`program` is that of the search, with or without its overflow guards."""
+        d, shape, by_popcount = search.d, tile_shape(search, plan.tiles), plan.prefilter == "popcount"
+        self.key = self.layout = PanelLayout(program, shape.width, by_popcount, plan.tiles == "unpacked")
+        # Ordering the queries by their popcounts takes two integers for each.
+        self._query_bytes, panel = (*band_bytes(program, d), 16 * by_popcount), self.layout.size(d)
+        room -= self.layout.staging_size(
+            d, shape.width * max(min(tuning.BLOCK_BYTES, room) // max(panel, 1), 1)
+        )
+        super().__init__(search, shape, panel, sum(self._query_bytes), room)
+        self.staging = self.layout.staging_size(d, self.columns)
+
+    def read_size(self, rows: int) -> int:
+        # Unpacked panels leave the rows where they are.
+        return ceil_div(rows, self.shape.width) * max(self._panel, self.layout.vectors_size(self._search.d))
+
+    def _pack_kernel(self) -> Kernel:
+        return pack_kernel(self.layout)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        return tiled_stream_kernel(self.layout, self.shape, both_ways)
+
+    def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
+        return self._with_scratch(panels, *(queries * size for size in self._query_bytes))
+
+
+class Int8Tiles(PanelReader):
+    def __init__(self, search: Search, room: int) -> None:
+        program, d = search.program, search.d
+        self.key, self.staging = (program.machine, "int8"), codes.code_staging_size(program, d)
+        self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
+        room -= self.staging + 2 * codes.ENCODED_AT_ONCE * self.metadata_bytes
+        shape, panel = (
+            _lowered(codes.code_shape(program.machine), search.n),
+            codes.code_panel_size(program, d),
+        )
+        super().__init__(search, shape, panel, self.code_bytes + self.metadata_bytes, room)
+
+    def _pack_kernel(self) -> Kernel:
+        return codes.code_pack_kernel(self._search.program)
+
+    def kernel(self, both_ways: bool) -> Kernel:
+        program = self._search.program
+        twice = codes.has_norms(program) and self._search.d >= tuning.SECOND_BOUND_FEATURES
+        return prefiltered_stream_kernel(program, self.shape, both_ways, twice)
+
+    def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
+        metadata = (queries + 2 * codes.ENCODED_AT_ONCE) * self.metadata_bytes
+        arguments, scratch = self._with_scratch(panels, queries * self.code_bytes, metadata)
+        return [*arguments[:-2], settings, *arguments[-2:]], scratch
+
+
+def tile_shape(search: Search, tiles: TileKind) -> TileShape:
+    if tiles == "packed":
+        return _lowered(shape_for(search.program, search.m), search.n)
+    # An unpacked tile is one vector wide, and as high as the tile for a long corpus.
+    height, _, lanes = shape_for(search.program, WORD)
+    return _lowered(TileShape(height, 1, lanes), search.n)
+
+
+def _lowered(shape: TileShape, n: int) -> TileShape:
+    """A lower tile, if n queries would leave many rows of that one idle."""
+    low = tuning.LOW_TILE
+    if n <= low // 2:
+        return TileShape(1, shape.vectors, shape.lanes)
+    if low < shape.height and n + -n % low < n + -n % shape.height <= 3 * low:
+        return TileShape(low, shape.vectors, shape.lanes)
+    return shape

@@ -1,0 +1,172 @@
+"""The producers of a streaming plan, and how its pairs are cut into tasks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from xpdist._base.spans import ceil_div, even_step, spans
+from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.search.candidates import list_capacity
+from xpdist._engines.cpu.kernels.search.entries import ENTRY
+from xpdist._engines.cpu.kernels.search.selection import WORD
+from xpdist._engines.cpu.search.cost import triangle_band, work_of
+from xpdist._engines.cpu.search.kd_tree import tree_bytes
+from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader, Producer, SinglePairs
+from xpdist._engines.cpu.search.window import Window
+from xpdist._engines.cpu.tasks import task_pairs, task_size, threads_for
+
+_GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
+# Each query has a threshold with its index, and a count with a lock.
+_QUERY_BYTES = 32
+
+
+class Task(NamedTuple):
+    """The queries from `top` to `bottom` against corpus rows from `left`, a multiple of 64, to `right`."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+    both_ways: bool = False
+    """Whether those rows are queries too, so that each value is offered to both of its rows."""
+
+    @property
+    def ranges(self) -> tuple[int, ...]:
+        return self[:4]
+
+    @property
+    def pairs(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left) * (1 + self.both_ways)
+
+
+class Tasks(NamedTuple):
+    """Tasks whose threads share the thresholds of the same queries."""
+
+    total: int
+    numbered: Callable[[int], Task]
+    """Some numbers may give a task with no rows."""
+    most_queries: int
+    threads: int
+
+    def taken(self, numbers: Iterable[int]) -> Iterator[Task]:
+        return (task for task in map(self.numbered, numbers) if task.left < task.right)
+
+
+def scattered(count: int) -> Iterator[int]:
+    """The numbers below `count`, in an order of which any beginning is spread evenly over them."""
+    steps = itertools.count(round(count * _GOLDEN_SECTION))
+    step = next(step for step in steps if math.gcd(step, count) == 1)
+    return (number * step % count for number in range(count))
+
+
+class Streaming:
+    """All of a streaming plan that does not depend on the rows."""
+
+    def __init__(self, search: Search, plan: SearchPlan) -> None:
+        self.search, self.plan, program, memory = search, plan, search.program, search.problem.max_memory
+        self._work = work_of(search, plan)
+        self.threads = threads_for(self._work, search.problem.threads)
+        # A quarter of the memory is for packing the corpus ahead.
+        self.room = memory // 4 // self.threads
+        """Each thread has so many bytes for its exact producer, again for a prefilter and for lists."""
+        room = self.room * (1 if plan.prefilter in ("int8", "k-d tree") else 2)
+        is_tiled = plan.tiles != "single pairs"
+        self.exact: Producer = ExactTiles(search, plan, program, room) if is_tiled else SinglePairs(search)
+        self.first = Int8Tiles(search, self.room) if plan.prefilter == "int8" else self.exact
+        """The producer that sees the pairs first."""
+        self.pair_work = program.work(search.d) if is_tiled else program.single_work(search.d)
+        self._task_pairs = min(task_pairs(program, self.pair_work), tuning.MOST_STREAMED_PAIRS)
+        self._most_queries = min(self.exact.most_queries, self.first.most_queries)
+        self._query_bytes = _QUERY_BYTES + (
+            list_capacity(search.k, search.m) * ENTRY.size if search.k else _QUERY_BYTES
+        )
+        self.packs_ahead = self._should_pack_ahead()
+        """Whether the corpus is packed once for all threads, which can then take separate queries."""
+
+    def _should_pack_ahead(self) -> bool:
+        """Lists that threads share pass from cache to cache, but the panels of a corpus take fresh pages."""
+        search, plan, first = self.search, self.plan, self.first
+        if (
+            self.threads == 1
+            or search.batches > 1
+            or not search.k
+            or search.n < tuning.FEW_QUERIES * self.threads
+        ):
+            return False
+        if not isinstance(first, PanelReader) or plan.prefilter == "k-d tree":
+            return False
+        repaid = search.n * (search.k + 4) * tuning.PACKED_BYTES_A_PLACE - 2**20
+        return repaid > 0 and (
+            plan.keeps_prepared
+            or first.size(search.m) <= min(repaid, self.room * self.threads, tuning.L3_BYTES)
+        )
+
+    @property
+    def fits(self) -> bool:
+        """Whether the plan stays within the memory. Single pairs with no prefilter always do."""
+        search, plan, memory = self.search, self.plan, self.search.problem.max_memory
+        if plan.prefilter == "k-d tree" and not plan.keeps_prepared and tree_bytes(search) > memory // 2:
+            return False
+        if plan.each_pair_once:
+            return self._most_queries >= WORD and search.n * self._query_bytes <= memory // 2
+        return self._most_queries > 0
+
+    def bands(self) -> tuple[list[tuple[slice, slice]], int]:
+        """Ranges of batches and of queries, and the number of threads that each take ranges of their own.
+
+        If that number is 1, all threads work on one range at a time, and take separate corpus rows.
+        """
+        search, threads = self.search, self.threads
+        batches, n, m, queries = search.batches, search.n, search.m, search.batches * search.n
+        if self.plan.each_pair_once:
+            return [(slice(0, 1), slice(0, n))], 1
+        listed = min(self.room, tuning.MOST_LIST_BYTES) // self._query_bytes
+        most = max(min(listed, self._most_queries, self._task_pairs // tuning.PACKED_BAND), 1)
+        # Each range packs the corpus again, unless it is packed ahead, and each thread needs several.
+        enough = threads * tuning.TASKS_A_THREAD
+        apart = self.packs_ahead or self.plan.prefilter == "k-d tree" or m < 4 * n
+        apart = apart or 2 * batches >= enough or queries >= enough * most
+        if apart:
+            most = min(most, task_size(queries, threads, tuning.PACKED_BAND))
+        together = max(min(most // n, self._task_pairs // (n * m)), 1) if self.first is self.exact else 1
+        return list(
+            itertools.product(spans(batches, together), spans(n, even_step(n, most)))
+        ), threads if apart else 1
+
+    def tasks(self, window: Window, threads: int) -> Tasks:
+        """The tasks for one of the `bands`, or for a sample of its rows or a selection of its queries."""
+        n, m = window.n, window.m
+        if self.plan.each_pair_once:
+            return self._triangle()
+        if self.plan.prefilter == "k-d tree":
+            # A tree passes over most pairs, so each of its tasks can span many more.
+            step = even_step(n, tuning.TREE_BUDGET_QUERIES * self._task_pairs // m)
+            return Tasks(ceil_div(n, step), lambda i: Task(i * step, min((i + 1) * step, n), 0, m), step, 1)
+        search, block = self.search, self.first.columns
+        work = self._work * window.batches * n * m // (search.batches * search.n * search.m)
+        threads = threads_for(work, threads)
+        most = self._task_pairs // (window.batches * (n + tuning.PACKING_QUERIES))
+        most = min(most, task_size(m, threads, ceil_div(m * tuning.WORTH_A_THREAD, work + 1)))
+        step = even_step(m, most, block if most >= block and block % WORD == 0 else WORD)
+        return Tasks(ceil_div(m, step), lambda i: Task(0, n, i * step, min((i + 1) * step, m)), n, threads)
+
+    def _triangle(self) -> Tasks:
+        n = self.search.n
+        height = max(min(triangle_band(n), n // (2 * self.threads), self._most_queries) // WORD, 1) * WORD
+        width = ceil_div(min(self._task_pairs // height + 1, 4 * height), WORD) * WORD
+        bands, on_diagonal = ceil_div(n, height), ceil_div(height, width)
+
+        def numbered(number: int) -> Task:
+            """The diagonal comes first, and neighbours are in different bands so that threads keep apart."""
+            turn, top = number // bands, number % bands * height
+            bottom = min(top + height, n)
+            if turn < on_diagonal:
+                return Task(top, bottom, top + turn * width, min(top + (turn + 1) * width, bottom))
+            left = bottom + (turn - on_diagonal) * width
+            return Task(top, bottom, left, min(left + width, n), both_ways=True)
+
+        return Tasks(bands * (on_diagonal + ceil_div(n, width)), numbered, height, self.threads)
