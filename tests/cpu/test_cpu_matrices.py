@@ -33,7 +33,10 @@ def numbers(dtype, *shape):
     if np.dtype(dtype).kind == "f":
         return (RNG.standard_normal(shape) * 100).astype(dtype)
     # Booleans may hold any byte, and integers of either sign must reach their top bits.
-    return RNG.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
+    octets = RNG.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8)
+    # Integers that float32 would round are refused, so only their top three bytes are set.
+    octets[..., :-3] = 0
+    return octets.view(dtype)[..., 0]
 
 
 def every_call(x, y, metric, **options):
