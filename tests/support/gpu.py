@@ -39,6 +39,57 @@ def record_kernels(monkeypatch):
     return names
 
 
+# For each generation: a compute capability, the products in one addition, and its fraction bits.
+# Hopper rounds as Blackwell does, but its kernels use the copy engine, which the interpreter here lacks.
+TENSOR_CORES = {"ampere": (80, 8, 24), "blackwell": (100, 16, 25)}
+
+
+def _exponents(values, dtype):
+    """Subnormal numbers have the least normal exponent, and zeros take no part in alignment."""
+    return np.where(values == 0, -999, np.maximum(np.frexp(values)[1] - 1, np.finfo(dtype).minexp))
+
+
+def _truncated(values, exponent):
+    return np.ldexp(np.trunc(np.ldexp(values, -exponent)), exponent)
+
+
+def truncating_product(a, b, total, width, bits):
+    """``total + a @ b`` as tensor cores compute it, `width` products at a time."""
+    a_exponents, b_exponents = _exponents(a, a.dtype), _exponents(b, b.dtype)
+    a, b, total = (each.astype("float64") for each in (a, b, total))
+    for start in range(0, len(b), width):
+        some = slice(start, start + width)
+        largest = (a_exponents[:, some, None] + b_exponents[some]).max(1)
+        last_bit = np.maximum(largest, _exponents(total, "float32")) - bits
+        products = _truncated(a[:, some, None] * b[some], last_bit[:, None])
+        total = _truncated(total, last_bit) + products.sum(1)
+        total = _truncated(total, _exponents(total, "float32") - 23)
+    return total.astype("float32")
+
+
+def _changes(rows):
+    """Which rows differ from the one before."""
+    return np.r_[True, (rows[1:] != rows[:-1]).any(1)]
+
+
+def round_as(monkeypatch, generation):
+    """Makes Triton's interpreter pass for that generation of GPU, and round its products in the same way."""
+    from triton.runtime import interpreter
+
+    from xpdist._engines.gpu.devices import Interpreter
+
+    capability, width, bits = TENSOR_CORES[generation]
+
+    def create_dot(builder, a, b, total, *_):
+        # Most of a tile is padding, whose repeated rows and columns are computed only once.
+        down, across = _changes(np.c_[a.data, total.data]), _changes(np.r_[b.data, total.data].T)
+        found = truncating_product(a.data[down], b.data[:, across], total.data[down][:, across], width, bits)
+        return interpreter.TensorHandle(found[down.cumsum() - 1][:, across.cumsum() - 1], total.dtype.scalar)
+
+    monkeypatch.setattr(Interpreter, "capability", capability)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
+
+
 def _clusters(rng, rows, count, spread, ordered=False):
     labels = rng.integers(count, size=len(rows))
     return rng.normal(size=(count, rows.shape[1]))[np.sort(labels) if ordered else labels] + spread * rows

@@ -151,7 +151,8 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     y = operands.panels(work, tiling.b, block.y, shape.others, signs)
     doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
     tiles = _tile_count(block, shape.queries, shape.others)
-    rest = work.d, operands.fold_block(work.d), work.parameters
+    least = operands.FOLD_BLOCK if estimated is None else operands.REFOLD_BLOCK
+    rest = work.d, operands.fold_block(work.d, least), work.parameters
     settings = _layout(work, block) | {"TILE": tile_slots(work.plan, tiling), "SHAPE": shape}
     settings |= {"num_warps": shape.warps, "maxnreg": None if doubts else shape.registers}
     if estimated is None:
@@ -164,26 +165,28 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
 
 
 def _estimate(tiling: Tiling) -> tuple[Any, int]:
-    """The function of `bounds` for the tiling, and how many features tensor cores may add in one run."""
+    """The tiling's function of `bounds`, and its allowance of truncating additions (docs/gpu-engine.md)."""
     if tiling.geometry == "product":
-        return bounds.product_in_matrix, 768
-    # A value that depends on nothing but the gap has no scale but the gap's own.
-    return (bounds.gap_in_matrix, 3072) if follows_total(tiling) else (bounds.bounded_gap_in_matrix, 768)
+        return bounds.product_in_matrix, 16
+    if follows_total(tiling):
+        return (bounds.length_in_matrix, 96) if tiling.is_length else (bounds.gap_in_matrix, 48)
+    # Stats that are only flags cannot scale the value, so the rows were normalised beforehand.
+    normalised = all(each.op == "real" for each in tiling.a.stats)
+    return bounds.unit_gap_in_matrix if normalised else bounds.gap_ratio_in_matrix, 8
 
 
 def _by_products(work: Work, block: Block) -> None:
     tiling, packed = work.plan.tiling, work.plan.packed
     assert tiling is not None
-    (measure, run), depth = _estimate(tiling), operands.matrix_depth(work)
-    apart = not packed and depth > run
-    if not packed and work.job.dtype == "float64":
+    (measure, most_additions), depth = _estimate(tiling), operands.matrix_depth(work)
+    if packed:
+        shape = shapes.bit_matrix_shape(work.gpu)
+    elif work.job.dtype == "float64":
         shape, additions = shapes.DOUBLE_SHAPE, depth
     else:
         # More warps share out a long finish, but lack the registers for one that also has doubts.
         long_finish = not follows_total(tiling) and tiling.doubt is None
-        shape = shapes.matrix_shape(work.gpu, packed, depth, run, long_finish)
-        # Adding up the runs rounds to nearest, which errs a third as much as one addition on tensor cores.
-        additions = 3 * depth // 16 if shape.interleaved else min(depth, run) // 16 + depth // run // 3
+        shape, additions = shapes.matrix_shape(work.gpu, depth, most_additions, long_finish)
     tile, frame = max(shape.rows, shape.columns), operands.frame_of(work, tiling, block.y)
 
     def prepare(side: Any, rows: Array) -> Any:
@@ -199,7 +202,7 @@ def _by_products(work: Work, block: Block) -> None:
         _tile_count(block, shape.rows, shape.columns),
         *operands.loadable(shape, x, y),
         *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts, frame.zoom),
-        *(depth // shape.depth, run // shape.depth if apart else None, work.parameters),
+        *(depth // shape.depth, work.parameters),
         TILE=tile_slots(work.plan, tiling, work.may_finish_roughly),
         SHAPE=shape,
         num_warps=shape.warps,

@@ -9,7 +9,13 @@ from xpdist._engines.gpu.compiling import Tiles
 from xpdist._engines.gpu.kernels import preparing
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.records import Operand
-from xpdist._engines.gpu.shapes import LARGEST_GROUP, ProductShape, power_of_two, round_up
+from xpdist._engines.gpu.shapes import (
+    LARGEST_GROUP,
+    ProductShape,
+    power_of_two,
+    products_per_addition,
+    round_up,
+)
 from xpdist._engines.gpu.slots import is_plain_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._engines.tiles import ceil_div
@@ -19,11 +25,13 @@ from xpdist._graph.tiling import Side, Tiling
 OWN_STATS: int = preparing.OWN_STATS.value
 # A running float32 sum of this many equal terms is still good to 1e-5.
 FOLD_BLOCK = 256
+# A cosine or an inner product may lose 6e-8 to each addition, and must stay within 1e-5 after any refold.
+REFOLD_BLOCK = 64
 
 
-def fold_block(d: int) -> int | None:
+def fold_block(d: int, least: int = FOLD_BLOCK) -> int | None:
     """How many features a direct fold sums apart, if it must. Very long rows balance size and number."""
-    return None if d <= FOLD_BLOCK else max(FOLD_BLOCK, power_of_two(round(d**0.5)))
+    return None if d <= least else max(least, power_of_two(round(d**0.5)))
 
 
 def panel_bytes(work: Work, tiling: Tiling) -> int:
@@ -142,7 +150,7 @@ def halves(
         preparing.make_halves,
         ceil_div(made.stat_stride, work.row_settings["ROWS"]),
         *(source, made.data, made.stats, centre, centre_stride, zoom, weights, made.stat_stride, padded),
-        *(work.d, depth, additions or depth // 16, work.parameters),
+        *(work.d, depth, additions or depth // products_per_addition(work.gpu), work.parameters),
         SIDE=side_slots(work.plan, side),
         MEASURE=measure,
         SPLIT=split,

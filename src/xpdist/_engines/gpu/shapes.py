@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from xpdist._graph.nodes import FUNCTIONS, walk
 from xpdist._graph.tiling import Tiling
 
 HOPPER = 90
+# This many float32 additions err by less than one truncating addition on tensor cores.
+ROUNDINGS_PER_TRUNCATION = 9
 LARGEST_GROUP, LARGEST_PRODUCT_TILE = 128, 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
@@ -131,23 +134,47 @@ class ProductShape:
     """Tiles that a search's program takes in turn."""
     interleaved: bool = False
     """Whether a matrix makes all three products of split rows in each step."""
+    promoted: bool = False
+    """Whether tensor cores start afresh in each step, and ordinary float32 additions sum the steps."""
+    compensated: bool = False
+    """Whether what those additions round off is carried into the next step, as in Kahan's summation."""
     band: int = 16
     registers: int | None = None
 
 
-def matrix_shape(gpu: Gpu, packed: bool, features: int, run: int, long_finish: bool) -> ProductShape:
-    """For rows of which tensor cores may add `run` features to one sum."""
+def products_per_addition(gpu: Gpu) -> int:
+    """How many products tensor cores add to a running sum at once. Each such addition truncates."""
+    return 16 if gpu.capability >= HOPPER else 8
+
+
+def bit_matrix_shape(gpu: Gpu) -> ProductShape:
     hopper = gpu.capability == HOPPER
-    warps = 4 if hopper and (packed or features <= run) else 8
-    if not packed and 3 * features <= run:
-        # Short rows stay in the cache in any order, and this one writes the longest runs.
-        band = 1 if features <= 128 else 16
-        if long_finish and hopper:
-            return ProductShape(128, 128, 32, 8, 3, hopper, interleaved=True, band=band, registers=128)
-        return ProductShape(128, 128, 32, warps, 3, hopper, interleaved=True, band=band)
-    if hopper and not packed and 1024 < features <= run:
-        return ProductShape(128, 256, 64, 8, 3, hopper)
-    return ProductShape(128, 128, 128 if packed else 64, warps, 3, hopper)
+    return ProductShape(128, 128, 128, 4 if hopper else 8, 3, hopper)
+
+
+def matrix_shape(gpu: Gpu, features: int, most_additions: int, long_finish: bool) -> tuple[ProductShape, int]:
+    """The fastest shape that errs by at most that many truncating additions, and by how many it does."""
+    hopper, width = gpu.capability == HOPPER, products_per_addition(gpu)
+    additions, depth = features // width, math.gcd(features, 64)
+    if additions > most_additions:
+        depth = min(depth, 4 * width)
+        rounding = ceil_div(features // depth, ROUNDINGS_PER_TRUNCATION)
+        compensated = depth // width + rounding > most_additions
+        shape = ProductShape(
+            128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True, compensated=compensated
+        )
+        return shape, depth // width + (1 if compensated else rounding)
+    if hopper and features > 1024:
+        return ProductShape(128, 256, depth, 8, 3, hopper), additions
+    warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
+    # Short rows stay in the cache in any order, and this one writes the longest runs.
+    shape = ProductShape(
+        128, 128, depth, warps, 3, hopper, band=1 if features <= 128 else 16, registers=registers
+    )
+    # Interleaving triples the error to save a tenth of the time, so it may use only half of the allowance.
+    if 3 * additions <= most_additions // 2:
+        return replace(shape, depth=32, interleaved=True), 3 * additions
+    return shape, additions
 
 
 DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)

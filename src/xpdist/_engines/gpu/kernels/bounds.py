@@ -2,7 +2,7 @@
 
 Each function gives a row's size, which enters the estimate, and its margin, which enters the test of doubt.
 It takes the row's squared norm with and without centring, its largest magnitude, and how many times
-tensor cores add to one running sum.
+tensor cores truncate one running sum.
 """
 
 import triton
@@ -18,7 +18,7 @@ FAR = tl.constexpr(2.0**96)
 
 @triton.constexpr_function
 def _relative_tolerance(dtype):
-    return 8e-11 if dtype.primitive_bitwidth == 64 else 8e-5
+    return 9e-11 if dtype.primitive_bitwidth == 64 else 9e-5
 
 
 @triton.constexpr_function
@@ -27,22 +27,43 @@ def _absolute_tolerance(dtype):
 
 
 @triton.jit
+def _gap_error(squares, additions):
+    """A row's share of the most by which the estimate of a squared gap can be off."""
+    if squares.dtype == tl.float64:
+        error = squares * (additions * 1.2e-16 + 6e-15)
+    else:
+        error = squares * (additions * 5.7e-7 + 1.2e-6)
+    return error
+
+
+@triton.jit
 def gap_in_matrix(squares, plain_squares, peak, additions):
-    """A squared gap below the sum of two margins may be off by more than the tolerance."""
-    margin = (
-        squares * (_practical_error(additions, squares.dtype) / _relative_tolerance(squares.dtype))
-        + UNDERFLOW
-    )
+    """A squared gap below the sum of two margins may be off by more than the relative tolerance."""
+    margin = _gap_error(squares, additions) / _relative_tolerance(squares.dtype) + UNDERFLOW
     return tl.where(peak < LARGEST, squares, float("nan")), margin
 
 
 @triton.jit
-def bounded_gap_in_matrix(squares, plain_squares, peak, additions):
-    """For a measure scaled by the rows' norms, the error must also be small beside those."""
-    error = squares * _practical_error(additions, squares.dtype)
-    STRICT: tl.constexpr = _absolute_tolerance(squares.dtype)
-    tolerance = tl.where(error <= plain_squares * STRICT, _relative_tolerance(squares.dtype), STRICT)
-    return tl.where(peak < LARGEST, squares, float("nan")), error / tolerance + UNDERFLOW
+def length_in_matrix(squares, plain_squares, peak, additions):
+    """A square root halves the relative error."""
+    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    return size, (margin + UNDERFLOW) / 2
+
+
+@triton.jit
+def unit_gap_in_matrix(squares, plain_squares, peak, additions):
+    """Half the squared gap between unit rows must also be within the absolute tolerance."""
+    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    accurate = _gap_error(squares, additions) <= plain_squares * _absolute_tolerance(squares.dtype)
+    return size, tl.where(accurate, margin, float("inf"))
+
+
+@triton.jit
+def gap_ratio_in_matrix(squares, plain_squares, peak, additions):
+    """So must 2g / (s + g), for a squared gap g and squared norms s. Its slope is below 1 / (s / 2 + g)."""
+    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    least_gap = _gap_error(squares, additions) / _absolute_tolerance(squares.dtype) - plain_squares / 2
+    return size, tl.maximum(margin, least_gap)
 
 
 @triton.jit
@@ -53,19 +74,14 @@ def product_in_matrix(squares, plain_squares, peak, additions):
 
 
 @triton.jit
-def _practical_error(additions, dtype: tl.constexpr):
-    return additions * 1.2e-16 + 2e-15 if dtype == tl.float64 else additions * 1e-7 + 5e-7
-
-
-@triton.jit
-def _worst_error(additions):
+def _screen_error(additions):
     return 1.1e-3 + additions * 6e-7
 
 
 @triton.jit
 def gap_of_row(squares, plain_squares, peak, additions):
     """With these sizes for squared norms, the expanded form is a lower bound on the squared gap."""
-    size = squares * (1 - _worst_error(additions)) - (tl.minimum(plain_squares, FAR) * 2e-9 + UNDERFLOW)
+    size = squares * (1 - _screen_error(additions)) - (tl.minimum(plain_squares, FAR) * 2e-9 + UNDERFLOW)
     return tl.where(peak < LARGEST, size, FAR), tl.zeros_like(squares)
 
 
@@ -78,5 +94,5 @@ def gap_of_query(squares, plain_squares, peak, additions):
 @triton.jit
 def product_of_row(squares, plain_squares, peak, additions):
     """The product of two sizes exceeds the error of the rows' product. A row with NaN counts as zeros."""
-    size = tl.sqrt((squares + UNDERFLOW) * _worst_error(additions))
+    size = tl.sqrt((squares + UNDERFLOW) * _screen_error(additions))
     return tl.where(peak >= LARGEST, float("inf"), size), tl.zeros_like(squares)

@@ -145,6 +145,8 @@ def make_halves(
         tl.store(out + at, high, at < depth)
         if SPLIT:
             tl.store(out + depth + at, (scaled - high.to(tl.float32)).to(tl.float16), at < depth)
+            # A float32 sum of the squares could err by as much as the product does.
+            scaled = scaled.to(tl.float64)
         squares += tl.sum(scaled * scaled, 1)[:, None].to(tl.float64)
         if SPLIT or tl.float64 == REAL or not SIDE.plain:
             plain_squares += tl.sum(plane * plane, 1)[:, None].to(tl.float64)

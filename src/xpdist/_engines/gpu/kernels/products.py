@@ -43,15 +43,15 @@ def _products(x, y, batch, top, left, steps, SHAPE: tl.constexpr, DTYPE: tl.cons
 
 
 @triton.jit
-def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.constexpr):
+def _split_products(x, y, batch, top, left, steps, SHAPE: tl.constexpr):
     """High by low, low by high, then high by high. Small terms go first, as each addition truncates."""
     total = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
     # A path round the loop would set the total between products, which makes each wait for the last.
-    turns = 3 * count
+    turns = 3 * steps
     tl.assume(turns > 0)
     for turn in range(turns):
-        second, third = (turn >= count) & (turn < 2 * count), turn >= 2 * count
-        step = start + turn - tl.where(second, count, tl.where(third, 2 * count, 0))
+        second, third = (turn >= steps) & (turn < 2 * steps), turn >= 2 * steps
+        step = turn - tl.where(second, steps, tl.where(third, 2 * steps, 0))
         a = _load(
             x, batch, top, step + tl.where(second, steps, 0), 2 * steps * SHAPE.depth, SHAPE.rows, SHAPE
         )
@@ -63,14 +63,19 @@ def _split_products(x, y, batch, top, left, start, count, steps, SHAPE: tl.const
 
 @triton.jit
 def _interleaved_products(x, y, batch, top, left, steps, SHAPE: tl.constexpr):
-    """The same with a third fewer loads, and three times as many additions that truncate."""
+    """The same with all three products in each step, which takes a third fewer loads."""
     total, length = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32), 2 * steps * SHAPE.depth
+    remainder = tl.zeros_like(total)
     for step in range(steps):
         a = _load(x, batch, top, step, length, SHAPE.rows, SHAPE)
         b = _load(y, batch, left, step, length, SHAPE.columns, SHAPE)
         a_low = _load(x, batch, top, steps + step, length, SHAPE.rows, SHAPE)
         b_low = _load(y, batch, left, steps + step, length, SHAPE.columns, SHAPE)
-        total = tl.dot(a, b.T, tl.dot(a_low, b.T, tl.dot(a, b_low.T, total)))
+        start = remainder if SHAPE.promoted else total
+        part = tl.dot(a, b.T, tl.dot(a_low, b.T, tl.dot(a, b_low.T, start)))
+        if SHAPE.compensated:
+            remainder = part - ((total + part) - total)
+        total = total + part if SHAPE.promoted else part
     return total
 
 
@@ -92,11 +97,11 @@ def _expanded(product, a, b, GAP: tl.constexpr, BOUND: tl.constexpr):
 
 @triton.jit
 def product_matrix(
-    x, y, target, tiles, doubts, zoom, steps, block, parameters,
+    x, y, target, tiles, doubts, zoom, steps, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    """A matrix, summed `block` steps at a time. `tiles` may describe the target to the copy engine."""
+    """A tile of a matrix. `tiles` may describe the target to the copy engine."""
     batch, top, left = _tile_at(x, y, SHAPE.rows, SHAPE.columns, SHAPE.band)
     if UPPER:
         if is_below(target, top, left + SHAPE.columns - 1):
@@ -107,14 +112,8 @@ def product_matrix(
         product = _products(x, y, batch, top, left, steps, SHAPE, tl.float64)
     elif SHAPE.interleaved:
         product = _interleaved_products(x, y, batch, top, left, steps, SHAPE)
-    elif block is None:
-        product = _split_products(x, y, batch, top, left, 0, steps, steps, SHAPE)
     else:
-        product = tl.zeros((SHAPE.rows, SHAPE.columns), tl.float32)
-        for start in range(0, steps, block):
-            product += _split_products(
-                x, y, batch, top, left, start, tl.minimum(block, steps - start), steps, SHAPE
-            )
+        product = _split_products(x, y, batch, top, left, steps, SHAPE)
     i = top + tl.arange(0, SHAPE.rows)[:, None]
     a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
     total = product.to(TILE.dtype) if TILE.packed else _expanded(product, a, b, TILE.is_gap, False)

@@ -13,8 +13,6 @@ from xpdist._engines.gpu.kernels.sides import as_half, centre_of, load_half, spl
 
 # A product rounds as the rows do, not as their gaps. A push below this share of that size is redone.
 CANCELLED = tl.constexpr(1 / 8)
-# Tensor cores truncate as they add. Over this many rows that costs as much as splitting the operands does.
-TRUNCATING_RUN = tl.constexpr(768)
 
 
 @triton.jit
@@ -127,10 +125,11 @@ def _by_products(
         high, low = as_half(high_bits), as_half(low_bits)
         halves, there = other.halves + theirs[:, None] * 2 * room + at, inside[:, None] & (at < room)
         other_high, other_low = load_half(halves, there), load_half(halves + room, there)
-        product = tl.dot(high, other_high, tl.dot(low, other_high, tl.dot(high, other_low, product)))
+        # Tensor cores truncate as they add, so each step starts afresh, with its small terms first.
+        product += tl.dot(high, other_high, tl.dot(low, other_high, tl.dot(high, other_low)))
         if PUSH.is_gap:
             # Summing in any other way makes Triton compute the coefficients twice, in two layouts.
-            total = tl.dot(high, ones, tl.dot(low, ones, total))
+            total += tl.dot(high, ones, tl.dot(low, ones))
             squares = tl.dot(as_half(top_bits(coefficients[0] * coefficients[0])), ones, squares)
     cancelled = tl.zeros((), tl.int32)
     if PUSH.is_gap:
@@ -139,7 +138,7 @@ def _by_products(
         product = moved * weight[:, None] - product
         # Rounding errors add up as squares do, unless those have underflowed. Truncation just adds up.
         size, variance = tl.sum(tl.abs(product), 1), tl.max(squares, 1)
-        spread = tl.sqrt(variance) + tl.abs(weight) * (stop - start).to(tl.float32) / TRUNCATING_RUN
+        spread = tl.sqrt(variance) + tl.abs(weight)
         sound = (size >= spread * tl.sum(tl.abs(moved), 1) * CANCELLED) & ((variance > 1e-34) | (size == 0))
         cancelled = tl.max((~sound).to(tl.int32))
     _store(records, (product,), sums, i, own.size, at, d, PUSH)
