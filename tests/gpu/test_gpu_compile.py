@@ -90,6 +90,7 @@ CALLS = {
     "squareform": (lambda: xd.squareform(xd.squareform(np.zeros(4950))), ".*"),
     "estimates": (lambda: xd.cdist(rows(2048, 128), rows(2048, 128)), ".*"),
     "long estimates": (lambda: xd.pdist(rows(1000, 900), "cosine"), "make_halves|product_matrix"),
+    "longest estimates": (lambda: xd.pdist(rows(1000, 4096), "tanimoto"), "product_matrix|refold_matrix"),
     "doubles": (lambda: xd.cdist(rows(2000, 128, "float64"), metric="cosine"), "make_halves|product_matrix"),
     "bit matrix": (lambda: xd.cdist(bits(4000, 2048), bits(4001, 2048)), ".*"),
     "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "product_keys"),
