@@ -45,8 +45,10 @@ def _jensenshannon(a: Any, b: Any, work: Pairs) -> Any:
 
 
 def _haversine(a: Any, b: Any, work: Pairs) -> Any:
+    # Float32 loses the accuracy between points that are nearly opposite.
+    dtype, a, b = a.dtype, a.double(), b.double()
     north, east = (((a[..., axis] - b[..., axis]) / 2).sin() ** 2 for axis in (0, 1))
-    return 2 * (north + a[..., 0].cos() * b[..., 0].cos() * east).sqrt().asin()
+    return 2 * (north + a[..., 0].cos() * b[..., 0].cos() * east).sqrt().asin().to(dtype)
 
 
 def _yule(both: Any, first: Any, second: Any, width: int) -> Any:
