@@ -11,7 +11,7 @@ from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_spans, windows
-from xpdist._measures.base import Measure
+from xpdist._measures.base import Measure, OwnValues, Setting
 from xpdist._measures.binary import Binary, SharedCount
 from xpdist._measures.nominal import Nominal
 
@@ -35,8 +35,14 @@ def refuse_rounded_integers(measure: Measure, operands: Sequence[Rows], dtype: P
     if side.count and measure.info.name not in _CENTRING and _is_small(side, limit // 2):
         return
     for rows in suspects:
-        if not _is_small(rows, limit):
+        if not (_is_small(rows, limit) or _reads_integers(measure, operands, dtype)):
             _refuse_any_rounded(rows, dtype)
+
+
+def _reads_integers(measure: Measure, operands: Sequence[Rows], dtype: Precision) -> bool:
+    """Whether it is a custom measure that is given the integers themselves, for its bitwise operators."""
+    setting = Setting(tuple(operands), operands[0].xp, operands[0].device, dtype, similarity=False)
+    return measure.info.name == "custom" and not isinstance(measure.bind(setting).encode, OwnValues)
 
 
 def _may_round(rows: Rows, dtype: Precision) -> bool:
