@@ -115,9 +115,9 @@ def test_out_receives_the_result(backend):
 )
 def test_dtype_of_the_result(backend, left, right, expected):
     a, b = backend.asarray([[1, 0]], left), backend.asarray([[0, 0]], right)
-    assert backend.numpy(xd.cdist(a, b)).dtype == expected
-    assert backend.numpy(xd.cdist(a, b, dtype=backend.xp.float32)).dtype == "float32"
-    assert backend.numpy(xd.cdist(a, b, dtype="float64")).tolist() == [[1]]
+    assert backend.numpy(xd.cdist(a, b, "euclidean")).dtype == expected
+    assert backend.numpy(xd.cdist(a, b, "euclidean", dtype=backend.xp.float32)).dtype == "float32"
+    assert backend.numpy(xd.cdist(a, b, "euclidean", dtype="float64")).tolist() == [[1]]
 
 
 def test_default_metrics():
