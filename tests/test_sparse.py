@@ -289,3 +289,18 @@ def test_large_columns_are_neither_inexact_nor_redone_pair_by_pair(
     radius = np.sort(matrix[0])[5]
     assert xd.within(rows, rows, radius=radius, metric=measure).offsets[-1] == (matrix <= radius).sum()
     assert sum(alone) < 10 * len(x)
+
+
+@pytest.mark.parametrize("name", ["jaccard", "rogerstanimoto"])
+def test_a_large_weight_on_a_shared_feature_is_like_a_large_column(monkeypatch, name):
+    rng = np.random.default_rng(0)
+    x, w = rng.random((100, 40)) < 0.3, rng.random(40)
+    x[:, 0], w[0] = True, 1e7
+    rows = sp.csr_array(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "redone", lambda *_: pytest.fail("pairs were redone one by one"))
+        matrix = xd.cdist(rows, rows, name, w=w, dtype="float64")
+    np.testing.assert_allclose(matrix, xd.cdist(x, metric=name, w=w, dtype="float64"), rtol=1e-11)
+    np.testing.assert_array_equal(
+        xd.paired(rows[:-1], rows[1:], name, w=w, dtype="float64"), np.diag(matrix, 1)
+    )

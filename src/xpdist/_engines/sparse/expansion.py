@@ -68,6 +68,12 @@ def expand(plan: Plan, dtype: Precision, compensated: bool = False) -> Expansion
         stats[side].append(definition)
         return stat(side, len(stats[side]) - 1)
 
+    def outside_both(weight: Node) -> Node:
+        """The sum of a term that reads no row, over the features that both rows lack."""
+        own, everywhere = _over_stored(weight, ROW_A), node("sum", weight)
+        only_in_b = node("sub", new_stat("b", own), new_total(new_plane("a", weight)))
+        return node("sub", new_stat("a", node("sub", everywhere, own)), only_in_b)
+
     stored = {name: {plane(name, i): p for i, p in enumerate(side.planes)} for name, side in sides.items()}
     # A plane that needs a fold is its row scaled, so it is zero where the row is.
     absent = {
@@ -82,7 +88,7 @@ def expand(plan: Plan, dtype: Precision, compensated: bool = False) -> Expansion
             continue
         only_a, only_b = substitute(term, absent["b"]), substitute(term, absent["a"])
         neither = _unless_zero(substitute(only_a, absent["a"]))
-        if compensated and neither is None and tiling.geometry != "product":
+        if compensated and tiling.geometry != "product":
             whole = size = new_total(term)
             for name, alone in (("a", only_a), ("b", only_b)):
                 pieces, lost = _in_pieces(substitute(alone, stored[name]))
@@ -93,6 +99,10 @@ def expand(plan: Plan, dtype: Precision, compensated: bool = False) -> Expansion
                 )
                 whole = node("add", whole, reduce(partial(node, "add"), unshared))
                 size = node("add", size, new_stat(name, node("div", lost, constant(EPS))))
+            if neither is not None:
+                pieces, lost = _in_pieces(neither)
+                whole = node("add", whole, reduce(partial(node, "add"), map(outside_both, pieces)))
+                size = node("add", size, new_stat("a", node("div", lost, constant(EPS))))
             totals[total(place)] = whole
             roundings = [new_stat(name, _roundings(None)) for name in "ab"]
             doubts.append(_cancels(whole, size, roundings, CANCELLATION[dtype]))
@@ -147,6 +157,11 @@ def _in_pieces(term: Node) -> tuple[list[Node], Node]:
         # Dropping the last bits of large terms lets the next piece start at the small ones.
         rest = node("where", node("le", node("abs", rest), negligible), ZERO, rest)
     return pieces, node("sum", node("abs", rest))
+
+
+def _over_stored(term: Node, other_row: Node) -> Node:
+    """The sum of `term` over the features that row a or `other_row` stores. Reading them has that effect."""
+    return node("sum", node("where", node("eq", ROW_A, other_row), term, term))
 
 
 def _less(term: Node, other: Node | None) -> Node:
@@ -205,8 +220,6 @@ def _with_absent_features(definition: Node) -> Node:
         if fold.op == "sum" and fold.depth == 1 and len(fold.sides) == 2:
             zeroed = substitute(fold.args[0], {ROW_A: ZERO, ROW_B: ZERO})
             if (neither := _unless_zero(zeroed)) is not None:
-                # Reading the rows makes this sum, unlike the other, run over their union alone.
-                in_union = node("sum", node("where", node("eq", ROW_A, ROW_B), neither, neither))
-                rest = node("sub", node("sum", neither), in_union)
+                rest = node("sub", node("sum", neither), _over_stored(neither, ROW_B))
                 completed[fold] = node("add", fold, node("maximum", rest, ZERO))
     return substitute(definition, completed)

@@ -27,9 +27,12 @@ def values_of(sparse: Sparse, x: SparseView, y: SparseView, chosen: tuple[Array,
 
 def redone(sparse: Sparse, x: SparseView, y: SparseView, chosen: tuple[Array, Array], room: int) -> Array:
     """Pairs in doubt: by the compensated expansion, or else by the definition on the rows' union."""
-    if len(chosen[0]) and sparse.compensated is not None:
-        return values_of(sparse.compensated, x, y, chosen, room)
-    return _in_pieces(sparse, _on_union, x, y, chosen, room)
+    if not len(chosen[0]) or sparse.compensated is None:
+        return _in_pieces(sparse, _on_union, x, y, chosen, room)
+    values = _in_pieces(sparse, _if_equal, x, y, chosen, room)
+    rest = np.flatnonzero(np.isnan(values))
+    values[rest] = values_of(sparse.compensated, x, y, (chosen[0][rest], chosen[1][rest]), room)
+    return values
 
 
 def _in_pieces(
@@ -65,6 +68,16 @@ def _on_union(sparse: Sparse, a: Any, b: Any) -> Array:
     union, in_a, in_b = _union(a, b)
     rows = {ROW_A: np.append(a.data, 0.0)[in_a], ROW_B: np.append(b.data, 0.0)[in_b]}
     return sparse.on_stored([sparse.expansion.definition], union, rows)[0]
+
+
+def _if_equal(sparse: Sparse, a: Any, b: Any) -> Array:
+    """The values of equal rows, which are most of the pairs in doubt, and NaN for the others.
+
+    The definition is quicker than compensating, and where it gives them 0 or 1, the two agree in every bit.
+    """
+    equal = np.diff((a != b).indptr) == 0
+    values = _on_union(sparse, a, b) if equal.any() else np.nan
+    return np.where(equal & ((values == 0) | (values == 1)), values, np.nan)
 
 
 def _expanded(sparse: Sparse, a: Any, b: Any) -> Array:

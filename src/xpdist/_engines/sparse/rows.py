@@ -73,15 +73,18 @@ class Sparse(ABC):
         self.job, self.expansion = job, expand(job.plan, job.dtype)
         self.parameters = {name: np.asarray(v, np.float64) for name, v in job.formula.parameters.items()}
         self.evaluate = Evaluator(np, np.float64, "cpu", self.parameters)
+        self._known = self._folded_weights()
+
+    def _folded_weights(self) -> dict[Node, Array]:
         folds = self.expansion.of_weights
-        self._known = {f: v[0] for f, v in zip(folds, self.evaluate(folds, {}), strict=True)} if folds else {}
+        return {f: v[0] for f, v in zip(folds, self.evaluate(folds, {}), strict=True)} if folds else {}
 
     @cached_property
     def compensated(self) -> Self | None:
         """The same job by the compensated expansion, if that differs from this one."""
         other = copy.copy(self)
         other.expansion = expand(self.expansion.plan, self.job.dtype, compensated=True)
-        other.is_compensated = True
+        other.is_compensated, other._known = True, other._folded_weights()
         return None if other.expansion.crosses == self.expansion.crosses else other
 
     def only_for(self, features: Array) -> None:  # noqa: B027
