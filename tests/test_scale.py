@@ -179,3 +179,75 @@ def test_labels_to_exclude_take_no_more_than_their_codes(dtype):
     finally:
         tracemalloc.stop()
     assert found.indices.tolist() == [[len(corpus) - 3]] * 2
+
+
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    try:
+        result = call()
+        return tracemalloc.get_traced_memory()[1] - sum(np.asarray(each).nbytes for each in result)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", ["float32", "int16"])
+def test_leading_axes_that_broadcast_stay_within_the_memory_allowed(kind):
+    rng, limit = np.random.default_rng(0), 2**21
+    x, y = ((rng.random(shape) * 99).astype(kind) for shape in ((12, 1, 1, 64), (4, 1500, 64)))
+    mask, labels = (
+        rng.random((4, 1, 1500)) < 0.9,
+        (np.arange(12)[:, None, None], rng.integers(12, size=(4, 1500))),
+    )
+    index = xd.Index(y)
+    with xd.config(max_memory=limit):
+        for call in (
+            lambda: xd.knn(x, y, k=2, mask=mask, exclude=labels),
+            lambda: index.knn(x, k=2),
+            lambda: [xd.cdist(x, y)],
+            lambda: [xd.paired(x, y)],
+        ):
+            assert peak_bytes(call) <= limit
+
+
+def test_an_index_keeps_no_copy_for_each_shape_of_queries():
+    rng = np.random.default_rng(0)
+    x, index = rng.random((9, 1, 1, 64), "float32"), xd.Index(y := rng.random((4, 1500, 64), "float32"))
+    index.knn(x, k=1)
+    tracemalloc.start()
+    try:
+        for count in range(1, 9):
+            index.knn(x[:count], k=1)
+        assert tracemalloc.get_traced_memory()[0] < y.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("max_memory", [2_000, 40_000])
+def test_blocks_of_leading_axes_give_what_one_block_does(backend, max_memory):
+    rng = np.random.default_rng(0)
+    x, y = (backend.asarray(rng.integers(9, size=shape), "int16") for shape in ((3, 1, 4, 2), (2, 7, 2)))
+    filters = {"mask": rng.random((2, 1, 7)) < 0.8, "exclude": (list("abca"), list("abcdabc")), "pad": True}
+    index = xd.Index(y)
+    for call in (
+        lambda: (xd.cdist(x, y), xd.cdist(x), xd.pdist(x), xd.paired(x[..., :1, :], y)),
+        lambda: xd.knn(x, y, k=3, **filters),
+        lambda: index.knn(x, k=3, **filters),
+        lambda: xd.knn(x, k=2),
+    ):
+        with xd.config(max_memory=max_memory):
+            found = call()
+        for one, other in zip(found, call(), strict=True):
+            np.testing.assert_allclose(backend.numpy(one), backend.numpy(other), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["int32", "float64", "datetime64[D]", "U2"])
+def test_labels_and_rows_are_converted_within_the_memory_allowed(kind):
+    limit, labels = 2**21, (np.arange(400_000) % 97).astype(kind)
+    corpus = (np.arange(400_000, dtype="int32") % 97)[:, None]
+
+    def search():
+        return xd.knn(corpus[:3], corpus, k=1, exclude=(labels[:3], labels), max_memory=limit)
+
+    assert peak_bytes(search) <= limit
+    assert search().indices.ravel().tolist() == [1, 0, 1]

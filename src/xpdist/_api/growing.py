@@ -28,7 +28,7 @@ def owned(rows: Rows, options: Options) -> Rows:
         return rows.joined()
     from xpdist._engines.cpu.copying import converted
 
-    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.cores)
+    copy = converted(machine, to_numpy(rows.storage), rows.precision, options.for_library(rows.xp).cores)
     return ArrayRows(from_host(copy, rows.xp), rows.name)
 
 

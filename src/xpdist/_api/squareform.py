@@ -127,7 +127,7 @@ def _kernel_for(d: Array, n: int, to_square: bool) -> Copy | None:
         return None
     from xpdist._engines.cpu.triangles import condensing, squaring
 
-    lead, threads = tuple(d.shape[: -1 if to_square else -2]), options.cores
+    lead, threads = tuple(d.shape[: -1 if to_square else -2]), options.for_library(xp).cores
     copy = (squaring if to_square else condensing)(machine, lead, n, np.dtype(dtype_name(d.dtype)), threads)
     if xp is np:
         return copy

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 import warnings
 from typing import NamedTuple
 
@@ -77,5 +80,12 @@ def warn_if_slow(engine: Engine, reason: str, wanted: str, work: int) -> None:
             f"xpdist is using its slower portable engine because {reason}. "
             "Pass engine='portable' to accept that without this warning.",
             RuntimeWarning,
-            stacklevel=9,
+            stacklevel=_levels_to_caller(),
         )
+
+
+def _levels_to_caller() -> int:
+    """The `stacklevel` of the nearest frame outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inside = itertools.takewhile(lambda frame: frame.f_globals["__name__"].startswith("xpdist."), frames)
+    return 1 + len(list(inside))

@@ -31,7 +31,7 @@ def packed(values: Array, bitorder: BitOrder) -> Array:
         return pack(values if dtype_name(values.dtype) == "bool" else values != 0, bitorder)
     from xpdist._inputs.packing_kernels import packed_bits
 
-    threads = current_options().cores
+    threads = current_options().for_library(namespace(values)).cores
     return from_host(packed_bits(machine, to_numpy(values), bitorder == "big", threads), namespace(values))
 
 
@@ -40,7 +40,7 @@ def unpacked(bits: Array, n_bits: int, bitorder: BitOrder) -> Array:
         return unpack(bits, n_bits, bitorder)
     from xpdist._inputs.packing_kernels import unpacked_bits
 
-    threads = current_options().cores
+    threads = current_options().for_library(namespace(bits)).cores
     return from_host(
         unpacked_bits(machine, to_numpy(bits), n_bits, bitorder == "big", threads), namespace(bits)
     )

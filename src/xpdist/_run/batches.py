@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Namespace
+from xpdist._base.arrays import Array, Namespace, namespace
 from xpdist._base.spans import broadcast_window, ceil_div, length, spans
 from xpdist._engines.pairs import Shape
 
@@ -27,17 +27,17 @@ class Batches(NamedTuple):
     def shape(self) -> Shape:
         return tuple(map(length, self.index))
 
-    def of(self, xp: Namespace, array: Array, trailing: int) -> Array:
+    def of(self, array: Array, trailing: int) -> Array:
         """These batches of an array whose axes before the `trailing` ones broadcast to the leading axes."""
         own = self.index[len(self.index) - (array.ndim - trailing) :]
-        return as_batches(xp, broadcast_window(array, *own), self.shape, trailing)
+        return as_batches(broadcast_window(array, *own), self.shape, trailing)
 
 
-def as_batches(xp: Namespace, array: Array, lead: Shape, trailing: int = 2) -> Array:
+def as_batches(array: Array, lead: Shape, trailing: int = 2) -> Array:
     """`array` with its leading axes broadcast to `lead` and made into one, or one of length 1."""
     if array.ndim == trailing:
         return array[None, ...]
-    tail, count = tuple(array.shape[-trailing:]), math.prod(array.shape[:-trailing])
+    xp, tail, count = namespace(array), tuple(array.shape[-trailing:]), math.prod(array.shape[:-trailing])
     if count not in (1, math.prod(lead)):
         array, count = xp.broadcast_to(array, (*lead, *tail)), math.prod(lead)
     return xp.reshape(array, (count, *tail))

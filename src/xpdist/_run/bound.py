@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xpdist._base.arrays import Array, Namespace, contiguous, detached, is_cuda
+from xpdist._base.arrays import Array, contiguous, detached, is_cuda
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs, Shape
@@ -89,9 +89,9 @@ class BoundMeasure:
         converted = self.engine.converted(self.job, rows.array, encode.dtype)
         return encode(rows) if converted is None else converted
 
-    def batches(self, xp: Namespace, encoded: Array, lead: Shape) -> Array:
+    def batches(self, encoded: Array, lead: Shape) -> Array:
         """Encoded rows as engines take them."""
-        batches = as_batches(xp, encoded, lead) if lead else encoded[None, ...]
+        batches = as_batches(encoded, lead) if lead else encoded[None, ...]
         return batches if self.strided or not lead else contiguous(batches)
 
     def compute(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:

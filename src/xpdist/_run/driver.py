@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from xpdist._base.arrays import Array, contiguous, to_numpy
+from xpdist._base.arrays import Array, contiguous, namespace, to_numpy
 from xpdist._base.spans import length, spans
 from xpdist._engines.choice import warn_if_slow
 from xpdist._engines.job import ignore_progress
@@ -18,6 +18,7 @@ from xpdist._inputs.rows import Rows
 from xpdist._run.batches import Batches, as_batches, cut_batches, own_batches, repeated_bytes
 from xpdist._run.bound import BoundMeasure
 from xpdist._run.call import Advance, Call
+from xpdist._run.filters import Coder
 from xpdist._run.segments import Segment
 from xpdist._run.staging import Staged, resident, sent
 
@@ -35,17 +36,18 @@ class Driver:
         queries: Sequence[Rows],
         segments: Sequence[Segment],
         lead: Shape,
-        allow: Filter = NO_FILTER,
     ) -> None:
-        """The arrays of `allow` have as many leading axes as `lead`."""
         n, m = queries[0].shape[-2], segments[0].rows.shape[-2]
         if len(segments) > 1:
             queries = [rows for rows in queries if rows.count] or queries[:1]
             segments = [segment for segment in segments if segment.rows.count] or segments[:1]
             n, m = sum(rows.count for rows in queries), sum(segment.rows.count for segment in segments)
-        self.call, self.kind, self.lead, self.allow = call, kind, lead, allow
+        self.call, self.kind, self.lead = call, kind, lead
         self.queries, self.segments, self.extent = queries, segments, Extent(math.prod(lead), n, m)
         self.count = self.extent.batches * (n * (n - 1) // 2 if kind == "triangle" else n * m)
+        self.allow = NO_FILTER
+        """Its arrays have as many leading axes as `lead`."""
+        self.coder: Coder | None = None
         self.bounds: list[list[BoundMeasure]] = []
         """The measure, bound to each part of the queries and each segment."""
 
@@ -88,20 +90,27 @@ class Driver:
 
     def in_one_block(self, bound: BoundMeasure, reduction: Reduction) -> Pairs | None:
         """All of the pairs, if they need no cutting."""
-        queries, segment, lead, xp = self.queries[0], self.segments[0], self.lead, self.call.xp
+        queries, segment, lead = self.queries[0], self.segments[0], self.lead
         if len(self.segments) > 1 or bound.remote or not reduction.suits_one_block(bound.rounds):
             return None
         if (len(lead) > 1 or not bound.ready) and self._scratch(lead, least_batches=1) > bound.block_bytes:
             return None
+        if self.coder and 8 * self.extent.batches * self.extent.m > bound.block_bytes:
+            return None
         corpus = segment.kept(bound, queries) if segment.keep else None
         if corpus is not None and corpus.rows.shape[0] not in (1, self.extent.batches):
             return None
-        y = bound.batches(xp, bound.encode(segment.rows), lead) if corpus is None else corpus.rows
-        x = y if queries is segment.rows else bound.batches(xp, bound.encode(queries), lead)
+        y = bound.batches(bound.encode(segment.rows), lead) if corpus is None else corpus.rows
+        x = y if queries is segment.rows else bound.batches(bound.encode(queries), lead)
         allow = self.allow
         if allow is not NO_FILTER:
-            allow = allow.map(lambda array: as_batches(xp, array, lead, array.ndim - len(lead)))
+            allow = self._coded(allow.map(lambda array: as_batches(array, lead, array.ndim - len(lead))))
         return Pairs(self.kind, x, y, allow, None, corpus)
+
+    def _coded(self, allow: Filter) -> Filter:
+        if self.coder is None or allow.labels is None:
+            return allow
+        return allow._replace(labels=(allow.labels[0], self.coder(allow.labels[1])))
 
     def _scratch(self, block: Shape, least_batches: int) -> int:
         """The most that any operand takes in a block with these leading axes and all rows.
@@ -135,8 +144,8 @@ class Driver:
         return sent(bound.job, staged) if bound.remote else staged
 
     def _in_batches(self, some: Batches, whole: Whole, reduction: Reduction) -> Iterator[Staged]:
-        xp, lead, first_query = self.call.xp, some.shape, 0
-        allow = self.allow.map(lambda array: some.of(xp, array, array.ndim - len(lead)))
+        lead, first_query = some.shape, 0
+        allow = self.allow.map(lambda array: some.of(array, array.ndim - len(lead)))
         for queries, bounds in zip(self.queries, self.bounds, strict=True):
             height = min(_step(bound, queries, lead) for bound in bounds)
             sources = [
@@ -149,14 +158,9 @@ class Driver:
                 )
                 for bound, segment in zip(bounds, self.segments, strict=True)
             ]
-            steps = [
-                reduction.steps(
-                    whole,
-                    Extent(length(some.flat), height, source.step(allow, height)),
-                    bounds[0].result_bytes,
-                )
-                for source in sources
-            ]
+            widths = (min(source.step, self._filter_step(allow, height)) for source in sources)
+            most = (Extent(length(some.flat), height, width) for width in widths)
+            steps = [reduction.steps(whole, each, bounds[0].result_bytes) for each in most]
             for asked in spans(queries.count, steps[0].n):
                 place, first_row = slice(first_query + asked.start, first_query + asked.stop), 0
                 for source, step in zip(sources, steps, strict=True):
@@ -167,12 +171,21 @@ class Driver:
                         if x is None and not same:
                             x = _Source(self.call, source.bound, some, queries, None).part(asked)[0]
                         block = Block(some.flat, place, slice(first_row + span.start, first_row + span.stop))
-                        window = allow.window(block.queries, block.rows)
+                        window = self._coded(allow.window(block.queries, block.rows))
                         yield Staged(
                             block, source.bound, Pairs("all", y if same else x, y, window, None, corpus)
                         )
                     first_row += source.rows.count
             first_query += queries.count
+
+    def _filter_step(self, allow: Filter, height: int) -> int:
+        """For how many corpus rows at a time the filter may be coded or sent, with so many queries."""
+        bound, row_bytes = self.bounds[0][0], 0
+        if self.coder and allow.labels:
+            row_bytes = 8 * allow.labels[1].shape[0]
+        if bound.remote and allow.mask is not None and min(allow.mask.shape[1:]) > 1:
+            row_bytes += allow.mask.shape[0] * min(height, allow.mask.shape[1])
+        return bound.block_bytes // row_bytes if row_bytes else self.extent.m
 
 
 def _step(bound: BoundMeasure, rows: Rows, lead: Shape, encoded: bool = False) -> int:
@@ -186,18 +199,12 @@ class _Source:
     def __init__(
         self, call: Call, bound: BoundMeasure, some: Batches, rows: Rows, kept: Corpus | None
     ) -> None:
-        self.bound, self.rows, self._xp, self._some = bound, rows, call.xp, some
+        self.bound, self.rows, self._some = bound, rows, some
         # An index that was given a device keeps its corpus there, if that fits.
         self._there = resident(bound.job, kept) if kept and bound.remote and call.options.device else None
         self._kept = self._there or kept
-
-    def step(self, allow: Filter, height: int) -> int:
-        """How many rows to take at a time, for so many queries."""
-        bound, lead = self.bound, self._some.shape
-        step = self.rows.count if self._there else _step(bound, self.rows, lead, self._kept is not None)
-        if bound.remote and allow.mask is not None and min(allow.mask.shape[1:]) > 1:
-            step = min(step, bound.block_bytes // (allow.mask.shape[0] * min(height, allow.mask.shape[1])))
-        return step
+        self.step = rows.count if self._there else _step(bound, rows, some.shape, kept is not None)
+        """How many rows to take at a time."""
 
     def part(self, span: slice) -> tuple[Array, Corpus | None]:
         """The rows as engines take them, and what is kept about just those rows."""
@@ -205,9 +212,11 @@ class _Source:
         if kept is None:
             rows = rows.in_batches(some.index)
             encoded = self.bound.encode(rows if is_whole else rows.window(span))
-            return self.bound.batches(self._xp, encoded, some.shape), None
-        own, xp = rows.shape[:-2], self.bound.job.xp if self._there else self._xp
+            return self.bound.batches(encoded, some.shape), None
+        own = rows.shape[:-2]
         if is_whole and math.prod(own) == own_batches(own, some.shape) in (1, length(some.flat)):
             return kept.rows, None if self.bound.remote and not self._there else kept
-        encoded = xp.reshape(kept.rows, (*own, *kept.rows.shape[1:]))[..., span, :]
-        return contiguous(some.of(xp, encoded, 2)), None
+        encoded = kept.rows[:, span, :]
+        if own:
+            encoded = some.of(namespace(encoded).reshape(encoded, (*own, *encoded.shape[1:])), 2)
+        return contiguous(encoded), None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from xpdist._base.arrays import (
     Array,
     Device,
     Namespace,
+    device_of,
     dtype_name,
     in_transform,
     is_array,
@@ -25,29 +26,44 @@ from xpdist._inputs.columns import Column, column_of, comparable
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
 from xpdist._inputs.plain import plain_array, stacked
 
-# Labels are coded this many at a time, so that only their codes grow with the corpus.
+# Labels are coded this many at a time, as coding takes far more memory than the codes do.
 CODED_AT_ONCE = 2**14
+
+
+Coder = Callable[[Array], Array]
+"""Turns some of the corpus's labels into int64 codes."""
 
 
 def read_filter(
     xp: Namespace, device: Device, shape: tuple[int, ...], mask: Any, exclude: Any, leave_self_out: bool
-) -> Filter:
-    """The filter of a search whose matrix would have `shape`. Its arrays keep their leading axes."""
-    *lead, n, m = shape
-    labels = None
+) -> tuple[Filter, Coder | None]:
+    """The filter of a search whose matrix would have `shape`. Its arrays keep their leading axes.
+
+    If there is a coder, the corpus's labels are still the user's own, to be coded a block at a time.
+    """
+    (*lead, n, m), diagonal = shape, 0 if leave_self_out else None
     if mask is not None:
         mask = to_library(check_mask(mask, shape), xp, device, xp.bool)
-    if exclude is not None:
-        sides = []
-        for position, (codes, count) in enumerate(zip(_codes(*label_pair(exclude)), (n, m), strict=True)):
-            name, codes = f"exclude[{position}]", to_library(codes, xp, device, xp.int64)
-            if codes.ndim == 0 or codes.shape[-1] != count:
-                raise ValueError(
-                    f"{name} must hold one label for each of {count} rows, not shape {tuple(codes.shape)}"
-                )
-            sides.append(_broadcastable(name, codes, (*lead, count)))
-        labels = sides[0], sides[1]
-    return Filter(mask, labels, 0 if leave_self_out else None)
+    if exclude is None:
+        return Filter(mask, None, diagonal), None
+    sides = label_pair(exclude)
+    for position, count in enumerate((n, m)):
+        name, labels = f"exclude[{position}]", sides[position]
+        if labels.ndim == 0 or labels.shape[-1] != count:
+            raise ValueError(
+                f"{name} must hold one label for each of {count} rows, not shape {tuple(labels.shape)}"
+            )
+        sides[position] = _broadcastable(name, labels, (*lead, count))
+
+    def placed(codes: Array) -> Array:
+        return to_library(codes, xp, device, xp.int64)
+
+    queries, corpus = sides
+    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in sides):
+        is_ready = namespace(corpus) is xp and corpus.dtype == xp.int64 and device_of(corpus) == device
+        return Filter(mask, (placed(queries), corpus), diagonal), None if is_ready else placed
+    codes, code = _coder(to_numpy(queries), corpus := to_numpy(corpus))
+    return Filter(mask, (placed(codes), corpus), diagonal), lambda labels: placed(code(labels))
 
 
 def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
@@ -82,25 +98,35 @@ def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
     return namespace(array).reshape(array, own)
 
 
-def _codes(*labels: Array) -> Sequence[Array]:
-    """Whole numbers that are equal exactly where the labels are. A missing label equals none."""
-    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in labels):
-        return labels
+def _coder(queries: HostArray, corpus: HostArray) -> tuple[HostArray, Coder]:
+    """The queries' codes, and a coder. Codes are equal where labels are, and a missing label equals none."""
     # A label that no query has excludes nothing, so the queries' labels are the only ones to tell apart.
-    queries, corpus = _label_column(to_numpy(labels[0]).ravel()), to_numpy(labels[1]).reshape(-1)
-    vocabulary, codes, contents = Vocabulary(queries.distinct()), np.empty(corpus.size, np.int64), set()
-    for span in spans(corpus.size, CODED_AT_ONCE):
-        part = _label_column(corpus[span])
-        codes[span] = _coded(part, vocabulary)
+    asked, contents = _label_column(queries.ravel()), set()
+    for _, part in _columns(corpus):
         contents |= set() if part.is_blank() else {part.content}
-    if len(contents) == 1 and not queries.is_blank() and not comparable(queries.content, *contents):
-        raise TypeError(
-            f"exclude has {queries.content} for the queries but {contents.pop()} for the corpus, so none "
-            "would be equal; convert one of them"
-        )
-    own = _coded(queries, vocabulary)
-    own[own == NO_CODE] = NO_CODE - 1
-    return own.reshape(tuple(labels[0].shape)), codes.reshape(tuple(labels[1].shape))
+        if asked.is_blank() or len(contents) > 1 or any(comparable(asked.content, each) for each in contents):
+            break
+    else:
+        if contents:
+            raise TypeError(
+                f"exclude has {asked.content} for the queries but {contents.pop()} for the corpus, so none "
+                "would be equal; convert one of them"
+            )
+    vocabulary = Vocabulary(asked.distinct())
+
+    def code(labels: HostArray) -> HostArray:
+        codes = np.empty(labels.size, np.int64)
+        for span, part in _columns(labels):
+            codes[span] = _coded(part, vocabulary)
+        return codes.reshape(labels.shape)
+
+    own = _coded(asked, vocabulary)
+    return np.where(own == NO_CODE, NO_CODE - 1, own).reshape(queries.shape), code
+
+
+def _columns(labels: HostArray) -> Iterator[tuple[slice, Column]]:
+    flat = labels.reshape(-1)
+    return ((span, _label_column(flat[span])) for span in spans(flat.size, CODED_AT_ONCE))
 
 
 def _label_column(labels: HostArray) -> Column:

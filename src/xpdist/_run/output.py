@@ -15,6 +15,7 @@ from xpdist._base.arrays import (
     is_writable,
     library,
     may_overlap,
+    memory_fault,
     namespace,
     tracks_gradient,
 )
@@ -48,6 +49,8 @@ def _check(call: Call, out: Array, shape: Shape, operands: Sequence[Rows]) -> No
         )
     if not is_writable(call.xp) or not getattr(getattr(out, "flags", None), "writeable", True):
         raise ValueError("out is read-only; pass a writable array, or leave it out")
+    if hasattr(out, "untyped_storage") and (memory_fault(out) or out.is_neg()):
+        raise ValueError("out does not keep its values in plain memory of its own; pass torch.empty(...)")
     steps = out.stride() if hasattr(out, "stride") else getattr(out, "strides", ())
     if all(out.shape) and any(size > 1 and not step for size, step in zip(out.shape, steps, strict=False)):
         raise ValueError("out is a broadcast view, whose entries share memory; use a full array")

@@ -58,7 +58,9 @@ class Search:
         )
         if queries is None or mask is not None or exclude is not None:
             shape = (*driver.lead, *driver.extent[1:])
-            driver.allow = read_filter(call.xp, call.device, shape, mask, exclude, queries is None)
+            driver.allow, driver.coder = read_filter(
+                call.xp, call.device, shape, mask, exclude, queries is None
+            )
 
     def top_k(self, k: Any, pad: Any) -> tuple[int, TopK]:
         """The checked `k`, and the reduction for as many of those neighbours as the corpus could hold."""

@@ -55,7 +55,7 @@ class Segment:
         """All of the rows, encoded for queries of that kind, with one axis for their own batches."""
         key = self._key("corpus", queries.binary, queries.sparse)
         if key not in self._kept:
-            encoded = as_batches(self.rows.xp, bound.encode(self.rows), self.rows.shape[:-2])
+            encoded = as_batches(bound.encode(self.rows), self.rows.shape[:-2])
             self._kept.setdefault(key, Corpus(contiguous(encoded), keep=True))
         return self._kept[key]
 

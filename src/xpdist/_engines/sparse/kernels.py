@@ -207,7 +207,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
             rows.store(queued.value, (row & ~ROW_MASK).equals(0).select(row, (row & SPARE - 1) + m))
             theirs = [b_planes.load(b_stored * i + other, lanes) for i in range(len(b.planes))]
             for waiting, cross in zip(terms, crosses(mine, theirs), strict=True):
-                waiting.store(queued.value, cross.spread(lanes))
+                waiting.store(queued.value, cross.splat(lanes))
             queued.value += (stop - other).at_most(lanes)
             with build.when(queued.value >= QUEUE, rarely=True):
                 drain()
