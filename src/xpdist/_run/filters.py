@@ -27,7 +27,7 @@ from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
 from xpdist._inputs.plain import plain_array, stacked
 
 # Labels are coded this many at a time, as coding takes far more memory than the codes do.
-CODED_AT_ONCE = 2**14
+CODED_AT_ONCE = 2**12
 
 
 Coder = Callable[[Array], Array]
