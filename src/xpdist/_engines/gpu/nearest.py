@@ -14,8 +14,8 @@ from xpdist._engines.gpu.neighbours import SPARE_GROUPS
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
 from xpdist._engines.gpu.work import Work, batches_of
-from xpdist._engines.legacy import merge_nearest, shifted
 from xpdist._engines.pairs import Corpus
+from xpdist._engines.reductions.top_k import Nearest, TopK
 
 
 def nearest(
@@ -65,12 +65,12 @@ def _search(
         values, indices = (concatenated(job.xp, side) for side in zip(*parts, strict=True))
         return values, indices
     if steps.rows < m:
-        best: list[tuple[Array, ...]] = []
+        best: list[Nearest] = []
         for some in spans(m, steps.rows):
             values, indices = _search(
                 screen, queries.against(some), rows[:, some], min(k, length(some)), None, report=report
             )
-            best = [merge_nearest(job.xp, k, *best, (values, shifted(job.xp, indices, some.start)))]
+            best = [TopK(k).best_of([*best, Nearest(values, indices).shifted(some.start)])]
         return best[0][0], best[0][1]
     if screen.bounds_only and m < k * screen.group:
         return _search(_direct_screen(screen.work, queries, rows, k), queries, rows, k, None, report=report)

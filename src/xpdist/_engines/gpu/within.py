@@ -19,10 +19,9 @@ from xpdist._engines.gpu.ordering import LONGEST_CLAIM, Lists, in_order, program
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
 from xpdist._engines.gpu.work import Work
-from xpdist._engines.legacy import merge_matches
 from xpdist._engines.pairs import Corpus
 from xpdist._engines.reductions.ranking import Hits, offsets_of, reordered
-from xpdist._engines.reductions.threshold import TILE_ERROR, check_hits
+from xpdist._engines.reductions.threshold import TILE_ERROR, Inside, _interleaved, check_hits
 from xpdist._ir.nodes import constant, is_nonnegative, node, substitute
 from xpdist._ir.tiling import Tiling, total
 
@@ -56,7 +55,7 @@ class Within:
             part = (queries, rows, corpus) if step >= m else (queries.against(some), rows[:, some], None)
             values, indices, offsets = self._joined(list(self._hits(screens, *part)), n)
             parts.append((values, indices + some.start if some.start else indices, offsets))
-        values, indices, offsets = merge_matches(job.xp, parts)
+        values, indices, offsets = _interleaved(job.xp, [Inside(*part) for part in parts], n)[:3]
         return values, indices, offsets
 
     def _screens(self, n: int, m: int, kept: bool) -> list[Screen]:
