@@ -213,4 +213,4 @@ def test_kernels_compile_for_arm(monkeypatch):
         with following(selection="streaming", tiles="packed"):
             xd.within(x, x[:90], radius=0.5, metric=metric, **params)
     assert "fmla" in listings["tiled"]
-    assert "cnt" in listings["tiled_scan"]
+    assert "cnt" in listings["tiled_stream"]

@@ -1,4 +1,8 @@
-"""Building one native function: its arguments, control flow and calls."""
+"""Writes one native function as LLVM text: its arguments, control flow and calls.
+
+Python code that uses a `Builder` runs once, at compile time. A Python `for` or `if` therefore unrolls or
+specialises the function, whereas `Builder.loop` and `Builder.when` emit loops and branches.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from xpdist._llvm.values import I8, I32, I64, Integer, LaneType, Pointer, Value,
 
 
 class Builder:
-    """Collects LLVM instructions as text, which is several times quicker than building objects for them."""
+    """Collects LLVM instructions as text, which is several times quicker than `llvmlite.ir`."""
 
     def __init__(self, machine: Machine, name: str) -> None:
         self.machine, self.name = machine, name
@@ -24,29 +28,31 @@ class Builder:
         self._names = (f"v{number}" for number in itertools.count())
 
     def pointer(self, kind: LaneType = I8) -> Pointer:
-        """The function's next argument, an address."""
+        """Declares the function's next argument as an address."""
         argument = Pointer(self, f"%{next(self._names)}", kind)
         self._arguments.append(argument)
         return argument
 
     def integer(self) -> Value:
-        """The function's next argument, a 64-bit integer."""
+        """Declares the function's next argument as a 64-bit integer."""
         argument = Value(self, f"%{next(self._names)}", I64)
         self._arguments.append(argument)
         return argument
+
+    def pointers(self, *kinds: LaneType) -> list[Pointer]:
+        return [self.pointer(kind) for kind in kinds]
 
     def integers(self, count: int) -> list[Value]:
         return [self.integer() for _ in range(count)]
 
     def finish(self, result: Integer = 0, *, optimised: bool = True) -> Kernel:
-        """A kernel that only calls others need not be `optimised`, and then compiles in half the time."""
+        """Compiles the function. Leaving it unoptimised halves the time, and suits one that only calls."""
         head = f"define i64 @{self.name}({', '.join(map(str, self._arguments))}) nounwind {{"
         source = "\n".join([head, *self._slots, *self._lines, f"ret {self.index(result)}", "}"])
         types = [ctypes.c_void_p if isinstance(a, Pointer) else ctypes.c_int64 for a in self._arguments]
         return Kernel(self.machine, self.name, source, types, self._callees, optimised)
 
     def early_return(self, result: Value) -> None:
-        """Returns early."""
         self._lines += [f"ret {result}", f"{next(self._names)}:"]
 
     def emit(self, instruction: str) -> None:
@@ -65,7 +71,7 @@ class Builder:
         return Value(self, literal if lanes == 1 else f"splat ({kind.name} {literal})", kind, lanes)
 
     def opaque(self, number: float, kind: LaneType) -> Value:
-        """A constant that the compiler cannot simplify away."""
+        """Returns a constant that the compiler cannot simplify away."""
         slot = self.stack(kind, 1)
         slot[0] = number
         return slot.load_volatile(0, 1)
@@ -74,7 +80,7 @@ class Builder:
         return number if isinstance(number, Value) else self.constant(number)
 
     def broadcast(self, *operands: ValueOrNumber, lanes: int = 1) -> list[Value]:
-        """The operands with one type, which those that are not Python numbers must agree on."""
+        """Gives all operands the same number of lanes, and Python numbers the lane type of the others."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         kind, lanes = values[0].kind if values else I64, max([lanes, *(value.lanes for value in values)])
         return [o.splat(lanes) if isinstance(o, Value) else self.constant(o, kind, lanes) for o in operands]
@@ -83,24 +89,24 @@ class Builder:
         return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", I32, lanes)
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
-        """Booleans that are true in the first `count` lanes."""
+        """Returns a mask that is true in the first `count` lanes."""
         return self.lane_numbers(lanes) < count.at_most(lanes).at_least(0).to(I32)
 
     def first_bits(self, count: Value) -> Value:
-        """A 64-bit word with its lowest `count` bits set."""
+        """Returns a 64-bit word with its lowest `count` bits set."""
         return (count >= 64).select(-1, (1 << count.at_least(0).at_most(63)) - 1)
 
     def at(self, address: Integer, kind: LaneType) -> Pointer:
         return Pointer(self, self.assign(f"inttoptr {self.index(address)} to ptr"), kind)
 
     def stack(self, kind: LaneType, count: int) -> Pointer:
-        """An array that lasts until the function returns."""
+        """Allocates an array that lasts until the function returns."""
         name = f"%{next(self._names)}"
         self._slots.append(f"{name} = alloca [{count} x {kind.name}], align 64")
         return Pointer(self, name, kind)
 
-    def variable(self, initial: Integer) -> Variable:
-        return Variable(self.index(initial))
+    def variable(self, initial: ValueOrNumber, kind: LaneType = I64, lanes: int = 1) -> Variable:
+        return Variable(initial if isinstance(initial, Value) else self.constant(initial, kind, lanes))
 
     def intrinsic(self, name: str, kind: LaneType, lanes: int, *arguments: Value | Pointer) -> Value:
         text = f"call {kind.spelled(lanes)} @llvm.{name}({', '.join(map(str, arguments))})"
@@ -113,7 +119,7 @@ class Builder:
         return self.call_address(callee.address, *arguments)
 
     def call_address(self, function: Integer, *arguments: Integer | Pointer | None) -> Value:
-        """Calls any C function of integers and addresses."""
+        """Calls any C function whose arguments are integers and addresses."""
         spelled = (
             "ptr null" if a is None else f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments
         )
@@ -128,7 +134,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
-        """Values made inside are not defined afterwards; assign them to a `Variable`."""
+        """Emits an `if`. Values made inside it are undefined afterwards, unless put in a `Variable`."""
         done = next(self._names)
         self._branch(condition.apply("expect", 0) if rarely else condition, done)
         yield
@@ -136,6 +142,7 @@ class Builder:
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emits a `while` loop."""
         head, done = next(self._names), next(self._names)
         self._continue_at(head, head)
         self._branch(condition(), done)
@@ -149,6 +156,18 @@ class Builder:
             current = counter.value
             yield current
             counter.value = current + step
+
+    def vectors(self, start: Integer, stop: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+        """Emits a vectorised loop from `start`, a multiple of `lanes`, and yields offsets and masks.
+
+        The body of the Python `for` runs twice: for the whole vectors with no mask, and for the masked tail.
+        """
+        whole = stop & -lanes
+        with self.loop(start, whole, lanes) as offset:
+            yield offset, None
+        if lanes > 1:
+            with self.when(whole < stop):
+                yield whole, self.first_lanes(stop - whole, lanes)
 
     def fence(self, ordering: str) -> None:
         self.emit(f"fence {ordering}")
@@ -168,7 +187,7 @@ class Builder:
 
     @contextmanager
     def each_bit(self, word: Value) -> Iterator[Value]:
-        """Loops over the places of the set bits, from the lowest."""
+        """Loops over the positions of the set bits, from the lowest."""
         left = Variable(word)
         with self.repeat(lambda: left.value.differs(0)):
             current = left.value
@@ -176,15 +195,8 @@ class Builder:
             left.value = current & (current - 1)
 
 
-Visit = Callable[[Value, Value | None], None]
-"""Emits the work on one vector of features, given its place and, if it is the partial last one, a mask."""
-
-
-def each_vector(start: Integer, stop: Value, lanes: int, visit: Visit) -> None:
-    """`start` is a multiple of `lanes`."""
-    builder, whole = stop.builder, stop & -lanes
-    with builder.loop(start, whole, lanes) as place:
-        visit(place, None)
-    if lanes > 1:
-        with builder.when(whole < stop):
-            visit(whole, builder.first_lanes(stop - whole, lanes))
+def each_vector(
+    start: Integer, stop: Value, lanes: int, visit: Callable[[Value, Value | None], None]
+) -> None:
+    for offset, mask in stop.builder.vectors(start, stop, lanes):
+        visit(offset, mask)

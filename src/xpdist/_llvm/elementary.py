@@ -1,4 +1,7 @@
-"""Elementary functions as vector arithmetic, right to a few units in the last place on all input."""
+"""Emits exp, log, pow and the trigonometric functions as vector arithmetic, which LLVM cannot do itself.
+
+Each reduces the range of its argument and evaluates a polynomial. The error is a few units in the last place.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
 
 
 class _Format(NamedTuple):
+    """The mantissa bits and exponent bias of a float type, and the polynomial lengths that it needs."""
+
     mantissa: int
     bias: int
     exp_terms: int
@@ -25,7 +30,7 @@ class _Format(NamedTuple):
     asin_terms: int
 
     @property
-    def beyond(self) -> int:
+    def exponent_limit(self) -> int:
         """2 to this power overflows, and its reciprocal rounds to zero."""
         return self.bias + self.mantissa + 3
 
@@ -34,8 +39,8 @@ def _format(x: Value) -> _Format:
     return _Format(23, 127, 6, 3, 5, 5) if x.kind.bits == 32 else _Format(52, 1023, 11, 7, 9, 13)
 
 
-def _shortened(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
-    """Fewer terms that are nearly as good from `low` to `high`, by taking off Chebyshev polynomials."""
+def _economised(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+    """Shortens a power series to `terms` coefficients by Chebyshev economisation from `low` to `high`."""
     kept = np.array(series)
     while (degree := len(kept) - 1) >= terms:
         roots = np.cos((np.arange(degree) + 0.5) * math.pi / degree) * (high - low) / 2 + (high + low) / 2
@@ -45,26 +50,26 @@ def _shortened(series: Sequence[float], low: float, high: float, terms: int) -> 
 
 @cache
 def _log_series(form: _Format) -> list[float]:
-    """Of (2 - 2 atanh(s) / s) / s**2, in s**2."""
-    return _shortened([-2 / (2 * n + 3) for n in range(form.log_terms + 5)], 0, 0.04, form.log_terms)
+    """Returns the coefficients of (2 - 2 atanh(s) / s) / s**2, in s**2."""
+    return _economised([-2 / (2 * n + 3) for n in range(form.log_terms + 5)], 0, 0.04, form.log_terms)
 
 
 @cache
 def _exp_series(form: _Format, rate: float) -> list[float]:
-    """Of (exp(rate x) - 1) / x, where the result is within a factor of sqrt(2) of 1."""
+    """Returns the coefficients of (exp(rate x) - 1) / x, for exp(rate x) within a factor of sqrt(2) of 1."""
     series, edge = [rate**n / math.factorial(n) for n in range(1, form.exp_terms + 4)], 0.35 / rate
-    return _shortened(series, -edge, edge, form.exp_terms)
+    return _economised(series, -edge, edge, form.exp_terms)
 
 
 @cache
 def _asin_series(form: _Format) -> list[float]:
-    """Of (asin(x) / x - 1) / x**2, in x**2."""
+    """Returns the coefficients of (asin(x) / x - 1) / x**2, in x**2."""
     series = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, 2 * form.asin_terms + 2)]
-    return _shortened(series, 0, 0.25, form.asin_terms)
+    return _economised(series, 0, 0.25, form.asin_terms)
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
-    """Floats that add up to `number`. All but the last are short enough to multiply exactly."""
+    """Splits `number` for Cody-Waite reduction. All pieces but the last multiply without rounding."""
     pieces = []
     for _ in range(count - 1):
         mantissa, exponent = math.frexp(number)
@@ -74,14 +79,14 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.fma(coefficients[-1], coefficients[-2])
+    result = x.fma(coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
-        total = total.fma(x, coefficient)
-    return total
+        result = result.fma(x, coefficient)
+    return result
 
 
 def _nearest_whole(x: Value) -> tuple[Value, Value]:
-    """As a real and as an integer. Adding a large number rounds, and leaves the result in the low bits."""
+    """Returns round(x) as a float and an integer. Adding a large number leaves it in the low bits."""
     shift = x.builder.constant(1.5 * 2 ** _format(x).mantissa, x.kind)
     shifted = x + shift
     return shifted - shift, shifted.bits() - shift.bits()
@@ -92,7 +97,7 @@ def _power_of_two(exponent: Value, like: Value) -> Value:
 
 
 def _avx512(name: str, x: Value, operand: Value | None = None) -> Value:
-    """These instructions give the very bits that the longer forms for other vectors do."""
+    """Emits an AVX-512 instruction whose result is bit for bit that of the portable sequence."""
     builder, suffix = x.builder, "ps" if x.kind.bits == 32 else "pd"
     operands = [x] if operand is None else [x, operand]
     every_lane, current_rounding = builder.constant(-1, integers(x.lanes)), builder.constant(4, I32)
@@ -105,16 +110,17 @@ def _is_avx512(x: Value) -> bool:
 
 
 def _scaled(x: Value, whole: Value) -> Value:
-    """``x * 2**whole``, in two steps so that it can overflow or become subnormal."""
+    """Returns ``x * 2**whole``, computed in two steps so that it can overflow or become subnormal."""
     if _is_avx512(x):
         return _avx512("scalef", x, whole)
-    _, exponent = _nearest_whole(whole.at_most(_format(x).beyond).at_least(-_format(x).beyond))
+    largest = _format(x).exponent_limit
+    _, exponent = _nearest_whole(whole.at_most(largest).at_least(-largest))
     half = exponent >> 1
     return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
 
 def _decomposed(x: Value) -> tuple[Value, Value]:
-    """m from 0.75 to 1.5 and e with ``x = m * 2**e``. Together they keep 0, inf and NaN apart."""
+    """Returns m from 0.75 to 1.5 and e with ``x = m * 2**e``. Together they keep 0, inf and NaN apart."""
     if _is_avx512(x):
         # The operand chooses that range, and NaN for a negative number.
         mantissa, exponent = _avx512("getmant", x, x.builder.constant(0b1111, I32)), _avx512("getexp", x)
@@ -149,7 +155,7 @@ def log1p(x: Value) -> Value:
 
 
 def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
-    """q and n with ``exp(x) = (1 + q) * 2**n``, and n again as an integer."""
+    """Returns q and n with ``exp(x) = (1 + q) * 2**n``, and n again as an integer."""
     form = _format(x)
     whole, exponent = _nearest_whole(x * float(1 / _LOG_2))
     for piece in _pieces(_LOG_2, form.mantissa // 2, 2):
@@ -158,7 +164,7 @@ def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    edge = _format(x).beyond * float(_LOG_2)
+    edge = _format(x).exponent_limit * float(_LOG_2)
     rest, whole, _ = _reduced_exp(x.at_most(edge).at_least(-edge))
     return _scaled(rest + 1, whole)
 
@@ -171,7 +177,7 @@ def tanh(x: Value) -> Value:
 
 
 def power(x: Value, p: Value) -> Value:
-    """NaN if x < 0 or p is NaN. The error grows by about a unit in the last place for each unit of p."""
+    """Returns NaN if x < 0 or p is NaN. The error grows by about one ulp for each unit of p."""
     form = _format(x)
     # So large a power is as good as infinite, and leaves 1 as it is.
     p = p.at_most(2.0**100).at_least(-(2.0**100))
@@ -184,7 +190,7 @@ def power(x: Value, p: Value) -> Value:
     else:
         head = (p.bits() & -(1 << 12)).view(p.kind)
         rest = (exponent * head - whole) + exponent * (p - head) + part
-    rest = (abs(whole) >= form.beyond).select(0, rest)
+    rest = (abs(whole) >= form.exponent_limit).select(0, rest)
     result = _scaled(_polynomial(rest, [1, *_exp_series(form, float(_LOG_2))]), whole)
     return p.equals(0).select(1, result)
 
@@ -200,7 +206,7 @@ def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     even = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(form.sine_terms + 1)])
     size = (quadrant & 1).equals(0).select((square * rest).fma(odd, rest), even)
     result = Variable((quadrant & 2).equals(0).select(size, -size))
-    # Past here the products above are not exact, and the C library takes over lane by lane.
+    # For larger arguments the products above are not exact, and the C library takes over lane by lane.
     far = abs(x) > 2.0 ** (form.mantissa // 2)
     with builder.when(far.any(), rarely=True):
         arguments, results = builder.stack(x.kind, x.lanes), builder.stack(x.kind, x.lanes)

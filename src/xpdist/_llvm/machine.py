@@ -1,4 +1,4 @@
-"""The processor that code is generated for."""
+"""Describes the processor that kernels are compiled for: its vector width, registers and instructions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Machine:
     features: frozenset[str]
     """The instruction sets that may be used, as LLVM names them."""
     lacking: frozenset[str] = frozenset()
-    """Those that may not, even if `cpu` usually has them."""
+    """The instruction sets that must not be used, even if `cpu` usually has them."""
 
     @cached_property
     def is_x86(self) -> bool:
@@ -55,7 +55,7 @@ class Machine:
 
 @cache
 def host() -> Machine | str:
-    """This processor, or the reason why there are no kernels for it."""
+    """Returns this processor, or the reason why there are no kernels for it."""
     triple = llvm.get_process_triple()
     if not triple.startswith(ARCHITECTURES):
         return f"the CPU kernels are for x86-64 and 64-bit ARM, not {triple}"

@@ -1,4 +1,4 @@
-"""Compiling a function, and what Python needs in order to call it."""
+"""Compiles the text from a `Builder` into a callable `Kernel`, and provides addresses and scratch for it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from xpdist._llvm.machine import Machine
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# For each kind of kernel. The measures that users define come and go, and their code must go too.
+# Each kernel function keeps at most this many variants, so the code of discarded custom measures is freed.
 KEPT_KERNELS = 192
 CACHE_LINE = 64
 
@@ -26,7 +26,7 @@ _COMPILING = held_across_forks(threading.RLock())
 
 
 def cached(build: Callable[P, T]) -> Callable[P, T]:
-    """Keeps the most recently used results. Threads that ask for the same one wait for the first."""
+    """Caches the kernels that `build` compiles. Threads that ask for the same one wait for the first."""
     remembered = lru_cache(maxsize=KEPT_KERNELS)(build)
 
     def locked(*arguments: Any) -> T:
@@ -41,7 +41,7 @@ def cached(build: Callable[P, T]) -> Callable[P, T]:
 
 
 class Kernel:
-    """A native function of addresses and integers. It runs without the GIL, and lives as long as this."""
+    """A native function of addresses and integers. It runs without the GIL. This object owns its code."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Kernel:
             module = llvm.parse_assembly(source)
             module.triple, module.data_layout = machine.triple, str(target.target_data)
             module.verify()
-            _tidy(module, target)
+            _optimise(module, target)
             self.address = self._load(module, target, name)
         self.run: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int64, *argument_types)(self.address)
         self.run.code = self._code, callees  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ class Kernel:
         return int(self._code.get_function_address(name))
 
 
-def _tidy(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
+def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
     """Kernels are vectorised and unrolled as they are written, so a few quick passes are all they need."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -88,7 +88,7 @@ def address(array: np.ndarray[Any, Any]) -> int:
 
 
 class Scratch:
-    """Uninitialised memory in parts that each start on a cache line. It must outlive their use."""
+    """Uninitialised memory whose `parts` are cache-aligned addresses, valid while this object lives."""
 
     def __init__(self, *sizes: int) -> None:
         self._memory = np.empty(sum(sizes) + CACHE_LINE * (len(sizes) + 1), np.uint8)

@@ -1,4 +1,4 @@
-"""Named arguments that Python fills in and several kernels read."""
+"""C structures that Python fills in through `Record` and kernels read and write through `Fields`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Fields:
         self.place(name)[0] = value
 
     def end(self) -> Pointer:
-        """Whatever follows the record."""
+        """Returns the address just past the record."""
         return self.base.cast(I8) + ctypes.sizeof(self._layout)
 
     def pointer(self, name: str, kind: LaneType = I8) -> Pointer:

@@ -1,7 +1,7 @@
 """Numbers and pointers inside a kernel, whose Python operators emit LLVM instructions.
 
-Real arithmetic is IEEE with no flags, and fuses only where `Value.fma` says so. An expression therefore
-rounds alike in every kernel and at every vector width.
+Floating-point arithmetic is IEEE with no fast-math flags, and fuses only where `Value.fma` says so. An
+expression therefore rounds alike in every kernel and at every vector width.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LaneType(NamedTuple):
-    """The type of one lane."""
+    """The LLVM type of a scalar, or of one lane of a vector."""
 
     name: str
     bits: int
@@ -47,7 +47,7 @@ F32, F64 = LaneType("float", 32, True), LaneType("double", 64, True)
 
 
 def lane_type_of(dtype: np.dtype[Any]) -> LaneType:
-    """The lane that holds such a number. A boolean is a byte."""
+    """Returns the lane type that holds a NumPy dtype. A NumPy boolean is a byte."""
     if dtype.kind != "f":
         return integers(8 * dtype.itemsize)
     return {2: LaneType("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
@@ -56,7 +56,7 @@ def lane_type_of(dtype: np.dtype[Any]) -> LaneType:
 ValueOrNumber: TypeAlias = "Value | float"
 Integer: TypeAlias = "Value | int"
 Size = TypeVar("Size", int, "Value")
-"""For arithmetic that both Python and the kernels do."""
+"""Marks size arithmetic that runs both in Python, to allocate, and in a kernel, to address."""
 
 
 def _binary(
@@ -91,7 +91,7 @@ class Value:
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rlshift__, __rshift__ = _binary("shl"), _binary("shl", swap=True), _binary("ashr")
-    shifted_down = _binary("lshr")
+    logical_shift_right = _binary("lshr")
     __lt__ = _binary("icmp slt", "fcmp olt", compares=True)
     __le__ = _binary("icmp sle", "fcmp ole", compares=True)
     __gt__ = _binary("icmp sgt", "fcmp ogt", compares=True)
@@ -109,12 +109,12 @@ class Value:
         return self.apply("fabs")
 
     def apply(self, intrinsic: str, *others: ValueOrNumber) -> Value:
-        """An LLVM intrinsic whose arguments and result all have one type."""
+        """Calls an LLVM intrinsic whose arguments and result all have one type."""
         arguments = self.builder.broadcast(self, *others)
         return self.builder.intrinsic(intrinsic, arguments[0].kind, arguments[0].lanes, *arguments)
 
     def fma(self, factor: ValueOrNumber, addend: ValueOrNumber) -> Value:
-        """``self * factor + addend``, rounded once if the machine can."""
+        """Returns ``self * factor + addend``, rounded once if the machine can."""
         return self.apply("fma", factor, addend) if self.builder.machine.has_fma else self * factor + addend
 
     def sqrt(self) -> Value:
@@ -124,7 +124,7 @@ class Value:
         return self.differs(self)
 
     def at_most(self, ceiling: ValueOrNumber) -> Value:
-        """NaN stays NaN, and a NaN ceiling has no effect."""
+        """Returns the minimum. NaN stays NaN, and a NaN ceiling has no effect."""
         return (self > ceiling).select(ceiling, self) if self.kind.real else self.apply("smin", ceiling)
 
     def at_least(self, floor: ValueOrNumber) -> Value:
@@ -134,13 +134,16 @@ class Value:
         return (self + (power_of_two - 1)) & -power_of_two
 
     def select(self, yes: ValueOrNumber, no: ValueOrNumber) -> Value:
-        """For a boolean, `yes` where it is true. Two Python numbers are taken as 64-bit integers."""
+        """Returns `yes` where this mask is true, else `no`. Two Python numbers become 64-bit integers."""
         yes, no = self.builder.broadcast(yes, no, lanes=self.lanes)
         # A scalar condition would become a branch.
         return self.builder.value(f"select {self.splat(yes.lanes)}, {yes}, {no}", yes.kind, yes.lanes)
 
+    def select_pointer(self, yes: Pointer, no: Pointer) -> Pointer:
+        return self.builder.at(self.select(yes.address(), no.address()), yes.kind)
+
     def to(self, kind: LaneType, *, signed: bool = True) -> Value:
-        """The same number as another kind. A boolean becomes 0 or 1."""
+        """Converts to another lane type. A boolean becomes 0 or 1."""
         if kind == self.kind:
             return self
         signed, wider = signed and self.kind != BOOL, kind.bits > self.kind.bits
@@ -153,7 +156,7 @@ class Value:
         return self.builder.value(f"{operation} {self} to {kind.spelled(self.lanes)}", kind, self.lanes)
 
     def view(self, kind: LaneType) -> Value:
-        """The same bits, in as many lanes of another kind as they fill."""
+        """Reinterprets the bits as however many lanes of another type they fill."""
         lanes = self.lanes * self.kind.bits // kind.bits
         return self.builder.value(f"bitcast {self} to {kind.spelled(lanes)}", kind, lanes)
 
@@ -161,11 +164,11 @@ class Value:
         return self.view(integers(self.kind.bits))
 
     def bitmask(self) -> Value:
-        """Booleans as the low bits of a 64-bit integer."""
+        """Packs a mask into the low bits of a 64-bit integer."""
         return self.view(integers(self.lanes)).to(I64, signed=False)
 
     def lowest_bit(self) -> Value:
-        """Its place, in a word that is not 0."""
+        """Returns the position of the lowest set bit. The word must not be 0."""
         return self.builder.value(f"call i64 @llvm.cttz({self}, i1 true)", I64)
 
     def any(self) -> Value:
@@ -179,7 +182,7 @@ class Value:
         return first.shuffle(first, [0] * lanes)
 
     def shuffle(self, other: Value, order: Iterable[int]) -> Value:
-        """Chosen lanes of this vector followed by `other`."""
+        """Picks lanes by number from the concatenation of this vector and `other`."""
         places = [f"i32 {place}" for place in order]
         if len(places) == 1:
             return self.builder.value(f"extractelement {self}, {places[0]}", self.kind)
@@ -187,7 +190,7 @@ class Value:
         return self.builder.value(text, self.kind, len(places))
 
     def least(self) -> Value:
-        """Of the lanes, none of which is NaN."""
+        """Returns the minimum across the lanes, none of which may be NaN."""
         return self if self.lanes == 1 else Value.at_most(*self.halves()).least()
 
     def halves(self) -> tuple[Value, Value]:
@@ -225,6 +228,7 @@ class Pointer:
         return self.builder.value(f"ptrtoint {self} to i64", I64)
 
     def exists(self) -> Value:
+        """Returns whether the pointer is not null."""
         return self.address().differs(0)
 
     def load(self, offset: Integer, lanes: int, mask: Value | None = None) -> Value:
@@ -243,7 +247,7 @@ class Pointer:
             self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, {mask})")
 
     def load_volatile(self, offset: Integer, lanes: int) -> Value:
-        """A load that stays where it is, for when registers are too few to hold on to the value."""
+        """Emits a load that LLVM cannot hoist out of a loop, where the value would occupy a register."""
         text = f"load volatile {self.kind.spelled(lanes)}, {self + offset}, align 1"
         return self.builder.value(text, self.kind, lanes)
 
@@ -252,22 +256,22 @@ class Pointer:
         return self.builder.value(f"load atomic i64, {self} acquire, align 8", I64)
 
     def atomic_add(self, amount: Integer) -> Value:
-        """Adds to such an integer, and gives what it was before."""
+        """Adds to a shared 64-bit integer, and returns its previous value."""
         return self.builder.value(f"atomicrmw add {self}, {self.builder.index(amount)} acq_rel", I64)
 
     def compare_exchange(self, expected: Integer, new: Integer) -> Value:
-        """Replaces such an integer if it is the expected one, and tells whether it was."""
+        """Replaces a shared 64-bit integer if it has the expected value, and returns whether it had."""
         old, new = self.builder.index(expected), self.builder.index(new)
         outcome = self.builder.assign(f"cmpxchg {self}, {old}, {new} acq_rel acquire")
         return self.builder.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
 
     def prefetch(self) -> None:
-        """Asks for the cache line. The address need not be valid, but is then slow to look up."""
+        """Prefetches the cache line. An invalid address is harmless, but slow to look up."""
         self.builder.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")
 
 
 class Variable:
-    """A register that can be assigned again, through `value`."""
+    """A mutable local, read and written through `value`. LLVM promotes its stack slot to a register."""
 
     def __init__(self, initial: Value) -> None:
         self._slot, self._lanes = initial.builder.stack(initial.kind, initial.lanes), initial.lanes

@@ -1,4 +1,7 @@
-"""Printing graphs as instructions, for scalars and vectors alike."""
+"""Prints the nodes of a graph as LLVM instructions, for scalars and vectors alike.
+
+Every kernel evaluates its formula through a `Printer`, which is why they all round alike.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ from typing import Any, NamedTuple
 
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import Node, is_nonnegative, node, translate, walk
+from xpdist._ir.nodes import LIMIT, Node, is_nonnegative, node, translate, walk
 from xpdist._llvm import elementary
 from xpdist._llvm.native import address
-from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value
+from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
 
-# Each strand is summed in blocks of this many terms, whose sums are added in float64.
-BLOCK = 128
+# Each partial accumulator sums this many terms at a time, and those sums are added in float64.
+SUM_CHUNK = 128
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -47,7 +50,7 @@ _RULES: dict[str, Callable[..., Value]] = {
 
 
 def packed_parameters(graph: Graph, scalars: Mapping[str, Any], columns: Sequence[Any]) -> bytes:
-    """The address of each column and then each scalar as a float64, which is what `Printer` reads."""
+    """Packs what `Printer` reads: each per-feature parameter's address, then each scalar as a float64."""
     layout = f"{len(columns)}q{len(graph.scalars)}d"
     return struct.pack(layout, *map(address, columns), *[scalars[name] for name in graph.scalars])
 
@@ -68,7 +71,7 @@ class Printer:
         }
 
     def __call__(self, roots: Iterable[Node], known: Mapping[Node, Value]) -> list[Value]:
-        """The value of each root, given its rows, columns, planes, stats and folds."""
+        """Emits each root. `known` holds the values of their leaves and of their feature reductions."""
         return translate(roots, {**self._scalars, **known}, self._rule)
 
     def _rule(self, current: Node, *arguments: Value) -> Value:
@@ -78,53 +81,63 @@ class Printer:
             return arguments[0].select(self.builder.constant(1, self.program.real), 0)
         return _RULES[current.op](*arguments)
 
-    def columns(self, roots: Iterable[Node]) -> dict[Node, Pointer]:
+    def feature_parameters(self, roots: Iterable[Node]) -> dict[Node, Pointer]:
+        """Returns the address of each per-feature parameter that the roots use."""
         return {leaf: self._columns[leaf] for leaf in walk(roots) if leaf in self._columns}
 
-    def advance(
+    def accumulators(self, reductions: Sequence[Node], lanes: int) -> list[Variable]:
+        return [self.builder.variable(Combiner.of(r).identity, self.program.real, lanes) for r in reductions]
+
+    def opaque_one(self) -> Value | None:
+        return self.builder.opaque(1, self.program.real) if self.program.machine.has_fma else None
+
+    def accumulate(
         self,
-        folds: Sequence[Node],
-        totals: Sequence[Value],
+        reductions: Sequence[Node],
+        accumulators: Sequence[Variable],
         known: Mapping[Node, Value],
+        mask: Value | None = None,
         one: Value | None = None,
-    ) -> list[Value]:
-        """The running totals after one more term. This is the only place where a formula's product fuses.
+    ) -> None:
+        """Adds one more term to each reduction. This is the only place where a formula's product is fused.
 
-        Given `one`, a term with no product is multiplied by it. That rounds alike, and on processors with
-        separate adders leaves those to the differences.
+        Given `opaque_one`, plain additions become fused multiply-adds too. They round alike, and on
+        processors with separate adders that leaves the adders free for the subtractions.
         """
-        terms = [fold.args[0] for fold in folds]
-        parts = [
-            t.args if (f.op, t.op) == ("sum", "mul") else (t,) for f, t in zip(folds, terms, strict=True)
+        terms = [reduction.args[0] for reduction in reductions]
+        products = [
+            t.args if (r.op, t.op) == ("sum", "mul") else (t,) for r, t in zip(reductions, terms, strict=True)
         ]
-        values = iter(self([factor for factors in parts for factor in factors], known))
+        values = iter(self([factor for factors in products for factor in factors], known))
+        for reduction, factors, running in zip(reductions, products, accumulators, strict=True):
+            combiner, old, term = Combiner.of(reduction), running.value, next(values)
+            factor = next(values) if len(factors) == 2 else one
+            new = term.fma(factor, old) if combiner.is_sum and factor is not None else combiner.add(old, term)
+            running.value = new if mask is None else mask.select(new, old)
 
-        def step(fold: Fold, total: Value, term: Value, factor: Value | None = one) -> Value:
-            return term.fma(factor, total) if fold.is_sum and factor is not None else fold.step(total, term)
-
-        return [
-            step(Fold.of(fold), total, *(next(values) for _ in factors))
-            for fold, factors, total in zip(folds, parts, totals, strict=True)
-        ]
+    def surrogate_bound(self, threshold: Value) -> Value:
+        """Converts a threshold on a pair's value into a bound on its accumulator. NaN stays NaN."""
+        assert self.program.graph.reach is not None
+        return threshold.is_nan().select(threshold, self([self.program.graph.reach], {LIMIT: threshold})[0])
 
 
-class Fold(NamedTuple):
-    """How terms combine."""
+class Combiner(NamedTuple):
+    """The binary operation of a feature reduction, which is a sum or else a maximum."""
 
     is_sum: bool = True
     nonnegative: bool = False
 
     @staticmethod
-    def of(fold: Node) -> Fold:
-        return Fold(fold.op == "sum", is_nonnegative(fold))
+    def of(reduction: Node) -> Combiner:
+        return Combiner(reduction.op == "sum", is_nonnegative(reduction))
 
     @property
-    def start(self) -> float:
+    def identity(self) -> float:
         return 0 if self.is_sum or self.nonnegative else -math.inf
 
-    def step(self, total: Value, term: Value) -> Value:
+    def add(self, running: Value, term: Value) -> Value:
         # The sign of a zero or a NaN is cleared, as `merge` would rank either below everything.
-        return self.merge(total, abs(term) if self.nonnegative and not self.is_sum else term)
+        return self.merge(running, abs(term) if self.nonnegative and not self.is_sum else term)
 
     def merge(self, a: Value, b: Value) -> Value:
         if self.is_sum:
@@ -132,13 +145,26 @@ class Fold(NamedTuple):
         # As integers, floats without a sign keep their order and NaN is the largest.
         return a.bits().at_least(b.bits()).view(a.kind) if self.nonnegative else maximum(a, b)
 
-    def across(self, vector: Value) -> Value:
+    # The next three methods merge partial accumulators in the same tree, and so they round alike.
+    def merge_lanes(self, vector: Value) -> Value:
         while vector.lanes > 1:
             vector = self.merge(*vector.halves())
         return vector
 
-    def among(self, partials: Sequence[Value]) -> Value:
-        """Merges in the order in which `across` merges lanes, and so rounds as it does."""
+    def merge_vectors(self, partials: Sequence[Value]) -> Value:
         while half := len(partials) // 2:
             partials = list(map(self.merge, partials[:half], partials[half:]))
         return partials[0]
+
+    def merge_runs(self, vectors: list[Value]) -> Value:
+        """Merges each run of ``len(vectors)`` neighbouring lanes into one lane of the result."""
+        while half := len(vectors) // 2:
+            lows = [lane for lane in range(2 * vectors[0].lanes) if not lane & half]
+            vectors = [
+                self.merge(left.shuffle(right, lows), left.shuffle(right, (lane + half for lane in lows)))
+                for left, right in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
+
+
+SUM = Combiner()

@@ -1,4 +1,7 @@
-"""What the kernels of one formula have in common."""
+"""A `Program` is what kernels are compiled for and cached by: a graph, a processor and a summation order.
+
+It also gives the types of the rows, and the rough costs from which plans are estimated.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +16,18 @@ from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import cached
 from xpdist._llvm.values import F32, F64, I8, I32, LaneType, Size
 
+# A row with fewer features than this is summed in order, in one accumulator.
 SHORT_ROW = 12
-# A row of this many vectors has a strand for each lane.
+# A row that fills this many vectors has a partial accumulator for each lane.
 LONG_ROW_VECTORS = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A graph, for one machine and one range of row lengths."""
-
     machine: Machine
     graph: Graph
     partials: int
-    """A row is summed in this many interleaved partial accumulators."""
+    """Feature j goes to partial accumulator ``j % partials``. For a single pair these are vector lanes."""
 
     @cached_property
     def real(self) -> LaneType:
@@ -33,12 +35,12 @@ class Program:
 
     @cached_property
     def stored(self) -> LaneType:
-        """What rows are made of. Their length, always called d, counts these."""
+        """The element type of the input rows. The row length `d` counts these, so bytes for packed bits."""
         return I8 if self.graph.packed else self.real
 
     @cached_property
     def element(self) -> LaneType:
-        """What planes are made of."""
+        """The element type of row vectors and panels."""
         return I32 if self.graph.packed else self.real
 
     @cached_property
@@ -47,7 +49,7 @@ class Program:
 
     @property
     def row_lanes(self) -> int:
-        """For work on one row alone, whose order no tile has to follow."""
+        """The lanes for a reduction over one row alone, whose summation order no tile has to match."""
         return 1 if self.partials == 1 else self.lanes
 
     @property
@@ -55,35 +57,40 @@ class Program:
         assert self.graph.tiling is not None
         return self.graph.tiling
 
+    @property
+    def value_and_flag(self) -> list[Node]:
+        """The graph of a pair's fast value, followed by that of its recompute flag if it has one."""
+        return [root for root in (self.graph.quick, self.graph.doubt) if root is not None]
+
     @cached_property
     def unguarded(self) -> Program:
-        """The same with no hazards among its stats, for kernels that look for them only once in doubt."""
-        graph = self.graph
-        return (
-            self
-            if graph.hazard is None
-            else replace(self, graph=replace(graph, tiling=split(graph.quick, graph.doubt)))
-        )
+        """This program without overflow guards in its prologue, for kernels that evaluate those lazily."""
+        if self.graph.hazard is None:
+            return self
+        return replace(self, graph=replace(self.graph, tiling=split(self.graph.quick, self.graph.doubt)))
 
-    def plane_length(self, d: Size) -> Size:
-        """Packed rows are padded to an even number of words."""
+    def padded_length(self, d: Size) -> Size:
+        """Returns the elements in one row vector. Packed bits are padded to an even number of words."""
         return (d + 7) >> 3 << 1 if self.graph.packed else d
 
     def uses_rows(self, side: Side) -> bool:
-        """Whether the rows can stand for the side's planes. Packed ones need padding to whole words."""
+        """Returns whether the input rows serve as the side's row vectors. Packed bits need padding first."""
         return side.planes == (ROW_A,) and not self.graph.packed
+
+    def needs_prologue(self, side: Side) -> bool:
+        return bool(side.stats) or not self.uses_rows(side)
 
     @cached_property
     def row_reductions(self) -> tuple[Node, ...]:
-        """The folds of a pair's value that need only one of its rows, in terms of row "a"."""
-        folds = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 1)
-        return tuple(dict.fromkeys(substitute(fold, {ROW_B: ROW_A}) for fold in folds))
+        """The feature reductions that read only one row of a pair, such as norms, written for row "a"."""
+        found = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 1)
+        return tuple(dict.fromkeys(substitute(reduction, {ROW_B: ROW_A}) for reduction in found))
 
     @cached_property
-    def pair_fold(self) -> Node:
-        """The fold of a pair's value that needs both rows, for a graph that has just one."""
-        (fold,) = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 2)
-        return fold
+    def pair_reduction(self) -> Node:
+        """The feature reduction that reads both rows. The graph must have exactly one."""
+        (reduction,) = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 2)
+        return reduction
 
     @cached_property
     def term_cost(self) -> int:
@@ -95,15 +102,15 @@ class Program:
         return 0 if self.graph.doubt is None else 5 * cost([self.graph.definition])
 
     def work(self, d: int) -> int:
-        """Roughly how many operations on a lane a pair takes."""
+        """Estimates the 32-bit lane operations of one pair in a tile. This is the unit of work."""
         return d * self.term_cost * self.stored.size // 4 + 32
 
     def prologue_work(self, d: int) -> int:
-        """The same for the folds and planes of one row."""
+        """Estimates the work of one row's prologue."""
         return (10 * d * self.stored.size // 4 + 300) * len(self.row_reductions)
 
     def single_work(self, d: int) -> int:
-        """The same for a pair outside any tile, which may use only a part of each vector."""
+        """Estimates the work of one pair outside any tile, which may use only a part of each vector."""
         if self.graph.packed:
             return 4 * d + 600
         if self.partials == 1:
@@ -112,6 +119,7 @@ class Program:
 
 
 def cost(roots: Iterable[Node]) -> int:
+    """Estimates the instructions that evaluating the graphs takes."""
     slow = {"pow": 50, **dict.fromkeys(FUNCTIONS, 30), "floor": 1, "div": 8, "sqrt": 8}
     return sum(slow.get(current.op, 1) for current in walk(roots) if current.args)
 
@@ -120,7 +128,7 @@ _program = cached(Program)
 
 
 def program_for(machine: Machine, graph: Graph, d: int) -> Program:
-    # A tile pays for each strand as for a few features, so short rows have few.
+    # Each partial accumulator costs a tile as much as a few features do, so short rows have few of them.
     if graph.packed or d < SHORT_ROW:
         return _program(machine, graph, 1)
     lanes = machine.vector_bytes // (4 if graph.dtype == "float32" else 8)

@@ -1,4 +1,4 @@
-"""Converting rows of any real type and any strides to those that the other kernels read."""
+"""Converts rows of any real dtype and any strides to the contiguous floats that the other kernels read."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._engines.cpu.kernels.transpose import EVERYTHING, transpose_kernel
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import LaneType, Value, lane_type_of
 
-# Columns are converted in runs of this many rows, which are then transposed.
+# Column-major input is converted in runs of this many rows, which are then transposed.
 RUN = 256
 
 
@@ -27,10 +27,7 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Ker
     """Converts `count` lines that are `length` long. The source's steps are in bytes."""
     builder, lanes = Builder(machine, "lines"), machine.vector_bytes // real.size
     source, (line_step, step, count, length) = builder.pointer(), builder.integers(4)
-    target, kind = (
-        builder.pointer(real),
-        lane_type_of(dtype),
-    )
+    target, kind = builder.pointer(real), lane_type_of(dtype)
 
     def converted(value: Value) -> Value:
         return (value.differs(0) if dtype.kind == "b" else value).to(real, signed=dtype.kind == "i")
@@ -38,14 +35,11 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Ker
     with builder.loop(0, count) as number:
         line, copy = source + number * line_step, target + number * length
         following = source + (number + 1).at_most(count - 1) * line_step
-
-        def visit(place: Value, mask: Value | None) -> None:
-            # Lines may be far apart, and too short for the processor to notice that they are read in order.
-            (following.cast(kind) + place).prefetch()
-            copy.store(place, converted(line.cast(kind).load(place, lanes, mask)), mask)
-
         with builder.when(step.equals(kind.size)):
-            each_vector(0, length, lanes, visit)
+            for place, mask in builder.vectors(0, length, lanes):
+                # Lines may be far apart, and too short for the hardware prefetcher to follow.
+                (following.cast(kind) + place).prefetch()
+                copy.store(place, converted(line.cast(kind).load(place, lanes, mask)), mask)
         with builder.when(step.differs(kind.size)), builder.loop(0, length) as place:
             copy[place] = converted((line + place * step).cast(kind)[0])
     return builder.finish()
@@ -53,27 +47,19 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Ker
 
 @cached
 def reading_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Kernel:
-    """Takes rows, their steps in bytes from row to row and feature to feature, count, d and the target."""
+    """Converts `count` rows of `d` features into `target`. The source's two steps are in bytes."""
     builder, lanes = Builder(machine, "reading"), machine.vector_bytes // real.size
     source, (row_step, step, count, d) = builder.pointer(), builder.integers(4)
     target, lines = builder.pointer(real), _lines_kernel(machine, dtype, real)
     by_columns = row_step.equals(dtype.itemsize) & step.differs(dtype.itemsize) & (d > 1)
     with builder.when(~by_columns):
         inner = d.equals(1).select(row_step, step)
-        joined = row_step.equals(d * inner)
-        builder.call(
-            lines,
-            source,
-            row_step,
-            inner,
-            joined.select(1, count),
-            joined.select(count * d, d),
-            target,
-        )
+        flat = row_step.equals(d * inner)
+        builder.call(lines, source, row_step, inner, flat.select(1, count), flat.select(count * d, d), target)
         builder.early_return(count)
     runs, transpose = builder.stack(real, lanes * RUN), transpose_kernel(machine, real)
     with builder.loop(0, d, lanes) as left, builder.loop(0, count, RUN) as top:
         extent = (d - left).at_most(lanes), (count - top).at_most(RUN)
         builder.call(lines, source + (left * step + top * row_step), step, row_step, *extent, runs)
-        builder.call(transpose, runs, extent[1], target + (top * d + left), d, *extent, EVERYTHING)
+        builder.call(transpose, runs, extent[1], target + (top * d + left), d, *extent, NO_TRIANGLE)
     return builder.finish(count)

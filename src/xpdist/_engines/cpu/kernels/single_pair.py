@@ -1,21 +1,28 @@
-"""Any graph over one row or one pair, vectorised along the features."""
+"""Evaluates any graph on one row or one pair of rows, with the vector lanes along the features.
+
+`score_kernel` defines the exact value of a pair. Every search must reproduce that value bit for bit.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
+from xpdist._engines.cpu.kernels.printer import SUM_CHUNK, Combiner, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, walk
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F64, I32, I64, Pointer, Value, Variable
 
+# This many pairs share a loop, which hides the latency of each one's chain of additions.
+INTERLEAVED = 4
+
 
 class RowEvaluator:
-    """Evaluates graphs on the given rows, with one loop for each pass, and remembers the folds."""
+    """Emits one loop for each pass that a graph needs over the given rows, and keeps results in `known`."""
 
     def __init__(self, printer: Printer, rows: Mapping[Node, Pointer], d: Value) -> None:
         self.printer, self.rows, self.d = printer, rows, d
@@ -23,139 +30,167 @@ class RowEvaluator:
         self.known: dict[Node, Value] = {}
 
     def values(self, roots: Sequence[Node]) -> list[Value]:
-        """Scalars that do not vary along the features."""
+        """Evaluates graphs that do not vary along the features."""
         self.prepare(roots)
         return self.printer(roots, self.known)
 
-    def exact_value(self, repairs: Variable | None = None) -> Value:
-        """Of a pair: the graph's quick value, or its definition where that is in doubt.
-
-        `repairs` counts the times that the definition finds an ordinary number, neither 0 nor infinite.
-        """
-        graph = self.program.graph
-        quick, *doubt = self.values([graph.quick] if graph.doubt is None else [graph.quick, graph.doubt])
-        value = Variable(quick)
-        if doubt:
-            with self.builder.when(doubt[0], rarely=True):
-                value.value = exact = self.values([graph.definition])[0]
-                if repairs is not None:
-                    repairs.value += ((abs(exact) > 0) & (abs(exact) < math.inf)).to(I64)
-        return value.value
-
     def prepare(self, roots: Sequence[Node], others: Sequence[RowEvaluator] = ()) -> None:
-        """Computes all that `roots` need which does not vary along the features.
+        """Computes every part of `roots` that does not vary along the features.
 
-        `others` know as much of other real rows. They share the loops, in which a long sum waits for itself.
+        The `others` do the same for their own rows, interleaved in the same loops.
         """
-        for folds in passes(roots, self.known):
+        for reductions in passes(roots, self.known):
             for rows in (self, *others):
-                rows._hoist([fold.args[0] for fold in folds])
-            for lanes in dict.fromkeys(map(self._lanes, folds)):
-                some = [fold for fold in folds if self._lanes(fold) == lanes]
-                totals = self._totals(some, lanes, others)
+                rows._hoist([reduction.args[0] for reduction in reductions])
+            for lanes in dict.fromkeys(map(self._lanes, reductions)):
+                some = [reduction for reduction in reductions if self._lanes(reduction) == lanes]
+                results = self._reduce(some, lanes, others)
                 for place, rows in enumerate((self, *others)):
-                    rows.known.update(zip(some, totals[place * len(some) :], strict=False))
+                    rows.known.update(zip(some, results[place * len(some) :], strict=False))
         self._hoist(roots)
 
-    def _lanes(self, fold: Node) -> int:
+    def _lanes(self, reduction: Node) -> int:
         if self.program.graph.packed:
             return self.program.machine.vector_bytes // I64.size
-        return self.program.partials if len(fold.sides) == 2 else self.program.row_lanes
+        return self.program.partials if len(reduction.sides) == 2 else self.program.row_lanes
 
     def _hoist(self, roots: Sequence[Node]) -> None:
         fixed = [current for current in walk(roots, self.known) if not current.wide]
         self.known.update(zip(fixed, self.printer(fixed, self.known), strict=True))
 
-    def leaves(
-        self, roots: Sequence[Node], place: Value, lanes: int, mask: Value | None
-    ) -> dict[Node, Value]:
-        """What the printer needs for one vector of features of prepared `roots`."""
-        sources = {**self.rows, **self.printer.columns(roots)}
+    def leaves(self, roots: Sequence[Node], at: Value, lanes: int, mask: Value | None) -> dict[Node, Value]:
+        """Loads what the printer needs to evaluate prepared `roots` on one vector of features."""
+        sources = {**self.rows, **self.printer.feature_parameters(roots)}
         needed = (current for current in walk(roots, self.known) if current in sources)
-        return self.known | {leaf: sources[leaf].load(place, lanes, mask) for leaf in needed}
+        return self.known | {leaf: sources[leaf].load(at, lanes, mask) for leaf in needed}
 
-    def _totals(self, folds: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
-        rules = itertools.cycle(map(Fold.of, folds))
-        return [
-            next(rules).across(each).to(self.program.real) for each in self.partials(folds, lanes, others)
-        ]
+    def _reduce(self, reductions: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
+        combiners, real = itertools.cycle(map(Combiner.of, reductions)), self.program.real
+        return [next(combiners).merge_lanes(v).to(real) for v in self.partials(reductions, lanes, others)]
 
-    def partials(self, folds: Sequence[Node], lanes: int, others: Sequence[RowEvaluator] = ()) -> list[Value]:
-        """The folds of these rows and then of the `others`, each with its lanes still to be merged."""
+    def partials(self, reductions: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
+        """Returns the reductions of these rows and then of the `others`, with their lanes not yet merged."""
         if self.program.graph.packed:
-            return [count for rows in (self, *others) for count in rows._counts(folds)]
+            return [count for rows in (self, *others) for count in rows._popcounts(reductions)]
         builder, real, d = self.builder, self.program.real, self.d
-        rules = [Fold.of(fold) for fold in folds] * (1 + len(others))
-        running = [Variable(builder.constant(rule.start, real, lanes)) for rule in rules]
-        overall = [Variable(builder.constant(rule.start, F64, lanes)) for rule in rules]
+        each = {rows: self.printer.accumulators(reductions, lanes) for rows in (self, *others)}
+        chunks, combiners = list(itertools.chain(*each.values())), [*map(Combiner.of, reductions)] * len(each)
+        overall = [builder.variable(combiner.identity, F64, lanes) for combiner in combiners]
+        with builder.loop(0, d, SUM_CHUNK * lanes) as first:
+            for chunk, combiner in zip(chunks, combiners, strict=True):
+                chunk.value = builder.constant(combiner.identity, real, lanes)
+            for at, mask in builder.vectors(first, d.at_most(first + SUM_CHUNK * lanes), lanes):
+                for rows, own in each.items():
+                    self.printer.accumulate(reductions, own, rows.leaves(reductions, at, lanes, mask), mask)
+            with builder.when(d > SUM_CHUNK * lanes, rarely=True):
+                for chunk, so_far, combiner in zip(chunks, overall, combiners, strict=True):
+                    so_far.value = combiner.merge(so_far.value, chunk.value.to(F64))
+                    chunk.value = so_far.value.to(real)
+        return [chunk.value for chunk in chunks]
 
-        def add(place: Value, mask: Value | None) -> None:
-            before = [total.value for total in running]
-            after: list[Value] = []
-            for rows in (self, *others):
-                own = before[len(after) : len(after) + len(folds)]
-                after += self.printer.advance(folds, own, rows.leaves(folds, place, lanes, mask))
-            for total, old, new in zip(running, before, after, strict=True):
-                total.value = new if mask is None else mask.select(new, old)
-
-        with builder.loop(0, d, BLOCK * lanes) as first:
-            for total, rule in zip(running, rules, strict=True):
-                total.value = builder.constant(rule.start, real, lanes)
-            each_vector(first, d.at_most(first + BLOCK * lanes), lanes, add)
-            with builder.when(d > BLOCK * lanes, rarely=True):
-                for total, so_far, rule in zip(running, overall, rules, strict=True):
-                    so_far.value = rule.merge(so_far.value, total.value.to(F64))
-                    total.value = so_far.value.to(real)
-        return [total.value for total in running]
-
-    def _counts(self, folds: Sequence[Node]) -> list[Value]:
+    def _popcounts(self, reductions: Sequence[Node]) -> list[Value]:
         builder, size = self.builder, self.program.machine.vector_bytes
-        running = [Variable(builder.constant(0, I64, size // 8)) for _ in folds]
-
-        def add(place: Value, mask: Value | None) -> None:
-            words = {row: source.load(place, size, mask).view(I64) for row, source in self.rows.items()}
-            for total, fold in zip(running, folds, strict=True):
-                total.value += common_bits(fold.args[0], words).apply("ctpop")
-
-        each_vector(0, self.d, size, add)
-        return [total.value.to(I32) for total in running]
+        counts = [builder.variable(0, I64, size // 8) for _ in reductions]
+        for at, mask in builder.vectors(0, self.d, size):
+            words = {row: source.load(at, size, mask).view(I64) for row, source in self.rows.items()}
+            for count, reduction in zip(counts, reductions, strict=True):
+                count.value += _common_bits(reduction.args[0], words).apply("ctpop")
+        return [count.value.to(I32) for count in counts]
 
 
-def common_bits(term: Node, words: Mapping[Node, Value]) -> Value:
-    """A term of a packed formula, which is a row or a product of rows."""
+def _common_bits(term: Node, words: Mapping[Node, Value]) -> Value:
+    """Evaluates a term of a formula on packed bits, which is a row or a product of rows."""
     if term in words:
         return words[term]
     assert term.op == "mul"
-    return common_bits(term.args[0], words) & common_bits(term.args[1], words)
-
-
-@cached
-def score_kernel(program: Program, informed: bool = False) -> Kernel:
-    """Writes the exact values of `count` pairs, and returns how many were repaired.
-
-    Pair t is the row at ``x + left[t] * x_step`` with the row at ``y + right[t] * y_step``, and goes to
-    ``out[t * out_step]``. A null list stands for t itself. If `informed`, it also takes the program's
-    `row_reductions` as (pairs, folds, 2 rows), and so reads each row only once.
-    """
-    builder = Builder(program.machine, "score")
-    parameters, d, count = builder.pointer(), builder.integer(), builder.integer()
-    operands = [(builder.pointer(program.stored), builder.integer(), builder.pointer(I64)) for _ in "xy"]
-    out, out_step = builder.pointer(program.real), builder.integer()
-    given = builder.pointer(program.real) if informed else None
-    folds = [fold for own in program.row_reductions for fold in (own, substitute(own, {ROW_A: ROW_B}))]
-    printer, repairs = Printer(program, parameters), builder.variable(0)
-    with builder.loop(0, count) as pair:
-        a, b = (rows + listed(numbers, pair) * step for rows, step, numbers in operands)
-        row_program = RowEvaluator(printer, {ROW_A: a, ROW_B: b}, d)
-        if given is not None:
-            row_program.known |= {fold: given[pair * len(folds) + place] for place, fold in enumerate(folds)}
-        out[pair * out_step] = row_program.exact_value(repairs)
-    return builder.finish(repairs.value)
+    return _common_bits(term.args[0], words) & _common_bits(term.args[1], words)
 
 
 def listed(numbers: Pointer, place: Value) -> Value:
-    """``numbers[place]``, or for a null list `place` itself."""
+    """Returns ``numbers[place]``, or `place` itself if the list is null."""
     number = Variable(place)
     with place.builder.when(numbers.exists()):
         number.value = numbers[place]
     return number.value
+
+
+class RowList(NamedTuple):
+    """Three kernel arguments that put item t at ``rows + numbers[t] * step``. A step of 0 repeats a row."""
+
+    rows: Pointer
+    step: Value
+    numbers: Pointer
+
+    @staticmethod
+    def declare(builder: Builder, program: Program) -> RowList:
+        return RowList(builder.pointer(program.stored), builder.integer(), builder.pointer(I64))
+
+    def at(self, place: Value) -> Pointer:
+        return self.rows + listed(self.numbers, place) * self.step
+
+
+class PairList:
+    """Declares the arguments of a scoring kernel, which writes pair t's value to ``out[t * out_step]``."""
+
+    def __init__(self, builder: Builder, program: Program) -> None:
+        parameters, (self.d, self.count) = builder.pointer(), builder.integers(2)
+        self.sides = {leaf: RowList.declare(builder, program) for leaf in (ROW_A, ROW_B)}
+        self.out, self.out_step = builder.pointer(program.real), builder.integer()
+        self.printer = Printer(program, parameters)
+
+    def evaluator(self, pair: Value) -> RowEvaluator:
+        return RowEvaluator(self.printer, {leaf: rows.at(pair) for leaf, rows in self.sides.items()}, self.d)
+
+    def recompute(self, pair: Value) -> Value:
+        a, b = (rows.at(pair) for rows in self.sides.values())
+        return score_one(self.printer, self.d, a, b, self.out + pair * self.out_step)
+
+
+@cached
+def score_kernel(program: Program) -> Kernel:
+    """Writes the exact values of a `PairList`: the fast value, or the fallback if the recompute flag is set.
+
+    It returns how many fallbacks gave an ordinary number, neither 0 nor infinite.
+    """
+    builder = Builder(program.machine, "score")
+    pairs, fallbacks = PairList(builder, program), builder.variable(0)
+    with builder.loop(0, pairs.count) as number:
+        pair = pairs.evaluator(number)
+        fast, *flag = pair.values(program.value_and_flag)
+        value = Variable(fast)
+        if flag:
+            with builder.when(flag[0], rarely=True):
+                value.value = exact = pair.values([program.graph.definition])[0]
+                fallbacks.value += ((abs(exact) > 0) & (abs(exact) < math.inf)).to(I64)
+        pairs.out[number * pairs.out_step] = value.value
+    return builder.finish(fallbacks.value)
+
+
+def score_one(printer: Printer, d: Value, a: Pointer, b: Pointer, out: Pointer) -> Value:
+    kernel = score_kernel(printer.program)
+    return printer.builder.call(kernel, printer.parameters, d, 1, a, 0, None, b, 0, None, out, 0)
+
+
+@cached
+def interleaved_score_kernel(program: Program, precomputed: tuple[Node, ...]) -> Kernel:
+    """Does what `score_kernel` does, faster for long rows, and reads some row reductions from memory.
+
+    For pair t, ``precomputed[i]`` has the value ``given[t * pair_step + i * reduction_step]``.
+    """
+    builder = Builder(program.machine, "interleaved_score")
+    pairs, given = PairList(builder, program), builder.pointer(program.real)
+    pair_step, reduction_step = builder.integers(2)
+    with builder.loop(0, pairs.count, INTERLEAVED) as first:
+        numbers = [(first + turn).at_most(pairs.count - 1) for turn in range(INTERLEAVED)]
+        group, flagged = [pairs.evaluator(number) for number in numbers], builder.constant(0)
+        for number, pair in zip(numbers, group, strict=True):
+            pair.known = {
+                r: given[number * pair_step + reduction_step * i] for i, r in enumerate(precomputed)
+            }
+        group[0].prepare(program.value_and_flag, group[1:])
+        for number, pair in zip(numbers, group, strict=True):
+            pairs.out[number * pairs.out_step], *flag = pair.values(program.value_and_flag)
+            flagged |= flag[0].to(I64) << (number - first) if flag else 0
+        with builder.each_bit(flagged) as turn:
+            pairs.recompute(first + turn)
+    return builder.finish()

@@ -1,4 +1,4 @@
-"""Transposing within registers."""
+"""Transposes rows, so that a vector holds the same feature of several rows. Panels are packed this way."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from xpdist._engines.cpu.kernels.single_pair import listed
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import I64, LaneType, Pointer, Value, Variable, integers
+from xpdist._llvm.values import I64, LaneType, Pointer, Value, integers
+
+NO_TRIANGLE = -(2**62)
+"""A `diagonal` so low that no entry lies below it, which selects the whole rectangle."""
 
 
 def transposed(square: list[Value]) -> list[Value]:
-    """Swaps ever larger blocks across the diagonal, which keeps half of the shuffles within 128 bits.
+    """Transposes in registers by swapping ever larger blocks, so half of the shuffles stay within 128 bits.
 
     Vectors that are longer than their number hold several squares side by side.
     """
@@ -18,21 +21,20 @@ def transposed(square: list[Value]) -> list[Value]:
     while size < len(square):
         for row in (row for row in range(len(square)) if not row & size):
             upper, lower = square[row], square[row + size]
-            square[row] = upper.shuffle(lower, (lanes + c - size if c & size else c for c in range(lanes)))
-            square[row + size] = upper.shuffle(
-                lower, (lanes + c if c & size else c + size for c in range(lanes))
-            )
+            order = [lanes + c - size if c & size else c for c in range(lanes)]
+            square[row] = upper.shuffle(lower, order)
+            square[row + size] = upper.shuffle(lower, [lane + size for lane in order])
         size *= 2
     return square
 
 
 @cached
-def turning_kernel(machine: Machine, real: LaneType) -> Kernel:
-    """Writes `count` short rows as (features, lanes), for a number of features that is a multiple of 4.
+def short_rows_kernel(machine: Machine, real: LaneType) -> Kernel:
+    """Transposes `count` short rows of a `RowList`, from number `first`, into a (features, lanes) `target`.
 
-    Takes the rows, their step and list as `score_kernel` does, the first of them, `count`, d and the target.
+    The target must have room for `d` rounded up to a multiple of 4.
     """
-    builder, group, lanes = Builder(machine, "turning"), 16 // real.size, machine.vector_bytes // real.size
+    builder, group, lanes = Builder(machine, "short_rows"), 16 // real.size, machine.vector_bytes // real.size
     rows, step, numbers = builder.pointer(real), builder.integer(), builder.pointer(I64)
     (first, count, d), target = builder.integers(3), builder.pointer(real)
     with builder.when(numbers.exists() | (count < lanes)):
@@ -41,7 +43,7 @@ def turning_kernel(machine: Machine, real: LaneType) -> Kernel:
             with builder.loop(0, d) as feature:
                 target[feature * lanes + lane] = row[feature]
         builder.early_return(count)
-    # Each row gives 128 bits at a time, as a short one has little more.
+    # Each row is loaded 128 bits at a time, as a short row holds little more.
     with builder.loop(0, d, group) as feature:
         mask, row, parts = builder.first_lanes(d - feature, group), rows + (first * step + feature), []
         for _ in range(lanes):
@@ -55,12 +57,8 @@ def turning_kernel(machine: Machine, real: LaneType) -> Kernel:
     return builder.finish(count)
 
 
-EVERYTHING = -(2**62)
-"""The `diagonal` that leaves nothing out."""
-
-
 def transpose_kernel(machine: Machine, kind: LaneType) -> Kernel:
-    """``target[c * target_step + r] = source[r * source_step + c]`` wherever ``c > r + diagonal``."""
+    """Sets ``target[c * target_step + r] = source[r * source_step + c]`` wherever ``c > r + diagonal``."""
     return _transpose_kernel(machine, integers(kind.bits))
 
 
@@ -77,15 +75,15 @@ def _transpose_kernel(machine: Machine, kind: LaneType) -> Kernel:
     ):
         height, width = (rows - top).at_most(lanes), (columns - left).at_most(lanes)
         square = _square(source + (top * source_step + left), source_step, height, width, lanes)
-        corner, turned = target + (left * target_step + top), transposed(square)
+        corner, vectors = target + (left * target_step + top), transposed(square)
         whole = height.equals(lanes) & width.equals(lanes) & (left >= top + lanes + diagonal)
         with builder.when(whole):
             line = corner
-            for vector in turned:
+            for vector in vectors:
                 line.store(0, vector)
                 line += target_step
         with builder.when(~whole):
-            for place, vector in enumerate(turned):
+            for place, vector in enumerate(vectors):
                 spilled.store(place * lanes, vector)
             with builder.loop(0, width) as column:
                 above = builder.first_lanes(height.at_most(left + column - diagonal - top), lanes)
@@ -94,9 +92,9 @@ def _transpose_kernel(machine: Machine, kind: LaneType) -> Kernel:
 
 
 def _square(corner: Pointer, step: Value, height: Value, width: Value, lanes: int) -> list[Value]:
-    """The last row stands in for those beyond `height`."""
+    """Loads a square of `lanes` vectors. Rows beyond `height` repeat the last one."""
     builder, whole = corner.builder, height.equals(lanes) & width.equals(lanes)
-    square = [Variable(builder.constant(0, corner.kind, lanes)) for _ in range(lanes)]
+    square = [builder.variable(0, corner.kind, lanes) for _ in range(lanes)]
     with builder.when(whole):
         line = corner
         for vector in square:

@@ -1,58 +1,64 @@
-"""The gradients of a band of rows from all their pairs in a matrix, with features across the lanes."""
+"""Computes the gradients of a band of rows from all their pairs in a matrix, like a matrix product.
+
+For each block of pairs it turns the cotangents into coefficients. It then multiplies those into the other
+operand's row vectors, with features across the lanes. A row that comes out not finite goes to `pairwise`.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.gradients.pairwise import row_gradient_kernel
-from xpdist._engines.cpu.kernels.printer import Fold, Printer
+from xpdist._engines.cpu.kernels.printer import SUM, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
 from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._ir.nodes import ROW_A, Node, walk
 from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.pushing import OTHER, coefficient, pushed, signed_branches, summed
 from xpdist._ir.tiling import plane, stat
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
 
 COEFFICIENT_BLOCK = {"a": (48, 512), "b": (96, 192)}
 """The rows and columns whose coefficients are made at a time, for the gradients of each side."""
-TALLEST = 8
-"""Scratch has room for this many rows beyond the band."""
+MAX_HEIGHT = 8
+"""A register tile has at most this many rows, so scratch has room for as many beyond the band."""
 
 
 def pitch(side: str) -> int:
-    """From one row of coefficients to the next. Were it a power of two, they would share a few cache sets."""
+    """Returns the step between rows of coefficients. A power of two would cause cache-set conflicts."""
     return COEFFICIENT_BLOCK[side][1] + 16
 
 
-class _Operand(NamedTuple):
+class _GradientOperand(NamedTuple):
     size: Value
     rows: Pointer
-    planes: Pointer
-    stats: Pointer
-    stat_step: Value
+    vectors: Pointer
+    scalars: Pointer
+    scalar_step: Value
 
 
-class _Input(NamedTuple):
+class _PairInput(NamedTuple):
+    """A matrix with a number for each pair, such as the cotangents. Its column step is 0 or 1."""
+
     values: Pointer
     row_step: Value
     column_step: Value
-    """0 or 1."""
 
 
-def _accumulate(
+def _add_term(
     printer: Printer, so_far: Value, term: Node, known: Mapping[Node, Value], sign: int = 1
 ) -> Value:
-    """The sum with one more term, in the form that takes the fewest instructions."""
+    """Adds a term to a sum, in the form that takes the fewest instructions."""
     if term.op == "neg":
-        return _accumulate(printer, so_far, term.args[0], known, -sign)
+        return _add_term(printer, so_far, term.args[0], known, -sign)
     if (branches := signed_branches(term)) is not None:
         for condition, branch in branches:
-            added = _accumulate(printer, so_far, branch, known, sign)
+            added = _add_term(printer, so_far, branch, known, sign)
             so_far = printer([condition], known)[0].select(added, so_far)
         return so_far
     if term.op == "mul":
@@ -62,66 +68,59 @@ def _accumulate(
     return so_far + value if sign > 0 else so_far - value
 
 
-class _Band:
-    """Emits the work on the rows from `first` to `last` of the pull's side, in one batch."""
+class _BandGradient:
+    """Reads the call of `band_gradient_kernel` for one batch, and emits the work on the rows of one side."""
 
-    def __init__(
-        self, printer: Printer, derivative: Derivative, pull: Pull, call: Pointer, batch: Value
-    ) -> None:
+    def __init__(self, printer: Printer, derivative: Derivative, vjp: Pull, call: Pointer, batch: Value):
         builder, real = printer.builder, printer.program.real
-        self.printer, self.builder, self.derivative, self.pull = printer, builder, derivative, pull
+        self.printer, self.builder, self.derivative, self.vjp = printer, builder, derivative, vjp
         self.real, self.lanes = real, printer.program.lanes
         fields = (call[place] for place in range(2**8))
         self.d, outs = next(fields), {side: (builder.at(next(fields), real), next(fields)) for side in "ab"}
-        out, self.out_step = outs[pull.side]
-        self.operands = {}
+        (out, self.out_step), self.operands = outs[vjp.side], {}
         for side in "ab":
-            count, batches, rows, planes, stats = (next(fields) for _ in range(5))
+            count, batches, *addresses = (next(fields) for _ in range(5))
             start, width = batch.at_most(batches - 1) * count, len(getattr(derivative, side).planes)
-            rows_at, planes_at = (
-                builder.at(rows, real) + start * self.d,
-                builder.at(planes, real) + start * self.d * width,
-            )
-            self.operands[side] = _Operand(
-                count, rows_at, planes_at, builder.at(stats, real) + start, batches * count
-            )
+            rows, vectors, scalars = (builder.at(address, real) for address in addresses)
+            starts = rows + start * self.d, vectors + start * self.d * width, scalars + start
+            self.operands[side] = _GradientOperand(count, *starts, batches * count)
         self.inputs = {
-            leaf: _Input(builder.at(next(fields), real) + batch * next(fields), next(fields), next(fields))
+            leaf: _PairInput(
+                builder.at(next(fields), real) + batch * next(fields), next(fields), next(fields)
+            )
             for leaf in derivative.inputs
         }
-        self.own, self.other = self.operands[pull.side], self.operands[OTHER[pull.side]]
+        self.own, self.other = self.operands[vjp.side], self.operands[OTHER[vjp.side]]
         self.out = out + batch * self.own.size * self.d
 
-    def redo(self, row: Value, exact: Pointer) -> None:
-        seeds, own_step, other_step = self.inputs[self.derivative.inputs[0]]
-        if self.pull.side == "b":
+    def by_pairs(self, row: Value, exact: Pointer) -> None:
+        cotangents, own_step, other_step = self.inputs[self.derivative.inputs[0]]
+        if self.vjp.side == "b":
             own_step, other_step = other_step, own_step
-        pairs = self.other.rows, None, None, 0, self.other.size, seeds + row * own_step, other_step
-        self.builder.call(
-            row_gradient_kernel(self.printer.program, self.pull),
-            *(self.printer.parameters, self.d, self.own.rows + row * self.d, *pairs),
-            *(exact, self.out + row * self.d, self.out_step),
+        pairs = self.other.rows, None, None, 0, self.other.size, cotangents + row * own_step, other_step
+        arguments = (
+            self.d,
+            self.own.rows + row * self.d,
+            *pairs,
+            exact,
+            self.out + row * self.d,
+            self.out_step,
         )
+        kernel = row_gradient_kernel(self.printer.program, self.vjp)
+        self.builder.call(kernel, self.printer.parameters, *arguments)
 
-
-class _TiledBand(_Band):
-    def run(self, first: Value, last: Value, vectors: int, scratch: list[Pointer], exact: Pointer) -> None:
-        builder, lanes, tiled, side = self.builder, self.lanes, self.pull.tiled, self.pull.side
+    def by_tiles(
+        self, first: Value, last: Value, vectors: int, scratch: list[Pointer], exact: Pointer
+    ) -> None:
+        builder, lanes, tiled, side = self.builder, self.lanes, self.vjp.tiled, self.vjp.side
         assert tiled is not None
         self.tiled, self.first, self.height = tiled, first, last - first
-        self.coefficients, self.pushed, self.sums = (
-            scratch[0].cast(self.real),
-            scratch[1].cast(self.real),
-            scratch[2].cast(F64),
-        )
-        self.room = self.d.rounded_up(vectors * lanes)
-        """For the features of each push of a row."""
-        self.tile_size = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(
-            TALLEST
-        ) * pitch(side)
-        self.tile_size += TALLEST * pitch(side)
-        with builder.loop(0, (self.height + TALLEST) * self.room * len(tiled.pushes), lanes) as place:
-            self.pushed.store(place, builder.constant(0, self.real, lanes))
+        self.coefficients, self.vector_sums, self.sums = scratch
+        self.padded_d = self.d.rounded_up(vectors * lanes)
+        block_rows = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(MAX_HEIGHT)
+        self.block_size = block_rows * pitch(side) + MAX_HEIGHT * pitch(side)
+        with builder.loop(0, (self.height + MAX_HEIGHT) * self.padded_d * len(tiled.pushes), lanes) as place:
+            self.vector_sums.store(place, builder.constant(0, self.real, lanes))
         with builder.loop(0, pitch(side) * len(tiled.sums)) as place:
             self.sums[place] = 0
         step = COEFFICIENT_BLOCK[side][side == "a"]
@@ -131,26 +130,26 @@ class _TiledBand(_Band):
             if tiled.pushes:
                 whole = self.d & -(vectors * lanes)
                 with builder.loop(0, whole, vectors * lanes) as feature:
-                    self._push(*other, feature, [None] * vectors)
+                    self._multiply(*other, feature, [None] * vectors)
                 with builder.when(whole < self.d):
                     masks = [builder.first_lanes(self.d - whole - v * lanes, lanes) for v in range(vectors)]
-                    self._push(*other, whole, list(masks))
-        with builder.loop(first, last) as row, builder.when(self._finish(row), rarely=True):
-            self.redo(row, exact)
+                    self._multiply(*other, whole, list(masks))
+        with builder.loop(first, last) as row, builder.when(self._write_row(row), rarely=True):
+            self.by_pairs(row, exact)
 
     def _make_coefficients(self, top: Value, bottom: Value, left: Value, right: Value) -> None:
-        builder, lanes, tiled, side = self.builder, self.lanes, self.tiled, self.pull.side
+        """Stores the coefficients of a block of pairs, and adds its scalar terms to each row's sums."""
+        builder, lanes, tiled, side = self.builder, self.lanes, self.tiled, self.vjp.side
         a, b, zero = self.operands["a"], self.operands["b"], builder.constant(0, self.real, lanes)
         with builder.loop(top, bottom) as row:
-            fixed = {
-                stat("a", s): a.stats[a.stat_step * s + row] for s in range(len(self.derivative.a.stats))
+            own = {
+                stat("a", s): a.scalars[a.scalar_step * s + row] for s in range(len(self.derivative.a.stats))
             }
             running = [Variable(zero) for _ in tiled.sums]
-
-            def visit(place: Value, mask: Value | None) -> None:
-                known = dict(fixed)
+            for place, mask in builder.vectors(0, right - left, lanes):
+                known = dict(own)
                 for s in range(len(self.derivative.b.stats)):
-                    known[stat("b", s)] = b.stats.load(b.stat_step * s + left + place, lanes, mask)
+                    known[stat("b", s)] = b.scalars.load(b.scalar_step * s + left + place, lanes, mask)
                 for leaf, (values, row_step, column_step) in self.inputs.items():
                     line = values + row * row_step
                     loaded = Variable(line[0].splat(lanes))
@@ -159,129 +158,116 @@ class _TiledBand(_Band):
                     known[leaf] = loaded.value
                 found = [v.splat(lanes) for v in self.printer([*tiled.coefficients, *tiled.sums], known)]
                 for position, value in enumerate(found[: len(tiled.coefficients)]):
-                    self.coefficients.store(
-                        self.tile_size * position + (row - top) * pitch(side) + place, value
-                    )
+                    self.coefficients[self.block_size * position + (row - top) * pitch(side) + place] = value
                 for position, value in enumerate(found[len(tiled.coefficients) :]):
                     if side == "a":
                         running[position].value += value if mask is None else mask.select(value, zero)
                     else:
                         at = place + position * pitch(side)
                         self.sums.store(at, self.sums.load(at, lanes) + value.to(F64))
+            for position, each in enumerate(running if side == "a" else ()):
+                self.sums[row - top + position * pitch(side)] += SUM.merge_lanes(each.value).to(F64)
 
-            each_vector(0, right - left, lanes, visit)
-            for position, total in enumerate(running if side == "a" else ()):
-                self.sums[row - top + position * pitch(side)] += Fold().across(total.value).to(F64)
+    def _tile_height(self, vectors: int) -> int:
+        """Returns how many rows can keep their sums, and the row vectors that those need, in registers."""
+        terms, side = self.tiled.pushes, self.vjp.side
+        loads = [each.label[0] for each in walk(terms) if each.op == "plane"]
+        spare = self.printer.program.machine.registers - 4 - loads.count(OTHER[side]) * vectors
+        fitting = spare // ((len(terms) + loads.count(side)) * vectors)
+        return max(min(fitting, MAX_HEIGHT if cost(terms) <= 24 else 2), 1)
 
-    def _height(self, vectors: int) -> int:
-        """How many rows keep their sums, and the planes that those need, in registers."""
-        pushes, side = self.tiled.pushes, self.pull.side
-        planes = [each.label[0] for each in walk(pushes) if each.op == "plane"]
-        spare = self.printer.program.machine.registers - 4 - planes.count(OTHER[side]) * vectors
-        fitting = spare // ((len(pushes) + planes.count(side)) * vectors)
-        return max(min(fitting, TALLEST if cost(pushes) <= 24 else 2), 1)
-
-    def _push(self, start: Value, stop: Value, feature: Value, masks: list[Value | None]) -> None:
-        """Adds the other rows from `start` to `stop`, for one strip of the features."""
-        builder, lanes, pushes, side = self.builder, self.lanes, self.tiled.pushes, self.pull.side
-        height, used = self._height(len(masks)), walk(pushes)
+    def _multiply(self, start: Value, stop: Value, feature: Value, masks: list[Value | None]) -> None:
+        """Adds the terms of the other rows from `start` to `stop`, for a few vectors of features."""
+        builder, lanes, terms, side = self.builder, self.lanes, self.tiled.pushes, self.vjp.side
+        height, used = self._tile_height(len(masks)), walk(terms)
         own_step, other_step = (pitch(side), 1) if side == "a" else (1, pitch(side))
 
-        def strip(sources: Mapping[Node, Pointer]) -> list[dict[Node, Value]]:
+        def load(sources: Mapping[Node, Pointer]) -> list[dict[Node, Value]]:
             return [
                 {leaf: source.load(feature + v * lanes, lanes, mask) for leaf, source in sources.items()}
                 for v, mask in enumerate(masks)
             ]
 
-        def planes(name: str, row: Value) -> list[dict[Node, Value]]:
-            count = len(getattr(self.derivative, name).planes)
-            at = self.operands[name].planes + row * self.d * count
-            return strip({plane(name, p): at + self.d * p for p in range(count) if plane(name, p) in used})
+        def load_row(name: str, row: Value) -> list[dict[Node, Value]]:
+            leaves = [plane(name, p) for p in range(len(getattr(self.derivative, name).planes))]
+            at = self.operands[name].vectors + row * self.d * len(leaves)
+            return load({leaf: at + self.d * p for p, leaf in enumerate(leaves) if leaf in used})
 
-        columns = strip(self.printer.columns(pushes))
+        parameters = load(self.printer.feature_parameters(terms))
         with builder.loop(0, self.height, height) as top:
-            own = [planes(side, self.first + (top + r).at_most(self.height - 1)) for r in range(height)]
-            zero = builder.constant(0, self.real, lanes)
-            sums = [[[Variable(zero) for _ in pushes] for _ in masks] for _ in own]
+            own = [load_row(side, self.first + (top + r).at_most(self.height - 1)) for r in range(height)]
+            sums = [[[builder.variable(0, self.real, lanes) for _ in terms] for _ in masks] for _ in own]
             with builder.loop(start, stop) as partner:
-                theirs = planes(OTHER[side], partner)
+                theirs = load_row(OTHER[side], partner)
                 line = self.coefficients + (top * own_step + (partner - start) * other_step)
                 for r in range(height):
                     known = {
-                        coefficient(c): (line + self.tile_size * c)[r * own_step].splat(lanes)
+                        coefficient(c): (line + self.block_size * c)[r * own_step].splat(lanes)
                         for c in range(len(self.tiled.coefficients))
                     }
                     for v in range(len(masks)):
-                        leaves = known | columns[v] | own[r][v] | theirs[v]
-                        for total, push in zip(sums[r][v], pushes, strict=True):
-                            total.value = _accumulate(self.printer, total.value, push, leaves)
-            for r in range(height):
-                for v in range(len(masks)):
-                    for p, total in enumerate(sums[r][v]):
-                        at = ((top + r) * len(pushes) + p) * self.room + feature + v * lanes
-                        self.pushed.store(at, self.pushed.load(at, lanes) + total.value)
+                        leaves = known | parameters[v] | own[r][v] | theirs[v]
+                        for running, term in zip(sums[r][v], terms, strict=True):
+                            running.value = _add_term(self.printer, running.value, term, leaves)
+            for r, v, t in itertools.product(range(height), range(len(masks)), range(len(terms))):
+                at = ((top + r) * len(terms) + t) * self.padded_d + feature + v * lanes
+                self.vector_sums.store(at, self.vector_sums.load(at, lanes) + sums[r][v][t].value)
 
-    def _finish(self, row: Value) -> Value:
-        """Writes the row's gradients, and tells whether any is not finite."""
-        tiled, place_in_band, lanes = self.tiled, row - self.first, self.printer.program.partials
-        sources = {
-            pushed(p): self.pushed + (place_in_band * len(tiled.pushes) + p) * self.room
-            for p in range(len(tiled.pushes))
-        }
-        program = RowEvaluator(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
-        for position in range(len(tiled.sums)):
-            program.known[summed(position)] = self.sums[place_in_band + position * pitch(self.pull.side)].to(
-                self.real
-            )
-        program.prepare(tiled.finish)
-        spoiled = Variable(self.builder.constant(0, BOOL))
-
-        def write(place: Value, mask: Value | None) -> None:
-            for position, value in enumerate(
-                self.printer(tiled.finish, program.leaves(tiled.finish, place, lanes, mask))
-            ):
-                self.out.store(self.out_step * position + row * self.d + place, value.splat(lanes), mask)
+    def _write_row(self, row: Value) -> Value:
+        """Runs the epilogue and writes the row's gradients. It returns whether any is not finite."""
+        roots, count = self.tiled.finish, len(self.tiled.pushes)
+        place, lanes = row - self.first, self.printer.program.partials
+        sources = {pushed(t): self.vector_sums + (place * count + t) * self.padded_d for t in range(count)}
+        own = RowEvaluator(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
+        for position in range(len(self.tiled.sums)):
+            own.known[summed(position)] = self.sums[place + position * pitch(self.vjp.side)].to(self.real)
+        own.prepare(roots)
+        failed = self.builder.variable(0, BOOL)
+        for at, mask in self.builder.vectors(0, self.d, lanes):
+            for position, value in enumerate(self.printer(roots, own.leaves(roots, at, lanes, mask))):
+                self.out.store(self.out_step * position + row * self.d + at, value.splat(lanes), mask)
                 wrong = ~(abs(value.splat(lanes)) < math.inf)
-                spoiled.value |= (wrong if mask is None else wrong & mask).any()
-
-        each_vector(0, self.d, lanes, write)
-        return spoiled.value
+                failed.value |= (wrong if mask is None else wrong & mask).any()
+        return failed.value
 
 
 @cached
-def band_gradient_kernel(program: Program, derivative: Derivative, pull: Pull, vectors: int) -> Kernel:
+def band_gradient_kernel(program: Program, derivative: Derivative, vjp: Pull, vectors: int) -> Kernel:
     """Takes the call, ranges of batches and of rows, and the scratch of `scratch_sizes`.
 
-    The call is integers, and then the parameters. They are d; for each side its result and the step between
-    targets; for each operand its rows in a batch, its batches, and the addresses of its rows, planes and
-    stats; and for each input its address and three strides.
+    The call is a list of integers followed by the formula's parameters. It holds d; for each side its result
+    and the step between targets; for each operand its rows in a batch, its batches, and the addresses of its
+    rows, row vectors and row scalars; and for each of the derivative's inputs its address and three strides.
     """
     builder = Builder(program.machine, "band_gradient")
     call, batches, rows = builder.pointer(I64), builder.integers(2), builder.integers(2)
-    exact, scratch = builder.pointer(F64), [builder.pointer() for _ in range(3)]
+    exact, *scratch = builder.pointers(F64, program.real, program.real, F64)
     printer = Printer(program, call + (15 + 4 * len(derivative.inputs)))
     with builder.loop(*batches) as batch:
-        if pull.tiled is None:
-            band = _Band(printer, derivative, pull, call, batch)
+        if vjp.tiled is None:
+            band = _BandGradient(printer, derivative, vjp, call, batch)
             with builder.loop(*rows) as row:
-                band.redo(row, exact)
+                band.by_pairs(row, exact)
         else:
-            step = COEFFICIENT_BLOCK[pull.side][pull.side == "b"]
+            step = COEFFICIENT_BLOCK[vjp.side][vjp.side == "b"]
             with builder.loop(rows[0], rows[1], step) as first:
-                last = rows[1].at_most(first + step)
-                _TiledBand(printer, derivative, pull, call, batch).run(first, last, vectors, scratch, exact)
+                last, band = (
+                    rows[1].at_most(first + step),
+                    _BandGradient(printer, derivative, vjp, call, batch),
+                )
+                band.by_tiles(first, last, vectors, scratch, exact)
     return builder.finish()
 
 
-def scratch_sizes(program: Program, pull: Pull, n: int, m: int, d: int) -> tuple[int, int, int, int]:
-    """In bytes: a row's gradients in float64, and for tiles the coefficients, the pushes and the sums."""
-    exact, tiled, (height, width) = 8 * d * len(pull.targets), pull.tiled, COEFFICIENT_BLOCK[pull.side]
+def scratch_sizes(program: Program, vjp: Pull, n: int, m: int, d: int) -> tuple[int, int, int, int]:
+    """Returns the bytes for a row's float64 gradients, the coefficients, the vector and the scalar sums."""
+    exact, tiled, (height, width) = 8 * d * len(vjp.targets), vjp.tiled, COEFFICIENT_BLOCK[vjp.side]
     if tiled is None:
         return exact, 0, 0, 0
-    band, size = min(n, height) if pull.side == "a" else min(m, width), program.real.size
+    band, size = min(n, height) if vjp.side == "a" else min(m, width), program.real.size
     return (
         exact,
-        len(tiled.coefficients) * (min(n, height) + 2 * TALLEST) * pitch(pull.side) * size,
-        len(tiled.pushes) * (band + TALLEST) * (d + 2 * program.lanes) * size,
-        len(tiled.sums) * pitch(pull.side) * 8,
+        len(tiled.coefficients) * (min(n, height) + 2 * MAX_HEIGHT) * pitch(vjp.side) * size,
+        len(tiled.pushes) * (band + MAX_HEIGHT) * (d + 2 * program.lanes) * size,
+        len(tiled.sums) * pitch(vjp.side) * 8,
     )

@@ -1,4 +1,4 @@
-"""Between square matrices and condensed ones. Entries are only moved, so they are taken as integers.
+"""Copies between square matrices and condensed ones for `squareform`, moving entries as integers.
 
 Both kernels take the condensed matrices, the square ones, n, and a range of rows counted through all batches.
 """
@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.transpose import transposed
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Value, Variable
 
 BAND = 64
-"""Rows that are worked on together, so that a column of them is several whole cache lines."""
+"""This many rows are copied together, so that a column of them is several whole cache lines."""
 
 
-class _Band(NamedTuple):
+class _SquareRows(NamedTuple):
     condensed: Pointer
     square: Pointer
     n: Value
@@ -28,45 +28,42 @@ class _Band(NamedTuple):
     lanes: int
 
     def line(self, row: Value) -> Pointer:
-        """Where column 0 of a condensed row would be."""
+        """Returns where column 0 of a condensed row would be."""
         return self.condensed + (row * self.n - ((row + 1) * (row + 2) >> 1))
 
     def copy_above(self, to_square: bool) -> None:
         with self.n.builder.loop(self.top, self.bottom) as row:
             ends = self.line(row) + (row + 1), self.square + (row * self.n + row + 1)
             source, target = ends if to_square else ends[::-1]
-
-            def copy(place: Value, mask: Value | None) -> None:
+            for place, mask in row.builder.vectors(0, self.n - row - 1, self.lanes):
                 target.store(place, source.load(place, self.lanes, mask), mask)
 
-            each_vector(0, self.n - row - 1, self.lanes, copy)
-
-    def each_below(self, above: Callable[[Value], Pointer], visit: Callable[[Pointer, Value], None]) -> None:
-        """Visits the band's places below the diagonal with the values that mirror them."""
+    def each_below(self, above: Callable[[Value], Pointer]) -> Iterator[tuple[Pointer, Value]]:
+        """Yields the addresses below the diagonal with the values that mirror them, from rows `above` it."""
         builder, lanes, n = self.n.builder, self.lanes, self.n
         with builder.loop(0, self.bottom, lanes) as left, builder.loop(self.top, self.bottom, lanes) as top:
             whole = (left + lanes <= top) & (top + lanes <= self.bottom)
             with builder.when(whole):
                 vectors = transposed([above(left + lane).load(top, lanes) for lane in range(lanes)])
                 for lane, vector in enumerate(vectors):
-                    visit(self.square + ((top + lane) * n + left), vector)
+                    yield self.square + ((top + lane) * n + left), vector
             with (
                 builder.when(~whole),
                 builder.loop(top.at_least(left), self.bottom.at_most(top + lanes)) as row,
                 builder.loop(left, row.at_most(left + lanes)) as column,
             ):
-                visit(self.square + (row * n + column), above(column)[row])
+                yield self.square + (row * n + column), above(column)[row]
 
 
 @contextmanager
-def _each_band(builder: Builder, kind: LaneType) -> Iterator[_Band]:
+def _each_band(builder: Builder, kind: LaneType) -> Iterator[_SquareRows]:
     condensed, square, (n, first, last) = builder.pointer(kind), builder.pointer(kind), builder.integers(3)
     start = Variable(first)
     with builder.repeat(lambda: start.value < last):
         batch, top = start.value // n, start.value % n
         height = (n - top).at_most(last - start.value).at_most(BAND)
         matrices = condensed + batch * (n * (n - 1) >> 1), square + batch * n * n
-        yield _Band(*matrices, n, top, top + height, min(builder.machine.vector_bytes // kind.size, 8))
+        yield _SquareRows(*matrices, n, top, top + height, min(builder.machine.vector_bytes // kind.size, 8))
         start.value += height
 
 
@@ -77,7 +74,8 @@ def squaring_kernel(machine: Machine, kind: LaneType) -> Kernel:
         band.copy_above(to_square=True)
         with builder.loop(band.top, band.bottom) as row:
             band.square[row * band.n + row] = 0
-        band.each_below(band.line, lambda place, value: place.store(0, value))
+        for place, value in band.each_below(band.line):
+            place.store(0, value)
     return builder.finish()
 
 
@@ -85,12 +83,9 @@ def squaring_kernel(machine: Machine, kind: LaneType) -> Kernel:
 def condensing_kernel(machine: Machine, kind: LaneType) -> Kernel:
     """Returns 1 if any entry differs from its mirror image."""
     builder = Builder(machine, "condensing")
-    differs = Variable(builder.constant(0, BOOL))
-
-    def compare(place: Pointer, value: Value) -> None:
-        differs.value |= place.load(0, value.lanes).differs(value).any()
-
+    differs = builder.variable(0, BOOL)
     with _each_band(builder, kind) as band:
         band.copy_above(to_square=False)
-        band.each_below(lambda row: band.square + row * band.n, compare)
+        for place, value in band.each_below(lambda row: band.square + row * band.n):
+            differs.value |= place.load(0, value.lanes).differs(value).any()
     return builder.finish(differs.value.to(I64))

@@ -1,1 +1,1 @@
-"""The kernels of prefilter."""
+"""Searches that rule out most pairs by int8 codes and score the rest. docs/prefilter.md has the proofs."""

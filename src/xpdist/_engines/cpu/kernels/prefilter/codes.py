@@ -1,4 +1,8 @@
-"""Rows as 8-bit codes, each with a bound on what its code has lost. docs/prefilter.md has the proof."""
+"""Quantises rows to int8 codes, and multiplies codes in tiles.
+
+Each row has its own scale, and metadata that bounds its quantisation error, from which `bounds` proves that
+a pair is too far. The letters in brackets are those of docs/prefilter.md.
+"""
 
 from __future__ import annotations
 
@@ -7,51 +11,78 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
-from xpdist._engines.cpu.kernels.printer import Fold
+from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.tiles.loops import Band
-from xpdist._engines.cpu.kernels.tiles.microkernel import Step, Terms, TileShape, registers_after
-from xpdist._engines.cpu.kernels.transpose import EVERYTHING, transpose_kernel
-from xpdist._ir.nodes import Node
+from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
+from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
+from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, substitute
 from xpdist._ir.tiling import Side
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, I8, I16, I32, I64, Integer, Pointer, Size, Value, Variable
 
+# The error bounds are proved for rows of up to this many features.
 LONGEST_ROW = 2**14
 # A row with a larger entry might overflow in the test, and is never ruled out.
 LARGEST_ENTRY = 2.0**50
 # Every error bound includes this much, which is more than underflow can take away.
 LEAST_ERROR = 2.0**-54
-# Rows are encoded this many at a time, so that their planes stay in the first-level cache.
+# Rows are encoded this many at a time, so that their row vectors stay in the first-level cache.
 ENCODED_AT_ONCE = 16
 
 
-class Table(NamedTuple):
-    """What is known of a row besides its code q. In memory the fourth field is for `ByteProducts`."""
+class CodeInfo(NamedTuple):
+    """What is known of a row besides its code q."""
 
     scale: Value
     error: Value
-    """At least the distance from the row to ``scale * q``."""
+    """An upper bound (E) on the distance from the row to ``scale * q``."""
     size: Value
-    """For a gap, at most ``|scale * q|**2 - error**2``. For a product, at least the row's length."""
-    length: Value | None = None
-    """At most the row's."""
+    """For differences, at most ``|scale * q|**2 - error**2`` (P). For products, at least the norm (H)."""
+    norm: Value | None
+    """A lower bound (L) on the row's norm."""
 
-    @staticmethod
-    def read(program: Program, table: Pointer, pitch: Integer, place: Integer, lanes: int) -> Table:
-        scale, error, size = (table.load_volatile(pitch * field + place, lanes) for field in range(3))
-        return Table(scale, error, size, table.load(pitch * 4 + place, lanes) if has_norms(program) else None)
+
+class CodeMetadata(NamedTuple):
+    """The metadata of some rows, as arrays of `pitch` 32-bit words: one array for each field.
+
+    The fields are scale, error, size, the correction for `Int8DotStep`, and the norm if it is kept. Arrays
+    of the program's `row_reductions` follow, which spare exact scoring a pass over each row.
+    """
+
+    program: Program
+    start: Pointer
+    pitch: Integer
+
+    def read(self, row: Integer, lanes: int) -> CodeInfo:
+        scale, error, size = (self.start.load_volatile(self.pitch * field + row, lanes) for field in range(3))
+        norm = self.start.load(self.pitch * 4 + row, lanes) if has_norms(self.program) else None
+        return CodeInfo(scale, error, size, norm)
+
+    def reductions(self) -> Pointer:
+        return (self.start + self.pitch * (4 + has_norms(self.program))).cast(self.program.real)
+
+    def copy_reductions(self, row: Value, target: Pointer) -> None:
+        """Copies a row's reductions to every other place of `target`, as `score_survivors` takes them."""
+        for position in range(len(self.program.row_reductions)):
+            target[2 * position] = self.reductions()[self.pitch * position + row]
+
+
+def score_survivors(program: Program, pairs: Sequence[Pointer | Integer], reductions: Pointer) -> None:
+    """Scores a `PairList` exactly, given the `row_reductions` as (pairs, reductions, query or corpus row)."""
+    known = tuple(r for own in program.row_reductions for r in (own, substitute(own, {ROW_A: ROW_B})))
+    reductions.builder.call(interleaved_score_kernel(program, known), *pairs, reductions, len(known), 1)
 
 
 def has_norms(program: Program) -> bool:
-    """They give a second bound for a gap, which only long rows repay."""
+    """Norms give a second bound for a squared difference, which pays only for long rows."""
     return program.tiling.geometry == "gap" and program.partials == program.lanes
 
 
-def table_fields(program: Program) -> int:
-    return 4 + has_norms(program)
+def metadata_words(program: Program) -> int:
+    return 4 + has_norms(program) + len(program.row_reductions) * program.real.size // 4
 
 
 def has_int8_dot(machine: Machine) -> bool:
@@ -63,7 +94,7 @@ def _has_vnni(machine: Machine) -> bool:
 
 
 def query_offset(machine: Machine) -> int:
-    """Added to a query's code to make it unsigned. Without VNNI, 8 bits would saturate the products."""
+    """Returns what makes a query's code unsigned. Without VNNI, 8 bits would saturate the products."""
     return 128 if _has_vnni(machine) else 64
 
 
@@ -75,17 +106,8 @@ def code_words(d: Size) -> Size:
     return (d + 3) >> 2
 
 
-def metadata_words(program: Program) -> int:
-    """A table is (`table_fields`, pitch) of four bytes each, followed by the (`row_reductions`, pitch)."""
-    return table_fields(program) + len(program.row_reductions) * program.real.size // 4
-
-
-def folds_in(program: Program, table: Pointer, pitch: Integer) -> Pointer:
-    return (table + pitch * table_fields(program)).cast(program.real)
-
-
 def code_panel_size(program: Program, d: Size) -> Size:
-    """A panel is (words, width) of four codes each, followed by a table."""
+    """Returns the bytes of a panel: (words, width) words of four codes each, and then its metadata."""
     return (code_words(d) + metadata_words(program)) * (4 * code_shape(program.machine).width)
 
 
@@ -94,177 +116,169 @@ def code_staging_size(program: Program, d: int) -> int:
 
 
 def rounding(d: Value) -> Value:
-    """At least twice the relative error of a float32 sum of d products, and of 32 more operations."""
+    """Returns twice the relative error (g) of a float32 sum of d products followed by 32 operations."""
     return (d + 32).to(F32) * 2.0**-23
 
 
-class ByteProducts(Terms):
-    """The exact products of unsigned codes with signed ones, less what the queries' offset adds."""
-
-    kind, folds, planes = I32, (Fold(),), (1, 1)
+class Int8DotStep(InnerStep):
+    """Multiplies unsigned query codes with signed corpus codes. `corrections` cancel the queries' offset."""
 
     def __init__(self, corrections: Pointer) -> None:
         self._corrections = corrections
 
-    def starts(self, panel: Pointer, vector: int, lanes: int) -> list[Value]:
+    def initial(self, builder: Builder, vector: int, lanes: int) -> list[Value]:
         return [self._corrections.load(vector * lanes, lanes)]
 
-    def step_at(self, feature: Value) -> Step:
-        builder, bits = feature.builder, 8 * feature.builder.machine.vector_bytes
-
-        def step(totals: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
-            codes, lanes = (a[0].view(I8), b[0].view(I8)), bits // 32
-            if _has_vnni(builder.machine):
-                return [builder.intrinsic(f"x86.avx512.vpdpbusd.{bits}", I32, lanes, totals[0], *codes)]
-            family, suffix = ("avx512", ".512") if bits == 512 else ("avx2", "")
-            names = ("pmaddubs.w", "pmaddw.d") if bits == 512 else ("pmadd.ub.sw", "pmadd.wd")
-            pairs = builder.intrinsic(f"x86.{family}.{names[0]}{suffix}", I16, 2 * lanes, *codes)
-            ones = builder.constant(1, I16, 2 * lanes)
-            return [
-                totals[0] + builder.intrinsic(f"x86.{family}.{names[1]}{suffix}", I32, lanes, pairs, ones)
-            ]
-
-        return step
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
+        builder, lanes, codes = a[0].builder, a[0].lanes, (a[0].view(I8), b[0].view(I8))
+        if _has_vnni(builder.machine):
+            name = f"x86.avx512.vpdpbusd.{32 * lanes}"
+            running[0].value = builder.intrinsic(name, I32, lanes, running[0].value, *codes)
+            return
+        avx512, avx2 = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+        multiply, widen = (f"x86.{name}" for name in (avx512 if lanes == 16 else avx2))
+        pairs = builder.intrinsic(multiply, I16, 2 * lanes, *codes)
+        running[0].value += builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
 
 
-def panel_at(program: Program, panels: Pointer, d: Value, column: Value) -> tuple[Pointer, Pointer]:
-    """The codes and the table of the panel that starts at this column."""
+def panel_at(program: Program, panels: Pointer, d: Value, column: Value) -> tuple[Pointer, CodeMetadata]:
+    """Returns the codes and the metadata of the panel that starts at this column."""
     width = code_shape(program.machine).width
     codes = (panels + column * (code_panel_size(program, d) // width)).cast(I32)
-    return codes, (codes + code_words(d) * width).cast(F32)
+    return codes, CodeMetadata(program, (codes + code_words(d) * width).cast(F32), width)
 
 
 def code_products(
-    shape: TileShape, rows: Sequence[Pointer], panel: Pointer, words: Value
+    shape: TileShape, queries: Sequence[Pointer], panel: Pointer, words: Value
 ) -> list[list[Value]]:
-    """Of the codes of some rows with those of a panel, as [row][vector]."""
-    terms = ByteProducts(panel + (words + 3) * shape.width)
-    tile = registers_after(terms, shape, rows, panel, words, (0, words))
-    return [[totals[0] for totals in row] for row in tile]
+    """Returns the exact dot products (D) of some queries' codes with a panel's, as [query][vector]."""
+    kernel = Microkernel(Int8DotStep(panel + (words + 3) * shape.width), shape, queries, panel, words)
+    return [[results[0] for results in row] for row in kernel.run((0, words), shape.vectors)]
 
 
 @cached
 def encode_kernel(program: Program) -> Kernel:
-    """The codes, plus `offset`, and the tables of `count` planes that are `step` apart.
+    """Writes the codes, plus `offset`, and the metadata of `count` row vectors that are `step` apart.
 
-    `settings` holds the addresses of the parameters, of the centre, and of a factor for each feature,
-    and then as a float64 the zoom that those factors include.
+    `quantiser` holds the addresses of the formula's parameters, of a centre (c) and of a factor for each
+    feature, and then as a float64 the scale (lambda) that those factors include.
     """
-    builder, machine, tiling = Builder(program.machine, "encode"), program.machine, program.tiling
-    settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
-    planes, step = builder.pointer(program.real), builder.integer()
-    codes, table, pitch = builder.pointer(I32), builder.pointer(F32), builder.integer()
-    centre, factors = builder.at(settings[1], program.real), builder.at(settings[2], program.real)
-    lanes, largest = machine.vector_bytes // 4, Fold(is_sum=False, nonnegative=True)
+    builder, machine = Builder(program.machine, "encode"), program.machine
+    quantiser, (d, count, offset) = builder.pointer(I64), builder.integers(3)
+    rows, step = builder.pointer(program.real), builder.integer()
+    (codes, fields), pitch = builder.pointers(I32, F32), builder.integer()
+    centre, factors = builder.at(quantiser[1], program.real), builder.at(quantiser[2], program.real)
+    lanes, largest = machine.vector_bytes // 4, Combiner(is_sum=False, nonnegative=True)
     levels = offset.equals(64).select(builder.constant(63, F32), 127)
 
-    def placed(number: Value, place: Value, mask: Value | None) -> Value:
-        value = planes.load(number * step + place, lanes, mask)
-        if tiling.geometry == "gap":
-            value = (value - centre.load(place, lanes, mask)) * factors.load(place, lanes, mask)
+    def centred(number: Value, at: Value, mask: Value | None) -> Value:
+        value = rows.load(number * step + at, lanes, mask)
+        if program.tiling.geometry == "gap":
+            value = (value - centre.load(at, lanes, mask)) * factors.load(at, lanes, mask)
         return value.to(F32)
 
-    def fetch(number: Value, place: Value) -> None:
-        """Each of the two passes over a row asks for half of a later one, so that memory never idles."""
-        (planes + ((number + ENCODED_AT_ONCE) * step + (place >> 1))).prefetch()
+    def prefetch(number: Value, at: Value) -> None:
+        """Each of the two passes over a row prefetches half of a later row, so that memory never idles."""
+        (rows + ((number + ENCODED_AT_ONCE) * step + (at >> 1))).prefetch()
 
-    # Each stage has its own loop over the rows, so that the processor can overlap their long waits.
+    # Each stage has its own loop over the rows, so that the processor can overlap their long latencies.
+    # Until the last stage, the fields after the scale hold intermediate results.
     with builder.loop(0, count) as number:
-        peak = Variable(builder.constant(LEAST_ERROR, F32, lanes))
-
-        def widen(place: Value, mask: Value | None) -> None:
-            fetch(number, place)
-            peak.value = largest.step(peak.value, placed(number, place, mask))
-
-        each_vector(0, d, lanes, widen)
-        top = largest.across(peak.value)
-        table[number] = (top < LARGEST_ENTRY).select(top / levels, math.nan)
-        table[pitch + number] = levels / top
+        peak = builder.variable(LEAST_ERROR, F32, lanes)
+        for at, mask in builder.vectors(0, d, lanes):
+            prefetch(number, at)
+            peak.value = largest.add(peak.value, centred(number, at, mask))
+        top = largest.merge_lanes(peak.value)
+        fields[number] = (top < LARGEST_ENTRY).select(top / levels, math.nan)
+        fields[pitch + number] = levels / top
     with builder.loop(0, count) as number:
-        scale, inverse, code = table[number], table[pitch + number], codes + number * code_words(d)
-        sums = [Variable(builder.constant(0, F32, lanes)) for _ in range(table_fields(program) - 1)]
-        lost, squares, plain = sums[:3]
+        scale, inverse, code = fields[number], fields[pitch + number], codes + number * code_words(d)
+        lost, squares, plain, *norm = sums = [
+            builder.variable(0, F32, lanes) for _ in range(3 + has_norms(program))
+        ]
         code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
-
-        def encode(place: Value, mask: Value | None) -> None:
-            value, shift = placed(number, place, mask), 1.5 * 2**23 + offset.to(F32)
-            fetch(number, place + d)
+        for at, mask in builder.vectors(0, d, lanes):
+            # Adding the large shift rounds to an integer, and leaves that in the lowest byte.
+            value, shift = centred(number, at, mask), 1.5 * 2**23 + offset.to(F32)
+            prefetch(number, at + d)
             shifted = value.fma(inverse, shift)
             level = shifted - shift
-            code.cast(I8).store(place, shifted.bits().to(I8), mask)
+            code.cast(I8).store(at, shifted.bits().to(I8), mask)
             rest = level.fma(-scale, value)
             lost.value, squares.value = rest.fma(rest, lost.value), level.fma(level, squares.value)
             plain.value += level
-            if has_norms(program):
-                sums[3].value = value.fma(value, sums[3].value)
-
-        each_vector(0, d, lanes, encode)
+            if norm:
+                norm[0].value = value.fma(value, norm[0].value)
         for field, running in enumerate(sums, 1):
-            table[pitch * field + number] = Fold().across(running.value)
+            fields[pitch * field + number] = SUM.merge_lanes(running.value)
     with builder.loop(0, count, lanes) as first:
-        _finish_tables(program, table + first, pitch, rounding(d), lanes)
+        _finish_metadata(program, fields + first, pitch, rounding(d), lanes)
     return builder.finish()
 
 
-def _finish_tables(program: Program, table: Pointer, pitch: Value, slack: Value, lanes: int) -> None:
-    scale, lost, squares, plain = (table.load(pitch * field, lanes) for field in range(4))
+def _finish_metadata(program: Program, fields: Pointer, pitch: Value, slack: Value, lanes: int) -> None:
+    scale, lost, squares, plain = (fields.load(pitch * field, lanes) for field in range(4))
     length = squares.sqrt() * scale
     error = lost.sqrt() * (1 + 2 * slack) + length * slack + LEAST_ERROR
     if program.tiling.geometry == "gap":
         size = length * length * (1 - 2 * slack) - error * error
     else:
         size = (length + error) * (1 + slack)
-    table[pitch], table[pitch * 2] = error, size
+    fields[pitch], fields[pitch * 2] = error, size
     if has_norms(program):
-        table[pitch * 4] = table.load(pitch * 4, lanes).sqrt() * (1 - slack)
+        fields[pitch * 4] = fields.load(pitch * 4, lanes).sqrt() * (1 - slack)
     correction = scale.is_nan().select(0, plain * -query_offset(program.machine))
-    table.cast(I32)[pitch * 3] = correction.to(I32)
+    fields.cast(I32)[pitch * 3] = correction.to(I32)
 
 
 @cached
-def _group_kernel(program: Program, planes: tuple[Node, ...]) -> Kernel:
-    """As `encode_kernel`, for a few rows, which take the places from `first` in the table."""
-    builder, side = Builder(program.machine, "group"), Side(planes, program.row_reductions)
-    settings, (d, count, offset) = builder.pointer(I64), builder.integers(3)
-    rows, step, staging, codes = builder.pointer(), builder.integer(), builder.pointer(), builder.pointer()
-    table, pitch, first = builder.pointer(F32), builder.integer(), builder.integer()
-    if side.stats or not program.uses_rows(side):
-        parameters, folds = builder.at(settings[0], I8), folds_in(program, table, pitch) + first
-        builder.call(
-            prologue_kernel(program, side), parameters, d, count, rows, step, None, staging, folds, pitch
-        )
+def _encode_rows_kernel(program: Program, vectors: tuple[Node, ...]) -> Kernel:
+    """Runs the prologue and `encode_kernel` on a few rows, whose metadata start at place `first`."""
+    builder, side = Builder(program.machine, "encode_rows"), Side(vectors, program.row_reductions)
+    quantiser, (d, count, offset) = builder.pointer(I64), builder.integers(3)
+    rows, step, (staging, codes, fields) = builder.pointer(), builder.integer(), builder.pointers(I8, I8, F32)
+    pitch, first = builder.integers(2)
+    if program.needs_prologue(side):
+        parameters, scalars = builder.at(quantiser[0], I8), CodeMetadata(program, fields, pitch).reductions()
+        arguments = parameters, d, count, rows, step, None, staging, scalars + first, pitch
+        builder.call(prologue_kernel(program, side), *arguments)
     source = (rows, step) if program.uses_rows(side) else (staging, d)
-    builder.call(encode_kernel(program), settings, d, count, offset, *source, codes, table + first, pitch)
+    builder.call(encode_kernel(program), quantiser, d, count, offset, *source, codes, fields + first, pitch)
     return builder.finish()
 
 
-def encode_queries(
-    program: Program, settings: Pointer, d: Value, band: Band, staging: Pointer, pitch: Value
-) -> None:
-    """The band's planes become its codes, and its stats its table."""
-    builder, offset = settings.builder, query_offset(program.machine)
-    with builder.loop(0, band.count, ENCODED_AT_ONCE) as first:
-        rows = d, (band.count - first).at_most(ENCODED_AT_ONCE), offset, band.rows + first * d, d
-        target = band.planes + first * code_words(d), band.stats, pitch, first
-        builder.call(_group_kernel(program, program.tiling.a.planes), settings, *rows, staging, *target)
+class QueryCodes(NamedTuple):
+    """A band of queries, with scratch for their codes and metadata."""
+
+    rows: Pointer
+    count: Value
+    d: Value
+    codes: Pointer
+    metadata: CodeMetadata
+
+    def encode(self, quantiser: Pointer, staging: Pointer) -> None:
+        builder, d, (program, fields, pitch) = quantiser.builder, self.d, self.metadata
+        kernel, offset = _encode_rows_kernel(program, program.tiling.a.planes), query_offset(program.machine)
+        with builder.loop(0, self.count, ENCODED_AT_ONCE) as first:
+            rows = d, (self.count - first).at_most(ENCODED_AT_ONCE), offset, self.rows + first * d, d
+            builder.call(
+                kernel, quantiser, *rows, staging, self.codes + first * code_words(d), fields, pitch, first
+            )
 
 
 @cached
 def code_pack_kernel(program: Program) -> Kernel:
-    """As `pack_kernel`, for codes."""
+    """Packs corpus rows into panels of codes. It takes the quantiser, and the rest as `pack_kernel` does."""
     builder, width = Builder(program.machine, "code_pack"), code_shape(program.machine).width
-    settings, d, count = builder.pointer(), builder.integer(), builder.integer()
-    rows, step = builder.pointer(program.real), builder.integer()
-    panels, staging = builder.pointer(), builder.pointer()
+    quantiser, (d, count) = builder.pointer(), builder.integers(2)
+    rows, step, (panels, staging) = builder.pointer(program.real), builder.integer(), builder.pointers(I8, I8)
     codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), code_words(d)
-    encode, transpose = (
-        _group_kernel(program, program.tiling.b.planes),
-        transpose_kernel(program.machine, I32),
-    )
+    encode = _encode_rows_kernel(program, program.tiling.b.planes)
+    transpose = transpose_kernel(program.machine, I32)
     with builder.loop(0, count, ENCODED_AT_ONCE) as first:
         panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)
         some, lane = (count - first).at_most(ENCODED_AT_ONCE), first % width
         target = codes, panel + words * width, width, lane
-        builder.call(encode, settings, d, some, 0, rows + first * step, step, staging, *target)
-        builder.call(transpose, codes, words, panel + lane, width, some, words, EVERYTHING)
+        builder.call(encode, quantiser, d, some, 0, rows + first * step, step, staging, *target)
+        builder.call(transpose, codes, words, panel + lane, width, some, words, NO_TRIANGLE)
     return builder.finish()

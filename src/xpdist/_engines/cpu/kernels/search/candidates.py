@@ -1,4 +1,8 @@
-"""What becomes of the pairs that a scan lets through: filters, exact values, and each query's list."""
+"""Handles the candidates of a streaming search, which are the pairs that might beat a query's threshold.
+
+`enqueue_kernel` filters and queues them, `rescore_kernel` computes their values if those are not known, and
+`accept_kernel` adds them to the lists. After the search, the `write_*` kernels turn the lists into arrays.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,20 @@ from xpdist._engines.cpu.kernels.search.entries import (
     entry_of,
     index_in,
     insert_in_order,
-    order_kernel,
+    partial_sort_kernel,
     value_in,
+    write_top_k,
 )
-from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, Admission
-from xpdist._engines.cpu.kernels.search.state import StreamState, makes_the_cut, operands
+from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, QueryFilter
+from xpdist._engines.cpu.kernels.search.state import StreamState, beats_threshold, operands
 from xpdist._engines.cpu.kernels.single_pair import listed, score_kernel
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import Fields
-from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Value, Variable
+from xpdist._llvm.values import BOOL, I64, Integer, LaneType, Pointer, Value, Variable
 
+# A list for up to this many neighbours is kept sorted. A longer one fills up and is then cut back to k.
 SHORT_LIST = 32
 
 
@@ -29,27 +35,25 @@ SHORT_LIST = 32
 def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Queues the pairs of one query that the filters allow, and returns how many pairs the queue holds.
 
-    Bit b of `word` stands for ``column + places[b]``, or with no places for ``column + b``, and has the
-    value ``values[b]`` if there are values, 64 of them. If `flipped`, the columns are the queries.
-    With a word of 0, `row` need not exist.
+    Bit b of `word` stands for column ``column + places[b]``, or ``column + b`` if `places` is null. `values`
+    is null or holds 64 values, one for each bit. If `flipped`, the columns are the queries and `row` is the
+    candidate. With a word of 0, `row` need not exist.
     """
     builder = Builder(machine, "enqueue")
     state, (row, column, word, flipped) = Fields(StreamState, builder.pointer()), builder.integers(4)
-    places, values = builder.pointer(I64), builder.pointer(real)
+    places, values = builder.pointers(I64, real)
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
-    # A mask that leaves few rows lets many through the scan, so they are dropped a word at a time.
+    # A selective mask keeps the threshold loose and the candidates many, so it is applied a word at a time.
     contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)
     with builder.when(contiguous & word.differs(0)):
-        flags = Admission(state, state["batch"], row).flags() + column
+        flags = QueryFilter(state, state["batch"], row).mask_row() + column
         with builder.when(column + 64 <= state["mask_length"]):
             bits.value = word & flags.load(0, 64).differs(0).bitmask()
-    # Of one query's values, only the k least can be of use, and one more in case its own row is among them.
-    enough, unfiltered = (
-        state["k"] + state["diagonal"].differs(NO_DIAGONAL).to(I64),
-        state["mask"] | state["row_labels"],
-    )
+    # Only the k least of these values can be of use, and one more in case the query's own row is among them.
+    enough = state["k"] + state["diagonal"].differs(NO_DIAGONAL).to(I64)
+    filters = state["mask"] | state["row_labels"]
     crowded = (state["k"] > 0) & (word.apply("ctpop") > enough + 3)
-    with builder.when(crowded & values.exists() & (flipped | unfiltered).equals(0)):
+    with builder.when(crowded & values.exists() & (flipped | filters).equals(0)):
         bits.value = _least(values.load(0, 64), values, word, enough)
     with builder.each_bit(bits.value) as bit:
         other = column + listed(places, bit)
@@ -61,13 +65,13 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
         (state.pointer("entries", ENTRY) + slot * state["capacity"]).prefetch()
         with builder.when(values.exists()):
             state.pointer("queued_values", real)[count.value] = values[bit]
-        count.value += Admission(state, state["batch"], query).allows(index).to(I64)
+        count.value += QueryFilter(state, state["batch"], query).allows(index).to(I64)
     state["queued"] = count.value
     return builder.finish(count.value)
 
 
 def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
-    """The bits of the `count` least values, with any that tie with them, by a quickselect on the word."""
+    """Keeps the bits of the `count` least values and of their ties, by a quickselect on the bitmask."""
     builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).bitmask())
     with builder.when(count.equals(1)):
         pivots.value &= vector.equals(pivots.value.view(BOOL).select(vector, math.inf).least()).bitmask()
@@ -75,26 +79,13 @@ def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
         pivot = values[pivots.value.lowest_bit()]
         below, up_to = (vector < pivot).bitmask(), (vector <= pivot).bitmask() & word
         suffices = up_to.apply("ctpop") >= count
-        kept.value, pivots.value = (
-            suffices.select(up_to, kept.value),
-            pivots.value & suffices.select(below, ~up_to),
-        )
+        kept.value = suffices.select(up_to, kept.value)
+        pivots.value &= suffices.select(below, ~up_to)
     return kept.value
 
 
-def write_list(entries: Pointer, count: Value, k: Value, values: Pointer, indices: Pointer) -> None:
-    """The first k of `count` entries that are in order, padded if there are fewer."""
-    with count.builder.loop(0, count.at_most(k)) as place:
-        values[place], indices[place] = value_in(entries[place], values.kind), index_in(entries[place])
-    with count.builder.loop(count, k) as place:
-        values[place], indices[place] = math.nan, -1
-
-
 def _insert(state: Fields, real: LaneType, slot: Value, entry: Value) -> None:
-    """Adds to a query's locked list, and tightens its cut whenever the k-th entry is known.
-
-    A short list is kept in order. A long one is left to fill, and then cut back to its k best.
-    """
+    """Adds an entry to a query's locked list, and tightens its threshold whenever the k-th is known."""
     builder, tally, k = slot.builder, state.pointer("counts", I64) + slot * 2, state["k"]
     entries, in_order = state.pointer("entries", ENTRY) + slot * state["capacity"], k <= SHORT_LIST
     before, count = tally[0], tally[0] + 1
@@ -103,7 +94,7 @@ def _insert(state: Fields, real: LaneType, slot: Value, entry: Value) -> None:
         insert_in_order(entries, before, entry)
     with builder.when(count >= in_order.select(k, state["capacity"])):
         with builder.when(~in_order):
-            builder.call(order_kernel(builder.machine), entries, count, k - 1, k)
+            builder.call(partial_sort_kernel(builder.machine), entries, count, k - 1, k)
         tally[0], state.pointer("threshold_indices", I64)[slot] = k, index_in(entries[k - 1])
         builder.fence("release")
         state.pointer("thresholds", real)[slot] = value_in(entries[k - 1], real)
@@ -115,10 +106,10 @@ def list_capacity(k: int, m: int) -> int:
 
 @cached
 def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
-    """Empties a queue that has its values, and returns how many of its pairs were of no use."""
+    """Moves queued pairs that have their values into the lists, and returns how many were rejected."""
     builder = Builder(machine, "accept")
     state = Fields(StreamState, builder.pointer())
-    useless, first = Variable(state["queued"]), state["batch"] * state["n"]
+    rejected, first = Variable(state["queued"]), state["batch"] * state["n"]
     locks, locked = state.pointer("counts", I64) + 1, builder.variable(-1)
 
     def unlock() -> None:
@@ -127,16 +118,15 @@ def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
 
     with builder.loop(0, state["queued"]) as place:
         slot = first + state.pointer("queued_queries", I64)[place]
-        index, value = (
-            state.pointer("queued_indices", I64)[place],
+        index = state.pointer("queued_indices", I64)[place]
+        value, threshold = (
             state.pointer("queued_values", real)[place],
+            state.pointer("thresholds", real)[slot],
         )
-        limit = state.pointer("thresholds", real)[slot]
         builder.fence("acquire")
-        with builder.when(
-            makes_the_cut(value, limit, index <= state.pointer("threshold_indices", I64)[slot])
-        ):
-            useless.value -= 1
+        wins_tie = index <= state.pointer("threshold_indices", I64)[slot]
+        with builder.when(beats_threshold(value, threshold, wins_tie)):
+            rejected.value -= 1
             with builder.when(state["k"] > 0):
                 # Locking is slow, and a query's pairs often come together.
                 with builder.when(slot.differs(locked.value) & state["is_shared"].differs(0)):
@@ -151,48 +141,43 @@ def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
                 state["hits"] += 1
     unlock()
     state["queued"] = builder.constant(0)
-    return builder.finish(useless.value)
+    return builder.finish(rejected.value)
+
+
+def queued_pairs(state: Fields, program: Program) -> list[Pointer | Integer]:
+    """Returns the queue as the arguments of a `PairList`."""
+    (x, y), d = operands(state, program), state["d"]
+    pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
+    return [state.pointer("parameters"), d, state["queued"], *pairs, state.pointer("queued_values"), 1]
 
 
 @cached
-def rescore_kernel(program: Program, informed: bool = False) -> Kernel:
-    """As `accept_kernel`, for a queue with no values yet. `informed` is as in `score_kernel`."""
+def rescore_kernel(program: Program) -> Kernel:
+    """Computes the exact values of the queued pairs, and then runs `accept_kernel`."""
     builder = Builder(program.machine, "rescore")
     state = Fields(StreamState, builder.pointer())
-    (x, y), d = operands(state, program), state["d"]
-    pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
-    arguments = state.pointer("parameters"), d, state["queued"], *pairs, state.pointer("queued_values"), 1
-    if informed:
-        builder.call(score_kernel(program, informed), *arguments, state.pointer("queued_folds"))
-    else:
-        builder.call(score_kernel(program), *arguments)
+    builder.call(score_kernel(program), *queued_pairs(state, program))
     return builder.finish(builder.call(accept_kernel(program.machine, program.real), state.base))
 
 
 @cached
 def write_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
-    """Writes the k best entries of a range of lists, and pads those that have fewer."""
-    builder = Builder(machine, "nearest")
-    lists, counts, (k, capacity, first, last) = (
-        builder.pointer(ENTRY),
-        builder.pointer(I64),
-        builder.integers(4),
-    )
-    values, indices = builder.pointer(real), builder.pointer(I64)
+    """Writes the results of the queries from `first` to `last` of a top-k search."""
+    builder = Builder(machine, "write_top_k")
+    (lists, counts), (k, capacity, first, last) = builder.pointers(ENTRY, I64), builder.integers(4)
+    values, indices = builder.pointers(real, I64)
     with builder.loop(first, last) as slot:
         entries, found = lists + slot * capacity, counts[slot * 2]
-        with builder.when(k > SHORT_LIST):
-            builder.call(order_kernel(machine), entries, found, 0, k)
-        write_list(entries, found, k, values + slot * k, indices + slot * k)
+        write_top_k(entries, found, k, values + slot * k, indices + slot * k, k > SHORT_LIST)
     return builder.finish()
 
 
 @cached
 def bucket_hits_kernel(machine: Machine) -> Kernel:
-    """Advances ``places[query]`` for each of `count` hits, and if there is a target moves the hit there."""
-    builder = Builder(machine, "group")
+    """Runs one pass of a counting sort of hits by query. With a null `target` it only counts them."""
+    builder = Builder(machine, "bucket_hits")
     hits, (count, query_shift) = builder.pointer(ENTRY), builder.integers(2)
-    places, target = builder.pointer(I64), builder.pointer(ENTRY)
+    places, target = builder.pointers(I64, ENTRY)
     with builder.loop(0, count) as number:
         query = index_in(hits[number]) >> query_shift
         with builder.when(target.exists()):
@@ -203,17 +188,13 @@ def bucket_hits_kernel(machine: Machine) -> Kernel:
 
 @cached
 def write_hits_kernel(machine: Machine, real: LaneType) -> Kernel:
-    """Sorts the grouped hits of a range of queries, and writes their values and indices."""
-    builder = Builder(machine, "within")
-    hits, offsets, (first, last, query_shift) = (
-        builder.pointer(ENTRY),
-        builder.pointer(I64),
-        builder.integers(3),
-    )
-    values, indices = builder.pointer(real), builder.pointer(I64)
+    """Sorts the bucketed hits of a range of queries, and writes their values and indices."""
+    builder = Builder(machine, "write_hits")
+    (hits, offsets), (first, last, query_shift) = builder.pointers(ENTRY, I64), builder.integers(3)
+    values, indices = builder.pointers(real, I64)
     with builder.loop(first, last) as query:
         start, stop = offsets[query], offsets[query + 1]
-        builder.call(order_kernel(machine), hits + start, stop - start, 0, stop - start)
+        builder.call(partial_sort_kernel(machine), hits + start, stop - start, 0, stop - start)
         with builder.loop(start, stop) as place:
             values[place] = value_in(hits[place], real)
             indices[place] = index_in(hits[place]) - (query << query_shift)

@@ -1,6 +1,11 @@
-"""Entries, which are a value and an index as one integer in the order of search results, and sorting them."""
+"""Sorts search results. An *entry* is a value and an index in one 128-bit integer.
+
+Entries compare as results are ordered: by value with NaN last, and then by index.
+"""
 
 from __future__ import annotations
+
+import math
 
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
@@ -9,17 +14,17 @@ from xpdist._llvm.values import F64, I64, I128, LaneType, Pointer, Value, Variab
 
 ENTRY = I128
 MAX_INT64 = 2**63 - 1
-# A short run is sorted by keys, whose lowest bits hold a place in it and the next ones part of an index.
+# A short run is sorted by 64-bit keys: most of the value, then part of the index, then the place in the run.
 PLACE_BITS, INDEX_BITS = 6, 23
 
 
 def _ordered_bits(bits: Value) -> Value:
-    """Between the bits of a float and an integer of the same order, in either direction."""
-    return bits ^ (bits >> 63).shifted_down(1)
+    """Maps the bits of a float to an integer of the same order. It is its own inverse."""
+    return bits ^ (bits >> 63).logical_shift_right(1)
 
 
 def entry_of(value: Value, index: Value) -> Value:
-    """-0.0 ranks as 0.0, so its sign is kept below the index."""
+    """Packs an entry. -0.0 must tie with 0.0, so its sign is kept in the bit below the index."""
     bits, unsigned_zero = value.to(F64).bits(), (value.to(F64) + 0.0).bits()
     key = value.is_nan().select(MAX_INT64, _ordered_bits(unsigned_zero))
     tail = (index << 1) | (value.equals(0) & (bits < 0)).to(I64)
@@ -35,12 +40,12 @@ def index_in(entry: Value) -> Value:
 
 
 @cached
-def order_kernel(machine: Machine) -> Kernel:
-    """Of `count` distinct entries, puts in place those that belong from `first` up to `last`.
+def partial_sort_kernel(machine: Machine) -> Kernel:
+    """Rearranges `count` distinct entries so that those from `first` to `last` are as if all were sorted.
 
-    The smaller ones end up before them. It is a quicksort that skips the parts that nobody asked for.
+    The smaller ones end up before them. It is a quicksort that skips partitions outside that range.
     """
-    builder = Builder(machine, "order")
+    builder = Builder(machine, "partial_sort")
     entries, (count, first, last) = builder.pointer(ENTRY), builder.integers(3)
     pending, depth, random = builder.stack(I64, 2 * 66), builder.variable(2), builder.variable(1)
     pending[0], pending[1] = 0, count
@@ -62,6 +67,19 @@ def order_kernel(machine: Machine) -> Kernel:
     return builder.finish()
 
 
+def write_top_k(
+    entries: Pointer, count: Value, k: Value, values: Pointer, indices: Pointer, is_unsorted: Value
+) -> None:
+    """Writes the k least of `count` entries in order, and pads with NaN and -1 if there are fewer."""
+    builder = count.builder
+    with builder.when(is_unsorted):
+        builder.call(partial_sort_kernel(builder.machine), entries, count, 0, k)
+    with builder.loop(0, count.at_most(k)) as place:
+        values[place], indices[place] = value_in(entries[place], values.kind), index_in(entries[place])
+    with builder.loop(count, k) as place:
+        values[place], indices[place] = math.nan, -1
+
+
 def insert_in_order(entries: Pointer, count: Value, entry: Value) -> None:
     place = Variable(count)
     with count.builder.repeat(lambda: (place.value > 0) & (entry < entries[(place.value - 1).at_least(0)])):
@@ -71,9 +89,9 @@ def insert_in_order(entries: Pointer, count: Value, entry: Value) -> None:
 
 
 def _sort_by_rank(entries: Pointer, count: Value) -> None:
-    """Each entry goes where the number of smaller keys says, which takes no branch on the data.
+    """Sorts by counting the smaller keys of each entry, which takes no branch on the data.
 
-    A key holds all of a float32 but only most of a float64, so insertion then mends any disorder.
+    A key holds all of a float32 but only most of a float64, so an insertion sort then mends any disorder.
     """
     builder, most = entries.builder, 1 << PLACE_BITS
     lanes, copies = builder.machine.vector_bytes // 4, builder.stack(ENTRY, most)
@@ -81,11 +99,10 @@ def _sort_by_rank(entries: Pointer, count: Value) -> None:
     with builder.loop(0, count) as place:
         copies[place] = entry = entries[place]
         index = index_in(entry) & ((1 << INDEX_BITS) - 1)
-        keys[place] = (
-            ((entry >> 64).to(I64) & -(1 << (INDEX_BITS + PLACE_BITS))) | (index << PLACE_BITS) | place
-        )
+        value = (entry >> 64).to(I64) & -(1 << (INDEX_BITS + PLACE_BITS))
+        keys[place] = value | (index << PLACE_BITS) | place
     with builder.loop(0, count, lanes) as first:
-        some, smaller = keys.load(first, lanes), Variable(builder.constant(0, I64, lanes))
+        some, smaller = keys.load(first, lanes), builder.variable(0, I64, lanes)
         with builder.loop(0, count) as place:
             smaller.value += (some > keys[place]).to(I64)
         ranks[first] = smaller.value
@@ -96,7 +113,7 @@ def _sort_by_rank(entries: Pointer, count: Value) -> None:
 
 
 def _pivot(entries: Pointer, low: Value, high: Value, random: Variable) -> Value:
-    """The place of the median of three, drawn so that no order of the input is slow."""
+    """Returns the place of the median of three random entries, so that no order of the input is slow."""
     places = []
     for _ in range(3):
         random.value = random.value * 6364136223846793005 + 1442695040888963407
@@ -107,7 +124,7 @@ def _pivot(entries: Pointer, low: Value, high: Value, random: Variable) -> Value
 
 
 def _partition(entries: Pointer, low: Value, high: Value, chosen: Value) -> Value:
-    """Moves the chosen entry to its place, which it returns, with no branch on the data."""
+    """Partitions round the chosen entry, by the branchless Lomuto scheme, and returns its new place."""
     pivot, boundary = entries[chosen], Variable(low)
     entries[chosen] = entries[high - 1]
     with entries.builder.loop(low, high - 1) as place:

@@ -1,21 +1,22 @@
-"""The state of one thread's search, which all of its kernels share."""
+"""Decides which corpus rows a query may return, by its mask, its label and the excluded diagonal."""
 
 from __future__ import annotations
 
 from xpdist._engines.cpu.kernels.single_pair import listed
 from xpdist._llvm.records import Fields, Record, record
-from xpdist._llvm.values import I8, I64, Pointer, Value, Variable
+from xpdist._llvm.values import I8, I64, Pointer, Value
 
 NO_DIAGONAL = -(2**62)
 
 
 @record
 class FilterFields(Record):
-    """A `Filter` as the kernels take it. Steps count elements."""
+    """A `Filter` as the kernels take it. Absent arrays are null, and steps count elements."""
 
     query_numbers: int
-    """The number by which the filters know each query, or null if that is its place."""
+    """Each query's row in the mask and labels, or null if the queries are in that order."""
     diagonal: int
+    """Query i may not return row ``i + diagonal``."""
     mask: int
     mask_batch_step: int
     mask_query_step: int
@@ -29,15 +30,15 @@ class FilterFields(Record):
     row_labels_step: int
 
 
-class Admission:
-    """Which rows the `FilterFields` allow one query of one batch."""
+class QueryFilter:
+    """Applies the `FilterFields` to one query of one batch."""
 
     def __init__(self, filters: Fields, batch: Value, query: Value) -> None:
         self._filters, self._batch = filters, batch
         self._number = listed(filters.pointer("query_numbers", I64), query)
         self.own_row = self._number + filters["diagonal"]
 
-    def flags(self) -> Pointer:
+    def mask_row(self) -> Pointer:
         filters = self._filters
         place = self._batch * filters["mask_batch_step"] + self._number * filters["mask_query_step"]
         return filters.pointer("mask") + place
@@ -49,11 +50,11 @@ class Admission:
         return index.differs(self.own_row) & self.passes(index)
 
     def passes(self, index: Value, present: Value | None = None) -> Value:
-        """By the mask and the labels. With `present`, for those rows from `index` on, whose steps are 1."""
+        """Tests the mask and labels only. Given `present` lanes, it tests contiguous rows from `index`."""
         filters, builder, lanes = self._filters, index.builder, 1 if present is None else present.lanes
-        passed = Variable(builder.constant(1, I8, lanes))
+        passed = builder.variable(1, I8, lanes)
         with builder.when(filters["mask"].differs(0)):
-            passed.value = self.flags().load(index * filters["mask_row_step"], lanes, present)
+            passed.value = self.mask_row().load(index * filters["mask_row_step"], lanes, present)
         with builder.when(filters["row_labels"].differs(0)):
             own = self._labels("query_labels")[self._number * filters["query_labels_step"]]
             labels = self._labels("row_labels").load(index * filters["row_labels_step"], lanes, present)

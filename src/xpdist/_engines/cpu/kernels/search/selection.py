@@ -1,14 +1,14 @@
-"""Picking a query's k best from all of its values, with few branches that depend on them."""
+"""Selects a query's results from an array of all its values, with few branches that depend on them.
+
+It finds a threshold a little above the k-th value, gathers the values within that, and sorts only those.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 
-from xpdist._engines.cpu.kernels.search.candidates import write_list
-from xpdist._engines.cpu.kernels.search.entries import ENTRY, entry_of, order_kernel
-from xpdist._engines.cpu.kernels.search.filters import Admission, FilterFields
+from xpdist._engines.cpu.kernels.search.entries import ENTRY, entry_of, write_top_k
+from xpdist._engines.cpu.kernels.search.filters import FilterFields, QueryFilter
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
@@ -16,116 +16,79 @@ from xpdist._llvm.records import Fields
 from xpdist._llvm.values import F64, I64, LaneType, Pointer, Size, Value, Variable, integers
 
 WORD = 64
-# The places of this many of a word's bits are written at a time, whether or not it has so many.
+# The positions of this many set bits are written at a time, even if the word has fewer, to save branches.
 BITS_AT_ONCE = 3
 
 
 def row_pitch(m: Size) -> Size:
-    """The room for a query's m values. An odd number of words keeps rows apart in the cache."""
+    """Returns the room for a query's m values. An odd number of words avoids cache-set conflicts."""
     return (m + 2 * WORD - 1) & -WORD | WORD
 
 
 def workspace_size(m: int) -> int:
-    """Bytes for an entry and a place, or else a minimum, for each value."""
+    """Returns the bytes of `selection_kernel`'s workspace: an entry and a column for each value."""
     return row_pitch(m) * (ENTRY.size + I64.size)
 
 
 @cached
-def selection_kernel(machine: Machine, real: LaneType, filtered: bool) -> Kernel:
-    """Writes the lists of `count` queries from number `first`, from their values in m columns from `left`.
+def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: bool) -> Kernel:
+    """Writes the results of `count` queries from number `first`, given their values in m columns from `left`.
 
-    It spoils those values. Unless it is `filtered`, it heeds only the diagonal.
+    `bound` is k, or for a search `within` a radius that radius's float64 bits, in which case each query's
+    number of hits goes to `lengths`. The kernel overwrites the given values, and returns how many results
+    it wrote. Unless it is `filtered`, it ignores the mask and the labels.
     """
     builder = Builder(machine, "selection")
-    filters, (batch, first, count, left, m, k) = Fields(FilterFields, builder.pointer()), builder.integers(6)
-    rows, entries, values, indices = (builder.pointer(kind) for kind in (real, ENTRY, real, I64))
-    pitch = row_pitch(m)
-    places = (entries + pitch).cast(I64)
-    _strike_out(filters, filtered, batch, first, count, left, m, rows)
+    filters = Fields(FilterFields, builder.pointer())
+    batch, first, count, left, m, bound = builder.integers(6)
+    rows, entries, values, indices, lengths = builder.pointers(real, ENTRY, real, I64, I64)
+    pitch, written = row_pitch(m), builder.variable(0)
+    columns = (entries + pitch).cast(I64)
+    # Excluded values, and a word of padding after each row, become NaN. This is a loop of its own because
+    # a vector load that spans recent smaller stores has to wait for them.
     with builder.loop(0, count) as number:
-        row = rows + number * pitch
-        found = builder.variable(_gather(row, m, k, _threshold(row, m, k, places.cast(real)), places))
-        with builder.loop(0, found.value) as place:
-            entries[place] = entry_of(row[places[place]], left + places[place])
-        with builder.when(found.value < k, rarely=True):
-            admission = Admission(filters, batch, first + number)
-            with builder.loop(0, m) as index, builder.when(row[index].is_nan() & (found.value < k)):
-                entries[found.value] = entry_of(row[index], left + index)
-                found.value += admission.allows(left + index).to(I64)
-        with builder.when(found.value > 1):
-            builder.call(order_kernel(machine), entries, found.value, 0, k)
-        write_list(entries, found.value, k, values + number * k, indices + number * k)
-    return builder.finish()
-
-
-@cached
-def hits_kernel(machine: Machine, real: LaneType, filtered: bool) -> Kernel:
-    """As `selection_kernel`, within a radius. It also writes the lists' lengths, and returns their sum."""
-    builder = Builder(machine, "hits")
-    filters, (batch, first, count, left, m, radius) = (
-        Fields(FilterFields, builder.pointer()),
-        builder.integers(6),
-    )
-    rows, entries, values, indices, lengths = (
-        builder.pointer(kind) for kind in (real, ENTRY, real, I64, I64)
-    )
-    places, limit, done = (entries + row_pitch(m)).cast(I64), radius.view(F64).to(real), builder.variable(0)
-    _strike_out(filters, filtered, batch, first, count, left, m, rows)
-    with builder.loop(0, count) as number:
-        row = rows + number * row_pitch(m)
-        lengths[number] = found = _gather(row, m, m, limit, places)
-        with builder.loop(0, found) as place:
-            entries[place] = entry_of(row[places[place]], left + places[place])
-        with builder.when(found > 1):
-            builder.call(order_kernel(machine), entries, found, 0, found)
-        write_list(entries, found, found, values + done.value, indices + done.value)
-        done.value += found
-    return builder.finish(done.value)
-
-
-def _strike_out(
-    filters: Fields,
-    filtered: bool,
-    batch: Value,
-    first: Value,
-    count: Value,
-    left: Value,
-    m: Value,
-    rows: Pointer,
-) -> None:
-    """Makes NaN of the values that are not allowed, and of a word of them after each row.
-
-    It is a loop of its own, since reading a vector across smaller stores has to wait for them.
-    """
-    builder = m.builder
-    with builder.loop(0, count) as number:
-        row, admission = rows + number * row_pitch(m), Admission(filters, batch, first + number)
-        row[m], own = builder.constant(math.nan, rows.kind, WORD), admission.own_row - left
+        row, query_filter = rows + number * pitch, QueryFilter(filters, batch, first + number)
+        row[m], own = builder.constant(math.nan, real, WORD), query_filter.own_row - left
         row[((own >= 0) & (own < m)).select(own, m)] = math.nan
         if filtered:
-            _bar(filters, admission, row, left, m)
+            _apply_filters(filters, query_filter, row, left, m)
+    with builder.loop(0, count) as number:
+        row, k = rows + number * pitch, m if within else bound
+        threshold = bound.view(F64).to(real) if within else _threshold(row, m, k, columns.cast(real))
+        found = _gather(row, m, k, threshold, columns)
+        with builder.loop(0, found.value) as place:
+            entries[place] = entry_of(row[columns[place]], left + columns[place])
+        if within:
+            lengths[number] = k = found.value
+        else:
+            # Allowed rows whose value really is NaN come last in a list that would otherwise be short.
+            with builder.when(found.value < k, rarely=True):
+                query_filter = QueryFilter(filters, batch, first + number)
+                with builder.loop(0, m) as index, builder.when(row[index].is_nan() & (found.value < k)):
+                    entries[found.value] = entry_of(row[index], left + index)
+                    found.value += query_filter.allows(left + index).to(I64)
+        write_top_k(entries, found.value, k, values + written.value, indices + written.value, found.value > 1)
+        written.value += k
+    return builder.finish(written.value)
 
 
 @cached
 def merge_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
-    """Takes lists (parts, n, k) as values and indices, room for a query's entries, and the lists to fill."""
-    builder = Builder(machine, "merging")
-    their_values, their_indices, entries, values, indices = (
-        builder.pointer(kind) for kind in (real, I64, ENTRY, real, I64)
-    )
+    """Merges results of shape (parts, n, k) into (n, k). `entries` is scratch for one query's."""
+    builder = Builder(machine, "merge_top_k")
+    their_values, their_indices, entries, values, indices = builder.pointers(real, I64, ENTRY, real, I64)
     parts, n, k = builder.integers(3)
     with builder.loop(0, n * k, k) as first:
         found = builder.variable(0)
         with builder.loop(first, parts * n * k, n * k) as start, builder.loop(start, start + k) as place:
             entries[found.value] = entry_of(their_values[place], their_indices[place])
             found.value += (their_indices[place] >= 0).to(I64)
-        builder.call(order_kernel(machine), entries, found.value, 0, k)
-        write_list(entries, found.value, k, values + first, indices + first)
+        write_top_k(entries, found.value, k, values + first, indices + first, found.value > 1)
     return builder.finish()
 
 
-def _bar(filters: Fields, admission: Admission, row: Pointer, left: Value, m: Value) -> None:
-    """Makes NaN of the values that the mask or the labels leave out."""
+def _apply_filters(filters: Fields, query_filter: QueryFilter, row: Pointer, left: Value, m: Value) -> None:
+    """Replaces by NaN the values that the mask or the labels exclude, in vectors if those are contiguous."""
     builder = m.builder
     lanes = builder.machine.vector_bytes // row.kind.size
     mask, labels = (
@@ -133,22 +96,22 @@ def _bar(filters: Fields, admission: Admission, row: Pointer, left: Value, m: Va
         for name, step in (("mask", "mask_row_step"), ("row_labels", "row_labels_step"))
     )
     with builder.when(mask & labels), builder.loop(0, m, lanes) as index:
-        passed = admission.passes(left + index, builder.first_lanes(m - index, lanes))
+        passed = query_filter.passes(left + index, builder.first_lanes(m - index, lanes))
         row[index] = passed.select(row.load(index, lanes), math.nan)
     with builder.when(~(mask & labels)), builder.loop(0, m) as index:
-        row[index] = admission.passes(left + index).select(row[index], math.nan)
+        row[index] = query_filter.passes(left + index).select(row[index], math.nan)
 
 
 def _threshold(row: Pointer, m: Value, k: Value, minima: Pointer) -> Value:
-    """A value that at least k of the row's do not exceed, and usually few more. Failing that, inf.
+    """Returns a value that at least k of the row's do not exceed, and usually few more. Failing that, inf.
 
-    The values are dealt into some 2.5 k groups, and it is the least of a sample of their minima that k
-    of those do not exceed.
+    The values are dealt into about 2.5 k groups. The result is the least of a sample of the groups' minima
+    that k of those minima do not exceed.
     """
     builder, real = m.builder, row.kind
     lanes = max(2 * builder.machine.vector_bytes // real.size, 16)
     groups = (k * 5 >> 1).at_most(m).rounded_up(lanes)
-    least = Variable(builder.constant(math.inf, real, lanes))
+    least = builder.variable(math.inf, real, lanes)
     with builder.loop(0, groups, lanes) as group:
         least.value = builder.constant(math.inf, real, lanes)
         with builder.loop(group, m, groups) as column:
@@ -160,31 +123,26 @@ def _threshold(row: Pointer, m: Value, k: Value, minima: Pointer) -> Value:
             with builder.loop(0, lanes) as lane:
                 sample[lane] = minima[lane * (groups // lanes)]
             least.value = sample.load(0, lanes)
-        counts = Variable(builder.constant(0, integers(real.bits), lanes))
+        counts = builder.variable(0, integers(real.bits), lanes)
         with builder.loop(0, groups) as group:
             counts.value += (least.value >= minima[group]).to(counts.value.kind)
         least.value = (counts.value >= k.to(counts.value.kind)).select(least.value, math.inf)
     return least.value.least()
 
 
-def _gather(row: Pointer, m: Value, k: Value, threshold: Value, places: Pointer) -> Value:
-    """Lists the places of the values within the threshold, and counts them. Past k, ties are of no use."""
-    builder = m.builder
-    count, column = builder.variable(0), builder.variable(0)
-
-    def take(compare: Callable[[Value, Value], Value]) -> None:
-        list_bits(compare(row.load(column.value, WORD), threshold).bitmask(), column.value, places, count)
-        column.value += WORD
-
+def _gather(row: Pointer, m: Value, k: Value, threshold: Value, columns: Pointer) -> Variable:
+    """Lists the columns whose values are within the threshold, and counts them. After k, it skips ties."""
+    builder, count, column = m.builder, m.builder.variable(0), m.builder.variable(0)
     with builder.repeat(lambda: (column.value < m) & (count.value < k)):
-        take(operator.le)
-    with builder.repeat(lambda: column.value < m):
-        take(operator.lt)
-    return count.value
+        list_bits((row.load(column.value, WORD) <= threshold).bitmask(), column.value, columns, count)
+        column.value += WORD
+    with builder.loop(column.value, m, WORD) as start:
+        list_bits((row.load(start, WORD) < threshold).bitmask(), start, columns, count)
+    return count
 
 
 def list_bits(bits: Value, column: Value, places: Pointer, count: Variable) -> None:
-    """Appends the columns of the set bits, and may write over a few places after them."""
+    """Appends `column` plus the position of each set bit, and may overwrite a few places after those."""
     builder, word, target = bits.builder, Variable(bits), Variable(count.value)
     count.value += bits.apply("ctpop")
     unfinished = builder.variable(1)

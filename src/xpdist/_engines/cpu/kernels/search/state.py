@@ -1,4 +1,4 @@
-"""The state of one thread's search, which all of its kernels share."""
+"""The state of one thread's streaming search, which its kernels share, and their common arguments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.filters import FilterFields
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.records import Fields, record
-from xpdist._llvm.values import I64, Pointer, Value
+from xpdist._llvm.values import I64, LaneType, Pointer, Value
 
 QUEUE_LENGTH = 64
 """The queue is emptied once it holds this many pairs."""
@@ -19,7 +19,7 @@ QUEUE_ROOM = QUEUE_LENGTH + 64
 
 @record
 class StreamState(FilterFields):
-    """Queries, and whatever there is one of for each, are (batches, n)."""
+    """Every array with one item for each query has the shape (batches, n)."""
 
     parameters: int
     d: int
@@ -29,41 +29,44 @@ class StreamState(FilterFields):
     y: int
     y_batch_step: int
     stride: int
-    """Column j is row ``j * stride`` of y, which is its index."""
+    """Column j is corpus row ``j * stride``. A stride above 1 searches a sample."""
 
     thresholds: int
     threshold_indices: int
-    """A query wants the rows that rank no later than a row with value `limit` and index `last` would.
+    """A query wants the rows that rank no later than a row with this value and this index would.
 
-    Other threads tighten this cut meanwhile. They write `last` first, and it is read second, as a new
-    `last` with an old `limit` only lets more through.
+    Other threads tighten a threshold meanwhile. They write the index first and it is read second, since a
+    new index with an old value only lets more candidates through.
     """
     k: int
-    """0 in a search for all rows within the thresholds."""
+    """This is 0 in a radius search, whose thresholds stay fixed."""
     capacity: int
     entries: int
     counts: int
-    """For the k nearest, common to all threads: `capacity` entries a query, and a count and a lock."""
+    """In a top-k search all threads share these: `capacity` entries, a count and a lock for each query."""
     is_shared: int
     hits: int
     query_shift: int
-    """Otherwise one list a thread, whose indices hold the query too. `hits` counts on when it is full."""
+    """In a radius search each thread has one list, with the query shifted into the index of each entry.
+
+    `hits` goes on counting when the list is full.
+    """
 
     batch: int
     queued: int
     queued_queries: int
     queued_indices: int
     queued_values: int
-    queued_folds: int
+    """The queue of candidates, which is on the running kernel's stack."""
 
     budget: int
-    """How many more pairs the screen may let through before it gives up."""
+    """The work that the prefilter or the tree may still waste before it gives up."""
     max_budget: int
     stopped_at: int
 
 
-class Scan:
-    """The arguments that every scanning kernel starts with: the state, and batches, queries and columns."""
+class StreamTask:
+    """Declares the leading arguments of a streaming kernel: the state, batches, queries and columns."""
 
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
@@ -77,27 +80,30 @@ class Scan:
             state[field] = builder.stack(I64, QUEUE_ROOM).address()
 
     @contextmanager
-    def each_batch(self) -> Iterator[tuple[Pointer, Pointer]]:
-        """Loops over x and y."""
+    def each_batch(self) -> Iterator[list[Pointer]]:
+        """Loops over the batches, and yields x and y."""
         with self.builder.loop(0, self._batches) as batch:
             self.state["batch"] = batch
             yield operands(self.state, self.program)
 
-    def cuts(self) -> tuple[Pointer, Pointer]:
-        """The thresholds and threshold_indices of the current batch."""
+    def thresholds(self) -> Pointer:
+        return self._of_batch("thresholds", self.program.real)
+
+    def threshold_indices(self) -> Pointer:
+        return self._of_batch("threshold_indices", I64)
+
+    def _of_batch(self, name: str, kind: LaneType) -> Pointer:
         first = self.state["batch"] * self.state["n"]
-        return self.state.pointer("thresholds", self.program.real) + first, self.state.pointer(
-            "threshold_indices", I64
-        ) + first
+        return self.state.pointer(name, kind) + first
 
 
-def operands(state: Fields, program: Program) -> tuple[Pointer, Pointer]:
-    x, y = (
-        state.pointer(name, program.stored) + state["batch"] * state[f"{name}_batch_step"] for name in "xy"
-    )
-    return x, y
+def operands(state: Fields, program: Program) -> list[Pointer]:
+    return [
+        state.pointer(side, program.stored) + state["batch"] * state[f"{side}_batch_step"] for side in "xy"
+    ]
 
 
-def makes_the_cut(value: Value, limit: Value, early: Value) -> Value:
-    """Whether a value ranks before the limit, or with it while its index is `early` enough. NaN is last."""
-    return (value < limit) | (early & value.equals(limit)) | (limit.is_nan() & (early | ~value.is_nan()))
+def beats_threshold(value: Value, threshold: Value, wins_tie: Value) -> Value:
+    """Returns whether a value ranks before the threshold, where NaN ranks last and ties with itself."""
+    beats_nan = threshold.is_nan() & (wins_tie | ~value.is_nan())
+    return (value < threshold) | (wins_tie & value.equals(threshold)) | beats_nan

@@ -1,11 +1,15 @@
-"""Recomputing the pairs of a matrix whose values are in doubt."""
+"""Recomputes the flagged pairs of a tile, for kernels that leave the overflow guards out of their prologue.
+
+Equal rows are flagged too, as their distance looks like an underflow, and only the guards tell the two apart.
+Evaluating the guards costs more than all pairs of a thin matrix, so that waits for the first flag.
+"""
 
 from __future__ import annotations
 
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, score_kernel
-from xpdist._engines.cpu.kernels.tiles.loops import Band, Block
+from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, score_one
+from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, QueryBand
 from xpdist._ir.nodes import ROW_A, ROW_B, substitute
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
@@ -15,62 +19,49 @@ _UNKNOWN = -1
 
 
 @cached
-def _hazard_kernel(program: Program) -> Kernel:
-    """Writes 1 or 0 for each of `count` rows, and returns whether there was a 1."""
+def _guard_kernel(program: Program) -> Kernel:
+    """Writes the overflow guard of `count` rows as 1 or 0, and returns whether any was 1."""
     assert program.graph.hazard is not None
-    builder, alone = Builder(program.machine, "hazard"), substitute(program.graph.hazard, {ROW_B: ROW_A})
+    builder, of_one_row = Builder(program.machine, "guard"), substitute(program.graph.hazard, {ROW_B: ROW_A})
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
-    rows, flags, found = builder.pointer(program.stored), builder.pointer(program.real), builder.variable(0)
+    (rows, guards), found = builder.pointers(program.stored, program.real), builder.variable(0)
     with builder.loop(0, count) as number:
-        (hazard,) = RowEvaluator(printer, {ROW_A: rows + number * d}, d).values([alone])
-        flags[number] = hazard.to(program.real)
-        found.value |= hazard.to(I64)
+        (guard,) = RowEvaluator(printer, {ROW_A: rows + number * d}, d).values([of_one_row])
+        guards[number] = guard.to(program.real)
+        found.value |= guard.to(I64)
     return builder.finish(found.value)
 
 
-class Repairs:
-    """Equal rows are in doubt too, and only the rows' hazards tell them from pairs that need repair.
+class LazyFallback:
+    """`guards` is scratch for the band's rows and then a block's, rounded up to whole vectors."""
 
-    Finding hazards costs more than a thin matrix's pairs do, so it waits for a band's or block's first doubt.
-    `flags` has room for the rows of both, with the block's rounded up to whole vectors.
-    """
-
-    def __init__(self, program: Program, parameters: Pointer, d: Value, band: Band, flags: Pointer) -> None:
-        self._program, self._parameters, self._d, self._band, self._flags = (
-            program,
-            parameters,
-            d,
-            band,
-            flags,
-        )
+    def __init__(self, printer: Printer, d: Value, band: QueryBand, guards: Pointer) -> None:
+        self._printer, self._d, self._band, self._guards = printer, d, band, guards
         self._in_band = d.builder.variable(_UNKNOWN)
 
-    def start(self, block: Block) -> None:
+    def start(self, block: CorpusBlock) -> None:
         self._block, self._in_block = block, self._d.builder.variable(_UNKNOWN)
 
-    def are_possible(self) -> Value:
+    def is_possible(self) -> Value:
+        """Returns false once it is known that no row of the band or the block sets its guard."""
         return (self._in_band.value | self._in_block.value).differs(0)
 
-    def make(self, doubts: Value, row: Value, column: Value, values: Pointer) -> None:
-        """For the vector at `values`, which starts at `column` of the block."""
-        builder, d, lanes = doubts.builder, self._d, doubts.lanes
-        with builder.when(doubts.any(), rarely=True), builder.when(self.are_possible()):
-            word = doubts.bitmask()
-            if self._program.graph.hazard is not None:
-                word &= self._hazards(row, column, lanes)
+    def recompute(self, flags: Value, row: Value, column: Value, values: Pointer) -> None:
+        """Overwrites the flagged lanes of the vector at `values`, which starts at `column` of the block."""
+        builder, d, program = flags.builder, self._d, self._printer.program
+        with builder.when(flags.any(), rarely=True), builder.when(self.is_possible()):
+            word = flags.bitmask()
+            if program.graph.hazard is not None:
+                word &= self._guarded(row, column, flags.lanes)
             with builder.each_bit(word) as lane:
-                pair = self._band.rows + row * d, 0, None, self._block.rows + (column + lane) * d, 0, None
-                exact = builder.stack(self._program.real, 1)
-                builder.call(score_kernel(self._program), self._parameters, d, 1, *pair, exact, 0)
+                a, b = self._band.rows + row * d, self._block.rows + (column + lane) * d
+                score_one(self._printer, d, a, b, exact := builder.stack(program.real, 1))
                 values[lane] = exact[0].to(values.kind)
 
-    def _hazards(self, row: Value, column: Value, lanes: int) -> Value:
-        builder, columns = row.builder, self._flags + self._band.count
-        for found, side, flags in (
-            (self._in_band, self._band, self._flags),
-            (self._in_block, self._block, columns),
-        ):
+    def _guarded(self, row: Value, column: Value, lanes: int) -> Value:
+        builder, ours, theirs = row.builder, self._guards, self._guards + self._band.count
+        for found, side, guards in (self._in_band, self._band, ours), (self._in_block, self._block, theirs):
             with builder.when(found.value.equals(_UNKNOWN)):
-                arguments = self._parameters, self._d, side.count, side.rows, flags
-                found.value = builder.call(_hazard_kernel(self._program), *arguments)
-        return (columns.load(column, lanes).differs(0) | self._flags[row].differs(0)).bitmask()
+                arguments = self._printer.parameters, self._d, side.count, side.rows, guards
+                found.value = builder.call(_guard_kernel(self._printer.program), *arguments)
+        return (theirs.load(column, lanes).differs(0) | ours[row].differs(0)).bitmask()

@@ -1,20 +1,23 @@
-"""The innermost loop: a few rows against one panel, with every running total in a register."""
+"""The innermost loop: a few queries against one panel, with every accumulator in a register.
+
+For each feature it loads the panel's vectors, broadcasts each query's element, and applies an `InnerStep`.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.printer import BLOCK, Fold
-from xpdist._llvm.values import F64, Integer, LaneType, Pointer, Value, Variable
-
-Step = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value]]
-"""``(totals, planes of a row, planes of a vector of the panel) -> totals``, for one feature."""
+from xpdist._engines.cpu.kernels.printer import SUM, SUM_CHUNK, Combiner, Printer
+from xpdist._ir.tiling import plane
+from xpdist._llvm.builder import Builder
+from xpdist._llvm.values import F64, I32, Integer, Pointer, Value, Variable
 
 
 class TileShape(NamedTuple):
-    """A tile is `height` rows by `vectors` vectors of a panel."""
+    """A tile covers `height` queries by `vectors` SIMD vectors of corpus rows."""
 
     height: int
     vectors: int
@@ -25,131 +28,172 @@ class TileShape(NamedTuple):
         return self.vectors * self.lanes
 
 
-class Terms(ABC):
-    """What a tile adds up."""
+class InnerStep(ABC):
+    """What a tile adds to its accumulators for each feature. The defaults describe one integer sum."""
 
-    kind: LaneType
-    """Of planes and of totals."""
-    folds: Sequence[Fold]
-    planes: tuple[int, int]
-    """How many a row and a panel have."""
+    kind = I32
+    combiners: Sequence[Combiner] = (SUM,)
+    operands = 1, 1
+    """How many row vectors a query and a corpus row have."""
 
-    def starts(self, panel: Pointer, vector: int, lanes: int) -> list[Value]:
-        """The totals before the first feature."""
-        return [panel.builder.constant(fold.start, self.kind, lanes) for fold in self.folds]
+    def initial(self, builder: Builder, vector: int, lanes: int) -> list[Value]:
+        return [builder.constant(combiner.identity, self.kind, lanes) for combiner in self.combiners]
 
-    def finished(self, running: list[Value]) -> list[Value]:
-        """The totals, from what `starts` gave and the steps have carried along."""
-        return running
+    def start_feature(self, feature: Value) -> None:  # noqa: B027
+        """Emits whatever all pairs of the tile share for this feature."""
 
     @abstractmethod
-    def step_at(self, feature: Value) -> Step: ...
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None: ...
+
+    def results(self, running: Sequence[Variable]) -> list[Value]:
+        return [each.value for each in running]
 
 
-def registers_after(
-    terms: Terms,
-    shape: TileShape,
-    rows: Sequence[Pointer],
-    panel: Pointer,
-    length: Value,
-    features: Sequence[Integer],
-    vectors: int | None = None,
-) -> list[list[Sequence[Value]]]:
-    """The totals [row][vector][fold] over ``range(*features)``, of planes that are `length` long.
+class FormulaStep(InnerStep):
+    """Adds the terms of a formula on floats. `prefetch` is an address and the bytes it moves each feature."""
 
-    They are for all of the panel's vectors, or for this many.
-    """
-    builder, lanes, used = panel.builder, shape.lanes, range(vectors or shape.vectors)
-    starts = [terms.starts(panel, vector, lanes) for vector in used]
-    tile = [[list(map(Variable, totals)) for totals in starts] for _ in rows]
-    panel_planes = [panel + length * (plane * shape.width) for plane in range(terms.planes[1])]
-    row_planes = [[row + length * plane for plane in range(terms.planes[0])] for row in rows]
-    with builder.loop(*features) as feature:
-        step, lines = terms.step_at(feature), [plane + feature * shape.width for plane in panel_planes]
-        loaded = [[line.load(vector * lanes, lanes) for line in lines] for vector in used]
-        for planes, row_totals in zip(row_planes, tile, strict=True):
-            a = [plane[feature].splat(lanes) for plane in planes]
-            for b, totals in zip(loaded, row_totals, strict=True):
-                for total, new in zip(totals, step([total.value for total in totals], a, b), strict=True):
-                    total.value = new
-    return [
-        [terms.finished([total.value for total in totals]) for totals in row_totals] for row_totals in tile
-    ]
+    def __init__(self, printer: Printer, prefetch: tuple[Pointer, Value] | None) -> None:
+        self._printer, self._prefetch, tiling = printer, prefetch, printer.program.tiling
+        self._reductions, self.one = tiling.totals, printer.opaque_one()
+        self.kind, self.combiners = printer.program.real, list(map(Combiner.of, tiling.totals))
+        self.operands = len(tiling.a.planes), len(tiling.b.planes)
+
+    def start_feature(self, feature: Value) -> None:
+        if self._prefetch is not None:
+            (self._prefetch[0] + feature * self._prefetch[1]).prefetch()
+        sources = self._printer.feature_parameters(self._reductions)
+        self._parameters = {leaf: source[feature] for leaf, source in sources.items()}
+
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
+        known = {plane(side, i): v for side, values in (("a", a), ("b", b)) for i, v in enumerate(values)}
+        self._printer.accumulate(self._reductions, running, self._parameters | known, one=self.one)
 
 
-def add_block(fold: Fold, totals: Pointer, size: int, lanes: int, is_first: Value, is_last: Value) -> None:
-    """Adds a block's totals to those so far in float64, which after the last block replace them."""
-    builder = totals.builder
-    overall = builder.stack(F64, size)
-    with builder.loop(0, size, lanes) as place:
-        before = is_first.select(fold.start, overall.load(place, lanes))
-        overall[place] = after = fold.merge(before, totals.load(place, lanes).to(F64))
-        with builder.when(is_last):
-            totals[place] = after.to(totals.kind)
+class PopcountStep(InnerStep):
+    """Counts the bits that two packed rows have in common."""
+
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
+        running[0].value += (a[0] & b[0]).apply("ctpop")
 
 
-class Tile:
-    """Emits the loops over all features, and leaves the totals in memory for a rolled loop to finish.
+class CarrySaveStep(InnerStep):
+    """Counts common bits with half as many popcounts, by a carry-save adder, as in Harley-Seal counting.
 
-    With the `partials` of a program, the totals are bit for bit those of its `RowEvaluator`. With a `span` of
-    vectors, which at the edge of a matrix may be a small part of the panel, the others are left undefined.
+    The two halves of a row act as two row vectors, and only the carries are counted in the loop.
     """
 
-    def __init__(
-        self,
-        terms: Terms,
-        shape: TileShape,
-        rows: Sequence[Pointer],
-        panel: Pointer,
-        length: Value,
-        partials: int = 1,
-        span: tuple[Value, Value] | None = None,
-    ) -> None:
-        builder = panel.builder
-        self._folds, self._shape, self._strands = terms.folds, shape, partials
-        self._terms, self._rows, self._panel, self._length, self._span = terms, rows, panel, length, span
-        self._strand_size = shape.height * shape.width
-        self._totals = [builder.stack(terms.kind, partials * self._strand_size) for _ in terms.folds]
-        if not terms.kind.real:
-            self._add_up(0, (0, length))
+    operands = 2, 2
+
+    def initial(self, builder: Builder, vector: int, lanes: int) -> list[Value]:
+        return [builder.constant(0, I32, lanes)] * 2
+
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
+        ones, first, second = running[0].value, a[0] & b[0], a[1] & b[1]
+        between = ones ^ first
+        running[0].value = between ^ second
+        running[1].value += ((ones & first) | (between & second)).apply("ctpop")
+
+    def results(self, running: Sequence[Variable]) -> list[Value]:
+        ones, twos = (each.value for each in running)
+        return [ones.apply("ctpop") + (twos + twos)]
+
+
+class Microkernel(NamedTuple):
+    """The operands of one tile. Each row vector of a query or of the panel has `length` elements."""
+
+    step: InnerStep
+    shape: TileShape
+    queries: Sequence[Pointer]
+    panel: Pointer
+    length: Value
+
+    def run(self, features: Sequence[Integer], vectors: int) -> list[list[list[Value]]]:
+        """Reduces over ``range(*features)``, and returns the results as [query][vector][reduction]."""
+        builder, step, length = self.panel.builder, self.step, self.length
+        lanes, width = self.shape.lanes, self.shape.width
+        initial = [step.initial(builder, vector, lanes) for vector in range(vectors)]
+        tile = [[list(map(Variable, values)) for values in initial] for _ in self.queries]
+        panel = [self.panel + length * (i * width) for i in range(step.operands[1])]
+        queries = [[query + length * i for i in range(step.operands[0])] for query in self.queries]
+        with builder.loop(*features) as feature:
+            step.start_feature(feature)
+            lines = [start + feature * width for start in panel]
+            loaded = [[line.load(vector * lanes, lanes) for line in lines] for vector in range(vectors)]
+            for query, row in zip(queries, tile, strict=True):
+                a = [start[feature].splat(lanes) for start in query]
+                for b, running in zip(loaded, row, strict=True):
+                    step.add(running, a, b)
+        return [list(map(step.results, row)) for row in tile]
+
+
+class TileSums:
+    """The partial accumulators of a tile, spilled to the stack so that the epilogue can be a rolled loop."""
+
+    def __init__(self, builder: Builder, step: InnerStep, size: int, lanes: int) -> None:
+        self._combiners, self._size, self._lanes = step.combiners, size, lanes
+        self._buffers = [builder.stack(step.kind, size) for _ in step.combiners]
+
+    @contextmanager
+    def _each_chunk(self, length: Value, partials: int) -> Iterator[tuple[Value, Value]]:
+        """Loops over ranges of features, whose sums the body leaves in the buffers, and adds those up."""
+        builder, lanes = length.builder, self._lanes
+        with builder.loop(0, length, SUM_CHUNK * partials) as first:
+            stop = length.at_most(first + SUM_CHUNK * partials)
+            yield first, stop
+            with builder.when(length > SUM_CHUNK * partials):
+                is_first, is_last = first.equals(0), stop.equals(length)
+                for combiner, buffer in zip(self._combiners, self._buffers, strict=True):
+                    overall = builder.stack(F64, self._size)
+                    with builder.loop(0, self._size, lanes) as at:
+                        before = is_first.select(combiner.identity, overall.load(at, lanes))
+                        overall[at] = after = combiner.merge(before, buffer.load(at, lanes).to(F64))
+                        with builder.when(is_last):
+                            buffer[at] = after.to(buffer.kind)
+
+
+class PackedTile(TileSums):
+    """Runs a microkernel over all features, once for each partial accumulator.
+
+    With the program's `partials`, the sums are bit for bit those of a single pair. Given a `span` of the
+    panel's vectors, as at the edge of a matrix, it leaves the other vectors undefined.
+    """
+
+    def __init__(self, kernel: Microkernel, partials: int, span: tuple[Value, Value] | None) -> None:
+        builder, self._area = kernel.panel.builder, kernel.shape.height * kernel.shape.width
+        super().__init__(builder, kernel.step, partials * self._area, kernel.shape.lanes)
+        self._kernel, self._partials, self._span = kernel, partials, span
+        if not kernel.step.kind.real:
+            self._add_up(0, (0, kernel.length))
             return
-        with builder.loop(0, length, BLOCK * partials) as first:
-            stop = length.at_most(first + BLOCK * partials)
-            with builder.loop(0, partials) as strand:
-                self._add_up(strand, (first + strand, stop, partials))
-            with builder.when(length > BLOCK * partials):
-                size, ends = partials * self._strand_size, (first.equals(0), stop.equals(length))
-                for fold, totals in zip(self._folds, self._totals, strict=True):
-                    add_block(fold, totals, size, shape.lanes, *ends)
+        with self._each_chunk(kernel.length, partials) as (first, stop), builder.loop(0, partials) as partial:
+            self._add_up(partial, (first + partial, stop, partials))
 
-    def _add_up(self, strand: Integer, features: Sequence[Integer]) -> None:
-        builder, count = self._panel.builder, self._shape.vectors
+    def _add_up(self, partial: Integer, features: Sequence[Integer]) -> None:
+        count = self._kernel.shape.vectors
         if self._span is None:
-            self._spill(strand, features, 0, count)
+            self._spill(partial, features, 0, count)
             return
+        # A span of any length is covered by microkernels whose widths are powers of two.
         first, last = self._span
         while count:
             taken = (last - first) & count
-            with builder.when(taken.differs(0)):
-                self._spill(strand, features, first, count)
+            with first.builder.when(taken.differs(0)):
+                self._spill(partial, features, first, count)
             first, count = first + taken, count // 2
 
-    def _spill(self, strand: Integer, features: Sequence[Integer], first: Integer, count: int) -> None:
-        shape, skipped = self._shape, first * self._shape.lanes
-        targets = [totals + (strand * self._strand_size + skipped) for totals in self._totals]
-        tile = registers_after(
-            self._terms, shape, self._rows, self._panel + skipped, self._length, features, count
-        )
-        for row, row_totals in enumerate(tile):
-            for vector, totals in enumerate(row_totals):
-                for target, total in zip(targets, totals, strict=True):
-                    target.store(row * shape.width + vector * shape.lanes, total)
+    def _spill(self, partial: Integer, features: Sequence[Integer], first: Integer, count: int) -> None:
+        kernel, skipped = self._kernel, first * self._lanes
+        targets = [buffer + (partial * self._area + skipped) for buffer in self._buffers]
+        for row, vectors in enumerate(kernel._replace(panel=kernel.panel + skipped).run(features, count)):
+            for vector, results in enumerate(vectors):
+                for target, result in zip(targets, results, strict=True):
+                    target.store(row * kernel.shape.width + vector * self._lanes, result)
 
-    def totals(self, row: Value, vector: Integer) -> list[Value]:
-        shape = self._shape
-        offsets = [strand * self._strand_size for strand in range(self._strands)]
-        starts = [totals + (row * shape.width + vector * shape.lanes) for totals in self._totals]
+    def sums(self, row: Value, vector: Integer) -> list[Value]:
+        """Returns each feature reduction for one query and one vector of corpus rows."""
+        offsets, width = range(0, self._size, self._area), self._kernel.shape.width
+        starts = [buffer + (row * width + vector * self._lanes) for buffer in self._buffers]
         return [
-            fold.among([start.load(offset, shape.lanes) for offset in offsets])
-            for fold, start in zip(self._folds, starts, strict=True)
+            combiner.merge_vectors([start.load(offset, self._lanes) for offset in offsets])
+            for combiner, start in zip(self._combiners, starts, strict=True)
         ]

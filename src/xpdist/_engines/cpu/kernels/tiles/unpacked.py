@@ -1,33 +1,33 @@
-"""Tiles of long rows that are read as they lie. Each pair has a register, whose lanes are its partials."""
+"""A tile that reads long rows in place, for searches with too few queries to repay packing panels.
+
+Each pair has a register of its own, whose lanes are its partial accumulators.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.pair_groups import merged
-from xpdist._engines.cpu.kernels.printer import BLOCK, Fold, Printer
-from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape, add_block
+from xpdist._engines.cpu.kernels.printer import Printer
+from xpdist._engines.cpu.kernels.tiles.microkernel import FormulaStep, TileShape, TileSums
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import plane
-from xpdist._llvm.builder import each_vector
 from xpdist._llvm.native import CACHE_LINE
-from xpdist._llvm.values import I8, Integer, Pointer, Value, Variable
+from xpdist._llvm.values import I8, Integer, Pointer, Value
 
-# Memory is asked for after every so many vectors. The processor takes only a few requests at a time.
-FETCHING = 4
+# Prefetches are issued after every so many vectors, as the processor queues only a few at a time.
+PREFETCH_INTERVAL = 4
 
 
-class Fetcher:
-    """Asks for `count` elements from `start`, in equal shares while some tiles are computed."""
+class Prefetcher:
+    """Prefetches `count` elements from `start` in equal shares, while some unpacked tiles are computed."""
 
     def __init__(self, start: Pointer, count: Value) -> None:
         self._start, self._size = start.cast(I8), count * start.kind.size
 
-    def spread(self, registers: TileShape, *extent: Value) -> None:
-        """Over the tiles of this many rows, columns and features."""
-        steps = registers.height, registers.vectors, FETCHING * registers.lanes
+    def spread_over(self, registers: TileShape, *extent: Value) -> None:
+        """Sizes the shares for the tiles that cover `extent`, which counts rows, columns and features."""
+        steps = registers.height, registers.vectors, PREFETCH_INTERVAL * registers.lanes
         rows, columns, turns = ((size + (step - 1)) // step for size, step in zip(extent, steps, strict=True))
         self._share = (self._size // (rows * columns * turns) + CACHE_LINE) & -CACHE_LINE
         self._done = rows.builder.variable(0)
@@ -39,73 +39,56 @@ class Fetcher:
             (self._start + place).prefetch()
 
 
-class Columns(NamedTuple):
-    """The planes of at most a vector's worth of rows."""
+class UnpackedTile(TileSums):
+    """Gives the sums of a `PackedTile` that is one vector wide, for ``registers.vectors`` rows at a time.
 
-    first: Pointer
-    step: Value
-    rows: Value
-
-
-class StraightTile:
-    """As `Tile` with a strand for each lane. It takes ``registers.vectors`` columns at a time."""
+    `corpus` is the address of the first row's vectors, the step between rows, and the number of rows.
+    """
 
     def __init__(
         self,
         printer: Printer,
         registers: TileShape,
         d: Value,
-        rows: Sequence[Pointer],
-        columns: Columns,
-        fetcher: Fetcher,
+        queries: Sequence[Pointer],
+        corpus: tuple[Pointer, Value, Value],
+        prefetcher: Prefetcher,
     ) -> None:
-        builder, program, (height, abreast, lanes) = printer.builder, printer.program, registers
-        self._printer, self._d, self._lanes, self._rows = printer, d, lanes, rows
-        self._folds, size = [Fold.of(fold) for fold in program.tiling.totals], height * lanes * lanes
-        self._fetcher = fetcher
-        self._one = builder.opaque(1, program.real) if program.machine.has_fma else None
-        self._strands = [builder.stack(program.real, size) for _ in self._folds]
-        with builder.loop(0, d, BLOCK * lanes) as first:
-            last = d.at_most(first + BLOCK * lanes)
-            with builder.loop(0, columns.rows, abreast) as column:
-                places = [(column + turn).at_most(columns.rows - 1) for turn in range(abreast)]
-                self._add_up([columns.first + place * columns.step for place in places], column, first, last)
-            with builder.when(d > BLOCK * lanes):
-                for fold, partials in zip(self._folds, self._strands, strict=True):
-                    add_block(fold, partials, size, lanes, first.equals(0), last.equals(d))
+        builder, lanes, (rows, step, count) = printer.builder, registers.lanes, corpus
+        self._printer, self._d, self._queries, self._prefetcher = printer, d, queries, prefetcher
+        self._step = FormulaStep(printer, None)
+        super().__init__(builder, self._step, registers.height * lanes * lanes, lanes)
+        with self._each_chunk(d, lanes) as features, builder.loop(0, count, registers.vectors) as column:
+            places = [(column + turn).at_most(count - 1) for turn in range(registers.vectors)]
+            self._add_up([rows + place * step for place in places], column, *features)
 
-    def _add_up(self, others: Sequence[Pointer], column: Value, start: Value, stop: Value) -> None:
+    def _add_up(self, rows: Sequence[Pointer], column: Value, start: Value, stop: Value) -> None:
         printer, builder, lanes = self._printer, self._printer.builder, self._lanes
-        tiling, real = printer.program.tiling, printer.program.real
-        pairs = list(itertools.product(range(len(self._rows)), range(len(others))))
-        running = [
-            [Variable(builder.constant(fold.start, real, lanes)) for fold in self._folds] for _ in pairs
-        ]
+        tiling, stride = printer.program.tiling, PREFETCH_INTERVAL * lanes
+        pairs = itertools.product(range(len(self._queries)), range(len(rows)))
+        running = {pair: printer.accumulators(tiling.totals, lanes) for pair in pairs}
 
-        def add(place: Value, mask: Value | None) -> None:
-            def planes(side: str, row: Pointer, count: int) -> dict[Node, Value]:
-                return {plane(side, p): row.load(self._d * p + place, lanes, mask) for p in range(count)}
+        def loaded(side: str, row: Pointer, at: Value, mask: Value | None) -> dict[Node, Value]:
+            count = len(getattr(tiling, side).planes)
+            return {plane(side, i): row.load(self._d * i + at, lanes, mask) for i in range(count)}
 
-            known = {leaf: at.load(place, lanes, mask) for leaf, at in printer.columns(tiling.totals).items()}
-            theirs = [planes("b", other, len(tiling.b.planes)) for other in others]
-            for (row, turn), totals in zip(pairs, running, strict=True):
-                if not turn:
-                    known |= planes("a", self._rows[row], len(tiling.a.planes))
-                before = [total.value for total in totals]
-                after = printer.advance(tiling.totals, before, known | theirs[turn], self._one)
-                for total, old, new in zip(totals, before, after, strict=True):
-                    total.value = new if mask is None else mask.select(new, old)
+        with builder.loop(start, stop, stride) as first:
+            self._prefetcher.fetch_share()
+            for at, mask in builder.vectors(first, stop.at_most(first + stride), lanes):
+                sources = printer.feature_parameters(tiling.totals)
+                known = {leaf: source.load(at, lanes, mask) for leaf, source in sources.items()}
+                theirs = [loaded("b", row, at, mask) for row in rows]
+                for (query, turn), own in running.items():
+                    if not turn:
+                        known |= loaded("a", self._queries[query], at, mask)
+                    printer.accumulate(tiling.totals, own, known | theirs[turn], mask, self._step.one)
+        for (query, turn), own in running.items():
+            for partials, buffer in zip(own, self._buffers, strict=True):
+                buffer[(column + (query * lanes + turn)) * lanes] = partials.value
 
-        with builder.loop(start, stop, FETCHING * lanes) as first:
-            self._fetcher.fetch_share()
-            each_vector(first, stop.at_most(first + FETCHING * lanes), lanes, add)
-        for (row, turn), totals in zip(pairs, running, strict=True):
-            for total, partials in zip(totals, self._strands, strict=True):
-                partials[(column + (row * lanes + turn)) * lanes] = total.value
-
-    def totals(self, row: Value, vector: Integer) -> list[Value]:
+    def sums(self, row: Value, vector: Integer) -> list[Value]:
         lanes = self._lanes
         return [
-            merged(fold, [partials.load((row * lanes + column) * lanes, lanes) for column in range(lanes)])
-            for fold, partials in zip(self._folds, self._strands, strict=True)
+            combiner.merge_runs([buffer.load((row * lanes + lane) * lanes, lanes) for lane in range(lanes)])
+            for combiner, buffer in zip(self._combiners, self._buffers, strict=True)
         ]
