@@ -80,14 +80,14 @@ def prefiltered_materialise_kernel(program: Program, shape: TileShape, filtered:
     d, k, m, height = call["d"], call["k"], right - left, call["band_rows"]
     budget, select = builder.variable(m * 2), selection_kernel(machine, F32, filtered, False)
     with builder.loop(top, bottom, height) as first:
-        with builder.when(call.pointer("given_up", I64).atomic_load().differs(0)):
+        with builder.when(call.pointer("gave_up", I64).atomic_load().differs(0)):
             builder.early_return(builder.constant(1))
         x, count = call.pointer("x", program.real) + first * d, (bottom - first).at_most(height)
         band = QueryCodes(
             x, count, d, codes, CodeMetadata(program, fields, count.rounded_up(ENCODED_AT_ONCE))
         )
         search = _BandSearch(Printer(program, call.end()), call, band, left, m, rows, lists)
-        band.encode(call.pointer("settings"), staging)
+        band.encode(call.pointer("quantiser"), staging)
         search.estimate(shape)
         place = (first_list + first) * k
         values, indices = call.pointer("values", program.real) + place, call.pointer("indices", I64) + place
@@ -112,7 +112,7 @@ class _BandSearch:
     lists: Pointer
 
     def _panel(self, column: Value) -> tuple[Pointer, CodeMetadata]:
-        return panel_at(self.printer.program, self.call.pointer("kept"), self.call["d"], self.left + column)
+        return panel_at(self.printer.program, self.call.pointer("panels"), self.call["d"], self.left + column)
 
     def _line(self, query: Value, column: Value, width: int) -> Pointer:
         """Returns a query's estimates for one panel. The hardware cannot prefetch so many rows at once."""
@@ -154,7 +154,7 @@ class _BandSearch:
         self._score(indices, found.value)
         with builder.loop(0, self.band.count) as query:
             threshold = value_in(_TopList(self.lists, query, k).threshold[0], program.real)
-            info, quantiser = self.band.metadata.read(query, 1), call.pointer("settings")
+            info, quantiser = self.band.metadata.read(query, 1), call.pointer("quantiser")
             test = BoundTest.of(self.printer, call["d"], quantiser, info, threshold, has_norms(program))
             test.write(tests + query, MAX_PREFILTER_BAND)
         return tests
@@ -181,7 +181,7 @@ class _BandSearch:
                 with builder.when(count.value >= SCORED_AT_ONCE, rarely=True):
                     budget.value -= count.value
                     with builder.when(budget.value < 0):
-                        self.call.pointer("given_up", I64).atomic_add(1)
+                        self.call.pointer("gave_up", I64).atomic_add(1)
                         builder.early_return(builder.constant(1))
                     self._score(pairs, count.value)
                     count.value = builder.constant(0)
@@ -203,7 +203,7 @@ def _add_pairs_kernel(program: Program) -> Kernel:
             queries[place] = query = pairs[first + place] >> INDEX_BITS
             indices[place] = index = pairs[first + place] & ((1 << INDEX_BITS) - 1)
             CodeMetadata(program, fields, pitch).copy_reductions(query, reductions + place * each)
-            theirs = panel_at(program, call.pointer("kept"), d, index & -width)[1]
+            theirs = panel_at(program, call.pointer("panels"), d, index & -width)[1]
             theirs.copy_reductions(index % width, reductions + (place * each + 1))
         listed = call.end(), d, some, x, d, queries, call.pointer("y"), d, indices, values, 1
         score_survivors(program, listed, reductions)

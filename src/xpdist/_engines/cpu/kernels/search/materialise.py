@@ -40,11 +40,11 @@ class MaterialiseCall(FilterFields):
     y: int
     values: int
     indices: int
-    kept: int
+    panels: int
     """The panels of the whole corpus, or null."""
-    settings: int
-    """The quantiser of `encode_kernel`, if the panels hold int8 codes."""
-    given_up: int
+    quantiser: int
+    """What `encode_kernel` takes, if the panels hold int8 codes."""
+    gave_up: int
     """The address of an integer by which a task whose prefilter gives up stops the others."""
     counts: int
     radius: int
@@ -151,7 +151,7 @@ def _with_panel(
     call: Fields, layout: PanelLayout, block: CorpusBlock, column: Value, is_new: Value, staging: Pointer
 ) -> CorpusBlock:
     """Takes the block's one panel from those of the whole corpus, or else packs it if it is new."""
-    builder, whole, d = column.builder, call.pointer("kept"), call["d"]
+    builder, whole, d = column.builder, call.pointer("panels"), call["d"]
     with builder.when(is_new & ~whole.exists()):
         builder.call(pack_kernel(layout), call.end(), d, block.count, block.rows, d, block.panels, staging)
         if not layout.unpacked:
