@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.printer import SUM_CHUNK, Combiner, Printer
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, walk
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, passes, substitute, walk
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F64, I32, I64, Pointer, Value, Variable
@@ -172,25 +174,34 @@ def score_one(printer: Printer, d: Value, a: Pointer, b: Pointer, out: Pointer) 
 
 
 @cached
-def interleaved_score_kernel(program: Program, precomputed: tuple[Node, ...]) -> Kernel:
-    """Does what `score_kernel` does, faster for long rows, and reads some row reductions from memory.
+def interleaved_score_kernel(program: Program, one_query: bool) -> Kernel:
+    """Does what `score_kernel` does, faster for long rows, given the program's `row_reductions`.
 
-    For pair t, ``precomputed[i]`` has the value ``given[t * pair_step + i * reduction_step]``.
+    Those are (pairs, reductions, query or corpus row). With `one_query`, that meets consecutive corpus rows,
+    and only its own reductions are given, `step` apart.
     """
     builder = Builder(program.machine, "interleaved_score")
-    pairs, given = PairList(builder, program), builder.pointer(program.real)
-    pair_step, reduction_step = builder.integers(2)
+    pairs, given, step = PairList(builder, program), builder.pointer(program.real), builder.integer()
+    x, y, roots = pairs.sides[ROW_A], pairs.sides[ROW_B], program.value_and_flag
+    both = [r for own in program.row_reductions for r in (own, substitute(own, {ROW_A: ROW_B}))]
+
+    def evaluator(number: Value) -> RowEvaluator:
+        if one_query:
+            pair = RowEvaluator(pairs.printer, {ROW_A: x.rows, ROW_B: y.rows + number * y.step}, pairs.d)
+            pair.known = {reduction: given[step * i] for i, reduction in enumerate(program.row_reductions)}
+        else:
+            pair = pairs.evaluator(number)
+            pair.known = {reduction: given[number * len(both) + i] for i, reduction in enumerate(both)}
+        return pair
+
     with builder.loop(0, pairs.count, INTERLEAVED) as first:
         numbers = [(first + turn).at_most(pairs.count - 1) for turn in range(INTERLEAVED)]
-        group, flagged = [pairs.evaluator(number) for number in numbers], builder.constant(0)
+        group, flags = list(map(evaluator, numbers)), []
+        group[0].prepare(roots, group[1:])
         for number, pair in zip(numbers, group, strict=True):
-            pair.known = {
-                r: given[number * pair_step + reduction_step * i] for i, r in enumerate(precomputed)
-            }
-        group[0].prepare(program.value_and_flag, group[1:])
-        for number, pair in zip(numbers, group, strict=True):
-            pairs.out[number * pairs.out_step], *flag = pair.values(program.value_and_flag)
-            flagged |= flag[0].to(I64) << (number - first) if flag else 0
-        with builder.each_bit(flagged) as turn:
-            pairs.recompute(first + turn)
+            pairs.out[number * pairs.out_step], *flag = pair.values(roots)
+            flags += [each.to(I64) << (number - first) for each in flag]
+        if flags:
+            with builder.each_bit(reduce(operator.or_, flags)) as turn:
+                pairs.recompute(first + turn)
     return builder.finish()

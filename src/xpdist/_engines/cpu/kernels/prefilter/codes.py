@@ -13,10 +13,9 @@ from typing import NamedTuple
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
 from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
-from xpdist._ir.nodes import ROW_A, ROW_B, Node, substitute
+from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
@@ -65,15 +64,9 @@ class CodeMetadata(NamedTuple):
         return (self.start + self.pitch * (4 + has_norms(self.program))).cast(self.program.real)
 
     def copy_reductions(self, row: Value, target: Pointer) -> None:
-        """Copies a row's reductions to every other place of `target`, as `score_survivors` takes them."""
+        """Copies a row's reductions to every other place of `target`, for `interleaved_score_kernel`."""
         for position in range(len(self.program.row_reductions)):
             target[2 * position] = self.reductions()[self.pitch * position + row]
-
-
-def score_survivors(program: Program, pairs: Sequence[Pointer | Integer], reductions: Pointer) -> None:
-    """Scores a `PairList` exactly, given the `row_reductions` as (pairs, reductions, query or corpus row)."""
-    known = tuple(r for own in program.row_reductions for r in (own, substitute(own, {ROW_A: ROW_B})))
-    reductions.builder.call(interleaved_score_kernel(program, known), *pairs, reductions, len(known), 1)
 
 
 def has_norms(program: Program) -> bool:

@@ -19,7 +19,6 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     code_words,
     has_norms,
     panel_at,
-    score_survivors,
 )
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
@@ -32,6 +31,7 @@ from xpdist._engines.cpu.kernels.search.entries import (
 )
 from xpdist._engines.cpu.kernels.search.materialise import MaterialiseCall
 from xpdist._engines.cpu.kernels.search.selection import list_bits, row_pitch, selection_kernel
+from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
 from xpdist._engines.cpu.kernels.tiles.loops import joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._llvm.builder import Builder
@@ -206,7 +206,7 @@ def _add_pairs_kernel(program: Program) -> Kernel:
             theirs = panel_at(program, call.pointer("panels"), d, index & -width)[1]
             theirs.copy_reductions(index % width, reductions + (place * each + 1))
         listed = call.end(), d, some, x, d, queries, call.pointer("y"), d, indices, values, 1
-        score_survivors(program, listed, reductions)
+        builder.call(interleaved_score_kernel(program, False), *listed, reductions, 0)
         with builder.loop(0, some) as place:
             _TopList(lists, queries[place], k).add(entry_of(values[place], indices[place]))
     return builder.finish()

@@ -15,12 +15,17 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     code_products,
     code_words,
     panel_at,
-    score_survivors,
 )
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.search.candidates import accept_kernel, enqueue_kernel, queued_pairs
+from xpdist._engines.cpu.kernels.search.candidates import (
+    accept_kernel,
+    enqueue_kernel,
+    queued_pairs,
+    rescore_kernel,
+)
 from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, QUEUE_ROOM, StreamTask
 from xpdist._engines.cpu.kernels.search.streaming import PanelSource
+from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
 from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._llvm.builder import Builder
@@ -163,5 +168,9 @@ class _BlockPass:
                     theirs = panel_at(program, self.block.panels, task.d, column)[1]
                     theirs.copy_reductions(lane, reductions + (target + 1 - flipped))
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
-                score_survivors(program, queued_pairs(state, program), reductions)
-                state["budget"] -= builder.call(accept_kernel(program.machine, program.real), state.base)
+                if each:
+                    builder.call(
+                        interleaved_score_kernel(program, False), *queued_pairs(state, program), reductions, 0
+                    )
+                settle = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
+                state["budget"] -= builder.call(settle, state.base)

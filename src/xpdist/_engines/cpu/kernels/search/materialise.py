@@ -137,13 +137,13 @@ def _score_pairs(
     if interleaves and reductions:
         arguments = call.end(), d, band.count, band.rows, d, None, None, known, MAX_PAIRWISE_BAND
         builder.call(prologue_kernel(program, Side((ROW_A,), reductions)), *arguments)
-    score = interleaved_score_kernel(program, reductions) if interleaves else score_kernel(program)
+    score = interleaved_score_kernel(program, True) if interleaves else score_kernel(program)
     with builder.loop(0, m, step) as column:
         some, count = y + column * d, (m - column).at_most(step)
         with builder.loop(0, band.count) as row:
             _prefetch(some + (step * d + row * share), share)
             pairs = band.rows + row * d, 0, None, some, d, None, rows + (row * row_pitch(m) + column), 1
-            given = (known + row, 0, MAX_PAIRWISE_BAND) if interleaves else ()
+            given = (known + row, MAX_PAIRWISE_BAND) if interleaves else ()
             builder.call(score, call.end(), d, count, *pairs, *given)
 
 
