@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xpdist._base.options import flag
 from xpdist._base.spans import length
 from xpdist._engines.base import Plan
-from xpdist._engines.job import ignore_progress
+from xpdist._engines.pairs import NO_FILTER
 from xpdist._engines.reductions.base import Reduction
 from xpdist._engines.reductions.store import STORE
 from xpdist._run.arguments import Metric
-from xpdist._run.call import Request, start
-from xpdist._run.driver import Driver
-from xpdist._run.search import REQUESTS, search_of
-from xpdist._run.stored import matrix_driver
+from xpdist._run.call import Request
+from xpdist._run.driver import Driver, start
+from xpdist._run.search import REQUESTS, Search
 
 
 class _Fields(NamedTuple):
@@ -73,22 +73,23 @@ def explain(
     if k is None and radius is None and min_similarity is None:
         if mask is not None or exclude is not None:
             raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")
-        call, operands = start(Request("explain", similarity), x, y, metric, params)
-        driver = matrix_driver(call, "all", operands)
-    else:
-        search = search_of(
-            REQUESTS["knn", similarity]._replace(name="explain"), x, y, metric, params, mask, exclude
+        driver, *operands = (
+            *start(Request("explain", similarity=similarity), x, y, metric, params),
+            NO_FILTER,
+            None,
         )
-        call, driver = search.call, search.driver
+    else:
+        request = REQUESTS["knn", similarity]._replace(name="explain")
+        search = Search(*start(request, x, y, metric, params), mask, exclude)
+        driver, operands = search.driver, list(search.operands)
         reduction = (search.threshold(radius, min_similarity) if k is None else search.top_k(k, True))[1]
-    return call.run(0, lambda _: _explained(driver, reduction))
+    return driver.call.guarded(_explained, driver, reduction, operands)
 
 
-def _explained(driver: Driver, reduction: Reduction) -> Explanation:
-    bound, call = driver.bind(ignore_progress, idle=reduction.is_empty, quiet=True), driver.call
-    pairs = driver.in_one_block(bound, reduction)
-    if pairs is None:
-        block, bound, pairs = next(driver.blocks(reduction))
+def _explained(driver: Driver, reduction: Reduction, operands: Sequence[Any]) -> Explanation:
+    bound, call = driver.bound, driver.call
+    if (pairs := driver.one_block(reduction, *operands)) is None:
+        block, bound, pairs = next(driver.blocks(reduction, *operands))
         reduction = reduction.for_block(length(block.rows))
     job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
     found = Explanation(bound.engine.name, bound.reason, call.measure.info.name, call.dtype)

@@ -35,7 +35,8 @@ from xpdist._measures.gower.measure import Gower
 from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
 from xpdist._run.call import Call, Request
-from xpdist._run.keys import key_of
+from xpdist._run.driver import Driver
+from xpdist._run.keys import family_of, key_of
 from xpdist._run.limits import asks_similarity
 from xpdist._run.placement import on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
@@ -47,7 +48,7 @@ class State(NamedTuple):
     """All that `add` changes. It is replaced whole, so no search, fork or interrupt meets half an add."""
 
     measure: Measure
-    segments: Sequence[Segment]
+    segments: list[Segment]
     kind: Hashable = None
     """Stands for the measure and the segments in the key of a call. None if the segments differ in kind."""
 
@@ -204,9 +205,8 @@ class Index(Findable):
         segment = Segment(rows := owned(_trimmed(measure, rows), options), keep=self._keep)
         if self._plain_dtype is None or not first.can_join(rows):
             none = rows.window(slice(0, 0))
-            Search(
-                Call(REQUESTS["knn", False], measure, options, [none, rows]), none, [segment], None, None
-            ).nearest(0, False)
+            call = Call(REQUESTS["knn", False], measure, options, [none, rows])
+            Search(Driver(call, [none], [segment]), none, [segment]).nearest(0, False)
         rows.name = first.name
         return segment
 
@@ -250,8 +250,26 @@ class Index(Findable):
     ) -> Search:
         measure, segments, kind = self._current()
         key = kind and key_of((request, kind), queries, None, None, given)
-        if (call := CACHE.get(key)) is not None:
-            return Search(call, call.checked([queries], segments)[0], segments, mask, exclude)
+        # A driver depends on the size of each segment, and a call does not.
+        sized = key and (key, *[segment.rows.shape for segment in segments])
+        if (driver := CACHE.get(sized)) is None:
+            if (call := CACHE.get(family_of(key))) is not None:
+                (queries,) = call.checked([queries], segments)
+            else:
+                call, queries = self._read_call(request, measure, segments, queries, given, family_of(key))
+            asked = [segment.rows for segment in segments] if queries is None else [queries]
+            driver = Driver(call, asked, segments, sized)
+        return Search(driver, queries, segments, mask, exclude)
+
+    def _read_call(
+        self,
+        request: Request,
+        measure: Measure,
+        segments: Sequence[Segment],
+        queries: Any,
+        given: dict[str, Any],
+        key: Hashable,
+    ) -> tuple[Call, Rows | None]:
         options = self._options | only_options(given, "a search of an Index, whose metric is fixed,")
         if options["dtype"] != self._options["dtype"]:
             raise ValueError(
@@ -262,14 +280,12 @@ class Index(Findable):
             require_similarity(measure)
         chosen, corpus = current_options(options), [segment.rows for segment in segments]
         if queries is None:
-            return Search(Call(request, measure, chosen, corpus), None, segments, mask, exclude)
+            return Call(request, measure, chosen, corpus), None
         rows = read(queries, "queries")
         check_rows(measure, rows)
         delivery = streaming_place(rows, corpus[0])
         rows = matched(on_host(rows, chosen) if delivery else _in_known_order(rows, segments), corpus[0])[0]
-        return Search(
-            Call(request, measure, chosen, [rows, *corpus], delivery, key), rows, segments, mask, exclude
-        )
+        return Call(request, measure, chosen, [rows, *corpus], delivery, key), rows
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.

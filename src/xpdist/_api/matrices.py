@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from xpdist._api.symbolic import as_operator
-from xpdist._base.arrays import Array, is_array, is_symbolic
+from xpdist._base.arrays import Array, is_symbolic
 from xpdist._base.handles import findable
 from xpdist._base.options import flag
 from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
 from xpdist._run import stored
 from xpdist._run.arguments import Metric
-from xpdist._run.call import Request, start
+from xpdist._run.call import Request
 
-_CDIST, _SIMILARITY, _PDIST = Request("cdist"), Request("similarity", similarity=True), Request("pdist")
+_CDIST, _SIMILARITY, _PDIST = (
+    Request("cdist"),
+    Request("similarity", similarity=True),
+    Request("pdist", "triangle"),
+)
+_PAIRED = {
+    (similarity, strided): Request("paired", "listed", similarity, strided=strided)
+    for similarity in (False, True)
+    for strided in (False, True)
+}
 
 
 @findable
@@ -74,8 +84,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     """
     if is_symbolic(x):
         return as_operator("pdist", x=x, metric=metric, out=out, **params)
-    call, operands = start(_PDIST, x, None, metric, params)
-    return stored.matrix(call, "triangle", operands, out)
+    return stored.matrix(_PDIST, x, None, metric, params, out)
 
 
 @findable
@@ -92,24 +101,20 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     """
     if is_symbolic(x):
         return as_operator("paired", x=x, y=y, metric=metric, similarity=similarity, **params)
-    if not (is_array(x) and is_array(y)) or min(x.ndim, y.ndim) < 2:
+    shapes, shape = (getattr(x, "shape", ()), getattr(y, "shape", ())), None
+    if len(shapes[0]) < 2 or len(shapes[1]) < 2:
         given = read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)
         shape, (x, y) = paired_shape(*given), (with_row_axis(rows).source for rows in given)
-    else:
-        shape = None
-    strided = len(x.shape) == 2 and x.shape == y.shape
-    call, operands = start(
-        Request("paired", flag("similarity", similarity), strided=strided), x, y, metric, params
-    )
-    return stored.paired(call, *operands, paired_shape(*operands) if shape is None else shape)
+    # An engine can convert rows as it reads them only if it takes them in order.
+    request = _PAIRED[flag("similarity", similarity), len(shapes[0]) == 2 and shapes[0] == shapes[1]]
+    return stored.paired(request, x, y, metric, params, shape)
 
 
 def _matrix(request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
     if is_symbolic(x):
         return as_operator(request.name, x=x, y=y, metric=metric, out=out, **params)
-    if is_lazy(x) or is_lazy(y):
+    if "dask.array" in sys.modules and (is_lazy(x) or is_lazy(y)):
         from xpdist._dask.matrices import lazy_matrix
 
         return lazy_matrix(request, x, y, metric, params, out)
-    call, operands = start(request, x, y, metric, params)
-    return stored.matrix(call, "all", operands, out)
+    return stored.matrix(request, x, y, metric, params, out)

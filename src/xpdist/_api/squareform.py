@@ -67,7 +67,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
         return as_operator("squareform", d=d, to=to)
     kind = signature(d)
     if kind is not None and (to is None or type(to) is str):
-        key = "squareform", kind, d.shape, to, current_options()
+        key = "squareform", kind, to, current_options()
         if (copy := CACHE.get(key)) is not None and (result := copy(d)) is not None:
             return result
     else:

@@ -31,13 +31,20 @@ def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or compat.is_array_api_obj(x)
 
 
+_NAMESPACES: dict[type, Namespace] = {}
+
+
 def namespace(x: Array) -> Namespace:
     # NumPy 2 conforms by itself, and importing its wrapper would cost more than the rest of this package.
-    return np if isinstance(x, np.ndarray | np.generic) else compat.array_namespace(x)
+    if (xp := _NAMESPACES.get(type(x))) is None:
+        xp = np if isinstance(x, np.ndarray | np.generic) else compat.array_namespace(x)
+        _NAMESPACES[type(x)] = xp
+    return xp
 
 
 def device_of(x: Array) -> Device:
-    return "cpu" if isinstance(x, np.ndarray | np.generic) else compat.device(x)
+    name = library(namespace(x))
+    return "cpu" if name == "numpy" else x.device if name == "torch" else compat.device(x)
 
 
 @functools.cache
@@ -154,24 +161,22 @@ def in_inference_mode() -> bool:
 
 
 def signature(x: Any) -> Signature | None:
-    """All that a call needs to know of a plain array, but its values and its number of rows.
+    """The shape of a plain array, and what else a call needs to know of it besides its values.
 
     None if the array has to be read in full each time, as its memory or its objects could be misread.
     """
     kind = type(x)
     if kind is np.ndarray:
-        shape, dtype, flags = x.shape, x.dtype, x.flags
-        if dtype.kind in "OV":
-            return None
-        return len(shape), shape[:-2], shape[-1:], dtype, flags.c_contiguous and flags.aligned
+        dtype, flags = x.dtype, x.flags
+        return None if dtype.kind in "OV" else (x.shape, dtype, flags.c_contiguous and flags.aligned)
     torch = sys.modules.get("torch")
     if torch is not None and (kind is torch.Tensor or kind is torch.nn.Parameter):
         if x.layout is not torch.strided or x.is_nested or x.is_neg() or memory_fault(x):
             return None
-        shape, modes = tuple(x.shape), (_is_tracked(torch, x), in_transform(), torch.get_num_threads())
-        return len(shape), shape[:-2], shape[-1:], x.dtype, x.is_contiguous(), x.device, modes
+        modes = _is_tracked(torch, x), torch._C._are_functorch_transforms_active(), torch.get_num_threads()
+        return x.shape, x.dtype, x.is_contiguous(), x.device, modes
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return x.ndim, x.shape[:-2], x.shape[-1:], x.dtype, x.flags.c_contiguous, x.device.id
+        return x.shape, x.dtype, x.flags.c_contiguous, x.device.id
     return None
 
 
@@ -234,9 +239,9 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
     """The values on the host: a view where that is possible, else a copy."""
     if isinstance(x, np.ndarray):
         return np.asarray(x)
-    if compat.is_torch_array(x):
-        widened = x.float() if x.dtype is sys.modules["torch"].bfloat16 else x
-        if in_transform():
+    if (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.Tensor):
+        widened = x.float() if x.dtype is torch.bfloat16 else x
+        if torch._C._are_functorch_transforms_active():
             # Inside torch.func.grad, a tensor shows no memory to view.
             try:
                 return np.array(widened.tolist(), dtype=dtype_name(widened.dtype)).reshape(tuple(x.shape))

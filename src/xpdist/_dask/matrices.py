@@ -11,7 +11,7 @@ from xpdist._dask.lazy_call import LazyCall
 from xpdist._measures.base import Measure
 from xpdist._run import stored
 from xpdist._run.arguments import Metric
-from xpdist._run.call import Request, start
+from xpdist._run.call import Request
 
 
 def lazy_matrix(
@@ -36,8 +36,7 @@ def lazy_matrix(
 
 
 def _tile(x: Any, y: Any, measure: Measure, *, request: Request, options: Options) -> Array:
-    call, operands = start(request, x, y, measure, options._asdict())
-    return stored.matrix(call, "all", operands)
+    return stored.matrix(request, x, y, measure, options._asdict())
 
 
 def _mirrored(tile: Array) -> Array:

@@ -16,10 +16,11 @@ from xpdist._engines.reductions.top_k import Nearest, TopK
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
+from xpdist._run.driver import start
 from xpdist._run.filters import check_filled, check_mask, label_pair
 from xpdist._run.limits import checked_k
 from xpdist._run.results import Neighbours
-from xpdist._run.search import finished, search_of
+from xpdist._run.search import Search, finished
 
 # How many lists one task merges.
 FAN_IN = 8
@@ -118,7 +119,7 @@ def _candidates(
         (corpus, None) if queries is None else (queries, corpus),
         None if labels[0] is None else labels,
     )
-    found = search_of(request, *given, measure, options._asdict(), mask, exclude).candidates(k)
+    found = Search(*start(request, *given, measure, options._asdict()), mask, exclude).candidates(k)
     return Nearest(*(field[0] for field in found.arrays())).shifted(first_index)
 
 

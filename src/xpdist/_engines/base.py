@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from xpdist._base.arrays import Array, Precision
@@ -48,6 +49,12 @@ class _Generic:
 
     def build(self, problem: Problem, plan: Plan) -> Executable:
         return lambda job, pairs, reduction: reduction.from_tiles(problem.engine.run, job, pairs)
+
+
+@cache
+def _reducer(package: str, reduction: str) -> Any:
+    # A reducer is imported when it is first needed, so a matrix does not wait for the search kernels.
+    return importlib.import_module(f"{package}.{reduction}")
 
 
 class Engine:
@@ -98,11 +105,7 @@ class Engine:
         return min(plans, key=estimates.__getitem__), estimates
 
     def reducer(self, problem: Problem) -> Reducer:
-        if problem.reduction not in self.reducers:
-            return _Generic()
-        # A reducer is imported when it is first needed, so a matrix does not wait for the search kernels.
-        module: Any = importlib.import_module(f"{self.package}.{problem.reduction}")
-        return module
+        return _reducer(self.package, problem.reduction) if problem.reduction in self.reducers else _Generic()
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         """The pairs in the arrays that its executables take."""

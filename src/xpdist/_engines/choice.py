@@ -72,9 +72,9 @@ def _for_dense_rows(job: Job, wanted: str, untraceable: str | None, idle: bool) 
 _warned: set[str] = set()
 
 
-def warn_if_slow(engine: Engine, reason: str, wanted: str, work: int) -> None:
-    """`work` is the number of pairs times features."""
-    if engine is PORTABLE and work >= LARGE_JOB and wanted == "auto" and reason not in _warned:
+def warn_if_slow(reason: str, wanted: str, work: int) -> None:
+    """For a job on the portable engine. `work` is the number of pairs times features."""
+    if work >= LARGE_JOB and wanted == "auto" and reason not in _warned:
         _warned.add(reason)
         warnings.warn(
             f"xpdist is using its slower portable engine because {reason}. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ _NARROW = frozenset(("bool", "int8", "uint8", "int16", "uint16", "float16", "bfl
 _WIDE = frozenset(("int32", "uint32", "int64", "uint64", "longlong", "ulonglong", "float64", "longdouble"))
 
 
-class Rows(ABC):
+class Rows:
     """An operand of shape (..., rows, features), still in the form that the user gave it."""
 
     name: str
@@ -102,7 +102,7 @@ class Rows(ABC):
             self.storage, "dtype", 0
         )
 
-    def require_numbers(self) -> None:  # noqa: B027
+    def require_numbers(self) -> None:
         """Raises unless `numbers` would work."""
 
     def aligned_with(self, reference: Rows) -> Self:

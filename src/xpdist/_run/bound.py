@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from xpdist._base.arrays import Array, contiguous, detached, is_cuda
+from xpdist._base.spans import ceil_div
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs, Shape
@@ -59,13 +61,15 @@ class BoundMeasure:
         tile = GPU_ROUNDED_TILE if is_cuda(self.job.xp, self.job.device) else CPU_ROUNDED_TILE
         return min(self.block_bytes // 2, tile * self.job.item_bytes)
 
-    def limited(self, max_memory: int, advance: Any) -> BoundMeasure:
-        """The same for a call that may take less memory than usual, or that reports its progress."""
-        job = replace(
-            self.job, max_memory=-(-self.job.max_memory * max_memory // self.max_memory), advance=advance
+    def limited(self, max_memory: int) -> BoundMeasure:
+        """The same for a call that may take less memory than usual."""
+        job = replace(self.job, max_memory=ceil_div(self.job.max_memory * max_memory, self.max_memory))
+        return replace(
+            self, job=job, max_memory=max_memory, scoring=self.scoring and self.scoring.limited(max_memory)
         )
-        scoring = self.scoring and self.scoring.limited(max_memory, advance)
-        return replace(self, job=job, max_memory=max_memory, scoring=scoring)
+
+    def reporting(self, advance: Callable[[int], object]) -> BoundMeasure:
+        return replace(self, job=replace(self.job, advance=advance))
 
     def row_bytes(self, rows: Rows, encoded: bool = False) -> int:
         """The scratch for encoding and sending one row of one batch, if it is not `encoded` already."""
@@ -75,7 +79,9 @@ class BoundMeasure:
         if not self.remote:
             return 0
         size = (
-            -(-rows.width // 8) if packing > 1 else rows.width * (8 if self.rounds else self.job.item_bytes)
+            ceil_div(rows.width, 8)
+            if packing > 1
+            else rows.width * (8 if self.rounds else self.job.item_bytes)
         )
         return max(size, size * self.block_bytes // STREAMED_BLOCK_BYTES)
 
@@ -100,6 +106,8 @@ class BoundMeasure:
             return reduction.rounded(
                 job.xp, self.compute(replace(job, dtype="float64"), pairs, reduction.widened())
             )
+        if reduction.is_empty:
+            return reduction.from_tiles(self.compute, job, pairs)
         if job.tracked and job.graph is not None:
             # This imports torch, which only a tracked job is sure to have.
             from xpdist._autograd.recording import recorded

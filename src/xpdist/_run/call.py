@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -25,7 +24,8 @@ from xpdist._base.cache import CACHE, keep
 from xpdist._base.capacity import always_fits
 from xpdist._base.options import OPTIONS, Options, current_options, for_passes, split_options
 from xpdist._engines.choice import choose
-from xpdist._engines.job import Job, ignore_progress
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import PairKind
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._ir.graph import graph_of
@@ -34,12 +34,11 @@ from xpdist._measures.base import Binding, Measure, OwnValues, Setting
 from xpdist._measures.integers import may_round, refuse_rounded_integers
 from xpdist._run.arguments import Metric, learnt, matched, read_metric, read_operands
 from xpdist._run.bound import BoundMeasure
-from xpdist._run.keys import key_of
+from xpdist._run.keys import Key, family_of
 from xpdist._run.placement import Place, on_host, remote_place, streaming_place
 from xpdist._run.segments import Segment
 
 T = TypeVar("T")
-Advance = Callable[[int], object]
 
 CPU_SCRATCH, GPU_SCRATCH = 2**30, 2**32
 
@@ -48,6 +47,7 @@ class Request(NamedTuple):
     """What a public function asks for, besides the user's arguments."""
 
     name: str
+    kind: PairKind = "all"
     similarity: bool = False
     search: bool = False
     """Whether pairs are ranked by distance. A measure then learns from the corpus alone."""
@@ -59,13 +59,11 @@ class Request(NamedTuple):
         return ("queries", "corpus") if self.search else ("x", "y")
 
 
-def start(
-    request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any]
+def read_call(
+    request: Request, key: Key | None, x: Any, y: Any, metric: Metric, params: dict[str, Any]
 ) -> tuple[Call, list[Rows]]:
     """The call, which may come from the cache, and the rows of its one or two operands."""
-    key = key_of(request, x, y, metric, params)
-    call = CACHE.get(key)
-    if call is not None:
+    if (call := CACHE.get(family := family_of(key))) is not None:
         return call, call.checked([x] if y is None else [x, y])
     operands = read_operands(request.name, request.operand_names, x, y)
     delivery = streaming_place(*operands) if request.search and len(operands) == 2 else None
@@ -73,13 +71,13 @@ def start(
     chosen = current_options(options)
     operands = matched(on_host(operands[0], chosen) if delivery else operands[0], *operands[1:])
     measure = read_metric(metric, params, operands, request.similarity)
-    if request.name == "paired" and measure.needs_data(operands):
+    if request.kind == "listed" and measure.needs_data(operands):
         raise ValueError(
             f"metric {measure.info.name!r} learns from data, which paired() cannot do for you; "
             f"pass metric=xd.measure({measure.info.name!r}).fit(data), or give what it would learn"
         )
     fitted = learnt(measure, operands[-1:] if request.search else operands, chosen)
-    return Call(request, fitted, chosen, operands, delivery, key if measure.fitted else None), operands
+    return Call(request, fitted, chosen, operands, delivery, family if measure.fitted else None), operands
 
 
 class Call:
@@ -124,11 +122,28 @@ class Call:
     def bind(self, operands: Sequence[Rows], similarity: bool) -> Binding:
         return adapted(self.measure, Setting(tuple(operands), self.xp, self.device, self.dtype, similarity))
 
-    def bound(self, queries: Rows, segment: Segment, *, idle: bool = False) -> BoundMeasure:
-        """For these two operands. One that is `idle` has no pair to compute, and so loads no compiler."""
+    @property
+    def is_cached(self) -> bool:
+        return self._shared is not None
+
+    def bound_to(
+        self, queries: Sequence[Rows], segments: Sequence[Segment], *, idle: bool
+    ) -> list[list[BoundMeasure]]:
+        """For each part of the queries and each segment. An `idle` call has no pairs to compute."""
         if self._shared is not None and not idle:
-            return self._shared
-        operands, (_, similarity, search, _) = [queries, segment.rows], self.request
+            return [[self._shared] * len(segments)] * len(queries)
+        bounds = [
+            [self.guarded(self._bound, rows, segment, idle) for segment in segments] for rows in queries
+        ]
+        # Results are merged field by field, so if the values of one segment are scored, those of all must be.
+        if any(bound.scoring for row in bounds for bound in row):
+            return [
+                [bound if bound.scoring else replace(bound, scoring=bound) for bound in row] for row in bounds
+            ]
+        return bounds
+
+    def _bound(self, queries: Rows, segment: Segment, idle: bool) -> BoundMeasure:
+        operands, similarity, search = [queries, segment.rows], self.request.similarity, self.request.search
         binding = segment.binding(self.bind, queries, similarity and not search)
         bound = self._with_engine(binding, operands, idle, gradients=not search)
         parameters = binding.formula.parameters.values()
@@ -178,39 +193,24 @@ class Call:
         )
         return replace(bound, ready=strided, strided=strided)
 
-    def memory_for(self, queries: Sequence[Rows], segments: Sequence[Segment], pairs: int) -> int:
-        """The call's scratch, which by default is less if the rows are large and little memory is free."""
+    def memory_for(self, queries: Sequence[Rows], segments: Sequence[Segment], pairs: int) -> int | None:
+        """The scratch of a call so large that the memory that is free now has to be asked. None otherwise."""
         # Scratch grows with the rows, and by much less than a byte a pair. An index's rows take none.
         size = pairs // 4 + 8 * sum([math.prod(rows.shape) for rows in queries])
         size += 8 * sum([math.prod(segment.rows.shape) for segment in segments if not segment.keep])
         if size < self._always_fits or self.options.max_memory:
-            return self.max_memory
+            return None
         return max(min(self.max_memory, free_memory(*self._place, 2 * self.max_memory) // 2), 1)
 
-    def run(self, pairs: int, work: Callable[[Advance], T]) -> T:
-        """Calls `work` under this call's options. It is given a function to report finished pairs to."""
+    def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
+        """``work(*arguments)`` with `plain_arithmetic`, and this call's options for passes over its rows."""
         # What is set in a copy of the context cannot outlive the call, not even after an interrupt.
-        return contextvars.copy_context().run(self._run, pairs, work)
+        return contextvars.copy_context().run(self._guarded, work, arguments)
 
-    def _run(self, pairs: int, work: Callable[[Advance], T]) -> T:
+    def _guarded(self, work: Callable[..., T], arguments: Sequence[Any]) -> T:
         OPTIONS.set(self._for_passes)
         with plain_arithmetic(self.xp, self.device):
-            if self.remote is None and not self.options.progress:
-                return work(ignore_progress)
-            with plain_arithmetic(*self._place):
-                return _with_progress(pairs, work) if self.options.progress else work(ignore_progress)
-
-
-def _with_progress(pairs: int, work: Callable[[Advance], T]) -> T:
-    from tqdm.auto import tqdm
-
-    with tqdm(total=pairs, unit=" pairs", unit_scale=True) as bar:
-        counting = threading.Lock()
-
-        def advance(finished: int) -> None:
-            with counting:
-                bar.update(min(finished, pairs - bar.n))
-
-        result = work(advance)
-        advance(pairs)
-        return result
+            if self.remote is None:
+                return work(*arguments)
+            with plain_arithmetic(*self.remote):
+                return work(*arguments)

@@ -66,6 +66,12 @@ def read_filter(
     return Filter(mask, (placed(codes), corpus), diagonal), lambda labels: placed(code(labels))
 
 
+def coded(allow: Filter, coder: Coder | None) -> Filter:
+    if coder is None or allow.labels is None:
+        return allow
+    return allow._replace(labels=(allow.labels[0], coder(allow.labels[1])))
+
+
 def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     """`mask` with as many axes as `shape`, in its own library."""
     mask = plain_array(mask, "mask")

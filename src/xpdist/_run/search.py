@@ -9,58 +9,40 @@ from typing import Any
 from xpdist._base.arrays import ITEM_BYTES, Array, device_of, namespace, to_library
 from xpdist._base.capacity import ALWAYS_FITS, check_fits
 from xpdist._base.spans import length
+from xpdist._engines.pairs import NO_FILTER
 from xpdist._engines.reductions import ranking
 from xpdist._engines.reductions.base import bands, stacked
 from xpdist._engines.reductions.threshold import Inside, Threshold
 from xpdist._engines.reductions.top_k import Nearest, TopK, values_at
-from xpdist._inputs.rows import Rows
-from xpdist._run.arguments import Metric, leading_shape
 from xpdist._run.batches import from_batches
-from xpdist._run.call import Advance, Call, Request, start
-from xpdist._run.driver import Driver
+from xpdist._run.call import Request
+from xpdist._run.driver import Driver, Operand
 from xpdist._run.filters import check_filled, read_filter
 from xpdist._run.limits import checked_k, read_limits
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.segments import Segment
 
 REQUESTS = {
-    (name, similarity): Request(name, similarity, search=True, strided=False)
+    (name, similarity): Request(name, similarity=similarity, search=True, strided=False)
     for name in ("knn", "within")
     for similarity in (False, True)
 }
-
-
-def search_of(
-    request: Request,
-    queries: Any,
-    corpus: Any,
-    metric: Metric,
-    params: dict[str, Any],
-    mask: Any,
-    exclude: Any,
-) -> Search:
-    call, operands = start(request, queries, corpus, metric, params)
-    return Search(
-        call, None if corpus is None else operands[0], [Segment(operands[-1], keep=False)], mask, exclude
-    )
 
 
 class Search:
     """Queries, or if they are None the corpus itself, against a corpus."""
 
     def __init__(
-        self, call: Call, queries: Rows | None, segments: Sequence[Segment], mask: Any, exclude: Any
+        self, driver: Driver, queries: Operand, corpus: Operand, mask: Any = None, exclude: Any = None
     ) -> None:
-        asked = [segment.rows for segment in segments] if queries is None else [queries]
-        self.call, self._leaves_self_out = call, queries is None
-        self.driver = driver = Driver(
-            call, "all", asked, segments, leading_shape([asked[0], segments[0].rows])
-        )
+        self.driver, self.call, self._leaves_self_out = driver, driver.call, queries is None
+        allow, coder = NO_FILTER, None
         if queries is None or mask is not None or exclude is not None:
             shape = (*driver.lead, *driver.extent[1:])
-            driver.allow, driver.coder = read_filter(
-                call.xp, call.device, shape, mask, exclude, queries is None
-            )
+            allow, coder = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
+        self.operands, self._may_run_short = (
+            (queries, corpus, allow, coder),
+            mask is not None or exclude is not None,
+        )
 
     def top_k(self, k: Any, pad: Any) -> tuple[int, TopK]:
         """The checked `k`, and the reduction for as many of those neighbours as the corpus could hold."""
@@ -72,7 +54,7 @@ class Search:
         return k, TopK(min(k, m))
 
     def threshold(self, radius: Any, min_similarity: Any) -> tuple[float | None, Threshold]:
-        """The least similarity, if that is what was given, and the reduction that finds a superset."""
+        """The least similarity, if that is what was given, and a reduction that finds all those pairs."""
         if self.driver.lead:
             raise ValueError(
                 f"within() takes rows of shape (n, d), not batches with leading axes {self.driver.lead}; "
@@ -82,46 +64,48 @@ class Search:
         return least, Threshold(radius)
 
     def nearest(self, k: Any, pad: Any) -> Neighbours:
-        call, driver, (k, reduction) = self.call, self.driver, self.top_k(k, pad)
+        xp, lead, place = self.call.xp, self.driver.lead, self.call.delivery
+        values, indices = self.driver.run(self._nearest, *self.top_k(k, pad))
+        values, indices = from_batches(xp, values, lead), from_batches(xp, indices, lead)
+        if self._may_run_short and not pad and indices.shape[-1]:
+            check_filled(xp, indices)
+        if place is not None:
+            values, indices = to_library(values, *place), to_library(indices, *place)
+        return Neighbours(values, indices)
 
-        def work(advance: Advance) -> tuple[Array, Array]:
-            found, bound = driver.reduce(reduction, advance), driver.bounds[0][0]
-            if not call.request.similarity or bound.scoring is None or bound.remote:
-                return finished(found, k, call.request.similarity)
-            engine, job = bound.scoring.engine, bound.scoring.job
-            return _padded(*engine.most_similar_first(job, found.distances, found.scores, found.indices), k)
-
-        values, indices = call.run(driver.count, work)
-        values, indices = (
-            from_batches(call.xp, values, driver.lead),
-            from_batches(call.xp, indices, driver.lead),
+    def _nearest(self, k: int, reduction: TopK) -> tuple[Array, Array]:
+        found, similarity = self.driver.reduce(reduction, *self.operands), self.call.request.similarity
+        scoring = self.driver.bound.scoring
+        if not similarity or scoring is None or scoring.remote:
+            return finished(found, k, similarity)
+        values, indices = scoring.engine.most_similar_first(
+            scoring.job, found.distances, found.scores, found.indices
         )
-        if not pad and k and driver.allow.arrays:
-            check_filled(call.xp, indices)
-        return Neighbours(*self._delivered(values, indices)) if call.delivery else Neighbours(values, indices)
+        return _padded(values, indices, k)
 
     def candidates(self, k: int) -> Nearest:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
-        driver = self.driver
-        return self.call.run(
-            driver.count, lambda advance: driver.reduce(TopK(min(k, driver.extent.m)), advance)
-        )
+        return self.driver.run(self.driver.reduce, TopK(min(k, self.driver.extent.m)), *self.operands)
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
-        driver, xp, (least, reduction) = self.driver, self.call.xp, self.threshold(radius, min_similarity)
+        found, place = (
+            self.driver.run(self._within, *self.threshold(radius, min_similarity)),
+            self.call.delivery,
+        )
+        if place is not None:
+            found = [to_library(array, *place) for array in found]
+        return Matches.among(self.driver.extent.m, *found)
 
-        def work(advance: Advance) -> Sequence[Array]:
-            found: Inside = driver.reduce(reduction, advance)
-            if least is None:
-                return found.distances if found.scores is None else found.scores, found.indices, found.offsets
-            inside = found.scores >= least
-            hits = (field[inside] for field in (found.distances, found.scores, found.indices))
-            queries = found.queries[inside]
-            return *ranking.most_similar_first(xp, *hits, queries), ranking.offsets_of(
-                xp, queries, driver.extent.n
-            )
-
-        return Matches.among(driver.extent.m, *self._delivered(*self.call.run(driver.count, work)))
+    def _within(self, least: float | None, reduction: Threshold) -> Sequence[Array]:
+        found: Inside = self.driver.reduce(reduction, *self.operands)
+        if least is None:
+            return found.distances if found.scores is None else found.scores, found.indices, found.offsets
+        xp, inside = self.call.xp, found.scores >= least
+        *hits, queries = (
+            field[inside] for field in (found.distances, found.scores, found.indices, found.queries)
+        )
+        offsets = ranking.offsets_of(xp, queries, self.driver.extent.n)
+        return *ranking.most_similar_first(xp, *hits, queries), offsets
 
     def values_at(self, indices: Array) -> Array:
         """The values of neighbours that were found earlier, with their gradients. Index -1 gives NaN."""
@@ -129,11 +113,9 @@ class Search:
         flat = xp.reshape(indices, (driver.extent.batches, *indices.shape[-2:]))
 
         def in_bands() -> Iterator[tuple[tuple[slice, slice], Array]]:
-            parts = ((block, rest) for block, *rest in driver.blocks(TopK(flat.shape[-1])))
-            for band, same in bands(parts):
-                values = xp.full(
-                    flat[band].shape, math.nan, dtype=getattr(xp, self.call.dtype), device=flat.device
-                )
+            staged = driver.blocks(TopK(flat.shape[-1]), *self.operands)
+            for band, same in bands((block, rest) for block, *rest in staged):
+                values = xp.full_like(flat[band], math.nan, dtype=driver.bound.job.real)
                 for block, (bound, pairs) in same:
                     own, scoring = flat[band] - block.rows.start, bound.scoring or bound
                     own = xp.where((own >= 0) & (own < length(block.rows)), own, -1)
@@ -142,15 +124,7 @@ class Search:
                         values = xp.where(own >= 0, found, values)
                 yield band, values
 
-        def work(advance: Advance) -> Array:
-            driver.bind(advance)
-            return xp.reshape(stacked(driver.whole, in_bands()), indices.shape)
-
-        return self.call.run(driver.count, work)
-
-    def _delivered(self, *arrays: Array) -> Sequence[Array]:
-        place = self.call.delivery
-        return arrays if place is None else [to_library(array, *place) for array in arrays]
+        return xp.reshape(driver.run(stacked, driver.whole, in_bands()), indices.shape)
 
 
 def finished(found: Nearest, k: int, similarity: bool) -> tuple[Array, Array]:

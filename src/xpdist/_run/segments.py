@@ -51,9 +51,9 @@ class Segment:
             return binding
         return self._kept.setdefault(key, binding)
 
-    def kept(self, bound: BoundMeasure, queries: Rows) -> Corpus:
-        """All of the rows, encoded for queries of that kind, with one axis for their own batches."""
-        key = self._key("corpus", queries.binary, queries.sparse)
+    def kept(self, bound: BoundMeasure, queries_kind: tuple[bool, bool]) -> Corpus:
+        """All of the rows, with one axis of batches, encoded for queries that are binary or sparse or not."""
+        key = self._key("corpus", queries_kind)
         if key not in self._kept:
             encoded = as_batches(bound.encode(self.rows), self.rows.shape[:-2])
             self._kept.setdefault(key, Corpus(contiguous(encoded), keep=True))

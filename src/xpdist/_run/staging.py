@@ -43,7 +43,7 @@ def sent(job: Job, blocks: Iterator[Staged]) -> Iterator[Staged]:
         yield Staged(block, bound, Pairs(pairs.kind, x, y, pairs.allow.map(send), numbers, pairs.corpus))
 
 
-def resident(job: Job, corpus: Corpus) -> Corpus | None:
+def resident_copy(job: Job, corpus: Corpus) -> Corpus | None:
     """A copy of the corpus that stays on the job's device, or None if there is no room for one."""
 
     def copy() -> Corpus | None:

@@ -19,7 +19,8 @@ from xpdist._autograd.functions import as_output
 from xpdist._autograd.operations import KNOWN_VALUES
 from xpdist._base.handles import ALIVE, PUBLIC
 from xpdist._base.options import only_options
-from xpdist._run.search import REQUESTS, search_of
+from xpdist._run.driver import start
+from xpdist._run.search import REQUESTS, Search
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
 ROWS = ("x", "y", "d", "s", "queries", "corpus")
@@ -114,7 +115,7 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
         rest = {key: value for key, value in arguments.items() if key not in ("k", "pad", "mask", "exclude")}
         request = REQUESTS[name, similarity]
         if index is None:
-            return search_of(request, queries, corpus, metric, rest, None, None).values_at(results[1])
+            return Search(*start(request, queries, corpus, metric, rest)).values_at(results[1])
         return index._search(request, queries, None, None, rest).values_at(results[1])
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xpdist._base.arrays import Array, is_cuda, recomputed
 from xpdist._base.packing import unpack
-from xpdist._base.spans import broadcast_window, concatenated, length, spans
+from xpdist._base.spans import broadcast_window, length
 from xpdist._engines.base import Executable
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
@@ -62,16 +62,17 @@ def _matrix(job: Job, pairs: Pairs, store: Store) -> Array:
 def _listed(job: Job, pairs: Pairs, store: Store) -> Array:
     x, y, numbers = pairs.x, pairs.y, pairs.numbers
 
-    def part(some: slice) -> Array:
+    def part(block: Block) -> tuple[Block, Array]:
+        some = block.queries
         job.advance(length(some))
         if numbers is None:
-            return _values(job, x[some, :], y[some, :])
-        return _values(
-            job, job.xp.take(x, numbers[0][some], axis=0), job.xp.take(y, numbers[1][some], axis=0)
+            return block, _values(job, x[some, :], y[some, :])
+        return block, _values(
+            job, *(job.xp.take(rows, own[some], axis=0) for rows, own in zip((x, y), numbers, strict=True))
         )
 
-    step = tile_room(job) // _width(job, x)
-    return concatenated(job.xp, [part(some) for some in spans(pairs.extent.n, step)])
+    whole = Whole(job, "listed", pairs.extent)
+    return store.merge(whole, map(part, whole.blocks(Extent(1, tile_room(job) // _width(job, x), 1))))
 
 
 def tile_room(job: Job, live: int = LIVE_ARRAYS) -> int:

@@ -51,10 +51,14 @@ class Store(Reduction):
         if whole.kind == "triangle":
             shape: tuple[int, ...] = (batches, _above(n, n))
             pieces = (_condensed(job, n, *band, tiles) for band, tiles in bands(parts))
+        elif whole.kind == "listed":
+            shape, pieces = (n,), (((block.queries,), values) for block, values in parts)
         else:
             shape, pieces = (batches, n, m), _mirrored_too(job, parts) if whole.symmetric else parts
         if out is None and (job.tracked or not is_writable(job.xp)):
             # Writing in place would be recorded as a copy of the whole result for each piece.
+            if whole.kind == "listed":
+                return concatenated(job.xp, [values for _, values in pieces])
             ordered = sorted(pieces, key=lambda piece: [span.start for span in piece[0]])
             rows = ((band, concatenated(job.xp, [v for _, v in same], -1)) for band, same in bands(ordered))
             return stacked(whole, rows)

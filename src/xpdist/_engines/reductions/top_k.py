@@ -44,7 +44,7 @@ class Nearest(NamedTuple):
 
 
 class TopK(Reduction):
-    """An engine is given one only with k <= m, and a fused engine only with k >= 1."""
+    """An engine is given one only with 1 <= k <= m."""
 
     name = "top_k"
 
