@@ -10,6 +10,7 @@ from xpdist._api.matrices import cdist, paired, pdist, similarity
 from xpdist._api.search import knn, within
 from xpdist._api.squareform import squareform
 from xpdist._base.options import config
+from xpdist._base.pickling import unpickle
 from xpdist._inputs.bits import Bits, pack_bits
 from xpdist._inputs.fps import read_fps
 from xpdist._measures.base import Measure
@@ -52,6 +53,7 @@ __all__ = [
     "stats",
     "to_distance",
     "to_similarity",
+    "unpickle",
     "within",
 ]
 

@@ -12,6 +12,7 @@ import numpy as np
 import xpdist as xd
 from xpdist._base.arrays import Array, is_array, to_numpy
 from xpdist._base.options import usable_cores, whole_number
+from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
 from xpdist._measures.base import real_parameter
 from xpdist._run.arguments import Metric
@@ -228,6 +229,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher)
         return tags
 
 
+@picklable("sklearn.NearestNeighbors")
 @dataclass(kw_only=True, eq=False, repr=False)
 class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
     """Finds the nearest rows, or those within a radius, exactly.
@@ -255,6 +257,7 @@ class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
     """
 
 
+@picklable("sklearn.KNeighborsTransformer")
 @dataclass(kw_only=True, eq=False, repr=False)
 class KNeighborsTransformer(_Transformer, _NearestSearcher):
     """Turns rows into a sparse graph of their nearest fitted rows.
@@ -270,6 +273,7 @@ class KNeighborsTransformer(_Transformer, _NearestSearcher):
         return self.kneighbors_graph(X, _count(self.n_neighbors) + (self.mode == "distance"), self.mode)
 
 
+@picklable("sklearn.RadiusNeighborsTransformer")
 @dataclass(kw_only=True, eq=False, repr=False)
 class RadiusNeighborsTransformer(_Transformer, _RadiusSearcher):
     """Turns rows into a sparse graph of the fitted rows within `radius`.

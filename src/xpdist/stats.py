@@ -14,6 +14,7 @@ import numpy as np
 
 from xpdist._base.arrays import Array, detached, to_numpy
 from xpdist._base.options import whole_number
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Column
 from xpdist._measures.base import real_parameter
 from xpdist._statistics.averages import means, spreads
@@ -38,6 +39,7 @@ __all__ = [
 ]
 
 
+@picklable("stats.five_numbers")
 class FiveNumbers(NamedTuple):
     """The result of `five_number`."""
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import namedtuple
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xpdist._base.options import flag
+from xpdist._base.pickling import picklable
 from xpdist._base.spans import length
 from xpdist._engines.base import Plan
 from xpdist._engines.job import ignore_progress
@@ -26,6 +28,7 @@ class _Fields(NamedTuple):
     dtype: str
 
 
+@picklable("Explanation")
 class Explanation(_Fields):
     """The result of `explain`. It prints as a sentence, followed by the plans if there was a choice."""
 
@@ -33,6 +36,18 @@ class Explanation(_Fields):
     """The path that the engine takes, as a named tuple. It can be passed as the option ``plan``."""
     estimates: tuple[tuple[Plan, float], ...] = ()
     """Each plan that was considered, with the seconds that the engine's cost model expects of it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The classes of plans are private to the engines, so a pickle holds only their fields.
+        estimates = [(plan and plan._asdict(), seconds) for plan, seconds in self.estimates]
+        return {"plan": self.plan and self.plan._asdict(), "estimates": estimates}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        def plan(fields: Any) -> Plan:
+            return fields and namedtuple("plan", fields)(**fields)
+
+        self.plan = plan(state["plan"])
+        self.estimates = tuple((plan(fields), seconds) for fields, seconds in state["estimates"])
 
     def __str__(self) -> str:
         lines = [f"{self.metric} in {self.dtype} runs on the {self.engine} engine because {self.reason}."]

@@ -26,6 +26,7 @@ from xpdist._base.cache import CACHE
 from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
 from xpdist._base.options import current_options, flag, only_options, split_options
+from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
@@ -52,6 +53,7 @@ class State(NamedTuple):
     """Stands for the measure and the segments in the key of a call. None if the segments differ in kind."""
 
 
+@picklable("Index")
 @findable
 class Index(Findable):
     """An exact search index. Several threads may query it, and add to it, at once.

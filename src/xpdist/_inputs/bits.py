@@ -9,10 +9,12 @@ import numpy as np
 from xpdist._base.arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
 from xpdist._base.options import whole_number
 from xpdist._base.packing import BitOrder
+from xpdist._base.pickling import picklable
 from xpdist._inputs.packing import packed, unpacked
 from xpdist._inputs.plain import plain_array
 
 
+@picklable("Bits")
 class Bits:
     """Packed binary rows, which go wherever an array goes.
 

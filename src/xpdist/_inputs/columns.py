@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import NO_CODE, HostArray, factorize
 from xpdist._inputs.offsets import Exact, fraction, offsets, two_floats
 
@@ -36,6 +37,7 @@ _OF_KIND: dict[str, Content] = {"b": "booleans", "M": "dates", "m": "durations"}
 _OF_KIND |= dict.fromkeys("iuf", "numbers")
 
 
+@picklable("Index.column")
 @dataclass(frozen=True, eq=False)
 class Column:
     """The value in row i is ``pool[codes[i]]``, so that work on labels is done once a label."""

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpdist._base.arrays import Array, Namespace
+from xpdist._base.pickling import picklable
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -29,6 +30,7 @@ def is_missing(value: Any) -> bool:
         return True
 
 
+@picklable("Gower.missing_name")
 class _MissingName(float):
     """NaN as the name of a column. Unlike a plain NaN it equals itself, so it works as a key.
 
@@ -120,6 +122,7 @@ def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
     return code_at[first], values[kept].astype(object)
 
 
+@picklable("Gower.vocabulary")
 class Vocabulary:
     """Distinct labels, among which others can be looked up."""
 
@@ -129,8 +132,8 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.labels,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"labels": self.labels}
 
     def codes(self, values: HostArray) -> HostArray:
         """The position of each of the 1-D `values` among the labels, or `NO_CODE`."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpdist._base.arrays import Array, Precision, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Column, column_of
 from xpdist._inputs.kinds import counts_rows, is_index_name
 from xpdist._inputs.rows import ArrayRows, Rows
@@ -21,6 +22,7 @@ Together = Callable[[range], Array]
 """Some rows of all columns as one float64 array, which may be the frame's own memory."""
 
 
+@picklable("Index.table")
 class Table(Rows):
     """A data frame. Each column is converted when it is first needed, and only once."""
 
@@ -44,9 +46,11 @@ class Table(Rows):
         by_name = {column.name: column for column in columns}
         return cls(name, count, list(by_name), by_name.__getitem__)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        columns = [self._fetch(name) for name in self.held]
-        return _restored, (self.name, self.count, columns, self.names, self._compared_with)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.name, self.count, list(map(self._fetch, self.held)), self.names, self._compared_with
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        vars(self).update(vars(_restored(*state)))
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -147,6 +151,7 @@ class Table(Rows):
 
 
 def _restored(name: str, count: int, columns: list[Column], names: Sequence[Hashable], owner: str) -> Table:
+    """The pickles of release 0.1.0 call this by its name."""
     return Table.of(name, count, columns).expecting(names, owner)
 
 

@@ -22,6 +22,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.handles import Findable
 from xpdist._base.options import plain_number
+from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
 from xpdist._ir.formula import Formula
@@ -29,6 +30,7 @@ from xpdist._ir.formula import Formula
 TAME = 2.0**40
 
 
+@picklable("measures.info")
 @dataclass(frozen=True)
 class MeasureInfo:
     """The facts about a measure that `xd.measures()` lists, where they hold for all its parameters."""

@@ -25,6 +25,7 @@ from xpdist._base.arrays import (
     to_library,
     to_numpy,
 )
+from xpdist._base.pickling import picklable
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.dtypes import name_of
 from xpdist._ir.formula import Formula
@@ -82,6 +83,7 @@ def _check_function(name: str, function: Any, *arguments: str) -> None:
         return
 
 
+@picklable("custom")
 @dataclass(frozen=True, eq=False)
 class Custom(Measure):
     info = MeasureInfo("custom", "finish(fold(term(x, y)))", range=(-math.inf, math.inf), symmetric=False)

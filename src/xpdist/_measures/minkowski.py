@@ -114,9 +114,15 @@ class Minkowski(Weighted):
         super().__post_init__()
         if not real_parameter("p", self.p) > 0:
             raise ValueError(f"p must be positive or inf, not {self.p!r}; p=2 is the Euclidean distance")
-        # The class declares only what holds for every p.
-        p = float(self.p)
-        object.__setattr__(self, "info", replace(Minkowski.info, true_metric=p >= 1, sparse=p in (1, 2)))
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "info"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The `info` of the class declares only what holds for every p.
+        p = float(state.get("p", self.p))
+        vars(self).update(state, info=replace(Minkowski.info, true_metric=p >= 1, sparse=p in (1, 2)))
 
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(setting, lambda weights: minkowski_formula(float(self.p), weights))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from xpdist._base.arrays import untraced
 from xpdist._base.options import Options
+from xpdist._base.pickling import picklable
 from xpdist._measures.base import Measure, MeasureInfo
 
 M = TypeVar("M", bound=type[Measure])
@@ -23,11 +24,12 @@ def register(name: str, *aliases: str, **facts: Any) -> Callable[[M], M]:
         parameters = tuple(p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         kind.info = MeasureInfo(name, aliases=aliases, parameters=parameters, **facts)
         _BY_NAME.update(dict.fromkeys((name, *aliases), kind))
-        return kind
+        return picklable(f"measure.{name}")(kind)
 
     return enrol
 
 
+@picklable("measures")
 class MeasureTable(dict[str, MeasureInfo]):
     """Facts by the name of their measure. It prints as a Markdown table."""
 

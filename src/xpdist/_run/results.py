@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array, to_numpy
+from xpdist._base.pickling import picklable
 
 
+@picklable("Neighbours")
 class Neighbours(NamedTuple):
     """The result of `knn`. Both arrays have shape ``(..., n, k)``, best first."""
 
@@ -20,6 +22,7 @@ class _MatchFields(NamedTuple):
     offsets: Array
 
 
+@picklable("Matches")
 class Matches(_MatchFields):
     """The result of `within`. Query i owns ``offsets[i]:offsets[i + 1]`` of `values` and `indices`."""
 
@@ -43,6 +46,7 @@ class Matches(_MatchFields):
         return csr_array(tuple(map(to_numpy, self)), shape=shape, copy=True)
 
 
+@picklable("Contingency")
 class Contingency(NamedTuple):
     """For each pair of rows, how many features are present in both, in one, and in neither."""
 

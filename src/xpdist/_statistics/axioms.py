@@ -10,11 +10,13 @@ import numpy as np
 
 from xpdist._api.matrices import cdist
 from xpdist._base.arrays import Array, Namespace, detached, device_of, namespace, plain_arithmetic, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._measures.base import real_parameter
 from xpdist._measures.custom import custom
 from xpdist._statistics.data import read_square
 
 
+@picklable("check_metric")
 @dataclass(frozen=True)
 class MetricCheck:
     """The result of `check_metric`, which is true if all three properties hold."""

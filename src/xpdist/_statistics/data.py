@@ -13,6 +13,7 @@ import numpy as np
 
 from xpdist._api.squareform import squareform
 from xpdist._base.arrays import Array, Precision, contiguous, plain_arithmetic, to_library, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, may_be_rounded
@@ -27,6 +28,7 @@ EXACT_INTEGERS = 2**53
 """Float64 holds every integer up to this."""
 
 
+@picklable("prepare.layout")
 class Layout(NamedTuple):
     """The columns that something was learnt from."""
 

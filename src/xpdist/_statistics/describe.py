@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import TEMPORAL, Column
 from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import HostArray, Vocabulary
@@ -40,6 +41,7 @@ _MOST_LINES = 60
 _LONGEST_NOTE = 500
 
 
+@picklable("describe.summary")
 class Summary(NamedTuple):
     """Of one column. A statistic is None where it has no meaning."""
 
@@ -58,6 +60,7 @@ class Summary(NamedTuple):
     maximum: Any = None
 
 
+@picklable("describe")
 class Description(Mapping[Hashable, Summary]):
     """The `Summary` of each column by its name, which prints as a table."""
 

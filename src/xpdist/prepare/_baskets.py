@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import is_array, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, is_missing
 from xpdist._statistics.data import in_order
@@ -30,6 +31,7 @@ class _Baskets(NamedTuple):
     offsets: HostArray
 
 
+@picklable("prepare.counts")
 @dataclass(frozen=True, eq=False)
 class Counter:
     known: Vocabulary = field(repr=False)

@@ -11,6 +11,7 @@ import numpy as np
 from xpdist import stats
 from xpdist._base.arrays import Array, anywhere, detached, dtype_name, is_array, to_numpy
 from xpdist._base.options import whole_number
+from xpdist._base.pickling import picklable
 from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import ArrayRows
@@ -23,6 +24,7 @@ from xpdist.prepare._transform import Fitted, finite_bounds, origin_for_ranks, t
 _MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17
 
 
+@picklable("prepare.binarize")
 @dataclass(frozen=True, eq=False)
 class Thresholds(Fitted):
     located = "thresholds"
@@ -86,6 +88,7 @@ def _by_column(threshold: Any, data: Data) -> Any:
     return [given[name] for name in names]
 
 
+@picklable("prepare.discretize")
 @dataclass(frozen=True, eq=False)
 class Bins(Fitted):
     located = "edges"

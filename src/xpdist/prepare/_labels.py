@@ -10,6 +10,7 @@ import numpy as np
 
 from xpdist._base.arrays import Array
 from xpdist._base.capacity import check_fits
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Column, Content, comparable
 from xpdist._inputs.labels import NO_CODE, Vocabulary
 from xpdist._statistics.data import Data, coded, codes_in
@@ -24,6 +25,7 @@ def _check_content(data: Data, column: Column, fitted: Content) -> None:
         )
 
 
+@picklable("prepare.one_hot")
 @dataclass(frozen=True, eq=False)
 class Indicators(Fitted):
     known: list[tuple[Content, Vocabulary]] = field(repr=False)

@@ -9,6 +9,7 @@ import numpy as np
 
 from xpdist._base.arrays import Array, anywhere, detached, namespace, to_numpy
 from xpdist._base.options import whole_number
+from xpdist._base.pickling import picklable
 from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.averages import blocks, means
@@ -19,6 +20,7 @@ from xpdist.prepare._transform import Fitted, finite_bounds, transform
 _SLIGHT = 1e-4
 
 
+@picklable("prepare.pca")
 @dataclass(frozen=True, eq=False)
 class Components(Fitted):
     located = "mean"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import Array, contiguous, detached, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import MAY_BE_SPELLED
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._measures.gower.attributes import Attribute
@@ -21,6 +22,7 @@ from xpdist.prepare._transform import Fitted, origin_for_ranks, refuse_infinity,
 _CACHED_VALUES = 2**14
 
 
+@picklable("prepare.rank_scale")
 @dataclass(frozen=True, eq=False)
 class Ranks(Fitted):
     located = "levels"

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from xpdist._base.arrays import Array, anywhere, detached, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.averages import spreads
 from xpdist._statistics.data import Data, one_of
@@ -17,6 +18,7 @@ from xpdist.prepare._transform import Fitted, finite_bounds, transform
 _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 
 
+@picklable("prepare.scaling")
 @dataclass(frozen=True, eq=False)
 class Scaling(Fitted):
     """Gives ``(x - origin) / scale``."""

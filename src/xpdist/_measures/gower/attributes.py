@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import MAY_BE_SPELLED, NUMBERS, TEMPORAL, Column, Content, comparable
 from xpdist._inputs.kinds import parsed
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
@@ -19,6 +20,7 @@ Kind: TypeAlias = Literal["numeric", "log", "ordinal", "nominal", "asymmetric", 
 ABSENT_PRESENT = Vocabulary(np.array([0, 1]))
 
 
+@picklable("Gower.attribute")
 class Attribute(NamedTuple):
     """One column as Gower's measure treats it."""
 

@@ -17,15 +17,17 @@ from xpdist._base.arrays import (
     to_library,
     tracks_gradient,
 )
+from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
 
 
+@picklable("Gower.cache")
 class Constants:
     def __init__(self) -> None:
         self._kept: dict[Hashable, Any] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_kept": {}}
 
     def kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
         if key not in self._kept:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import is_array, to_numpy
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column, listed
 from xpdist._inputs.kinds import dated
 from xpdist._inputs.labels import NO_CODE, Vocabulary, column_name
@@ -19,6 +20,7 @@ from xpdist._measures.gower.attributes import Kind
 from xpdist._measures.registry import suggestion
 
 
+@picklable("Gower.declarations")
 @dataclass(frozen=True)
 class Declarations:
     kinds: dict[Hashable, Kind]

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.labels import Vocabulary
 from xpdist._inputs.rows import Rows
@@ -20,6 +21,7 @@ from xpdist._measures.gower.constants import Constants
 _LEAST_WINDOW_ROWS = 1024
 
 
+@picklable("Gower.schema")
 @dataclass(frozen=True, eq=False)
 class Schema:
     attributes: tuple[Attribute, ...]
@@ -27,6 +29,9 @@ class Schema:
     """Whether the columns have names. Otherwise, and in any array, they go by position."""
     skipped: frozenset[Hashable]
     """The columns that do not count, which a table need not have."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"attributes": self.attributes, "named": self.named, "skipped": self.skipped}
 
     @cached_property
     def places(self) -> list[int]:
