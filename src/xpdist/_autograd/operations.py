@@ -19,8 +19,8 @@ from xpdist._engines.reductions.store import STORE
 from xpdist._ir import expressions
 from xpdist._ir.expressions import Expression
 from xpdist._ir.graph import Graph
-from xpdist._ir.pulling import Derivative, derivative_of
-from xpdist._ir.pushing import VALUE
+from xpdist._ir.tiled_vjp import VALUE
+from xpdist._ir.vjp import Derivative, derivative_of
 
 KNOWN_VALUES: ContextVar[Array] = ContextVar("xpdist known values", default=None)
 """The result of the call that is being run again only to record its graph."""
@@ -33,7 +33,7 @@ def with_columns(job: Job, columns: Sequence[Array]) -> Job:
     if not columns:
         return job
     assert job.graph is not None
-    given = {name: array.contiguous() for name, array in zip(job.graph.columns, columns, strict=True)}
+    given = {name: array.contiguous() for name, array in zip(job.graph.feature_params, columns, strict=True)}
     return replace(job, formula=replace(job.formula, parameters={**job.formula.parameters, **given}))
 
 
@@ -71,7 +71,7 @@ class Operation(NamedTuple):
 
     def run(self, left: Array, right: Array, *inputs: Array) -> Sequence[Array]:
         assert self.job.graph is not None
-        job = with_columns(self.job, inputs[2 : 2 + len(self.job.graph.columns)])
+        job = with_columns(self.job, inputs[2 : 2 + len(self.job.graph.feature_params)])
         chosen = None if left is None else (left, right)
         if self.order == "values":
             return (self._values(job, inputs[0], inputs[1], chosen),)
@@ -111,7 +111,7 @@ class Operation(NamedTuple):
         # Hooks on saved tensors may hand them back in another layout.
         x, y = x.contiguous(), y.contiguous()
         chosen = chosen and (chosen[0].contiguous(), chosen[1].contiguous())
-        if not derivative.pulls or not seed.numel() or seed._is_zerotensor():
+        if not derivative.vjps or not seed.numel() or seed._is_zerotensor():
             found = {}
         elif self.kind == "listed":
             found = backward.pairs(job, derivative, x, y, chosen, seed)

@@ -41,7 +41,7 @@ def recorded(engine: Engine, job: Job, pairs: Pairs, reduction: Reduction) -> An
 
 def _columns(job: Job) -> list[Array]:
     assert job.graph is not None
-    return [job.formula.parameters[name] for name in job.graph.columns]
+    return [job.formula.parameters[name] for name in job.graph.feature_params]
 
 
 def inspected(check: Callable[[Array], None], array: Array) -> None:

@@ -17,8 +17,8 @@ from xpdist._engines.reductions.ranking import offsets_of
 from xpdist._engines.reductions.store import STORE
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
-from xpdist._ir.pulling import Derivative, Pull
-from xpdist._ir.pushing import VALUE
+from xpdist._ir.tiled_vjp import VALUE
+from xpdist._ir.vjp import VJP, Derivative
 
 if TYPE_CHECKING:
     from xpdist._engines.base import Engine
@@ -57,7 +57,7 @@ class Backward(ABC):
 
     @abstractmethod
     def listed(
-        self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
+        self, job: Job, pull: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
         """An array (targets, rows, features). Without a `listing`, row i goes with row i."""
 
@@ -68,7 +68,7 @@ class Backward(ABC):
 
         Values that are needed and not given are computed again.
         """
-        given, graphs = [seed], derivative.totals
+        given, graphs = [seed], derivative.accumulators
         if values is not None:
             given.append(values)
         elif VALUE in derivative.inputs:
@@ -108,10 +108,10 @@ class Backward(ABC):
             part = replace(job, graph=graph, max_memory=job.max_memory // 2 + 1, advance=ignore_progress)
             inputs.append(self.engine.run(part, Pairs("all", x, y[...]), STORE))
         found: dict[Node, Array] = {}
-        for pull, result in zip(derivative.pulls, self.block(job, derivative, x, y, inputs), strict=True):
+        for pull, result in zip(derivative.vjps, self.block(job, derivative, x, y, inputs), strict=True):
             parts = result.chunk(len(pull.targets)) if len(pull.targets) > 1 else (result,)
             for target, part in zip(pull.targets, parts, strict=True):
-                if target.op == "column":
+                if target.op == "feature_param":
                     found[target] = found.get(target, 0) + part.sum((0, 1))
                 else:
                     shared = (x if target is ROW_A else y).shape[0] < part.shape[0]
@@ -151,7 +151,7 @@ class Backward(ABC):
     ) -> dict[Node, Array]:
         """The same for listed pairs. Sorting them by row fixes the order in which they are added."""
         found: dict[Node, Array] = {}
-        for pull in derivative.pulls:
+        for pull in derivative.vjps:
             place = pull.side == "b"
             own, other = (y, x) if place else (x, y)
             count, listing = own.shape[0], None

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from xpdist._ir.nodes import FOLDS, Node, constant, node, translate, walk
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, constant, node, translate, walk
 
 ZERO, ONE = constant(0.0), constant(1.0)
 
@@ -154,7 +154,7 @@ def tangents(roots: Sequence[Node], changes: Mapping[Node, Node]) -> tuple[Node,
             for position, argument in enumerate(current.args):
                 if found.get(argument, ZERO) is not ZERO:
                     change = _plus(change, _RULES[current.op](current, position, found[argument]))
-            folded = current.op in FOLDS and change is not ZERO
+            folded = current.op in FEATURE_REDUCTIONS and change is not ZERO
             found[current] = _summed(change, current.args[0]) if folded else change
     return tuple(found.get(root, ZERO) for root in roots)
 

@@ -45,7 +45,7 @@ class Evaluator:
         xp, op = self.xp, current.op
         if op in _OPERATORS:
             return _OPERATORS[op](*args)
-        if op == "column":
+        if op == "feature_param":
             return self.parameters[current.label]
         if op in ("constant", "scalar"):
             return self._number(current)

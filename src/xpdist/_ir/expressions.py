@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from xpdist._ir.derivatives import ONE, either_is_zero, gradients, lowered, scaled, tangents
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, node
-from xpdist._ir.pulling import exact
-from xpdist._ir.pushing import SEED, VALUE, column
+from xpdist._ir.tiled_vjp import COTANGENT, VALUE, feature_param
+from xpdist._ir.vjp import exact
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +40,8 @@ def side_of(leaf: Node) -> str:
 
 def _new_leaf(side: str, number: int) -> Node:
     if side in ("a", "b"):
-        return node("plane", label=(side, "input", number))
-    return node("total" if side else "column", label=("input", number))
+        return node("row_vector", label=(side, "input", number))
+    return node("accumulator" if side else "feature_param", label=("input", number))
 
 
 def _shapes(expression: Expression, places: tuple[int, ...]) -> tuple[int | None, ...]:
@@ -50,7 +50,7 @@ def _shapes(expression: Expression, places: tuple[int, ...]) -> tuple[int | None
 
 @lru_cache(maxsize=512)
 def values_of(graph: Graph) -> Expression:
-    return Expression((ROW_A, ROW_B, *map(column, graph.columns)), (exact(graph),), (None,))
+    return Expression((ROW_A, ROW_B, *map(feature_param, graph.feature_params)), (exact(graph),), (None,))
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +58,9 @@ def first_gradients(values: Expression, wanted: tuple[int, ...]) -> Expression:
     """By the `wanted` inputs. It also takes the seed, and the values, which only kernels have use for."""
     # The seed comes in last, where it cannot push a small intermediate slope into underflow.
     slopes = gradients([(values.roots[0], ONE)], [values.leaves[place] for place in wanted])
-    return Expression((*values.leaves, SEED, VALUE), tuple(scaled(SEED, each) for each in slopes), wanted)
+    return Expression(
+        (*values.leaves, COTANGENT, VALUE), tuple(scaled(COTANGENT, each) for each in slopes), wanted
+    )
 
 
 @lru_cache(maxsize=1024)

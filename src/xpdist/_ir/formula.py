@@ -27,11 +27,13 @@ class Formula:
     parameters: Mapping[str, Array | float] = field(default_factory=dict)
     """Python floats, and arrays with one entry a feature. Changing their values compiles nothing."""
 
-    shortcut: Callable[..., tuple[Array, Array]] | None = None
-    """``(xp, a, b) -> (value, doubt)``: one pass over the pair, to be redone by `definition` if in doubt."""
+    fast_path: Callable[..., tuple[Array, Array]] | None = None
+    """``(xp, a, b) -> (value, recompute)``: one pass over the pair, to be redone by `definition` if in
+    recompute."""
 
-    hazard: Function | None = None
-    """``(xp, a) -> bool``. Between two rows without hazard, `shortcut` is right even when it has doubt."""
+    overflow_guard: Function | None = None
+    """``(xp, a) -> bool``. Between two rows without overflow_guard, `fast_path` is right even when it
+    has recompute."""
 
     monotone: bool = False
     """The value follows one total over the pair: up with it, or down if it is an inner product.
@@ -39,10 +41,10 @@ class Formula:
     Search may then bound that total by cheaper means.
     """
 
-    reach: Function | None = None
+    surrogate_bound: Function | None = None
     """``(xp, limit) -> total``: no pair with a value within `limit` has a total beyond this one.
 
-    For a monotone formula. It lets search compare totals and finish only the candidates.
+    For a monotone formula. It lets search compare accumulators and epilogue only the candidates.
     """
 
     from_distance: Callable[[Array], Array] | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from xpdist._base.arrays import Precision
 from xpdist._ir.formula import Formula, Function
-from xpdist._ir.nodes import LIMIT, ROW_A, ROW_B, Node, node
+from xpdist._ir.nodes import ROW_A, ROW_B, THRESHOLD, Node, node
 from xpdist._ir.tiling import Tiling, split
 from xpdist._ir.tracing import TraceError, Tracer, as_node, as_real
 
@@ -18,25 +18,26 @@ from xpdist._ir.tracing import TraceError, Tracer, as_node, as_real
 class Graph:
     """A traced formula. It holds no parameter values, and its identity is the key of compiled kernels.
 
-    The exact value of a pair, which `paired` and search return, is `quick` unless `doubt` holds, and
+    The exact value of a pair, which `paired` and search return, is `fast_path` unless `recompute` holds, and
     then `definition`.
     """
 
     dtype: Precision
     packed: bool
-    columns: tuple[str, ...]
+    feature_params: tuple[str, ...]
     """Names of the parameters with one value a feature."""
     scalars: tuple[str, ...]
     definition: Node
-    quick: Node
-    doubt: Node | None
-    hazard: Node | None
-    """Where this is false of a pair, `quick` is right despite its doubt."""
+    fast_path: Node
+    recompute: Node | None
+    overflow_guard: Node | None
+    """Where this is false of a pair, `fast_path` is right despite its recompute."""
     tiling: Tiling | None
-    """`quick`, split for tile kernels. Without it, each pair is computed on its own."""
+    """`fast_path`, split for tile kernels. Without it, each pair is computed on its own."""
     monotone: bool
-    reach: Node | None
-    """In terms of `LIMIT`, scalars and constants. It leaves room for rounding after the total, not in it."""
+    surrogate_bound: Node | None
+    """In terms of `THRESHOLD`, scalars and constants. It leaves room for rounding after the total, not
+    in it."""
 
 
 def graph_of(formula: Formula, dtype: Precision) -> Graph | str:
@@ -44,16 +45,16 @@ def graph_of(formula: Formula, dtype: Precision) -> Graph | str:
     if formula.untraceable is not None:
         return formula.untraceable
     kinds = tuple((name, isinstance(value, float)) for name, value in formula.parameters.items())
-    functions = formula.definition, formula.shortcut, formula.hazard, formula.reach
+    functions = formula.definition, formula.fast_path, formula.overflow_guard, formula.surrogate_bound
     return _trace(*functions, formula.monotone, formula.packed, kinds, dtype)
 
 
 @lru_cache(maxsize=512)
 def _trace(
     definition: Function,
-    shortcut: Callable[..., Any] | None,
-    hazard: Function | None,
-    reach: Function | None,
+    fast_path: Callable[..., Any] | None,
+    overflow_guard: Function | None,
+    surrogate_bound: Function | None,
     monotone: bool,
     packed: bool,
     kinds: tuple[tuple[str, bool], ...],
@@ -61,7 +62,7 @@ def _trace(
 ) -> Graph | str:
     xp = Tracer(dtype)
     parameters = {
-        name: xp.symbol(node("scalar" if scalar else "column", label=name)) for name, scalar in kinds
+        name: xp.symbol(node("scalar" if scalar else "feature_param", label=name)) for name, scalar in kinds
     }
 
     def run(function: Callable[..., Any], *leaves: Node) -> Any:
@@ -74,22 +75,22 @@ def _trace(
     except (TypeError, AttributeError) as error:
         # A user's function may use any method of a real array, which symbols lack.
         return f"tracing it raised {type(error).__name__}: {error}"
-    quick, doubt = (exact, None) if shortcut is None else map(as_node, run(shortcut, ROW_A, ROW_B))
-    assert quick is not None
-    tile_doubt, either = doubt, None
-    if doubt is not None and hazard is not None:
-        either = as_node(run(hazard, ROW_A) | run(hazard, ROW_B))
-        tile_doubt = node("and", doubt, either)
+    fast, recompute = (exact, None) if fast_path is None else map(as_node, run(fast_path, ROW_A, ROW_B))
+    assert fast is not None
+    tile_doubt, either = recompute, None
+    if recompute is not None and overflow_guard is not None:
+        either = as_node(run(overflow_guard, ROW_A) | run(overflow_guard, ROW_B))
+        tile_doubt = node("and", recompute, either)
     return Graph(
         dtype=dtype,
         packed=packed,
-        columns=tuple(name for name, scalar in kinds if not scalar),
+        feature_params=tuple(name for name, scalar in kinds if not scalar),
         scalars=tuple(name for name, scalar in kinds if scalar),
         definition=exact,
-        quick=quick,
-        doubt=doubt,
-        hazard=either,
-        tiling=split(quick, tile_doubt),
+        fast_path=fast,
+        recompute=recompute,
+        overflow_guard=either,
+        tiling=split(fast, tile_doubt),
         monotone=monotone,
-        reach=None if reach is None else as_real(run(reach, LIMIT)),
+        surrogate_bound=None if surrogate_bound is None else as_real(run(surrogate_bound, THRESHOLD)),
     )

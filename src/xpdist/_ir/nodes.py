@@ -33,7 +33,7 @@ from xpdist._base.forking import held_across_forks
 FUNCTIONS = ("exp", "log", "log1p", "sin", "cos", "asin", "tanh", "floor")
 COMPARISONS = ("lt", "le", "eq", "ne")
 LOGIC = ("and", "or", "xor", "not")
-FOLDS = ("sum", "max")
+FEATURE_REDUCTIONS = ("sum", "max")
 
 T = TypeVar("T")
 
@@ -46,12 +46,22 @@ class Node:
     def __init__(self, op: str, args: tuple[Node, ...], label: Any) -> None:
         self.op, self.args, self.label = op, args, label
         self.boolean: bool = op in COMPARISONS or op in LOGIC or isinstance(label, bool)
-        self.wide: bool = op in ("row", "column", "plane") or (op not in FOLDS and any(a.wide for a in args))
+        self.wide: bool = op in ("row", "feature_param", "row_vector") or (
+            op not in FEATURE_REDUCTIONS and any(a.wide for a in args)
+        )
         """Whether the value varies along the features."""
-        own = label if op == "row" else label[0] if op in ("plane", "stat") else "ab" if op == "total" else ""
+        own = (
+            label
+            if op == "row"
+            else label[0]
+            if op in ("row_vector", "row_scalar")
+            else "ab"
+            if op == "accumulator"
+            else ""
+        )
         self.sides: frozenset[str] = frozenset(own).union(*(a.sides for a in args))
         """Which of the rows "a" and "b" the value depends on."""
-        self.depth: int = max((a.depth for a in args), default=0) + (op in FOLDS)
+        self.depth: int = max((a.depth for a in args), default=0) + (op in FEATURE_REDUCTIONS)
         """How many passes over the features, one after another, the value needs."""
 
     def __repr__(self) -> str:
@@ -76,7 +86,7 @@ def constant(value: float | bool) -> Node:
     return node("constant", label=value if isinstance(value, bool) else float(value))
 
 
-ROW_A, ROW_B, LIMIT = node("row", label="a"), node("row", label="b"), node("limit")
+ROW_A, ROW_B, THRESHOLD = node("row", label="a"), node("row", label="b"), node("threshold")
 
 
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
@@ -108,7 +118,7 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
 
 def passes(roots: Iterable[Node], known: Container[Node] = ()) -> list[list[Node]]:
     """The folds under `roots`, grouped so that one loop over the features can compute each group."""
-    folds = [n for n in walk(roots, known) if n.op in FOLDS]
+    folds = [n for n in walk(roots, known) if n.op in FEATURE_REDUCTIONS]
     return [[n for n in folds if n.depth == depth] for depth in sorted({n.depth for n in folds})]
 
 
@@ -118,7 +128,7 @@ def is_nonnegative(current: Node) -> bool:
         return bool(current.label >= 0)
     if current.op == "mul" and current.args[0] is current.args[1]:
         return True
-    if current.op in ("add", "mul", "div", "minimum", "frozen", *FOLDS):
+    if current.op in ("add", "mul", "div", "minimum", "frozen", *FEATURE_REDUCTIONS):
         return all(map(is_nonnegative, current.args))
     if current.op == "maximum":
         return any(map(is_nonnegative, current.args))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node, substitute, walk
 
-Geometry: TypeAlias = Literal["gap", "product"]
+Geometry: TypeAlias = Literal["difference", "product"]
 
 # These cost less to repeat for each pair than a further plane costs to load.
 _TRIVIAL = ("abs", "neg", "frozen")
@@ -17,9 +17,9 @@ _TRIVIAL = ("abs", "neg", "frozen")
 class Side:
     """What is computed from each row of one operand. Both sides are written in terms of row "a"."""
 
-    planes: tuple[Node, ...]
+    vectors: tuple[Node, ...]
     """Real values for each feature; just ``(ROW_A,)`` if rows are used as they are."""
-    stats: tuple[Node, ...]
+    scalars: tuple[Node, ...]
     """Real values for the whole row."""
 
 
@@ -29,11 +29,11 @@ class Tiling:
 
     a: Side
     b: Side
-    totals: tuple[Node, ...]
-    """Folds, whose terms use only planes, columns, scalars and constants."""
+    accumulators: tuple[Node, ...]
+    """Folds, whose terms use only vectors, columns, scalars and constants."""
     value: Node
-    """In terms of totals, stats, scalars and constants."""
-    doubt: Node | None
+    """In terms of accumulators, scalars, scalars and constants."""
+    recompute: Node | None
     """Likewise; where true, the value must be recomputed by the graph's definition."""
     geometry: Geometry | None
     """Set if each side has one plane, u and v, and the one total is sum(w * (u - v)**2) or sum(u * v)."""
@@ -43,42 +43,44 @@ class Tiling:
     @property
     def is_length(self) -> bool:
         """Whether the value is the length of the gap, which unlike its square can be had at any scale."""
-        return self.geometry == "gap" and self.value is node("sqrt", total())
+        return self.geometry == "difference" and self.value is node("sqrt", accumulator())
 
 
-def plane(side: str, position: int = 0) -> Node:
-    return node("plane", label=(side, position))
+def row_vector(side: str, position: int = 0) -> Node:
+    return node("row_vector", label=(side, position))
 
 
-def stat(side: str, position: int) -> Node:
-    return node("stat", label=(side, position))
+def row_scalar(side: str, position: int) -> Node:
+    return node("row_scalar", label=(side, position))
 
 
-def total(position: int = 0) -> Node:
-    return node("total", label=position)
+def accumulator(position: int = 0) -> Node:
+    return node("accumulator", label=position)
 
 
-def split(value: Node, doubt: Node | None) -> Tiling | None:
+def split(value: Node, recompute: Node | None) -> Tiling | None:
     """The tiling of a graph, or None if it needs one fold over the pair before it can start another."""
-    roots = [value] if doubt is None else [value, doubt]
-    folds = [n for n in walk(roots) if n.op in FOLDS and len(n.sides) == 2]
+    roots = [value] if recompute is None else [value, recompute]
+    folds = [n for n in walk(roots) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 2]
     if not folds or any(inner in folds for fold in folds for inner in walk(fold.args)):
         return None
     splitter = _Splitter(folds)
-    totals = tuple(node(fold.op, splitter.rewrite(fold.args[0], "plane")) for fold in folds)
-    value = splitter.rewrite(value, "stat")
-    doubt = None if doubt is None else splitter.rewrite(doubt, "stat")
-    a, b = (Side(tuple(splitter.found["plane", s]), tuple(splitter.found["stat", s])) for s in "ab")
-    return Tiling(a, b, totals, value, doubt, *_geometry(totals))
+    accumulators = tuple(node(fold.op, splitter.rewrite(fold.args[0], "row_vector")) for fold in folds)
+    value = splitter.rewrite(value, "row_scalar")
+    recompute = None if recompute is None else splitter.rewrite(recompute, "row_scalar")
+    a, b = (
+        Side(tuple(splitter.found["row_vector", s]), tuple(splitter.found["row_scalar", s])) for s in "ab"
+    )
+    return Tiling(a, b, accumulators, value, recompute, *_geometry(accumulators))
 
 
 class _Splitter:
     """Replaces each largest subgraph that depends on a single row by a plane or a stat."""
 
     def __init__(self, folds: list[Node]) -> None:
-        self.done = {(fold, "stat"): total(position) for position, fold in enumerate(folds)}
+        self.done = {(fold, "row_scalar"): accumulator(position) for position, fold in enumerate(folds)}
         self.found: dict[tuple[str, str], list[Node]] = {
-            (kind, side): [] for kind in ("plane", "stat") for side in "ab"
+            (kind, side): [] for kind in ("row_vector", "row_scalar") for side in "ab"
         }
 
     def rewrite(self, current: Node, kind: str) -> Node:
@@ -89,7 +91,7 @@ class _Splitter:
     def _rewrite(self, current: Node, kind: str) -> Node:
         if not current.sides and not current.depth:
             return current
-        trivial = kind == "plane" and (current.op in _TRIVIAL or current.boolean)
+        trivial = kind == "row_vector" and (current.op in _TRIVIAL or current.boolean)
         if len(current.sides) == 2 or trivial:
             return node(current.op, *(self.rewrite(argument, kind) for argument in current.args))
         # A fold over parameters alone belongs to neither row, and rides along with "a".
@@ -102,17 +104,17 @@ class _Splitter:
         return node("ne", leaf, constant(0.0)) if current.boolean else leaf
 
 
-def _geometry(totals: tuple[Node, ...]) -> tuple[Geometry | None, str | None]:
-    if len(totals) != 1 or totals[0].op != "sum":
+def _geometry(accumulators: tuple[Node, ...]) -> tuple[Geometry | None, str | None]:
+    if len(accumulators) != 1 or accumulators[0].op != "sum":
         return None, None
-    u, v = plane("a"), plane("b")
-    factors = _factors(totals[0].args[0])
-    weights = [f.label for f in factors if f.op == "column"]
-    rest = [f for f in factors if f.op != "column"]
+    u, v = row_vector("a"), row_vector("b")
+    factors = _factors(accumulators[0].args[0])
+    weights = [f.label for f in factors if f.op == "feature_param"]
+    rest = [f for f in factors if f.op != "feature_param"]
     if rest in ([u, v], [v, u]) and not weights:
         return "product", None
     if rest in ([node("sub", u, v)] * 2, [node("sub", v, u)] * 2) and len(weights) <= 1:
-        return "gap", next(iter(weights), None)
+        return "difference", next(iter(weights), None)
     return None, None
 
 

@@ -42,7 +42,7 @@ def _canberra(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Arra
 @register("canberra", formula="Σ w |x - y| / (|x| + |y|)", true_metric=True)
 class Canberra(Weighted):
     def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda w: Formula(_canberra, w, shortcut=_canberra_shortcut))
+        return self.weighted(setting, lambda w: Formula(_canberra, w, fast_path=_canberra_shortcut))
 
 
 @cache
@@ -68,7 +68,7 @@ def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) 
         huge = size > _half_of_largest(xp, a) / 8
         return huge if w is None else huge | ((size < _least_sound(xp, a)) & (peak(xp, a) > 0))
 
-    return {"definition": definition, "shortcut": shortcut, "hazard": hazard}
+    return {"definition": definition, "fast_path": shortcut, "overflow_guard": hazard}
 
 
 def _bray_curtis(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array, Array]:

@@ -15,7 +15,17 @@ from typing import Any
 
 from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._ir.formula import Formula, Function
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
+from xpdist._ir.nodes import (
+    FEATURE_REDUCTIONS,
+    ROW_A,
+    ROW_B,
+    Node,
+    constant,
+    is_nonnegative,
+    node,
+    substitute,
+    walk,
+)
 from xpdist._ir.symmetry import is_symmetric
 from xpdist._ir.tiling import split
 from xpdist._ir.tracing import CAPTURE, TraceError, Tracer
@@ -62,7 +72,7 @@ def _captured(array: Array, setting: Setting, parameters: dict[str, Array | floa
         raise TraceError(f"it uses an array of shape {tuple(array.shape)}, which is not one value a feature")
     name, column = f"column{len(parameters)}", setting.column(array)
     parameters[name] = setting.column(setting.xp.broadcast_to(column, (setting.width,)))
-    leaf = node("column", label=name)
+    leaf = node("feature_param", label=name)
     # Engines take a bare column that multiplies a squared gap for a weight, which must not be negative.
     values = to_numpy(array) if is_cheap_to_read(array) and not tracks_gradient(array) else None
     is_weight = values is not None and ((values >= 0) & (values < math.inf)).all()
@@ -72,16 +82,20 @@ def _captured(array: Array, setting: Setting, parameters: dict[str, Array | floa
 def _last_step(graph: Node) -> str | None:
     """How the value follows its one total, if that is as `Formula.monotone` asks."""
     tiling = split(graph, None)
-    if tiling is None or len(tiling.totals) != 1:
+    if tiling is None or len(tiling.accumulators) != 1:
         return None
     if tiling.geometry == "product":
-        return "neg" if graph.op == "neg" and graph.args[0].op in FOLDS else None
-    if graph.op in FOLDS:
+        return "neg" if graph.op == "neg" and graph.args[0].op in FEATURE_REDUCTIONS else None
+    if graph.op in FEATURE_REDUCTIONS:
         return "same"
     rising = graph.op == "sqrt" or (
         graph.op == "pow" and graph.args[1].op == "constant" and 0 < graph.args[1].label < 1
     )
-    if rising and graph.args[0].op in FOLDS and (tiling.geometry == "gap" or is_nonnegative(graph.args[0])):
+    if (
+        rising
+        and graph.args[0].op in FEATURE_REDUCTIONS
+        and (tiling.geometry == "difference" or is_nonnegative(graph.args[0]))
+    ):
         return graph.op
     return None
 
@@ -92,7 +106,9 @@ def _formula(graph: Node, last_step: str | None) -> Formula:
         return xp.symbol(substitute(graph, {ROW_A: a.node, ROW_B: b.node}))
 
     reach = None if last_step is None else _reach(graph, last_step)
-    return Formula(definition, monotone=reach is not None, reach=reach, symmetric=is_symmetric(graph))
+    return Formula(
+        definition, monotone=reach is not None, surrogate_bound=reach, symmetric=is_symmetric(graph)
+    )
 
 
 def _reach(graph: Node, last_step: str) -> Function:

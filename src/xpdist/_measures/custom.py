@@ -29,7 +29,7 @@ from xpdist._base.pickling import picklable
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.dtypes import name_of
 from xpdist._ir.formula import Formula
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node
 from xpdist._ir.tracing import CAPTURE, AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
 from xpdist._measures.capture import traced_formula
@@ -62,7 +62,7 @@ def custom(
     _check_function("term", term, "xp", "a", "b")
     if finish is not None:
         _check_function("finish", finish, "xp", "total")
-    if not isinstance(fold, str) or fold not in FOLDS:
+    if not isinstance(fold, str) or fold not in FEATURE_REDUCTIONS:
         raise ValueError(f"fold must be 'sum' or 'max', not {fold!r}; for a mean, divide the sum in finish")
     return Custom(term, finish, fold)
 
@@ -146,7 +146,7 @@ class Custom(Measure):
 
         def capture(array: Array) -> Node:
             used.append(array)
-            return node("column", label="any")
+            return node("feature_param", label="any")
 
         token = CAPTURE.set(capture)
         try:

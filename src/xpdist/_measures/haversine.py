@@ -39,7 +39,7 @@ def _reach(xp: Namespace, limit: Array) -> Array:
     return xp.where(limit < 3, chord * chord * (1 + 1e-13) + 1e-300, math.inf)
 
 
-_FORMULA = Formula(_definition, shortcut=_shortcut, monotone=True, reach=_reach, double=True)
+_FORMULA = Formula(_definition, fast_path=_shortcut, monotone=True, surrogate_bound=_reach, double=True)
 
 
 def _is_latitude(name: object) -> bool | None:

@@ -31,7 +31,9 @@ def angular_formula(direction: Function, similarity: bool, parameters: dict[str,
     # Another similarity of empty rows might not come back from its distance exactly.
     from_distance = _complement if similarity and parameters["empty"] in (-1, 0, 1) else None
     definition = _angular(direction, similarity)
-    return Formula(definition, parameters, monotone=True, reach=_angular_reach, from_distance=from_distance)
+    return Formula(
+        definition, parameters, monotone=True, surrogate_bound=_angular_reach, from_distance=from_distance
+    )
 
 
 def _complement(distances: Array) -> Array:
@@ -98,7 +100,7 @@ def _tanimoto(similarity: bool) -> dict[str, Any]:
     def hazard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
         return peak(xp, a, w) > 0
 
-    return {"definition": definition, "shortcut": shortcut, "hazard": hazard}
+    return {"definition": definition, "fast_path": shortcut, "overflow_guard": hazard}
 
 
 @register(
@@ -149,7 +151,12 @@ def _dot(similarity: bool) -> dict[str, Any]:
     def reach(xp: Namespace, limit: Array, w: Array | None = None) -> Array:
         return -limit
 
-    functions = {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
+    functions = {
+        "definition": definition,
+        "fast_path": shortcut,
+        "overflow_guard": hazard,
+        "surrogate_bound": reach,
+    }
     return functions | {"from_distance": (lambda distances: 0 - distances) if similarity else None}
 
 

@@ -77,7 +77,12 @@ def _power_sum(fixed: float | None) -> dict[str, Any]:
         total = (xp.abs(limit) * (1 + rounding)) ** p + _safe_totals(xp, limit)[0]
         return xp.where(total > _safe_totals(xp, limit)[1], math.inf, total)
 
-    return {"definition": definition, "shortcut": shortcut, "hazard": hazard, "reach": reach}
+    return {
+        "definition": definition,
+        "fast_path": shortcut,
+        "overflow_guard": hazard,
+        "surrogate_bound": reach,
+    }
 
 
 def _weighted_small_power(xp: Namespace, a: Array, b: Array, w: Array, p: Any) -> Array:
@@ -88,17 +93,17 @@ def _weighted_small_power(xp: Namespace, a: Array, b: Array, w: Array, p: Any) -
 def minkowski_formula(p: float, weights: dict[str, Array]) -> Formula:
     """The formula for exponent `p`, where `weights` is empty or holds "w"."""
     if p in (1, math.inf):
-        return Formula(manhattan if p == 1 else chebyshev, weights, monotone=True, reach=_same)
+        return Formula(manhattan if p == 1 else chebyshev, weights, monotone=True, surrogate_bound=_same)
     if weights and p < 1:
         return Formula(_weighted_small_power, {**weights, "p": p}, monotone=True)
     # Each of the few cheap exponents gets its own kernel. All others share one.
     fixed = p if p % 0.5 == 0 and p <= LARGEST_EXPANDED_POWER else None
     functions = dict(_power_sum(fixed))
     if weights or fixed is None or p < 1:
-        del functions["hazard"]
+        del functions["overflow_guard"]
     if weights and p != 2:
         # The weighted total can overflow although the distance is small.
-        del functions["reach"]
+        del functions["surrogate_bound"]
     parameters = {**weights, "p": p} if fixed is None else weights
     return Formula(parameters=parameters, monotone=True, **functions)
 
@@ -144,7 +149,7 @@ class Euclidean(Weighted):
 class SquaredEuclidean(Weighted):
     def bind(self, setting: Setting) -> Binding:
         return self.weighted(
-            setting, lambda weights: Formula(squared_gap, weights, monotone=True, reach=_same)
+            setting, lambda weights: Formula(squared_gap, weights, monotone=True, surrogate_bound=_same)
         )
 
 

@@ -34,12 +34,12 @@ def _definition(xp: Namespace, a: Array, b: Array, width: Any) -> Array:
 
 def _shortcut(xp: Namespace, a: Array, b: Array, width: Any) -> tuple[Array, Array]:
     gaps, known = _known_gaps(xp, a, b)
-    distance, doubt = _EUCLIDEAN.shortcut(xp, gaps, 0.0)
+    distance, doubt = _EUCLIDEAN.fast_path(xp, gaps, 0.0)
     return _scaled_up(xp, distance, known, width), doubt
 
 
 def _hazard(xp: Namespace, a: Array, width: Any) -> Array:
-    return _EUCLIDEAN.hazard(xp, a)
+    return _EUCLIDEAN.overflow_guard(xp, a)
 
 
 @register("nan_euclidean", formula="√(d / present · Σ (x - y)²) over the features present in both")
@@ -47,5 +47,7 @@ class NanEuclidean(Measure):
     """NaN marks a missing value. Rows with no feature in common give NaN."""
 
     def bind(self, setting: Setting) -> Binding:
-        formula = Formula(_definition, {"width": float(setting.width)}, shortcut=_shortcut, hazard=_hazard)
+        formula = Formula(
+            _definition, {"width": float(setting.width)}, fast_path=_shortcut, overflow_guard=_hazard
+        )
         return on_numbers(formula, setting)

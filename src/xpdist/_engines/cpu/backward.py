@@ -17,8 +17,8 @@ from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program, program_for
 from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
-from xpdist._ir.pulling import Derivative, Pull
 from xpdist._ir.tiling import Side
+from xpdist._ir.vjp import VJP, Derivative
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.schedule import Schedule
 
@@ -57,7 +57,7 @@ class CpuBackward(Backward):
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
         results, outs = [], {"a": (0, 0), "b": (0, 0)}
-        for pull in derivative.pulls:
+        for pull in derivative.vjps:
             count = n if pull.side == "a" else m
             results.append(x.new_empty((len(pull.targets) * batches, count, d)))
             outs[pull.side] = results[-1].data_ptr(), batches * count * d
@@ -70,7 +70,7 @@ class CpuBackward(Backward):
         return results
 
     def listed(
-        self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
+        self, job: Job, pull: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
         count, d = own.shape
         program, parameters = self._program(job, d), kernel_parameters(job)
@@ -89,10 +89,10 @@ class CpuBackward(Backward):
 def _schedule(
     job: Job, program: Program, derivative: Derivative, batches: int, n: int, m: int, d: int
 ) -> Schedule:
-    pair_work = program.work(d) * (1 if derivative.pulls[0].tiled else tuning.UNTILED_GRADIENT)
-    work = batches * n * m * pair_work * len(derivative.pulls)
+    pair_work = program.work(d) * (1 if derivative.vjps[0].tiled else tuning.UNTILED_GRADIENT)
+    work = batches * n * m * pair_work * len(derivative.vjps)
     tasks, sizes, threads = [], [], native_threads_for(work, job.threads)
-    for pull in derivative.pulls:
+    for pull in derivative.vjps:
         count, others = (n, m) if pull.side == "a" else (m, n)
         kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
         rows = max(min(tuning.LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
@@ -117,10 +117,10 @@ def _operand(
     """An operand's part of the call. The array that holds its planes and stats is appended to `kept`."""
     (batches, size, d), source = rows.shape, rows.data_ptr()
     plain, count = program.uses_rows(side), batches * size
-    if plain and not side.stats:
+    if plain and not side.scalars:
         return size, batches, source, source, 0
-    plane_size = 0 if plain else count * d * len(side.planes)
-    kept.append(rows.new_empty((plane_size + count * len(side.stats),)))
+    plane_size = 0 if plain else count * d * len(side.vectors)
+    kept.append(rows.new_empty((plane_size + count * len(side.scalars),)))
     planes = kept[-1].data_ptr()
     stats = planes + plane_size * program.real.size
     prologue_kernel(program, side).run(parameters, d, count, source, d, None, planes, stats, count)

@@ -110,7 +110,7 @@ def _sampler(matrix: Matrix) -> Callable[[Job, int, int], bool] | None:
     problem, graph = matrix.problem, matrix.program.graph
     if problem.kind == "listed" or matrix.pairs < tuning.WORTH_A_SAMPLE:
         return None
-    if graph.dtype != "float32" or graph.doubt is None or graph.tiling is None:
+    if graph.dtype != "float32" or graph.recompute is None or graph.tiling is None:
         return None
     # Wider rows that were read straight into float64 would miss their rounding to the working dtype.
     if not all(np.can_cast(source.dtype, np.float32) for source in matrix.sources):
@@ -137,7 +137,7 @@ def _fill_in_float64(problem: Problem, job: Job, x: int, y: int, out: Array) -> 
     if "tiles" not in wide.work():
         return False
     fill = remembered(("in float64", problem), lambda: _Fill(wide, wide.schedule("tiles", F32)))
-    columns = {name: to_numpy(formula.parameters[name]).astype(np.float64) for name in graph.columns}
+    columns = {name: to_numpy(formula.parameters[name]).astype(np.float64) for name in graph.feature_params}
     formula = replace(formula, parameters={**formula.parameters, **columns})
     fill(replace(job, formula=formula, graph=graph, dtype="float64"), x, y, address(out))
     return True

@@ -48,7 +48,7 @@ def kernel_parameters(job: Job) -> bytes:
     assert graph is not None
     if not values:
         return b""
-    return packed_parameters(graph, values, [to_numpy(values[name]) for name in graph.columns])
+    return packed_parameters(graph, values, [to_numpy(values[name]) for name in graph.feature_params])
 
 
 def address_of(record: bytes) -> int:

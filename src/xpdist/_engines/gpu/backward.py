@@ -23,9 +23,9 @@ from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
 from xpdist._ir.nodes import ROW_A
-from xpdist._ir.pulling import Derivative, Pull
-from xpdist._ir.pushing import TiledPull
+from xpdist._ir.tiled_vjp import TiledVJP
 from xpdist._ir.tiling import Side
+from xpdist._ir.vjp import VJP, Derivative
 
 # A running float32 sum of this many equal terms is still good to 3e-5.
 LONGEST_STRETCH = 2048
@@ -85,12 +85,12 @@ class PushShape:
 
 @lru_cache(maxsize=1024)
 def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
-    tiles = [pull.tiled for pull in derivative.pulls if pull.tiled]
+    tiles = [pull.tiled for pull in derivative.vjps if pull.tiled]
     features, single = min(max(power_of_two(d), 4), 128), derivative.graph.dtype == "float32"
     if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
         band = 64 if INTERPRETED else min(4096 // features, 64)
         return PushShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
-    registers = (max(len(tiled.pushes) for tiled in tiles) + 1) * (1 if single else 2)
+    registers = (max(len(tiled.accumulations) for tiled in tiles) + 1) * (1 if single else 2)
     rows = 256 if INTERPRETED else min((1024 if registers <= 2 else 512) // features, 32)
     return PushShape(rows, features, 1, rows, 4, 48)
 
@@ -116,7 +116,7 @@ class GpuBackward(Backward):
         (batches, n, m), d = inputs[0].shape, x.shape[2]
         results = [
             x.new_empty((len(pull.targets) * batches, n if pull.side == "a" else m, d))
-            for pull in derivative.pulls
+            for pull in derivative.vjps
         ]
         self._fill(job, derivative, x, y, *inputs, *results)
         return results
@@ -130,7 +130,7 @@ class GpuBackward(Backward):
         return repeatable(work, purpose, (x, y, *rest), launch)
 
     def listed(
-        self, job: Job, pull: Pull, own: Array, other: Array, seed: Array, listing: Listing | None
+        self, job: Job, pull: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
         work, (count, d) = Work(self._gpu, job, own, other), own.shape
         out = own.new_empty((len(pull.targets), count, d))
@@ -150,12 +150,12 @@ def _launch(
     (batches, n, m), d = inputs[0].shape, work.d
     sources = tuple(map(_strided, inputs))
     aligned = not any(size % 4 for size in (n, m, d, *(stride for each in sources for stride in each[1:3])))
-    shape = push_shape(derivative, d, aligned) if derivative.pulls[0].tiled else None
+    shape = push_shape(derivative, d, aligned) if derivative.vjps[0].tiled else None
     shared, halved = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
     parties = {"a": _party(work, derivative.a, x, halved)}
     parties["b"] = parties["a"] if shared else _party(work, derivative.b, y, halved)
     pushing, finishing = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
-    for pull, out in zip(derivative.pulls, results, strict=True):
+    for pull, out in zip(derivative.vjps, results, strict=True):
         party, others = parties[pull.side]._replace(out=out), m if pull.side == "a" else n
         if pull.tiled is not None and shape is not None:
             party, pushing[pull.side] = _with_records(work, party, pull.tiled, shape, batches, others)
@@ -177,7 +177,7 @@ def _launch(
         **settings,
     )
     if halved:
-        is_gap = any(pull.tiled and pull.tiled.geometry == "gap" for pull in derivative.pulls)
+        is_gap = any(pull.tiled and pull.tiled.geometry == "difference" for pull in derivative.vjps)
         launch(halve_sides, groups, (), CENTRED=is_gap, **settings)
     if shape is not None:
         tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
@@ -192,20 +192,22 @@ def _strided(array: Array) -> Strided:
 
 def _party(work: Work, side: Side, rows: Array, halved: bool) -> Party:
     """With room for its planes and stats. The stats are the rows only if there is nothing to prepare."""
-    (batches, size, d), plain, dtype = rows.shape, side.planes == (ROW_A,), work.job.dtype
+    (batches, size, d), plain, dtype = rows.shape, side.vectors == (ROW_A,), work.job.dtype
     total = batches * size
-    planes = rows if plain else work.empty((total, len(side.planes), d), dtype)
-    stats = rows if plain and not side.stats else work.empty((max(len(side.stats), 1), total), dtype)
+    planes = rows if plain else work.empty((total, len(side.vectors), d), dtype)
+    stats = rows if plain and not side.scalars else work.empty((max(len(side.scalars), 1), total), dtype)
     halves = work.empty((total, 2, round_up(d, 8)), "float16") if halved else None
     return Party(rows, planes, stats, halves, size, size * (batches > 1), total, rows, 1, rows)
 
 
 def _with_records(
-    work: Work, party: Party, tiled: TiledPull, shape: PushShape, batches: int, others: int
+    work: Work, party: Party, tiled: TiledVJP, shape: PushShape, batches: int, others: int
 ) -> tuple[Party, int]:
     """Also gives the number of programs that fill them."""
     job, tiles = work.job, batches * ceil_div(party.size, shape.rows) * ceil_div(work.d, shape.features)
-    length = batches * party.size * (len(tiled.pushes) * round_up(work.d, 4) + round_up(len(tiled.sums), 4))
+    length = (
+        batches * party.size * (len(tiled.accumulations) * round_up(work.d, 4) + round_up(len(tiled.sums), 4))
+    )
     # Few rows would leave the GPU idle, so they share out the other operand.
     wanted = work.gpu.processors * shape.crowd // (2 * tiles)
     stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
@@ -221,7 +223,7 @@ def _slots(derivative: Derivative) -> tuple[dict[str, Any], dict[str, Any]]:
     """The constants of the kernels that push and that finish."""
     pushes: dict[str, Any] = dict.fromkeys("AB")
     finishes: dict[str, Any] = dict.fromkeys(("A", "A_PUSH", "B", "B_PUSH"))
-    for pull in derivative.pulls:
+    for pull in derivative.vjps:
         name = pull.side.upper()
         finishes[name] = pull_slots(derivative.graph, pull)
         if pull.tiled is not None:

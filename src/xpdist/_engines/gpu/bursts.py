@@ -97,7 +97,7 @@ class Replay:
         (recording, kept, self._origin), gpu = launched, work.gpu
         assert recording is not None
         self._gpu, self._recording, self._room = gpu, recording, room
-        self._fixed = (*kept, *work.parameters[: len(work.graph.columns)])
+        self._fixed = (*kept, *work.parameters[: len(work.graph.feature_params)])
         self._allocators = [gpu.allocator(shape, work.job.dtype), gpu.allocator(shape, "int64")]
         self._allocators += [gpu.allocator((1,), "int64")] if room else []
 

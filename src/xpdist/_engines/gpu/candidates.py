@@ -72,7 +72,9 @@ class Screened:
         """For those that turn a value into the last key that can have it."""
         graph = self.screen.work.graph
         by_product = (
-            graph.reach is not None and graph.tiling is not None and graph.tiling.geometry == "product"
+            graph.surrogate_bound is not None
+            and graph.tiling is not None
+            and graph.tiling.geometry == "product"
         )
         return {"REACH": reach_slots(graph), "DESCENDING": by_product}
 

@@ -9,9 +9,17 @@ from xpdist._engines.gpu.printing import Function, tolerant
 from xpdist._engines.gpu.slots import Slots
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
-from xpdist._ir.pulling import Derivative, Pull
-from xpdist._ir.pushing import OTHER, TiledPull, coefficient, column, pushed, signed_branches, summed
-from xpdist._ir.tiling import plane, stat
+from xpdist._ir.tiled_vjp import (
+    OTHER,
+    TiledVJP,
+    accumulated,
+    coefficient,
+    feature_param,
+    signed_branches,
+    summed,
+)
+from xpdist._ir.tiling import row_scalar, row_vector
+from xpdist._ir.vjp import VJP, Derivative
 
 
 def _tuple_of(names: Iterable[str]) -> str:
@@ -31,23 +39,25 @@ def _features(function: Function, roots: Sequence[Node], rows: Mapping[Node, str
 
 
 @lru_cache(maxsize=512)
-def pull_slots(graph: Graph, pull: Pull) -> Slots:
+def pull_slots(graph: Graph, pull: VJP) -> Slots:
     """`add_pairs` adds the pairs of two columns of pointers to `sums`, for the features from `first`."""
     function, rows = (
         Function(graph, "sums, a, b, seed, first, d, parameters, WIDTH: tl.constexpr"),
         {ROW_A: "a", ROW_B: "b"},
     )
     places = range(len(pull.targets))
-    function.folds(pull.quick if pull.doubt is None else [*pull.quick, pull.doubt], rows)
-    doubt = None if pull.doubt is None else function.let(f"{function.value(pull.doubt)} & (seed != 0)")
+    function.folds(pull.fast_path if pull.recompute is None else [*pull.fast_path, pull.recompute], rows)
+    doubt = (
+        None if pull.recompute is None else function.let(f"{function.value(pull.recompute)} & (seed != 0)")
+    )
     narrow = {each: name for each, name in function.known.items() if not each.wide}
-    for place, slope in enumerate(_features(function, pull.quick, rows, "first")):
+    for place, slope in enumerate(_features(function, pull.fast_path, rows, "first")):
         function.line(f"slope{place} = {slope}")
     if doubt is not None:
         function.known = narrow
         with function.block(f"if tl.max({doubt}.to(tl.int32)) > 0:"):
-            function.folds(pull.careful, rows)
-            for place, slope in enumerate(_features(function, pull.careful, rows, "first")):
+            function.folds(pull.fallback, rows)
+            for place, slope in enumerate(_features(function, pull.fallback, rows, "first")):
                 function.line(f"slope{place} = tl.where({doubt}, {slope}, slope{place})")
     added = (
         f"sums[{p}] + tl.sum(tl.where(seed != 0, slope{p} * seed, 0), 0)[None, :].to(tl.float64)"
@@ -60,7 +70,7 @@ def pull_slots(graph: Graph, pull: Pull) -> Slots:
 
 
 @lru_cache(maxsize=512)
-def push_slots(derivative: Derivative, pull: Pull) -> Slots:
+def push_slots(derivative: Derivative, pull: VJP) -> Slots:
     """What tiles compute for a pull, whose pushes and sums are tuples, and `finish` for each row."""
     graph, tiled = derivative.graph, pull.tiled
     assert tiled is not None
@@ -69,26 +79,26 @@ def push_slots(derivative: Derivative, pull: Pull) -> Slots:
     weigh = Function(graph, "sums, inputs, own, other, parameters", tolerant(roots))
     weigh.known = {leaf: f"inputs[{place}]" for place, leaf in enumerate(derivative.inputs)}
     for name, side, argument in ((pull.side, own, "own"), (OTHER[pull.side], other, "other")):
-        weigh.known |= {stat(name, place): f"{argument}[{place}]" for place in range(len(side.stats))}
+        weigh.known |= {row_scalar(name, place): f"{argument}[{place}]" for place in range(len(side.scalars))}
     sums = _tuple_of(f"sums[{place}] + {name}" for place, name in enumerate(weigh.values(tiled.sums)))
     weigh.line(f"return {_tuple_of(weigh.values(tiled.coefficients))}, {sums}")
     return Slots(
         graph,
-        no_pushes=_zeros(graph, len(tiled.pushes)),
+        no_pushes=_zeros(graph, len(tiled.accumulations)),
         no_sums=_zeros(graph, len(tiled.sums)),
         weigh=weigh,
         step=_step(derivative, pull.side, tiled),
         finish=_finish(graph, tiled),
-        pushes=len(tiled.pushes),
+        pushes=len(tiled.accumulations),
         sums=len(tiled.sums),
         inputs=len(derivative.inputs),
-        columns=len(graph.columns),
-        own_planes=len(own.planes),
-        other_planes=len(other.planes),
-        own_stats=len(own.stats),
-        other_stats=len(other.stats),
+        columns=len(graph.feature_params),
+        own_planes=len(own.vectors),
+        other_planes=len(other.vectors),
+        own_stats=len(own.scalars),
+        other_stats=len(other.scalars),
         is_a=pull.side == "a",
-        is_gap=tiled.geometry == "gap",
+        is_gap=tiled.geometry == "difference",
     )
 
 
@@ -98,20 +108,24 @@ def _zeros(graph: Graph, count: int) -> Function:
     return function
 
 
-def _step(derivative: Derivative, side: str, tiled: TiledPull) -> Function:
+def _step(derivative: Derivative, side: str, tiled: TiledVJP) -> Function:
     """Adds one row of the other operand to the pushes."""
     graph = derivative.graph
     function = Function(
-        graph, "pushes, coefficients, own, other, columns, parameters", tolerant(tiled.pushes)
+        graph, "pushes, coefficients, own, other, columns, parameters", tolerant(tiled.accumulations)
     )
     function.known = {
         coefficient(place): f"coefficients[{place}]" for place in range(len(tiled.coefficients))
     }
-    function.known |= {column(name): f"columns[{place}]" for place, name in enumerate(graph.columns)}
+    function.known |= {
+        feature_param(name): f"columns[{place}]" for place, name in enumerate(graph.feature_params)
+    }
     for name, argument in ((side, "own"), (OTHER[side], "other")):
-        count = len(getattr(derivative, name).planes)
-        function.known |= {plane(name, place): f"{argument}[{place}]" for place in range(count)}
-    updated = [_accumulate(function, f"pushes[{place}]", push) for place, push in enumerate(tiled.pushes)]
+        count = len(getattr(derivative, name).vectors)
+        function.known |= {row_vector(name, place): f"{argument}[{place}]" for place in range(count)}
+    updated = [
+        _accumulate(function, f"pushes[{place}]", push) for place, push in enumerate(tiled.accumulations)
+    ]
     function.line(f"return {_tuple_of(updated)}")
     return function
 
@@ -131,20 +145,20 @@ def _accumulate(function: Function, so_far: str, term: Node, sign: int = 1) -> s
     return f"{so_far} {'+' if sign > 0 else '-'} {function.value(term)}"
 
 
-def _finish(graph: Graph, tiled: TiledPull) -> Function:
+def _finish(graph: Graph, tiled: TiledVJP) -> Function:
     """Writes a row's gradients from its `record` of pushes and sums, and tells whether any is not finite."""
     function = Function(graph, "row, record, room, out, out_stride, d, parameters, WIDTH: tl.constexpr")
     rows = {ROW_A: "row"} | {
-        pushed(p): function.let(f"record + {p} * room") for p in range(len(tiled.pushes))
+        accumulated(p): function.let(f"record + {p} * room") for p in range(len(tiled.accumulations))
     }
     for place in range(len(tiled.sums)):
         function.known[summed(place)] = function.let(
-            f"tl.load(record + {len(tiled.pushes)} * room + {place})"
+            f"tl.load(record + {len(tiled.accumulations)} * room + {place})"
         )
-    function.folds(tiled.finish, rows)
+    function.folds(tiled.epilogue, rows)
     function.line("spoiled = tl.zeros((1, WIDTH), tl.int32)")
     with function.block("for first in range(0, d, WIDTH):"):
-        for place, value in enumerate(_features(function, tiled.finish, rows, "first")):
+        for place, value in enumerate(_features(function, tiled.epilogue, rows, "first")):
             function.line(f"tl.store(out + {place} * out_stride + at, {value}, inside)")
             function.line(f'spoiled |= (inside & ~(tl.abs({value}) < float("inf"))).to(tl.int32)')
     function.line("return tl.max(spoiled) > 0")

@@ -148,7 +148,7 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
     signs = None if estimated is None else estimated.signs
     x = operands.panels(work, tiling.a, block.x, shape.queries, signs)
     y = operands.panels(work, tiling.b, block.y, shape.others, signs)
-    doubts = estimated or (None if tiling.doubt is None else _no_doubts(work, block))
+    doubts = estimated or (None if tiling.recompute is None else _no_doubts(work, block))
     tiles = _tile_count(block, shape.queries, shape.others)
     least = operands.FOLD_BLOCK if estimated is None else operands.REFOLD_BLOCK
     rest = work.d, operands.fold_block(work.d, least), work.parameters
@@ -170,7 +170,7 @@ def _estimate(tiling: Tiling) -> tuple[Any, int]:
     if follows_total(tiling):
         return (bounds.length_in_matrix, 96) if tiling.is_length else (bounds.gap_in_matrix, 48)
     # Stats that are only flags cannot scale the value, so the rows were normalised beforehand.
-    normalised = all(each.op == "real" for each in tiling.a.stats)
+    normalised = all(each.op == "real" for each in tiling.a.scalars)
     return bounds.unit_gap_in_matrix if normalised else bounds.gap_ratio_in_matrix, 8
 
 
@@ -184,7 +184,7 @@ def _by_products(work: Work, block: Block) -> None:
         shape, additions = shapes.DOUBLE_SHAPE, depth
     else:
         # More warps share out a long finish, but lack the registers for one that also has doubts.
-        long_finish = not follows_total(tiling) and tiling.doubt is None
+        long_finish = not follows_total(tiling) and tiling.recompute is None
         shape, additions = shapes.matrix_shape(work.gpu, depth, most_additions, long_finish)
     tile, frame = max(shape.rows, shape.columns), operands.frame_of(work, tiling, block.y)
 

@@ -54,7 +54,7 @@ def for_matrix(work: Work, batches: int, n: int, m: int) -> Method:
         return max(batches * round_up(sides[0], short) * round_up(sides[1], long), work.gpu.processors * 8192)
 
     shape = straight_shape(tiling, work.job.item_bytes, n, m)
-    straight = busy(shape.held, shape.spread, (min(n, m), max(n, m))) * work.graph.quick.depth
+    straight = busy(shape.held, shape.spread, (min(n, m), max(n, m))) * work.graph.fast_path.depth
     costs: dict[Method, float] = {
         "pairs": batches * n * m * max(d, 16) * PAIR_COST,
         "straight": straight * (d + 16) * STRAIGHT_COST,

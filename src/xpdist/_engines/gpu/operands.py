@@ -36,12 +36,14 @@ def fold_block(d: int, least: int = FOLD_BLOCK) -> int | None:
 
 def panel_bytes(work: Work, tiling: Tiling) -> int:
     """The most that `panels` take for a row of either side."""
-    return max(len(s.planes) * work.d + len(s.stats) + 1 for s in (tiling.a, tiling.b)) * work.job.item_bytes
+    return (
+        max(len(s.vectors) * work.d + len(s.scalars) + 1 for s in (tiling.a, tiling.b)) * work.job.item_bytes
+    )
 
 
 def product_bytes(work: Work, tiling: Tiling, feature_bytes: int) -> int:
     """The same for `halves` with that many bytes a feature, or for `octets`."""
-    stats = (OWN_STATS + max(len(tiling.a.stats), len(tiling.b.stats))) * work.job.item_bytes
+    stats = (OWN_STATS + max(len(tiling.a.scalars), len(tiling.b.scalars))) * work.job.item_bytes
     return depth_of(work) * (1 if work.graph.packed else feature_bytes) + stats
 
 
@@ -69,7 +71,7 @@ def _allocate(work: Work, rows: Array, tile: int, length: int, dtype: str, stats
 def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None = None) -> Operand:
     """For the direct fold, in tiles of that many rows. `signs` may show that none is needed."""
     made, padded = _allocate(
-        work, rows, tile, max(len(side.planes), 1) * work.d, work.job.dtype, len(side.stats)
+        work, rows, tile, max(len(side.vectors), 1) * work.d, work.job.dtype, len(side.scalars)
     )
     together = 256 if INTERPRETED else 32 if work.d > 16 else 128
     work.launch(
@@ -104,13 +106,13 @@ class Frame(NamedTuple):
 
 
 def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
-    if tiling.geometry != "gap":
+    if tiling.geometry != "difference":
         return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
     zoom = work.empty((2,), work.job.dtype) if is_plain_length(tiling) else None
     slots = side_slots(work.graph, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
-    parts = min(ceil_div(work.d, features), 1024 if tiling.b.planes == (ROW_A,) else 32)
+    parts = min(ceil_div(work.d, features), 1024 if tiling.b.vectors == (ROW_A,) else 32)
     work.launch(
         preparing.find_centre,
         rows.shape[0] * parts,
@@ -143,7 +145,7 @@ def halves(
     depth, weight = depth_of(work) if additions is None else matrix_depth(work), work.graph.tiling.weight
     dtype = "float64" if additions is not None and work.job.dtype == "float64" else "float16"
     split = additions is not None and dtype == "float16"
-    made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, OWN_STATS + len(side.stats))
+    made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, OWN_STATS + len(side.scalars))
     centre_stride = 0 if centre is None or centre.shape[0] == 1 else work.d
     weights = None if weight is None else work.job.formula.parameters[weight]
     work.launch(
@@ -162,7 +164,7 @@ def halves(
 def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
     """Packed rows with a byte for each bit."""
     depth, settings = depth_of(work), work.row_settings
-    made, padded = _allocate(work, rows, tile, depth, "int8", OWN_STATS + len(side.stats))
+    made, padded = _allocate(work, rows, tile, depth, "int8", OWN_STATS + len(side.scalars))
     together, width = (256, 64) if INTERPRETED else (8, 32)
     work.launch(
         preparing.make_bytes,

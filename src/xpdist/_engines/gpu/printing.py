@@ -16,7 +16,7 @@ import triton.language as tl
 from xpdist._engines.gpu.kernels import common
 from xpdist._engines.gpu.kernels.reading import peek_features
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FOLDS, Node, passes, walk
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, passes, walk
 
 _EXACT = {
     **{op: f"{{}} {sign} {{}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()},
@@ -36,7 +36,7 @@ _EXACT = {
 _EXACT_FLOAT32 = {"div": "tl.div_rn(*tl.broadcast({}, {}))", "sqrt": "tl.sqrt_rn({})"}
 _ROUGH_FLOAT32 = {"div": "{} / {}", "sqrt": "tl.sqrt({})", "pow": "rough_power({}, {})"}
 # An argument's relative error passes through these no larger than it came.
-_STABLE = ("mul", "div", "sqrt", "abs", "neg", "where", "maximum", "minimum", "frozen", *FOLDS)
+_STABLE = ("mul", "div", "sqrt", "abs", "neg", "where", "maximum", "minimum", "frozen", *FEATURE_REDUCTIONS)
 
 
 def tolerant(roots: Iterable[Node]) -> frozenset[Node]:
@@ -123,12 +123,11 @@ class Function:
         op, graph = current.op, self.graph
         if op == "constant":
             return self._constant(current.label)
-        if op == "column":
-            return self.column.format(f"parameters[{graph.columns.index(current.label)}]")
+        if op == "feature_param":
+            return self.column.format(f"parameters[{graph.feature_params.index(current.label)}]")
         if op == "scalar":
-            return (
-                f"real(parameters[{len(graph.columns) + graph.scalars.index(current.label)}], {self.dtype})"
-            )
+            place = len(graph.feature_params) + graph.scalars.index(current.label)
+            return f"real(parameters[{place}], {self.dtype})"
         if op == "real":
             return f"{args[0]}.to({self.dtype})"
         if op == "div" and self.moderate and graph.dtype == "float32":

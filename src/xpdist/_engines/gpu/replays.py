@@ -138,7 +138,7 @@ def repeatable(
     if not isinstance(gpu, CudaGpu) or job.advance is not ignore_progress:
         run()
         return None
-    columns = len(work.graph.columns)
+    columns = len(work.graph.feature_params)
     arrays = (*arrays, *work.parameters[:columns])
     addresses, identities = list(map(gpu.address, arrays)), list(map(id, arrays))
     kinds = [(a.shape, at % 16, identities.index(id(a))) for a, at in zip(arrays, addresses, strict=True)]
@@ -161,7 +161,7 @@ class Repeat:
     def __init__(self, gpu: Gpu, job: Job) -> None:
         assert job.graph is not None
         self._address, self._stream = gpu.address, gpu.stream
-        self._columns = tuple(job.formula.parameters[name] for name in job.graph.columns)
+        self._columns = tuple(job.formula.parameters[name] for name in job.graph.feature_params)
         self._recording: Recording | None = None
 
     def __call__(self, arrays: tuple[Array, ...], run: Callable[..., Recording | None], *given: Any) -> None:

@@ -112,7 +112,7 @@ class FoldScreen(Screen):
             num_warps=shape.warps,
             maxnreg=shape.registers,
         )
-        if tiling.doubt is not None:
+        if tiling.recompute is not None:
             count = keys.shape[0] * keys.shape[1]
             work.launch(
                 repairs.settle_keys,
@@ -140,7 +140,7 @@ class ProductScreen(Screen):
             work.graph.packed,
             depth,
             queries.count,
-            not work.graph.packed and work.graph.reach is None,
+            not work.graph.packed and work.graph.surrogate_bound is None,
         )
         tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
         work.launch(
@@ -151,7 +151,7 @@ class ProductScreen(Screen):
             TILE=tile_slots(work.graph, self.tiling, work.may_finish_roughly),
             SHAPE=shape,
             GROUP=self.group,
-            FINISHED=work.graph.reach is None,
+            FINISHED=work.graph.surrogate_bound is None,
             num_warps=shape.warps,
             maxnreg=shape.registers,
             num_stages=shape.stages,
@@ -184,7 +184,7 @@ class HalfScreen(ProductScreen):
         return prepared[0].zoom
 
     def _halves(self, side: Side, rows: Array, frame: operands.Frame, for_gap: Any) -> Any:
-        measure = for_gap if self.tiling.geometry == "gap" else bounds.product_of_row
+        measure = for_gap if self.tiling.geometry == "difference" else bounds.product_of_row
         return operands.halves(self.work, side, rows, shapes.LARGEST_PRODUCT_TILE, frame, measure)
 
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:

@@ -79,8 +79,8 @@ class FoldShape:
 @lru_cache(maxsize=1024)
 def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool) -> FoldShape:
     """Flat tiles keep their totals in registers. `spread` rows are shared out among the threads."""
-    registers = len(tiling.totals) * item_bytes // 4
-    operations = len(walk(tiling.totals))
+    registers = len(tiling.accumulators) * item_bytes // 4
+    operations = len(walk(tiling.accumulators))
     held = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
     unroll = 4 if operations <= 24 else 1
     if INTERPRETED:
@@ -113,7 +113,7 @@ def straight_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> StraightS
 @lru_cache(maxsize=1024)
 def _straight_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
     """The held rows and the unrolling beyond which registers would spill."""
-    operations, registers = walk(tiling.totals), len(tiling.totals) * item_bytes // 4
+    operations, registers = walk(tiling.accumulators), len(tiling.accumulators) * item_bytes // 4
     if len(operations) > 24 or any(each.op in ("div", "pow", *FUNCTIONS) for each in operations):
         return 4, 1
     return 16 if registers == 1 else 8 if registers <= 2 else 4, 4

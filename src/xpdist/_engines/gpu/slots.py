@@ -11,8 +11,8 @@ import triton.language as tl
 
 from xpdist._engines.gpu.printing import Function, jit, tolerant
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import LIMIT, ROW_A, ROW_B, Node, constant, node, passes, walk
-from xpdist._ir.tiling import Side, Tiling, plane, stat, total
+from xpdist._ir.nodes import ROW_A, ROW_B, THRESHOLD, Node, constant, node, passes, walk
+from xpdist._ir.tiling import Side, Tiling, accumulator, row_scalar, row_vector
 
 
 class Slots:
@@ -47,10 +47,10 @@ def pair_slots(graph: Graph) -> Slots:
     def spread(root: Node) -> str:
         return f"tl.broadcast_to({function.value(root)}, a.shape)"
 
-    function.folds([graph.quick] if graph.doubt is None else [graph.quick, graph.doubt], rows)
-    function.line(f"value = {spread(graph.quick)}")
-    if graph.doubt is not None:
-        function.line(f"doubt = {spread(graph.doubt)}")
+    function.folds([graph.fast_path] if graph.recompute is None else [graph.fast_path, graph.recompute], rows)
+    function.line(f"value = {spread(graph.fast_path)}")
+    if graph.recompute is not None:
+        function.line(f"doubt = {spread(graph.recompute)}")
         with function.block("if tl.max(doubt.to(tl.int32)) > 0:"):
             function.folds([graph.definition], rows)
             function.line(f"value = tl.where(doubt, {function.value(graph.definition)}, value)")
@@ -61,7 +61,7 @@ def pair_slots(graph: Graph) -> Slots:
 @lru_cache(maxsize=1024)
 def side_slots(graph: Graph, side: Side) -> Slots:
     """What is computed once a row. `folds` gives the tuple that `planes` and `store_stats` take."""
-    roots = [*side.planes, *side.stats]
+    roots = [*side.vectors, *side.scalars]
     needed = [fold for group in passes(roots) for fold in group]
     folds = Function(graph, "a, d, parameters, WIDTH: tl.constexpr")
     folds.folds(roots, {ROW_A: "a"})
@@ -70,15 +70,15 @@ def side_slots(graph: Graph, side: Side) -> Slots:
 
     planes = Function(graph, "a, at, inside, folds, parameters")
     planes.known = given | {ROW_A: planes.let("tl.load(a + at, inside, 0)")}
-    shaped = [f"tl.broadcast_to({name}, {planes.known[ROW_A]}.shape)" for name in planes.values(side.planes)]
+    shaped = [f"tl.broadcast_to({name}, {planes.known[ROW_A]}.shape)" for name in planes.values(side.vectors)]
     planes.line(f"return {_tuple_of(shaped or [planes.known[ROW_A]])}")
 
     stats = Function(graph, "stats, stride, folds, parameters")
     stats.known = dict(given)
-    for position, name in enumerate(stats.values(side.stats)):
+    for position, name in enumerate(stats.values(side.scalars)):
         stats.line(f"tl.store(stats + {position} * stride, tl.broadcast_to({name}, stats.shape))")
     stats.line("return")
-    facts = {"plane_count": len(side.planes), "plain": side.planes == (ROW_A,)}
+    facts = {"plane_count": len(side.vectors), "plain": side.vectors == (ROW_A,)}
     return Slots(graph, folds=folds, planes=planes, store_stats=stats, **facts)
 
 
@@ -86,12 +86,12 @@ def side_slots(graph: Graph, side: Side) -> Slots:
 def tile_slots(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slots:
     """What is computed for a tile of pairs, whose totals are a tuple."""
     start = Function(graph, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
-    firsts = ['float("-inf")' if fold.op == "max" else "0" for fold in tiling.totals]
+    firsts = ['float("-inf")' if fold.op == "max" else "0" for fold in tiling.accumulators]
     start.line(
         f"return {_tuple_of([f'tl.full((ROWS, COLUMNS), {first}, {start.dtype})' for first in firsts])}"
     )
     merge = Function(graph, "totals, others")
-    merged = [combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.totals)]
+    merged = [combine(fold, f"totals[{i}]", f"others[{i}]") for i, fold in enumerate(tiling.accumulators)]
     merge.line(f"return {_tuple_of(merged)}")
     return Slots(
         graph,
@@ -99,22 +99,22 @@ def tile_slots(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slot
         step=_step(graph, tiling),
         merge=merge,
         result=_finish(graph, tiling, tiling.value, rough_finish),
-        doubt=_finish(graph, tiling, tiling.doubt or constant(False), False),
+        doubt=_finish(graph, tiling, tiling.recompute or constant(False), False),
         a_hazard=_hazard(graph, tiling, "a"),
         b_hazard=_hazard(graph, tiling, "b"),
-        has_doubt=tiling.doubt is not None,
-        a_planes=len(tiling.a.planes),
-        b_planes=len(tiling.b.planes),
-        a_stats=len(tiling.a.stats),
-        b_stats=len(tiling.b.stats),
-        is_gap=tiling.geometry == "gap",
+        has_doubt=tiling.recompute is not None,
+        a_planes=len(tiling.a.vectors),
+        b_planes=len(tiling.b.vectors),
+        a_stats=len(tiling.a.scalars),
+        b_stats=len(tiling.b.scalars),
+        is_gap=tiling.geometry == "difference",
     )
 
 
 @lru_cache(maxsize=1024)
 def follows_total(tiling: Tiling) -> bool:
     """Whether the value depends on one total and on nothing else about the rows."""
-    return len(tiling.totals) == 1 and not any(each.op == "stat" for each in walk([tiling.value]))
+    return len(tiling.accumulators) == 1 and not any(each.op == "row_scalar" for each in walk([tiling.value]))
 
 
 def is_plain_length(tiling: Tiling) -> bool:
@@ -130,13 +130,13 @@ def combine(fold: Node, so_far: str, term: str) -> str:
 
 def _step(graph: Graph, tiling: Tiling) -> Function:
     """Adds one feature to the totals, from a tuple of its planes on each side."""
-    function = Function(graph, "totals, a, b, feature, parameters", tolerant(tiling.totals))
+    function = Function(graph, "totals, a, b, feature, parameters", tolerant(tiling.accumulators))
     function.column = f"tl.full((1, 1), tl.load({{}} + feature), {function.dtype})"
     for name, side in (("a", tiling.a), ("b", tiling.b)):
-        function.known |= {plane(name, i): f"{name}[{i}]" for i in range(len(side.planes))}
+        function.known |= {row_vector(name, i): f"{name}[{i}]" for i in range(len(side.vectors))}
     updated = [
         accumulate(function, fold, f"totals[{position}]", fold.args[0])
-        for position, fold in enumerate(tiling.totals)
+        for position, fold in enumerate(tiling.accumulators)
     ]
     function.line(f"return {_tuple_of(updated)}")
     return function
@@ -168,23 +168,25 @@ def _finish(graph: Graph, tiling: Tiling, root: Node, rough: bool) -> Function:
     arguments = "totals, a, b, SKIP: tl.constexpr, parameters"
     function = Function(graph, arguments, tolerant([root]) if rough else frozenset())
     # Counts are moderate, and a formula with a shortcut doubts the pairs whose values are not.
-    function.moderate = rough and (graph.packed or tiling.doubt is not None)
-    function.known = {total(position): f"totals[{position}]" for position in range(len(tiling.totals))}
+    function.moderate = rough and (graph.packed or tiling.recompute is not None)
+    function.known = {
+        accumulator(position): f"totals[{position}]" for position in range(len(tiling.accumulators))
+    }
     for name, side in (("a", tiling.a), ("b", tiling.b)):
-        function.known |= {stat(name, i): f"{name}[SKIP + {i}]" for i in range(len(side.stats))}
+        function.known |= {row_scalar(name, i): f"{name}[SKIP + {i}]" for i in range(len(side.scalars))}
     function.line(f"return tl.broadcast_to({function.value(root)}, totals[0].shape)")
     return function
 
 
 def _hazard(graph: Graph, tiling: Tiling, side: str) -> Function:
     """Whether any row of that side has a hazard. A tile without one on either side has no doubt."""
-    function, doubt = Function(graph, "stats, SKIP: tl.constexpr, parameters"), tiling.doubt
+    function, doubt = Function(graph, "stats, SKIP: tl.constexpr, parameters"), tiling.recompute
     gate = doubt.args[1] if doubt is not None and doubt.op == "and" else None
     if gate is None or gate.op != "or" or [each.sides for each in gate.args] != [{"a"}, {"b"}]:
         function.line("return tl.full((), 1, tl.int32)")
         return function
-    stats = (tiling.a if side == "a" else tiling.b).stats
-    function.known = {stat(side, i): f"stats[SKIP + {i}]" for i in range(len(stats))}
+    stats = (tiling.a if side == "a" else tiling.b).scalars
+    function.known = {row_scalar(side, i): f"stats[SKIP + {i}]" for i in range(len(stats))}
     flags = function.value(gate.args["ab".index(side)])
     function.line(f"return tl.max(tl.max({flags}.to(tl.int32), 1), 0)")
     return function
@@ -194,6 +196,8 @@ def _hazard(graph: Graph, tiling: Tiling, side: str) -> Function:
 def reach_slots(graph: Graph) -> Slots:
     """``reach(limit, parameters)``, which is the limit itself if the graph has no `reach`."""
     function = Function(graph, "limit, parameters")
-    function.known[LIMIT] = "limit"
-    function.line(f"return tl.broadcast_to({function.value(graph.reach or LIMIT)}, limit.shape)")
+    function.known[THRESHOLD] = "limit"
+    function.line(
+        f"return tl.broadcast_to({function.value(graph.surrogate_bound or THRESHOLD)}, limit.shape)"
+    )
     return Slots(graph, reach=function)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from xpdist._engines.gpu.printing import Function, tolerant
 from xpdist._engines.gpu.slots import Slots, accumulate, combine
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, passes, walk
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, passes, walk
 
 ROWS = {ROW_A: "a", ROW_B: "b"}
 
@@ -31,12 +31,15 @@ def straight_slots(graph: Graph, vector: int, unroll: int, blocked: bool) -> Slo
         function.line(f"return {', '.join(spread)}")
         return function
 
-    doubts, totals = graph.doubt is not None, [n for n in walk([graph.quick]) if n.op in FOLDS]
+    doubts, totals = (
+        graph.recompute is not None,
+        [n for n in walk([graph.fast_path]) if n.op in FEATURE_REDUCTIONS],
+    )
     terms = frozenset(each for each in tolerant(totals) if len(each.sides) == 2)
     return Slots(
         graph,
-        quick=printed([graph.quick, graph.doubt or constant(False)], unroll, terms),
-        hazard=printed([graph.hazard or constant(True)], 1) if doubts else None,
+        quick=printed([graph.fast_path, graph.recompute or constant(False)], unroll, terms),
+        hazard=printed([graph.overflow_guard or constant(True)], 1) if doubts else None,
         exact=printed([graph.definition], 1) if doubts else None,
         has_doubt=doubts,
         vector=vector,

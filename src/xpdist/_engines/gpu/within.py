@@ -23,7 +23,7 @@ from xpdist._engines.pairs import Corpus
 from xpdist._engines.reductions.ranking import Hits, offsets_of, reordered
 from xpdist._engines.reductions.threshold import TILE_ERROR, Inside, _interleaved, check_hits
 from xpdist._ir.nodes import constant, is_nonnegative, node, substitute
-from xpdist._ir.tiling import Tiling, total
+from xpdist._ir.tiling import Tiling, accumulator
 
 # Among so many groups, few hold two of some dozen hits and have to be rescored whole.
 FEWEST_GROUPS = 1024
@@ -133,7 +133,7 @@ class Within:
         if screen.exact or screen.bounds_only or not math.isfinite(self.radius):
             return self.radius
         # A formula with a reach keeps its relative accuracy near 0.
-        floor = 0.01 if self.work.graph.reach is None else 0.0
+        floor = 0.01 if self.work.graph.surrogate_bound is None else 0.0
         return self.radius + TILE_ERROR[self.work.job.dtype] * (abs(self.radius) + floor)
 
     def _inside(self, lists: Lists | None, screen: Screen, n: int) -> Hits | None:
@@ -175,12 +175,19 @@ def _key_of(value: float, dtype: Any) -> int:
 @lru_cache(maxsize=512)
 def _at_least(tiling: Tiling, dtype: str) -> Tiling:
     """The tiling, or if its one sum may cancel, one whose value allows for the rounding of its terms."""
-    fold = tiling.totals[0]
-    if len(tiling.totals) > 1 or fold.op != "sum" or tiling.geometry == "gap" or is_nonnegative(fold):
+    fold = tiling.accumulators[0]
+    if (
+        len(tiling.accumulators) > 1
+        or fold.op != "sum"
+        or tiling.geometry == "difference"
+        or is_nonnegative(fold)
+    ):
         return tiling
-    slack = node("mul", total(1), constant(TILE_ERROR[dtype] / 10))
-    ends = [substitute(tiling.value, {total(): node(op, total(), slack)}) for op in ("add", "sub")]
+    slack = node("mul", accumulator(1), constant(TILE_ERROR[dtype] / 10))
+    ends = [
+        substitute(tiling.value, {accumulator(): node(op, accumulator(), slack)}) for op in ("add", "sub")
+    ]
     value = tiling.value
     for end in ends:
         value = node("where", node("lt", end, value), end, value)
-    return replace(tiling, totals=(fold, node("sum", node("abs", fold.args[0]))), value=value)
+    return replace(tiling, accumulators=(fold, node("sum", node("abs", fold.args[0]))), value=value)

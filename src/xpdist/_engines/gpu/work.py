@@ -26,7 +26,9 @@ class Work:
         self.recorder: Recorder | None = None
         given = job.formula.parameters
         # Triton cannot pass an empty tuple.
-        self.parameters = tuple(given[name] for name in (*self.graph.columns, *self.graph.scalars)) or (0,)
+        self.parameters = tuple(
+            given[name] for name in (*self.graph.feature_params, *self.graph.scalars)
+        ) or (0,)
         self.key_dtype = "int64" if job.item_bytes == 8 else "int32"
         self.features = self.d = operands[0].shape[-1]
         """`d` counts the elements of a row as kernels read it, which if it is packed are bytes or words."""

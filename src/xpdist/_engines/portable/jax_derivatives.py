@@ -14,9 +14,9 @@ from xpdist._engines.job import Job
 from xpdist._ir.derivatives import ONE, either_is_zero, gradients, lowered
 from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, node
-from xpdist._ir.pulling import exact
-from xpdist._ir.pushing import column
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, node
+from xpdist._ir.tiled_vjp import feature_param
+from xpdist._ir.vjp import exact
 
 
 def is_transformed(*arrays: object) -> bool:
@@ -27,14 +27,14 @@ def is_transformed(*arrays: object) -> bool:
 
 def differentiable(job: Job, graph: Graph, a: Array, b: Array) -> Array:
     """The graph's definition on rows that broadcast together."""
-    parameters = (job.formula.parameters[name] for name in (*graph.columns, *graph.scalars))
+    parameters = (job.formula.parameters[name] for name in (*graph.feature_params, *graph.scalars))
     return _function(job.xp, graph)(a, b, *(job.xp.asarray(each, dtype=a.dtype) for each in parameters))
 
 
 @lru_cache(maxsize=256)
 def _function(xp: Namespace, graph: Graph) -> Callable[..., Array]:
     jax = sys.modules["jax"]
-    varying = ROW_A, ROW_B, *map(column, graph.columns)
+    varying = ROW_A, ROW_B, *map(feature_param, graph.feature_params)
     leaves = *varying, *(node("scalar", label=name) for name in graph.scalars)
     slopes = lowered(gradients([(exact(graph), ONE)], varying), either_is_zero)
 
@@ -60,7 +60,7 @@ class _FlatAtSingularities(Evaluator):
 
     def _apply(self, current: Node, *args: Array) -> Array:
         xp, stopped = self.xp, sys.modules["jax"].lax.stop_gradient
-        if not args or current.boolean or current.op in ("where", "real", *FOLDS):
+        if not args or current.boolean or current.op in ("where", "real", *FEATURE_REDUCTIONS):
             return super()._apply(current, *args)
         value = super()._apply(current, *map(stopped, args))
         if current.op == "frozen":

@@ -18,7 +18,7 @@ from xpdist._engines.reductions.base import Block, Whole
 from xpdist._engines.reductions.store import Store
 from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.nodes import ROW_A, ROW_B
-from xpdist._ir.tiling import stat, total
+from xpdist._ir.tiling import accumulator, row_scalar
 
 # How many arrays of a tile's full size a formula may hold at once.
 LIVE_ARRAYS = 8
@@ -111,7 +111,7 @@ def _tile(job: Job, x: Array, y: Array) -> Array:
     assert job.graph.tiling is not None
     # Products of 0 and 1 are exact even where the library multiplies matrices in reduced precision.
     tiling, evaluate, x, y = job.graph.tiling, _evaluator(job), _unpacked(job, x), _unpacked(job, y)
-    known = {total(): x @ y.mT}
-    known |= {stat("a", i): s for i, s in enumerate(evaluate(tiling.a.stats, {ROW_A: x}))}
-    known |= {stat("b", i): s.mT for i, s in enumerate(evaluate(tiling.b.stats, {ROW_A: y}))}
+    known = {accumulator(): x @ y.mT}
+    known |= {row_scalar("a", i): s for i, s in enumerate(evaluate(tiling.a.scalars, {ROW_A: x}))}
+    known |= {row_scalar("b", i): s.mT for i, s in enumerate(evaluate(tiling.b.scalars, {ROW_A: y}))}
     return evaluate([tiling.value], known)[0]

@@ -50,16 +50,16 @@ class CompiledSparse(Sparse):
         super().__init__(job)
         graph, self._machine, self._wanted = self.expansion.graph, machine, _EVERYTHING
         self._packed = packed_parameters(
-            graph, self.parameters, [self.parameters[name] for name in graph.columns]
+            graph, self.parameters, [self.parameters[name] for name in graph.feature_params]
         )
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
         # Most calls compensate only a few pairs, which would not repay compiling a kernel.
-        if self.expansion.graph.columns or self.is_compensated:
+        if self.expansion.graph.feature_params or self.is_compensated:
             return super().prepared(side, matrix)
         ends, values = matrix.indptr.astype(np.int64), matrix.data
-        planes = values[None] if side.planes == (ROW_A,) else np.empty((len(side.planes), len(values)))
-        stats = np.empty((len(side.stats), len(ends) - 1))
+        planes = values[None] if side.vectors == (ROW_A,) else np.empty((len(side.vectors), len(values)))
+        stats = np.empty((len(side.scalars), len(ends) - 1))
         kernel = kernels.preparing_kernel(self._machine, self.expansion.graph, side)
         kernel.run(self._packed, *map(address, (ends, values, planes, stats)), len(ends) - 1)
         return Prepared(ends, matrix.indices, planes, stats)

@@ -54,7 +54,7 @@ class SparseEngine(Engine):
 
         sweep.run(store)
         # Weights are multiplied into one side, which alone keeps the arithmetic from being symmetric.
-        if y is None and job.formula.symmetric and job.graph is not None and job.graph.columns:
+        if y is None and job.formula.symmetric and job.graph is not None and job.graph.feature_params:
             for rows in sweep.blocks:
                 result[0, rows, rows] = mirrored(job, result[0, rows, rows])
                 result[0, rows, : rows.start] = result[0, : rows.start, rows].T

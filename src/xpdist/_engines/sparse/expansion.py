@@ -11,8 +11,8 @@ import numpy as np
 from xpdist._base.arrays import Precision
 from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FOLDS, ROW_A, ROW_B, Node, constant, node, substitute, walk
-from xpdist._ir.tiling import Side, Tiling, plane, stat, total
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._ir.tiling import Side, Tiling, accumulator, row_scalar, row_vector
 
 ZERO = constant(0.0)
 # The relative error that cancellation may add to a total: less than a search may be off by.
@@ -39,8 +39,8 @@ class Expansion:
     @cached_property
     def of_weights(self) -> list[Node]:
         """The folds that read no row, and so run over all features."""
-        graphs = walk([*self.a.planes, *self.a.stats, *self.b.planes, *self.b.stats, self.definition])
-        return [fold for fold in graphs if fold.op in FOLDS and not fold.sides]
+        graphs = walk([*self.a.vectors, *self.a.scalars, *self.b.vectors, *self.b.scalars, self.definition])
+        return [fold for fold in graphs if fold.op in FEATURE_REDUCTIONS and not fold.sides]
 
 
 @lru_cache(maxsize=128)
@@ -52,21 +52,21 @@ def expand(graph: Graph, dtype: Precision, compensated: bool = False) -> Expansi
     tiling = graph.tiling
     assert tiling is not None
     sides = {"a": tiling.a, "b": tiling.b}
-    stats = {name: list(side.stats) for name, side in sides.items()}
-    planes = {name: list(side.planes) for name, side in sides.items()}
+    stats = {name: list(side.scalars) for name, side in sides.items()}
+    planes = {name: list(side.vectors) for name, side in sides.items()}
     crosses: list[Node] = []
 
     def new_total(cross: Node) -> Node:
         crosses.append(cross)
-        return total(len(crosses) - 1)
+        return accumulator(len(crosses) - 1)
 
     def new_plane(side: str, definition: Node) -> Node:
         planes[side].append(definition)
-        return plane(side, len(planes[side]) - 1)
+        return row_vector(side, len(planes[side]) - 1)
 
     def new_stat(side: str, definition: Node) -> Node:
         stats[side].append(definition)
-        return stat(side, len(stats[side]) - 1)
+        return row_scalar(side, len(stats[side]) - 1)
 
     def outside_both(weight: Node) -> Node:
         """The sum of a term that reads no row, over the features that both rows lack."""
@@ -74,14 +74,16 @@ def expand(graph: Graph, dtype: Precision, compensated: bool = False) -> Expansi
         only_in_b = node("sub", new_stat("b", own), new_total(new_plane("a", weight)))
         return node("sub", new_stat("a", node("sub", everywhere, own)), only_in_b)
 
-    stored = {name: {plane(name, i): p for i, p in enumerate(side.planes)} for name, side in sides.items()}
+    stored = {
+        name: {row_vector(name, i): p for i, p in enumerate(side.vectors)} for name, side in sides.items()
+    }
     # A plane that needs a fold is its row scaled, so it is zero where the row is.
     absent = {
         name: {leaf: ZERO if p.depth else substitute(p, {ROW_A: ZERO}) for leaf, p in own.items()}
         for name, own in stored.items()
     }
     totals, doubts = {}, []
-    for place, fold in enumerate(tiling.totals):
+    for place, fold in enumerate(tiling.accumulators):
         term = fold.args[0]
         if graph.packed:
             crosses.append(term)
@@ -103,7 +105,7 @@ def expand(graph: Graph, dtype: Precision, compensated: bool = False) -> Expansi
                 pieces, lost = _in_pieces(neither)
                 whole = node("add", whole, reduce(partial(node, "add"), map(outside_both, pieces)))
                 size = node("add", size, new_stat("a", node("div", lost, constant(EPS))))
-            totals[total(place)] = whole
+            totals[accumulator(place)] = whole
             roundings = [new_stat(name, _roundings(None)) for name in "ab"]
             doubts.append(_cancels(whole, size, roundings, CANCELLATION[dtype]))
             continue
@@ -115,23 +117,23 @@ def expand(graph: Graph, dtype: Precision, compensated: bool = False) -> Expansi
         if neither is not None:
             apart = node("add", apart, new_stat("a", node("sum", neither)))
         shared = new_total(_cross(tiling, term, _less(node("add", only_a, only_b), neither)))
-        whole = totals[total(place)] = node("add", apart, shared)
-        as_stored = not graph.columns and tiling.geometry != "product" and tiling.a.planes == (ROW_A,)
+        whole = totals[accumulator(place)] = node("add", apart, shared)
+        as_stored = not graph.feature_params and tiling.geometry != "product" and tiling.a.vectors == (ROW_A,)
         roundings = [
             new_stat(name, _roundings(stats[name][leaf.label[1]] if as_stored else None))
             for name, leaf in zip("ab", own, strict=True)
         ]
-        size = apart if neither is None else stat("a", stats["a"].index(node("sum", neither)))
+        size = apart if neither is None else row_scalar("a", stats["a"].index(node("sum", neither)))
         if tiling.geometry == "product":
             size = node("abs", whole)
         doubts.append(_cancels(whole, size, roundings, CANCELLATION[dtype]))
     value = substitute(tiling.value, totals)
-    if tiling.doubt is not None:
-        doubts.append(substitute(tiling.doubt, totals))
+    if tiling.recompute is not None:
+        doubts.append(substitute(tiling.recompute, totals))
     for doubt in doubts:
         value = node("where", doubt, constant(math.nan), value)
-    columns = [node("column", label=name) for name in graph.columns]
-    as_planes = {column: plane("a", len(planes["a"]) + i) for i, column in enumerate(columns)}
+    columns = [node("feature_param", label=name) for name in graph.feature_params]
+    as_planes = {column: row_vector("a", len(planes["a"]) + i) for i, column in enumerate(columns)}
     return Expansion(
         Side((*planes["a"], *columns), tuple(stats["a"])),
         Side(tuple(planes["b"]), tuple(stats["b"])),
@@ -170,7 +172,7 @@ def _less(term: Node, other: Node | None) -> Node:
 
 def _unless_zero(term: Node) -> Node | None:
     """`term`, which reads no row, or None if it is zero whatever the weights."""
-    weights = {leaf.label: np.ones(1) for leaf in walk([term]) if leaf.op == "column"}
+    weights = {leaf.label: np.ones(1) for leaf in walk([term]) if leaf.op == "feature_param"}
     return term if Evaluator(np, np.float64, "cpu", weights)([term], {})[0].any() else None
 
 
@@ -181,8 +183,8 @@ def _cross(tiling: Tiling, term: Node, apart: Node) -> Node:
         return term
     factor = constant(-2.0)
     if tiling.weight is not None:
-        factor = node("mul", factor, node("column", label=tiling.weight))
-    return node("mul", node("mul", factor, plane("a")), plane("b"))
+        factor = node("mul", factor, node("feature_param", label=tiling.weight))
+    return node("mul", node("mul", factor, row_vector("a")), row_vector("b"))
 
 
 def _roundings(own_total: Node | None) -> Node:

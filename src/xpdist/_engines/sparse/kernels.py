@@ -15,7 +15,7 @@ from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._engines.sparse.expansion import Expansion
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A
-from xpdist._ir.tiling import Side, plane, stat, total
+from xpdist._ir.tiling import Side, accumulator, row_scalar, row_vector
 from xpdist._llvm.builder import Builder, each_vector
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
@@ -48,17 +48,17 @@ def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
     with build.loop(0, count) as number:
         start, length = ends[number], ends[number + 1] - ends[number]
         row = RowEvaluator(printer, {ROW_A: values + start}, length)
-        row.prepare([*side.stats, *side.planes])
-        for position, value in enumerate(row.values(side.stats)):
+        row.prepare([*side.scalars, *side.vectors])
+        for position, value in enumerate(row.values(side.scalars)):
             stats[count * position + number] = value
 
         def write(place: Value, mask: Value | None) -> None:
             for position, value in enumerate(
-                printer(side.planes, row.leaves(side.planes, place, lanes, mask))
+                printer(side.vectors, row.leaves(side.vectors, place, lanes, mask))
             ):
                 planes.store(ends[count] * position + start + place, value.splat(lanes), mask)
 
-        if side.planes != (ROW_A,):
+        if side.vectors != (ROW_A,):
             each_vector(0, length, lanes, write)
     return build.finish()
 
@@ -173,7 +173,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
     def crosses(mine: list[Value], theirs: list[Value]) -> list[Value]:
         sides = (("a", mine), ("b", theirs))
         return printer(
-            expansion.crosses, {plane(side, i): v for side, own in sides for i, v in enumerate(own)}
+            expansion.crosses, {row_vector(side, i): v for side, own in sides for i, v in enumerate(own)}
         )
 
     def add(own: Value) -> None:
@@ -181,7 +181,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
         later = bucket_of(own + AHEAD)[0].to(I64)
         for array in (entries, b_planes):
             (array + later).prefetch()
-        mine, bucket = [a_planes[a_stored * i + own] for i in range(len(a.planes))], bucket_of(own)
+        mine, bucket = [a_planes[a_stored * i + own] for i in range(len(a.vectors))], bucket_of(own)
         tag, start, stop = (
             _hashed(features[own]) << ROW_BITS,
             build.variable(bucket[0].to(I64)),
@@ -192,7 +192,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
             strip, start.value = strips + note[1], note[2]
 
             def add_strip(row: Value) -> None:
-                theirs = [strip.load(pitch * i + row, lanes) for i in range(len(b.planes))]
+                theirs = [strip.load(pitch * i + row, lanes) for i in range(len(b.vectors))]
                 present = theirs[0].bits().differs(ABSENT)
                 for running, cross in zip(totals, crosses(mine, theirs), strict=True):
                     before = running.load(row, lanes)
@@ -205,7 +205,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
         with build.loop(start.value, stop.at_least(start.value + 1), lanes) as other:
             row = entries.load(other, lanes) ^ tag
             rows.store(queued.value, (row & ~ROW_MASK).equals(0).select(row, (row & SPARE - 1) + m))
-            theirs = [b_planes.load(b_stored * i + other, lanes) for i in range(len(b.planes))]
+            theirs = [b_planes.load(b_stored * i + other, lanes) for i in range(len(b.vectors))]
             for waiting, cross in zip(terms, crosses(mine, theirs), strict=True):
                 waiting.store(queued.value, cross.splat(lanes))
             queued.value += (stop - other).at_most(lanes)
@@ -216,12 +216,14 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
         with build.loop(ends[query], ends[query + 1]) as own:
             add(own)
         drain()
-        mine = {stat("a", i): a_stats[n * i + query].splat(lanes) for i in range(len(a.stats))}
+        mine = {row_scalar("a", i): a_stats[n * i + query].splat(lanes) for i in range(len(a.scalars))}
 
         def finish(row: Value, mask: Value | None) -> None:
-            known = mine | {stat("b", i): b_stats.load(m * i + row, lanes, mask) for i in range(len(b.stats))}
+            known = mine | {
+                row_scalar("b", i): b_stats.load(m * i + row, lanes, mask) for i in range(len(b.scalars))
+            }
             for place, running in enumerate(totals):
-                known[total(place)] = running.load(row, lanes, mask)
+                known[accumulator(place)] = running.load(row, lanes, mask)
                 running.store(row, build.constant(0, F64, lanes), mask)
             out.store(m * query + row, printer([expansion.value], known)[0].to(out.kind), mask)
 

@@ -11,7 +11,7 @@ from xpdist._base.arrays import Array
 from xpdist._base.sparse_view import SparseView, csr
 from xpdist._engines.sparse.rows import Sparse, runs
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
-from xpdist._ir.tiling import plane, stat, total
+from xpdist._ir.tiling import accumulator, row_scalar, row_vector
 
 # Pairs are worked on in pieces that stay in the cache.
 MOST_BYTES = 2**23
@@ -91,14 +91,14 @@ def _expanded(sparse: Sparse, a: Any, b: Any) -> Array:
 
 def summed(sparse: Sparse, a_planes: Array, b_planes: Array, owners: Array, count: int) -> list[Array]:
     """The totals of `count` pairs, from the planes at their shared features."""
-    planes = _leaves(plane, "a", a_planes) | _leaves(plane, "b", b_planes)
+    planes = _leaves(row_vector, "a", a_planes) | _leaves(row_vector, "b", b_planes)
     crosses = sparse.evaluate(sparse.expansion.crosses, planes)
     return [np.bincount(owners, cross, count).astype(np.float64, copy=False) for cross in crosses]
 
 
 def finished(sparse: Sparse, totals: list[Array], a_stats: Array, b_stats: Array) -> Array:
-    known = {total(place): value for place, value in enumerate(totals)}
-    known |= _leaves(stat, "a", a_stats) | _leaves(stat, "b", b_stats)
+    known = {accumulator(place): value for place, value in enumerate(totals)}
+    known |= _leaves(row_scalar, "a", a_stats) | _leaves(row_scalar, "b", b_stats)
     return sparse.evaluate([sparse.expansion.value], known)[0]
 
 

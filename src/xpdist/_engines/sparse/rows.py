@@ -15,7 +15,7 @@ from xpdist._base.arrays import Array
 from xpdist._engines.job import Job
 from xpdist._engines.sparse.expansion import expand
 from xpdist._ir.evaluation import Evaluator
-from xpdist._ir.nodes import FOLDS, ROW_A, Node
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, Node
 from xpdist._ir.tiling import Side
 
 # The most that working on one stored value holds at once, and what each row adds, in values.
@@ -48,9 +48,9 @@ class _StoredEvaluator(Evaluator):
         self._starts = matrix.indptr[self._filled]
 
     def _apply(self, current: Node, *args: Array) -> Array:
-        if current.op == "column":
+        if current.op == "feature_param":
             return super()._apply(current)[self._features]
-        if current.op in FOLDS:
+        if current.op in FEATURE_REDUCTIONS:
             folded = np.zeros(len(self._lengths))
             fold = np.add if current.op == "sum" else np.maximum
             folded[self._filled] = fold.reduceat(args[0], self._starts)
@@ -103,8 +103,8 @@ class Sparse(ABC):
         return _StoredEvaluator(self.parameters, matrix)(roots, {**self._known, **rows})
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
-        values = self.on_stored([*side.planes, *side.stats], matrix, {ROW_A: matrix.data})
-        planes, stats = values[: len(side.planes)], np.empty((len(side.stats), len(matrix.indptr) - 1))
+        values = self.on_stored([*side.vectors, *side.scalars], matrix, {ROW_A: matrix.data})
+        planes, stats = values[: len(side.vectors)], np.empty((len(side.scalars), len(matrix.indptr) - 1))
         for row, value in zip(stats, values[len(planes) :], strict=True):
             row[:] = value
         stacked = planes[0][None] if len(planes) == 1 else np.stack(planes)

@@ -120,17 +120,17 @@ def prologue_kernel(program: Program, side: Side) -> Kernel:
     builder, lanes = Builder(program.machine, "prologue"), program.lanes
     parameters, (d, count), rows = builder.pointer(), builder.integers(2), RowList.declare(builder, program)
     (vectors, scalars), pitch = builder.pointers(program.element, program.real), builder.integer()
-    printer, length = Printer(program, parameters), program.padded_length(d) * len(side.planes)
+    printer, length = Printer(program, parameters), program.padded_length(d) * len(side.vectors)
     with builder.loop(0, count, lanes) as first:
         group = _GroupEvaluator(printer, {ROW_A: rows}, d, first, (count - first).at_most(lanes))
-        group.prepare([*side.stats, *side.planes])
-        for position, values in enumerate(group.values(side.stats)):
+        group.prepare([*side.scalars, *side.vectors])
+        for position, values in enumerate(group.values(side.scalars)):
             group.write(scalars + (pitch * position + first), values.splat(lanes))
         if not program.uses_rows(side):
-            with group.members(side.planes) as (lane, (member,)):
+            with group.members(side.vectors) as (lane, (member,)):
                 ahead = rows.step * lanes
                 ahead = (first + lane + lanes < count).select(ahead, ahead.at_most(MAX_OVERRUN))
-                _write_vectors(member, side.planes, vectors + (first + lane) * length, ahead)
+                _write_vectors(member, side.vectors, vectors + (first + lane) * length, ahead)
     return builder.finish()
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import LIMIT, Node, is_nonnegative, node, translate, walk
+from xpdist._ir.nodes import THRESHOLD, Node, is_nonnegative, node, translate, walk
 from xpdist._llvm import elementary
 from xpdist._llvm.native import address
 from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
@@ -62,12 +62,12 @@ class Printer:
         self.program, self.parameters, self.builder = program, parameters, parameters.builder
         graph, real = program.graph, program.real
         self._columns = {
-            node("column", label=name): self.builder.at(parameters.cast(I64)[place], real)
-            for place, name in enumerate(graph.columns)
+            node("feature_param", label=name): self.builder.at(parameters.cast(I64)[place], real)
+            for place, name in enumerate(graph.feature_params)
         }
         self._scalars = {
             node("scalar", label=name): parameters.cast(F64)[place].to(real)
-            for place, name in enumerate(graph.scalars, len(graph.columns))
+            for place, name in enumerate(graph.scalars, len(graph.feature_params))
         }
 
     def __call__(self, roots: Iterable[Node], known: Mapping[Node, Value]) -> list[Value]:
@@ -117,8 +117,10 @@ class Printer:
 
     def surrogate_bound(self, threshold: Value) -> Value:
         """Converts a threshold on a pair's value into a bound on its accumulator. NaN stays NaN."""
-        assert self.program.graph.reach is not None
-        return threshold.is_nan().select(threshold, self([self.program.graph.reach], {LIMIT: threshold})[0])
+        assert self.program.graph.surrogate_bound is not None
+        return threshold.is_nan().select(
+            threshold, self([self.program.graph.surrogate_bound], {THRESHOLD: threshold})[0]
+        )
 
 
 class Combiner(NamedTuple):

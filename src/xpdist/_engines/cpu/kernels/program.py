@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FOLDS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
 from xpdist._ir.tiling import Side, Tiling, split
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import cached
@@ -60,14 +60,16 @@ class Program:
     @property
     def value_and_flag(self) -> list[Node]:
         """The graph of a pair's fast value, followed by that of its recompute flag if it has one."""
-        return [root for root in (self.graph.quick, self.graph.doubt) if root is not None]
+        return [root for root in (self.graph.fast_path, self.graph.recompute) if root is not None]
 
     @cached_property
     def unguarded(self) -> Program:
         """This program without overflow guards in its prologue, for kernels that evaluate those lazily."""
-        if self.graph.hazard is None:
+        if self.graph.overflow_guard is None:
             return self
-        return replace(self, graph=replace(self.graph, tiling=split(self.graph.quick, self.graph.doubt)))
+        return replace(
+            self, graph=replace(self.graph, tiling=split(self.graph.fast_path, self.graph.recompute))
+        )
 
     def padded_length(self, d: Size) -> Size:
         """Returns the elements in one row vector. Packed bits are padded to an even number of words."""
@@ -75,31 +77,33 @@ class Program:
 
     def uses_rows(self, side: Side) -> bool:
         """Returns whether the input rows serve as the side's row vectors. Packed bits need padding first."""
-        return side.planes == (ROW_A,) and not self.graph.packed
+        return side.vectors == (ROW_A,) and not self.graph.packed
 
     def needs_prologue(self, side: Side) -> bool:
-        return bool(side.stats) or not self.uses_rows(side)
+        return bool(side.scalars) or not self.uses_rows(side)
 
     @cached_property
     def row_reductions(self) -> tuple[Node, ...]:
         """The feature reductions that read only one row of a pair, such as norms, written for row "a"."""
-        found = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 1)
+        found = (n for n in walk([self.graph.fast_path]) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 1)
         return tuple(dict.fromkeys(substitute(reduction, {ROW_B: ROW_A}) for reduction in found))
 
     @cached_property
     def pair_reduction(self) -> Node:
         """The feature reduction that reads both rows. The graph must have exactly one."""
-        (reduction,) = (n for n in walk([self.graph.quick]) if n.op in FOLDS and len(n.sides) == 2)
+        (reduction,) = (
+            n for n in walk([self.graph.fast_path]) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 2
+        )
         return reduction
 
     @cached_property
     def term_cost(self) -> int:
         """Roughly how many instructions each feature of a pair takes."""
-        return cost([self.graph.quick] if self.graph.tiling is None else self.graph.tiling.totals)
+        return cost([self.graph.fast_path] if self.graph.tiling is None else self.graph.tiling.accumulators)
 
     @cached_property
     def fallback_cost(self) -> int:
-        return 0 if self.graph.doubt is None else 5 * cost([self.graph.definition])
+        return 0 if self.graph.recompute is None else 5 * cost([self.graph.definition])
 
     def work(self, d: int) -> int:
         """Estimates the 32-bit lane operations of one pair in a tile. This is the unit of work."""

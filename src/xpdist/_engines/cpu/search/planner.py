@@ -40,7 +40,7 @@ def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
 
 def _has_int8(search: Search) -> bool:
     program, graph = search.program, search.program.graph
-    if graph.packed or not graph.monotone or graph.reach is None or graph.tiling is None:
+    if graph.packed or not graph.monotone or graph.surrogate_bound is None or graph.tiling is None:
         return False
     suitable = graph.tiling.geometry is not None and search.d <= codes.LONGEST_ROW
     return suitable and search.problem.y_shape[0] == 1 and codes.has_int8_dot(program.machine)

@@ -29,7 +29,7 @@ def fit_quantiser(program: Program, job: Job, y: Array) -> Quantiser:
     """For a corpus (m, d). Only a measure of differences allows an offset or scales."""
     tiling, parameters = program.tiling, kernel_parameters(job)
     offset, scales, common_scale = y, np.ones(y.shape[1], y.dtype), 1.0
-    if tiling.geometry == "gap":
+    if tiling.geometry == "difference":
         sample = _sample(program, parameters, y, job.max_memory)
         offset = _median_of_medians(sample)
         if tiling.weight is not None:
@@ -51,7 +51,7 @@ def _sample(program: Program, parameters: bytes, y: Array, memory: int) -> Array
     if program.uses_rows(program.tiling.b):
         return y[::stride][:count]
     sample, scalars = np.empty((count, d), y.dtype), np.empty(len(program.row_reductions) * count, y.dtype)
-    prologue = prologue_kernel(program, Side(program.tiling.b.planes, program.row_reductions))
+    prologue = prologue_kernel(program, Side(program.tiling.b.vectors, program.row_reductions))
     prologue.run(parameters, d, count, address(y), stride * d, 0, address(sample), address(scalars), count)
     return sample
 

@@ -28,7 +28,7 @@ def _standard(current: Node, *arguments: tuple[Node, bool]) -> tuple[Node, bool]
 
 @lru_cache(maxsize=256)
 def rounds_symmetrically(graph: Graph) -> bool:
-    roots = [root for root in (graph.definition, graph.quick, graph.doubt) if root is not None]
+    roots = [root for root in (graph.definition, graph.fast_path, graph.recompute) if root is not None]
     swapped = {ROW_A: (ROW_B, False), ROW_B: (ROW_A, False)}
     # Each node is kept until the end, since one that was made again might sort differently.
     made: list[tuple[Node, bool]] = []

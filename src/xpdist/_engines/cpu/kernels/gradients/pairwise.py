@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.single_pair import RowEvaluator, listed
-from xpdist._ir.nodes import FOLDS, Node, walk
-from xpdist._ir.pulling import ROWS, Pull
-from xpdist._ir.pushing import OTHER
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, walk
+from xpdist._ir.tiled_vjp import OTHER
+from xpdist._ir.vjp import ROWS, VJP
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import Fields, Record, record
@@ -46,7 +46,7 @@ def _add_pair(
 
 
 @cached
-def row_gradient_kernel(program: Program, vjp: Pull) -> Kernel:
+def row_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
     """Writes the gradients of `row`, `out_step` apart, from its pairs ``order[first:last]``.
 
     Pair p has the row ``partners[p]`` of `others`, and the cotangent ``cotangents[p * cotangent_step]``.
@@ -65,7 +65,13 @@ def row_gradient_kernel(program: Program, vjp: Pull) -> Kernel:
         sums.store(at, builder.constant(0, F64, lanes), mask)
     with builder.when(first < last):
         alone = RowEvaluator(printer, {ROWS[vjp.side]: row}, d)
-        alone.prepare([each for each in walk(vjp.quick) if each.op in FOLDS and each.sides <= {vjp.side}])
+        alone.prepare(
+            [
+                each
+                for each in walk(vjp.fast_path)
+                if each.op in FEATURE_REDUCTIONS and each.sides <= {vjp.side}
+            ]
+        )
         with builder.loop(first, last) as turn:
             number = listed(order, turn)
             weight = cotangents[number * cotangent_step]
@@ -73,14 +79,14 @@ def row_gradient_kernel(program: Program, vjp: Pull) -> Kernel:
                 rows = {ROWS[vjp.side]: row, ROWS[OTHER[vjp.side]]: others + listed(partners, number) * d}
                 pair = RowEvaluator(printer, rows, d)
                 pair.known = dict(alone.known)
-                if vjp.doubt is None:
-                    _add_pair(pair, pair.known, vjp.quick, weight, sums)
+                if vjp.recompute is None:
+                    _add_pair(pair, pair.known, vjp.fast_path, weight, sums)
                 else:
-                    (flag,), known = pair.values([vjp.doubt]), pair.known
+                    (flag,), known = pair.values([vjp.recompute]), pair.known
                     with builder.when(flag, rarely=True):
-                        _add_pair(pair, known, vjp.careful, weight, sums)
+                        _add_pair(pair, known, vjp.fallback, weight, sums)
                     with builder.when(~flag):
-                        _add_pair(pair, known, vjp.quick, weight, sums)
+                        _add_pair(pair, known, vjp.fast_path, weight, sums)
     for at, mask in builder.vectors(0, d, lanes):
         for position in range(len(vjp.targets)):
             out.store(out_step * position + at, sums.load(d * position + at, lanes, mask).to(real), mask)
@@ -88,7 +94,7 @@ def row_gradient_kernel(program: Program, vjp: Pull) -> Kernel:
 
 
 @cached
-def listed_gradient_kernel(program: Program, vjp: Pull) -> Kernel:
+def listed_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
     """Runs `row_gradient_kernel` on a range of rows. It takes the call, the range, and scratch for sums."""
     builder, real = Builder(program.machine, "listed_gradient"), program.real
     call, span, sums = (

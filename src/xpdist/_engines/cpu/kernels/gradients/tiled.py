@@ -16,9 +16,9 @@ from xpdist._engines.cpu.kernels.printer import SUM, Printer
 from xpdist._engines.cpu.kernels.program import Program, cost
 from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._ir.nodes import ROW_A, Node, walk
-from xpdist._ir.pulling import Derivative, Pull
-from xpdist._ir.pushing import OTHER, coefficient, pushed, signed_branches, summed
-from xpdist._ir.tiling import plane, stat
+from xpdist._ir.tiled_vjp import OTHER, accumulated, coefficient, signed_branches, summed
+from xpdist._ir.tiling import row_scalar, row_vector
+from xpdist._ir.vjp import VJP, Derivative
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, F64, I64, Pointer, Value, Variable
@@ -71,7 +71,7 @@ def _add_term(
 class _BandGradient:
     """Reads the call of `band_gradient_kernel` for one batch, and emits the work on the rows of one side."""
 
-    def __init__(self, printer: Printer, derivative: Derivative, vjp: Pull, call: Pointer, batch: Value):
+    def __init__(self, printer: Printer, derivative: Derivative, vjp: VJP, call: Pointer, batch: Value):
         builder, real = printer.builder, printer.program.real
         self.printer, self.builder, self.derivative, self.vjp = printer, builder, derivative, vjp
         self.real, self.lanes = real, printer.program.lanes
@@ -80,7 +80,7 @@ class _BandGradient:
         (out, self.out_step), self.operands = outs[vjp.side], {}
         for side in "ab":
             count, batches, *addresses = (next(fields) for _ in range(5))
-            start, width = batch.at_most(batches - 1) * count, len(getattr(derivative, side).planes)
+            start, width = batch.at_most(batches - 1) * count, len(getattr(derivative, side).vectors)
             rows, vectors, scalars = (builder.at(address, real) for address in addresses)
             starts = rows + start * self.d, vectors + start * self.d * width, scalars + start
             self.operands[side] = _GradientOperand(count, *starts, batches * count)
@@ -119,7 +119,9 @@ class _BandGradient:
         self.padded_d = self.d.rounded_up(vectors * lanes)
         block_rows = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(MAX_HEIGHT)
         self.block_size = block_rows * pitch(side) + MAX_HEIGHT * pitch(side)
-        with builder.loop(0, (self.height + MAX_HEIGHT) * self.padded_d * len(tiled.pushes), lanes) as place:
+        with builder.loop(
+            0, (self.height + MAX_HEIGHT) * self.padded_d * len(tiled.accumulations), lanes
+        ) as place:
             self.vector_sums.store(place, builder.constant(0, self.real, lanes))
         with builder.loop(0, pitch(side) * len(tiled.sums)) as place:
             self.sums[place] = 0
@@ -127,7 +129,7 @@ class _BandGradient:
         with builder.loop(0, self.other.size, step) as start:
             own, other = (first, last), (start, self.other.size.at_most(start + step))
             self._make_coefficients(*((*own, *other) if side == "a" else (*other, *own)))
-            if tiled.pushes:
+            if tiled.accumulations:
                 whole = self.d & -(vectors * lanes)
                 with builder.loop(0, whole, vectors * lanes) as feature:
                     self._multiply(*other, feature, [None] * vectors)
@@ -143,13 +145,14 @@ class _BandGradient:
         a, b, zero = self.operands["a"], self.operands["b"], builder.constant(0, self.real, lanes)
         with builder.loop(top, bottom) as row:
             own = {
-                stat("a", s): a.scalars[a.scalar_step * s + row] for s in range(len(self.derivative.a.stats))
+                row_scalar("a", s): a.scalars[a.scalar_step * s + row]
+                for s in range(len(self.derivative.a.scalars))
             }
             running = [Variable(zero) for _ in tiled.sums]
             for place, mask in builder.vectors(0, right - left, lanes):
                 known = dict(own)
-                for s in range(len(self.derivative.b.stats)):
-                    known[stat("b", s)] = b.scalars.load(b.scalar_step * s + left + place, lanes, mask)
+                for s in range(len(self.derivative.b.scalars)):
+                    known[row_scalar("b", s)] = b.scalars.load(b.scalar_step * s + left + place, lanes, mask)
                 for leaf, (values, row_step, column_step) in self.inputs.items():
                     line = values + row * row_step
                     loaded = Variable(line[0].splat(lanes))
@@ -170,15 +173,15 @@ class _BandGradient:
 
     def _tile_height(self, vectors: int) -> int:
         """Returns how many rows can keep their sums, and the row vectors that those need, in registers."""
-        terms, side = self.tiled.pushes, self.vjp.side
-        loads = [each.label[0] for each in walk(terms) if each.op == "plane"]
+        terms, side = self.tiled.accumulations, self.vjp.side
+        loads = [each.label[0] for each in walk(terms) if each.op == "row_vector"]
         spare = self.printer.program.machine.registers - 4 - loads.count(OTHER[side]) * vectors
         fitting = spare // ((len(terms) + loads.count(side)) * vectors)
         return max(min(fitting, MAX_HEIGHT if cost(terms) <= 24 else 2), 1)
 
     def _multiply(self, start: Value, stop: Value, feature: Value, masks: list[Value | None]) -> None:
         """Adds the terms of the other rows from `start` to `stop`, for a few vectors of features."""
-        builder, lanes, terms, side = self.builder, self.lanes, self.tiled.pushes, self.vjp.side
+        builder, lanes, terms, side = self.builder, self.lanes, self.tiled.accumulations, self.vjp.side
         height, used = self._tile_height(len(masks)), walk(terms)
         own_step, other_step = (pitch(side), 1) if side == "a" else (1, pitch(side))
 
@@ -189,7 +192,7 @@ class _BandGradient:
             ]
 
         def load_row(name: str, row: Value) -> list[dict[Node, Value]]:
-            leaves = [plane(name, p) for p in range(len(getattr(self.derivative, name).planes))]
+            leaves = [row_vector(name, p) for p in range(len(getattr(self.derivative, name).vectors))]
             at = self.operands[name].vectors + row * self.d * len(leaves)
             return load({leaf: at + self.d * p for p, leaf in enumerate(leaves) if leaf in used})
 
@@ -215,9 +218,11 @@ class _BandGradient:
 
     def _write_row(self, row: Value) -> Value:
         """Runs the epilogue and writes the row's gradients. It returns whether any is not finite."""
-        roots, count = self.tiled.finish, len(self.tiled.pushes)
+        roots, count = self.tiled.epilogue, len(self.tiled.accumulations)
         place, lanes = row - self.first, self.printer.program.partials
-        sources = {pushed(t): self.vector_sums + (place * count + t) * self.padded_d for t in range(count)}
+        sources = {
+            accumulated(t): self.vector_sums + (place * count + t) * self.padded_d for t in range(count)
+        }
         own = RowEvaluator(self.printer, {ROW_A: self.own.rows + row * self.d, **sources}, self.d)
         for position in range(len(self.tiled.sums)):
             own.known[summed(position)] = self.sums[place + position * pitch(self.vjp.side)].to(self.real)
@@ -232,7 +237,7 @@ class _BandGradient:
 
 
 @cached
-def band_gradient_kernel(program: Program, derivative: Derivative, vjp: Pull, vectors: int) -> Kernel:
+def band_gradient_kernel(program: Program, derivative: Derivative, vjp: VJP, vectors: int) -> Kernel:
     """Takes the call, ranges of batches and of rows, and the scratch of `scratch_sizes`.
 
     The call is a list of integers followed by the formula's parameters. It holds d; for each side its result
@@ -259,7 +264,7 @@ def band_gradient_kernel(program: Program, derivative: Derivative, vjp: Pull, ve
     return builder.finish()
 
 
-def scratch_sizes(program: Program, vjp: Pull, n: int, m: int, d: int) -> tuple[int, int, int, int]:
+def scratch_sizes(program: Program, vjp: VJP, n: int, m: int, d: int) -> tuple[int, int, int, int]:
     """Returns the bytes for a row's float64 gradients, the coefficients, the vector and the scalar sums."""
     exact, tiled, (height, width) = 8 * d * len(vjp.targets), vjp.tiled, COEFFICIENT_BLOCK[vjp.side]
     if tiled is None:
@@ -268,6 +273,6 @@ def scratch_sizes(program: Program, vjp: Pull, n: int, m: int, d: int) -> tuple[
     return (
         exact,
         len(tiled.coefficients) * (min(n, height) + 2 * MAX_HEIGHT) * pitch(vjp.side) * size,
-        len(tiled.pushes) * (band + MAX_HEIGHT) * (d + 2 * program.lanes) * size,
+        len(tiled.accumulations) * (band + MAX_HEIGHT) * (d + 2 * program.lanes) * size,
         len(tiled.sums) * pitch(vjp.side) * 8,
     )

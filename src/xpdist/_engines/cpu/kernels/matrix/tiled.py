@@ -85,7 +85,7 @@ def _fill_tile(
 
     def epilogue(row: Value, vector: Integer, scalars: dict[Node, Value]) -> list[Value]:
         """Returns the values, followed by their recompute flags if the formula has any."""
-        roots = [root for root in (tiling.value, tiling.doubt) if root is not None]
+        roots = [root for root in (tiling.value, tiling.recompute) if root is not None]
         value, *flags = site.printer(roots, scalars | site.reduced(row, vector))
         return [each.splat(lanes) for each in (value.to(task.result), *flags)]
 

@@ -71,7 +71,7 @@ class CodeMetadata(NamedTuple):
 
 def has_norms(program: Program) -> bool:
     """Norms give a second bound for a squared difference, which pays only for long rows."""
-    return program.tiling.geometry == "gap" and program.partials == program.lanes
+    return program.tiling.geometry == "difference" and program.partials == program.lanes
 
 
 def metadata_words(program: Program) -> int:
@@ -166,7 +166,7 @@ def encode_kernel(program: Program) -> Kernel:
 
     def centred(number: Value, at: Value, mask: Value | None) -> Value:
         value = rows.load(number * step + at, lanes, mask)
-        if program.tiling.geometry == "gap":
+        if program.tiling.geometry == "difference":
             value = (value - centre.load(at, lanes, mask)) * factors.load(at, lanes, mask)
         return value.to(F32)
 
@@ -213,7 +213,7 @@ def _finish_metadata(program: Program, fields: Pointer, pitch: Value, slack: Val
     scale, lost, squares, plain = (fields.load(pitch * field, lanes) for field in range(4))
     length = squares.sqrt() * scale
     error = lost.sqrt() * (1 + 2 * slack) + length * slack + LEAST_ERROR
-    if program.tiling.geometry == "gap":
+    if program.tiling.geometry == "difference":
         size = length * length * (1 - 2 * slack) - error * error
     else:
         size = (length + error) * (1 + slack)
@@ -251,7 +251,7 @@ class QueryCodes(NamedTuple):
 
     def encode(self, quantiser: Pointer, staging: Pointer) -> None:
         builder, d, (program, fields, pitch) = quantiser.builder, self.d, self.metadata
-        kernel, offset = _encode_rows_kernel(program, program.tiling.a.planes), query_offset(program.machine)
+        kernel, offset = _encode_rows_kernel(program, program.tiling.a.vectors), query_offset(program.machine)
         with builder.loop(0, self.count, ENCODED_AT_ONCE) as first:
             rows = d, (self.count - first).at_most(ENCODED_AT_ONCE), offset, self.rows + first * d, d
             builder.call(
@@ -266,7 +266,7 @@ def code_pack_kernel(program: Program) -> Kernel:
     quantiser, (d, count) = builder.pointer(), builder.integers(2)
     rows, step, (panels, staging) = builder.pointer(program.real), builder.integer(), builder.pointers(I8, I8)
     codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), code_words(d)
-    encode = _encode_rows_kernel(program, program.tiling.b.planes)
+    encode = _encode_rows_kernel(program, program.tiling.b.vectors)
     transpose = transpose_kernel(program.machine, I32)
     with builder.loop(0, count, ENCODED_AT_ONCE) as first:
         panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)

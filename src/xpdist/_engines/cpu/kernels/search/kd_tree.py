@@ -16,7 +16,7 @@ from xpdist._engines.cpu.kernels.search.filters import QueryFilter
 from xpdist._engines.cpu.kernels.search.state import StreamTask
 from xpdist._engines.cpu.kernels.single_pair import RowEvaluator
 from xpdist._ir.nodes import ROW_A, node
-from xpdist._ir.tiling import plane
+from xpdist._ir.tiling import row_vector
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
@@ -27,16 +27,16 @@ MAX_LEVELS = 16
 # The costs of testing a group and of scoring a rejected candidate, in the units of `Program.work`.
 GROUP_WORK, PAIR_WORK = 2**12, 2**12
 
-_ABS_DIFFERENCES = [node("abs", node("sub", plane(a), plane(b))) for a, b in ("ab", "ba")]
+_ABS_DIFFERENCES = [node("abs", node("sub", row_vector(a), row_vector(b))) for a, b in ("ab", "ba")]
 
 
 def supports_kd_tree(program: Program) -> bool:
     """Returns whether the value grows with each difference, so no row beats its box's nearest point."""
     graph, tiling = program.graph, program.graph.tiling
-    if tiling is None or graph.reach is None or graph.packed or program.partials > 1:
+    if tiling is None or graph.surrogate_bound is None or graph.packed or program.partials > 1:
         return False
-    on_rows = tiling.a.planes == tiling.b.planes == (ROW_A,) and len(tiling.totals) == 1
-    grows = tiling.geometry == "gap" or tiling.totals[0].args[0] in _ABS_DIFFERENCES
+    on_rows = tiling.a.vectors == tiling.b.vectors == (ROW_A,) and len(tiling.accumulators) == 1
+    grows = tiling.geometry == "difference" or tiling.accumulators[0].args[0] in _ABS_DIFFERENCES
     return graph.monotone and on_rows and grows and not program.row_reductions
 
 
@@ -109,7 +109,7 @@ def bounding_box_kernel(machine: Machine, real: LaneType) -> Kernel:
 
 def _accumulated(task: StreamTask, query: Pointer, lows: Pointer, highs: Pointer | None) -> Value:
     """Returns the accumulator between the query and a group's rows, or else its boxes' nearest points."""
-    printer, reductions = task.printer, task.program.tiling.totals
+    printer, reductions = task.printer, task.program.tiling.accumulators
     running = printer.accumulators(reductions, FAN_OUT)
     with task.builder.loop(0, task.d) as feature:
         own, other = query[feature].splat(FAN_OUT), lows.load(feature * FAN_OUT, FAN_OUT)
@@ -118,7 +118,7 @@ def _accumulated(task: StreamTask, query: Pointer, lows: Pointer, highs: Pointer
         known = {
             leaf: at[feature].splat(FAN_OUT) for leaf, at in printer.feature_parameters(reductions).items()
         }
-        printer.accumulate(reductions, running, known | {plane("a"): own, plane("b"): other})
+        printer.accumulate(reductions, running, known | {row_vector("a"): own, row_vector("b"): other})
     return running[0].value
 
 

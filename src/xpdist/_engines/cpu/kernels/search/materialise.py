@@ -169,6 +169,6 @@ def _store_values(
         target = rows + row.row * pitch
         for vector, value in enumerate(row.values()):
             target[vector * grid.shape.lanes] = value
-        if site.program.tiling.doubt is not None:
+        if site.program.tiling.recompute is not None:
             flags = row.flags() & pitch.builder.first_bits(grid.block.count)
             fallback.recompute(flags.to(integers(grid.shape.width)).view(BOOL), top + row.row, left, target)

@@ -29,7 +29,7 @@ from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel, p
 from xpdist._engines.cpu.kernels.tiles.unpacked import Prefetcher
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE
 from xpdist._ir.nodes import ROW_A, node
-from xpdist._ir.tiling import stat, total
+from xpdist._ir.tiling import accumulator, row_scalar
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import BOOL, I8, I64, Integer, Pointer, Value, Variable
@@ -42,8 +42,8 @@ def has_popcount_bound(program: Program) -> bool:
     graph = program.graph
     if not (graph.packed and graph.monotone) or graph.tiling is None:
         return False
-    counted = _POPCOUNT in graph.tiling.a.stats and _POPCOUNT in graph.tiling.b.stats
-    return counted and graph.tiling.geometry == "product" and graph.tiling.doubt is None
+    counted = _POPCOUNT in graph.tiling.a.scalars and _POPCOUNT in graph.tiling.b.scalars
+    return counted and graph.tiling.geometry == "product" and graph.tiling.recompute is None
 
 
 @cached
@@ -159,11 +159,14 @@ class _TileTest:
         site, builder, tiling = self.site, self.task.builder, self.task.program.tiling
         if not site.grid.layout.by_popcount:
             return builder.constant(1, BOOL)
-        a, b = stat("a", tiling.a.stats.index(_POPCOUNT)), stat("b", tiling.b.stats.index(_POPCOUNT))
+        a, b = (
+            row_scalar("a", tiling.a.scalars.index(_POPCOUNT)),
+            row_scalar("b", tiling.b.scalars.index(_POPCOUNT)),
+        )
 
         def possible(row: Value, vector: int) -> Value:
             known = site.query_scalars(row) | site.corpus_scalars(vector)
-            (best,) = site.printer([tiling.value], known | {total(): known[b].at_most(known[a])})
+            (best,) = site.printer([tiling.value], known | {accumulator(): known[b].at_most(known[a])})
             return ~(best > self.thresholds[self._query(row)])
 
         passes = Variable(possible(site.top, 0).any())
@@ -174,11 +177,14 @@ class _TileTest:
     def _is_near(self, row: TileRow, thresholds: list[list[Value]]) -> Value:
         """Tests the accumulators where possible, which saves the epilogue. Unflagged candidates all pass."""
         printer, program = self.task.printer, self.task.program
-        if program.graph.reach is None:
+        if program.graph.surrogate_bound is None:
             sizes, bounds = row.values(), thresholds
         else:
-            sizes, bounds = row.evaluate(total()), [[*map(printer.surrogate_bound, s)] for s in thresholds]
-        falling = program.graph.reach is not None and program.tiling.geometry == "product"
+            sizes, bounds = (
+                row.evaluate(accumulator()),
+                [[*map(printer.surrogate_bound, s)] for s in thresholds],
+            )
+        falling = program.graph.surrogate_bound is not None and program.tiling.geometry == "product"
         tests = [test for side in bounds for test in zip(sizes, cycle(side))]
         return either([~(size < bound if falling else size > bound) for size, bound in tests]).any()
 
@@ -196,7 +202,7 @@ class _TileTest:
             stored, places = builder.stack(site.program.real, 64), site.places()
             for vector, value in enumerate(row.values()):
                 stored[vector * lanes] = value
-            if site.program.tiling.doubt is not None:
+            if site.program.tiling.recompute is not None:
                 with builder.each_bit(flags & present) as lane:
                     a, b = site.grid.band.rows + row.row * d, block.rows + (site.column + lane) * block.step
                     score_one(site.printer, d, a, b, stored + lane)

@@ -21,8 +21,11 @@ _UNKNOWN = -1
 @cached
 def _guard_kernel(program: Program) -> Kernel:
     """Writes the overflow guard of `count` rows as 1 or 0, and returns whether any was 1."""
-    assert program.graph.hazard is not None
-    builder, of_one_row = Builder(program.machine, "guard"), substitute(program.graph.hazard, {ROW_B: ROW_A})
+    assert program.graph.overflow_guard is not None
+    builder, of_one_row = (
+        Builder(program.machine, "guard"),
+        substitute(program.graph.overflow_guard, {ROW_B: ROW_A}),
+    )
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     (rows, guards), found = builder.pointers(program.stored, program.real), builder.variable(0)
     with builder.loop(0, count) as number:
@@ -51,7 +54,7 @@ class LazyFallback:
         builder, d, program = flags.builder, self._d, self._printer.program
         with builder.when(flags.any(), rarely=True), builder.when(self.is_possible()):
             word = flags.bitmask()
-            if program.graph.hazard is not None:
+            if program.graph.overflow_guard is not None:
                 word &= self._guarded(row, column, flags.lanes)
             with builder.each_bit(word) as lane:
                 a, b = self._band.rows + row * d, self._block.rows + (column + lane) * d

@@ -26,14 +26,14 @@ from xpdist._engines.cpu.kernels.tiles.microkernel import (
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
 from xpdist._engines.cpu.kernels.tiles.unpacked import Prefetcher, UnpackedTile
 from xpdist._ir.nodes import Node
-from xpdist._ir.tiling import stat, total
+from xpdist._ir.tiling import accumulator, row_scalar
 from xpdist._llvm.values import BOOL, I64, Integer, Pointer, Value
 
 
 def shape_for(program: Program, columns: int, most_vectors: int = 4) -> TileShape:
     """Returns the largest tile that fits in the registers, or a narrow one if there are few columns."""
     tiling, registers = program.tiling, program.machine.registers
-    sums, loads = len(tiling.totals), len(tiling.b.planes)
+    sums, loads = len(tiling.accumulators), len(tiling.b.vectors)
     if program.graph.packed and not program.machine.counts_bits:
         return TileShape(registers // 8, 1 if columns <= program.lanes else 2, program.lanes)
     if program.term_cost > 24:
@@ -42,7 +42,7 @@ def shape_for(program: Program, columns: int, most_vectors: int = 4) -> TileShap
     vectors = most_vectors if registers == 32 and sums * loads == 1 else 2
     if columns <= vectors * program.lanes // 2:
         vectors = 1
-    spare = registers - vectors * loads - len(tiling.a.planes) - 2 - program.term_cost // 3
+    spare = registers - vectors * loads - len(tiling.a.vectors) - 2 - program.term_cost // 3
     return TileShape(min(max(spare // (vectors * sums), 1), 8), vectors, program.lanes)
 
 
@@ -67,8 +67,8 @@ class QueryBand:
 def band_bytes(program: Program, d: int) -> tuple[int, int]:
     """Returns the bytes that the row vectors and the row scalars of one query take."""
     side = program.tiling.a
-    elements = 0 if program.uses_rows(side) else len(side.planes) * program.padded_length(d)
-    return elements * program.element.size, len(side.stats) * program.real.size
+    elements = 0 if program.uses_rows(side) else len(side.vectors) * program.padded_length(d)
+    return elements * program.element.size, len(side.scalars) * program.real.size
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class TileGrid:
         """Loops over the tiles. It skips most of those whose columns are all below ``row + diagonal``."""
         builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
         vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
-        length = program.padded_length(self.d) * len(program.tiling.a.planes)
+        length = program.padded_length(self.d) * len(program.tiling.a.vectors)
         if self.prefetcher is not None and self.layout.unpacked:
             self.prefetcher.spread_over(self.registers, band.count, self.block.count, self.d)
         with builder.loop(0, band.count, shape.height) as top:
@@ -128,14 +128,15 @@ class TileSite:
         return (self._panel + layout.places_offset(self.grid.d)).cast(I64) if layout.by_popcount else None
 
     def query_scalars(self, row: Value) -> dict[Node, Value]:
-        band, count = self.grid.band, len(self.program.tiling.a.stats)
-        return {stat("a", s): band.scalars[band.count * s + row] for s in range(count)}
+        band, count = self.grid.band, len(self.program.tiling.a.scalars)
+        return {row_scalar("a", s): band.scalars[band.count * s + row] for s in range(count)}
 
     def corpus_scalars(self, vector: Integer) -> dict[Node, Value]:
-        shape, count = self.shape, len(self.program.tiling.b.stats)
+        shape, count = self.shape, len(self.program.tiling.b.scalars)
         at = (self._panel + self.grid.layout.scalars_offset(self.grid.d)).cast(self.program.real)
         return {
-            stat("b", s): at.load(s * shape.width + vector * shape.lanes, shape.lanes) for s in range(count)
+            row_scalar("b", s): at.load(s * shape.width + vector * shape.lanes, shape.lanes)
+            for s in range(count)
         }
 
     def compute(
@@ -154,7 +155,7 @@ class TileSite:
             if program.uses_rows(side):
                 rows = block.rows + self.column * block.step, block.step, count
             else:
-                rows = panel, grid.d * len(side.planes), count
+                rows = panel, grid.d * len(side.vectors), count
             self._sums = UnpackedTile(
                 printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher
             ).sums
@@ -171,7 +172,9 @@ class TileSite:
 
     def reduced(self, row: Value, vector: Integer) -> dict[Node, Value]:
         """Returns the accumulators that `compute` left for one query and one vector of corpus rows."""
-        return {total(i): value.to(self.program.real) for i, value in enumerate(self._sums(row, vector))}
+        return {
+            accumulator(i): value.to(self.program.real) for i, value in enumerate(self._sums(row, vector))
+        }
 
     @contextmanager
     def rows(self) -> Iterator[TileRow]:
@@ -186,7 +189,7 @@ class TileSite:
 
     def _guard(self, side: int, scalars: Sequence[dict[Node, Value]]) -> Value:
         """Evaluates one side's overflow guard. Without a guard, any pair may need recomputing."""
-        flag = self.program.tiling.doubt
+        flag = self.program.tiling.recompute
         # A guarded flag has the form ``flag & (guard(a) | guard(b))``.
         guards = flag.args[1].args if flag and flag.op == "and" and flag.args[1].op == "or" else ()
         if [guard.sides for guard in guards] != [{"a"}, {"b"}]:
@@ -213,7 +216,7 @@ class TileRow:
 
     def flags(self) -> Value:
         """Returns the recompute flags, with one bit for each column."""
-        builder, flag = self.site.printer.builder, self.site.program.tiling.doubt
+        builder, flag = self.site.printer.builder, self.site.program.tiling.recompute
         word = builder.variable(0)
         if flag is not None:
             with builder.when(self.is_guarded):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.printer import SUM, SUM_CHUNK, Combiner, Printer
-from xpdist._ir.tiling import plane
+from xpdist._ir.tiling import row_vector
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.values import F64, I32, Integer, Pointer, Value, Variable
 
@@ -54,9 +54,9 @@ class FormulaStep(InnerStep):
 
     def __init__(self, printer: Printer, prefetch: tuple[Pointer, Value] | None) -> None:
         self._printer, self._prefetch, tiling = printer, prefetch, printer.program.tiling
-        self._reductions, self.one = tiling.totals, printer.opaque_one()
-        self.kind, self.combiners = printer.program.real, list(map(Combiner.of, tiling.totals))
-        self.operands = len(tiling.a.planes), len(tiling.b.planes)
+        self._reductions, self.one = tiling.accumulators, printer.opaque_one()
+        self.kind, self.combiners = printer.program.real, list(map(Combiner.of, tiling.accumulators))
+        self.operands = len(tiling.a.vectors), len(tiling.b.vectors)
 
     def start_feature(self, feature: Value) -> None:
         if self._prefetch is not None:
@@ -65,7 +65,9 @@ class FormulaStep(InnerStep):
         self._parameters = {leaf: source[feature] for leaf, source in sources.items()}
 
     def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
-        known = {plane(side, i): v for side, values in (("a", a), ("b", b)) for i, v in enumerate(values)}
+        known = {
+            row_vector(side, i): v for side, values in (("a", a), ("b", b)) for i, v in enumerate(values)
+        }
         self._printer.accumulate(self._reductions, running, self._parameters | known, one=self.one)
 
 

@@ -28,13 +28,15 @@ class PanelLayout(NamedTuple):
 
     def vectors_size(self, d: Size) -> Size:
         program = self.program
-        return program.padded_length(d) * (len(program.tiling.b.planes) * self.width * program.element.size)
+        return program.padded_length(d) * (len(program.tiling.b.vectors) * self.width * program.element.size)
 
     def scalars_offset(self, d: Size) -> Size:
         return self.vectors_size(d) * (not (self.unpacked and self.program.uses_rows(self.program.tiling.b)))
 
     def places_offset(self, d: Size) -> Size:
-        return self.scalars_offset(d) + len(self.program.tiling.b.stats) * self.width * self.program.real.size
+        return (
+            self.scalars_offset(d) + len(self.program.tiling.b.scalars) * self.width * self.program.real.size
+        )
 
     def size(self, d: Size) -> Size:
         return self.places_offset(d) + self.by_popcount * self.width * I64.size
@@ -53,7 +55,7 @@ def pack_kernel(layout: PanelLayout) -> Kernel:
     parameters, (d, count) = builder.pointer(), builder.integers(2)
     rows, step = builder.pointer(program.stored), builder.integer()
     panels, staging = builder.pointers(I8, I8)
-    length = program.padded_length(d) * len(side.planes)
+    length = program.padded_length(d) * len(side.vectors)
     order = (staging + layout.scalars_offset(d)).cast(I64)
     if layout.by_popcount:
         builder.call(popcount_order_kernel(program.machine), d, count, rows, step, order)

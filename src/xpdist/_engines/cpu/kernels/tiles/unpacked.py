@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.tiles.microkernel import FormulaStep, TileShape, TileSums
 from xpdist._ir.nodes import Node
-from xpdist._ir.tiling import plane
+from xpdist._ir.tiling import row_vector
 from xpdist._llvm.native import CACHE_LINE
 from xpdist._llvm.values import I8, Integer, Pointer, Value
 
@@ -66,22 +66,22 @@ class UnpackedTile(TileSums):
         printer, builder, lanes = self._printer, self._printer.builder, self._lanes
         tiling, stride = printer.program.tiling, PREFETCH_INTERVAL * lanes
         pairs = itertools.product(range(len(self._queries)), range(len(rows)))
-        running = {pair: printer.accumulators(tiling.totals, lanes) for pair in pairs}
+        running = {pair: printer.accumulators(tiling.accumulators, lanes) for pair in pairs}
 
         def loaded(side: str, row: Pointer, at: Value, mask: Value | None) -> dict[Node, Value]:
-            count = len(getattr(tiling, side).planes)
-            return {plane(side, i): row.load(self._d * i + at, lanes, mask) for i in range(count)}
+            count = len(getattr(tiling, side).vectors)
+            return {row_vector(side, i): row.load(self._d * i + at, lanes, mask) for i in range(count)}
 
         with builder.loop(start, stop, stride) as first:
             self._prefetcher.fetch_share()
             for at, mask in builder.vectors(first, stop.at_most(first + stride), lanes):
-                sources = printer.feature_parameters(tiling.totals)
+                sources = printer.feature_parameters(tiling.accumulators)
                 known = {leaf: source.load(at, lanes, mask) for leaf, source in sources.items()}
                 theirs = [loaded("b", row, at, mask) for row in rows]
                 for (query, turn), own in running.items():
                     if not turn:
                         known |= loaded("a", self._queries[query], at, mask)
-                    printer.accumulate(tiling.totals, own, known | theirs[turn], mask, self._step.one)
+                    printer.accumulate(tiling.accumulators, own, known | theirs[turn], mask, self._step.one)
         for (query, turn), own in running.items():
             for partials, buffer in zip(own, self._buffers, strict=True):
                 buffer[(column + (query * lanes + turn)) * lanes] = partials.value

@@ -8,41 +8,41 @@ from dataclasses import dataclass
 
 from xpdist._ir.derivatives import ONE, ZERO, add, gradients, is_masked, lowered, mul, sub, where
 from xpdist._ir.nodes import ROW_A, Node, constant, node, substitute, walk
-from xpdist._ir.tiling import Geometry, Side, Tiling, plane, stat, total
+from xpdist._ir.tiling import Geometry, Side, Tiling, accumulator, row_scalar, row_vector
 
-SEED, VALUE = node("total", label="seed"), node("total", label="value")
+COTANGENT, VALUE = node("accumulator", label="seed"), node("accumulator", label="value")
 """For each pair, the gradient by its value, and that value as the forward pass gave it."""
 OTHER = {"a": "b", "b": "a"}
 NAN = constant(math.nan)
 
 
-def column(name: str) -> Node:
-    return node("column", label=name)
+def feature_param(name: str) -> Node:
+    return node("feature_param", label=name)
 
 
 def coefficient(position: int) -> Node:
-    return node("total", label=("coefficient", position))
+    return node("accumulator", label=("coefficient", position))
 
 
-def pushed(position: int) -> Node:
-    return node("plane", label=("a", "pushed", position))
+def accumulated(position: int) -> Node:
+    return node("row_vector", label=("a", "pushed", position))
 
 
 def summed(position: int) -> Node:
-    return node("stat", label=("a", "summed", position))
+    return node("row_scalar", label=("a", "summed", position))
 
 
 @dataclass(frozen=True)
-class TiledPull:
+class TiledVJP:
     """The gradient of a row in the form that tile kernels run."""
 
     coefficients: tuple[Node, ...]
-    """For each pair, in terms of the derivative's `inputs` and stats."""
+    """For each pair, in terms of the derivative's `inputs` and scalars."""
     sums: tuple[Node, ...]
     """Likewise. Added up over the other operand, they are `summed`."""
-    pushes: tuple[Node, ...]
-    """For each pair and feature, in terms of `coefficient` and planes. Added up, they are `pushed`."""
-    finish: tuple[Node, ...]
+    accumulations: tuple[Node, ...]
+    """For each pair and feature, in terms of `coefficient` and vectors. Added up, they are `pushed`."""
+    epilogue: tuple[Node, ...]
     """The gradient by each target, in terms of `summed`, `pushed` and the row, which here is `ROW_A`."""
     geometry: Geometry | None
     """Set if the one push is the one coefficient times the other plane, or times the gap from it."""
@@ -71,71 +71,77 @@ class _Leaves:
         return ZERO if graph is ZERO else self.found.setdefault(graph, self._leaf_at(len(self.found)))
 
 
-def _without_coefficients(pushes: Sequence[Node]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The largest parts of `pushes` that are the same for all features of a pair, and what is left."""
+def _without_coefficients(accumulations: Sequence[Node]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The largest parts of `accumulations` that are the same for all features of a pair, and what is left."""
     coefficients = _Leaves(coefficient)
-    parts = (*pushes, *(argument for each in walk(pushes) if each.wide for argument in each.args))
+    parts = (
+        *accumulations,
+        *(argument for each in walk(accumulations) if each.wide for argument in each.args),
+    )
     leaves = {
         part: node("neg", coefficients(part.args[0])) if part.op == "neg" else coefficients(part)
         for part in parts
         if part.sides and not part.wide
     }
-    return tuple(coefficients.found), lowered((substitute(push, leaves) for push in pushes), is_masked)
+    return tuple(coefficients.found), lowered((substitute(push, leaves) for push in accumulations), is_masked)
 
 
 def _is_flat_at_zero(term: Node) -> bool:
     return all(map(_is_flat_at_zero, term.args[1:])) if term.op == "where" else term.op in ("abs", "constant")
 
 
-def tiled_pull(tiling: Tiling, side: str, targets: Sequence[Node]) -> TiledPull:
-    """Its coefficients and sums are in terms of `SEED` and the tiling's totals and stats, and not lowered."""
+def tiled_vjp(tiling: Tiling, side: str, targets: Sequence[Node]) -> TiledVJP:
+    """Its coefficients and sums are in terms of `COTANGENT` and the tiling's accumulators and scalars,
+    and not lowered."""
     own: Side = getattr(tiling, side)
     in_row = [ROW_A if each.op == "row" else each for each in targets]
-    columns = [each for each in targets if each.op == "column" and side == "a"]
+    columns = [each for each in targets if each.op == "feature_param" and side == "a"]
 
     def moving(parts: Sequence[Node], leaf: Callable[[str, int], Node]) -> dict[Node, Node]:
-        changes = (set(gradients([(part, pushed(0))], in_row)) for part in parts)
+        changes = (set(gradients([(part, accumulated(0))], in_row)) for part in parts)
         return {leaf(side, place): parts[place] for place, found in enumerate(changes) if found != {ZERO}}
 
-    planes, stats = moving(own.planes, plane), moving(own.stats, stat)
-    slopes = gradients([(tiling.value, SEED)], [*map(total, range(len(tiling.totals))), *stats])
+    vectors, scalars = moving(own.vectors, row_vector), moving(own.scalars, row_scalar)
+    slopes = gradients(
+        [(tiling.value, COTANGENT)], [*map(accumulator, range(len(tiling.accumulators))), *scalars]
+    )
     # What belongs to the pair stands as a leaf in the terms, so that no rule takes it apart.
-    stand_in = _Leaves(lambda place: node("total", label=("stand-in", place)))
-    push, add_up, folds, ties = _Leaves(pushed), _Leaves(summed), [], []
-    for place, (fold, slope) in enumerate(zip(tiling.totals, slopes, strict=False)):
+    stand_in = _Leaves(lambda place: node("accumulator", label=("stand-in", place)))
+    push, add_up, folds, ties = _Leaves(accumulated), _Leaves(summed), [], []
+    for place, (fold, slope) in enumerate(zip(tiling.accumulators, slopes, strict=False)):
         if fold.op == "max" and slope is not ZERO:
             # Each maximum is taken to be at one feature. The count of them shows if there were ties.
             counts = node("ne", slope, ZERO)
             if _is_flat_at_zero(fold.args[0]):
-                counts = node("and", counts, node("ne", total(place), ZERO))
-            is_top = node("eq", fold.args[0], stand_in(where(counts, total(place), NAN)))
+                counts = node("and", counts, node("ne", accumulator(place), ZERO))
+            is_top = node("eq", fold.args[0], stand_in(where(counts, accumulator(place), NAN)))
             fold = node("sum", where(is_top, fold.args[0], ZERO))
             ties.append((where(is_top, ONE, ZERO), node("real", counts)))
         folds.append((fold, stand_in(slope)))
 
     terms, weight = folds, ONE
-    if tiling.geometry == "gap":
+    if tiling.geometry == "difference":
         # The weight can wait until the sum is complete.
-        gap = sub(plane(side), plane(OTHER[side]))
+        gap = sub(row_vector(side), row_vector(OTHER[side]))
         terms, weight = (
             [(node("sum", mul(gap, gap)), folds[0][1])],
-            column(tiling.weight) if tiling.weight else ONE,
+            feature_param(tiling.weight) if tiling.weight else ONE,
         )
-    by_plane = list(map(push, gradients(terms, list(planes))))
+    by_plane = list(map(push, gradients(terms, list(vectors))))
     only_planes = len(push.found)
     seeds = [
         *zip(
-            planes.values(), (each if weight is ONE else mul(each, weight) for each in by_plane), strict=True
+            vectors.values(), (each if weight is ONE else mul(each, weight) for each in by_plane), strict=True
         ),
         *zip(columns, map(push, gradients(folds, columns)), strict=True),
-        *zip(stats.values(), map(add_up, slopes[len(folds) :]), strict=True),
+        *zip(scalars.values(), map(add_up, slopes[len(folds) :]), strict=True),
     ]
-    finish = lowered(gradients(seeds, in_row))
+    epilogue = lowered(gradients(seeds, in_row))
     for found, due in ties:
         alarm = where(node("eq", node("sum", push(found)), add_up(due)), ZERO, NAN)
-        finish = tuple(add(each, alarm) for each in finish)
-    coefficients, pushes = _without_coefficients(list(push.found))
+        epilogue = tuple(add(each, alarm) for each in epilogue)
+    coefficients, accumulations = _without_coefficients(list(push.found))
     originals = {leaf: graph for graph, leaf in stand_in.found.items()}
-    geometry = tiling.geometry if only_planes == len(pushes) == len(coefficients) == 1 else None
+    geometry = tiling.geometry if only_planes == len(accumulations) == len(coefficients) == 1 else None
     coefficients = tuple(substitute(each, originals) for each in coefficients)
-    return TiledPull(coefficients, tuple(add_up.found), pushes, finish, geometry)
+    return TiledVJP(coefficients, tuple(add_up.found), accumulations, epilogue, geometry)
