@@ -71,7 +71,7 @@ def picking_kernel(machine: Machine, index: LaneType) -> Kernel:
     (count, shift), found = build.integers(2), build.variable(0)
     with build.loop(0, count) as row, build.loop(ends[row], ends[row + 1]) as own:
         picked[found.value] = own << ROW_BITS | row
-        found.value += wanted[_hashed(features[own]).shifted_down(shift)].to(I64)
+        found.value += wanted[_hashed(features[own]).logical_shift_right(shift)].to(I64)
     return build.finish(found.value)
 
 
@@ -82,7 +82,7 @@ def inverting_kernel(machine: Machine, index: LaneType, planes: int) -> Kernel:
     picked, features, starts, entries = (build.pointer(kind) for kind in (I64, index, I32, I64))
     source, target, (count, stored, bits, crowded) = build.pointer(F64), build.pointer(F64), build.integers(4)
     with build.loop(0, count) as place:
-        starts[_hashed(features[picked[place] >> ROW_BITS]).shifted_down(64 - bits)] += 1
+        starts[_hashed(features[picked[place] >> ROW_BITS]).logical_shift_right(64 - bits)] += 1
     running, found = build.variable(0), build.variable(0)
     with build.loop(0, (1 << bits) + 1) as bucket:
         size = starts[bucket].to(I64)
@@ -92,7 +92,7 @@ def inverting_kernel(machine: Machine, index: LaneType, planes: int) -> Kernel:
     with build.loop(0, count) as step:
         pick = picked[count - 1 - step]
         hashed = _hashed(features[pick >> ROW_BITS])
-        bucket = hashed.shifted_down(64 - bits)
+        bucket = hashed.logical_shift_right(64 - bits)
         starts[bucket] = left = starts[bucket] - 1
         entries[left.to(I64)] = hashed << ROW_BITS | pick & ROW_MASK
         for i in range(planes):
@@ -168,7 +168,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
         queued.value = build.index(0)
 
     def bucket_of(own: Value) -> Pointer:
-        return starts + _hashed(features[own.at_most(a_stored - 1)]).shifted_down(64 - bits)
+        return starts + _hashed(features[own.at_most(a_stored - 1)]).logical_shift_right(64 - bits)
 
     def crosses(mine: list[Value], theirs: list[Value]) -> list[Value]:
         sides = (("a", mine), ("b", theirs))
