@@ -21,10 +21,11 @@ def pytest(session, backends, *args):
 
 @nox.session
 def lint(session):
-    """Formatting and lint, on all code."""
+    """Formatting and lint, on all code, and the direction of the source's imports."""
     session.install(*nox.project.dependency_groups(PROJECT, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
 
 
 @nox.session

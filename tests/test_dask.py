@@ -130,13 +130,13 @@ def test_nothing_is_computed_until_asked():
 def test_options_hold_in_tasks_and_each_task_has_one_thread(monkeypatch):
     from xpdist._engines.portable import PortableEngine
 
-    threads, matrix = [], PortableEngine.matrix
+    threads, run = [], PortableEngine.run
 
     def spy(engine, job, *rest):
         threads.append(job.threads)
-        return matrix(engine, job, *rest)
+        return run(engine, job, *rest)
 
-    monkeypatch.setattr(PortableEngine, "matrix", spy)
+    monkeypatch.setattr(PortableEngine, "run", spy)
     with xd.config(engine="portable", dtype="float64"):
         result = xd.cdist(*lazy())
     assert result.compute(scheduler="threads").dtype == np.float64
