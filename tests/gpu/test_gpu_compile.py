@@ -74,7 +74,7 @@ def gradients(call, n, d, dtype="float32", weighted=False, **params):
     values.backward(torch.ones_like(values))
 
 
-BACKWARD = ".*_sides|.*_gradients"
+BACKWARD = ".*_gradients"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
 # Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
 CALLS = {
@@ -84,30 +84,36 @@ CALLS = {
     ),
     "small matrix": (lambda: xd.pdist(bits(9, 168)), ".*"),
     "small search": (lambda: xd.knn(rows(9, 3, "float64"), k=2, metric="chebyshev"), ".*"),
-    "fold": (lambda: xd.cdist(rows(2000, 301, "float64"), metric="chebyshev"), "fold_matrix|mirror"),
+    "fold": (lambda: xd.cdist(rows(2000, 301, "float64"), metric="chebyshev"), "simt_matrix|mirror"),
     "straight": (lambda: xd.cdist(rows(500_000, 21), rows(19, 21)), ".*"),
     "long straight": (lambda: xd.cdist(rows(8, 128, "float64"), rows(200_000, 128), "cosine"), ".*"),
     "squareform": (lambda: xd.squareform(xd.squareform(np.zeros(4950))), ".*"),
     "estimates": (lambda: xd.cdist(rows(2048, 128), rows(2048, 128)), ".*"),
-    "long estimates": (lambda: xd.pdist(rows(1000, 900), "cosine"), "make_halves|product_matrix"),
-    "longest estimates": (lambda: xd.pdist(rows(1000, 4096), "tanimoto"), "product_matrix|refold_matrix"),
-    "doubles": (lambda: xd.cdist(rows(2000, 128, "float64"), metric="cosine"), "make_halves|product_matrix"),
+    "long estimates": (lambda: xd.pdist(rows(1000, 900), "cosine"), "make_float_operand|tensor_core_matrix"),
+    "longest estimates": (
+        lambda: xd.pdist(rows(1000, 4096), "tanimoto"),
+        "tensor_core_matrix|recompute_tiles",
+    ),
+    "doubles": (
+        lambda: xd.cdist(rows(2000, 128, "float64"), metric="cosine"),
+        "make_float_operand|tensor_core_matrix",
+    ),
     "bit matrix": (lambda: xd.cdist(bits(4000, 2048), bits(4001, 2048)), ".*"),
-    "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "product_keys"),
+    "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "tensor_core_keys"),
     "bounds": (
         lambda: xd.knn(rows(500, 128), rows(100_000, 128), k=10),
-        "product_keys|select|rescore|merge_runs|claim_entries",
+        "tensor_core_keys|select|rescore|merge_runs|append_candidates",
     ),
     "many neighbours": (
         lambda: xd.knn(rows(200, 16), rows(1_000_000, 16), k=3000, metric="dot", similarity=True),
-        "select|merge_runs|order_similarities|find_limits|(count|list)_entries",
+        "select|merge_runs|order_similarities|find_thresholds|(count|list)_candidates",
     ),
-    "hits": (lambda: xd.within(rows(9, 3, "float64"), radius=1), ".*_(entries|hits|up|runs)"),
+    "hits": (lambda: xd.within(rows(9, 3, "float64"), radius=1), ".*_(candidates|hits|sum|runs)"),
     "filtered bounds": (
         lambda: xd.knn(rows(30_000, 200), k=100, metric="tanimoto", **FILTERS),
-        "product_keys",
+        "tensor_core_keys",
     ),
-    "filtered fold": (lambda: xd.knn(rows(30_000, 3), k=100, **FILTERS), "fold_keys|settle_keys"),
+    "filtered fold": (lambda: xd.knn(rows(30_000, 3), k=100, **FILTERS), "simt_keys|recompute_keys"),
     "folded gradients": (lambda: gradients(xd.cdist, 99, 3, "float64", weighted=True, p=3), BACKWARD),
     "product gradients": (lambda: gradients(xd.cdist, 512, 128, metric="cosine"), BACKWARD),
     "listed gradients": (lambda: gradients(xd.paired, 9, 2000, metric="chebyshev"), BACKWARD),
@@ -154,7 +160,7 @@ def test_no_kernel_is_left_out(monkeypatch):
     }
     # Whatever no other function calls, and is no slot's helper or bound, must be a kernel.
     bodies = "".join(f.src.partition("\n")[2] for f in functions.values())
-    helpers = [f"{kernels.__name__}.{name}" for name in ("common", "reading", "bounds")]
+    helpers = [f"{kernels.__name__}.{name}" for name in ("common", "loads", "error_bounds")]
     entries = {
         name for name, f in functions.items() if f"{name}(" not in bodies and f.fn.__module__ not in helpers
     }

@@ -34,7 +34,7 @@ def test_truncation_stays_within_the_table(backend, monkeypatch, name, d):
     sides = rng.choice([-1, 1, 1, 1], (2, 1024, 1)) * (1 + spread * rng.normal(size=(2, 1024, d)))
     x, y = (backend.asarray(side, "float32") for side in sides)
     found, truth = (backend.numpy(xd.cdist(x, y, name, dtype=kind)) for kind in ("float32", "float64"))
-    assert "product_matrix" in kernels
+    assert "tensor_core_matrix" in kernels
     norms = np.linalg.norm(sides, axis=-1)
     scale = np.outer(*norms) if name == "dot" else 1
     allowed = RELATIVE["float32"] * truth if name == "sqeuclidean" else ABSOLUTE["float32"] * scale

@@ -49,8 +49,8 @@ def test_candidates_that_outgrow_their_claims_are_listed_by_the_host(backend, mo
     y[100:140] = x[4]
     found = xd.knn(backend.asarray(x), backend.asarray(y), k=3, metric="cosine")
     check_knn(backend.numpy(found), exact_matrix(backend, x, y, "cosine"))
-    assert "claim_entries" in kernels
-    assert ("list_entries" in kernels) == (limit != "none")
+    assert "append_candidates" in kernels
+    assert ("list_candidates" in kernels) == (limit != "none")
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
@@ -65,7 +65,10 @@ def test_hits_are_the_same_with_one_wait_or_in_steps(backend, monkeypatch, name,
     for radius in (float(np.sort(exact, axis=None)[300]), 0.0, -1.0):
         found = xd.within(*rows, radius=radius, metric=name, mask=allowed)
         check_within(backend.numpy(found), exact, radius, allowed)
-    assert ("count_hits" in kernels, "list_entries" in kernels) == (limit != "MOST_KEYS", limit is not None)
+    assert ("count_hits" in kernels, "list_candidates" in kernels) == (
+        limit != "MOST_KEYS",
+        limit is not None,
+    )
 
 
 @pytest.mark.parametrize("name", ["cosine", "tanimoto"])
@@ -101,7 +104,7 @@ def test_bits_of_any_length(backend, monkeypatch, n, size):
     rows = [backend.asarray(xd.pack_bits(side)) for side in (x, y)]
     np.testing.assert_array_equal(backend.numpy(xd.cdist(*rows)), (either - both) / either)
     check_knn(backend.numpy(xd.knn(*rows, k=4)), (either - both) / either)
-    assert {"product_matrix", "product_keys"} <= set(kernels)
+    assert {"tensor_core_matrix", "tensor_core_keys"} <= set(kernels)
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan"])

@@ -26,7 +26,7 @@ def test_searches_return_the_values_of_paired(backend, monkeypatch, method, case
     y[[5, 6, 900]] = x[2]
     check_searches(backend, x, y, case.name, 4)
     multiplied = case.name == "jaccard" or (method == "products" and case.name != "manhattan")
-    assert ("product_keys" if multiplied else "fold_keys") in kernels
+    assert ("tensor_core_keys" if multiplied else "simt_keys") in kernels
 
 
 @pytest.mark.parametrize("kind", HARD)
@@ -52,7 +52,7 @@ def test_lengths_are_screened_at_any_scale(backend, monkeypatch, dtype, scale):
     kernels = record_kernels(monkeypatch)
     x, y = (rows * scale for rows in Case("euclidean", {}).draw(dtype, (4, 16), (900, 16)))
     check_searches(backend, x, y, "euclidean", 3)
-    assert "fold_keys" not in kernels
+    assert "simt_keys" not in kernels
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -111,7 +111,7 @@ def test_a_corpus_in_pieces(backend, monkeypatch, name):
     kernels = record_kernels(monkeypatch)
     x, y = Case(name, {}).draw("float32", (3, 32), (2500, 32))
     check_searches(backend, x, y, name, 5, max_memory=600_000)
-    assert kernels.count("product_keys") + kernels.count("fold_keys") > 2
+    assert kernels.count("tensor_core_keys") + kernels.count("simt_keys") > 2
 
 
 @each_method
@@ -130,7 +130,7 @@ def test_an_index_too_large_to_keep_prepared_is_searched_in_pieces(backend, monk
     kernels, (x, y) = record_kernels(monkeypatch), Case(name, {}).draw("float32", (1, 32), (2500, 32))
     index = xd.Index(backend.asarray(y), name, max_memory=little_memory(name))
     check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact_matrix(backend, x, y, name))
-    assert kernels.count("product_keys") + kernels.count("fold_keys") > 1
+    assert kernels.count("tensor_core_keys") + kernels.count("simt_keys") > 1
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])

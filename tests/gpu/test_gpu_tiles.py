@@ -43,7 +43,7 @@ def test_straight_tiles_of_any_shape(backend, monkeypatch, case, shape):
     x[1], y[1] = x[1] * 1e-30, y[1] * 1e-30
     y[-1] = x[-1]
     found = cdist(backend, case, x, y)
-    assert kernels == ["straight_matrix"]
+    assert kernels == ["unpacked_matrix"]
     case.check_matrix(found, x, y)
     assert found[-1, -1] == 0
 
@@ -83,7 +83,7 @@ def test_estimates_are_accurate_and_equal_rows_exact(backend, monkeypatch, name,
     x, y = case.draw(dtype, (70, 68), (132, 68))
     y[129] = x[5]
     found = cdist(backend, case, x, y)
-    assert "product_matrix" in kernels
+    assert "tensor_core_matrix" in kernels
     case.check_matrix(found, x, y)
     assert name == "dot" or found[5, 129] == 0
 
@@ -156,7 +156,7 @@ def test_blocks_within_little_memory(backend, monkeypatch, method, memory):
     (x,) = EUCLIDEAN.draw("float32", (530, 5))
     x[520] = x[3]
     found = cdist(backend, EUCLIDEAN, x, max_memory=memory)
-    assert kernels.count("repair_matrix") == 3
+    assert kernels.count("recompute_pairs") == 3
     EUCLIDEAN.check_matrix(found, x, x)
     condensed = backend.numpy(xd.pdist(backend.asarray(x), max_memory=memory))
     np.testing.assert_array_equal(condensed, found[np.triu_indices(530, 1)])

@@ -73,7 +73,7 @@ def test_estimates_are_within_the_table_or_in_doubt(backend, monkeypatch, kernel
     without_repairs(monkeypatch)
     x, y = (np.concatenate(sides) for sides in zip(mirrored(spiked, d), mirrored(decaying, d), strict=True))
     case, found = Case(name, {}), backend.numpy(xd.cdist(backend.asarray(x), backend.asarray(y), name))
-    assert "product_matrix" in kernels
+    assert "tensor_core_matrix" in kernels
     doubtful = np.isnan(found)
     assert doubtful.mean() < 0.3
     case.check_matrix(np.where(doubtful, case.matrix(x, y), found).astype("float32"), x, y)
@@ -95,7 +95,7 @@ def test_a_search_keeps_a_row_whose_product_is_all_rounded_down(backend, kernels
     corpus[0], best = query, query[0].astype(float) @ query[0]
     corpus[1, 0] = (best - 3e-5) / query[0, 0]
     found = xd.knn(backend.asarray(query), backend.asarray(corpus), k=1, metric="dot")
-    assert "product_keys" in kernels
+    assert "tensor_core_keys" in kernels
     assert backend.numpy(found.indices) == 0
 
 
@@ -112,5 +112,5 @@ def test_gradients_of_one_large_term_and_many_small_ones(backend, monkeypatch, k
     seed = np.repeat(0.99 * 2.0 ** np.array([[-24], [-23]]), 2048, 1).astype("float32")
     seed[:, 0] = 1
     xd.similarity(x.requires_grad_(), y, "dot").backward(backend.asarray(seed))
-    assert "halve_sides" in kernels
+    assert "split_for_gradients" in kernels
     np.testing.assert_allclose(backend.numpy(x.grad)[:, 0], seed.sum(1, dtype="float64"), rtol=1e-4)

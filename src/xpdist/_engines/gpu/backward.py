@@ -11,15 +11,15 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.base import Engine
+from xpdist._engines.gpu.codegen.backward import tiled_vjp_functions, vjp_functions
+from xpdist._engines.gpu.codegen.forward import prologue_functions
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.gradient_slots import pull_slots, push_slots
 from xpdist._engines.gpu.kernels.common import INTERPRETED
-from xpdist._engines.gpu.kernels.gradients import finish_gradients, listed_gradients
-from xpdist._engines.gpu.kernels.pushing import push_gradients
-from xpdist._engines.gpu.kernels.sides import halve_sides, prepare_sides
+from xpdist._engines.gpu.kernels.gradient_prologues import prepare_gradients, split_for_gradients
+from xpdist._engines.gpu.kernels.gradient_rows import finish_gradients, listed_gradients
+from xpdist._engines.gpu.kernels.gradient_tiles import accumulate_gradients
 from xpdist._engines.gpu.replays import Recording, repeatable
 from xpdist._engines.gpu.shapes import power_of_two, round_up
-from xpdist._engines.gpu.slots import side_slots
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.job import Job
 from xpdist._ir.nodes import ROW_A
@@ -38,17 +38,17 @@ class Party(NamedTuple):
     """One operand as the backward kernels take it. Its rows stand in for any array that it does not need."""
 
     rows: Any
-    planes: Any
-    stats: Any
-    halves: Any
+    vectors: Any
+    scalars: Any
+    split: Any
     """For tensor cores, else None: bfloat16 (rows, 2, features padded to a multiple of 8)."""
     size: int
     batch_stride: int
     total: int
     """Rows in all of its batches."""
-    records: Any
+    partials: Any
     """(stretches, batches, rows, pushes * features + sums), each part padded to a multiple of 4."""
-    stretch: int
+    chunk: int
     """How many rows of the other operand a program adds up."""
     out: Any
 
@@ -138,7 +138,7 @@ class GpuBackward(Backward):
             listed_gradients,
             count,
             *(own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d, work.parameters),
-            PULL=pull_slots(work.graph, pull),
+            VJP=vjp_functions(work.graph, pull),
             **_row_settings(d, listing is None),
         )
         return out
@@ -168,20 +168,23 @@ def _launch(
             work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
 
     groups = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
-    sides = {"A": side_slots(work.graph, derivative.a), "B": side_slots(work.graph, derivative.b)}
+    sides = {
+        "A": prologue_functions(work.graph, derivative.a),
+        "B": prologue_functions(work.graph, derivative.b),
+    }
     launch(
-        prepare_sides,
-        (groups[0] * (a.stats is not x), groups[1] * (b.stats is not y)),
+        prepare_gradients,
+        (groups[0] * (a.scalars is not x), groups[1] * (b.scalars is not y)),
         (),
         **sides,
         **settings,
     )
     if halved:
         is_gap = any(pull.tiled and pull.tiled.geometry == "difference" for pull in derivative.vjps)
-        launch(halve_sides, groups, (), CENTRED=is_gap, **settings)
+        launch(split_for_gradients, groups, (), CENTRED=is_gap, **settings)
     if shape is not None:
         tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
-        launch(push_gradients, pushing.values(), (sources, batches), **pushes, **tuning)
+        launch(accumulate_gradients, pushing.values(), (sources, batches), **pushes, **tuning)
     launch(finish_gradients, finishing.values(), (sources[0], batches), **finishes, **settings)
 
 
@@ -214,7 +217,7 @@ def _with_records(
     stretch = min(round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH)
     stretches = ceil_div(others, stretch)
     return party._replace(
-        records=work.empty((stretches, length), job.dtype), stretch=stretch
+        partials=work.empty((stretches, length), job.dtype), chunk=stretch
     ), tiles * stretches
 
 
@@ -222,10 +225,10 @@ def _with_records(
 def _slots(derivative: Derivative) -> tuple[dict[str, Any], dict[str, Any]]:
     """The constants of the kernels that push and that finish."""
     pushes: dict[str, Any] = dict.fromkeys("AB")
-    finishes: dict[str, Any] = dict.fromkeys(("A", "A_PUSH", "B", "B_PUSH"))
+    finishes: dict[str, Any] = dict.fromkeys(("A", "A_TILED", "B", "B_TILED"))
     for pull in derivative.vjps:
         name = pull.side.upper()
-        finishes[name] = pull_slots(derivative.graph, pull)
+        finishes[name] = vjp_functions(derivative.graph, pull)
         if pull.tiled is not None:
-            pushes[name] = finishes[f"{name}_PUSH"] = push_slots(derivative, pull)
+            pushes[name] = finishes[f"{name}_TILED"] = tiled_vjp_functions(derivative, pull)
     return pushes, finishes

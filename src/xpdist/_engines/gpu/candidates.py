@@ -12,14 +12,14 @@ import numpy as np
 
 from xpdist._base.arrays import Array, to_numpy
 from xpdist._base.spans import ceil_div
+from xpdist._engines.gpu.codegen.forward import pair_functions, surrogate_functions
 from xpdist._engines.gpu.compiling import Kernel
-from xpdist._engines.gpu.kernels import candidates, pairs
+from xpdist._engines.gpu.kernels import candidates, pairwise
 from xpdist._engines.gpu.kernels.common import fill
 from xpdist._engines.gpu.ordering import Lists, lists_in_tile, programs_for
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import Screen
 from xpdist._engines.gpu.shapes import power_of_two
-from xpdist._engines.gpu.slots import pair_slots, reach_slots
 from xpdist._engines.gpu.work import Work, rows_of
 
 BLOCK = 2048
@@ -51,11 +51,11 @@ class Screened:
         indices = None if group == 1 else work.empty(shape, "int64")
         count, settings = math.prod(shape), work.row_settings
         work.launch(
-            pairs.rescore,
+            pairwise.rescore,
             programs_for(work, ceil_div(count, settings["ROWS"]), used),
             *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, used, keys, indices),
             *(self.queries.allowed(work), count, each, group.bit_length() - 1, work.d, work.parameters),
-            PAIR=pair_slots(work.graph),
+            PAIR=pair_functions(work.graph),
             **settings,
         )
         return keys, entries if indices is None else indices
@@ -76,7 +76,7 @@ class Screened:
             and graph.tiling is not None
             and graph.tiling.geometry == "product"
         )
-        return {"REACH": reach_slots(graph), "DESCENDING": by_product}
+        return {"SURROGATE": surrogate_functions(graph), "DESCENDING": by_product}
 
 
 def clear(work: Work, counters: Array) -> None:
@@ -91,7 +91,7 @@ def claimed(
     starts, stops, owners, entries = (work.empty((size,), "int64") for size in (count, count, room, room))
     clear(work, used)
     work.launch(
-        candidates.claim_entries,
+        candidates.append_candidates,
         ceil_div(count, tile["ROWS"]),
         *(screened.keys, winners, used, starts, stops, owners, entries, count, groups),
         *(0 if winners is None else winners.shape[1], radius, most, room, screened.zoom, work.parameters),
@@ -112,7 +112,7 @@ class Candidates:
         self._entry_rows = 1 if screen.bounds_only else screen.group
         k, rows = (0, 128) if winners is None else (winners.shape[1], 4)
         work.launch(
-            candidates.find_limits,
+            candidates.find_thresholds,
             ceil_div(count, rows),
             *(winners, self._limits, count, k, radius, screened.zoom, work.parameters),
             **screened.reach,
@@ -120,7 +120,7 @@ class Candidates:
             ROWS=rows,
             BLOCK=256,
         )
-        self._launch(candidates.count_entries, count)
+        self._launch(candidates.count_candidates, count)
 
     def _launch(self, kernel: Kernel, queries: int, *arrays: Array) -> None:
         screened, tile = self._screened, self._screened.tile
@@ -154,6 +154,6 @@ class Candidates:
             return None
         starts = work.job.xp.asarray(offsets, device=work.job.device)
         owners, entries = work.empty((total,), "int64"), work.empty((total,), "int64")
-        self._launch(candidates.list_entries, some.stop, starts, owners, entries)
+        self._launch(candidates.list_candidates, some.stop, starts, owners, entries)
         found = self._screened.rescored(entries, self._entry_rows, owners)
         return Lists(*found, int(self.counts[some].max()), owners, starts, starts[1:])

@@ -7,19 +7,19 @@ import math
 from xpdist._base.arrays import Array, dtype_name
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.kernels import triangles
+from xpdist._engines.gpu.kernels import squareform
 from xpdist._engines.gpu.shapes import triangle_tiles
 
 
 def squared(gpu: Gpu, condensed: Array, n: int) -> Array:
     """Symmetric matrices with a zero diagonal, from contiguous condensed ones."""
-    return _moved(gpu, triangles.to_square, condensed, tuple(condensed.shape[:-1]), (n, n), n)
+    return _moved(gpu, squareform.to_square, condensed, tuple(condensed.shape[:-1]), (n, n), n)
 
 
 def condensed(gpu: Gpu, square: Array) -> Array:
     """The entries above the diagonals of contiguous matrices."""
     *lead, _, n = square.shape
-    return _moved(gpu, triangles.to_condensed, square, tuple(lead), (math.comb(n, 2),), n)
+    return _moved(gpu, squareform.to_condensed, square, tuple(lead), (math.comb(n, 2),), n)
 
 
 def _moved(

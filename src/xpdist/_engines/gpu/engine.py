@@ -10,8 +10,8 @@ from xpdist._engines.base import Engine
 from xpdist._engines.gpu import matrices
 from xpdist._engines.gpu.backward import GpuBackward
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.kernels.pairs import listed_pairs
-from xpdist._engines.gpu.kernels.records import Rows
+from xpdist._engines.gpu.kernels.arguments import RawRows
+from xpdist._engines.gpu.kernels.pairwise import listed_pairs
 from xpdist._engines.gpu.nearest import nearest
 from xpdist._engines.gpu.ordering import order_similarities
 from xpdist._engines.gpu.queries import Queries
@@ -87,7 +87,7 @@ class GpuEngine(Engine):
 
     def _pair(self, job: Job, x: Array, y: Array, out: Array, *chosen: Array) -> Recording | None:
         (work, x, y), count = self._start(job, x, y), out.shape[0]
-        arguments = Rows(x, 0, 0), Rows(y, 0, 0), *(chosen or (None, None)), out, count
+        arguments = RawRows(x, 0, 0), RawRows(y, 0, 0), *(chosen or (None, None)), out, count
         launch = partial(work.launch_pairs, listed_pairs, count, *arguments)
         return repeatable(work, "pairs", (x, y, out, *chosen), launch)
 

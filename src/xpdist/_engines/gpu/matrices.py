@@ -9,16 +9,25 @@ from typing import Any
 from xpdist._base.arrays import Array
 from xpdist._base.spans import broadcast_window, ceil_div, length, spans
 from xpdist._engines.gpu import methods, operands, shapes
+from xpdist._engines.gpu.codegen.forward import needs_only_accumulator, pair_functions, tile_functions
+from xpdist._engines.gpu.codegen.unpacked import unpacked_functions
 from xpdist._engines.gpu.compiling import Tiles
-from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs, sinks, straight, triangles
-from xpdist._engines.gpu.kernels.records import Doubts, Target
+from xpdist._engines.gpu.kernels import (
+    epilogues,
+    error_bounds,
+    fallback,
+    pairwise,
+    simt,
+    squareform,
+    tensor_cores,
+    unpacked,
+)
+from xpdist._engines.gpu.kernels.arguments import MatrixOutput, RecomputeFlags
 from xpdist._engines.gpu.shapes import round_up
-from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
-from xpdist._engines.gpu.straight_slots import straight_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._ir.tiling import Tiling
 
-DOUBT_GROUP: int = sinks.DOUBT_GROUP.value
+FLAG_GROUP: int = epilogues.FLAG_GROUP.value
 # Blocks start at multiples of this, which every tile divides.
 GRAIN = 512
 # A launch stays within the limit of a grid, and short enough to be interrupted after.
@@ -33,7 +42,7 @@ class Block:
 
     x: Array
     y: Array
-    target: Target
+    target: MatrixOutput
     upper: bool
     """Whether only pairs from the diagonal upwards are wanted."""
     condensed: bool
@@ -46,7 +55,7 @@ def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condens
     steps = None if method == "pairs" else _steps(work, method, batches, n, m)
     stride, upper = math.prod(out.shape[1:]), symmetric or condensed
     if steps is None:
-        _one_by_one(work, Block(x, y, Target(out, stride, m, 0, 0), symmetric, condensed))
+        _one_by_one(work, Block(x, y, MatrixOutput(out, stride, m, 0, 0), symmetric, condensed))
         work.job.advance(batches * stride)
         return
     compute = {"straight": _straight, "fold": _by_fold, "products": _by_products}[method]
@@ -58,12 +67,12 @@ def fill(work: Work, x: Array, y: Array, out: Array, *, symmetric: bool, condens
             top = _rows_in(left, rows)
             for columns in spans(m, steps[2], rows.start if upper else 0):
                 others = top if x is y and rows == columns else _rows_in(right, columns)
-                target = Target(part, stride, m, rows.start, columns.start)
+                target = MatrixOutput(part, stride, m, rows.start, columns.start)
                 compute(work, Block(top, others, target, upper, condensed))
             work.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
     if symmetric:
         programs, settings = shapes.triangle_tiles(batches, n)
-        work.launch(triangles.mirror, programs, out, n, **settings)
+        work.launch(squareform.mirror, programs, out, n, **settings)
 
 
 def _rows_in(array: Array, rows: slice) -> Array:
@@ -99,7 +108,11 @@ def _one_by_one(work: Work, block: Block) -> None:
     for some in spans(batches_of(block.x, block.y) * x.size * y.size, MOST_PAIRS):
         arguments = x, y, block.target, some.start, some.stop
         work.launch_pairs(
-            pairs.all_pairs, length(some), *arguments, SYMMETRIC=block.upper, CONDENSED=block.condensed
+            pairwise.pairwise_matrix,
+            length(some),
+            *arguments,
+            SYMMETRIC=block.upper,
+            CONDENSED=block.condensed,
         )
 
 
@@ -109,10 +122,10 @@ def _layout(work: Work, block: Block) -> dict[str, Any]:
     return {"UPPER": block.upper, "CONDENSED": block.condensed, "ALIGNED": vector if aligned else 1}
 
 
-def _no_doubts(work: Work, block: Block) -> Doubts:
-    words = round_up(block.y.shape[1], DOUBT_GROUP) // 32
+def _no_doubts(work: Work, block: Block) -> RecomputeFlags:
+    words = round_up(block.y.shape[1], FLAG_GROUP) // 32
     bits = work.empty((batches_of(block.x, block.y), block.x.shape[1], words), "int32")
-    return Doubts(bits, words, work.full((2,), 0, "int32"))
+    return RecomputeFlags(bits, words, work.full((2,), 0, "int32"))
 
 
 def _tile_count(block: Block, rows: int, columns: int) -> int:
@@ -130,35 +143,35 @@ def _straight(work: Work, block: Block) -> None:
         None if work.d <= STRAIGHT_BLOCK else max(STRAIGHT_BLOCK, shapes.power_of_two(math.isqrt(work.d)))
     )
     work.launch(
-        straight.straight_matrix,
+        unpacked.unpacked_matrix,
         _tile_count(block, *(sides[::-1] if shape.tall else sides)),
         *(rows_of(block.x), rows_of(block.y), block.target, work.d, features, work.parameters),
-        STRAIGHT=straight_slots(work.graph, vector, max(shape.unroll // vector, 1), features is not None),
+        UNPACKED=unpacked_functions(work.graph, vector, max(shape.unroll // vector, 1), features is not None),
         SHAPE=shape,
         num_warps=1,
         **_layout(work, block),
     )
 
 
-def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
+def _by_fold(work: Work, block: Block, estimated: RecomputeFlags | None = None) -> None:
     """The whole block, or only its tiles in which values that were `estimated` are very doubtful."""
     tiling = work.graph.tiling
     assert tiling is not None
-    shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, DOUBT_GROUP, False)
-    signs = None if estimated is None else estimated.signs
+    shape = shapes.fold_shape(tiling, work.job.item_bytes, work.d, FLAG_GROUP, False)
+    signs = None if estimated is None else estimated.summary
     x = operands.panels(work, tiling.a, block.x, shape.queries, signs)
     y = operands.panels(work, tiling.b, block.y, shape.others, signs)
     doubts = estimated or (None if tiling.recompute is None else _no_doubts(work, block))
     tiles = _tile_count(block, shape.queries, shape.others)
     least = operands.FOLD_BLOCK if estimated is None else operands.REFOLD_BLOCK
     rest = work.d, operands.fold_block(work.d, least), work.parameters
-    settings = _layout(work, block) | {"TILE": tile_slots(work.graph, tiling), "SHAPE": shape}
+    settings = _layout(work, block) | {"TILE": tile_functions(work.graph, tiling), "SHAPE": shape}
     settings |= {"num_warps": shape.warps, "maxnreg": None if doubts else shape.registers}
     if estimated is None:
-        work.launch(folds.fold_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
+        work.launch(simt.simt_matrix, tiles, x, y, block.target, doubts, *rest, **settings)
     else:
         programs = min(tiles, 32 * work.gpu.processors)
-        work.launch(folds.refold_matrix, programs, x, y, block.target, doubts, tiles, *rest, **settings)
+        work.launch(simt.recompute_tiles, programs, x, y, block.target, doubts, tiles, *rest, **settings)
     if doubts is not None:
         _repair(work, block, doubts)
 
@@ -166,12 +179,16 @@ def _by_fold(work: Work, block: Block, estimated: Doubts | None = None) -> None:
 def _estimate(tiling: Tiling) -> tuple[Any, int]:
     """The tiling's function of `bounds`, and its allowance of truncating additions (docs/gpu-engine.md)."""
     if tiling.geometry == "product":
-        return bounds.product_in_matrix, 16
-    if follows_total(tiling):
-        return (bounds.length_in_matrix, 96) if tiling.is_length else (bounds.gap_in_matrix, 48)
+        return error_bounds.product_margin, 16
+    if needs_only_accumulator(tiling):
+        return (
+            (error_bounds.distance_margin, 96)
+            if tiling.is_length
+            else (error_bounds.squared_distance_margin, 48)
+        )
     # Stats that are only flags cannot scale the value, so the rows were normalised beforehand.
     normalised = all(each.op == "real" for each in tiling.a.scalars)
-    return bounds.unit_gap_in_matrix if normalised else bounds.gap_ratio_in_matrix, 8
+    return error_bounds.unit_distance_margin if normalised else error_bounds.distance_ratio_margin, 8
 
 
 def _by_products(work: Work, block: Block) -> None:
@@ -184,7 +201,7 @@ def _by_products(work: Work, block: Block) -> None:
         shape, additions = shapes.DOUBLE_SHAPE, depth
     else:
         # More warps share out a long finish, but lack the registers for one that also has doubts.
-        long_finish = not follows_total(tiling) and tiling.recompute is None
+        long_finish = not needs_only_accumulator(tiling) and tiling.recompute is None
         shape, additions = shapes.matrix_shape(work.gpu, depth, most_additions, long_finish)
     tile, frame = max(shape.rows, shape.columns), operands.frame_of(work, tiling, block.y)
 
@@ -197,12 +214,12 @@ def _by_products(work: Work, block: Block) -> None:
     x = y if block.x is block.y and tiling.a == tiling.b else prepare(tiling.a, block.x)
     doubts, layout = None if packed else _no_doubts(work, block), _layout(work, block)
     work.launch(
-        products.product_matrix,
+        tensor_cores.tensor_core_matrix,
         _tile_count(block, shape.rows, shape.columns),
         *operands.loadable(shape, x, y),
         *(block.target, _target_tiles(work, block, shape, layout["ALIGNED"]), doubts, frame.zoom),
         *(depth // shape.depth, work.parameters),
-        TILE=tile_slots(work.graph, tiling, work.may_finish_roughly),
+        TILE=tile_functions(work.graph, tiling, work.may_finish_roughly),
         SHAPE=shape,
         num_warps=shape.warps,
         num_stages=shape.stages,
@@ -216,24 +233,19 @@ def _by_products(work: Work, block: Block) -> None:
 def _target_tiles(work: Work, block: Block, shape: shapes.ProductShape, aligned: int) -> Tiles | None:
     """The target for the copy engine, if the block is a whole matrix that it can write."""
     out, size = block.target.data, (block.x.shape[1], block.y.shape[1])
-    if (
-        shape.copy_engine
-        and aligned == 4
-        and tuple(out.shape) == (1, *size)
-        and work.gpu.address(out) % 16 == 0
-    ):
+    if shape.tma and aligned == 4 and tuple(out.shape) == (1, *size) and work.gpu.address(out) % 16 == 0:
         return Tiles(out, size, (shape.rows, shape.columns))
     return None
 
 
-def _repair(work: Work, block: Block, doubts: Doubts) -> None:
+def _repair(work: Work, block: Block, doubts: RecomputeFlags) -> None:
     (batches, n, words), settings = doubts.bits.shape, shapes.repair_settings(work.d, work.element_bytes)
-    stretches = batches * ceil_div(n, settings["ROWS"]) * ceil_div(words, repairs.STRETCH.value)
+    stretches = batches * ceil_div(n, settings["ROWS"]) * ceil_div(words, fallback.WORDS_PER_STEP.value)
     work.launch(
-        repairs.repair_matrix,
+        fallback.recompute_pairs,
         min(stretches, 64 * work.gpu.processors),
         *(rows_of(block.x), rows_of(block.y), block.target, doubts, stretches, work.d, work.parameters),
-        PAIR=pair_slots(work.graph),
+        PAIR=pair_functions(work.graph),
         **settings,
         UPPER=block.upper,
         CONDENSED=block.condensed,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
+from xpdist._engines.gpu.codegen.forward import prologue_functions, scales_with_rows
 from xpdist._engines.gpu.compiling import Tiles
-from xpdist._engines.gpu.kernels import preparing
+from xpdist._engines.gpu.kernels import prologues
+from xpdist._engines.gpu.kernels.arguments import PreparedRows
 from xpdist._engines.gpu.kernels.common import INTERPRETED
-from xpdist._engines.gpu.kernels.records import Operand
 from xpdist._engines.gpu.shapes import (
     LARGEST_GROUP,
     ProductShape,
@@ -17,12 +18,11 @@ from xpdist._engines.gpu.shapes import (
     products_per_addition,
     round_up,
 )
-from xpdist._engines.gpu.slots import is_plain_length, side_slots
 from xpdist._engines.gpu.work import Work, rows_of
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side, Tiling
 
-OWN_STATS: int = preparing.OWN_STATS.value
+HEADER_SCALARS: int = prologues.HEADER_SCALARS.value
 # A running float32 sum of this many equal terms is still good to 1e-5.
 FOLD_BLOCK = 256
 # A cosine or an inner product may lose 6e-8 to each addition, and must stay within 1e-5 after any refold.
@@ -43,7 +43,7 @@ def panel_bytes(work: Work, tiling: Tiling) -> int:
 
 def product_bytes(work: Work, tiling: Tiling, feature_bytes: int) -> int:
     """The same for `halves` with that many bytes a feature, or for `octets`."""
-    stats = (OWN_STATS + max(len(tiling.a.scalars), len(tiling.b.scalars))) * work.job.item_bytes
+    stats = (HEADER_SCALARS + max(len(tiling.a.scalars), len(tiling.b.scalars))) * work.job.item_bytes
     return depth_of(work) * (1 if work.graph.packed else feature_bytes) + stats
 
 
@@ -59,36 +59,38 @@ def matrix_depth(work: Work) -> int:
     return round_up(work.d, 32 if work.job.dtype == "float32" else 16)
 
 
-def _allocate(work: Work, rows: Array, tile: int, length: int, dtype: str, stats: int) -> tuple[Operand, int]:
+def _allocate(
+    work: Work, rows: Array, tile: int, length: int, dtype: str, stats: int
+) -> tuple[PreparedRows, int]:
     """An empty operand, and how many rows a batch has in it."""
     batches, size, _ = rows.shape
     padded, empty = round_up(size, max(tile, LARGEST_GROUP)), work.empty
     total = batches * padded
     values, stats_array = empty((total, length), dtype), empty((max(stats, 1), total), work.job.dtype)
-    return Operand(values, stats_array, total, size, padded if batches > 1 else 0), padded
+    return PreparedRows(values, stats_array, total, size, padded if batches > 1 else 0), padded
 
 
-def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None = None) -> Operand:
+def panels(work: Work, side: Side, rows: Array, tile: int, signs: Array | None = None) -> PreparedRows:
     """For the direct fold, in tiles of that many rows. `signs` may show that none is needed."""
     made, padded = _allocate(
         work, rows, tile, max(len(side.vectors), 1) * work.d, work.job.dtype, len(side.scalars)
     )
     together = 256 if INTERPRETED else 32 if work.d > 16 else 128
     work.launch(
-        preparing.make_panels,
-        ceil_div(made.stat_stride, together),
+        prologues.make_panels,
+        ceil_div(made.scalar_stride, together),
         *(
             rows_of(rows),
             made.data,
-            made.stats,
+            made.scalars,
             signs,
-            made.stat_stride,
+            made.scalar_stride,
             padded,
             tile,
             work.d,
             work.parameters,
         ),
-        SIDE=side_slots(work.graph, side),
+        PROLOGUE=prologue_functions(work.graph, side),
         VECTOR=work.row_settings["VECTOR"],
         WIDTH=min(work.row_settings["WIDTH"], 1024 if INTERPRETED else 64),
         ROWS=together,
@@ -109,15 +111,15 @@ def frame_of(work: Work, tiling: Tiling, rows: Array) -> Frame:
     if tiling.geometry != "difference":
         return Frame()
     centre, features = work.empty((rows.shape[0], work.d), work.job.dtype), 256 if INTERPRETED else 8
-    zoom = work.empty((2,), work.job.dtype) if is_plain_length(tiling) else None
-    slots = side_slots(work.graph, tiling.b)
+    zoom = work.empty((2,), work.job.dtype) if scales_with_rows(tiling) else None
+    slots = prologue_functions(work.graph, tiling.b)
     # Where the plane needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(work.d, features), 1024 if tiling.b.vectors == (ROW_A,) else 32)
     work.launch(
-        preparing.find_centre,
+        prologues.find_centre,
         rows.shape[0] * parts,
         *(rows_of(rows), centre, zoom, parts, work.d, work.parameters),
-        SIDE=slots,
+        PROLOGUE=slots,
         WIDTH=256,
         FEATURES=features,
         num_warps=8,
@@ -133,7 +135,7 @@ def halves(
     frame: Frame,
     measure: Any,
     additions: int | None = None,
-) -> Operand:
+) -> PreparedRows:
     """In float16. A matrix gives its `additions` to one sum, and gets two halves, or float64 as it is."""
     assert work.graph.tiling is not None
     centre, zoom = frame
@@ -145,32 +147,32 @@ def halves(
     depth, weight = depth_of(work) if additions is None else matrix_depth(work), work.graph.tiling.weight
     dtype = "float64" if additions is not None and work.job.dtype == "float64" else "float16"
     split = additions is not None and dtype == "float16"
-    made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, OWN_STATS + len(side.scalars))
+    made, padded = _allocate(work, rows, tile, depth * (1 + split), dtype, HEADER_SCALARS + len(side.scalars))
     centre_stride = 0 if centre is None or centre.shape[0] == 1 else work.d
     weights = None if weight is None else work.job.formula.parameters[weight]
     work.launch(
-        preparing.make_halves,
-        ceil_div(made.stat_stride, work.row_settings["ROWS"]),
-        *(source, made.data, made.stats, centre, centre_stride, zoom, weights, made.stat_stride, padded),
+        prologues.make_float_operand,
+        ceil_div(made.scalar_stride, work.row_settings["ROWS"]),
+        *(source, made.data, made.scalars, centre, centre_stride, zoom, weights, made.scalar_stride, padded),
         *(work.d, depth, additions or depth // products_per_addition(work.gpu), work.parameters),
-        SIDE=side_slots(work.graph, side),
-        MEASURE=measure,
+        PROLOGUE=prologue_functions(work.graph, side),
+        ERROR_BOUND=measure,
         SPLIT=split,
         **work.row_settings,
     )
     return made
 
 
-def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
+def octets(work: Work, side: Side, rows: Array, tile: int) -> PreparedRows:
     """Packed rows with a byte for each bit."""
     depth, settings = depth_of(work), work.row_settings
-    made, padded = _allocate(work, rows, tile, depth, "int8", OWN_STATS + len(side.scalars))
+    made, padded = _allocate(work, rows, tile, depth, "int8", HEADER_SCALARS + len(side.scalars))
     together, width = (256, 64) if INTERPRETED else (8, 32)
     work.launch(
-        preparing.make_bytes,
-        ceil_div(made.stat_stride, together),
-        *(rows_of(rows), made.data, made.stats, made.stat_stride, padded, work.d, depth, work.parameters),
-        SIDE=side_slots(work.graph, side),
+        prologues.make_int8_operand,
+        ceil_div(made.scalar_stride, together),
+        *(rows_of(rows), made.data, made.scalars, made.scalar_stride, padded, work.d, depth, work.parameters),
+        PROLOGUE=prologue_functions(work.graph, side),
         VECTOR=settings["VECTOR"],
         WIDTH=min(settings["WIDTH"], width),
         ROWS=together,
@@ -178,10 +180,10 @@ def octets(work: Work, side: Side, rows: Array, tile: int) -> Operand:
     return made
 
 
-def loadable(shape: ProductShape, x: Operand, y: Operand) -> tuple[Operand, Operand]:
+def loadable(shape: ProductShape, x: PreparedRows, y: PreparedRows) -> tuple[PreparedRows, PreparedRows]:
     """The operands as a product kernel of that shape reads them."""
-    if not shape.copy_engine:
+    if not shape.tma:
         return x, y
     left = Tiles(x.data, tuple(x.data.shape), (shape.rows, shape.depth))
     right = Tiles(y.data, tuple(y.data.shape), (shape.columns, shape.depth))
-    return Operand(left, *x[1:]), Operand(right, *y[1:])
+    return PreparedRows(left, *x[1:]), PreparedRows(right, *y[1:])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
-from xpdist._engines.gpu.kernels import ordering, selecting
+from xpdist._engines.gpu.kernels import selection, sorting
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.shapes import power_of_two
 from xpdist._engines.gpu.work import Work
@@ -48,7 +48,7 @@ def programs_for(work: Work, blocks: int, used: Array | None) -> int:
 def least(work: Work, keys: Array, labels: Array | None, k: int, paired_group: int = 0) -> Lists:
     """The k least of each row of `keys` (queries, count), with their `labels` or places, in their order.
 
-    Keys that `keep_two` made for groups of `paired_group` rows are labelled by their row.
+    Keys that `store_two_bounds` made for groups of `paired_group` rows are labelled by their row.
     """
     lists = _selected(work, keys, labels, k, paired_group)
     while lists.longest > k:
@@ -85,14 +85,14 @@ def _selected(work: Work, keys: Array, labels: Array | None, k: int, paired_grou
     rows = lists_in_tile(block) if whole else 1
     best = work.empty((queries, chunks * k), dtype), work.empty((queries, chunks * k), "int64")
     work.launch(
-        selecting.select,
+        selection.select,
         ceil_div(queries * chunks, rows),
         *(keys, labels, *best, queries, count, None if whole else chunks, k, paired_group),
         ROWS=rows,
         BLOCK=block,
         LONG=size > block,
-        FEW=k <= 8,
-        PAIRED=paired_group > 0,
+        SMALL_K=k <= 8,
+        TWO_BOUNDS=paired_group > 0,
         num_warps=1 if block <= WARP_BLOCK else 8,
     )
     return Lists(*best, chunks * k)
@@ -113,7 +113,7 @@ def in_order(
             out if last else spare or (work.empty((total,), work.key_dtype), work.empty((total,), "int64"))
         )
         work.launch(
-            ordering.merge_runs,
+            sorting.merge_runs,
             programs_for(work, ceil_div(total, block), lists.used),
             *(keys, indices, *ragged, *target, offsets if last else None, total, longest, run, ways),
             run.bit_length() if run > 1 else None,
@@ -132,7 +132,7 @@ def order_similarities(work: Work, distances: Array, values: Array, indices: Arr
     total, k, block = math.prod(values.shape), values.shape[-1], 2**13 if INTERPRETED else 128
     span = max(2 * block // k, 1) * k
     work.launch(
-        ordering.order_similarities,
+        sorting.order_similarities,
         ceil_div(total, span),
         *(distances, values, indices, total, k, span),
         TOLD_APART=TOLD_APART,

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import broadcast_window
-from xpdist._engines.gpu.kernels.records import Allowed
+from xpdist._engines.gpu.kernels.arguments import KernelFilter
 from xpdist._engines.gpu.work import Work
 from xpdist._engines.pairs import Filter
 
 ALL = slice(None)
-EVERYTHING = Allowed._make([None] * len(Allowed._fields))
+EVERYTHING = KernelFilter._make([None] * len(KernelFilter._fields))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Queries:
         numbers = places if self.numbers is None else self.numbers[places]
         return Queries(self.rows[0][places][None], self.allow, numbers)
 
-    def allowed(self, work: Work) -> Allowed:
+    def allowed(self, work: Work) -> KernelFilter:
         """The filter as kernels take it."""
         if not self.allow.is_active:
             return EVERYTHING
@@ -59,4 +59,4 @@ class Queries:
         # A mask that is the same for all queries is read once for a whole tile.
         mask[2] = mask[2] or None
         own, others = (strided(side, 2) for side in labels)
-        return Allowed._make([1, *mask, *own, *others, self.allow.diagonal, self.numbers])
+        return KernelFilter._make([1, *mask, *own, *others, self.allow.diagonal, self.numbers])

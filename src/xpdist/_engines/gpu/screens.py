@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu import operands, shapes
-from xpdist._engines.gpu.kernels import bounds, folds, pairs, products, repairs
+from xpdist._engines.gpu.codegen.forward import needs_only_accumulator, pair_functions, tile_functions
+from xpdist._engines.gpu.kernels import error_bounds, fallback, pairwise, simt, tensor_cores
 from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.slots import follows_total, pair_slots, tile_slots
 from xpdist._engines.gpu.work import Work, batches_of, rows_of
 from xpdist._ir.tiling import Side, Tiling
 
@@ -31,7 +31,7 @@ class Screen(ABC):
     group: int
 
     bounds_only: ClassVar[bool] = False
-    """Whether keys hold two bounds, from `keep_two`. Otherwise each is its group's best value."""
+    """Whether keys hold two bounds, from `store_two_bounds`. Otherwise each is its group's best value."""
     exact: ClassVar[bool] = False
     """Whether that value is the one that `pairs` gives, and not only as accurate."""
 
@@ -75,7 +75,7 @@ class PairScreen(Screen):
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: None) -> None:
         count = keys.shape[0] * keys.shape[1]
         arguments = rows_of(queries.rows), rows_of(rows), keys, queries.allowed(self.work), count
-        self.work.launch_pairs(pairs.all_keys, count, *arguments)
+        self.work.launch_pairs(pairwise.pairwise_keys, count, *arguments)
 
 
 @dataclass(frozen=True)
@@ -102,24 +102,26 @@ class FoldScreen(Screen):
         share = down * m * shape.warps // (WARPS_A_PROCESSOR * work.gpu.processors)
         stretch = max(min(most, shapes.power_of_two(share + 1) // 2), self.group, shape.others)
         work.launch(
-            folds.fold_keys,
+            simt.simt_keys,
             down * ceil_div(m, stretch),
             *(x, prepared, keys, allow, stretch, work.d, operands.fold_block(work.d), work.parameters),
-            TILE=tile_slots(work.graph, tiling),
+            TILE=tile_functions(work.graph, tiling),
             SHAPE=shape,
             GROUP=self.group,
-            BY_TOTAL=work.graph.monotone and tiling.geometry != "product" and follows_total(tiling),
+            BY_ACCUMULATOR=work.graph.monotone
+            and tiling.geometry != "product"
+            and needs_only_accumulator(tiling),
             num_warps=shape.warps,
             maxnreg=shape.registers,
         )
         if tiling.recompute is not None:
             count = keys.shape[0] * keys.shape[1]
             work.launch(
-                repairs.settle_keys,
+                fallback.recompute_keys,
                 ceil_div(count, 512),
                 *(rows_of(queries.rows), rows_of(rows), keys, allow, count, self.group),
                 *(work.d, work.parameters),
-                PAIR=pair_slots(work.graph),
+                PAIR=pair_functions(work.graph),
                 **shapes.repair_settings(work.d, work.element_bytes),
                 BLOCK=512,
             )
@@ -144,14 +146,14 @@ class ProductScreen(Screen):
         )
         tiles = ceil_div(queries.count, shape.rows) * ceil_div(rows.shape[1], shape.columns * shape.span)
         work.launch(
-            products.product_keys,
+            tensor_cores.tensor_core_keys,
             batches_of(queries.rows, rows) * tiles,
             *operands.loadable(shape, x, y),
             *(keys, queries.allowed(work), depth // shape.depth, work.parameters),
-            TILE=tile_slots(work.graph, self.tiling, work.may_finish_roughly),
+            TILE=tile_functions(work.graph, self.tiling, work.may_finish_roughly),
             SHAPE=shape,
             GROUP=self.group,
-            FINISHED=work.graph.surrogate_bound is None,
+            BOUND_VALUE=work.graph.surrogate_bound is None,
             num_warps=shape.warps,
             maxnreg=shape.registers,
             num_stages=shape.stages,
@@ -178,16 +180,16 @@ class HalfScreen(ProductScreen):
 
     def prepare(self, rows: Array) -> Any:
         frame = operands.frame_of(self.work, self.tiling, rows)
-        return frame, self._halves(self.tiling.b, rows, frame, bounds.gap_of_row)
+        return frame, self._halves(self.tiling.b, rows, frame, error_bounds.distance_bound_of_row)
 
     def zoom(self, prepared: Any) -> Array | None:
         return prepared[0].zoom
 
     def _halves(self, side: Side, rows: Array, frame: operands.Frame, for_gap: Any) -> Any:
-        measure = for_gap if self.tiling.geometry == "difference" else bounds.product_of_row
+        measure = for_gap if self.tiling.geometry == "difference" else error_bounds.product_bound_of_row
         return operands.halves(self.work, side, rows, shapes.LARGEST_PRODUCT_TILE, frame, measure)
 
     def _fill(self, keys: Array, queries: Queries, rows: Array, prepared: Any) -> None:
         frame, y = prepared
-        x = self._halves(self.tiling.a, queries.rows, frame, bounds.gap_of_query)
+        x = self._halves(self.tiling.a, queries.rows, frame, error_bounds.distance_bound_of_query)
         self._multiply(keys, queries, rows, x, y)

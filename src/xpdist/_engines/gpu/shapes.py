@@ -127,7 +127,7 @@ class ProductShape:
     """Features in a step."""
     warps: int
     stages: int
-    copy_engine: bool
+    tma: bool
     short: bool = False
     """Whether one step holds all features, so that a search's program loads its queries once."""
     span: int = 1
@@ -177,7 +177,7 @@ def matrix_shape(gpu: Gpu, features: int, most_additions: int, long_finish: bool
     return shape, additions
 
 
-DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, copy_engine=False)
+DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, tma=False)
 
 
 def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_finish: bool) -> ProductShape:

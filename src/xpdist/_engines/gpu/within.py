@@ -14,7 +14,7 @@ from xpdist._base.arrays import Array, copied
 from xpdist._base.spans import ceil_div, concatenated, length, spans
 from xpdist._engines.gpu import bursts, methods, pieces
 from xpdist._engines.gpu.candidates import Candidates, Screened, claimed, clear
-from xpdist._engines.gpu.kernels.candidates import add_up, count_hits
+from xpdist._engines.gpu.kernels.candidates import count_hits, prefix_sum
 from xpdist._engines.gpu.ordering import LONGEST_CLAIM, Lists, in_order, programs_for
 from xpdist._engines.gpu.queries import Queries
 from xpdist._engines.gpu.screens import BitScreen, FoldScreen, HalfScreen, PairScreen, Screen, largest_group
@@ -94,7 +94,7 @@ class Within:
             clear(work, offsets)
             arguments = lists.keys, lists.owners, used, offsets, room, _key_of(self.radius, work.job.dtype)
             work.launch(count_hits, programs_for(work, ceil_div(room, 1024), used), *arguments, BLOCK=1024)
-            work.launch(add_up, 1, offsets, used, n + 1, BLOCK=4096, num_warps=8)
+            work.launch(prefix_sum, 1, offsets, used, n + 1, BLOCK=4096, num_warps=8)
             in_order(work, lists, out, offsets=offsets)
 
         bursts.launch(screen, queries, rows, corpus, ("within", self.radius), (*out, offsets, used), finish)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from xpdist._base.arrays import Array, copied, plain_arithmetic
 from xpdist._base.spans import ceil_div
+from xpdist._engines.gpu.codegen.forward import pair_functions
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.kernels.arguments import RawRows
 from xpdist._engines.gpu.kernels.common import fill
-from xpdist._engines.gpu.kernels.records import Rows
 from xpdist._engines.gpu.shapes import row_settings
-from xpdist._engines.gpu.slots import pair_slots
 from xpdist._engines.job import Job
 
 if TYPE_CHECKING:
@@ -73,16 +73,16 @@ class Work:
 
     def launch_pairs(self, kernel: Kernel, count: int, *args: Any, **settings: Any) -> None:
         """Launches a kernel of `pairs` on `count` of them."""
-        programs, slots = ceil_div(count, self.row_settings["ROWS"]), pair_slots(self.graph)
+        programs, slots = ceil_div(count, self.row_settings["ROWS"]), pair_functions(self.graph)
         self.launch(
             kernel, programs, *args, self.d, self.parameters, PAIR=slots, **self.row_settings, **settings
         )
 
 
-def rows_of(array: Array) -> Rows:
+def rows_of(array: Array) -> RawRows:
     """An array (batches, rows, features) as kernels take it."""
     batches, size, _ = array.shape
-    return Rows(array, size, size if batches > 1 else 0)
+    return RawRows(array, size, size if batches > 1 else 0)
 
 
 def batches_of(x: Array, y: Array) -> int:

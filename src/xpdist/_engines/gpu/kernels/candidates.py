@@ -17,11 +17,11 @@ def _worst_of(winners, query, k, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _last_bound(value, zoom, group, parameters, REACH: tl.constexpr, DESCENDING: tl.constexpr):
-    """The last key from `keep_two` that a pair with that value, or a better, can have."""
+def _last_bound(value, zoom, group, parameters, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr):
+    """The last key from `store_two_bounds` that a pair with that value, or a better, can have."""
     # One step beyond the nearest float32 allows for rounding a limit that is float64.
     if zoom is None:
-        limit = REACH.reach(value, parameters).to(tl.float32)
+        limit = SURROGATE.reach(value, parameters).to(tl.float32)
     else:
         # The least number above 0 is more than a subnormal value can have lost to rounding.
         length = (to_value(to_key(tl.abs(value)) + 1) * tl.load(zoom)).to(tl.float32)
@@ -37,17 +37,19 @@ def _last_bound(value, zoom, group, parameters, REACH: tl.constexpr, DESCENDING:
 @triton.jit
 def _limit(
     winners, query, k, radius, zoom, parameters,
-    REACH: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The last key that a query must look at to find all within `radius`, or as good as its `winners`.
 
     Here and below, `GROUP` is None unless the keys are bounds.
     """
     if winners is None:
-        value = tl.broadcast_to(real(radius, REACH.dtype), query.shape)
+        value = tl.broadcast_to(real(radius, SURROGATE.dtype), query.shape)
     else:
         value = _worst_of(winners, query, k, BLOCK)
-    return to_key(value) if GROUP is None else _last_bound(value, zoom, GROUP, parameters, REACH, DESCENDING)
+    return (
+        to_key(value) if GROUP is None else _last_bound(value, zoom, GROUP, parameters, SURROGATE, DESCENDING)
+    )
 
 
 @triton.jit
@@ -96,18 +98,18 @@ def _queries(tile, count, ROWS: tl.constexpr):
 
 
 @triton.jit
-def find_limits(
+def find_thresholds(
     winners, limits, count, k, radius, zoom, parameters,
-    REACH: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     query, _ = _queries(program(), count, ROWS)
-    limit = _limit(winners, query, k, radius, zoom, parameters, REACH, DESCENDING, GROUP, BLOCK)
+    limit = _limit(winners, query, k, radius, zoom, parameters, SURROGATE, DESCENDING, GROUP, BLOCK)
     tl.store(limits + query, limit)
 
 
 @triton.jit
-def count_entries(
+def count_candidates(
     keys, limits, counts, count, groups, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     """The entries of each block of each query's keys."""
@@ -120,11 +122,11 @@ def count_entries(
 
 
 @triton.jit
-def list_entries(
+def list_candidates(
     keys, limits, counts, offsets, owners, entries, count, groups,
     GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The entries that `count_entries` counted, in order, for the queries to which `offsets` give room."""
+    """The entries that `count_candidates` counted, in order, for the queries to which `offsets` give room."""
     blocks, lane = tl.cdiv(groups, BLOCK), tl.arange(0, BLOCK)[None, :]
     query, own = _queries(program() // blocks, count, ROWS)
     block, start = program() % blocks, tl.load(offsets + query)
@@ -138,9 +140,9 @@ def list_entries(
 
 
 @triton.jit
-def claim_entries(
+def append_candidates(
     keys, winners, used, starts, stops, owners, entries, count, groups, k, radius, most, room, zoom,
-    parameters, REACH: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    parameters, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """All three steps without the host: each query claims its places by adding to `used`.
@@ -150,7 +152,7 @@ def claim_entries(
     """
     query, own = _queries(program(), count, ROWS)
     lane, keys = tl.arange(0, BLOCK)[None, :], keys + query * groups
-    limit = _limit(winners, query, k, radius, zoom, parameters, REACH, DESCENDING, GROUP, BLOCK)
+    limit = _limit(winners, query, k, radius, zoom, parameters, SURROGATE, DESCENDING, GROUP, BLOCK)
     found = tl.zeros((ROWS, 1), tl.int64)
     for first in range(0, groups, BLOCK):
         found += tl.sum(_sizes(keys, first + lane, groups, limit, GROUP)[0], 1)[:, None]
@@ -184,7 +186,7 @@ def count_hits(keys, owners, used, offsets, room, last_key, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def add_up(offsets, used, count, BLOCK: tl.constexpr):
+def prefix_sum(offsets, used, count, BLOCK: tl.constexpr):
     """One program turns `count` numbers into their running sum, and puts the total after `used`."""
     total = tl.zeros((), tl.int64)
     for start in range(0, count, BLOCK):

@@ -6,7 +6,7 @@ The largest integer means that there is no pair, and the one before it stands fo
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.reading import peek
+from xpdist._engines.gpu.kernels.loads import peek
 
 
 @triton.constexpr_function
@@ -47,7 +47,7 @@ def scatter(start, places, values, wanted):
 
 @triton.jit
 def places_filled(room, used):
-    """All the `room`, or as much as `claim_entries` has `used`, which is none if it needed more."""
+    """All the `room`, or as much as `append_candidates` has `used`, which is none if it needed more."""
     if used is not None:
         claimed = tl.load(used)
         room = tl.where(claimed > room, 0, claimed).to(room.dtype)

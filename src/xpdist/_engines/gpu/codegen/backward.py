@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from xpdist._engines.gpu.printing import Function, tolerant
-from xpdist._engines.gpu.slots import Slots
+from xpdist._engines.gpu.codegen.forward import Slots
+from xpdist._engines.gpu.codegen.printer import Function, tolerant
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, walk
 from xpdist._ir.tiled_vjp import (
@@ -39,7 +39,7 @@ def _features(function: Function, roots: Sequence[Node], rows: Mapping[Node, str
 
 
 @lru_cache(maxsize=512)
-def pull_slots(graph: Graph, pull: VJP) -> Slots:
+def vjp_functions(graph: Graph, pull: VJP) -> Slots:
     """`add_pairs` adds the pairs of two columns of pointers to `sums`, for the features from `first`."""
     function, rows = (
         Function(graph, "sums, a, b, seed, first, d, parameters, WIDTH: tl.constexpr"),
@@ -70,7 +70,7 @@ def pull_slots(graph: Graph, pull: VJP) -> Slots:
 
 
 @lru_cache(maxsize=512)
-def push_slots(derivative: Derivative, pull: VJP) -> Slots:
+def tiled_vjp_functions(derivative: Derivative, pull: VJP) -> Slots:
     """What tiles compute for a pull, whose pushes and sums are tuples, and `finish` for each row."""
     graph, tiled = derivative.graph, pull.tiled
     assert tiled is not None

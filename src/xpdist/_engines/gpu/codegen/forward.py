@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from xpdist._engines.gpu.printing import Function, jit, tolerant
+from xpdist._engines.gpu.codegen.printer import Function, jit, tolerant
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A, ROW_B, THRESHOLD, Node, constant, node, passes, walk
 from xpdist._ir.tiling import Side, Tiling, accumulator, row_scalar, row_vector
@@ -39,7 +39,7 @@ def _tuple_of(names: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=512)
-def pair_slots(graph: Graph) -> Slots:
+def pair_functions(graph: Graph) -> Slots:
     """``result(a, b, d, parameters, WIDTH)``: the exact values of two columns of pointers to rows."""
     function = Function(graph, "a, b, d, parameters, WIDTH: tl.constexpr")
     rows = {ROW_A: "a", ROW_B: "b"}
@@ -59,7 +59,7 @@ def pair_slots(graph: Graph) -> Slots:
 
 
 @lru_cache(maxsize=1024)
-def side_slots(graph: Graph, side: Side) -> Slots:
+def prologue_functions(graph: Graph, side: Side) -> Slots:
     """What is computed once a row. `folds` gives the tuple that `planes` and `store_stats` take."""
     roots = [*side.vectors, *side.scalars]
     needed = [fold for group in passes(roots) for fold in group]
@@ -83,7 +83,7 @@ def side_slots(graph: Graph, side: Side) -> Slots:
 
 
 @lru_cache(maxsize=1024)
-def tile_slots(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slots:
+def tile_functions(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slots:
     """What is computed for a tile of pairs, whose totals are a tuple."""
     start = Function(graph, "ROWS: tl.constexpr, COLUMNS: tl.constexpr")
     firsts = ['float("-inf")' if fold.op == "max" else "0" for fold in tiling.accumulators]
@@ -112,12 +112,12 @@ def tile_slots(graph: Graph, tiling: Tiling, rough_finish: bool = False) -> Slot
 
 
 @lru_cache(maxsize=1024)
-def follows_total(tiling: Tiling) -> bool:
+def needs_only_accumulator(tiling: Tiling) -> bool:
     """Whether the value depends on one total and on nothing else about the rows."""
     return len(tiling.accumulators) == 1 and not any(each.op == "row_scalar" for each in walk([tiling.value]))
 
 
-def is_plain_length(tiling: Tiling) -> bool:
+def scales_with_rows(tiling: Tiling) -> bool:
     """Whether the value is the length of the plain gap, and so scales with the rows."""
     return tiling.is_length and tiling.weight is None
 
@@ -193,7 +193,7 @@ def _hazard(graph: Graph, tiling: Tiling, side: str) -> Function:
 
 
 @lru_cache(maxsize=512)
-def reach_slots(graph: Graph) -> Slots:
+def surrogate_functions(graph: Graph) -> Slots:
     """``reach(limit, parameters)``, which is the limit itself if the graph has no `reach`."""
     function = Function(graph, "limit, parameters")
     function.known[THRESHOLD] = "limit"

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import count_bits, multiple
 from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key
-from xpdist._engines.gpu.kernels.pairs import matrix_offset
+from xpdist._engines.gpu.kernels.pairwise import matrix_offset
 
-DOUBT_GROUP = tl.constexpr(128)
+FLAG_GROUP = tl.constexpr(128)
 """The columns of a row whose doubts are written, or left unwritten, together."""
 MANY_DOUBTS = tl.constexpr(8)
 """From this many doubtful pairs in each row of a group, folding the whole tile costs less than repairs."""
@@ -46,7 +46,7 @@ def note_doubts(doubts, doubt, x, batch, i, left):
     word = left // 32 + tl.arange(0, words.shape[1])[None, :]
     inside = (i < x.size) & (word < multiple(doubts.words, 4))
     tl.store(doubts.bits + (batch * x.size + i) * multiple(doubts.words, 4) + word, words, inside)
-    tl.store(doubts.signs + (count_bits(words) >= MANY_DOUBTS).to(tl.int32), 1, inside & (words != 0))
+    tl.store(doubts.summary + (count_bits(words) >= MANY_DOUBTS).to(tl.int32), 1, inside & (words != 0))
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def keep_best(keys, value, allow, x, y, batch, i, left, GROUP: tl.constexpr):
 
 
 @triton.jit
-def keep_two(keys, bits, allow, x, y, batch, i, left, GROUP: tl.constexpr):
+def store_two_bounds(keys, bits, allow, x, y, batch, i, left, GROUP: tl.constexpr):
     """Stores the two least of `bits` in each group, as the high and low halves of one integer.
 
     The low bits of each are replaced by its place in the group, so one minimum finds both value and row.

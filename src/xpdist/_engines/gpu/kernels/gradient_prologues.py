@@ -43,30 +43,30 @@ def load_half(pointer, mask):
 @triton.jit
 def centre_of(side, first, at, d):
     """The mean of a few planes of the batch that starts at row `first`, to the same bits in every kernel."""
-    centre = tl.load(side.planes + first * d + at, at < d, 0) * (1 / SAMPLE)
+    centre = tl.load(side.vectors + first * d + at, at < d, 0) * (1 / SAMPLE)
     for position in tl.static_range(1, SAMPLE):
         row = first + side.size // SAMPLE * position
-        centre += tl.load(side.planes + row * d + at, at < d, 0) * (1 / SAMPLE)
+        centre += tl.load(side.vectors + row * d + at, at < d, 0) * (1 / SAMPLE)
     return centre
 
 
 @triton.jit
-def _prepare(side, number, d, parameters, SIDE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
+def _prepare(side, number, d, parameters, PROLOGUE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
     place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
     row = side.rows + place * d
-    folds = SIDE.folds(row, d, parameters, WIDTH)
-    SIDE.store_stats(side.stats + place, side.total.to(tl.int64), folds, parameters)
-    if not SIDE.plain:
+    folds = PROLOGUE.folds(row, d, parameters, WIDTH)
+    PROLOGUE.store_stats(side.scalars + place, side.total.to(tl.int64), folds, parameters)
+    if not PROLOGUE.plain:
         for start in range(0, d, WIDTH):
             at = start + tl.arange(0, WIDTH)[None, :]
-            planes = SIDE.planes(row, at, at < d, folds, parameters)
-            for position in tl.static_range(SIDE.plane_count):
-                target = side.planes + (place * SIDE.plane_count + position) * d + at
+            planes = PROLOGUE.planes(row, at, at < d, folds, parameters)
+            for position in tl.static_range(PROLOGUE.plane_count):
+                target = side.vectors + (place * PROLOGUE.plane_count + position) * d + at
                 tl.store(target, planes[position], at < d)
 
 
 @triton.jit
-def prepare_sides(
+def prepare_gradients(
     a,
     b,
     a_programs,
@@ -90,17 +90,17 @@ def _halve(side, number, d, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: t
     room = multiple(d + 7, 8)
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        plane = tl.load(side.planes + place * d + at, at < d, 0)
+        plane = tl.load(side.vectors + place * d + at, at < d, 0)
         if CENTRED:
             plane -= centre_of(side, place - place % side.size, at, d)
         high, low = split(plane)
-        halves = side.halves.to(tl.pointer_type(tl.int16)) + place * 2 * room + at
+        halves = side.split.to(tl.pointer_type(tl.int16)) + place * 2 * room + at
         tl.store(halves, high, at < room)
         tl.store(halves + room, low, at < room)
 
 
 @triton.jit
-def halve_sides(
+def split_for_gradients(
     a, b, a_programs, d, parameters, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr
 ):
     """The one plane of each row as tensor cores take it. Gaps from a centre have less to cancel."""

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import largest_so_far, multiple, places, program
 from xpdist._engines.gpu.kernels.keys import key_type, real_type
-from xpdist._engines.gpu.kernels.pairs import row_pointers
+from xpdist._engines.gpu.kernels.pairwise import row_pointers
 
-OWN_STATS = tl.constexpr(3)
+HEADER_SCALARS = tl.constexpr(3)
 """An operand for tensor cores starts with each row's scale, its size, and its margin of doubt."""
 SAMPLE = tl.constexpr(32)
 # Between these, squares and their sums neither overflow nor lose bits in float32.
@@ -22,7 +22,7 @@ def _padded_rows(rows, place, padded, d, VECTOR: tl.constexpr):
 @triton.jit
 def make_panels(
     rows, panels, stats, signs, total, padded, tile, d, parameters,
-    SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    PROLOGUE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Planes as (tiles, features, planes, rows of a tile). With `signs`, only if a tile is very doubtful."""
     if signs is not None:
@@ -31,14 +31,16 @@ def make_panels(
     place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d = multiple(d, VECTOR)
-    folds = SIDE.folds(a, d, parameters, WIDTH)
-    SIDE.store_stats(stats + place, total.to(tl.int64), folds, parameters)
-    out = panels + (place // tile * tile).to(tl.int64) * d * SIDE.plane_count + place % tile
+    folds = PROLOGUE.folds(a, d, parameters, WIDTH)
+    PROLOGUE.store_stats(stats + place, total.to(tl.int64), folds, parameters)
+    out = panels + (place // tile * tile).to(tl.int64) * d * PROLOGUE.plane_count + place % tile
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        planes = SIDE.planes(a, at, at < d, folds, parameters)
-        for position in tl.static_range(SIDE.plane_count):
-            tl.store(out + (at.to(tl.int64) * SIDE.plane_count + position) * tile, planes[position], at < d)
+        planes = PROLOGUE.planes(a, at, at < d, folds, parameters)
+        for position in tl.static_range(PROLOGUE.plane_count):
+            tl.store(
+                out + (at.to(tl.int64) * PROLOGUE.plane_count + position) * tile, planes[position], at < d
+            )
 
 
 @triton.jit
@@ -50,39 +52,47 @@ def _ranks(values):
 
 
 @triton.jit
-def _zoom(a, d, folds, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr):
+def _zoom(a, d, folds, parameters, PROLOGUE: tl.constexpr, WIDTH: tl.constexpr):
     """The power of two that brings the median of the sample's largest magnitudes to about 1."""
-    peak = tl.zeros((SAMPLE, 1), SIDE.dtype)
+    peak = tl.zeros((SAMPLE, 1), PROLOGUE.dtype)
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        peak = largest_so_far(peak, tl.abs(SIDE.planes(a, at, at < d, folds, parameters)[0]), at < d)
+        peak = largest_so_far(peak, tl.abs(PROLOGUE.planes(a, at, at < d, folds, parameters)[0]), at < d)
     peak = tl.where(peak < float("inf"), peak, 0)
     median = tl.sum(tl.where(_ranks(peak) == SAMPLE // 2, peak, 0))
-    SHIFT: tl.constexpr = 52 if SIDE.dtype == tl.float64 else 23
-    BIAS: tl.constexpr = 1023 if SIDE.dtype == tl.float64 else 127
-    exponent = tl.where(median > 0, median.to(key_type(SIDE.dtype), bitcast=True) >> SHIFT, BIAS)
+    SHIFT: tl.constexpr = 52 if PROLOGUE.dtype == tl.float64 else 23
+    BIAS: tl.constexpr = 1023 if PROLOGUE.dtype == tl.float64 else 127
+    exponent = tl.where(median > 0, median.to(key_type(PROLOGUE.dtype), bitcast=True) >> SHIFT, BIAS)
     return (2 * BIAS - tl.minimum(tl.maximum(exponent, 1), 2 * BIAS - 1) << SHIFT).to(
-        SIDE.dtype, bitcast=True
+        PROLOGUE.dtype, bitcast=True
     )
 
 
 @triton.jit
 def find_centre(
-    rows, centre, zoom, parts, d, parameters, SIDE: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr
+    rows,
+    centre,
+    zoom,
+    parts,
+    d,
+    parameters,
+    PROLOGUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FEATURES: tl.constexpr,
 ):
     """For each feature, the mean of the middle half of a sample of rows, which no few rows can move far."""
     batch, sample = program() // parts, tl.arange(0, SAMPLE)
     a = row_pointers(rows, batch, sample[:, None].to(tl.int64) * rows.size // SAMPLE, d, 1)
-    folds = SIDE.folds(a, d, parameters, WIDTH)
+    folds = PROLOGUE.folds(a, d, parameters, WIDTH)
     if zoom is not None:
         if program() == 0:
-            factor = _zoom(a, d, folds, parameters, SIDE, WIDTH)
+            factor = _zoom(a, d, folds, parameters, PROLOGUE, WIDTH)
             tl.store(zoom, factor)
             # Exact division is a call, and any call in a kernel makes its tensor-core products wait in turn.
             tl.store(zoom + 1, 1 / factor.to(tl.float64))
     for start in range(tl.program_id(0) % parts * FEATURES, d, parts * FEATURES):
         at = start + tl.arange(0, FEATURES)[None, :]
-        values = SIDE.planes(a, at, at < d, folds, parameters)[0]
+        values = PROLOGUE.planes(a, at, at < d, folds, parameters)[0]
         values = tl.where(tl.abs(values) < float("inf"), values, 0)
         rank = _ranks(values)
         middle = (rank >= SAMPLE // 4) & (rank < 3 * SAMPLE // 4)
@@ -91,9 +101,9 @@ def find_centre(
 
 
 @triton.jit
-def _placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE: tl.constexpr):
+def _placed(a, at, d, folds, centre, zoom, weights, parameters, PROLOGUE: tl.constexpr):
     """Some features of the plane, as they are and as they are to be multiplied."""
-    plane = tl.where(at < d, SIDE.planes(a, at, at < d, folds, parameters)[0], 0)
+    plane = tl.where(at < d, PROLOGUE.planes(a, at, at < d, folds, parameters)[0], 0)
     middle = 0 if centre is None else tl.load(centre + at, at < d, 0)
     if zoom is not None:
         plane, middle = plane * tl.load(zoom), middle * tl.load(zoom)
@@ -105,27 +115,27 @@ def _placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE: tl.constex
 
 
 @triton.jit
-def make_halves(
+def make_float_operand(
     rows, halves, stats, centre, centre_stride, zoom, weights, total, padded, d, depth, additions,
-    parameters, SIDE: tl.constexpr, MEASURE: tl.constexpr, SPLIT: tl.constexpr,
+    parameters, PROLOGUE: tl.constexpr, ERROR_BOUND: tl.constexpr, SPLIT: tl.constexpr,
     VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Rows centred, scaled by a power of two and narrowed, followed if `SPLIT` by what that rounds off.
 
-    `MEASURE` is one of `bounds`, and gives a row's size and margin from its norm.
+    `ERROR_BOUND` is one of `bounds`, and gives a row's size and margin from its norm.
     """
     place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d, depth, stride = multiple(d, VECTOR), multiple(depth, 16), total.to(tl.int64)
-    folds = SIDE.folds(a, d, parameters, WIDTH)
-    SIDE.store_stats(stats + OWN_STATS * stride + place, stride, folds, parameters)
+    folds = PROLOGUE.folds(a, d, parameters, WIDTH)
+    PROLOGUE.store_stats(stats + HEADER_SCALARS * stride + place, stride, folds, parameters)
     if centre is not None:
         centre = centre + (place // padded).to(tl.int64) * multiple(centre_stride, VECTOR)
-    peak = tl.zeros((ROWS, 1), SIDE.dtype)
+    peak = tl.zeros((ROWS, 1), PROLOGUE.dtype)
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
         peak = largest_so_far(
-            peak, tl.abs(_placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE)[1]), at < d
+            peak, tl.abs(_placed(a, at, d, folds, centre, zoom, weights, parameters, PROLOGUE)[1]), at < d
         )
     REAL: tl.constexpr = real_type(halves.dtype.element_ty)
     tame = peak < LARGEST
@@ -139,7 +149,7 @@ def make_halves(
     out = halves + place.to(tl.int64) * (depth * (2 if SPLIT else 1))
     for start in range(0, depth, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        plane, moved = _placed(a, at, d, folds, centre, zoom, weights, parameters, SIDE)
+        plane, moved = _placed(a, at, d, folds, centre, zoom, weights, parameters, PROLOGUE)
         scaled = tl.where(tame, moved * factor, 0).to(REAL)
         high = scaled.to(halves.dtype.element_ty)
         tl.store(out + at, high, at < depth)
@@ -148,26 +158,26 @@ def make_halves(
             # A float32 sum of the squares could err by as much as the product does.
             scaled = scaled.to(tl.float64)
         squares += tl.sum(scaled * scaled, 1)[:, None].to(tl.float64)
-        if SPLIT or tl.float64 == REAL or not SIDE.plain:
+        if SPLIT or tl.float64 == REAL or not PROLOGUE.plain:
             plain_squares += tl.sum(plane * plane, 1)[:, None].to(tl.float64)
     squares = squares.to(REAL) * scale * scale
-    size, margin = MEASURE(squares, plain_squares.to(REAL), peak, additions)
+    size, margin = ERROR_BOUND(squares, plain_squares.to(REAL), peak, additions)
     tl.store(stats + place, scale)
     tl.store(stats + stride + place, size)
     tl.store(stats + 2 * stride + place, margin)
 
 
 @triton.jit
-def make_bytes(
+def make_int8_operand(
     rows, octets, stats, total, padded, d, depth, parameters,
-    SIDE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    PROLOGUE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Packed rows with a byte for each bit, `depth` to a row."""
     place = tl.minimum(places(total, ROWS), total - 1)
     a = _padded_rows(rows, place, padded, d, VECTOR)
     d, depth, stride = multiple(d, VECTOR), multiple(depth // 4, 16), total.to(tl.int64)
-    SIDE.store_stats(
-        stats + OWN_STATS * stride + place, stride, SIDE.folds(a, d, parameters, WIDTH), parameters
+    PROLOGUE.store_stats(
+        stats + HEADER_SCALARS * stride + place, stride, PROLOGUE.folds(a, d, parameters, WIDTH), parameters
     )
     NIBBLES: tl.constexpr = a.dtype.element_ty.primitive_bitwidth // 4
     out = octets.to(tl.pointer_type(tl.int32)) + place.to(tl.int64) * depth

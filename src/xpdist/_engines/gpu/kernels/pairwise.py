@@ -56,7 +56,7 @@ def matrix_offset(target, batch, i, j, CONDENSED: tl.constexpr, ALIGNED: tl.cons
 
 
 @triton.jit
-def all_pairs(
+def pairwise_matrix(
     x, y, target, first, count, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     SYMMETRIC: tl.constexpr, CONDENSED: tl.constexpr,
@@ -74,7 +74,7 @@ def all_pairs(
 
 
 @triton.jit
-def all_keys(
+def pairwise_keys(
     x, y, keys, allow, count, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip

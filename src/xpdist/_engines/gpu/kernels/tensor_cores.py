@@ -4,9 +4,15 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import multiple
-from xpdist._engines.gpu.kernels.preparing import OWN_STATS
-from xpdist._engines.gpu.kernels.reading import stats_of
-from xpdist._engines.gpu.kernels.sinks import is_below, keep_best, keep_two, note_doubts, store_tile
+from xpdist._engines.gpu.kernels.epilogues import (
+    is_below,
+    keep_best,
+    note_doubts,
+    store_tile,
+    store_two_bounds,
+)
+from xpdist._engines.gpu.kernels.loads import stats_of
+from xpdist._engines.gpu.kernels.prologues import HEADER_SCALARS
 
 
 @triton.jit
@@ -24,7 +30,7 @@ def _tile_at(x, y, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
 def _load(side, batch, first, step, length, ROWS: tl.constexpr, SHAPE: tl.constexpr):
     """Block `step` of the features of some rows, which have `length` in all."""
     first = batch * side.batch_stride + first
-    if SHAPE.copy_engine:
+    if SHAPE.tma:
         block = side.data.load([first.to(tl.int32), step * SHAPE.depth])
     else:
         rows = side.data + (first + tl.arange(0, ROWS)[:, None]) * multiple(length, SHAPE.depth)
@@ -82,8 +88,8 @@ def _interleaved_products(x, y, batch, top, left, steps, SHAPE: tl.constexpr):
 @triton.jit
 def _stats(x, y, batch, top, left, TILE: tl.constexpr, SHAPE: tl.constexpr):
     down, across = tl.arange(0, SHAPE.rows)[:, None], tl.arange(0, SHAPE.columns)[None, :]
-    a = stats_of(x, batch, top, down, OWN_STATS + TILE.a_stats, 1)
-    return a, stats_of(y, batch, left, across, OWN_STATS + TILE.b_stats, 2)
+    a = stats_of(x, batch, top, down, HEADER_SCALARS + TILE.a_stats, 1)
+    return a, stats_of(y, batch, left, across, HEADER_SCALARS + TILE.b_stats, 2)
 
 
 @triton.jit
@@ -96,7 +102,7 @@ def _expanded(product, a, b, GAP: tl.constexpr, BOUND: tl.constexpr):
 
 
 @triton.jit
-def product_matrix(
+def tensor_core_matrix(
     x, y, target, tiles, doubts, zoom, steps, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -118,11 +124,11 @@ def product_matrix(
     a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
     total = product.to(TILE.dtype) if TILE.packed else _expanded(product, a, b, TILE.is_gap, False)
     if TILE.has_doubt and zoom is None:
-        if (TILE.a_hazard(a, OWN_STATS, parameters) | TILE.b_hazard(b, OWN_STATS, parameters)) != 0:
-            total = tl.where(TILE.doubt((total,), a, b, OWN_STATS, parameters), float("nan"), total)
+        if (TILE.a_hazard(a, HEADER_SCALARS, parameters) | TILE.b_hazard(b, HEADER_SCALARS, parameters)) != 0:
+            total = tl.where(TILE.doubt((total,), a, b, HEADER_SCALARS, parameters), float("nan"), total)
     if not TILE.packed:
         note_doubts(doubts, ~(total > a[2] + b[2]) if TILE.is_gap else total != total, x, batch, i, left)
-    value = TILE.result((total,), a, b, OWN_STATS, parameters)
+    value = TILE.result((total,), a, b, HEADER_SCALARS, parameters)
     if zoom is not None:
         value *= tl.load(zoom + 1)
     if tiles is None:
@@ -132,29 +138,29 @@ def product_matrix(
 
 
 @triton.jit
-def _bound_bits(product, a, b, parameters, TILE: tl.constexpr, FINISHED: tl.constexpr):
-    """Bits that, as signed integers, are in the order of a bound on each pair. `find_limits` matches them.
+def _bound_bits(product, a, b, parameters, TILE: tl.constexpr, BOUND_VALUE: tl.constexpr):
+    """Bits that, as signed integers, are in the order of a bound on each pair.
 
     Negative floats are in reverse order among themselves, so a negative bound counts as 0.
     """
     bound = _expanded(product, a, b, TILE.is_gap, True)
-    if FINISHED:
+    if BOUND_VALUE:
         totals = ((tl.maximum(bound, 0.0) if TILE.is_gap else bound).to(TILE.dtype),)
-        value = TILE.result(totals, a, b, OWN_STATS, parameters).to(tl.float32)
+        value = TILE.result(totals, a, b, HEADER_SCALARS, parameters).to(tl.float32)
         known = (value == value) & (tl.abs(bound) < float("inf"))
         if TILE.has_doubt:
-            known = known & ~TILE.doubt(totals, a, b, OWN_STATS, parameters)
+            known = known & ~TILE.doubt(totals, a, b, HEADER_SCALARS, parameters)
         bound = tl.where(known, value, -1.0)
     bits = bound.to(tl.int32, bitcast=True)
-    return bits if TILE.is_gap or FINISHED else ~bits
+    return bits if TILE.is_gap or BOUND_VALUE else ~bits
 
 
 @triton.jit
-def product_keys(
+def tensor_core_keys(
     x, y, keys, allow, steps, parameters,
-    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, FINISHED: tl.constexpr,
+    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, BOUND_VALUE: tl.constexpr,
 ):  # fmt: skip
-    """For packed rows the best key of each group. For others its two best bounds, as `keep_two` has them."""
+    """For packed rows the best key of each group. For others its two best bounds."""
     batch, top, first = _tile_at(x, y, SHAPE.rows, SHAPE.columns * SHAPE.span, SHAPE.band)
     i = top + tl.arange(0, SHAPE.rows)[:, None]
     DTYPE: tl.constexpr = tl.int32 if TILE.packed else tl.float32
@@ -173,12 +179,12 @@ def product_keys(
             product = _products(x, y, batch, top, left, steps, SHAPE, DTYPE)
         a, b = _stats(x, y, batch, top, left, TILE, SHAPE)
         if TILE.packed:
-            value = TILE.result((product.to(TILE.dtype),), a, b, OWN_STATS, parameters)
+            value = TILE.result((product.to(TILE.dtype),), a, b, HEADER_SCALARS, parameters)
             keep_best(keys, value, allow, x, y, batch, i, left, GROUP)
         else:
-            keep_two(
+            store_two_bounds(
                 keys,
-                _bound_bits(product, a, b, parameters, TILE, FINISHED),
+                _bound_bits(product, a, b, parameters, TILE, BOUND_VALUE),
                 allow,
                 x,
                 y,

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import count_bits, program
+from xpdist._engines.gpu.kernels.epilogues import FLAG_GROUP, is_below
 from xpdist._engines.gpu.kernels.keys import is_allowed, no_pair, to_key, to_value
-from xpdist._engines.gpu.kernels.pairs import exact, matrix_offset
-from xpdist._engines.gpu.kernels.sinks import DOUBT_GROUP, is_below
+from xpdist._engines.gpu.kernels.pairwise import exact, matrix_offset
 
-STRETCH = tl.constexpr(32)
+WORDS_PER_STEP = tl.constexpr(32)
 """How many words of one row's doubts a program repairs at a time."""
 
 
@@ -21,36 +21,40 @@ def first_of(marked, lane):
 @triton.jit
 def _first_bit(words, lane):
     """The place of each row's first set bit, or the number of bits if there is none."""
-    return tl.min(tl.where(words != 0, lane * 32 + count_bits(~words & (words - 1)), 32 * STRETCH), 1)[
+    return tl.min(tl.where(words != 0, lane * 32 + count_bits(~words & (words - 1)), 32 * WORDS_PER_STEP), 1)[
         :, None
     ]
 
 
 @triton.jit
-def repair_matrix(
+def recompute_pairs(
     x, y, target, doubts, stretches, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     UPPER: tl.constexpr, CONDENSED: tl.constexpr,
 ):  # fmt: skip
     """Gives each doubtful pair its exact value. Each of `ROWS` rows works through its own, in step."""
-    if tl.load(doubts.signs) + tl.load(doubts.signs + 1) == 0:
+    if tl.load(doubts.summary) + tl.load(doubts.summary + 1) == 0:
         return
-    down, across, lane = tl.cdiv(x.size, ROWS), tl.cdiv(doubts.words, STRETCH), tl.arange(0, STRETCH)[None, :]
+    down, across, lane = (
+        tl.cdiv(x.size, ROWS),
+        tl.cdiv(doubts.words, WORDS_PER_STEP),
+        tl.arange(0, WORDS_PER_STEP)[None, :],
+    )
     for each in range(tl.program_id(0), stretches, tl.num_programs(0)):
         number = tl.cast(each, stretches.dtype)
         batch, first = (
             (number // down // across).to(tl.int64),
-            (number // down % across).to(tl.int64) * STRETCH,
+            (number // down % across).to(tl.int64) * WORDS_PER_STEP,
         )
         i = number % down * ROWS + tl.arange(0, ROWS)[:, None]
         noted = (i < x.size) & (first + lane < doubts.words)
         if UPPER:
-            noted = noted & ~is_below(target, i, (first + lane) * 32 | (DOUBT_GROUP - 1))
+            noted = noted & ~is_below(target, i, (first + lane) * 32 | (FLAG_GROUP - 1))
         words = tl.load(doubts.bits + (batch * x.size + i) * doubts.words + first + lane, noted, 0)
         i, column = tl.minimum(i, x.size - 1), _first_bit(words, lane)
-        while tl.min(column) < 32 * STRETCH:
+        while tl.min(column) < 32 * WORDS_PER_STEP:
             j = first * 32 + column
-            wanted = (column < 32 * STRETCH) & (j < y.size)
+            wanted = (column < 32 * WORDS_PER_STEP) & (j < y.size)
             if UPPER:
                 wanted = wanted & ~is_below(target, i + CONDENSED, j)
             value = exact(x, y, batch, i, tl.minimum(j, y.size - 1), d, parameters, PAIR, VECTOR, WIDTH)
@@ -60,12 +64,12 @@ def repair_matrix(
 
 
 @triton.jit
-def settle_keys(
+def recompute_keys(
     x, y, keys, allow, count, group, d, parameters,
     PAIR: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Replaces each key that `fold_keys` left in doubt by the exact best of its group."""
+    """Replaces each key that `simt_keys` left in doubt by the exact best of its group."""
     groups, first, lane = tl.cdiv(y.size, group), program() * BLOCK, tl.arange(0, BLOCK)
     keys += first
     NONE: tl.constexpr = no_pair(PAIR.dtype)

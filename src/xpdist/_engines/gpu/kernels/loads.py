@@ -107,9 +107,9 @@ def peek_run(start, lane, RUN: tl.constexpr):
 @triton.jit
 def stats_of(side, batch, first, lane, COUNT: tl.constexpr, RUN: tl.constexpr):
     """The first `COUNT` stats of an operand's rows ``first + lane``, as a tuple that is never empty."""
-    start, stats = side.stats + (batch * side.batch_stride + first), (lane,)
+    start, stats = side.scalars + (batch * side.batch_stride + first), (lane,)
     for position in tl.static_range(COUNT):
-        own = start + position * side.stat_stride.to(tl.int64)
+        own = start + position * side.scalar_stride.to(tl.int64)
         stat = peek(own + lane) if RUN == 1 else peek_run(own, lane, RUN)
         stats = stats + (stat,) if position else (stat,)
     return stats

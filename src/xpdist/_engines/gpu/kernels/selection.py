@@ -15,9 +15,9 @@ def _unsigned(dtype):
 
 
 @triton.jit
-def _read(keys, at, stop, PAIRED: tl.constexpr):
+def _read(keys, at, stop, TWO_BOUNDS: tl.constexpr):
     """Keys, or the first of each two. Beyond `stop` there is no pair."""
-    if PAIRED:
+    if TWO_BOUNDS:
         key = (tl.load(keys + at, at < stop, no_pair(tl.int64)) >> 32).to(tl.int32)
     else:
         key = tl.load(keys + at, at < stop, no_pair(keys.dtype.element_ty))
@@ -25,18 +25,18 @@ def _read(keys, at, stop, PAIRED: tl.constexpr):
 
 
 @triton.jit
-def _cut_of_block(key, inside, k, FEW: tl.constexpr):
+def _cut_of_block(key, inside, k, SMALL_K: tl.constexpr):
     """For each row its k-th key and how many are less, or sooner a bound that exactly k keys are within.
 
-    For `FEW`, stepping from one key to the next gets there sooner than bisection.
+    For `SMALL_K`, stepping from one key to the next gets there sooner than bisection.
     """
     low = tl.min(key, 1)[:, None]
     high = tl.max(tl.where(inside, key, low), 1)[:, None]
     below = tl.zeros(low.shape, tl.int32)
     while tl.max((low < high).to(tl.int32)) > 0:
-        middle = low if FEW else (low >> 1) + (high >> 1) + (low & high & 1)
+        middle = low if SMALL_K else (low >> 1) + (high >> 1) + (low & high & 1)
         found = tl.sum((key <= middle).to(tl.int32), 1)[:, None]
-        beyond = tl.min(tl.where(key > middle, key, high), 1)[:, None] if FEW else middle + 1
+        beyond = tl.min(tl.where(key > middle, key, high), 1)[:, None] if SMALL_K else middle + 1
         low = tl.where(found < k, beyond, tl.where(found == k, middle, low))
         high = tl.where(found < k, high, middle)
         below = tl.where(found < k, found, below)
@@ -44,13 +44,13 @@ def _cut_of_block(key, inside, k, FEW: tl.constexpr):
 
 
 @triton.jit
-def _cut_of_blocks(keys, length, k, BLOCK: tl.constexpr, PAIRED: tl.constexpr):
+def _cut_of_blocks(keys, length, k, BLOCK: tl.constexpr, TWO_BOUNDS: tl.constexpr):
     """The same for one long list. Reading it is the cost, so each pass cuts the range into many `BINS`."""
     lane = tl.arange(0, BLOCK)
-    low = tl.min(_read(keys, lane, length, PAIRED))
+    low = tl.min(_read(keys, lane, length, TWO_BOUNDS))
     high, below = low, tl.zeros_like(length)
     for start in range(0, length, BLOCK):
-        key = _read(keys, start + lane, length, PAIRED)
+        key = _read(keys, start + lane, length, TWO_BOUNDS)
         low = tl.minimum(low, tl.min(key))
         high = tl.maximum(high, tl.max(tl.where(start + lane < length, key, low)))
     UNSIGNED: tl.constexpr = _unsigned(low.dtype)
@@ -62,7 +62,7 @@ def _cut_of_blocks(keys, length, k, BLOCK: tl.constexpr, PAIRED: tl.constexpr):
             shift += 1
         counts = tl.zeros((BINS,), tl.int32)
         for start in range(0, length, BLOCK):
-            offset = _read(keys, start + lane, length, PAIRED).to(UNSIGNED, bitcast=True) - origin
+            offset = _read(keys, start + lane, length, TWO_BOUNDS).to(UNSIGNED, bitcast=True) - origin
             counts += tl.histogram(tl.where(offset <= span, offset >> shift, BINS - 1).to(tl.int32), BINS)
         ends = below + tl.cumsum(counts)
         skipped = tl.sum((ends < k).to(tl.int32)).to(UNSIGNED) << shift
@@ -77,12 +77,13 @@ def _cut_of_blocks(keys, length, k, BLOCK: tl.constexpr, PAIRED: tl.constexpr):
 @triton.jit
 def select(
     keys, labels, best_keys, best_labels, lists, count, chunks, k, group,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LONG: tl.constexpr, FEW: tl.constexpr, PAIRED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LONG: tl.constexpr, SMALL_K: tl.constexpr,
+    TWO_BOUNDS: tl.constexpr,
 ):  # fmt: skip
     """The k least keys of each list of `count`, or of each of its `chunks`, with their labels or places.
 
-    For `PAIRED` keys the label is the row that `keep_two` found. A program takes one chunk, which unless it
-    is `LONG` is one block, or with no chunks `ROWS` lists of one block.
+    For `TWO_BOUNDS` keys the label is the best row of the group. A program takes one chunk, which
+    unless it is `LONG` is one block, or with no chunks `ROWS` lists of one block.
     """
     lane, top = tl.arange(0, BLOCK)[None, :], program() * ROWS
     if chunks is None:
@@ -94,14 +95,14 @@ def select(
         length = ((chunk + 1) * count // chunks - first).to(tl.int32)
     keys = keys + (query * count + first) + line * length
     if LONG:
-        cut, below = _cut_of_blocks(keys, length, k, BLOCK, PAIRED)
+        cut, below = _cut_of_blocks(keys, length, k, BLOCK, TWO_BOUNDS)
     else:
-        head = _read(keys, lane, length, PAIRED)
-        cut, below = _cut_of_block(head, lane < length, k, FEW)
+        head = _read(keys, lane, length, TWO_BOUNDS)
+        cut, below = _cut_of_block(head, lane < length, k, SMALL_K)
     less, tied = tl.zeros_like(length), tl.zeros_like(length)
     for start in range(0, length if LONG else 1, BLOCK):
         at = start + lane
-        key = _read(keys, at, length, PAIRED) if LONG else head
+        key = _read(keys, at, length, TWO_BOUNDS) if LONG else head
         is_less, is_tied = key < cut, (key == cut) & (at < length)
         # One scan counts both kinds, in the two halves of an integer.
         marks = is_less.to(tl.int32) + (is_tied.to(tl.int32) << 16)
@@ -111,7 +112,7 @@ def select(
         place = line * k + (less + (earlier & 0xFFFF) + tl.minimum(ties, k - below))
         if labels is not None:
             label = tl.load(labels + (query * count + first) + line * length + at, taken)
-        elif PAIRED:
+        elif TWO_BOUNDS:
             label = (first + at.to(tl.int64)) * group + (key & (group - 1))
         else:
             label = first + at

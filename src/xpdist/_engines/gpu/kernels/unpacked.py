@@ -6,8 +6,8 @@ Every thread holds all of a tile's rows of one side, and a few of the other side
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.pairs import row_pointers
-from xpdist._engines.gpu.kernels.sinks import is_below, store_tile
+from xpdist._engines.gpu.kernels.epilogues import is_below, store_tile
+from xpdist._engines.gpu.kernels.pairwise import row_pointers
 
 
 @triton.jit
@@ -18,9 +18,9 @@ def _rows(side, batch, first, lane, d, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def straight_matrix(
+def unpacked_matrix(
     x, y, target, d, block, parameters,
-    STRAIGHT: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
+    UNPACKED: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
     short, long = y if SHAPE.tall else x, x if SHAPE.tall else y
@@ -36,18 +36,18 @@ def straight_matrix(
         if is_below(target, top, left + (SHAPE.held if SHAPE.tall else SHAPE.spread) - 1):
             return
     line = tl.arange(0, SHAPE.held)[:, None]
-    held = _rows(short, batch, first, line, d, STRAIGHT.vector)
-    spread = _rows(long, batch, start, tl.arange(0, SHAPE.spread)[None, :], d, STRAIGHT.vector)
+    held = _rows(short, batch, first, line, d, UNPACKED.vector)
+    spread = _rows(long, batch, start, tl.arange(0, SHAPE.spread)[None, :], d, UNPACKED.vector)
     a, b = spread if SHAPE.tall else held, held if SHAPE.tall else spread
-    value, doubt = STRAIGHT.quick(a, b, d, block, parameters)
-    if STRAIGHT.has_doubt:
+    value, doubt = UNPACKED.quick(a, b, d, block, parameters)
+    if UNPACKED.has_doubt:
         if tl.max(doubt.to(tl.int32)) != 0:
-            doubt &= STRAIGHT.hazard(a, b, d, block, parameters)
+            doubt &= UNPACKED.hazard(a, b, d, block, parameters)
             marks = tl.sum(tl.where(doubt, 1 << line, 0), 0)[None, :]
             for row in range(SHAPE.held):
                 if tl.max(marks >> row & 1) != 0:
-                    one = _rows(short, batch, first, tl.full((1, 1), row, tl.int32), d, STRAIGHT.vector)
-                    exact = STRAIGHT.exact(
+                    one = _rows(short, batch, first, tl.full((1, 1), row, tl.int32), d, UNPACKED.vector)
+                    exact = UNPACKED.exact(
                         spread if SHAPE.tall else one, one if SHAPE.tall else spread, d, block, parameters
                     )
                     value = tl.where((line == row) & (marks >> row & 1 != 0), exact, value)

@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import program
-from xpdist._engines.gpu.kernels.pushing import padded, pair_pointers, record_length
+from xpdist._engines.gpu.kernels.gradient_tiles import padded, pair_pointers, record_length
 
 
 @triton.jit
 def _by_pairs(
     row, others, order, partners, first, last, seeds, seed_stride, out, out_stride, d, parameters,
-    PULL: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+    VJP: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """From the pairs ``order[first:last]``, whose other rows are `partners`. None is each number itself."""
     own = row + tl.zeros((PAIRS, 1), tl.int64)
     for start in range(0, d, WIDTH):
-        sums = PULL.start(WIDTH)
+        sums = VJP.start(WIDTH)
         for turn in range(first, last, PAIRS):
             place = turn + tl.arange(0, PAIRS)[:, None].to(tl.int64)
             number = tl.minimum(place, last - 1)
@@ -24,17 +24,17 @@ def _by_pairs(
             seed = tl.load(seeds + number * seed_stride, place < last, 0)
             if tl.max((seed != 0).to(tl.int32)) > 0:
                 other = others + (number if partners is None else tl.load(partners + number)) * d
-                a, b = own if PULL.is_a else other, other if PULL.is_a else own
-                sums = PULL.add_pairs(sums, a, b, seed, start, d, parameters, WIDTH)
+                a, b = own if VJP.is_a else other, other if VJP.is_a else own
+                sums = VJP.add_pairs(sums, a, b, seed, start, d, parameters, WIDTH)
         at = start + tl.arange(0, WIDTH)[None, :]
-        for position in tl.static_range(PULL.targets):
-            tl.store(out + position * out_stride + at, sums[position].to(PULL.dtype), at < d)
+        for position in tl.static_range(VJP.targets):
+            tl.store(out + position * out_stride + at, sums[position].to(VJP.dtype), at < d)
 
 
 @triton.jit
 def listed_gradients(
     rows, others, starts, order, partners, seeds, seed_stride, out, d, parameters,
-    PULL: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+    VJP: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """By a `Listing`. Without one, row i goes with row i."""
     first, last = program(), program() + 1
@@ -42,7 +42,7 @@ def listed_gradients(
         first, last = tl.load(starts + first), tl.load(starts + last)
     _by_pairs(
         rows + program() * d, others, order, partners, first, last, seeds, seed_stride,
-        out + program() * d, tl.num_programs(0).to(tl.int64) * d, d, parameters, PULL, PAIRS, WIDTH,
+        out + program() * d, tl.num_programs(0).to(tl.int64) * d, d, parameters, VJP, PAIRS, WIDTH,
     )  # fmt: skip
 
 
@@ -62,36 +62,36 @@ def _add_records(record, length, stride, count, PAIRS: tl.constexpr, WIDTH: tl.c
 @triton.jit
 def _finish(
     own, other, seeds, number, batches, d, parameters,
-    PULL: tl.constexpr, PUSH: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+    VJP: tl.constexpr, PUSH: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     batch, i, count = number // own.size, number % own.size, batches.to(tl.int64) * own.size
     row, out = own.rows + (batch * own.batch_stride + i) * d, own.out + number * d
     spoiled = number >= 0
     if PUSH is not None:
         length, block = record_length(d, PUSH), tl.zeros((1, 1), tl.int64)
-        record = own.records + number * length
-        if own.stretch < other.size:
-            _add_records(record, length, count * length, tl.cdiv(other.size, own.stretch), PAIRS, WIDTH)
+        record = own.partials + number * length
+        if own.chunk < other.size:
+            _add_records(record, length, count * length, tl.cdiv(other.size, own.chunk), PAIRS, WIDTH)
         spoiled = PUSH.finish(row + block, record + block, padded(d), out, count * d, d, parameters, WIDTH)
         tl.debug_barrier()
     if spoiled:
-        line = pair_pointers(seeds, batch, i, 0, PULL.is_a, 1)
+        line = pair_pointers(seeds, batch, i, 0, VJP.is_a, 1)
         across = 1 if seeds.column_stride is None else seeds.column_stride
         _by_pairs(
             row, other.rows + batch * other.batch_stride * d, None, None, 0, other.size, line,
-            across if PULL.is_a else seeds.row_stride, out, count * d, d, parameters, PULL, PAIRS, WIDTH,
+            across if VJP.is_a else seeds.row_stride, out, count * d, d, parameters, VJP, PAIRS, WIDTH,
         )  # fmt: skip
 
 
 @triton.jit
 def finish_gradients(
     a, b, a_programs, seeds, batches, d, parameters,
-    A: tl.constexpr, A_PUSH: tl.constexpr, B: tl.constexpr, B_PUSH: tl.constexpr,
+    A: tl.constexpr, A_TILED: tl.constexpr, B: tl.constexpr, B_TILED: tl.constexpr,
     PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Both sides of a matrix in one launch. Without slots for pushes, every row is done pair by pair."""
     if program() < a_programs:
         if A is not None:
-            _finish(a, b, seeds, program(), batches, d, parameters, A, A_PUSH, PAIRS, WIDTH)
+            _finish(a, b, seeds, program(), batches, d, parameters, A, A_TILED, PAIRS, WIDTH)
     elif B is not None:
-        _finish(b, a, seeds, program() - a_programs, batches, d, parameters, B, B_PUSH, PAIRS, WIDTH)
+        _finish(b, a, seeds, program() - a_programs, batches, d, parameters, B, B_TILED, PAIRS, WIDTH)

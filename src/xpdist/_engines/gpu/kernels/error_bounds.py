@@ -8,7 +8,7 @@ tensor cores truncate one running sum.
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.preparing import LARGEST, SMALLEST
+from xpdist._engines.gpu.kernels.prologues import LARGEST, SMALLEST
 
 UNDERFLOW = tl.constexpr(2.0**-100)
 """More than a squared gap can lose by underflow."""
@@ -37,37 +37,37 @@ def _gap_error(squares, additions):
 
 
 @triton.jit
-def gap_in_matrix(squares, plain_squares, peak, additions):
+def squared_distance_margin(squares, plain_squares, peak, additions):
     """A squared gap below the sum of two margins may be off by more than the relative tolerance."""
     margin = _gap_error(squares, additions) / _relative_tolerance(squares.dtype) + UNDERFLOW
     return tl.where(peak < LARGEST, squares, float("nan")), margin
 
 
 @triton.jit
-def length_in_matrix(squares, plain_squares, peak, additions):
+def distance_margin(squares, plain_squares, peak, additions):
     """A square root halves the relative error."""
-    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
     return size, (margin + UNDERFLOW) / 2
 
 
 @triton.jit
-def unit_gap_in_matrix(squares, plain_squares, peak, additions):
+def unit_distance_margin(squares, plain_squares, peak, additions):
     """Half the squared gap between unit rows must also be within the absolute tolerance."""
-    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
     accurate = _gap_error(squares, additions) <= plain_squares * _absolute_tolerance(squares.dtype)
     return size, tl.where(accurate, margin, float("inf"))
 
 
 @triton.jit
-def gap_ratio_in_matrix(squares, plain_squares, peak, additions):
+def distance_ratio_margin(squares, plain_squares, peak, additions):
     """So must 2g / (s + g), for a squared gap g and squared norms s. Its slope is below 1 / (s / 2 + g)."""
-    size, margin = gap_in_matrix(squares, plain_squares, peak, additions)
+    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
     least_gap = _gap_error(squares, additions) / _absolute_tolerance(squares.dtype) - plain_squares / 2
     return size, tl.maximum(margin, least_gap)
 
 
 @triton.jit
-def product_in_matrix(squares, plain_squares, peak, additions):
+def product_margin(squares, plain_squares, peak, additions):
     """The size is added to the product, so it is 0 unless the row cannot be trusted."""
     trusted = (peak < LARGEST) & ((peak > SMALLEST) | (peak == 0))
     return tl.where(trusted, 0.0, float("nan")), tl.zeros_like(squares)
@@ -79,20 +79,20 @@ def _screen_error(additions):
 
 
 @triton.jit
-def gap_of_row(squares, plain_squares, peak, additions):
+def distance_bound_of_row(squares, plain_squares, peak, additions):
     """With these sizes for squared norms, the expanded form is a lower bound on the squared gap."""
     size = squares * (1 - _screen_error(additions)) - (tl.minimum(plain_squares, FAR) * 2e-9 + UNDERFLOW)
     return tl.where(peak < LARGEST, size, FAR), tl.zeros_like(squares)
 
 
 @triton.jit
-def gap_of_query(squares, plain_squares, peak, additions):
-    size, margin = gap_of_row(squares, plain_squares, peak, additions)
+def distance_bound_of_query(squares, plain_squares, peak, additions):
+    size, margin = distance_bound_of_row(squares, plain_squares, peak, additions)
     return tl.where((peak < LARGEST) & (squares < FAR / 4), size, float("-inf")), margin
 
 
 @triton.jit
-def product_of_row(squares, plain_squares, peak, additions):
+def product_bound_of_row(squares, plain_squares, peak, additions):
     """The product of two sizes exceeds the error of the rows' product. A row with NaN counts as zeros."""
     size = tl.sqrt((squares + UNDERFLOW) * _screen_error(additions))
     return tl.where(peak >= LARGEST, float("inf"), size), tl.zeros_like(squares)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels import common
-from xpdist._engines.gpu.kernels.reading import peek_features
+from xpdist._engines.gpu.kernels.loads import peek_features
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, passes, walk
 

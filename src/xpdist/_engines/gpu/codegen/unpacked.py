@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Sequence
 from functools import lru_cache
 
-from xpdist._engines.gpu.printing import Function, tolerant
-from xpdist._engines.gpu.slots import Slots, accumulate, combine
+from xpdist._engines.gpu.codegen.forward import Slots, accumulate, combine
+from xpdist._engines.gpu.codegen.printer import Function, tolerant
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, passes, walk
 
@@ -15,7 +15,7 @@ ROWS = {ROW_A: "a", ROW_B: "b"}
 
 
 @lru_cache(maxsize=512)
-def straight_slots(graph: Graph, vector: int, unroll: int, blocked: bool) -> Slots:
+def unpacked_functions(graph: Graph, vector: int, unroll: int, blocked: bool) -> Slots:
     """Functions of a row and a column of pointers, whose features are read `vector` at a time.
 
     If sums are `blocked`, they are kept apart for each `block` features.

@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import count_bits
-from xpdist._engines.gpu.kernels.keys import key_type, no_pair, to_key, to_value
-from xpdist._engines.gpu.kernels.reading import peek_run, stats_of
-from xpdist._engines.gpu.kernels.sinks import (
-    DOUBT_GROUP,
+from xpdist._engines.gpu.kernels.epilogues import (
+    FLAG_GROUP,
     MANY_DOUBTS,
     allowed_in_tile,
     is_below,
     note_doubts,
     store_tile,
 )
+from xpdist._engines.gpu.kernels.keys import key_type, no_pair, to_key, to_value
+from xpdist._engines.gpu.kernels.loads import peek_run, stats_of
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def _matrix_tile(
 
 
 @triton.jit
-def fold_matrix(
+def simt_matrix(
     x, y, target, doubts, d, block, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -115,21 +115,21 @@ def fold_matrix(
 
 
 @triton.jit
-def refold_matrix(
+def recompute_tiles(
     x, y, target, doubts, tiles, d, block, parameters,
     TILE: tl.constexpr, SHAPE: tl.constexpr, UPPER: tl.constexpr, CONDENSED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """Replaces the tiles, one group wide, in which an estimate left too many pairs to repair one by one."""
-    if tl.load(doubts.signs + 1) == 0:
+    if tl.load(doubts.summary + 1) == 0:
         return
     for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, DOUBT_GROUP)
+        batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, FLAG_GROUP)
         i = top + tl.arange(0, SHAPE.queries)[:, None]
         noted = i < x.size
         if UPPER:
-            noted = noted & ~is_below(target, i, left + DOUBT_GROUP - 1)
-        word = left // 32 + tl.arange(0, DOUBT_GROUP // 32)[None, :]
+            noted = noted & ~is_below(target, i, left + FLAG_GROUP - 1)
+        word = left // 32 + tl.arange(0, FLAG_GROUP // 32)[None, :]
         counts = tl.sum(
             count_bits(tl.load(doubts.bits + (batch * x.size + i) * doubts.words + word, noted, 0)), 1
         )
@@ -160,13 +160,13 @@ def _best_keys(value, allowed, ROWS: tl.constexpr):
 
 
 @triton.jit
-def fold_keys(
+def simt_keys(
     x, y, keys, allow, stretch, d, block, parameters,
-    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, BY_TOTAL: tl.constexpr,
+    TILE: tl.constexpr, SHAPE: tl.constexpr, GROUP: tl.constexpr, BY_ACCUMULATOR: tl.constexpr,
 ):  # fmt: skip
     """The best key of each group in `stretch` corpus rows, or that of minus infinity if a pair is in doubt.
 
-    If the value rises with the total alone, a group's best is found `BY_TOTAL` and finished once.
+    If the value rises with the total alone, a group's best is found `BY_ACCUMULATOR` and finished once.
     """
     ROWS: tl.constexpr = min(GROUP, SHAPE.others)
     NONE: tl.constexpr = no_pair(TILE.dtype)
@@ -180,7 +180,7 @@ def fold_keys(
             other = first + start + offset
             totals = _totals(x, y, batch, query, other, d, block, parameters, TILE, SHAPE)
             b = stats_of(y, batch, other, down, TILE.b_stats, 4)
-            value = totals[0] if BY_TOTAL else TILE.result(totals, a, b, 0, parameters)
+            value = totals[0] if BY_ACCUMULATOR else TILE.result(totals, a, b, 0, parameters)
             allowed = (
                 None
                 if allow.active is None
@@ -192,7 +192,7 @@ def fold_keys(
                     doubt = TILE.doubt(totals, a, b, 0, parameters)
                     key = _best_keys(tl.where(doubt, float("-inf"), value), allowed, ROWS)
             best = tl.minimum(best, key)
-        if BY_TOTAL:
+        if BY_ACCUMULATOR:
             total = to_value(best)
             finished = to_key(TILE.result((total,), a, a, 0, parameters))
             best = tl.where((best == NONE) | (total == float("-inf")), best, finished)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 
-class Rows(NamedTuple):
+class RawRows(NamedTuple):
     """Rows as the engine was given them. Packed rows may be read as words of four bytes."""
 
     data: Any
@@ -15,18 +15,18 @@ class Rows(NamedTuple):
     """In rows. It is 0 if one batch serves for all."""
 
 
-class Operand(NamedTuple):
+class PreparedRows(NamedTuple):
     """Rows prepared for a tile kernel. The last row is repeated to fill the last tile of each batch."""
 
     data: Any
-    stats: Any
+    scalars: Any
     """(stats, all rows). An operand for tensor cores has three of its own before the graph's."""
-    stat_stride: int
+    scalar_stride: int
     size: int
     batch_stride: int
 
 
-class Target(NamedTuple):
+class MatrixOutput(NamedTuple):
     """Where a block of a matrix goes."""
 
     data: Any
@@ -37,17 +37,17 @@ class Target(NamedTuple):
     first_column: int
 
 
-class Doubts(NamedTuple):
+class RecomputeFlags(NamedTuple):
     """Which pairs of a block of a matrix are to be recomputed."""
 
     bits: Any
     """int32 (batches, rows, words), with a bit for each column."""
     words: int
-    signs: Any
+    summary: Any
     """Two int32, set if some word has few bits and if some word has many."""
 
 
-class Allowed(NamedTuple):
+class KernelFilter(NamedTuple):
     """A search's filter. Whatever does not apply is None."""
 
     active: int | None

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from xpdist._engines.gpu.kernels.common import multiple
-from xpdist._engines.gpu.kernels.reading import peek
-from xpdist._engines.gpu.kernels.sides import as_half, centre_of, load_half, split, top_bits
+from xpdist._engines.gpu.kernels.gradient_prologues import as_half, centre_of, load_half, split, top_bits
+from xpdist._engines.gpu.kernels.loads import peek
 
 # A product rounds as the rows do, not as their gaps. A push below this share of that size is redone.
 CANCELLED = tl.constexpr(1 / 8)
@@ -79,8 +79,8 @@ def _by_fold(
     rows, features = top + tl.arange(0, SHAPE.band)[:, None], left + tl.arange(0, SHAPE.features)[None, :]
     i, at = tl.minimum(rows, own.size - 1), tl.minimum(features, d - 1)
     place = batch * own.batch_stride + i
-    planes = _apart(own.planes + place * d * PUSH.own_planes + at, d, None, PUSH.own_planes)
-    stats = _apart(own.stats + place, own.total, None, PUSH.own_stats)
+    planes = _apart(own.vectors + place * d * PUSH.own_planes + at, d, None, PUSH.own_planes)
+    stats = _apart(own.scalars + place, own.total, None, PUSH.own_stats)
     columns = (at,)
     for position in tl.static_range(PUSH.columns):
         value = peek(parameters[position] + at)
@@ -93,10 +93,10 @@ def _by_fold(
     for turn in tl.range(start, stop, loop_unroll_factor=SHAPE.unroll):
         j = tl.full((1, 1), turn, tl.int64)
         theirs = batch * other.batch_stride + j
-        other_stats = _apart(other.stats + theirs, other.total, None, PUSH.other_stats)
+        other_stats = _apart(other.scalars + theirs, other.total, None, PUSH.other_stats)
         given = _inputs(inputs, batch, i, j, None, PUSH, 1)
         coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
-        other_planes = _apart(other.planes + theirs * d * PUSH.other_planes + at, d, None, PUSH.other_planes)
+        other_planes = _apart(other.vectors + theirs * d * PUSH.other_planes + at, d, None, PUSH.other_planes)
         pushes = PUSH.step(pushes, coefficients, planes, other_planes, columns, parameters)
     _store(records, pushes, sums, rows, own.size, features, d, PUSH)
 
@@ -110,7 +110,7 @@ def _by_products(
     i, at = top + tl.arange(0, SHAPE.rows)[:, None], left + tl.arange(0, SHAPE.features)[None, :]
     stop, room = multiple(stop, SHAPE.aligned), multiple(d + 7, 8)
     wanted, place = i < multiple(own.size, SHAPE.aligned), batch * own.batch_stride + i
-    stats = _apart(own.stats + place, own.total, wanted, PUSH.own_stats)
+    stats = _apart(own.scalars + place, own.total, wanted, PUSH.own_stats)
     product = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32)
     sums = PUSH.no_sums(tl.zeros((SHAPE.rows, SHAPE.depth), tl.float32))
     total, squares = tl.zeros((SHAPE.rows, 16), tl.float32), tl.zeros((SHAPE.rows, 16), tl.float32)
@@ -118,12 +118,12 @@ def _by_products(
     for first in range(multiple(start, SHAPE.depth), stop, SHAPE.depth):
         j = first + tl.arange(0, SHAPE.depth).to(tl.int64)
         theirs, inside = batch * other.batch_stride + j, j < stop
-        other_stats = _apart(other.stats + theirs[None, :], other.total, inside[None, :], PUSH.other_stats)
+        other_stats = _apart(other.scalars + theirs[None, :], other.total, inside[None, :], PUSH.other_stats)
         given = _inputs(inputs, batch, i, j[None, :], wanted & inside[None, :], PUSH, SHAPE.aligned)
         coefficients, sums = PUSH.weigh(sums, given, stats, other_stats, parameters)
         high_bits, low_bits = split(coefficients[0])
         high, low = as_half(high_bits), as_half(low_bits)
-        halves, there = other.halves + theirs[:, None] * 2 * room + at, inside[:, None] & (at < room)
+        halves, there = other.split + theirs[:, None] * 2 * room + at, inside[:, None] & (at < room)
         other_high, other_low = load_half(halves, there), load_half(halves + room, there)
         # Tensor cores truncate as they add, so each step starts afresh, with its small terms first.
         product += tl.dot(high, other_high, tl.dot(low, other_high, tl.dot(high, other_low)))
@@ -133,7 +133,7 @@ def _by_products(
             squares = tl.dot(as_half(top_bits(coefficients[0] * coefficients[0])), ones, squares)
     cancelled = tl.zeros((), tl.int32)
     if PUSH.is_gap:
-        moved, weight = tl.load(own.planes + place * d + at, wanted & (at < d), 0), tl.max(total, 1)
+        moved, weight = tl.load(own.vectors + place * d + at, wanted & (at < d), 0), tl.max(total, 1)
         moved -= centre_of(other, batch * other.batch_stride, at, d)
         product = moved * weight[:, None] - product
         # Rounding errors add up as squares do, unless those have underflowed. Truncation just adds up.
@@ -151,9 +151,9 @@ def _push(own, other, inputs, number, batches, d, parameters, PUSH: tl.constexpr
     strips, bands = tl.cdiv(d, SHAPE.features), tl.cdiv(own.size, SHAPE.rows)
     left, top = number % strips * SHAPE.features, (number // strips % bands).to(tl.int64) * SHAPE.rows
     stretch, batch = number // strips // bands // batches, (number // strips // bands % batches).to(tl.int64)
-    start = stretch * own.stretch
-    stop = tl.minimum(start + own.stretch, other.size)
-    records = own.records + (stretch * batches + batch) * own.size * record_length(d, PUSH)
+    start = stretch * own.chunk
+    stop = tl.minimum(start + own.chunk, other.size)
+    records = own.partials + (stretch * batches + batch) * own.size * record_length(d, PUSH)
     if SHAPE.depth is None:
         _by_fold(own, other, inputs, records, batch, top, left, start, stop, d, parameters, PUSH, SHAPE)
     elif _by_products(own, other, inputs, records, batch, top, left, start, stop, d, parameters, PUSH, SHAPE):
@@ -164,7 +164,7 @@ def _push(own, other, inputs, number, batches, d, parameters, PUSH: tl.constexpr
 
 
 @triton.jit
-def push_gradients(
+def accumulate_gradients(
     a, b, a_programs, inputs, batches, d, parameters, A: tl.constexpr, B: tl.constexpr, SHAPE: tl.constexpr
 ):
     """Both sides in one launch. The slots of a side that needs no gradient are None."""
