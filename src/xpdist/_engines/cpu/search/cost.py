@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
+from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES, goes_abreast
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
 from xpdist._engines.cpu.search.producers import tile_shape
 from xpdist._engines.cpu.tasks import native_threads_for, threads_for
@@ -44,72 +44,83 @@ def triangle_band(n: int) -> int:
 
 
 def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCosts) -> tuple[float, float]:
-    """The time that no more threads would shorten, and the time that threads share."""
-    problem, program, n, m, d, k = search.problem, search.program, search.n, search.m, search.d, search.k
-    queries, rows, row_bytes = search.batches * n, search.batches * m, search.row_bytes
-    vectors, is_int8 = row_bytes / program.machine.vector_bytes, plan.prefilter == "int8"
-    prologue = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
-    single = program.single_work(d) * price.single_pair
-    serial, query = 0.0, prologue
+    """The time that more threads would not shorten, and the time that threads share."""
+    problem, program, batches, n, m, d, k = search
+    # A kept corpus is prepared once. As in the ski rental problem, a call is charged its share of the
+    # queries so far, so that the corpus is prepared as soon as doing so at the start would have paid.
+    charged = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
+    found, streams, is_int8 = k or hits, plan.selection != "materialise", plan.prefilter == "int8"
+    serial = price.streaming if streams else price.materialising
+    query = price.query + found * math.log2(found + 1) * price.sorted_entry
+    if plan.prefilter == "k-d tree":
+        query += tuning.BOXES_A_FEATURE**d * math.sqrt(found + 4) * price.tree_box + found * price.candidate
+        return serial, n * query + charged * m * math.log2(m) * price.tree_row
+
+    # These are the times to produce a pair's value, to prepare a query, and to prepare a corpus row.
+    row_bytes = d * program.stored.size
+    vectors = row_bytes / program.machine.vector_bytes
+    row = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
+    steps = d / 8 if program.graph.packed else -(-d // program.partials)
+    pair = single = steps * program.term_cost * price.single_term + price.single_pair
+    rescored = 0.0
     if is_int8:
-        row = query = prologue + vectors * price.encoded_vector + price.encoded_row
+        row += vectors * price.encoded_vector + price.encoded_row
+        query, row_bytes = query + row, d
+        rescored = price.rescored_pair + vectors * price.rescored_vector
         pair = (
-            n + -n % tuning.LOW_TILE if n > 2 else n
+            n + -n % 4 if n > 2 else n
         ) / n * d / program.machine.vector_bytes * price.int8_vector + price.int8_pair
-        row_bytes = d
-        serial = 0.0 if plan.keeps_prepared else price.quantiser
+        serial += charged * price.quantiser * (program.tiling.geometry == "gap")
     elif plan.tiles == "single pairs":
-        row, pair = 0.0, single
+        pair, row = single + row * (1 if goes_abreast(program) and not streams else 2), 0
+        # Streaming scores only the pairs that a mask allows.
+        pair /= 2 if streams and problem.filter.mask else 1
     else:
-        shape = tile_shape(search, plan.tiles)
-        padding = (n + -n % shape.height) * (m + -m % shape.width) / (n * m)
-        if program.graph.packed:
-            row, pair = vectors * price.packed_vector, padding * vectors * price.bit_vector
-        elif plan.tiles == "packed":
-            row, pair = (
-                vectors * price.packed_vector,
-                padding
-                * (
-                    vectors * program.term_cost * price.packed_term
-                    + program.partials / program.lanes * price.partial
-                ),
-            )
+        shape, query = tile_shape(search, plan.tiles), query + row
+        if plan.tiles == "unpacked":
+            pair = vectors * program.term_cost * price.unpacked_term + price.unpacked_pair
         else:
-            row, pair = (
-                0.0,
-                padding * (vectors * program.term_cost * price.unpacked_term + price.unpacked_pair),
+            row += vectors * price.packed_vector + price.packed_row
+            pair = (
+                vectors * program.term_cost * price.packed_term
+                + program.partials / program.lanes * price.partial
             )
-        row += prologue
-        if plan.prefilter == "popcount":
-            row, pair = row + price.packed_vector * vectors, pair * 0.8
-    share = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
-    read = rows * row_bytes * price.memory_byte * (rows * row_bytes > L2_BYTES)
-    if plan.keeps_prepared:
-        row += row_bytes * price.fresh_byte * (plan.tiles == "packed" or is_int8)
-    wanted = k or hits
-    if plan.selection == "materialise":
-        pair += program.real.size / program.machine.vector_bytes * price.stored_vector
-        query += price.selected_list + wanted * price.selected_place
-        if is_int8:
-            query += k * 3 * single
-        if n > tuning.FEW_QUERIES:
-            read *= n / 32
-        return serial, queries * (m * pair + query) + rows * row * share + read
-    candidates = k * (1 + math.log(m / k)) + 16 if k else hits
-    serial += price.streaming
+        if program.graph.packed:
+            pair = vectors * price.bit_vector + price.bit_pair
+        if plan.prefilter:
+            pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
+        pair *= (n + -n % shape.height) * (m + -m % shape.width) / (n * m)
+        if shape.height == 1:
+            pair += vectors * price.low_vector
+
+    uncached = _beyond(m * row_bytes, L2_BYTES)
+    is_whole = plan.keeps_prepared or (not streams and (is_int8 or n > tuning.FEW_QUERIES))
+    row += is_whole * (is_int8 or plan.tiles == "packed") * row_bytes * uncached * price.written_byte
+    reading = row_bytes * (
+        uncached * price.l3_byte + _beyond(m * row_bytes, tuning.L3_BYTES) * price.memory_byte
+    )
+    row = row * charged + reading
+    if not streams:
+        value = 4 if is_int8 else program.real.size
+        pair += value / program.machine.vector_bytes * price.stored_vector + is_int8 * price.estimate
+        if n > tuning.FEW_QUERIES or not k or batches > 1:
+            pair += reading / 32 + value * _beyond(m * value * min(n, 32), L2_BYTES) * price.spilled_byte
+        return serial, batches * (n * (m * pair + query + found * rescored) + m * row)
+
+    pair += price.compared_vector / program.lanes * (not is_int8)
+    # Among rows in a random order, row i is one of the k best so far with probability k / i.
+    candidates = k * (1 + math.log(m / k)) if k else hits
     if plan.sampled_thresholds:
         stride, rank = sample_for(k)
-        candidates = (
-            rank * (1 + math.log(max(m / stride / rank, 1)))
-            + k * (1 + math.log(max(rank * stride / k, 1)))
-            + 16
-        )
-        serial += price.streaming
+        candidates = rank * (1 + math.log(m / stride / rank)) + k * (1 + math.log(max(rank * stride / k, 1)))
+        serial, pair, row = serial + price.streaming, pair * (1 + 1 / stride), row * (1 + 1 / stride)
     if plan.each_pair_once:
-        pair *= 0.6 + triangle_band(n) / n / 2
-        row *= n / triangle_band(n) / 2
-    if plan.prefilter == "k-d tree":
-        build = m * math.log2(m + 1) * price.tree_row_level * share
-        return serial, build + queries * (2**d * price.tree_box + candidates * price.candidate / 2)
-    query += price.streamed_list + candidates * (price.candidate + is_int8 * 1.5 * single)
-    return serial, queries * (m * pair + query) + rows * row * share + read
+        band = min(triangle_band(n), n // 2 + 1)
+        pair, row = (pair + price.second_offer) * (1 + band / n) / 2, row * (1 + n / band) / 2
+    query += candidates * (price.candidate + rescored) + (k > 0) * min(m, 64) * rescored
+    return serial, batches * (n * (m * pair + query) + m * row)
+
+
+def _beyond(size: int, cache: int) -> float:
+    """The share of so many bytes that does not stay in a cache."""
+    return 1 - cache / size if size > cache else 0
