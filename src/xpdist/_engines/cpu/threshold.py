@@ -19,7 +19,12 @@ from xpdist._engines.cpu.kernels.search.candidates import bucket_hits_kernel, wr
 from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.search.cost import seconds
 from xpdist._engines.cpu.search.materialise import Materialise
-from xpdist._engines.cpu.search.planner import queries_with_room_for_hits, search_estimates
+from xpdist._engines.cpu.search.planner import (
+    all_estimates,
+    queries_with_room_for_hits,
+    quickest,
+    search_estimates,
+)
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task, scattered
@@ -38,7 +43,7 @@ def estimates(problem: Problem) -> dict[SearchPlan, float]:
     search = Search.of(problem)
     found = search_estimates(search)
     best = min(found, key=found.__getitem__)
-    if best.selection == "streaming" and _break_even(search, best, found) is not None:
+    if best.selection == "streaming" and _break_even(search, best) is not None:
         found[best._replace(selection="adaptive")], found[best] = (
             found[best],
             math.nextafter(found[best], math.inf),
@@ -52,7 +57,7 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
         return _materialising(search, plan)
     streaming = plan._replace(selection="streaming")
     few = _streaming(search, streaming)
-    rival = _break_even(search, streaming, search_estimates(search)) if plan.selection == "adaptive" else None
+    rival = _break_even(search, streaming) if plan.selection == "adaptive" else None
     if rival is None:
         return few
     materialise, hits = rival
@@ -74,16 +79,13 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
     return run
 
 
-def _break_even(
-    search: Search, streaming: SearchPlan, plans: dict[SearchPlan, float]
-) -> tuple[SearchPlan, float] | None:
+def _break_even(search: Search, streaming: SearchPlan) -> tuple[SearchPlan, float] | None:
     """The best plan that materialises, and the hits a query from which it is quicker, if it ever is."""
-    rivals = [plan for plan in plans if plan.selection == "materialise"]
+    rivals = {plan: time for plan, time in all_estimates(search).items() if plan.selection == "materialise"}
     sample_bytes = (tuning.SAMPLED_QUERIES + tuning.SAMPLED_ROWS) * search.row_bytes
-    if not rivals or sample_bytes > search.problem.max_memory // 3:
+    if sample_bytes > search.problem.max_memory // 3 or (rival := quickest(search, rivals)) is None:
         return None
-    rival = min(rivals, key=plans.__getitem__)
-    lead = plans[rival] - plans[streaming]
+    lead = max(seconds(search, rival) - seconds(search, streaming), 0)
     lag = seconds(search, streaming, search.m) - seconds(search, rival, search.m)
     return (rival, search.m * lead / (lead + lag)) if lag > 0 else None
 

@@ -16,7 +16,7 @@ from xpdist._engines.cpu.kernels.search.candidates import list_capacity, write_t
 from xpdist._engines.cpu.kernels.search.entries import ENTRY, MAX_INT64
 from xpdist._engines.cpu.search.cost import sample_for
 from xpdist._engines.cpu.search.materialise import Materialise
-from xpdist._engines.cpu.search.planner import search_estimates
+from xpdist._engines.cpu.search.planner import ALWAYS_FITS, all_estimates, quickest, search_estimates
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task
@@ -49,15 +49,15 @@ def _materialising(search: Search, plan: SearchPlan) -> Executable:
         if fill(job, pairs, address(values), address(indices)):
             return Nearest(values, indices)
         # The prefilter gave up, having reported all of its pairs as finished.
-        fallback = remembered(("without a prefilter", problem), lambda: _without_prefilter(problem))
+        fallback = remembered(("without a prefilter", problem), lambda: _without_prefilter(search))
         return fallback(replace(job, advance=ignore_progress), pairs, top_k)
 
     return run
 
 
-def _without_prefilter(problem: Problem) -> Executable:
-    exact = {plan: seconds for plan, seconds in estimates(problem).items() if plan.prefilter is None}
-    return build(problem, min(exact, key=exact.__getitem__))
+def _without_prefilter(search: Search) -> Executable:
+    exact = {plan: seconds for plan, seconds in all_estimates(search).items() if plan.prefilter is None}
+    return build(search.problem, quickest(search, exact) or ALWAYS_FITS)
 
 
 def _streaming(search: Search, plan: SearchPlan) -> Executable:

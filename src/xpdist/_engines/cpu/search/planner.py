@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from xpdist._base.cache import remembered
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter import codes
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
 from xpdist._engines.cpu.kernels.search.kd_tree import supports_kd_tree
+from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.streaming import has_popcount_bound
 from xpdist._engines.cpu.search.cost import sample_for, seconds
 from xpdist._engines.cpu.search.materialise import Materialise
@@ -16,17 +18,44 @@ from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
 from xpdist._engines.cpu.search.streaming_tasks import Streaming
 from xpdist._engines.cpu.search.symmetry import rounds_symmetrically
 
+ALWAYS_FITS = SearchPlan("streaming", "single pairs")
+
 
 def search_estimates(search: Search) -> dict[SearchPlan, float]:
-    problem = search.problem
-    found = {plan: seconds(search, plan) for plan in _materialising_plans(search) if _fits(search, plan)}
-    # A search that is over before streaming is set up must not spend as long on counting its plans.
-    if not problem.forced and min(found.values(), default=math.inf) < tuning.SEARCH_COSTS.streaming * 1e-9:
-        return found
-    for plan in _streaming_plans(search):
+    """Unless some are forced, plans that could not be chosen anyway are not checked against the memory."""
+    found = all_estimates(search)
+    if search.problem.forced:
+        return {plan: estimate for plan, estimate in found.items() if _fits(search, plan)}
+    best = quickest(search, found) or ALWAYS_FITS
+    return {plan: estimate for plan, estimate in found.items() if plan == best or estimate > found[best]}
+
+
+def quickest(search: Search, estimates: Mapping[SearchPlan, float]) -> SearchPlan | None:
+    """The quickest of these plans that stays within the memory."""
+    for plan in sorted(estimates, key=estimates.__getitem__):
         if _fits(search, plan):
-            found[plan] = seconds(search, plan) if _is_prudent(search, plan) else math.inf
-    return found
+            return plan
+    return None
+
+
+def all_estimates(search: Search) -> dict[SearchPlan, float]:
+    """They are remembered for a rounded number of rows, as a growing index has more at every search."""
+    problem, program, batches, n, m, d, k = search
+    if not problem.same and m >= tuning.PACKED_BAND:
+        dropped = m.bit_length() - tuning.ROW_COUNT_BITS
+        m = max(m >> dropped << dropped, k)
+
+    def estimated() -> dict[SearchPlan, float]:
+        rounded = search._replace(m=m)
+        found = {plan: seconds(rounded, plan) for plan in _materialising_plans(rounded)}
+        # A search that is over before streaming is set up must not spend as long on counting its plans.
+        is_tiny = not problem.forced and min(found.values()) < tuning.SEARCH_COSTS.streaming * 1e-9
+        for plan in [ALWAYS_FITS] if is_tiny else _streaming_plans(rounded):
+            found[plan] = seconds(rounded, plan) if _is_prudent(rounded, plan) else math.inf
+        return found
+
+    rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
+    return remembered(("search estimates", program, batches, n, m, d, k, problem.forced, *rest), estimated)
 
 
 def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
@@ -71,8 +100,7 @@ def _materialising_plans(search: Search) -> Iterator[SearchPlan]:
 def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
     program, kept = search.program, _can_keep(search)
     exact = [SearchPlan("streaming", tiles) for tiles in _tile_kinds(search)]
-    fitting = (plan for plan in exact if _fits(search, plan))
-    fallback = min(fitting, key=lambda plan: seconds(search, plan)).tiles
+    fallback = min(exact, key=lambda plan: seconds(search, plan)).tiles
     if has_popcount_bound(program):
         exact.append(SearchPlan("streaming", "packed", "popcount"))
     plans = exact + [plan._replace(keeps_prepared=True) for plan in exact[1:] if _may_keep_panels(search)]
@@ -112,7 +140,10 @@ def _fits(search: Search, plan: SearchPlan) -> bool:
     if plan.selection == "streaming":
         return Streaming(search, plan).fits
     if search.k:
-        return Materialise(search, plan).memory <= problem.max_memory
+        # No thread needs many times the bytes of all rows and values, which spares a small search the count.
+        sizes = (search.n + search.m + WORD) * (search.row_bytes + search.n * 8 + WORD)
+        is_small = 16 * sizes * min(problem.threads, search.batches * search.n) <= problem.max_memory
+        return is_small or Materialise(search, plan).memory <= problem.max_memory
     queries = queries_with_room_for_hits(search)
     if queries < min(search.n, tuning.FEW_QUERIES):
         return False
