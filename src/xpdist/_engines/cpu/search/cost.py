@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES, goes_abreast
+from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
 from xpdist._engines.cpu.search.producers import tile_shape
 from xpdist._engines.cpu.tasks import native_threads_for, threads_for
@@ -72,7 +72,7 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
         ) / n * d / program.machine.vector_bytes * price.int8_vector + price.int8_pair
         serial += charged * price.quantiser * (program.tiling.geometry == "gap")
     elif plan.tiles == "single pairs":
-        pair, row = single + row * (1 if goes_abreast(program) and not streams else 2), 0
+        pair, row = single + row * (1 + streams), 0
         # Streaming scores only the pairs that a mask allows.
         pair /= 2 if streams and problem.filter.mask else 1
     else:
