@@ -193,10 +193,3 @@ class Builder:
             current = left.value
             yield current.lowest_bit()
             left.value = current & (current - 1)
-
-
-def each_vector(
-    start: Integer, stop: Value, lanes: int, visit: Callable[[Value, Value | None], None]
-) -> None:
-    for offset, mask in stop.builder.vectors(start, stop, lanes):
-        visit(offset, mask)

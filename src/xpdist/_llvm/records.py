@@ -1,4 +1,4 @@
-"""C structures that Python fills in through `Record` and kernels read and write through `Fields`."""
+"""C structures that Python fills in as a `Record`, and that kernels access through a `RecordView`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def record(fields: type[Any]) -> Any:
     return fields
 
 
-class Fields:
+class RecordView:
     """A `Record` as a kernel sees it. Each access is a load or a store."""
 
     def __init__(self, layout: type[Record], base: Pointer) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine, host
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
-from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.records import Record, RecordView, record
 from xpdist._llvm.values import I64, Integer, Pointer, Value
 
 MOST_ARGUMENTS = 16
@@ -92,8 +92,8 @@ def _spin(builder: Builder, waiting: Callable[[], Value], *, yielding: bool) -> 
 def _task_loop_kernel(machine: Machine) -> Kernel:
     """Runs a job's tasks until none is left, and returns the sum of their results."""
     builder = Builder(machine, "task_loop")
-    job, thread = Fields(_Job, builder.pointer(I64)), builder.integer()
-    listed, arguments = Fields(TaskList, job.pointer("task_list")), builder.stack(I64, MOST_ARGUMENTS)
+    job, thread = RecordView(_Job, builder.pointer(I64)), builder.integer()
+    listed, arguments = RecordView(TaskList, job.pointer("task_list")), builder.stack(I64, MOST_ARGUMENTS)
     scratch = listed["scratch"].rounded_up(CACHE_LINE) + thread * listed["scratch_size"]
     with builder.loop(0, MOST_ARGUMENTS) as place:
         arguments[place] = 0
@@ -123,7 +123,7 @@ def _worker_kernel(machine: Machine) -> Kernel:
             _c_call(builder, "PyThread_acquire_lock", lock, 1)
         state = slot.atomic_load()
         with builder.when(state > _WORKING), builder.when(slot.compare_exchange(state, _WORKING)):
-            job = Fields(_Job, builder.at(state, I64))
+            job = RecordView(_Job, builder.at(state, I64))
             job.place("total").atomic_add(
                 builder.call(_task_loop_kernel(machine), job.base, job.place("joined").atomic_add(1))
             )
@@ -137,7 +137,7 @@ def _worker_kernel(machine: Machine) -> Kernel:
 def _run_kernel(machine: Machine) -> Kernel:
     """It is called with the GIL, which it gives up until every thread has finished."""
     builder = Builder(machine, "run")
-    listed, job = Fields(TaskList, builder.pointer(I64)), Fields(_Job, builder.stack(I64, 8))
+    listed, job = RecordView(TaskList, builder.pointer(I64)), RecordView(_Job, builder.stack(I64, 8))
     job["task_list"], job["joined"] = listed.base.address(), builder.index(1)
     job["next_task"] = job["total"] = job["pending"] = builder.index(0)
     thread_state = _c_call(builder, "PyEval_SaveThread")
@@ -163,7 +163,7 @@ def _run_kernel(machine: Machine) -> Kernel:
     return builder.finish(total + job["total"], optimised=False)
 
 
-def _wait_for_workers(job: Fields, joined: Value) -> None:
+def _wait_for_workers(job: RecordView, joined: Value) -> None:
     builder, pending = joined.builder, job.place("pending")
     pending.atomic_add(joined)
     _spin(builder, lambda: pending.atomic_load().differs(0), yielding=False)

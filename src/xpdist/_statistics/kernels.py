@@ -11,7 +11,7 @@ import numpy as np
 from xpdist._base.options import current_options
 from xpdist._base.spans import ceil_div
 from xpdist._inputs.labels import HostArray
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address, cached
 from xpdist._llvm.parallel import share
@@ -60,15 +60,12 @@ class _Chunk:
 
     def compute(self, function: Terms, sources: Sequence[Pointer], targets: Sequence[Pointer]) -> None:
         """The entries of `targets` from those of `sources`, whose spare lanes repeat the first column."""
-
-        def visit(place: Value, mask: Value | None) -> None:
+        for place, mask in self.builder.vectors(0, self.width, self.lanes):
             given = [source.load(place, self.lanes, mask) for source in sources]
             if mask is not None:
                 given = [mask.select(own, source[0]) for own, source in zip(given, sources, strict=True)]
             for target, value in zip(targets, function(*given), strict=True):
                 target.store(place, value.splat(self.lanes), mask)
-
-        each_vector(0, self.width, self.lanes, visit)
 
     def flag(self, where: Value, flag: int) -> None:
         self.flags.value |= where.any().to(I64) * flag
@@ -119,7 +116,8 @@ class _Chunk:
             with builder.loop(0, self.count, BLOCK) as first:
                 running = self._starts(folds, lanes)
                 last = self.count.at_most(first + BLOCK)
-                each_vector(first, last, lanes, lambda row, mask: add(running, row, column, mask, own))
+                for row, mask in builder.vectors(first, last, lanes):
+                    add(running, row, column, mask, own)
                 for fold, whole, part in zip(folds, overall, running, strict=True):
                     whole.value = fold.merge(whole.value, part.value)
             for fold, total, whole in zip(folds, totals, overall, strict=True):
@@ -157,7 +155,8 @@ class _Chunk:
             restart(blocks, column)
         with builder.loop(0, self.count, BLOCK) as first:
             with builder.loop(first, self.count.at_most(first + BLOCK), RUN) as top:
-                each_vector(0, self.width, lanes, run)
+                for column, mask in builder.vectors(0, self.width, lanes):
+                    run(column, mask)
             with builder.loop(0, self.width, lanes) as column:
                 merge(totals, column, [array.load(column, lanes) for array in blocks])
                 restart(blocks, column)

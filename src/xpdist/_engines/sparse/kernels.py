@@ -16,7 +16,7 @@ from xpdist._engines.sparse.expansion import Expansion
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side, accumulator, row_scalar, row_vector
-from xpdist._llvm.builder import Builder, each_vector
+from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, F64, I8, I32, I64, LaneType, Pointer, Value
@@ -51,15 +51,11 @@ def preparing_kernel(machine: Machine, graph: Graph, side: Side) -> Kernel:
         row.prepare([*side.scalars, *side.vectors])
         for position, value in enumerate(row.values(side.scalars)):
             stats[count * position + number] = value
-
-        def write(place: Value, mask: Value | None) -> None:
-            for position, value in enumerate(
-                printer(side.vectors, row.leaves(side.vectors, place, lanes, mask))
-            ):
-                planes.store(ends[count] * position + start + place, value.splat(lanes), mask)
-
         if side.vectors != (ROW_A,):
-            each_vector(0, length, lanes, write)
+            for place, mask in build.vectors(0, length, lanes):
+                known = row.leaves(side.vectors, place, lanes, mask)
+                for position, value in enumerate(printer(side.vectors, known)):
+                    planes.store(ends[count] * position + start + place, value.splat(lanes), mask)
     return build.finish()
 
 
@@ -217,8 +213,7 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
             add(own)
         drain()
         mine = {row_scalar("a", i): a_stats[n * i + query].splat(lanes) for i in range(len(a.scalars))}
-
-        def finish(row: Value, mask: Value | None) -> None:
+        for row, mask in build.vectors(0, m, lanes):
             known = mine | {
                 row_scalar("b", i): b_stats.load(m * i + row, lanes, mask) for i in range(len(b.scalars))
             }
@@ -226,6 +221,4 @@ def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index:
                 known[accumulator(place)] = running.load(row, lanes, mask)
                 running.store(row, build.constant(0, F64, lanes), mask)
             out.store(m * query + row, printer([expansion.value], known)[0].to(out.kind), mask)
-
-        each_vector(0, m, lanes, finish)
     return build.finish()

@@ -60,9 +60,8 @@ class _GroupEvaluator(RowEvaluator):
             for place, partials in enumerate(members[0].partials(reductions, lanes, members[1:])):
                 buffers[place % count][(lane + place // count) * lanes] = partials
         loaded = [[buffer.load(v * program.lanes, program.lanes) for v in range(lanes)] for buffer in buffers]
-        return [
-            Combiner.of(r).merge_runs(v).to(program.real) for r, v in zip(reductions, loaded, strict=True)
-        ]
+        combiners = map(Combiner.of, reductions)
+        return [each.merge_runs(runs).to(program.real) for each, runs in zip(combiners, loaded, strict=True)]
 
     def _reduce_transposed(self, reductions: Sequence[Node]) -> list[Value]:
         """Short rows have a single partial accumulator, so each lane can add up its own member's terms."""

@@ -49,10 +49,10 @@ _RULES: dict[str, Callable[..., Value]] = {
 }
 
 
-def packed_parameters(graph: Graph, scalars: Mapping[str, Any], columns: Sequence[Any]) -> bytes:
+def packed_parameters(graph: Graph, scalars: Mapping[str, Any], arrays: Sequence[Any]) -> bytes:
     """Packs what `Printer` reads: each per-feature parameter's address, then each scalar as a float64."""
-    layout = f"{len(columns)}q{len(graph.scalars)}d"
-    return struct.pack(layout, *map(address, columns), *[scalars[name] for name in graph.scalars])
+    layout = f"{len(arrays)}q{len(graph.scalars)}d"
+    return struct.pack(layout, *map(address, arrays), *[scalars[name] for name in graph.scalars])
 
 
 class Printer:
@@ -61,7 +61,7 @@ class Printer:
     def __init__(self, program: Program, parameters: Pointer) -> None:
         self.program, self.parameters, self.builder = program, parameters, parameters.builder
         graph, real = program.graph, program.real
-        self._columns = {
+        self._feature_params = {
             node("feature_param", label=name): self.builder.at(parameters.cast(I64)[place], real)
             for place, name in enumerate(graph.feature_params)
         }
@@ -83,7 +83,7 @@ class Printer:
 
     def feature_parameters(self, roots: Iterable[Node]) -> dict[Node, Pointer]:
         """Returns the address of each per-feature parameter that the roots use."""
-        return {leaf: self._columns[leaf] for leaf in walk(roots) if leaf in self._columns}
+        return {leaf: self._feature_params[leaf] for leaf in walk(roots) if leaf in self._feature_params}
 
     def accumulators(self, reductions: Sequence[Node], lanes: int) -> list[Variable]:
         return [self.builder.variable(Combiner.of(r).identity, self.program.real, lanes) for r in reductions]
@@ -118,9 +118,8 @@ class Printer:
     def surrogate_bound(self, threshold: Value) -> Value:
         """Converts a threshold on a pair's value into a bound on its accumulator. NaN stays NaN."""
         assert self.program.graph.surrogate_bound is not None
-        return threshold.is_nan().select(
-            threshold, self([self.program.graph.surrogate_bound], {THRESHOLD: threshold})[0]
-        )
+        (bound,) = self([self.program.graph.surrogate_bound], {THRESHOLD: threshold})
+        return threshold.is_nan().select(threshold, bound)
 
 
 class Combiner(NamedTuple):

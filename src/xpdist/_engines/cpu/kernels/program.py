@@ -67,9 +67,8 @@ class Program:
         """This program without overflow guards in its prologue, for kernels that evaluate those lazily."""
         if self.graph.overflow_guard is None:
             return self
-        return replace(
-            self, graph=replace(self.graph, tiling=split(self.graph.fast_path, self.graph.recompute))
-        )
+        tiling = split(self.graph.fast_path, self.graph.recompute)
+        return replace(self, graph=replace(self.graph, tiling=tiling))
 
     def padded_length(self, d: Size) -> Size:
         """Returns the elements in one row vector. Packed bits are padded to an even number of words."""
@@ -82,18 +81,19 @@ class Program:
     def needs_prologue(self, side: Side) -> bool:
         return bool(side.scalars) or not self.uses_rows(side)
 
+    def _reductions(self, rows: int) -> list[Node]:
+        nodes = walk([self.graph.fast_path])
+        return [each for each in nodes if each.op in FEATURE_REDUCTIONS and len(each.sides) == rows]
+
     @cached_property
     def row_reductions(self) -> tuple[Node, ...]:
         """The feature reductions that read only one row of a pair, such as norms, written for row "a"."""
-        found = (n for n in walk([self.graph.fast_path]) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 1)
-        return tuple(dict.fromkeys(substitute(reduction, {ROW_B: ROW_A}) for reduction in found))
+        return tuple(dict.fromkeys(substitute(each, {ROW_B: ROW_A}) for each in self._reductions(1)))
 
     @cached_property
     def pair_reduction(self) -> Node:
         """The feature reduction that reads both rows. The graph must have exactly one."""
-        (reduction,) = (
-            n for n in walk([self.graph.fast_path]) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 2
-        )
+        (reduction,) = self._reductions(2)
         return reduction
 
     @cached_property

@@ -177,8 +177,8 @@ def score_one(printer: Printer, d: Value, a: Pointer, b: Pointer, out: Pointer) 
 def interleaved_score_kernel(program: Program, one_query: bool) -> Kernel:
     """Does what `score_kernel` does, faster for long rows, given the program's `row_reductions`.
 
-    Those are (pairs, reductions, query or corpus row). With `one_query`, that meets consecutive corpus rows,
-    and only its own reductions are given, `step` apart.
+    `given` holds them as (pairs, reductions, query or corpus row). With `one_query`, a single query meets
+    consecutive corpus rows, and `given` holds only the query's reductions, `step` apart.
     """
     builder = Builder(program.machine, "interleaved_score")
     pairs, given, step = PairList(builder, program), builder.pointer(program.real), builder.integer()

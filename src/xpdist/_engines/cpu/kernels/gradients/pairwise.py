@@ -12,7 +12,7 @@ from xpdist._ir.tiled_vjp import OTHER
 from xpdist._ir.vjp import ROWS, VJP
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.records import Record, RecordView, record
 from xpdist._llvm.values import F64, I64, Pointer, Value
 
 
@@ -54,10 +54,8 @@ def row_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
     """
     builder, real, lanes = Builder(program.machine, "row_gradient"), program.real, program.partials
     parameters, d = builder.pointer(), builder.integer()
-    (row, others, order, partners), (first, last) = (
-        builder.pointers(real, real, I64, I64),
-        builder.integers(2),
-    )
+    row, others, order, partners = builder.pointers(real, real, I64, I64)
+    first, last = builder.integers(2)
     cotangents, cotangent_step = builder.pointer(real), builder.integer()
     (sums, out), out_step = builder.pointers(F64, real), builder.integer()
     printer = Printer(program, parameters)
@@ -65,13 +63,8 @@ def row_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
         sums.store(at, builder.constant(0, F64, lanes), mask)
     with builder.when(first < last):
         alone = RowEvaluator(printer, {ROWS[vjp.side]: row}, d)
-        alone.prepare(
-            [
-                each
-                for each in walk(vjp.fast_path)
-                if each.op in FEATURE_REDUCTIONS and each.sides <= {vjp.side}
-            ]
-        )
+        reductions = (each for each in walk(vjp.fast_path) if each.op in FEATURE_REDUCTIONS)
+        alone.prepare([each for each in reductions if each.sides <= {vjp.side}])
         with builder.loop(first, last) as turn:
             number = listed(order, turn)
             weight = cotangents[number * cotangent_step]
@@ -97,15 +90,11 @@ def row_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
 def listed_gradient_kernel(program: Program, vjp: VJP) -> Kernel:
     """Runs `row_gradient_kernel` on a range of rows. It takes the call, the range, and scratch for sums."""
     builder, real = Builder(program.machine, "listed_gradient"), program.real
-    call, span, sums = (
-        Fields(ListedGradientCall, builder.pointer()),
-        builder.integers(2),
-        builder.pointer(F64),
-    )
+    call = RecordView(ListedGradientCall, builder.pointer())
+    span, sums = builder.integers(2), builder.pointer(F64)
     d, cotangent_step, out_step, parameters = call["d"], call["cotangent_step"], call["out_step"], call.end()
-    rows, others, cotangents, out = (
-        call.pointer(name, real) for name in ("rows", "others", "cotangents", "out")
-    )
+    rows, others, out = (call.pointer(name, real) for name in ("rows", "others", "out"))
+    cotangents = call.pointer("cotangents", real)
     starts, order, partners = (call.pointer(name, I64) for name in ("starts", "order", "partners"))
     with builder.loop(*span) as row:
         pairs = order, partners, listed(starts, row), listed(starts, row + 1), cotangents, cotangent_step

@@ -84,12 +84,10 @@ class _BandGradient:
             rows, vectors, scalars = (builder.at(address, real) for address in addresses)
             starts = rows + start * self.d, vectors + start * self.d * width, scalars + start
             self.operands[side] = _GradientOperand(count, *starts, batches * count)
-        self.inputs = {
-            leaf: _PairInput(
-                builder.at(next(fields), real) + batch * next(fields), next(fields), next(fields)
-            )
-            for leaf in derivative.inputs
-        }
+        self.inputs = {}
+        for leaf in derivative.inputs:
+            address, batch_step, *steps = (next(fields) for _ in range(4))
+            self.inputs[leaf] = _PairInput(builder.at(address, real) + batch * batch_step, *steps)
         self.own, self.other = self.operands[vjp.side], self.operands[OTHER[vjp.side]]
         self.out = out + batch * self.own.size * self.d
 
@@ -98,16 +96,9 @@ class _BandGradient:
         if self.vjp.side == "b":
             own_step, other_step = other_step, own_step
         pairs = self.other.rows, None, None, 0, self.other.size, cotangents + row * own_step, other_step
-        arguments = (
-            self.d,
-            self.own.rows + row * self.d,
-            *pairs,
-            exact,
-            self.out + row * self.d,
-            self.out_step,
-        )
+        own, out = self.own.rows + row * self.d, self.out + row * self.d
         kernel = row_gradient_kernel(self.printer.program, self.vjp)
-        self.builder.call(kernel, self.printer.parameters, *arguments)
+        self.builder.call(kernel, self.printer.parameters, self.d, own, *pairs, exact, out, self.out_step)
 
     def by_tiles(
         self, first: Value, last: Value, vectors: int, scratch: list[Pointer], exact: Pointer
@@ -119,9 +110,8 @@ class _BandGradient:
         self.padded_d = self.d.rounded_up(vectors * lanes)
         block_rows = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(MAX_HEIGHT)
         self.block_size = block_rows * pitch(side) + MAX_HEIGHT * pitch(side)
-        with builder.loop(
-            0, (self.height + MAX_HEIGHT) * self.padded_d * len(tiled.accumulations), lanes
-        ) as place:
+        sums_size = (self.height + MAX_HEIGHT) * self.padded_d * len(tiled.accumulations)
+        with builder.loop(0, sums_size, lanes) as place:
             self.vector_sums.store(place, builder.constant(0, self.real, lanes))
         with builder.loop(0, pitch(side) * len(tiled.sums)) as place:
             self.sums[place] = 0
@@ -256,10 +246,8 @@ def band_gradient_kernel(program: Program, derivative: Derivative, vjp: VJP, vec
         else:
             step = COEFFICIENT_BLOCK[vjp.side][vjp.side == "b"]
             with builder.loop(rows[0], rows[1], step) as first:
-                last, band = (
-                    rows[1].at_most(first + step),
-                    _BandGradient(printer, derivative, vjp, call, batch),
-                )
+                last = rows[1].at_most(first + step)
+                band = _BandGradient(printer, derivative, vjp, call, batch)
                 band.by_tiles(first, last, vectors, scratch, exact)
     return builder.finish()
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.records import Record, RecordView, record
 from xpdist._llvm.values import Integer, LaneType, Pointer, Value, Variable
 
 
@@ -49,7 +49,7 @@ class MatrixLayout(IntEnum):
 class MatrixOperand:
     """Either x or y. Creating one declares the next argument, the scratch for its converted rows."""
 
-    def __init__(self, call: Fields, name: str, stored: LaneType) -> None:
+    def __init__(self, call: RecordView, name: str, stored: LaneType) -> None:
         self._call, self._name, self._scratch = call, name, call.base.builder.pointer(stored)
 
     def field(self, name: str) -> Value:
@@ -77,7 +77,7 @@ class MatrixTask:
 
     def __init__(self, builder: Builder, program: Program, result: LaneType | None = None) -> None:
         self.builder, self.program, self.result = builder, program, result or program.real
-        self._call = call = Fields(MatrixCall, builder.pointer())
+        self._call = call = RecordView(MatrixCall, builder.pointer())
         self._batches = builder.integers(2)
         self.top, self.bottom, self.left, self.right, self._block_columns = builder.integers(5)
         self._x, self._y = (MatrixOperand(call, name, program.stored) for name in "xy")
@@ -88,9 +88,8 @@ class MatrixTask:
         self.parameters = call.end()
         self.is_mirrored = self.layout.equals(MatrixLayout.MIRRORED)
         self._condensed = self.layout.equals(MatrixLayout.CONDENSED)
-        self.diagonal = self.layout.equals(MatrixLayout.FULL).select(
-            NO_TRIANGLE, self._condensed.select(1, 0)
-        )
+        self.is_full = self.layout.equals(MatrixLayout.FULL)
+        self.diagonal = self.is_full.select(NO_TRIANGLE, self._condensed.select(1, 0))
         """Row i is computed from column ``i + diagonal``."""
         self.size = self._condensed.select(self.n * (self.n - 1) >> 1, self.n * self.m)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from xpdist._engines.cpu.kernels.matrix.call import MatrixCall, MatrixLayout, MatrixOperand, MatrixTask
+from xpdist._engines.cpu.kernels.matrix.call import MatrixCall, MatrixOperand, MatrixTask
 from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.single_pair import score_kernel
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.records import Fields
+from xpdist._llvm.records import RecordView
 from xpdist._llvm.values import I64, Pointer, Value
 
 
@@ -42,15 +42,15 @@ def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
     task, score = MatrixTask(builder, program), _score(program, grouped)
     d, height = task.d, task.bottom - task.top
     with task.each_batch() as (batch, x, out), task.each_block(batch) as (left, count, y):
-        tall = task.layout.equals(MatrixLayout.FULL) & (height > count)
+        tall = task.is_full & (height > count)
         with builder.when(tall), builder.loop(0, count) as column:
-            pairs, target = (x, d, None, y + column * d, 0, None), out + (task.top * task.m + left + column)
-            builder.call(score, task.parameters, d, height, *pairs, target, task.m)
+            down, target = (x, d, None, y + column * d, 0, None), out + (task.top * task.m + left + column)
+            builder.call(score, task.parameters, d, height, *down, target, task.m)
         with builder.when(~tall), builder.loop(task.top, task.bottom) as row:
             first, right = left.at_least(row + task.diagonal), left + count
-            pairs = x + (row - task.top) * d, 0, None, y + (first - left) * d, d, None
+            along = x + (row - task.top) * d, 0, None, y + (first - left) * d, d, None
             target = out + (task.row_start(row) + first)
-            builder.call(score, task.parameters, d, right - first, *pairs, target, 1)
+            builder.call(score, task.parameters, d, right - first, *along, target, 1)
             with builder.when(task.is_mirrored), builder.loop(first, right) as column:
                 out[column * task.m + row] = out[row * task.m + column]
     return builder.finish()
@@ -60,7 +60,7 @@ def pairwise_kernel(program: Program, grouped: bool) -> Kernel:
 def listed_kernel(program: Program, grouped: bool) -> Kernel:
     """Scores a range of listed pairs, converting `step` at a time, and counts those that fell back."""
     builder = Builder(program.machine, "listed")
-    call, (start, stop, step) = Fields(MatrixCall, builder.pointer()), builder.integers(3)
+    call, (start, stop, step) = RecordView(MatrixCall, builder.pointer()), builder.integers(3)
     operands, d = {name: MatrixOperand(call, name, program.stored) for name in "xy"}, call["d"]
     fallbacks, shift = builder.variable(0), program.stored.size.bit_length() - 1
     with builder.loop(start, stop, step) as first:

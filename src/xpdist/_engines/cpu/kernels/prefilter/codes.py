@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
@@ -186,9 +187,8 @@ def encode_kernel(program: Program) -> Kernel:
         fields[pitch + number] = levels / top
     with builder.loop(0, count) as number:
         scale, inverse, code = fields[number], fields[pitch + number], codes + number * code_words(d)
-        lost, squares, plain, *norm = sums = [
-            builder.variable(0, F32, lanes) for _ in range(3 + has_norms(program))
-        ]
+        sums = [builder.variable(0, F32, lanes) for _ in range(3 + has_norms(program))]
+        lost, squares, plain, *norm = sums
         code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
         for at, mask in builder.vectors(0, d, lanes):
             # Adding the large shift rounds to an integer, and leaves that in the lowest byte.
@@ -240,7 +240,8 @@ def _encode_rows_kernel(program: Program, vectors: tuple[Node, ...]) -> Kernel:
     return builder.finish()
 
 
-class QueryCodes(NamedTuple):
+@dataclass(frozen=True)
+class QueryCodes:
     """A band of queries, with scratch for their codes and metadata."""
 
     rows: Pointer
@@ -254,9 +255,8 @@ class QueryCodes(NamedTuple):
         kernel, offset = _encode_rows_kernel(program, program.tiling.a.vectors), query_offset(program.machine)
         with builder.loop(0, self.count, ENCODED_AT_ONCE) as first:
             rows = d, (self.count - first).at_most(ENCODED_AT_ONCE), offset, self.rows + first * d, d
-            builder.call(
-                kernel, quantiser, *rows, staging, self.codes + first * code_words(d), fields, pitch, first
-            )
+            codes = self.codes + first * code_words(d)
+            builder.call(kernel, quantiser, *rows, staging, codes, fields, pitch, first)
 
 
 @cached

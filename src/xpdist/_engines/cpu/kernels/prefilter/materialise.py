@@ -36,7 +36,7 @@ from xpdist._engines.cpu.kernels.tiles.loops import joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
-from xpdist._llvm.records import Fields
+from xpdist._llvm.records import RecordView
 from xpdist._llvm.values import F32, I32, I64, Pointer, Size, Value, Variable
 
 MAX_PREFILTER_BAND = 256
@@ -74,7 +74,7 @@ def prefiltered_materialise_kernel(program: Program, shape: TileShape, filtered:
     Its scratch is for a band's estimates, `selection_kernel`, `QueryCodes` and their staging, and the lists.
     """
     builder, machine = Builder(program.machine, "prefiltered_materialise"), program.machine
-    call = Fields(MaterialiseCall, builder.pointer())
+    call = RecordView(MaterialiseCall, builder.pointer())
     _, _, top, bottom, left, right, first_list = builder.integers(7)
     rows, workspace, codes, fields, staging, lists = builder.pointers(F32, ENTRY, I32, F32, I32, ENTRY)
     d, k, m, height = call["d"], call["k"], right - left, call["band_rows"]
@@ -83,9 +83,8 @@ def prefiltered_materialise_kernel(program: Program, shape: TileShape, filtered:
         with builder.when(call.pointer("gave_up", I64).atomic_load().differs(0)):
             builder.early_return(builder.constant(1))
         x, count = call.pointer("x", program.real) + first * d, (bottom - first).at_most(height)
-        band = QueryCodes(
-            x, count, d, codes, CodeMetadata(program, fields, count.rounded_up(ENCODED_AT_ONCE))
-        )
+        metadata = CodeMetadata(program, fields, count.rounded_up(ENCODED_AT_ONCE))
+        band = QueryCodes(x, count, d, codes, metadata)
         search = _BandSearch(Printer(program, call.end()), call, band, left, m, rows, lists)
         band.encode(call.pointer("quantiser"), staging)
         search.estimate(shape)
@@ -104,7 +103,7 @@ class _BandSearch:
     """Searches m columns from `left`. An estimate of NaN marks a pair that is excluded or already scored."""
 
     printer: Printer
-    call: Fields
+    call: RecordView
     band: QueryCodes
     left: Value
     m: Value
@@ -192,7 +191,7 @@ class _BandSearch:
 def _add_pairs_kernel(program: Program) -> Kernel:
     """Scores `count` pairs of a band exactly, and adds them to their queries' lists."""
     builder, width = Builder(program.machine, "add_pairs"), code_shape(program.machine).width
-    call, real = Fields(MaterialiseCall, builder.pointer()), program.real
+    call, real = RecordView(MaterialiseCall, builder.pointer()), program.real
     (x, fields, lists, pairs), (pitch, count) = builder.pointers(real, F32, ENTRY, I64), builder.integers(2)
     queries, indices, values = (builder.stack(kind, SCORED_AT_ONCE) for kind in (I64, I64, real))
     d, k, each = call["d"], call["k"], 2 * len(program.row_reductions)

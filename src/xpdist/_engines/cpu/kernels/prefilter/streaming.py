@@ -110,9 +110,8 @@ class _BlockPass:
         tests, end = builder.stack(F32, MAX_TILE_HEIGHT * len(BoundTest._fields)), self.block.count
         with builder.repeat(lambda: column.value < end):
             own = band.metadata.read(self.top, MAX_TILE_HEIGHT)
-            self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT)).write(
-                tests, MAX_TILE_HEIGHT
-            )
+            test = self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT))
+            test.write(tests, MAX_TILE_HEIGHT)
             survivors = _Survivors(builder)
             # The inner loop holds no call, which would spill its registers to the stack.
             with builder.repeat(lambda: (column.value < end) & (survivors.pairs.value < QUEUE_LENGTH)):
@@ -158,19 +157,18 @@ class _BlockPass:
             row, before, first = self.top + row, state["queued"], self.left + column
             word = (row < self.band.count).select(word & builder.first_bits(self.block.count - column), 0)
             queued = builder.call(enqueue, state.base, task.top + row, first, word, flipped, None, None)
+            # The rows' own reductions are in their metadata, and spare scoring a pass over each row.
             if each:
                 with builder.loop(before, queued) as place:
-                    query, index = (
-                        state.pointer(f"queued_{name}", I64)[place] for name in ("queries", "indices")
-                    )
+                    query = state.pointer("queued_queries", I64)[place]
+                    index = state.pointer("queued_indices", I64)[place]
                     lane, target = flipped.equals(0).select(index // task.stride, query) - first, place * each
                     self.band.metadata.copy_reductions(row, reductions + (target + flipped))
                     theirs = panel_at(program, self.block.panels, task.d, column)[1]
                     theirs.copy_reductions(lane, reductions + (target + 1 - flipped))
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
+                drain = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
                 if each:
-                    builder.call(
-                        interleaved_score_kernel(program, False), *queued_pairs(state, program), reductions, 0
-                    )
-                settle = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
-                state["budget"] -= builder.call(settle, state.base)
+                    score = interleaved_score_kernel(program, False)
+                    builder.call(score, *queued_pairs(state, program), reductions, 0)
+                state["budget"] -= builder.call(drain, state.base)

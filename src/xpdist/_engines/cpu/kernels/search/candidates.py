@@ -24,7 +24,7 @@ from xpdist._engines.cpu.kernels.single_pair import listed, score_kernel
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.records import Fields
+from xpdist._llvm.records import RecordView
 from xpdist._llvm.values import BOOL, I64, Integer, LaneType, Pointer, Value, Variable
 
 # A list for up to this many neighbours is kept sorted. A longer one fills up and is then cut back to k.
@@ -40,7 +40,7 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     candidate. With a word of 0, `row` need not exist.
     """
     builder = Builder(machine, "enqueue")
-    state, (row, column, word, flipped) = Fields(StreamState, builder.pointer()), builder.integers(4)
+    state, (row, column, word, flipped) = RecordView(StreamState, builder.pointer()), builder.integers(4)
     places, values = builder.pointers(I64, real)
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
     # A selective mask keeps the threshold loose and the candidates many, so it is applied a word at a time.
@@ -84,7 +84,7 @@ def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
     return kept.value
 
 
-def _insert(state: Fields, real: LaneType, slot: Value, entry: Value) -> None:
+def _insert(state: RecordView, real: LaneType, slot: Value, entry: Value) -> None:
     """Adds an entry to a query's locked list, and tightens its threshold whenever the k-th is known."""
     builder, tally, k = slot.builder, state.pointer("counts", I64) + slot * 2, state["k"]
     entries, in_order = state.pointer("entries", ENTRY) + slot * state["capacity"], k <= SHORT_LIST
@@ -108,7 +108,7 @@ def list_capacity(k: int, m: int) -> int:
 def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
     """Moves queued pairs that have their values into the lists, and returns how many were rejected."""
     builder = Builder(machine, "accept")
-    state = Fields(StreamState, builder.pointer())
+    state = RecordView(StreamState, builder.pointer())
     rejected, first = Variable(state["queued"]), state["batch"] * state["n"]
     locks, locked = state.pointer("counts", I64) + 1, builder.variable(-1)
 
@@ -119,10 +119,8 @@ def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
     with builder.loop(0, state["queued"]) as place:
         slot = first + state.pointer("queued_queries", I64)[place]
         index = state.pointer("queued_indices", I64)[place]
-        value, threshold = (
-            state.pointer("queued_values", real)[place],
-            state.pointer("thresholds", real)[slot],
-        )
+        value = state.pointer("queued_values", real)[place]
+        threshold = state.pointer("thresholds", real)[slot]
         builder.fence("acquire")
         wins_tie = index <= state.pointer("threshold_indices", I64)[slot]
         with builder.when(beats_threshold(value, threshold, wins_tie)):
@@ -144,7 +142,7 @@ def accept_kernel(machine: Machine, real: LaneType) -> Kernel:
     return builder.finish(rejected.value)
 
 
-def queued_pairs(state: Fields, program: Program) -> list[Pointer | Integer]:
+def queued_pairs(state: RecordView, program: Program) -> list[Pointer | Integer]:
     """Returns the queue as the arguments of a `PairList`."""
     (x, y), d = operands(state, program), state["d"]
     pairs = x, d, state.pointer("queued_queries"), y, d, state.pointer("queued_indices")
@@ -155,7 +153,7 @@ def queued_pairs(state: Fields, program: Program) -> list[Pointer | Integer]:
 def rescore_kernel(program: Program) -> Kernel:
     """Computes the exact values of the queued pairs, and then runs `accept_kernel`."""
     builder = Builder(program.machine, "rescore")
-    state = Fields(StreamState, builder.pointer())
+    state = RecordView(StreamState, builder.pointer())
     builder.call(score_kernel(program), *queued_pairs(state, program))
     return builder.finish(builder.call(accept_kernel(program.machine, program.real), state.base))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xpdist._engines.cpu.kernels.single_pair import listed
-from xpdist._llvm.records import Fields, Record, record
+from xpdist._llvm.records import Record, RecordView, record
 from xpdist._llvm.values import I8, I64, Pointer, Value
 
 NO_DIAGONAL = -(2**62)
@@ -33,7 +33,7 @@ class FilterFields(Record):
 class QueryFilter:
     """Applies the `FilterFields` to one query of one batch."""
 
-    def __init__(self, filters: Fields, batch: Value, query: Value) -> None:
+    def __init__(self, filters: RecordView, batch: Value, query: Value) -> None:
         self._filters, self._batch = filters, batch
         self._number = listed(filters.pointer("query_numbers", I64), query)
         self.own_row = self._number + filters["diagonal"]

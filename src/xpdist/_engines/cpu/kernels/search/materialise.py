@@ -21,7 +21,7 @@ from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
-from xpdist._llvm.records import Fields, record
+from xpdist._llvm.records import RecordView, record
 from xpdist._llvm.values import BOOL, I8, I64, Pointer, Value, integers
 
 L1_BYTES, L2_BYTES = 2**14, 2**19
@@ -69,7 +69,7 @@ def materialise_kernel(
     `within` a radius, each query's hits directly follow those of the query before.
     """
     builder, real = Builder(program.machine, "materialise"), program.real
-    call = Fields(MaterialiseCall, builder.pointer())
+    call = RecordView(MaterialiseCall, builder.pointer())
     first_batch, last_batch, top, bottom, left, right, first_list = builder.integers(7)
     rows, workspace, vectors, scalars = builder.pointers(real, I8, program.element, real)
     panels, staging, guards = builder.pointers(I8, I8, real)
@@ -97,10 +97,8 @@ def materialise_kernel(
                     _store_values(grid, rows + column, row_pitch(m), fallback, first - top, column)
             out = call.pointer("values", real) + place.value, call.pointer("indices", I64) + place.value
             given = call.base, batch, first, band.count, left, m, call["radius"] if within else k
-            select, counts = (
-                selection_kernel(program.machine, real, filtered, within),
-                call.pointer("counts", I64),
-            )
+            select = selection_kernel(program.machine, real, filtered, within)
+            counts = call.pointer("counts", I64)
             place.value += builder.call(select, *given, rows, workspace, *out, counts + first)
     return builder.finish()
 
@@ -118,14 +116,13 @@ def _next_rows(
     following, d = (m - column - block.count).at_most(block.count), block.step
     is_cold = (following > 0) & (is_new | (m * d > L2_BYTES // block.rows.kind.size))
     share = (n - band.count).at_most(band.count) * d // m
-    start = is_cold.select_pointer(
-        block.rows + block.count * d, band.rows + (band.count * d + column * share)
-    )
+    rows, queries = block.rows + block.count * d, band.rows + (band.count * d + column * share)
+    start = is_cold.select_pointer(rows, queries)
     return Prefetcher(start, is_cold.select(following * d, share * block.count))
 
 
 def _score_pairs(
-    program: Program, call: Fields, band: QueryBand, y: Pointer, m: Value, rows: Pointer
+    program: Program, call: RecordView, band: QueryBand, y: Pointer, m: Value, rows: Pointer
 ) -> None:
     """Scores the whole band against a few corpus rows at a time, so those are read from memory once."""
     builder, d, reductions = m.builder, call["d"], program.row_reductions
@@ -148,7 +145,7 @@ def _score_pairs(
 
 
 def _with_panel(
-    call: Fields, layout: PanelLayout, block: CorpusBlock, column: Value, is_new: Value, staging: Pointer
+    call: RecordView, layout: PanelLayout, block: CorpusBlock, column: Value, is_new: Value, staging: Pointer
 ) -> CorpusBlock:
     """Takes the block's one panel from those of the whole corpus, or else packs it if it is new."""
     builder, whole, d = column.builder, call.pointer("panels"), call["d"]

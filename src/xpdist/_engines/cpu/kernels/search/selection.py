@@ -12,7 +12,7 @@ from xpdist._engines.cpu.kernels.search.filters import FilterFields, QueryFilter
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.records import Fields
+from xpdist._llvm.records import RecordView
 from xpdist._llvm.values import F64, I64, LaneType, Pointer, Size, Value, Variable, integers
 
 WORD = 64
@@ -39,7 +39,7 @@ def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: b
     it wrote. Unless it is `filtered`, it ignores the mask and the labels.
     """
     builder = Builder(machine, "selection")
-    filters = Fields(FilterFields, builder.pointer())
+    filters = RecordView(FilterFields, builder.pointer())
     batch, first, count, left, m, bound = builder.integers(6)
     rows, entries, values, indices, lengths = builder.pointers(real, ENTRY, real, I64, I64)
     pitch, written = row_pitch(m), builder.variable(0)
@@ -87,14 +87,14 @@ def merge_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
     return builder.finish()
 
 
-def _apply_filters(filters: Fields, query_filter: QueryFilter, row: Pointer, left: Value, m: Value) -> None:
+def _apply_filters(
+    filters: RecordView, query_filter: QueryFilter, row: Pointer, left: Value, m: Value
+) -> None:
     """Replaces by NaN the values that the mask or the labels exclude, in vectors if those are contiguous."""
     builder = m.builder
     lanes = builder.machine.vector_bytes // row.kind.size
-    mask, labels = (
-        filters[name].equals(0) | filters[step].equals(1)
-        for name, step in (("mask", "mask_row_step"), ("row_labels", "row_labels_step"))
-    )
+    mask = filters["mask"].equals(0) | filters["mask_row_step"].equals(1)
+    labels = filters["row_labels"].equals(0) | filters["row_labels_step"].equals(1)
     with builder.when(mask & labels), builder.loop(0, m, lanes) as index:
         passed = query_filter.passes(left + index, builder.first_lanes(m - index, lanes))
         row[index] = passed.select(row.load(index, lanes), math.nan)

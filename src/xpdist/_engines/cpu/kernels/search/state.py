@@ -9,7 +9,7 @@ from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.filters import FilterFields
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.records import Fields, record
+from xpdist._llvm.records import RecordView, record
 from xpdist._llvm.values import I64, LaneType, Pointer, Value
 
 QUEUE_LENGTH = 64
@@ -70,7 +70,7 @@ class StreamTask:
 
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
-        self.state = state = Fields(StreamState, builder.pointer())
+        self.state = state = RecordView(StreamState, builder.pointer())
         self._batches = builder.integer()
         self.top, self.bottom, self.left, self.right = builder.integers(4)
         self.printer, self.d = Printer(program, state.pointer("parameters")), state["d"]
@@ -97,7 +97,7 @@ class StreamTask:
         return self.state.pointer(name, kind) + first
 
 
-def operands(state: Fields, program: Program) -> list[Pointer]:
+def operands(state: RecordView, program: Program) -> list[Pointer]:
     return [
         state.pointer(side, program.stored) + state["batch"] * state[f"{side}_batch_step"] for side in "xy"
     ]

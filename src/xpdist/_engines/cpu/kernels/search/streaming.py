@@ -159,10 +159,7 @@ class _TileTest:
         site, builder, tiling = self.site, self.task.builder, self.task.program.tiling
         if not site.grid.layout.by_popcount:
             return builder.constant(1, BOOL)
-        a, b = (
-            row_scalar("a", tiling.a.scalars.index(_POPCOUNT)),
-            row_scalar("b", tiling.b.scalars.index(_POPCOUNT)),
-        )
+        a, b = (row_scalar(side, getattr(tiling, side).scalars.index(_POPCOUNT)) for side in "ab")
 
         def possible(row: Value, vector: int) -> Value:
             known = site.query_scalars(row) | site.corpus_scalars(vector)
@@ -180,21 +177,15 @@ class _TileTest:
         if program.graph.surrogate_bound is None:
             sizes, bounds = row.values(), thresholds
         else:
-            sizes, bounds = (
-                row.evaluate(accumulator()),
-                [[*map(printer.surrogate_bound, s)] for s in thresholds],
-            )
+            sizes = row.evaluate(accumulator())
+            bounds = [[printer.surrogate_bound(each) for each in side] for side in thresholds]
         falling = program.graph.surrogate_bound is not None and program.tiling.geometry == "product"
         tests = [test for side in bounds for test in zip(sizes, cycle(side))]
         return either([~(size < bound if falling else size > bound) for size, bound in tests]).any()
 
     def find_candidates(self, row: TileRow) -> None:
-        builder, site, query, lanes = (
-            self.task.builder,
-            self.site,
-            self._query(row.row),
-            self.site.shape.lanes,
-        )
+        builder, site, lanes = self.task.builder, self.site, self.site.shape.lanes
+        query = self._query(row.row)
         own, flags, block, d = self.thresholds[query], row.flags(), site.grid.block, site.grid.d
         thresholds = [[own], self._vectors(self.thresholds, self.column)] if self.both_ways else [[own]]
         with builder.when(self._is_near(row, thresholds) | flags.differs(0), rarely=True):

@@ -22,10 +22,8 @@ _UNKNOWN = -1
 def _guard_kernel(program: Program) -> Kernel:
     """Writes the overflow guard of `count` rows as 1 or 0, and returns whether any was 1."""
     assert program.graph.overflow_guard is not None
-    builder, of_one_row = (
-        Builder(program.machine, "guard"),
-        substitute(program.graph.overflow_guard, {ROW_B: ROW_A}),
-    )
+    builder = Builder(program.machine, "guard")
+    of_one_row = substitute(program.graph.overflow_guard, {ROW_B: ROW_A})
     printer, (d, count) = Printer(program, builder.pointer()), builder.integers(2)
     (rows, guards), found = builder.pointers(program.stored, program.real), builder.variable(0)
     with builder.loop(0, count) as number:

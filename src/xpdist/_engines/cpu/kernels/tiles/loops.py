@@ -116,6 +116,8 @@ class TileGrid:
 class TileSite:
     """The tile that starts at row `top` of the band and column `column` of the block."""
 
+    _tile: PackedTile | UnpackedTile
+
     def __init__(self, grid: TileGrid, queries: Sequence[Pointer], top: Value, column: Value) -> None:
         self.grid, self._queries, self.top, self.column = grid, queries, top, column
         self.printer, self.program, self.shape = grid.printer, grid.printer.program, grid.shape
@@ -156,9 +158,7 @@ class TileSite:
                 rows = block.rows + self.column * block.step, block.step, count
             else:
                 rows = panel, grid.d * len(side.vectors), count
-            self._sums = UnpackedTile(
-                printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher
-            ).sums
+            self._tile = UnpackedTile(printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher)
             return
         if not program.graph.packed:
             step: InnerStep = FormulaStep(printer, prefetch)
@@ -166,15 +166,12 @@ class TileSite:
             step = PopcountStep()
         else:
             step, length = CarrySaveStep(), length >> 1
-        self._sums = PackedTile(
-            Microkernel(step, self.shape, self._queries, panel, length), partials, span
-        ).sums
+        self._tile = PackedTile(Microkernel(step, self.shape, self._queries, panel, length), partials, span)
 
     def reduced(self, row: Value, vector: Integer) -> dict[Node, Value]:
         """Returns the accumulators that `compute` left for one query and one vector of corpus rows."""
-        return {
-            accumulator(i): value.to(self.program.real) for i, value in enumerate(self._sums(row, vector))
-        }
+        sums = self._tile.sums(row, vector)
+        return {accumulator(i): value.to(self.program.real) for i, value in enumerate(sums)}
 
     @contextmanager
     def rows(self) -> Iterator[TileRow]:

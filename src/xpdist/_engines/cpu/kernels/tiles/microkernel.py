@@ -65,9 +65,8 @@ class FormulaStep(InnerStep):
         self._parameters = {leaf: source[feature] for leaf, source in sources.items()}
 
     def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
-        known = {
-            row_vector(side, i): v for side, values in (("a", a), ("b", b)) for i, v in enumerate(values)
-        }
+        known = {row_vector("a", i): value for i, value in enumerate(a)}
+        known |= {row_vector("b", i): value for i, value in enumerate(b)}
         self._printer.accumulate(self._reductions, running, self._parameters | known, one=self.one)
 
 

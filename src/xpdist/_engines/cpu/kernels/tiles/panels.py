@@ -34,9 +34,8 @@ class PanelLayout(NamedTuple):
         return self.vectors_size(d) * (not (self.unpacked and self.program.uses_rows(self.program.tiling.b)))
 
     def places_offset(self, d: Size) -> Size:
-        return (
-            self.scalars_offset(d) + len(self.program.tiling.b.scalars) * self.width * self.program.real.size
-        )
+        scalars = len(self.program.tiling.b.scalars) * self.width
+        return self.scalars_offset(d) + scalars * self.program.real.size
 
     def size(self, d: Size) -> Size:
         return self.places_offset(d) + self.by_popcount * self.width * I64.size
