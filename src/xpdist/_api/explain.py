@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import namedtuple
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,13 +11,12 @@ from xpdist._base.options import flag
 from xpdist._base.pickling import picklable
 from xpdist._base.spans import length
 from xpdist._engines.base import Plan
-from xpdist._engines.pairs import NO_FILTER
 from xpdist._engines.reductions.base import Reduction
 from xpdist._engines.reductions.store import STORE
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
-from xpdist._run.driver import Driver, start
-from xpdist._run.search import REQUESTS, Search
+from xpdist._run.driver import Driver, Operands
+from xpdist._run.search import Search, search_request
 
 
 class _Fields(NamedTuple):
@@ -88,23 +86,21 @@ def explain(
     if k is None and radius is None and min_similarity is None:
         if mask is not None or exclude is not None:
             raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")
-        driver, *operands = (
-            *start(Request("explain", similarity=similarity), x, y, metric, params),
-            NO_FILTER,
-            None,
-        )
+        request = Request("explain", similarity=similarity, strided=True)
+        driver, operands = Driver.start(request, x, y, metric, params)
     else:
-        request = REQUESTS["knn", similarity]._replace(name="explain")
-        search = Search(*start(request, x, y, metric, params), mask, exclude)
-        driver, operands = search.driver, list(search.operands)
+        search = Search(
+            *Driver.start(search_request("explain", similarity), x, y, metric, params), mask, exclude
+        )
+        driver, operands = search.driver, search.operands
         reduction = (search.threshold(radius, min_similarity) if k is None else search.top_k(k, True))[1]
     return driver.call.guarded(_explained, driver, reduction, operands)
 
 
-def _explained(driver: Driver, reduction: Reduction, operands: Sequence[Any]) -> Explanation:
+def _explained(driver: Driver, reduction: Reduction, operands: Operands) -> Explanation:
     bound, call = driver.bound, driver.call
-    if (pairs := driver.one_block(reduction, *operands)) is None:
-        block, bound, pairs = next(driver.blocks(reduction, *operands))
+    if (pairs := driver.one_block(reduction, operands)) is None:
+        block, bound, pairs = next(driver.blocks(reduction, operands))
         reduction = reduction.for_block(length(block.rows))
     job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
     found = Explanation(bound.engine.name, bound.reason, call.measure.info.name, call.dtype)

@@ -36,12 +36,12 @@ from xpdist._measures.gower.measure import Gower
 from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
 from xpdist._run.call import Call, Request
-from xpdist._run.driver import Driver
+from xpdist._run.driver import Driver, Operands
 from xpdist._run.keys import family_of, key_of
 from xpdist._run.limits import asks_similarity
 from xpdist._run.placement import on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.search import REQUESTS, Search
+from xpdist._run.search import Search, search_request
 from xpdist._run.segments import Segment, are_alike
 
 
@@ -207,8 +207,8 @@ class Index(Findable):
         segment = Segment(rows := owned(_trimmed(measure, rows), options), keep=self._keep)
         if self._plain_dtype is None or not first.can_join(rows):
             none = rows.window(slice(0, 0))
-            call = Call(REQUESTS["knn", False], measure, options, [none, rows])
-            Search(Driver(call, [none], [segment]), none, [segment]).nearest(0, False)
+            call = Call(search_request("knn", False), measure, options, [none, rows])
+            Search(Driver(call, [none], [segment]), Operands(none, [segment])).nearest(0, False)
         rows.name = first.name
         return segment
 
@@ -227,7 +227,7 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
             return as_operator("knn", index=self, queries=queries, **given, **options)
-        request = REQUESTS["knn", flag("similarity", similarity)]
+        request = search_request("knn", flag("similarity", similarity))
         return self._search(request, queries, mask, exclude, options).nearest(k, pad)
 
     def within(
@@ -244,7 +244,7 @@ class Index(Findable):
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
             return as_operator("within", index=self, queries=queries, **given, **options)
-        request = REQUESTS["within", asks_similarity(radius, min_similarity)]
+        request = search_request("within", asks_similarity(radius, min_similarity))
         return self._search(request, queries, mask, exclude, options).within(radius, min_similarity)
 
     def _search(
@@ -261,7 +261,7 @@ class Index(Findable):
                 call, queries = self._read_call(request, measure, segments, queries, given, family_of(key))
             asked = [segment.rows for segment in segments] if queries is None else [queries]
             driver = Driver(call, asked, segments, sized)
-        return Search(driver, queries, segments, mask, exclude)
+        return Search(driver, Operands(queries, segments), mask, exclude)
 
     def _read_call(
         self,

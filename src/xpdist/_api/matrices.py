@@ -9,21 +9,15 @@ from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import Array, is_symbolic
 from xpdist._base.handles import findable
 from xpdist._base.options import flag
+from xpdist._engines.reductions.store import STORE
 from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
-from xpdist._run import stored
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
+from xpdist._run.matrix import matrix
+from xpdist._run.paired import PairedDriver
 
-_CDIST, _SIMILARITY, _PDIST = (
-    Request("cdist"),
-    Request("similarity", similarity=True),
-    Request("pdist", "triangle"),
-)
-_PAIRED = {
-    (similarity, strided): Request("paired", "listed", similarity, strided=strided)
-    for similarity in (False, True)
-    for strided in (False, True)
-}
+_CDIST, _PDIST = Request("cdist", strided=True), Request("pdist", "triangle", strided=True)
+_SIMILARITY = Request("similarity", similarity=True, strided=True)
 
 
 @findable
@@ -84,7 +78,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
     """
     if is_symbolic(x):
         return as_operator("pdist", x=x, metric=metric, out=out, **params)
-    return stored.matrix(_PDIST, x, None, metric, params, out)
+    return matrix(_PDIST, x, None, metric, params, out)
 
 
 @findable
@@ -106,8 +100,11 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
         given = read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)
         shape, (x, y) = paired_shape(*given), (with_row_axis(rows).source for rows in given)
     # An engine can convert rows as it reads them only if it takes them in order.
-    request = _PAIRED[flag("similarity", similarity), len(shapes[0]) == 2 and shapes[0] == shapes[1]]
-    return stored.paired(request, x, y, metric, params, shape)
+    in_order = len(shapes[0]) == 2 and shapes[0] == shapes[1]
+    request = Request("paired", "listed", flag("similarity", similarity), strided=in_order)
+    driver, operands = PairedDriver.start(request, x, y, metric, params)
+    values, shape = driver.run(driver.reduce, STORE, operands), driver.lead if shape is None else shape
+    return values if len(shape) == 1 else driver.call.xp.reshape(values, shape)
 
 
 def _matrix(request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any], out: Array) -> Array:
@@ -117,4 +114,4 @@ def _matrix(request: Request, x: Any, y: Any, metric: Metric, params: dict[str, 
         from xpdist._dask.matrices import lazy_matrix
 
         return lazy_matrix(request, x, y, metric, params, out)
-    return stored.matrix(request, x, y, metric, params, out)
+    return matrix(request, x, y, metric, params, out)

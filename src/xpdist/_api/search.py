@@ -11,10 +11,10 @@ from xpdist._base.handles import findable
 from xpdist._base.options import flag
 from xpdist._inputs.reading import is_lazy
 from xpdist._run.arguments import Metric
-from xpdist._run.driver import start
+from xpdist._run.driver import Driver
 from xpdist._run.limits import asks_similarity
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.search import REQUESTS, Search
+from xpdist._run.search import Search, search_request
 
 
 @findable
@@ -58,12 +58,12 @@ def knn(
     if is_symbolic(queries):
         given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
         return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **given, **params)
-    request = REQUESTS["knn", flag("similarity", similarity)]
+    request = search_request("knn", flag("similarity", similarity))
     if "dask.array" in sys.modules and (is_lazy(queries) or is_lazy(corpus)):
         from xpdist._dask.search import lazy_knn
 
         return lazy_knn(request, queries, corpus, k, metric, mask, exclude, pad, params)
-    return Search(*start(request, queries, corpus, metric, params), mask, exclude).nearest(k, pad)
+    return Search(*Driver.start(request, queries, corpus, metric, params), mask, exclude).nearest(k, pad)
 
 
 @findable
@@ -91,7 +91,7 @@ def within(
     if is_symbolic(queries):
         given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
         return as_operator("within", queries=queries, corpus=corpus, metric=metric, **given, **params)
-    request = REQUESTS["within", asks_similarity(radius, min_similarity)]
-    return Search(*start(request, queries, corpus, metric, params), mask, exclude).within(
+    request = search_request("within", asks_similarity(radius, min_similarity))
+    return Search(*Driver.start(request, queries, corpus, metric, params), mask, exclude).within(
         radius, min_similarity
     )

@@ -9,9 +9,9 @@ from xpdist._base.arrays import Array, contiguous
 from xpdist._base.options import Options
 from xpdist._dask.lazy_call import LazyCall
 from xpdist._measures.base import Measure
-from xpdist._run import stored
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
+from xpdist._run.matrix import matrix
 
 
 def lazy_matrix(
@@ -36,7 +36,7 @@ def lazy_matrix(
 
 
 def _tile(x: Any, y: Any, measure: Measure, *, request: Request, options: Options) -> Array:
-    return stored.matrix(request, x, y, measure, options._asdict())
+    return matrix(request, x, y, measure, options._asdict())
 
 
 def _mirrored(tile: Array) -> Array:

@@ -16,7 +16,7 @@ from xpdist._engines.reductions.top_k import Nearest, TopK
 from xpdist._measures.base import Measure
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
-from xpdist._run.driver import start
+from xpdist._run.driver import Driver
 from xpdist._run.filters import check_filled, check_mask, label_pair
 from xpdist._run.limits import checked_k
 from xpdist._run.results import Neighbours
@@ -119,7 +119,7 @@ def _candidates(
         (corpus, None) if queries is None else (queries, corpus),
         None if labels[0] is None else labels,
     )
-    found = Search(*start(request, *given, measure, options._asdict()), mask, exclude).candidates(k)
+    found = Search(*Driver.start(request, *given, measure, options._asdict()), mask, exclude).candidates(k)
     return Nearest(*(field[0] for field in found.arrays())).shifted(first_index)
 
 

@@ -32,12 +32,12 @@ class Job:
     max_memory: int
     """Bytes of scratch for the whole call, over all threads. Inputs and the result do not count."""
     threads: int
-    advance: Callable[[int], object] = ignore_progress
-    """It is told, from any thread, how many more pairs are finished."""
     tracked: bool = False
     """Whether the result must carry gradients back to the rows or parameters."""
     forced: PlanFields = ()
     """The caller's `plan` option."""
+    advance: Callable[[int], object] = ignore_progress
+    """It is told, from any thread, how many more pairs are finished."""
     _decided: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def decided(self, key: Hashable, decide: Callable[[], T]) -> T:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from xpdist._base.arrays import Array, contiguous, namespace
 from xpdist._base.spans import length, spans
@@ -14,12 +13,9 @@ from xpdist._engines.reductions.base import Block, Reduction, Whole
 from xpdist._inputs.rows import Rows
 from xpdist._run.batches import Batches, cut_batches, own_batches, repeated_bytes
 from xpdist._run.bound import BoundMeasure
-from xpdist._run.filters import Coder, coded
+from xpdist._run.filters import Coder, coded, filter_bytes
 from xpdist._run.segments import Segment
 from xpdist._run.staging import Staged, resident_copy
-
-# The two row numbers of a listed pair take this many bytes, with the arrays from which they are made.
-BYTES_A_LISTED_PAIR = 32
 
 
 @dataclass(frozen=True)
@@ -158,52 +154,3 @@ class _Source:
 
 def shifted(span: slice, first: int) -> slice:
     return slice(first + span.start, first + span.stop)
-
-
-def filter_bytes(allow: Filter, coder: Coder | None, block: Shape, room: int) -> int:
-    """The share of `room` that coding a filter's labels takes, or broadcasting it to a `block` of batches."""
-    most = 8 * math.prod(allow.labels[1].shape) if coder and allow.labels else 0
-    for array in allow.arrays if len(block) > 1 else ():
-        own, size = array.shape[: len(block)], 8 * math.prod(array.shape[len(block) :])
-        most = max(most, repeated_bytes(own, block, size, room))
-    return most
-
-
-def _paired_scratch(bound: BoundMeasure, x: Rows, y: Rows, block: Shape) -> int:
-    encoding = max(own_batches(rows.shape[:-1], block) * bound.row_bytes(rows) for rows in (x, y))
-    return max(encoding, (x.shape != y.shape) * math.prod(block) * BYTES_A_LISTED_PAIR)
-
-
-def paired_in_one_block(bound: BoundMeasure, x: Rows, y: Rows, shape: Shape) -> bool:
-    return _paired_scratch(bound, x, y, shape) <= bound.block_bytes
-
-
-def paired_blocks(bound: BoundMeasure, x: Rows, y: Rows, shape: Shape) -> Iterator[Staged]:
-    """The blocks of rows whose axes but the last broadcast to `shape`. Each of those axes may be cut."""
-    for some in cut_batches(shape, partial(_paired_scratch, bound, x, y), bound.block_bytes):
-        left, right = (rows.in_batches(some.index[:-1]) for rows in (x, y))
-        left, right = (rows if rows.count == 1 else rows.window(some.index[-1]) for rows in (left, right))
-        yield Staged(
-            Block(slice(0, 1), some.flat, slice(0, 1)), bound, listed_pairs(bound, left, right, some.shape)
-        )
-
-
-def listed_pairs(bound: BoundMeasure, x: Rows, y: Rows, shape: Shape) -> Pairs:
-    """Rows that broadcast to `shape` are not copied, but listed by their numbers."""
-    xp, left, right = x.xp, bound.encode(x), bound.encode(y)
-
-    def numbers(rows: Array) -> Array:
-        own = xp.reshape(
-            xp.arange(math.prod(rows.shape[:-1]), dtype=xp.int64, device=x.device), rows.shape[:-1]
-        )
-        return contiguous(xp.reshape(xp.broadcast_to(own, shape), (-1,)))
-
-    def flat(rows: Array) -> Array:
-        return rows if rows.ndim == 2 else xp.reshape(rows, (math.prod(rows.shape[:-1]), rows.shape[-1]))
-
-    return Pairs(
-        "listed",
-        flat(left),
-        flat(right),
-        numbers=None if x.shape == y.shape else (numbers(left), numbers(right)),
-    )

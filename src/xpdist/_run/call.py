@@ -51,7 +51,7 @@ class Request(NamedTuple):
     similarity: bool = False
     search: bool = False
     """Whether pairs are ranked by distance. A measure then learns from the corpus alone."""
-    strided: bool = True
+    strided: bool = False
     """Whether an engine that can convert rows as it reads them may be left to."""
 
     @property
@@ -163,23 +163,19 @@ class Call:
         self, binding: Binding, operands: Sequence[Rows], idle: bool, *, gradients: bool
     ) -> BoundMeasure:
         formula, remote = binding.formula, None if idle else self.remote
+        place, options = remote or (self.xp, self.device), self.options
         tracked = tracks_gradient(*formula.parameters.values(), *(rows.storage for rows in operands))
         if remote or (tracked and not gradients):
-            parameters = {
-                name: value
-                if isinstance(value, float)
-                else to_library(detached(value), *(remote or (self.xp, self.device)))
-                for name, value in formula.parameters.items()
+            arrays = {
+                name: value for name, value in formula.parameters.items() if not isinstance(value, float)
             }
-            formula, tracked = replace(formula, parameters=parameters), False
+            placed = {name: to_library(detached(value), *place) for name, value in arrays.items()}
+            formula, tracked = replace(formula, parameters={**formula.parameters, **placed}), False
         tracked = tracked or (in_transform() and library(self.xp) == "torch")
         traced = graph_of(formula, "float64" if formula.double or formula.sparse else self.dtype)
         graph, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
-        ready, options = all(map(binding.is_ready, operands)), self.options
-        job = Job(
-            formula, graph, *(remote or (self.xp, self.device)), self.dtype, self.max_memory, options.cores
-        )
-        job = replace(job, tracked=tracked, forced=options.plan)
+        ready = all(map(binding.is_ready, operands))
+        job = Job(formula, graph, *place, self.dtype, self.max_memory, options.cores, tracked, options.plan)
         # Blocks that have to be encoded take half of the memory, and sending them takes half of the rest.
         job = job if ready else job.halved()
         job = job.halved() if remote else job

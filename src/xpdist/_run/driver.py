@@ -6,42 +6,39 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from xpdist._base.arrays import to_numpy
+from xpdist._base.arrays import Array, to_numpy
 from xpdist._base.cache import CACHE, keep
 from xpdist._base.spans import length
 from xpdist._engines.choice import warn_if_slow
-from xpdist._engines.pairs import NO_FILTER, Extent, Filter, Pairs
+from xpdist._engines.pairs import NO_FILTER, Extent, Filter, Pairs, Shape
 from xpdist._engines.portable import PORTABLE
 from xpdist._engines.reductions.base import Reduction, Whole
-from xpdist._inputs.reading import paired_shape
 from xpdist._inputs.rows import Rows
 from xpdist._measures.base import OwnValues
 from xpdist._run.arguments import Metric, leading_shape
 from xpdist._run.batches import as_batches
-from xpdist._run.blocks import Cutter, filter_bytes, listed_pairs, paired_blocks, paired_in_one_block
+from xpdist._run.blocks import Cutter
 from xpdist._run.call import Call, Request, read_call
-from xpdist._run.filters import Coder, coded
+from xpdist._run.filters import Coder, coded, filter_bytes
 from xpdist._run.keys import key_of
 from xpdist._run.segments import Segment
 from xpdist._run.staging import Staged, sent
 
 T = TypeVar("T")
-Operand: TypeAlias = Any
-"""`Rows`; an array or `Bits` whose signature is in a cached driver's key; or an index's list of segments."""
 
 
-def start(
-    request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any]
-) -> tuple[Driver, Operand, Operand]:
-    """The driver of a call, with its queries and its corpus. Queries of None stand for the corpus itself."""
-    key = key_of(request, x, y, metric, params)
-    if (driver := CACHE.get(key)) is None:
-        call, operands = read_call(request, key, x, y, metric, params)
-        driver = Driver(call, operands[:1], [Segment(operands[-1], keep=False)], key)
-        x, y = operands[0], None if y is None else operands[1]
-    return (driver, None, x) if y is None else (driver, x, y)
+class Operands(NamedTuple):
+    """The data of one call. An array or `Bits` stands here unread if its signature is in the driver's key."""
+
+    queries: Any
+    """`Rows`, an array or `Bits`; or None for the corpus itself."""
+    corpus: Any
+    """`Rows`, an array or `Bits`; or an index's list of segments."""
+    allow: Filter = NO_FILTER
+    """Its arrays have as many leading axes as the call."""
+    coder: Coder | None = None
 
 
 class Driver:
@@ -51,17 +48,23 @@ class Driver:
     driver holds no rows. It is cached under `key` if all that it has worked out follows from the key.
     """
 
+    @classmethod
+    def start(
+        cls, request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any]
+    ) -> tuple[Driver, Operands]:
+        """The driver and the operands of a public call on `x` and `y`, of which the second may be None."""
+        key = key_of(request, x, y, metric, params)
+        if (driver := CACHE.get(key)) is None:
+            call, rows = read_call(request, key, x, y, metric, params)
+            driver = cls(call, rows[:1], [Segment(rows[-1], keep=False)], key)
+            x, y = rows[0], None if y is None else rows[1]
+        return driver, Operands(None, x) if y is None else Operands(x, y)
+
     def __init__(
         self, call: Call, queries: Sequence[Rows], segments: Sequence[Segment], key: Hashable = None
     ) -> None:
         self.call, self.kind, first, corpus = call, call.request.kind, queries[0], segments[0].rows
-        if self.kind == "listed":
-            self.lead = paired_shape(first, corpus)
-            self.extent = Extent(1, math.prod(self.lead), 1)
-        else:
-            self.lead = leading_shape([first, corpus])
-            n, m = sum([rows.count for rows in queries]), sum([segment.rows.count for segment in segments])
-            self.extent = Extent(math.prod(self.lead), n, m)
+        self.lead, self.extent = self._shape(queries, segments)
         batches, n, m = self.extent
         self.count = batches * (math.comb(n, 2) if self.kind == "triangle" else n * m)
         self._work, memory = self.count * first.width, call.memory_for(queries, segments, self.count)
@@ -72,32 +75,31 @@ class Driver:
         self.bound = bound = self.bounds[0][0]
         self._symmetric = first is corpus and not call.request.search and bound.job.formula.symmetric
         self._rounds, self._queries_kind = bound.rounds, (first.binary, first.sparse)
-        self._in_one_block = len(segments) == 1 and not bound.remote
-        if self._in_one_block and self.kind == "listed":
-            self._in_one_block = paired_in_one_block(bound, first, corpus, self.lead)
-        elif self._in_one_block and (len(self.lead) > 1 or not bound.ready or segments[0].keep):
-            self._in_one_block = Cutter(self.bounds, queries, segments, self.lead).fits_one_block()
+        self._in_one_block = len(segments) == 1 and not bound.remote and self._fits(queries, segments)
+        is_plain = isinstance(bound.binding.encode, OwnValues) and bound.ready and not bound.strided
         self._as_given = (
-            isinstance(bound.binding.encode, OwnValues)
-            and bound.ready
-            and not (bound.strided or bound.engine is PORTABLE or first.sparse or corpus.sparse)
-            and (
-                first.shape == corpus.shape and len(first.shape) == 2
-                if self.kind == "listed"
-                else not self.lead
-            )
+            is_plain and bound.engine is not PORTABLE and len(first.shape) == len(corpus.shape) == 2
         )
-        """Whether the operands are arrays of floats that a fused engine takes as they are."""
-        # A matrix of such rows involves no arithmetic of their library, and no pass over them.
-        self._needs_no_guard = self._as_given and not (
-            call.request.search or call.options.progress or self._rounds
-        )
+        """Whether the operands are matrices of floats that a fused engine takes as they are."""
+        # Storing the values of such rows takes no arithmetic of their library, and no pass over them.
+        self._needs_guard = not self._as_given or call.request.search or call.options.progress or self._rounds
         if key is not None and call.is_cached and self._work and memory is None and not call.options.progress:
             keep(key, self)
 
+    def _shape(self, queries: Sequence[Rows], segments: Sequence[Segment]) -> tuple[Shape, Extent]:
+        lead = leading_shape([queries[0], segments[0].rows])
+        n, m = sum([rows.count for rows in queries]), sum([segment.rows.count for segment in segments])
+        return lead, Extent(math.prod(lead), n, m)
+
+    def _fits(self, queries: Sequence[Rows], segments: Sequence[Segment]) -> bool:
+        """Whether encoding and broadcasting all of the rows at once stays within the memory for a block."""
+        if self.bound.ready and not self.lead:
+            return True
+        return Cutter(self.bounds, queries, segments, self.lead).fits_one_block()
+
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """``work(*arguments)`` under the call's options, with its progress bar if it has one."""
-        if self._needs_no_guard:
+        if not self._needs_guard:
             return work(*arguments)
         call = self.call
         if self.bound.engine is PORTABLE:
@@ -119,86 +121,55 @@ class Driver:
             advance(self.count)
             return result
 
-    def reduce(
-        self,
-        reduction: Reduction,
-        x: Operand,
-        y: Operand,
-        allow: Filter = NO_FILTER,
-        coder: Coder | None = None,
-    ) -> Any:
-        """The result, with one axis of batches. The arrays of `allow` have as many leading axes as `lead`."""
-        if (pairs := self.one_block(reduction, x, y, allow, coder)) is not None:
+    def reduce(self, reduction: Reduction, operands: Operands) -> Any:
+        """The result, with one axis of batches."""
+        if (pairs := self.one_block(reduction, operands)) is not None:
             return self.bound.reduce(pairs, reduction)
         parts = (
             (block, bound.reduce(pairs, reduction.for_block(length(block.rows))))
-            for block, bound, pairs in self.blocks(reduction, x, y, allow, coder)
+            for block, bound, pairs in self.blocks(reduction, operands)
         )
         return reduction.merge(self.whole, parts)
 
-    def one_block(
-        self, reduction: Reduction, x: Operand, y: Operand, allow: Filter, coder: Coder | None
-    ) -> Pairs | None:
+    def one_block(self, reduction: Reduction, operands: Operands) -> Pairs | None:
         """All of the pairs, if they need no cutting."""
+        (x, y, allow, coder), bound, lead = operands, self.bound, self.lead
         if not self._in_one_block or not reduction.suits_one_block(self._rounds):
             return None
-        bound, lead, corpus = self.bound, self.lead, None
         if allow is not NO_FILTER:
             if filter_bytes(allow, coder, lead, bound.block_bytes) > bound.block_bytes:
                 return None
             allow = coded(allow.map(lambda array: as_batches(array, lead, array.ndim - len(lead))), coder)
-        if type(y) is list:
-            corpus, y = (
-                y[0].kept(bound, self._queries_kind) if y[0].keep else None,
-                y if y[0].keep else y[0].rows,
-            )
+        corpus = y[0].kept(bound, self._queries_kind) if type(y) is list and y[0].keep else None
         if self._as_given:
-            x = x.storage if isinstance(x, Rows) else x
-            y = y if corpus else y.storage if isinstance(y, Rows) else y
-            if self.kind == "listed":
-                return Pairs("listed", x, y)
-            y = corpus.rows if corpus else y[None]
-            return Pairs(self.kind, y if x is None else x[None], y, allow, None, corpus)
-        queries, segments = self.operands(x, y)
-        if self.kind == "listed":
-            return listed_pairs(bound, queries[0], segments[0].rows, lead)
-        y = corpus.rows if corpus else bound.batches(bound.encode(segments[0].rows), lead)
-        return Pairs(
-            self.kind,
-            y if x is None else bound.batches(bound.encode(queries[0]), lead),
-            y,
-            allow,
-            None,
-            corpus,
-        )
-
-    def blocks(
-        self,
-        reduction: Reduction,
-        x: Operand,
-        y: Operand,
-        allow: Filter = NO_FILTER,
-        coder: Coder | None = None,
-    ) -> Iterator[Staged]:
-        """Each block in turn, on the device that computes it."""
-        queries, segments = self.operands(x, y)
-        if self.kind == "listed":
-            staged = paired_blocks(self.bound, queries[0], segments[0].rows, self.lead)
+            right = corpus.rows if corpus else array_of(y[0].rows if type(y) is list else y)[None]
+            left = right if x is None else array_of(x)[None]
         else:
-            cutter = Cutter(self.bounds, queries, segments, self.lead, allow, coder)
-            staged = cutter.blocks(self.whole, reduction, resident=self.call.options.device is not None)
+            queries, segments = self.rows(operands)
+            right = corpus.rows if corpus else bound.batches(bound.encode(segments[0].rows), lead)
+            left = right if x is None else bound.batches(bound.encode(queries[0]), lead)
+        return Pairs(self.kind, left, right, allow, None, corpus)
+
+    def blocks(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
+        """Each block in turn, on the device that computes it."""
+        staged = self._cut(reduction, operands)
         return sent(self.bound.job, staged) if self.bound.remote else staged
+
+    def _cut(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
+        cutter = Cutter(self.bounds, *self.rows(operands), self.lead, operands.allow, operands.coder)
+        return cutter.blocks(self.whole, reduction, resident=self.call.options.device is not None)
 
     @property
     def whole(self) -> Whole:
         call, job = self.call, (self.bound.scoring or self.bound).job
-        whole = Whole(job, self.kind, self.extent, self._symmetric and self.kind != "listed")
         if not self.bound.remote:
-            return whole
-        return whole._replace(job=replace(job, xp=call.xp, device=call.device), deliver=to_numpy)
+            return Whole(job, self.kind, self.extent, self._symmetric)
+        at_home = replace(job, xp=call.xp, device=call.device)
+        return Whole(at_home, self.kind, self.extent, self._symmetric, to_numpy)
 
-    def operands(self, x: Operand, y: Operand) -> tuple[Sequence[Rows], Sequence[Segment]]:
-        """The parts of the queries and the segments. Rows that have not been read are checked here."""
+    def rows(self, operands: Operands) -> tuple[Sequence[Rows], Sequence[Segment]]:
+        """The parts of the queries, and the segments. The values of unread operands are checked here."""
+        x, y = operands.queries, operands.corpus
         if type(y) is not list:
             if not isinstance(y, Rows):
                 x, y = (None, *self.call.checked([y])) if x is None else self.call.checked([x, y])
@@ -206,3 +177,7 @@ class Driver:
         if x is None:
             return [segment.rows for segment in y], y
         return [x] if isinstance(x, Rows) else self.call.checked([x], y), y
+
+
+def array_of(operand: Any) -> Array:
+    return operand.storage if isinstance(operand, Rows) else operand

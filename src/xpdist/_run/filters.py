@@ -21,10 +21,11 @@ from xpdist._base.arrays import (
     to_numpy,
 )
 from xpdist._base.spans import spans
-from xpdist._engines.pairs import Filter
+from xpdist._engines.pairs import Filter, Shape
 from xpdist._inputs.columns import Column, column_of, comparable
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
 from xpdist._inputs.plain import plain_array, stacked
+from xpdist._run.batches import repeated_bytes
 
 # Labels are coded this many at a time, as coding takes far more memory than the codes do.
 CODED_AT_ONCE = 2**12
@@ -64,6 +65,15 @@ def read_filter(
         return Filter(mask, (placed(queries), corpus), diagonal), None if is_ready else placed
     codes, code = _coder(to_numpy(queries), corpus := to_numpy(corpus))
     return Filter(mask, (placed(codes), corpus), diagonal), lambda labels: placed(code(labels))
+
+
+def filter_bytes(allow: Filter, coder: Coder | None, block: Shape, room: int) -> int:
+    """The share of `room` that coding a filter's labels takes, or broadcasting it to a `block` of batches."""
+    most = 8 * math.prod(allow.labels[1].shape) if coder and allow.labels else 0
+    for array in allow.arrays if len(block) > 1 else ():
+        own, size = array.shape[: len(block)], 8 * math.prod(array.shape[len(block) :])
+        most = max(most, repeated_bytes(own, block, size, room))
+    return most
 
 
 def coded(allow: Filter, coder: Coder | None) -> Filter:

@@ -9,40 +9,35 @@ from typing import Any
 from xpdist._base.arrays import ITEM_BYTES, Array, device_of, namespace, to_library
 from xpdist._base.capacity import ALWAYS_FITS, check_fits
 from xpdist._base.spans import length
-from xpdist._engines.pairs import NO_FILTER
 from xpdist._engines.reductions import ranking
 from xpdist._engines.reductions.base import bands, stacked
 from xpdist._engines.reductions.threshold import Inside, Threshold
 from xpdist._engines.reductions.top_k import Nearest, TopK, values_at
 from xpdist._run.batches import from_batches
 from xpdist._run.call import Request
-from xpdist._run.driver import Driver, Operand
+from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import check_filled, read_filter
 from xpdist._run.limits import checked_k, read_limits
 from xpdist._run.results import Matches, Neighbours
 
-REQUESTS = {
-    (name, similarity): Request(name, similarity=similarity, search=True, strided=False)
-    for name in ("knn", "within")
-    for similarity in (False, True)
-}
+
+def search_request(name: str, similarity: bool) -> Request:
+    return Request(name, similarity=similarity, search=True)
 
 
 class Search:
     """Queries, or if they are None the corpus itself, against a corpus."""
 
-    def __init__(
-        self, driver: Driver, queries: Operand, corpus: Operand, mask: Any = None, exclude: Any = None
-    ) -> None:
-        self.driver, self.call, self._leaves_self_out = driver, driver.call, queries is None
-        allow, coder = NO_FILTER, None
-        if queries is None or mask is not None or exclude is not None:
-            shape = (*driver.lead, *driver.extent[1:])
-            allow, coder = read_filter(self.call.xp, self.call.device, shape, mask, exclude, queries is None)
-        self.operands, self._may_run_short = (
-            (queries, corpus, allow, coder),
+    def __init__(self, driver: Driver, operands: Operands, mask: Any = None, exclude: Any = None) -> None:
+        self.driver, self.call, self.operands = driver, driver.call, operands
+        self._leaves_self_out, self._is_filtered = (
+            operands.queries is None,
             mask is not None or exclude is not None,
         )
+        if self._leaves_self_out or self._is_filtered:
+            call, shape = driver.call, (*driver.lead, *driver.extent[1:])
+            allow, coder = read_filter(call.xp, call.device, shape, mask, exclude, self._leaves_self_out)
+            self.operands = Operands(operands.queries, operands.corpus, allow, coder)
 
     def top_k(self, k: Any, pad: Any) -> tuple[int, TopK]:
         """The checked `k`, and the reduction for as many of those neighbours as the corpus could hold."""
@@ -67,14 +62,14 @@ class Search:
         xp, lead, place = self.call.xp, self.driver.lead, self.call.delivery
         values, indices = self.driver.run(self._nearest, *self.top_k(k, pad))
         values, indices = from_batches(xp, values, lead), from_batches(xp, indices, lead)
-        if self._may_run_short and not pad and indices.shape[-1]:
+        if self._is_filtered and not pad and indices.shape[-1]:
             check_filled(xp, indices)
         if place is not None:
             values, indices = to_library(values, *place), to_library(indices, *place)
         return Neighbours(values, indices)
 
     def _nearest(self, k: int, reduction: TopK) -> tuple[Array, Array]:
-        found, similarity = self.driver.reduce(reduction, *self.operands), self.call.request.similarity
+        found, similarity = self.driver.reduce(reduction, self.operands), self.call.request.similarity
         scoring = self.driver.bound.scoring
         if not similarity or scoring is None or scoring.remote:
             return finished(found, k, similarity)
@@ -85,7 +80,7 @@ class Search:
 
     def candidates(self, k: int) -> Nearest:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
-        return self.driver.run(self.driver.reduce, TopK(min(k, self.driver.extent.m)), *self.operands)
+        return self.driver.run(self.driver.reduce, TopK(min(k, self.driver.extent.m)), self.operands)
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
         found, place = (
@@ -97,7 +92,7 @@ class Search:
         return Matches.among(self.driver.extent.m, *found)
 
     def _within(self, least: float | None, reduction: Threshold) -> Sequence[Array]:
-        found: Inside = self.driver.reduce(reduction, *self.operands)
+        found: Inside = self.driver.reduce(reduction, self.operands)
         if least is None:
             return found.distances if found.scores is None else found.scores, found.indices, found.offsets
         xp, inside = self.call.xp, found.scores >= least
@@ -113,7 +108,7 @@ class Search:
         flat = xp.reshape(indices, (driver.extent.batches, *indices.shape[-2:]))
 
         def in_bands() -> Iterator[tuple[tuple[slice, slice], Array]]:
-            staged = driver.blocks(TopK(flat.shape[-1]), *self.operands)
+            staged = driver.blocks(TopK(flat.shape[-1]), self.operands)
             for band, same in bands((block, rest) for block, *rest in staged):
                 values = xp.full_like(flat[band], math.nan, dtype=driver.bound.job.real)
                 for block, (bound, pairs) in same:

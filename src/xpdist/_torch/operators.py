@@ -19,8 +19,8 @@ from xpdist._autograd.functions import as_output
 from xpdist._autograd.operations import KNOWN_VALUES
 from xpdist._base.handles import ALIVE, PUBLIC
 from xpdist._base.options import only_options
-from xpdist._run.driver import start
-from xpdist._run.search import REQUESTS, Search
+from xpdist._run.driver import Driver
+from xpdist._run.search import Search, search_request
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
 ROWS = ("x", "y", "d", "s", "queries", "corpus")
@@ -113,9 +113,9 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
         similarity, index = arguments.pop("similarity", False), arguments.pop("index", None)
         queries, corpus, metric = (arguments.pop(key, None) for key in ("queries", "corpus", "metric"))
         rest = {key: value for key, value in arguments.items() if key not in ("k", "pad", "mask", "exclude")}
-        request = REQUESTS[name, similarity]
+        request = search_request(name, similarity)
         if index is None:
-            return Search(*start(request, queries, corpus, metric, rest)).values_at(results[1])
+            return Search(*Driver.start(request, queries, corpus, metric, rest)).values_at(results[1])
         return index._search(request, queries, None, None, rest).values_at(results[1])
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:

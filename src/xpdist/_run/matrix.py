@@ -1,12 +1,14 @@
-"""The `out` argument of the matrix calls."""
+"""The calls that return a whole matrix or its triangle, and their `out` argument."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from xpdist._base.arrays import (
+    ITEM_BYTES,
     Array,
     device_of,
     dtype_name,
@@ -19,21 +21,39 @@ from xpdist._base.arrays import (
     namespace,
     tracks_gradient,
 )
+from xpdist._base.capacity import ALWAYS_FITS, check_fits
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Shape
+from xpdist._engines.reductions.store import STORE, Store
 from xpdist._inputs.rows import Rows
+from xpdist._run.arguments import Metric
+from xpdist._run.batches import from_batches
+from xpdist._run.call import Request
+from xpdist._run.driver import Driver
 
 
-def flat_output(
-    job: Job, out: Array, shape: Shape, flat_shape: Shape, operands: Sequence[Rows]
-) -> Array | None:
-    """A view of `out` with one axis of batches, or None if its strides allow none."""
-    _check(job, out, shape, operands)
+def matrix(
+    request: Request, x: Any, y: Any, metric: Metric, params: dict[str, Any], out: Array = None
+) -> Array:
+    driver, operands = Driver.start(request, x, y, metric, params)
+    call, lead, (batches, n, m) = driver.call, driver.lead, driver.extent
+    each = (n, m) if request.kind == "all" else (n * (n - 1) // 2,)
+    if out is None:
+        if (size := driver.count * ITEM_BYTES[call.dtype]) > ALWAYS_FITS:
+            way_out = "Use knn() or within(), or a memory map as out=."
+            check_fits(call.xp, call.device, size, f"A result of shape {lead + each}", way_out)
+        return from_batches(call.xp, driver.run(driver.reduce, STORE, operands), lead)
+    (queries,), (segment,) = driver.rows(operands)
+    _check(driver.whole.job, out, lead + each, [queries, segment.rows])
     # A subclass, such as np.matrix, may refuse the shape that kernels rely on.
-    out = np.asarray(out) if job.xp is np else out
-    if is_contiguous(out):
-        return job.xp.reshape(out, flat_shape)
-    return None if out.ndim > len(flat_shape) else out if out.ndim == len(flat_shape) else out[None, ...]
+    view = np.asarray(out) if call.xp is np else out
+    if len(lead) > 1 and not is_contiguous(view):
+        # Such leading axes cannot be viewed as one.
+        view[...] = from_batches(call.xp, driver.run(driver.reduce, STORE, operands), lead)
+    else:
+        view = call.xp.reshape(view, (batches, *each)) if len(lead) > 1 else view if lead else view[None, ...]
+        driver.run(driver.reduce, Store(view), operands)
+    return out
 
 
 def _check(job: Job, out: Array, shape: Shape, operands: Sequence[Rows]) -> None:
