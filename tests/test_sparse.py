@@ -10,18 +10,20 @@ from support.cases import CASES, Case, assert_within
 from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
-from xpdist._engines.sparse import kernels, pairs, sweep
+from xpdist._engines.sparse import kernels
+from xpdist._engines.sparse.listed import ListedPairs
 
 sp = pytest.importorskip("scipy.sparse")
 
 SPARSE_CASES = [case for case in CASES if xd.measures()[case.name].sparse]
 MAIN = ["cosine", "euclidean", "manhattan", "dot", "jaccard"]
+SMALL_PANELS = {"panel_rows": 32}
+PAIR_BY_PAIR = {"method": "pair by pair"}
 
 
 @pytest.fixture(params=["auto", "portable"])
-def engine(request, monkeypatch):
-    monkeypatch.setattr(sweep, "PANEL_ROWS", 27)
-    with xd.config(engine=request.param):
+def engine(request):
+    with xd.config(engine=request.param, plan=SMALL_PANELS):
         assert xd.explain(sp.eye_array(2)).engine == {"auto": "cpu"}.get(request.param, "portable")
         yield
 
@@ -41,7 +43,8 @@ def test_every_call_matches_the_reference_and_the_others(engine, dtype, case):
     a, b, keywords = sp.csr_array(x), sp.csr_array(y), case.keywords(x)
     matrix = xd.cdist(a, b, **keywords)
     case.check_matrix(matrix, x, y)
-    np.testing.assert_array_equal(xd.paired(a, b[:9], **keywords), np.diag(matrix))
+    for plan in (SMALL_PANELS, PAIR_BY_PAIR):
+        np.testing.assert_array_equal(xd.paired(a, b[:9], plan=plan, **keywords), np.diag(matrix))
     nearest = xd.knn(a, b, k=3, **keywords)
     np.testing.assert_array_equal(nearest.indices, np.argsort(matrix, kind="stable")[:, :3])
     np.testing.assert_array_equal(nearest.values, np.sort(matrix)[:, :3])
@@ -55,10 +58,9 @@ def test_every_call_matches_the_reference_and_the_others(engine, dtype, case):
 
 
 @pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
-def test_rows_among_themselves(monkeypatch, case):
-    monkeypatch.setattr(sweep, "PANEL_ROWS", 13)
+def test_rows_among_themselves(case):
     y = draw("float64", 9, 40)[1]
-    b, keywords = sp.csr_array(y), case.keywords(y)
+    b, keywords = sp.csr_array(y), {**case.keywords(y), "plan": SMALL_PANELS}
     square, info = xd.cdist(b, **keywords), xd.measures()[case.name]
     case.check_matrix(square, y, y)
     assert (np.diag(square)[np.abs(np.diag(case.matrix(y, y))) < 1e-15] == 0).all()
@@ -158,6 +160,9 @@ def test_vectors_bits_and_empty_shapes():
     assert xd.cdist(a[:0], a).shape == (0, 2)
     assert xd.cdist(a, a[:0]).shape == (2, 0)
     assert xd.knn(a[:0], a, k=1).indices.shape == (0, 1)
+    assert xd.knn(a, a, k=0).indices.shape == (2, 0)
+    assert xd.within(a[:0], a, radius=1).offsets.tolist() == [0]
+    assert xd.within(a, a[:0], radius=1).offsets.tolist() == [0, 0, 0]
     assert xd.pdist(a[:1]).shape == (0,)
     assert not xd.cdist(a[:, :0]).any()
     assert xd.within(a, sp.csr_array((3, 5)), min_similarity=0.5).offsets.tolist() == [0, 0, 0]
@@ -190,6 +195,13 @@ def test_memory_follows_the_stored_values_and_not_the_features(width):
     tracemalloc.stop()
     np.testing.assert_array_equal(found, truth)
     assert peak < most
+
+
+@pytest.mark.parametrize("call", [{}, {"k": 2}, {"radius": 1.0}], ids=str)
+def test_explain_gives_a_plan_that_can_be_forced(call):
+    rows = sp.eye_array(5)
+    assert "takes method='inverted index', panel_rows=4096" in str(xd.explain(rows, **call))
+    assert xd.explain(rows, plan=SMALL_PANELS, **call).plan.panel_rows == 32
 
 
 def test_refusals_name_the_way_out():
@@ -262,44 +274,48 @@ def test_minkowski_is_taken_where_it_is_another_name_for_a_sparse_measure(p, nam
         xd.cdist(rows, p=3)
 
 
+@pytest.fixture
+def recomputed(monkeypatch):
+    """It gets the number of pairs each time that some are recomputed one by one."""
+    counts, recompute = [], ListedPairs.recompute
+
+    def counting(self, values, producer):
+        counts.append(np.isnan(values).sum())
+        return recompute(self, values, producer)
+
+    monkeypatch.setattr(ListedPairs, "recompute", counting)
+    return counts
+
+
 @pytest.mark.parametrize("large", [[2000.5], [1.7e12, 2000.5, -3e5]], ids=["year", "several"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["cosine", "tanimoto", "euclidean", "sqeuclidean", "manhattan"])
-def test_large_columns_are_neither_inexact_nor_redone_pair_by_pair(
-    monkeypatch, engine, name, weighted, large
-):
-    monkeypatch.setattr(sweep, "PANEL_ROWS", 100)
-    rng, alone = np.random.default_rng(0), []
+def test_large_columns_are_neither_inexact_nor_recomputed_singly(recomputed, engine, name, weighted, large):
+    rng = np.random.default_rng(0)
     x = rng.random((200, 20)) * (rng.random((200, 20)) < 0.3)
     x[:, : len(large)] = large + rng.integers(25, size=(200, len(large)))
     x[7], x[9, 0] = x[8], 0
     rows, measure = sp.csr_array(x), xd.measure(name, w=rng.random(20) + 0.5 if weighted else None)
-
-    def counting(sparse, x, y, chosen, room):
-        alone.append(len(chosen[0]))
-        return pairs.redone(sparse, x, y, chosen, room)
-
-    monkeypatch.setattr(sweep, "redone", counting)
     matrix = xd.cdist(rows, metric=measure)
     # Unit rows are themselves rounded, which limits how well the smallest angles are known.
     np.testing.assert_allclose(matrix, xd.cdist(x, metric=measure, engine="portable"), rtol=1e-11, atol=1e-29)
     matrix = xd.cdist(rows, rows, measure)
-    np.testing.assert_array_equal(xd.paired(rows[:-1], rows[1:], measure), np.diag(matrix, 1))
     np.testing.assert_array_equal(xd.Index(rows, measure).knn(rows, k=3).values, np.sort(matrix)[:, :3])
     radius = np.sort(matrix[0])[5]
     assert xd.within(rows, rows, radius=radius, metric=measure).offsets[-1] == (matrix <= radius).sum()
-    assert sum(alone) < 10 * len(x)
+    assert sum(recomputed) < 10 * len(x)
+    singly = xd.paired(rows[:-1], rows[1:], measure, plan=PAIR_BY_PAIR)
+    np.testing.assert_array_equal(singly, np.diag(matrix, 1))
 
 
 @pytest.mark.parametrize("name", ["jaccard", "rogerstanimoto"])
-def test_a_large_weight_on_a_shared_feature_is_like_a_large_column(monkeypatch, name):
+def test_a_large_weight_on_a_shared_feature_is_like_a_large_column(recomputed, name):
     rng = np.random.default_rng(0)
     x, w = rng.random((100, 40)) < 0.3, rng.random(40)
     x[:, 0], w[0] = True, 1e7
     rows = sp.csr_array(x)
-    with monkeypatch.context() as patch:
-        patch.setattr(sweep, "redone", lambda *_: pytest.fail("pairs were redone one by one"))
-        matrix = xd.cdist(rows, rows, name, w=w, dtype="float64")
+    matrix = xd.cdist(rows, rows, name, w=w, dtype="float64")
+    assert not sum(recomputed)
     np.testing.assert_allclose(matrix, xd.cdist(x, metric=name, w=w, dtype="float64"), rtol=1e-11)
     np.testing.assert_array_equal(
         xd.paired(rows[:-1], rows[1:], name, w=w, dtype="float64"), np.diag(matrix, 1)

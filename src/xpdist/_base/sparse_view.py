@@ -16,7 +16,7 @@ def csr(*arguments: Any, **keywords: Any) -> Any:
 
 
 class Stored(NamedTuple):
-    """The parts of a CSR array, which may be the user's own. SciPy takes far longer to wrap them."""
+    """The parts of a CSR array, which may be the user's own. Wrapping them in a SciPy array is slow."""
 
     data: Array
     indices: Array
@@ -25,10 +25,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class SparseView:
-    """Encoded sparse rows, which are read only when an engine asks for some.
-
-    The calls slice and reshape it as they would an array of one batch.
-    """
+    """Encoded sparse rows, read only on demand. The driver slices and reshapes it like an array."""
 
     matrix: Any
     dtype: Precision | None
@@ -37,6 +34,7 @@ class SparseView:
     kept: Array | None = None
     """For each feature, whether it is read at all."""
     ndim: int = 2
+    device = "cpu"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,19 +53,19 @@ class SparseView:
         return replace(self, kept=features)
 
     def ends(self) -> Array:
-        """How many values are stored before each row and after the last, counted from any origin."""
+        """The CSR ``indptr`` of these rows, which need not start at 0."""
         return self.matrix.indptr[self.span.start : self.span.start + len(self.span) + 1]
 
     @property
     def stored(self) -> int:
-        return int(self.matrix.indptr[self.span.start + len(self.span)] - self.matrix.indptr[self.span.start])
+        return int((ends := self.ends())[-1] - ends[0])
 
     def features(self) -> Array:
-        """Of each stored value."""
+        """The feature of each stored value."""
         return self.matrix.indices[self.ends()[0] : self.ends()[-1]]
 
     def read(self, rows: slice) -> Any:
-        """Consecutive rows as `picked` gives them, or if they need no tidying as `Stored`."""
+        """Consecutive rows in the form that `picked` gives, without a copy if they are in it already."""
         ends = self.ends()[rows.start : rows.stop + 1]
         data, indices = (array[ends[0] : ends[-1]] for array in (self.matrix.data, self.matrix.indices))
         ends, ascends = ends - ends[0], np.empty(len(data) + 1, bool)

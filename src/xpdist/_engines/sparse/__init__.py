@@ -1,22 +1,23 @@
 """The engine for sparse rows, whose work grows with the stored values and not with the features.
 
-A total over a pair is split into what each row would give against an empty one, and a correction for
-each feature that both have (`expansion`). An inverted index of some corpus rows finds those features
-(`panels`, `compiled`). Where the parts cancel, as they do if all rows share a large feature, the pair is
-redone with exact sums. What is still in doubt is computed over the union of its features (`pairs`).
+Each sum over a pair is split into what each row would give against an empty row, and a correction for each
+feature that both rows store (expansion.py). An inverted index of a panel of corpus rows finds those features
+(producer.py). Pairs whose parts cancel are recomputed with more care (listed.py).
 """
 
-from functools import partial
+from functools import cache
 
 from xpdist._engines.base import Engine
-from xpdist._engines.sparse.engine import SparseEngine
-from xpdist._engines.sparse.panels import PortableSparse
 
 
-def beside(dense: Engine) -> Engine:
-    """The engine whose tiles are compiled if those of `dense` are."""
-    if (machine := getattr(dense, "machine", None)) is None:
-        return SparseEngine(dense.name, PortableSparse)
-    from xpdist._engines.sparse.compiled import CompiledSparse
+class SparseEngine(Engine):
+    """Rows are `SparseView`s, and a job's graph is for float64."""
 
-    return SparseEngine(dense.name, partial(CompiledSparse, machine))
+    package, reducers = __package__, ("store", "top_k", "threshold")
+
+    def __init__(self, dense: Engine) -> None:
+        """It compiles kernels if the engine that was chosen for dense rows does, and otherwise uses NumPy."""
+        self.name, self.machine = dense.name, getattr(dense, "machine", None)
+
+
+beside = cache(SparseEngine)

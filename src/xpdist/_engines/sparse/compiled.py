@@ -1,4 +1,4 @@
-"""Panels and tiles by the kernels."""
+"""The tile producer that calls compiled kernels."""
 
 from __future__ import annotations
 
@@ -9,108 +9,81 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.job import Job
-from xpdist._engines.sparse import kernels
-from xpdist._engines.sparse.rows import Prepared, Sparse
+from xpdist._engines.sparse import kernels, tuning
+from xpdist._engines.sparse.kernels import LINE, SPARE
+from xpdist._engines.sparse.producer import Prepared, Producer
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import address
-from xpdist._llvm.values import LaneType, integers
-
-# From one row in so many, a feature is quicker to add as a strip. An index spends less memory on that.
-STRIP_SHARE, KEPT_STRIP_SHARE, LEAST_CROWDED = 6, 2, 8
-# Up to this many stored values of queries, a table of their features stays in the cache.
-MOST_FILTERED = 2**15
-_EVERYTHING = np.ones(2, bool)
 
 
 class Panel(NamedTuple):
+    """A hash table of stored values, as `kernels.tile_kernel` takes it."""
+
+    rows: int
+    arguments: tuple[int, ...]
     arrays: tuple[Array, ...]
-    addresses: tuple[int, ...]
-    sizes: tuple[int, int, int, int]
-    """Rows, values, bits of a bucket's number, and the values from which a bucket has a strip."""
+    """They keep the addresses among the arguments valid."""
 
 
-def _index(rows: Prepared) -> LaneType:
-    return integers(8 * rows.features.itemsize)
+def _aligned_zeros(size: int) -> Array:
+    memory = np.zeros(size + LINE)
+    return memory[-address(memory) // memory.itemsize % LINE :]
 
 
-def _pitch(rows: int) -> int:
-    return rows + -rows % kernels.LINE
+class CompiledProducer(Producer):
+    _wanted = np.ones(2, bool)
+    """Whether a query may have a feature, by the top bits of the feature's hash."""
 
-
-def _aligned(size: int) -> Array:
-    """Zeros that start on a cache line."""
-    memory = np.zeros(size + kernels.LINE)
-    return memory[-address(memory) // memory.itemsize % kernels.LINE :]
-
-
-class CompiledSparse(Sparse):
     def __init__(self, machine: Machine, job: Job) -> None:
         super().__init__(job)
-        graph, self._machine, self._wanted = self.expansion.graph, machine, _EVERYTHING
-        self._packed = packed_parameters(
-            graph, self.parameters, [self.parameters[name] for name in graph.feature_params]
-        )
+        self._machine, graph, given = machine, self.expansion.graph, self.parameters
+        self._packed = packed_parameters(graph, given, [given[name] for name in graph.feature_params])
 
     def prepared(self, side: Side, matrix: Any) -> Prepared:
         # Most calls compensate only a few pairs, which would not repay compiling a kernel.
-        if self.expansion.graph.feature_params or self.is_compensated:
+        if self.expansion.graph.feature_params or self.expansion.is_compensated:
             return super().prepared(side, matrix)
         ends, values = matrix.indptr.astype(np.int64), matrix.data
-        planes = values[None] if side.vectors == (ROW_A,) else np.empty((len(side.vectors), len(values)))
-        stats = np.empty((len(side.scalars), len(ends) - 1))
-        kernel = kernels.preparing_kernel(self._machine, self.expansion.graph, side)
-        kernel.run(self._packed, *map(address, (ends, values, planes, stats)), len(ends) - 1)
-        return Prepared(ends, matrix.indices, planes, stats)
+        vectors = values[None] if side.vectors == (ROW_A,) else np.empty((len(side.vectors), len(values)))
+        scalars = np.empty((len(side.scalars), len(ends) - 1))
+        kernel = kernels.prologue_kernel(self._machine, self.expansion.graph, side)
+        kernel.run(self._packed, *map(address, (ends, values, vectors, scalars)), len(ends) - 1)
+        return Prepared(ends, matrix.indices, vectors, scalars)
 
     def only_for(self, features: Array) -> None:
-        if len(features) <= min(MOST_FILTERED, self.job.max_memory // 256):
+        if len(features) <= min(tuning.MAX_FILTERED_VALUES, self.job.max_memory // 256):
             bits = len(features).bit_length() + 4
             self._wanted = np.zeros(1 << bits, bool)
             self._wanted[(features.astype(np.int64) * kernels.MULTIPLIER).view(np.uint64) >> 64 - bits] = True
 
     def inverted(self, rows: Prepared, kept: bool) -> Panel:
-        machine, (planes, stored), m = self._machine, rows.planes.shape, rows.count
-        picked, features = np.empty(stored, np.int64), address(rows.features)
-        count = kernels.picking_kernel(machine, _index(rows)).run(
-            address(rows.ends),
-            features,
-            address(self._wanted),
-            address(picked),
-            m,
-            65 - len(self._wanted).bit_length(),
-        )
+        machine, (vectors, stored), m = self._machine, rows.vectors.shape, len(rows.ends) - 1
+        picked, features, size = np.empty(stored, np.int64), address(rows.features), rows.features.itemsize
+        wanted, shift = address(self._wanted), 65 - len(self._wanted).bit_length()
+        pick = kernels.filter_kernel(machine, size)
+        count = pick.run(address(rows.ends), features, wanted, address(picked), m, shift)
         bits = max(count.bit_length(), kernels.ROW_BITS)
-        crowded = max(m // (KEPT_STRIP_SHARE if kept else STRIP_SHARE), LEAST_CROWDED)
-        starts, entries = np.zeros((1 << bits) + 1, np.int32), np.empty(count + kernels.SPARE, np.int64)
-        values = np.empty(planes * count + kernels.SPARE)
-        held = address(starts), address(entries), address(values)
-        spread = kernels.inverting_kernel(machine, _index(rows), planes).run(
-            address(picked), features, *held[:2], address(rows.planes), held[2], count, stored, bits, crowded
-        )
+        crowded = max(m // (tuning.KEPT_STRIP_SHARE if kept else tuning.STRIP_SHARE), tuning.MIN_STRIP_ROWS)
+        starts, entries = np.zeros((1 << bits) + 1, np.int32), np.empty(count + SPARE, np.int64)
+        values = np.empty(vectors * count + SPARE)
+        table = (*map(address, (starts, entries, values)), count, bits, crowded)
+        invert = kernels.invert_kernel(machine, size, vectors)
+        dense = invert.run(*table, address(picked), features, address(rows.vectors), stored)
         del picked
-        pitch = _pitch(m)
-        strips, notes = _aligned(spread * planes * pitch), np.empty(3 * (count // crowded + 1), np.int64)
-        if spread:
-            kernels.spreading_kernel(machine, planes).run(
-                *held, address(strips), address(notes), count, pitch, bits, crowded
-            )
-        arrays: tuple[Array, ...] = starts, entries, notes, values, strips, rows.stats
-        return Panel(arrays, tuple(map(address, arrays)), (m, count, bits, crowded))
+        pitch = m + -m % LINE
+        strips = _aligned_zeros(dense * vectors * pitch)
+        headers = np.empty(3 * (count // crowded + 1), np.int64)
+        if dense:
+            kernels.strip_kernel(machine, vectors).run(*table, address(strips), address(headers), pitch)
+        arguments = (*table, *map(address, (strips, headers, rows.scalars)), m)
+        return Panel(m, arguments, (starts, entries, values, strips, headers, rows.scalars))
 
     def tile(self, queries: Prepared, panel: Any) -> Array:
-        expansion, dtype, m = self.expansion, self.job.dtype, panel.sizes[0]
-        tile, sums = (
-            np.empty((queries.count, m), dtype),
-            _aligned(len(expansion.crosses) * (_pitch(m) + kernels.SPARE)),
-        )
-        kernels.tile_kernel(self._machine, expansion, dtype, _index(queries)).run(
-            self._packed,
-            *map(address, (queries.ends, queries.features)),
-            *panel.addresses,
-            *map(address, (queries.planes, queries.stats, sums, tile)),
-            queries.count,
-            *panel.sizes,
-        )
+        n, m, dtype = len(queries.ends) - 1, panel.rows, self.job.dtype
+        tile = np.empty((n, m), dtype)
+        sums = _aligned_zeros(len(self.expansion.cross_terms) * (m + -m % LINE + SPARE))
+        kernel = kernels.tile_kernel(self._machine, self.expansion, dtype, queries.features.itemsize)
+        kernel.run(self._packed, *panel.arguments, *map(address, (*queries, sums, tile)), n)
         return tile

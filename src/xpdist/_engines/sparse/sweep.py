@@ -1,60 +1,58 @@
-"""Tiles of blocks of queries against panels of the corpus, shared among threads."""
+"""The plans of the sparse engine, and the loop over tiles that its three reducers share."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array, anywhere
-from xpdist._base.spans import length
-from xpdist._base.sparse_view import SparseView
+from xpdist._base.arrays import Array
+from xpdist._base.spans import ceil_div, length
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Corpus
-from xpdist._engines.reductions.ranking import Hits
-from xpdist._engines.sparse.pairs import redone
-from xpdist._engines.sparse.rows import BYTES_A_VALUE, Prepared, Sparse, runs
-from xpdist._llvm.parallel import share
+from xpdist._engines.pairs import Pairs
+from xpdist._engines.problem import Problem
+from xpdist._engines.sparse import tuning
+from xpdist._engines.sparse.listed import ListedPairs, row_spans
+from xpdist._engines.sparse.producer import Prepared, Producer
+from xpdist._llvm.parallel import parallel_map
 
-T = TypeVar("T")
-R = TypeVar("R")
-Consumer = Callable[[slice, slice, Array], None]
 
-# A query's totals with one panel stay in the cache, and a tile is large enough to hide Python's part in it.
-PANEL_ROWS, TILE_PAIRS = 4096, 2**19
-# So many values are inverted within the cache. Those of an index are inverted once, for every search.
-PANEL_VALUES, KEPT_PANEL_VALUES = 2**18, 2**20
-# The most that choosing among a tile's values holds for each of them.
-BYTES_A_PAIR = 96
-# With less memory than this, a further thread would only make the pieces too small.
-BYTES_A_THREAD = 2**22
-# The stored values, or half of the pairs, that make it worth waking one.
-WORK_A_THREAD = 2**16
-# Compensating one pair on its own costs about as much as this many pairs of a compensated tile.
-LONE_PAIR_COST = 256
-# One value of a tile in so many is read to estimate how many are in doubt.
-SAMPLE_STEP = 61
+class SparsePlan(NamedTuple):
+    method: Literal["inverted index", "pair by pair"]
+    panel_rows: int
+
+
+def estimates(problem: Problem) -> dict[SparsePlan, float]:
+    """A problem does not say how many values are stored, so these seconds are for rows of a usual length."""
+    single, seconds = tuning.SINGLE_PAIR_COST, tuning.TILE_PAIR_SECONDS
+    tiles = (problem.x_shape[-2] + single) * (problem.y_shape[-2] + single) * seconds
+    alone = {SparsePlan("pair by pair", 0): problem.n * single * seconds} if problem.kind == "listed" else {}
+    usual, small = (SparsePlan("inverted index", rows) for rows in tuning.PANEL_ROWS)
+    return {**alone, usual: tiles, small: math.inf}
+
+
+def producer_for(problem: Problem, job: Job) -> Producer:
+    if problem.engine.machine is None:
+        return Producer(job)
+    # This import loads LLVM, which the portable engine must do without.
+    from xpdist._engines.sparse.compiled import CompiledProducer
+
+    return CompiledProducer(problem.engine.machine, job)
 
 
 def usable_threads(job: Job) -> int:
-    return max(min(job.threads, job.max_memory // BYTES_A_THREAD), 1)
+    return max(min(job.threads, job.max_memory // tuning.BYTES_A_THREAD), 1)
 
 
-def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    tasks = list(enumerate(items))
-    if len(tasks) == 1:
-        return [work(tasks[0][1])]
-
-    def take(drawn: Iterator[tuple[int, T]]) -> dict[int, R]:
-        with np.errstate(all="ignore"):
-            return {place: work(item) for place, item in drawn}
-
-    done = dict(pair for part in share(take, tasks, min(threads, len(tasks))) for pair in part.items())
-    return [done[place] for place, _ in tasks]
+class TileHits(NamedTuple):
+    queries: Array
+    """They count from the first of the band."""
+    values: Array
+    indices: Array
 
 
 @dataclass
@@ -67,85 +65,88 @@ class _Panel:
 
 
 class Sweep:
-    """Shows each block of queries its tiles, from the first corpus row to the last."""
+    """One call's tiles. A task is a band of queries, which gets its tiles in the order of the corpus."""
 
-    def __init__(self, sparse: Sparse, x: SparseView, corpus: Corpus, *, upper: bool = False) -> None:
-        self.upper = upper
-        """Whether only the tiles that reach above the diagonal are shown."""
-        self.job, self.sparse, self.x, self.y, self.corpus = sparse.job, sparse, x, corpus.rows, corpus
-        (n, asked), (m, stored) = ((view.shape[1], view.stored) for view in (x, self.y))
-        work = asked + (0 if corpus.keep else stored) + n * m // 2
-        self.threads = min(usable_threads(self.job), work // WORK_A_THREAD + 1)
-        # A thread holds a panel, a tile and pairs to redo, and the rest is for the queries.
-        self.room = self.job.max_memory // self.threads // 4
-        self._panel_values = KEPT_PANEL_VALUES if corpus.keep else PANEL_VALUES
-        if not corpus.keep and 4 * asked < stored:
-            sparse.only_for(x.features())
-        width = min(PANEL_ROWS, m, self._panel_values * m // max(stored, 1))
-        tallest = max(min(TILE_PAIRS, self.room // BYTES_A_PAIR) // max(width, 1), 1)
-        # Each thread gets the same number of blocks.
-        count = math.ceil(max(n, 1) / (tallest * self.threads)) * self.threads
-        self.blocks = list(runs(x.ends(), math.ceil(n / count), self.room))
+    def __init__(self, problem: Problem, plan: SparsePlan, job: Job, pairs: Pairs) -> None:
+        self.job, self.pairs, self.producer = job, pairs, producer_for(problem, job)
+        self._panel_rows, self._kept = plan.panel_rows, pairs.corpus is not None and pairs.corpus.keep
+        n, m, asked, stored = pairs.x.shape[-2], pairs.y.shape[-2], pairs.x.stored, pairs.y.stored
+        work = asked + (0 if self._kept else stored) + n * m // 2
+        self.threads = min(usable_threads(job), work // tuning.WORK_A_THREAD + 1)
+        # A thread has this much for each of a panel, a tile, the pairs to recompute, and its queries.
+        self.room = job.max_memory // self.threads // 4
+        self._panel_values = tuning.KEPT_PANEL_VALUES if self._kept else tuning.PANEL_VALUES
+        if not self._kept and 4 * asked < stored:
+            self.producer.only_for(pairs.x.features())
+        width = min(plan.panel_rows, m, self._panel_values * m // max(stored, 1))
+        tallest = max(min(tuning.TILE_PAIRS, self.room // tuning.BYTES_A_PAIR) // max(width, 1), 1)
+        # Each thread gets the same number of bands.
+        count = ceil_div(max(n, 1), tallest * self.threads) * self.threads
+        self.bands = list(row_spans(pairs.x.ends(), ceil_div(n, count), self.room)) or [slice(0, 0)]
         self._queries: dict[int, Prepared] = {}
-        self._keeps_queries = (asked + 2 * n) * BYTES_A_VALUE <= self.job.max_memory // 2
+        self._keeps_queries = (asked + 2 * n) * tuning.BYTES_A_VALUE <= job.max_memory // 2
 
-    def _inverted(self, sparse: Sparse, columns: slice) -> Any:
-        return sparse.inverted(sparse.prepared(sparse.expansion.b, self.y.read(columns)), self.corpus.keep)
+    def run(self, consume: Callable[[slice, slice, Array], None]) -> None:
+        """Calls ``consume(rows, columns, tile)``. A tile has NaN for the pairs that must be recomputed."""
+        producer, corpus, size = self.producer, self.pairs.corpus, self._panel_values * tuning.BYTES_A_VALUE
+        cuts = row_spans(self.pairs.y.ends(), self._panel_rows, size if self._kept else min(self.room, size))
 
-    def _panel(self, columns: slice) -> _Panel:
-        return _Panel(columns, self._inverted(self.sparse, columns))
+        def panel_of(columns: slice) -> _Panel:
+            return _Panel(columns, self._inverted(producer, columns))
+
+        def visit(rows: slice) -> None:
+            queries = self._queries.get(rows.start) or self._prepared(producer, rows)
+            if self._keeps_queries:
+                self._queries[rows.start] = queries
+            for panel in panels:
+                if self.pairs.kind != "triangle" or panel.columns.stop > rows.start:
+                    consume(rows, panel.columns, self._tile(rows, queries, panel))
+                    self.job.advance(length(rows) * length(panel.columns))
+
+        if self._kept and corpus is not None:
+            key = type(producer), producer.expansion, self._panel_rows
+            panels = corpus.derived(key, lambda: parallel_map(panel_of, cuts, self.threads))
+            parallel_map(visit, self.bands, self.threads)
+            return
+        while panels := parallel_map(panel_of, itertools.islice(cuts, self.threads), self.threads):
+            parallel_map(visit, self.bands, self.threads)
+            panels.clear()
+
+    def _prepared(self, producer: Producer, rows: slice) -> Prepared:
+        return producer.prepared(producer.expansion.a, self.pairs.x.read(rows))
+
+    def _inverted(self, producer: Producer, columns: slice) -> Any:
+        rows = producer.prepared(producer.expansion.b, self.pairs.y.read(columns))
+        return producer.inverted(rows, self._kept)
 
     def _tile(self, rows: slice, queries: Prepared, panel: _Panel) -> Array:
-        """If many pairs are in doubt, they get here the values that `redone` would give them one by one."""
-        tile = self.sparse.tile(queries, panel.plain)
-        doubtful = np.count_nonzero(np.isnan(tile.ravel()[::SAMPLE_STEP])) * SAMPLE_STEP
+        """If many pairs must be recomputed, a compensated tile gives them the same values more quickly."""
+        tile, step = self.producer.tile(queries, panel.plain), tuning.SAMPLE_STEP
+        flagged = np.count_nonzero(np.isnan(tile.ravel()[::step])) * step
         # A few for each query are usual, such as the query itself.
-        few = max(tile.size // LONE_PAIR_COST, 4 * len(tile), 4 * SAMPLE_STEP)
-        if doubtful > few and (compensated := self.sparse.compensated) is not None:
+        few = max(tile.size // tuning.COMPENSATED_PAIR_COST, 4 * len(tile), 4 * step)
+        if flagged > few and (careful := self.producer.compensated) is not None:
             if panel.compensated is None:
-                panel.compensated = self._inverted(compensated, panel.columns)
-            queries = compensated.prepared(compensated.expansion.a, self.x.read(rows))
-            np.copyto(tile, compensated.tile(queries, panel.compensated), where=np.isnan(tile))
+                panel.compensated = self._inverted(careful, panel.columns)
+            again = careful.tile(self._prepared(careful, rows), panel.compensated)
+            np.copyto(tile, again, where=np.isnan(tile))
         return tile
 
-    def run(self, consume: Consumer) -> None:
-        size = self._panel_values * BYTES_A_VALUE
-        if self.corpus.keep:
-            cuts, key = runs(self.y.ends(), PANEL_ROWS, size), (type(self.sparse), self.sparse.expansion)
-            self._show(consume, self.corpus.derived(key, lambda: each(self._panel, cuts, self.threads)))
-            return
-        cuts = runs(self.y.ends(), PANEL_ROWS, min(self.room, size))
-        while wave := list(itertools.islice(cuts, self.threads)):
-            self._show(consume, each(self._panel, wave, self.threads))
+    def recompute(self, values: Array, left: Array, right: Array) -> Array:
+        """Replaces each NaN among the `values` of the queries `left` with the corpus rows `right`."""
+        listed = ListedPairs(self.pairs.x, self.pairs.y, left, right, self.room)
+        return listed.recompute(values, self.producer)
 
-    def _show(self, consume: Consumer, panels: list[_Panel]) -> None:
-        def visit(rows: slice) -> None:
-            queries = self._queries.get(rows.start)
-            if queries is None:
-                queries = self.sparse.prepared(self.sparse.expansion.a, self.x.read(rows))
-                if self._keeps_queries:
-                    self._queries[rows.start] = queries
-            for panel in panels:
-                if self.upper and panel.columns.stop <= rows.start:
-                    continue
-                consume(rows, panel.columns, self._tile(rows, queries, panel))
-                self.job.advance(length(rows) * length(panel.columns))
-
-        each(visit, self.blocks, self.threads)
-
-    def repair(self, rows: slice, columns: slice, tile: Array) -> Array:
-        """`tile` with all of its values final."""
-        if anywhere(doubtful := np.isnan(tile)):
-            hits = self.hits(rows, columns, tile, doubtful)
-            tile[hits.queries, hits.indices - columns.start] = hits.values
-        return tile
-
-    def hits(self, rows: slice, columns: slice, tile: Array, chosen: Array) -> Hits:
-        """The final values at the `chosen` places. Queries count from the tile's first."""
+    def hits(self, rows: slice, columns: slice, tile: Array, chosen: Array) -> TileHits:
+        """The pairs at the `chosen` places of a tile, with their final values."""
         places = np.flatnonzero(chosen)
         queries, indices = np.divmod(places, tile.shape[1])
-        indices, values = indices + columns.start, tile.ravel()[places]
-        if (doubtful := np.flatnonzero(np.isnan(values))).size:
-            pairs = queries[doubtful] + rows.start, indices[doubtful]
-            values[doubtful] = redone(self.sparse, self.x, self.y, pairs, self.room)
-        return Hits(queries, indices, values)
+        indices += columns.start
+        return TileHits(queries, self.recompute(tile.ravel()[places], queries + rows.start, indices), indices)
+
+    def allowed(self, rows: slice, columns: slice) -> Array | None:
+        """Which pairs of a tile the call's filter allows, or None if it allows all."""
+        window = self.pairs.allow.window(rows, columns)
+        if window.diagonal is not None and not -length(rows) < window.diagonal < length(columns):
+            window = window._replace(diagonal=None)
+        return window.allowed(self.job, length(rows), length(columns))[0] if window.is_active else None
