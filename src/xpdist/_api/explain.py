@@ -88,6 +88,8 @@ def explain(
             raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")
         request = Request("explain", similarity=similarity, strided=True)
         driver, operands = Driver.start(request, x, y, metric, params)
+    elif k is not None and (radius is not None or min_similarity is not None):
+        raise TypeError("explain() takes k or a bound, not both, as knn() and within() do")
     else:
         search = Search(
             *Driver.start(search_request("explain", similarity), x, y, metric, params), mask, exclude

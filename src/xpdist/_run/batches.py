@@ -48,11 +48,9 @@ def from_batches(xp: Namespace, array: Array, lead: Shape) -> Array:
     if len(lead) == 1:
         return array
     # The gradient of indexing would be copied into an array of zeros, and that of squeezing is a view.
-    return (
-        array.squeeze(0)
-        if not lead and hasattr(array, "squeeze")
-        else xp.reshape(array, (*lead, *array.shape[1:]))
-    )
+    if not lead and hasattr(array, "squeeze"):
+        return array.squeeze(0)
+    return xp.reshape(array, (*lead, *array.shape[1:]))
 
 
 def own_batches(own: Shape, block: Shape) -> int:

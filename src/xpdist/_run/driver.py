@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from xpdist._base.arrays import Array, to_numpy
+from xpdist._base.arrays import Array, is_cuda, to_numpy
 from xpdist._base.cache import CACHE, keep
 from xpdist._base.spans import length
 from xpdist._engines.choice import warn_if_slow
@@ -81,8 +81,9 @@ class Driver:
             is_plain and bound.engine is not PORTABLE and len(first.shape) == len(corpus.shape) == 2
         )
         """Whether the operands are matrices of floats that a fused engine takes as they are."""
-        # Storing the values of such rows takes no arithmetic of their library, and no pass over them.
-        self._needs_guard = not self._as_given or call.request.search or call.options.progress or self._rounds
+        # Such rows need no pass of their own, and only a GPU's search does arithmetic in their library.
+        is_bare = self._as_given and not (call.request.search and is_cuda(call.xp, call.device))
+        self._needs_guard = not is_bare or call.options.progress or self._rounds
         if key is not None and call.is_cached and self._work and memory is None and not call.options.progress:
             keep(key, self)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from xpdist._base.arrays import ITEM_BYTES, Array, device_of, namespace, to_library
@@ -21,6 +22,7 @@ from xpdist._run.limits import checked_k, read_limits
 from xpdist._run.results import Matches, Neighbours
 
 
+@cache
 def search_request(name: str, similarity: bool) -> Request:
     return Request(name, similarity=similarity, search=True)
 
