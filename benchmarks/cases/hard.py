@@ -1,7 +1,5 @@
 """Euclidean searches of data that defeats estimates, beside a scan that makes none."""
 
-from unittest import mock
-
 import numpy as np
 
 import xpdist as xd
@@ -14,8 +12,6 @@ from benchmarks.works import Nearest
 @peer("xpdist, unscreened")
 def direct_scan(work, bench):
     unscreened = xd.config(plan={"prefilter": None})
-    if bench.on_gpu:
-        unscreened = mock.patch("xpdist._engines.gpu.methods.bounds_pay", lambda *_: False)  # noqa: PT008
     return Contender(unscreened(work.ours(bench).call), compiles=True)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.gpu import force, on_gpu_engine
+from support.gpu import on_gpu_engine
 
 import xpdist as xd
 
@@ -39,10 +39,10 @@ def test_operations(backend, name, dtype):
     np.testing.assert_allclose(found, expected, rtol=8 * info.eps, atol=2 * info.smallest_subnormal)
 
 
-@pytest.mark.parametrize("method", [None, "fold"])
-def test_the_maximum_of_a_row_with_nan_is_nan(backend, monkeypatch, method, dtype):
+@pytest.mark.parametrize("method", [None, "simt"])
+def test_the_maximum_of_a_row_with_nan_is_nan(backend, force, method, dtype):
     if method:
-        force(monkeypatch, method)
+        force(method)
     x = backend.asarray([[np.nan, 1, 0], [0, np.nan, np.inf], [0, -np.inf, 1], [2, -3, 1]], dtype)
     found = xd.cdist(x, backend.asarray([[0, 0, 0]], dtype), "chebyshev")
     np.testing.assert_array_equal(backend.numpy(found)[:, 0], [np.nan, np.nan, np.inf, 3])

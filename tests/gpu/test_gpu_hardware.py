@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.backends import BACKENDS, selected
 from support.cases import ABSOLUTE, RELATIVE
-from support.gpu import HARD, hard_rows, record_kernels
+from support.gpu import HARD, hard_rows
 
 import xpdist as xd
 from xpdist._base.arrays import free_memory
@@ -27,9 +27,9 @@ def torch_only(backend):
 
 @pytest.mark.parametrize("d", [256, 768, 1024, 3072, 4000])
 @pytest.mark.parametrize("name", ["sqeuclidean", "cosine", "tanimoto", "dot"])
-def test_truncation_stays_within_the_table(backend, monkeypatch, name, d):
+def test_truncation_stays_within_the_table(backend, kernels, name, d):
     # Terms of one sign are the worst for a sum that truncates. The rows lie at every angle to each other.
-    rng, kernels = np.random.default_rng(0), record_kernels(monkeypatch)
+    rng = np.random.default_rng(0)
     spread = np.geomspace(0.02, 2, 1024)[:, None]
     sides = rng.choice([-1, 1, 1, 1], (2, 1024, 1)) * (1 + spread * rng.normal(size=(2, 1024, d)))
     x, y = (backend.asarray(side, "float32") for side in sides)

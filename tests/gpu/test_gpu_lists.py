@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.cases import Case
-from support.gpu import force, on_gpu_engine, record_kernels
+from support.gpu import on_gpu_engine
 from support.searches import check_knn, check_searches, check_within, exact_matrix
 
 import xpdist as xd
@@ -29,52 +29,45 @@ def test_the_least_of_any_values(backend, dtype, kind, n, m, k):
     check_knn(backend.numpy(found), exact_matrix(backend, x, y, "dot"), allowed)
 
 
-@pytest.mark.parametrize("method", ["fold", "products"])
+@pytest.mark.parametrize("method", ["simt", "tensor cores"])
 @pytest.mark.parametrize(("m", "k"), [(1, 1), (61, 1), (203, 2)])
-def test_many_queries_in_few_rows(backend, monkeypatch, method, m, k):
-    force(monkeypatch, method)
+def test_many_queries_in_few_rows(backend, force, method, m, k):
+    force(method)
     x, y = Case("euclidean", {}).draw("float32", (1031, 5), (m, 5))
     y[m // 2 :: 9] = y[m // 2]
     check_searches(backend, x, y, "euclidean", k)
 
 
-@pytest.mark.parametrize("limit", ["none", "a query's", "all queries'"])
-def test_candidates_that_outgrow_their_claims_are_listed_by_the_host(backend, monkeypatch, limit):
-    force(monkeypatch, "products")
-    if limit == "a query's":
-        monkeypatch.setattr("xpdist._engines.gpu.neighbours.LONGEST_CLAIM", 32)
-    elif limit == "all queries'":
-        monkeypatch.setattr("xpdist._engines.gpu.neighbours.room_to_claim", lambda *_: 60)
-    kernels, (x, y) = record_kernels(monkeypatch), Case("cosine", {}).draw("float32", (9, 16), (900, 16))
-    y[100:140] = x[4]
-    found = xd.knn(backend.asarray(x), backend.asarray(y), k=3, metric="cosine")
+@pytest.mark.parametrize(("queries", "rows"), [(1, 40), (1, 700), (9, 400)], ids=["none", "one", "all"])
+def test_candidates_that_overflow_are_listed_by_the_host(backend, force, kernels, queries, rows):
+    force("tensor cores")
+    x, y = Case("cosine", {}).draw("float32", (9, 16), (900, 16))
+    x[:queries] = y[100 : 100 + rows] = x[4]
+    found = xd.knn(backend.asarray(x), backend.asarray(y), k=3, metric="cosine", max_memory=600_000)
     check_knn(backend.numpy(found), exact_matrix(backend, x, y, "cosine"))
     assert "append_candidates" in kernels
-    assert ("list_candidates" in kernels) == (limit != "none")
+    assert ("list_candidates" in kernels, "simt_keys" in kernels) == (rows > 40, rows == 700)
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
-@pytest.mark.parametrize("limit", [None, "LONGEST_CLAIM", "MOST_KEYS"])
-def test_hits_are_the_same_with_one_wait_or_in_steps(backend, monkeypatch, name, limit):
-    force(monkeypatch, "products")
-    if limit:
-        monkeypatch.setattr(f"xpdist._engines.gpu.within.{limit}", 70)
-    kernels, (x, y) = record_kernels(monkeypatch), Case(name, {}).draw("float32", (37, 24), (500, 24))
-    y[100:180], allowed = x[4], np.arange(500) != 120
+@pytest.mark.parametrize("way", ["one piece", "overflow", "steps"])
+def test_hits_are_the_same_with_one_wait_or_in_steps(backend, force, kernels, name, way):
+    force("tensor cores", one_piece=way != "steps")
+    x, y = Case(name, {}).draw("float32", (30, 24), (500, 24))
+    x[4:], y[100:200], allowed = x[4], x[4], np.arange(500) != 120
     exact, rows = exact_matrix(backend, x, y, name), (backend.asarray(x), backend.asarray(y))
-    for radius in (float(np.sort(exact, axis=None)[300]), 0.0, -1.0):
-        found = xd.within(*rows, radius=radius, metric=name, mask=allowed)
+    # Rows that have to be packed leave the engine half of the memory.
+    memory = 600_000 * (1 + (name == "jaccard")) if way == "overflow" else None
+    for radius in (float(np.sort(exact, axis=None)[2900]), 0.0, -1.0):
+        found = xd.within(*rows, radius=radius, metric=name, mask=allowed, max_memory=memory)
         check_within(backend.numpy(found), exact, radius, allowed)
-    assert ("count_hits" in kernels, "list_candidates" in kernels) == (
-        limit != "MOST_KEYS",
-        limit is not None,
-    )
+    assert ("count_hits" in kernels, "list_candidates" in kernels) == (way != "steps", way != "one piece")
 
 
 @pytest.mark.parametrize("name", ["cosine", "tanimoto"])
 @pytest.mark.parametrize("k", [2, 45, 300])
-def test_equal_similarities_go_by_index(backend, monkeypatch, name, k):
-    rng, kernels = np.random.default_rng(0), record_kernels(monkeypatch)
+def test_equal_similarities_go_by_index(backend, kernels, name, k):
+    rng = np.random.default_rng(0)
     # Rows so near to each other that their distances differ where their similarities do not.
     x = np.array([[1, 0], [1, 0.1], [0, 1], [np.nan, 0], [1, 0.3]], "float32")
     y = (np.array([1, 0.3]) + 4e-7 * rng.normal(size=(300, 2))).astype("float32")
@@ -94,9 +87,9 @@ def test_equal_similarities_go_by_index(backend, monkeypatch, name, k):
 
 
 @pytest.mark.parametrize(("n", "size"), [(3, 166), (70, 1024), (70, 2048), (70, 2100)])
-def test_bits_of_any_length(backend, monkeypatch, n, size):
-    force(monkeypatch, "products")
-    kernels, rng = record_kernels(monkeypatch), np.random.default_rng(size)
+def test_bits_of_any_length(backend, force, kernels, n, size):
+    force("tensor cores")
+    rng = np.random.default_rng(size)
     x, y = rng.random((n, size)) < 0.5, rng.random((150, size)) < rng.random((150, 1))
     x[0] = y[9] = True
     both = x.astype("float32") @ y.T.astype("float32")
@@ -109,8 +102,8 @@ def test_bits_of_any_length(backend, monkeypatch, n, size):
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan"])
 @pytest.mark.parametrize("indexed", [False, True])
-def test_a_repeated_search_reads_its_own_arrays(backend, monkeypatch, name, indexed):
-    force(monkeypatch, "products")
+def test_a_repeated_search_reads_its_own_arrays(backend, force, name, indexed):
+    force("tensor cores")
     rng, weights = np.random.default_rng(4), np.arange(1.0, 18)
     # An interpreter replays nothing.
     rounds = 3 if backend.device_name == "cpu" else 12

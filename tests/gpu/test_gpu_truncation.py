@@ -3,19 +3,20 @@
 import numpy as np
 import pytest
 from support.cases import Case
-from support.gpu import TENSOR_CORES, force, on_gpu_engine, record_kernels, round_as, truncating_product
+from support.gpu import TENSOR_CORES, on_gpu_engine, round_as, truncating_product
 
 import xpdist as xd
+from xpdist._engines import choice
 
 pytestmark = on_gpu_engine
 
 
 @pytest.fixture(params=TENSOR_CORES)
-def kernels(request, backend, monkeypatch):
+def kernels(request, backend, monkeypatch, force, kernels):
     if backend.name == "triton-interpreter":
         round_as(monkeypatch, request.param)
-    force(monkeypatch, "products")
-    return record_kernels(monkeypatch)
+    force("tensor cores")
+    return kernels
 
 
 def spiked(rng, n, d):
@@ -37,16 +38,16 @@ def mirrored(kind, d):
     return x.astype("float32"), np.r_[y, -y].astype("float32")
 
 
-def without_repairs(monkeypatch):
-    """Leaves NaN for each doubtful pair, so that no recomputed tile hides the estimates around it."""
+def without_fallback(monkeypatch):
+    """Leaves NaN for each flagged pair, so that no recomputed tile hides the estimates around it."""
     from xpdist._engines.gpu import matrices
 
-    def blank(work, block, doubts):
-        m, bits = block.y.shape[1], doubts.bits
-        columns = work.job.xp.arange(m, device=bits.device)
-        block.target.data[bits[..., columns // 32] >> columns % 32 & 1 == 1] = np.nan
+    def blank(launcher, block, flags):
+        m, bits = block.y.shape[1], flags.bits
+        columns = launcher.job.xp.arange(m, device=bits.device)
+        block.output.data[bits[..., columns // 32] >> columns % 32 & 1 == 1] = np.nan
 
-    monkeypatch.setattr(matrices, "_by_fold", blank)
+    monkeypatch.setattr(matrices, "simt", blank)
 
 
 @pytest.mark.parametrize("generation", TENSOR_CORES)
@@ -69,14 +70,14 @@ LENGTHS = {
 
 
 @pytest.mark.parametrize(("name", "d"), [(name, d) for name in LENGTHS for d in LENGTHS[name]])
-def test_estimates_are_within_the_table_or_in_doubt(backend, monkeypatch, kernels, name, d):
-    without_repairs(monkeypatch)
+def test_estimates_are_within_the_table_or_flagged(backend, monkeypatch, kernels, name, d):
+    without_fallback(monkeypatch)
     x, y = (np.concatenate(sides) for sides in zip(mirrored(spiked, d), mirrored(decaying, d), strict=True))
     case, found = Case(name, {}), backend.numpy(xd.cdist(backend.asarray(x), backend.asarray(y), name))
     assert "tensor_core_matrix" in kernels
-    doubtful = np.isnan(found)
-    assert doubtful.mean() < 0.3
-    case.check_matrix(np.where(doubtful, case.matrix(x, y), found).astype("float32"), x, y)
+    flagged = np.isnan(found)
+    assert flagged.mean() < 0.3
+    case.check_matrix(np.where(flagged, case.matrix(x, y), found).astype("float32"), x, y)
 
 
 @pytest.mark.parametrize(("name", "d"), [("cosine", 128), ("tanimoto", 128), ("cosine", 256)])
@@ -100,14 +101,10 @@ def test_a_search_keeps_a_row_whose_product_is_all_rounded_down(backend, kernels
 
 
 def test_gradients_of_one_large_term_and_many_small_ones(backend, monkeypatch, kernels):
-    from xpdist._engines.gpu import backward
-
     if backend.library != "torch":
         pytest.skip("only torch has gradients")
-    # One program sums all the rows, as it does when there are many on both sides.
-    monkeypatch.setattr(
-        backward, "round_up", lambda count, step: 2048 if step == 32 else count + -count % step
-    )
+    # With no processors to fill, one program sums all rows, as it does when there are many on both sides.
+    monkeypatch.setattr(choice.fused_engine(backend.xp, backend.device).gpu, "processors", 0)
     x, y = backend.asarray(np.ones((2, 16), "float32")), backend.asarray(np.ones((2048, 16), "float32"))
     seed = np.repeat(0.99 * 2.0 ** np.array([[-24], [-23]]), 2048, 1).astype("float32")
     seed[:, 0] = 1

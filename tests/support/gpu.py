@@ -1,4 +1,4 @@
-"""Steering the GPU engine onto the kernels that it would keep for large inputs, and hard rows for them."""
+"""A model of the rounding of tensor cores, and hard rows for the GPU's kernels."""
 
 import numpy as np
 import pytest
@@ -10,37 +10,8 @@ on_gpu_engine = pytest.mark.parametrize(
 )
 
 
-def force(monkeypatch, method):
-    """Makes small inputs take the direct "fold", or where the measure allows "products" or "straight"."""
-    from xpdist._engines.gpu import methods, replays
-
-    monkeypatch.setattr(replays, "_RECORDINGS", {})
-    monkeypatch.setattr(methods, "PAIR_COST", 10**9)
-    monkeypatch.setattr(methods, "STRAIGHT_COST", 0 if method == "straight" else 10**9)
-    monkeypatch.setattr(methods, "LAUNCH_COST", 0)
-    monkeypatch.setattr(methods, "QUERY_COST", 0)
-    monkeypatch.setattr(methods, "PREPARING_COST", 0)
-    monkeypatch.setattr(methods, "FEWEST_FEATURES", 1 if method == "products" else 10**9)
-
-
-def record_kernels(monkeypatch):
-    """A list that will hold the name of each kernel launched."""
-    from xpdist._engines.gpu import replays
-    from xpdist._engines.gpu.work import Work
-
-    monkeypatch.setattr(replays, "_RECORDINGS", {})
-    names, launch = [], Work.launch
-
-    def recording(self, kernel, *args, **settings):
-        names.append(kernel.fn.__name__)
-        launch(self, kernel, *args, **settings)
-
-    monkeypatch.setattr(Work, "launch", recording)
-    return names
-
-
 # For each generation: a compute capability, the products in one addition, and its fraction bits.
-# Hopper rounds as Blackwell does, but its kernels use the copy engine, which the interpreter here lacks.
+# Hopper rounds as Blackwell does, but its kernels use TMA, which the interpreter here lacks.
 TENSOR_CORES = {"ampere": (80, 8, 24), "blackwell": (100, 16, 25)}
 
 

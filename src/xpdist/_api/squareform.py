@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +15,6 @@ from xpdist._base.arrays import (
     contiguous,
     device_of,
     dtype_name,
-    from_host,
     in_transform,
     is_cheap_to_read,
     is_contiguous,
@@ -35,14 +32,12 @@ from xpdist._base.cache import CACHE, keep
 from xpdist._base.handles import findable
 from xpdist._base.options import current_options
 from xpdist._engines import choice
+from xpdist._engines.base import Squareform
 from xpdist._inputs.plain import plain_array
 from xpdist._inputs.reading import refuse_lazy
 
 # Fewer entries than this are not worth loading the CPU's compiler for, if no other call has.
 LEAST_COMPILED = 2**12
-
-Copy = Callable[[Array], Array | None]
-"""An engine's kernel for contiguous arrays of one kind. It may leave a matrix that is not symmetric."""
 
 
 @findable
@@ -109,7 +104,7 @@ def _side_of(shape: tuple[int, ...]) -> int:
     return shape[-1]
 
 
-def _kernel_for(d: Array, n: int, to_square: bool) -> Copy | None:
+def _kernel_for(d: Array, n: int, to_square: bool) -> Squareform | None:
     xp, device, options = namespace(d), device_of(d), current_options()
     least = LEAST_COMPILED if is_host(xp, device) and not _llvm.load.cache_info().currsize else 1
     if n < 2 or math.prod(d.shape) < least:
@@ -118,20 +113,10 @@ def _kernel_for(d: Array, n: int, to_square: bool) -> Copy | None:
         return None
     if xp is not np and (tracks_gradient(d) or in_transform()):
         return None
-    engine = choice.fused_engine(xp, device)
-    if (gpu := getattr(engine, "gpu", None)) is not None:
-        from xpdist._engines.gpu import copying
-
-        return partial(copying.squared, gpu, n=n) if to_square else partial(copying.condensed, gpu)
-    if (machine := getattr(engine, "machine", None)) is None:
+    if isinstance(engine := choice.fused_engine(xp, device), str):
         return None
-    from xpdist._engines.cpu.triangles import condensing, squaring
-
     lead, threads = tuple(d.shape[: -1 if to_square else -2]), options.for_library(xp).cores
-    copy = (squaring if to_square else condensing)(machine, lead, n, np.dtype(dtype_name(d.dtype)), threads)
-    if xp is np:
-        return copy
-    return lambda d: None if (result := copy(to_numpy(d))) is None else from_host(result, xp)
+    return engine.squareform(xp, lead, n, dtype_name(d.dtype), threads, square=to_square)
 
 
 def _upper(like: Array, lead: tuple[int, ...], n: int) -> Array:

@@ -15,11 +15,11 @@ MOST_KEPT = 512
 CACHE: dict[Hashable, Any] = {}
 
 
-def keep(key: Hashable, value: T, cache: dict[Any, Any] = CACHE) -> T:
+def keep(key: Hashable, value: T) -> T:
     """A full cache is emptied, so that a lookup needs neither a lock nor a record of its use."""
-    if len(cache) >= MOST_KEPT:
-        cache.clear()
-    cache[key] = value
+    if len(CACHE) >= MOST_KEPT:
+        CACHE.clear()
+    CACHE[key] = value
     return value
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
-from xpdist._base.arrays import Array, Precision
+from xpdist._base.arrays import Array, Namespace, Precision
 from xpdist._base.cache import CACHE, keep
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import NO_FILTER, NO_FILTER_FORM, Corpus, Pairs, Shape
@@ -23,6 +23,8 @@ Plan: TypeAlias = Any
 """A named tuple of plain values, which says by what path a problem is computed."""
 Executable: TypeAlias = Callable[[Job, Pairs, Any], Any]
 """Gives a reduction's result. It serves every call with the same `Problem`, from any number of threads."""
+Squareform: TypeAlias = Callable[[Array], Array | None]
+"""Converts contiguous arrays of one shape and dtype. It may give None for a matrix that is not symmetric."""
 
 
 class Reducer(Protocol):
@@ -128,6 +130,12 @@ class Engine:
 
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         """A contiguous copy of any real rows in `dtype`, or None if their library makes one as quickly."""
+        return None
+
+    def squareform(
+        self, xp: Namespace, lead: Shape, n: int, dtype: str, threads: int, *, square: bool
+    ) -> Squareform | None:
+        """Its kernel that makes matrices (*lead, n, n) `square`, or else condenses them, if it has one."""
         return None
 
     def most_similar_first(

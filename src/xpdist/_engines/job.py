@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from xpdist._base.arrays import ITEM_BYTES, Device, Namespace, Precision
-from xpdist._base.cache import keep
 from xpdist._base.options import PlanFields
 from xpdist._ir.formula import Formula
 from xpdist._ir.graph import Graph
-
-T = TypeVar("T")
 
 
 def ignore_progress(pairs: int) -> None:
@@ -38,11 +35,6 @@ class Job:
     """The caller's `plan` option."""
     advance: Callable[[int], object] = ignore_progress
     """It is told, from any thread, how many more pairs are finished."""
-    _decided: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    def decided(self, key: Hashable, decide: Callable[[], T]) -> T:
-        found = self._decided.get(key)
-        return keep(key, decide(), self._decided) if found is None else found
 
     @property
     def real(self) -> Any:

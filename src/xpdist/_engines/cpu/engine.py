@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Precision, dtype_name, from_host, to_numpy, tracks_gradient
-from xpdist._engines.base import Engine
+from xpdist._base.arrays import Array, Namespace, Precision, dtype_name, from_host, to_numpy, tracks_gradient
+from xpdist._engines.base import Engine, Squareform
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.copying import converted
@@ -71,6 +71,16 @@ class CpuEngine(Engine):
         if not self.reads(job, rows):
             return None
         return from_host(converted(self.machine, to_numpy(rows), dtype, job.threads), job.xp)
+
+    def squareform(
+        self, xp: Namespace, lead: Shape, n: int, dtype: str, threads: int, *, square: bool
+    ) -> Squareform:
+        from xpdist._engines.cpu.triangles import condensing, squaring
+
+        convert = (squaring if square else condensing)(self.machine, lead, n, np.dtype(dtype), threads)
+        if xp is np:
+            return convert
+        return lambda d: None if (result := convert(to_numpy(d))) is None else from_host(result, xp)
 
 
 engine_for = cache(CpuEngine)

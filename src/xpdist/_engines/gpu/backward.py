@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
@@ -18,9 +18,9 @@ from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradient_prologues import prepare_gradients, split_for_gradients
 from xpdist._engines.gpu.kernels.gradient_rows import finish_gradients, listed_gradients
 from xpdist._engines.gpu.kernels.gradient_tiles import accumulate_gradients
-from xpdist._engines.gpu.replays import Recording, repeatable
-from xpdist._engines.gpu.shapes import power_of_two, round_up
-from xpdist._engines.gpu.work import Work
+from xpdist._engines.gpu.launcher import Launcher
+from xpdist._engines.gpu.tile_shapes import power_of_two, round_up
+from xpdist._engines.gpu.tuning import FEWEST_FEATURES
 from xpdist._engines.job import Job
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiled_vjp import TiledVJP
@@ -28,13 +28,10 @@ from xpdist._ir.tiling import Side
 from xpdist._ir.vjp import VJP, Derivative
 
 # A running float32 sum of this many equal terms is still good to 3e-5.
-LONGEST_STRETCH = 2048
-SHORTEST_STRETCH = 32
-# With fewer features the direct fold is as quick as tensor cores.
-FEWEST_FEATURES = 16
+LONGEST_CHUNK = 2048
 
 
-class Party(NamedTuple):
+class GradientOperand(NamedTuple):
     """One operand as the backward kernels take it. Its rows stand in for any array that it does not need."""
 
     rows: Any
@@ -47,7 +44,7 @@ class Party(NamedTuple):
     total: int
     """Rows in all of its batches."""
     partials: Any
-    """(stretches, batches, rows, pushes * features + sums), each part padded to a multiple of 4."""
+    """(chunks, batches, rows, accumulations * features + sums), each part padded to a multiple of 4."""
     chunk: int
     """How many rows of the other operand a program adds up."""
     out: Any
@@ -63,15 +60,14 @@ class Strided(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PushShape:
+class GradientShape:
     rows: int
     features: int
     warps: int
     band: int
-    """Rows that the direct fold takes at a time."""
+    """Rows that a program takes at a time without tensor cores."""
     unroll: int
-    crowd: int
-    """How many programs each processor should get."""
+    programs_a_processor: int
     depth: int | None = None
     """Rows of the other operand in a step of tensor cores, if those are used."""
     aligned: int = 1
@@ -84,15 +80,15 @@ class PushShape:
 
 
 @lru_cache(maxsize=1024)
-def push_shape(derivative: Derivative, d: int, aligned: bool) -> PushShape:
-    tiles = [pull.tiled for pull in derivative.vjps if pull.tiled]
+def _gradient_shape(derivative: Derivative, d: int, aligned: bool) -> GradientShape:
+    tiles = [vjp.tiled for vjp in derivative.vjps if vjp.tiled]
     features, single = min(max(power_of_two(d), 4), 128), derivative.graph.dtype == "float32"
-    if single and d >= FEWEST_FEATURES and all(tiled.geometry for tiled in tiles):
+    if single and d >= FEWEST_FEATURES["float32"] and all(tiled.geometry for tiled in tiles):
         band = 64 if INTERPRETED else min(4096 // features, 64)
-        return PushShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
+        return GradientShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
     registers = (max(len(tiled.accumulations) for tiled in tiles) + 1) * (1 if single else 2)
     rows = 256 if INTERPRETED else min((1024 if registers <= 2 else 512) // features, 32)
-    return PushShape(rows, features, 1, rows, 4, 48)
+    return GradientShape(rows, features, 1, rows, 4, 48)
 
 
 @lru_cache(maxsize=1024)
@@ -103,7 +99,7 @@ def _row_settings(d: int, paired: bool = False) -> dict[str, int]:
 
 
 class GpuBackward(Backward):
-    most_pairs, longest_side = 2**28, 8 * LONGEST_STRETCH
+    most_pairs, longest_side = 2**28, 8 * LONGEST_CHUNK
     records = 8
 
     def __init__(self, engine: Engine, gpu: Gpu) -> None:
@@ -113,79 +109,101 @@ class GpuBackward(Backward):
     def block(
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
-        (batches, n, m), d = inputs[0].shape, x.shape[2]
+        launcher, (batches, n, m), d = Launcher(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
         results = [
-            x.new_empty((len(pull.targets) * batches, n if pull.side == "a" else m, d))
-            for pull in derivative.vjps
+            x.new_empty((len(vjp.targets) * batches, n if vjp.side == "a" else m, d))
+            for vjp in derivative.vjps
         ]
-        self._fill(job, derivative, x, y, *inputs, *results)
+        key = (
+            self,
+            derivative,
+            job.max_memory,
+            x.shape,
+            y.shape,
+            x is y,
+            batches,
+            *[each.stride() for each in inputs],
+        )
+        launcher.captured(
+            key, (x, y, *inputs, *results), lambda: _launch(launcher, derivative, x, y, inputs, results)
+        )
         return results
 
-    def _fill(self, job: Job, derivative: Derivative, x: Array, y: Array, *rest: Array) -> Recording | None:
-        """The `rest` are the derivative's inputs, and then an array to be filled for each pull."""
-        work, count = Work(self._gpu, job, x, y), len(derivative.inputs)
-        inputs, results = rest[:count], rest[count:]
-        purpose = derivative, *[each.stride() for each in inputs]
-        launch = partial(_launch, work, derivative, x, y, inputs, results)
-        return repeatable(work, purpose, (x, y, *rest), launch)
-
     def listed(
-        self, job: Job, pull: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
+        self, job: Job, vjp: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
-        work, (count, d) = Work(self._gpu, job, own, other), own.shape
-        out = own.new_empty((len(pull.targets), count, d))
-        work.launch(
+        launcher, (count, d) = Launcher(self._gpu, job, own, other), own.shape
+        out = own.new_empty((len(vjp.targets), count, d))
+        launcher.launch(
             listed_gradients,
             count,
-            *(own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d, work.parameters),
-            VJP=vjp_functions(work.graph, pull),
+            *(
+                own,
+                other,
+                *(listing or (None, None, None)),
+                seed,
+                seed.stride(0),
+                out,
+                d,
+                launcher.parameters,
+            ),
+            VJP=vjp_functions(launcher.graph, vjp),
             **_row_settings(d, listing is None),
         )
         return out
 
 
 def _launch(
-    work: Work, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array], results: Sequence[Array]
+    launcher: Launcher,
+    derivative: Derivative,
+    x: Array,
+    y: Array,
+    inputs: Sequence[Array],
+    results: Sequence[Array],
 ) -> None:
-    (batches, n, m), d = inputs[0].shape, work.d
+    (batches, n, m), d = inputs[0].shape, launcher.d
     sources = tuple(map(_strided, inputs))
     aligned = not any(size % 4 for size in (n, m, d, *(stride for each in sources for stride in each[1:3])))
-    shape = push_shape(derivative, d, aligned) if derivative.vjps[0].tiled else None
-    shared, halved = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
-    parties = {"a": _party(work, derivative.a, x, halved)}
-    parties["b"] = parties["a"] if shared else _party(work, derivative.b, y, halved)
-    pushing, finishing = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
-    for pull, out in zip(derivative.vjps, results, strict=True):
-        party, others = parties[pull.side]._replace(out=out), m if pull.side == "a" else n
-        if pull.tiled is not None and shape is not None:
-            party, pushing[pull.side] = _with_records(work, party, pull.tiled, shape, batches, others)
-        parties[pull.side], finishing[pull.side] = party, batches * party.size
-    (a, b), settings, (pushes, finishes) = parties.values(), _row_settings(d), _slots(derivative)
+    shape = _gradient_shape(derivative, d, aligned) if derivative.vjps[0].tiled else None
+    shared, split = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
+    sides = {"A": _operand(launcher, derivative.a, x, split)}
+    sides["B"] = sides["A"] if shared else _operand(launcher, derivative.b, y, split)
+    accumulating, finishing, tiled, vjps = (
+        {"A": 0, "B": 0},
+        {"A": 0, "B": 0},
+        dict.fromkeys("AB"),
+        dict.fromkeys("AB"),
+    )
+    for vjp, out in zip(derivative.vjps, results, strict=True):
+        name = vjp.side.upper()
+        operand, vjps[name] = sides[name]._replace(out=out), vjp_functions(launcher.graph, vjp)
+        if vjp.tiled is not None and shape is not None:
+            others, tiled[name] = m if name == "A" else n, tiled_vjp_functions(derivative, vjp)
+            operand, accumulating[name] = _with_partials(launcher, operand, vjp.tiled, shape, batches, others)
+        sides[name], finishing[name] = operand, batches * operand.size
+    (a, b), settings = sides.values(), _row_settings(d)
 
-    def launch(kernel: Any, programs: Iterable[int], given: tuple[Any, ...], **constants: Any) -> None:
-        first, second = programs
-        if first + second:
-            work.launch(kernel, first + second, a, b, first, *given, d, work.parameters, **constants)
+    def launch(kernel: Any, for_a: int, for_b: int, /, *given: Any, **constants: Any) -> None:
+        """One launch has programs for both operands."""
+        if for_a + for_b:
+            launcher.launch(kernel, for_a + for_b, a, b, for_a, *given, d, launcher.parameters, **constants)
 
-    groups = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
-    sides = {
-        "A": prologue_functions(work.graph, derivative.a),
-        "B": prologue_functions(work.graph, derivative.b),
+    for_a, for_b = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
+    prologues = {
+        "A": prologue_functions(launcher.graph, derivative.a),
+        "B": prologue_functions(launcher.graph, derivative.b),
     }
     launch(
-        prepare_gradients,
-        (groups[0] * (a.scalars is not x), groups[1] * (b.scalars is not y)),
-        (),
-        **sides,
-        **settings,
+        prepare_gradients, for_a * (a.scalars is not x), for_b * (b.scalars is not y), **prologues, **settings
     )
-    if halved:
-        is_gap = any(pull.tiled and pull.tiled.geometry == "difference" for pull in derivative.vjps)
-        launch(split_for_gradients, groups, (), CENTRED=is_gap, **settings)
+    if split:
+        centred = any(vjp.tiled and vjp.tiled.geometry == "difference" for vjp in derivative.vjps)
+        launch(split_for_gradients, for_a, for_b, CENTRED=centred, **settings)
     if shape is not None:
-        tuning = {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
-        launch(accumulate_gradients, pushing.values(), (sources, batches), **pushes, **tuning)
-    launch(finish_gradients, finishing.values(), (sources[0], batches), **finishes, **settings)
+        constants = tiled | {"SHAPE": shape, "num_warps": shape.warps, "num_stages": shape.stages}
+        launch(accumulate_gradients, accumulating["A"], accumulating["B"], sources, batches, **constants)
+    constants = vjps | settings | {"A_TILED": tiled["A"], "B_TILED": tiled["B"]}
+    launch(finish_gradients, finishing["A"], finishing["B"], sources[0], batches, **constants)
 
 
 def _strided(array: Array) -> Strided:
@@ -193,42 +211,26 @@ def _strided(array: Array) -> Strided:
     return Strided(array, batch, row, None if column == 1 else column)
 
 
-def _party(work: Work, side: Side, rows: Array, halved: bool) -> Party:
-    """With room for its planes and stats. The stats are the rows only if there is nothing to prepare."""
-    (batches, size, d), plain, dtype = rows.shape, side.vectors == (ROW_A,), work.job.dtype
-    total = batches * size
-    planes = rows if plain else work.empty((total, len(side.vectors), d), dtype)
-    stats = rows if plain and not side.scalars else work.empty((max(len(side.scalars), 1), total), dtype)
-    halves = work.empty((total, 2, round_up(d, 8)), "float16") if halved else None
-    return Party(rows, planes, stats, halves, size, size * (batches > 1), total, rows, 1, rows)
+def _operand(launcher: Launcher, side: Side, rows: Array, split: bool) -> GradientOperand:
+    """Allocates room for the prologue. Its `scalars` are the rows only if there is nothing to prepare."""
+    (batches, size, d), plain, dtype = rows.shape, side.vectors == (ROW_A,), launcher.job.dtype
+    total, empty = batches * size, launcher.empty
+    vectors = rows if plain else empty((total, len(side.vectors), d), dtype)
+    scalars = rows if plain and not side.scalars else empty((max(len(side.scalars), 1), total), dtype)
+    halves = empty((total, 2, round_up(d, 8)), "float16") if split else None
+    return GradientOperand(rows, vectors, scalars, halves, size, size * (batches > 1), total, rows, 1, rows)
 
 
-def _with_records(
-    work: Work, party: Party, tiled: TiledVJP, shape: PushShape, batches: int, others: int
-) -> tuple[Party, int]:
-    """Also gives the number of programs that fill them."""
-    job, tiles = work.job, batches * ceil_div(party.size, shape.rows) * ceil_div(work.d, shape.features)
-    length = (
-        batches * party.size * (len(tiled.accumulations) * round_up(work.d, 4) + round_up(len(tiled.sums), 4))
-    )
+def _with_partials(
+    launcher: Launcher, own: GradientOperand, tiled: TiledVJP, shape: GradientShape, batches: int, others: int
+) -> tuple[GradientOperand, int]:
+    """The operand with room for its partial sums, and the number of programs that fill them."""
+    job, d = launcher.job, launcher.d
+    tiles = batches * ceil_div(own.size, shape.rows) * ceil_div(d, shape.features)
+    length = batches * own.size * (len(tiled.accumulations) * round_up(d, 4) + round_up(len(tiled.sums), 4))
     # Few rows would leave the GPU idle, so they share out the other operand.
-    wanted = work.gpu.processors * shape.crowd // (2 * tiles)
-    stretches = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
-    stretch = min(round_up(ceil_div(others, stretches), shape.depth or SHORTEST_STRETCH), LONGEST_STRETCH)
-    stretches = ceil_div(others, stretch)
-    return party._replace(
-        partials=work.empty((stretches, length), job.dtype), chunk=stretch
-    ), tiles * stretches
-
-
-@lru_cache(maxsize=512)
-def _slots(derivative: Derivative) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The constants of the kernels that push and that finish."""
-    pushes: dict[str, Any] = dict.fromkeys("AB")
-    finishes: dict[str, Any] = dict.fromkeys(("A", "A_TILED", "B", "B_TILED"))
-    for pull in derivative.vjps:
-        name = pull.side.upper()
-        finishes[name] = vjp_functions(derivative.graph, pull)
-        if pull.tiled is not None:
-            pushes[name] = finishes[f"{name}_TILED"] = tiled_vjp_functions(derivative, pull)
-    return pushes, finishes
+    wanted = launcher.gpu.processors * shape.programs_a_processor // (2 * tiles)
+    chunks = max(min(wanted, job.max_memory // 8 // (length * job.item_bytes)), 1)
+    chunk = min(round_up(ceil_div(others, chunks), shape.depth or 32), LONGEST_CHUNK)
+    chunks = ceil_div(others, chunk)
+    return own._replace(partials=launcher.empty((chunks, length), job.dtype), chunk=chunk), tiles * chunks

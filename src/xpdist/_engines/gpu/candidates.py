@@ -1,159 +1,151 @@
-"""From a screen's keys to the exact keys of the rows that it cannot rule out."""
+"""The second pass of a search: from the keys of groups to the exact keys of the rows that they admit."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpdist._base.arrays import Array, to_numpy
 from xpdist._base.spans import ceil_div
-from xpdist._engines.gpu.codegen.forward import pair_functions, surrogate_functions
+from xpdist._engines.gpu.codegen.forward import surrogate_functions
 from xpdist._engines.gpu.compiling import Kernel
-from xpdist._engines.gpu.kernels import candidates, pairwise
-from xpdist._engines.gpu.kernels.common import fill
-from xpdist._engines.gpu.ordering import Lists, lists_in_tile, programs_for
-from xpdist._engines.gpu.queries import Queries
-from xpdist._engines.gpu.screens import Screen
-from xpdist._engines.gpu.shapes import power_of_two
-from xpdist._engines.gpu.work import Work, rows_of
-
-BLOCK = 2048
-BYTES_A_CANDIDATE = 80
-"""Its query, index and key, and their copies while they are filtered and sorted."""
+from xpdist._engines.gpu.kernels import candidates
+from xpdist._engines.gpu.kernels.pairwise import rescore
+from xpdist._engines.gpu.launcher import raw_rows
+from xpdist._engines.gpu.search_rows import SearchRows
+from xpdist._engines.gpu.sorting import KeyLists, lists_in_tile, persistent_programs
+from xpdist._engines.gpu.tile_shapes import power_of_two
 
 
-@dataclass(frozen=True)
-class Screened:
-    """Queries and corpus rows, with the keys that a screen gave them."""
+class GroupKeys(NamedTuple):
+    """The result of a first pass."""
 
-    screen: Screen
-    queries: Queries
-    rows: Array
+    search: SearchRows
     keys: Array
-    zoom: Array | None
-
-    @classmethod
-    def by(cls, screen: Screen, queries: Queries, rows: Array, prepared: Any) -> Screened:
-        return cls(screen, queries, rows, screen.keys(queries, rows, prepared), screen.zoom(prepared))
+    """(queries of all batches, groups)."""
+    group: int
+    are_bounds: bool
+    """Whether a key holds the two best bounds of its group. Otherwise it is the group's best value."""
+    scale: Array | None
+    """The quantiser's, if the rows were scaled."""
 
     def rescored(
         self, entries: Array, group: int, owners: Array | None = None, used: Array | None = None
     ) -> tuple[Array, Array]:
-        """Exact keys and indices of the rows in the groups `entries`: a row a query, unless `owners` say."""
-        work, each = self.screen.work, entries.shape[-1]
+        """The exact keys and the indices of the rows in the groups `entries`.
+
+        Each query has a row of entries, unless `owners` give the query of each entry.
+        """
+        search, launcher, each = self.search, self.search.launcher, entries.shape[-1]
         shape = (*entries.shape[:-1], each * group)
-        keys = work.empty(shape, work.key_dtype)
-        indices = None if group == 1 else work.empty(shape, "int64")
-        count, settings = math.prod(shape), work.row_settings
-        work.launch(
-            pairwise.rescore,
-            programs_for(work, ceil_div(count, settings["ROWS"]), used),
-            *(rows_of(self.queries.rows), rows_of(self.rows), owners, entries, used, keys, indices),
-            *(self.queries.allowed(work), count, each, group.bit_length() - 1, work.d, work.parameters),
-            PAIR=pair_functions(work.graph),
-            **settings,
+        keys, count = launcher.empty(shape, launcher.key_dtype), math.prod(shape)
+        indices = None if group == 1 else launcher.empty(shape, "int64")
+        launcher.launch_pairwise(
+            rescore,
+            persistent_programs(launcher, launcher.programs_for(count), used),
+            *(raw_rows(search.x), raw_rows(search.y), owners, entries, used, keys, indices),
+            *(search.kernel_filter, count, each, group.bit_length() - 1),
         )
         return keys, entries if indices is None else indices
 
     @property
     def tile(self) -> dict[str, Any]:
-        """For the kernels that read the keys."""
-        block = min(max(power_of_two(self.keys.shape[1]), 32), BLOCK)
-        group, warps = self.screen.group if self.screen.bounds_only else None, max(block // 512, 1)
+        """The constants of the kernels that read the keys."""
+        block = min(max(power_of_two(self.keys.shape[1]), 32), 2048)
+        group, warps = self.group if self.are_bounds else None, max(block // 512, 1)
         return {"GROUP": group, "ROWS": lists_in_tile(block), "BLOCK": block, "num_warps": warps}
 
     @property
-    def reach(self) -> dict[str, Any]:
-        """For those that turn a value into the last key that can have it."""
-        graph = self.screen.work.graph
-        by_product = (
-            graph.surrogate_bound is not None
-            and graph.tiling is not None
-            and graph.tiling.geometry == "product"
+    def surrogate(self) -> dict[str, Any]:
+        """The constants of the kernels that turn a threshold into the last key that can meet it."""
+        graph = self.search.launcher.graph
+        by_product = graph.tiling is not None and graph.tiling.geometry == "product"
+        return {
+            "SURROGATE": surrogate_functions(graph),
+            "DESCENDING": by_product and graph.surrogate_bound is not None,
+        }
+
+    def appended(self, winners: Array | None, radius: float, used: Array, most: int, room: int) -> KeyLists:
+        """What `CountedCandidates` lists, but by atomic appends, so that the host need not wait.
+
+        Keys must be bounds or those of single rows. The lists are complete if `used` ends at most `room`.
+        """
+        launcher, (count, groups), tile = self.search.launcher, self.keys.shape, self.tile
+        starts, stops, owners, entries = (
+            launcher.empty((size,), "int64") for size in (count, count, room, room)
         )
-        return {"SURROGATE": surrogate_functions(graph), "DESCENDING": by_product}
+        launcher.launch(
+            candidates.append_candidates,
+            ceil_div(count, tile["ROWS"]),
+            *(self.keys, winners, launcher.clear(used), starts, stops, owners, entries, count, groups),
+            *(
+                0 if winners is None else winners.shape[1],
+                radius,
+                most,
+                room,
+                self.scale,
+                launcher.parameters,
+            ),
+            **self.surrogate,
+            **tile,
+        )
+        return KeyLists(*self.rescored(entries, 1, owners, used), most, owners, starts, stops, used)
 
 
-def clear(work: Work, counters: Array) -> None:
-    work.launch(fill, ceil_div(counters.shape[0], 1024), counters, 0, counters.shape[0], BLOCK=1024)
-
-
-def claimed(
-    screened: Screened, winners: Array | None, radius: float, used: Array, most: int, room: int
-) -> Lists:
-    """What `Candidates` finds from bounds or single rows, but with no wait: all, if `used` ends in `room`."""
-    work, (count, groups), tile = screened.screen.work, screened.keys.shape, screened.tile
-    starts, stops, owners, entries = (work.empty((size,), "int64") for size in (count, count, room, room))
-    clear(work, used)
-    work.launch(
-        candidates.append_candidates,
-        ceil_div(count, tile["ROWS"]),
-        *(screened.keys, winners, used, starts, stops, owners, entries, count, groups),
-        *(0 if winners is None else winners.shape[1], radius, most, room, screened.zoom, work.parameters),
-        **screened.reach,
-        **tile,
-    )
-    return Lists(*screened.rescored(entries, 1, owners, used), most, owners, starts, stops, used)
-
-
-class Candidates:
+class CountedCandidates:
     """The rows whose keys allow a value within `radius`, or as good as the worst of a query's `winners`."""
 
-    def __init__(self, screened: Screened, winners: Array | None, radius: float = 0.0) -> None:
-        screen, (count, groups), tile = screened.screen, screened.keys.shape, screened.tile
-        work, self._screened = screen.work, screened
-        self._limits = work.empty((count,), "int32" if screen.bounds_only else work.key_dtype)
-        self._counts = work.empty((count, ceil_div(groups, tile["BLOCK"])), "int32")
-        self._entry_rows = 1 if screen.bounds_only else screen.group
+    def __init__(self, found: GroupKeys, winners: Array | None, radius: float, most: float) -> None:
+        """It waits for the GPU to count them, and leaves out the queries that have more than `most`."""
+        launcher, (count, groups), tile = found.search.launcher, found.keys.shape, found.tile
+        self._found, self.rows_an_entry = found, 1 if found.are_bounds else found.group
+        self._thresholds = launcher.empty((count,), "int32" if found.are_bounds else launcher.key_dtype)
+        self._block_counts = launcher.empty((count, ceil_div(groups, tile["BLOCK"])), "int32")
         k, rows = (0, 128) if winners is None else (winners.shape[1], 4)
-        work.launch(
+        launcher.launch(
             candidates.find_thresholds,
             ceil_div(count, rows),
-            *(winners, self._limits, count, k, radius, screened.zoom, work.parameters),
-            **screened.reach,
+            *(winners, self._thresholds, count, k, radius, found.scale, launcher.parameters),
+            **found.surrogate,
             GROUP=tile["GROUP"],
             ROWS=rows,
             BLOCK=256,
         )
         self._launch(candidates.count_candidates, count)
+        self._counts = to_numpy(self._block_counts).sum(axis=1, dtype=np.int64) * self.rows_an_entry
+        self.left_out = np.flatnonzero(self._counts > most)
+        self._counts[self.left_out] = 0
 
     def _launch(self, kernel: Kernel, queries: int, *arrays: Array) -> None:
-        screened, tile = self._screened, self._screened.tile
-        programs = ceil_div(queries, tile["ROWS"]) * self._counts.shape[1]
-        arguments = screened.keys, self._limits, self._counts, *arrays, *screened.keys.shape
-        screened.screen.work.launch(kernel, programs, *arguments, **tile)
+        found, tile = self._found, self._found.tile
+        programs = ceil_div(queries, tile["ROWS"]) * self._block_counts.shape[1]
+        arguments = found.keys, self._thresholds, self._block_counts, *arrays, *found.keys.shape
+        found.search.launcher.launch(kernel, programs, *arguments, **tile)
 
-    @cached_property
-    def counts(self) -> np.ndarray[Any, Any]:
-        """For each query, on the host, which waits for the GPU. Set one to 0 to leave that query out."""
-        return to_numpy(self._counts).sum(axis=1, dtype=np.int64) * self._entry_rows
-
-    def spans(self, most: int) -> Iterator[slice]:
+    def spans(self, room: int) -> Iterator[slice]:
         """Consecutive queries with at most that many candidates together, or just one query."""
-        ends, first = np.cumsum(self.counts), 0
+        ends, first = np.cumsum(self._counts), 0
         while first < len(ends):
-            before = ends[first] - self.counts[first]
-            stop = max(int(np.searchsorted(ends, before + most, side="right")), first + 1)
+            before = ends[first] - self._counts[first]
+            stop = max(int(np.searchsorted(ends, before + room, side="right")), first + 1)
             yield slice(first, stop)
             first = stop
 
-    def exact(self, some: slice) -> Lists | None:
-        """The exact keys of the candidates of `some` queries, in the order of their indices, or None.
+    def listed(self, queries: slice) -> KeyLists | None:
+        """The exact keys of their candidates in the order of their indices, or None if they have none.
 
         Owners, starts and stops count entries, each of which is a whole group unless the keys are bounds.
         """
-        work, offsets = self._screened.screen.work, np.zeros(len(self.counts) + 1, dtype=np.int64)
-        offsets[1:][some] = self.counts[some] // self._entry_rows
+        launcher, offsets = self._found.search.launcher, np.zeros(len(self._counts) + 1, dtype=np.int64)
+        offsets[1:][queries] = self._counts[queries] // self.rows_an_entry
         total = int(np.cumsum(offsets, out=offsets)[-1])
         if not total:
             return None
-        starts = work.job.xp.asarray(offsets, device=work.job.device)
-        owners, entries = work.empty((total,), "int64"), work.empty((total,), "int64")
-        self._launch(candidates.list_candidates, some.stop, starts, owners, entries)
-        found = self._screened.rescored(entries, self._entry_rows, owners)
-        return Lists(*found, int(self.counts[some].max()), owners, starts, starts[1:])
+        starts = launcher.job.xp.asarray(offsets, device=launcher.job.device)
+        owners, entries = launcher.empty((total,), "int64"), launcher.empty((total,), "int64")
+        self._launch(candidates.list_candidates, queries.stop, starts, owners, entries)
+        exact = self._found.rescored(entries, self.rows_an_entry, owners)
+        return KeyLists(*exact, int(self._counts[queries].max()), owners, starts, starts[1:])

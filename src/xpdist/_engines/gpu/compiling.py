@@ -1,4 +1,4 @@
-"""Compiling a Triton kernel for the kinds of its arguments. It needs no GPU.
+"""Compiling a Triton kernel for the types of its arguments. It needs no GPU.
 
 ======================== =====================================================================
 Argument                 What the kernel receives
@@ -8,12 +8,13 @@ int                      int32 up to 2**30, else int64. Its value compiles nothi
 float                    the bits of a float64, for `common.real` to read
 None                     None, known when compiling
 tuple, NamedTuple        the same, of arguments
-`Tiles`                  a tensor descriptor
+`TmaMatrix`              a tensor descriptor
 ======================== =====================================================================
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeAlias
@@ -24,10 +25,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from xpdist._base.arrays import Array, dtype_name
+from xpdist._base.large_stack import on_large_stack
 from xpdist._engines.gpu.cuda import TENSOR_MAP_BYTES
 
 Kernel: TypeAlias = Any
-Kind: TypeAlias = Any
+ArgumentType: TypeAlias = Any
 """None, a type of Triton's, ("pointer", dtype, aligned), ("tiles", dtype, shape) or (tuple type, kinds)."""
 
 _TYPES = {
@@ -42,18 +44,21 @@ _TYPES = {
 }
 _FORMATS = {"i32": ["i"], "i64": ["q"], "float": ["d"], "pointer": ["Q"]}
 _FORMATS["tiles"] = [f"{TENSOR_MAP_BYTES}s", "i", "i", "q", "q"]
+_COMPILING = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """A contiguous matrix that the copy engine moves in tiles of one shape."""
+class TmaMatrix:
+    """A contiguous matrix that the tensor memory accelerator (TMA) moves in tiles of one shape."""
 
     array: Array
     shape: tuple[int, int]
     tile: tuple[int, int]
 
 
-def _leaves(kinds: Sequence[Kind], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Kind]]:
+def _leaves(
+    kinds: Sequence[ArgumentType], path: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], ArgumentType]]:
     for position, kind in enumerate(kinds):
         if isinstance(kind, tuple) and isinstance(kind[0], type):
             yield from _leaves(kind[1], (*path, position))
@@ -61,7 +66,7 @@ def _leaves(kinds: Sequence[Kind], path: tuple[int, ...] = ()) -> Iterator[tuple
             yield (*path, position), kind
 
 
-def _type_of(kind: Kind) -> Any:
+def _type_of(kind: ArgumentType) -> Any:
     if not isinstance(kind, tuple):
         return {None: "constexpr", "float": "i64"}.get(kind, kind)
     if kind[0] == "pointer":
@@ -72,7 +77,7 @@ def _type_of(kind: Kind) -> Any:
     return tuple(members) if kind[0] is tuple else kind[0](*members)
 
 
-def formats(kinds: Sequence[Kind]) -> list[str]:
+def formats(kinds: Sequence[ArgumentType]) -> list[str]:
     """The `struct` format of each value that the compiled kernel takes."""
     names = (kind[0] if isinstance(kind, tuple) else kind for _, kind in _leaves(kinds) if kind is not None)
     return [each for name in names for each in _FORMATS[name]]
@@ -86,7 +91,7 @@ def _constant(value: Any) -> Any:
 
 
 def compile_kernel(
-    kernel: Kernel, kinds: Sequence[Kind], settings: Mapping[str, Any], capability: int
+    kernel: Kernel, kinds: Sequence[ArgumentType], settings: Mapping[str, Any], capability: int
 ) -> Any:
     """`settings` holds the kernel's constants, which follow its other arguments, and Triton's options."""
     constants = {name: _constant(settings[name]) for name in kernel.arg_names[len(kinds) :]}
@@ -103,4 +108,10 @@ def compile_kernel(
     # Fusing a * s - b * s would round one product and not the other, so equal rows would not give 0.
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
     source = ASTSource(kernel, signature, constants | absent, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+    def compile_alone() -> Any:
+        # With its target given, Triton calls no driver, so this thread needs no CUDA context.
+        with _COMPILING:
+            return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+    return on_large_stack(compile_alone)

@@ -6,13 +6,14 @@ device and stream. The driver's few calls need neither.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 TENSOR_MAP_BYTES = 128
 # Triton appends pointers to scratch space, which these kernels never use.
@@ -21,6 +22,7 @@ HIDDEN_ARGUMENTS = 4
 _PROCESSORS, _MAJOR, _MINOR = 16, 75, 76
 _ALLOW_SHARED_MEMORY = 8
 _PROMOTE_TO_128_BYTES = 2
+_ALREADY_CURRENT = contextlib.nullcontext()
 
 
 @cache
@@ -54,11 +56,11 @@ class Context:
         _check(self.driver.cuDeviceGetAttribute(byref(value), which, self._device))
         return value.value
 
-    def is_current(self) -> bool:
-        """It nearly always is, and asking takes half as long as entering and leaving."""
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which it is current. It nearly always is, and asking is quicker than entering."""
         found = c_void_p()
         self.driver.cuCtxGetCurrent(byref(found))
-        return found.value == self._handle.value
+        return _ALREADY_CURRENT if found.value == self._handle.value else self
 
     def __enter__(self) -> None:
         _check(self.driver.cuCtxPushCurrent_v2(self._handle))
@@ -81,52 +83,66 @@ class Function:
             _check(driver.cuModuleLoadData(byref(module), binary))
             _check(driver.cuModuleGetFunction(byref(self.handle), module, metadata.name.encode()))
             _check(driver.cuFuncSetAttribute(self.handle, _ALLOW_SHARED_MEMORY, self.shared))
-        self.layout = struct.Struct("=" + "".join(formats))
+        self.packer = struct.Struct("=" + "".join(formats))
         starts = list(itertools.accumulate((struct.calcsize("=" + each) for each in formats), initial=0))
         self.starts = starts + starts[-1:] * HIDDEN_ARGUMENTS
+        self.tma_formats = [
+            TmaFormat(each["elem_type"], each["elem_size"], tuple(each["block_size"]), each["swizzle"])
+            for each in getattr(metadata, "tensordesc_meta", None) or ()
+        ]
 
 
-class Launch:
-    """So many programs of a function, with room for its arguments. The driver copies them as it starts."""
+class TmaFormat(NamedTuple):
+    """How Triton has the tensor memory accelerator (TMA) lay out the tiles of one matrix."""
 
-    def __init__(self, function: Function, programs: int) -> None:
-        self._function, self._values = function, (ctypes.c_char * (function.layout.size + 8))()
-        first = ctypes.addressof(self._values)
-        self._places = (c_void_p * len(function.starts))(*[first + start for start in function.starts])
-        sizes = programs, 1, 1, function.threads, 1, 1, function.shared
-        self._start = partial(_driver().cuLaunchKernel, function.handle, *sizes)
-
-    def pack(self, values: Sequence[Any]) -> None:
-        self._function.layout.pack_into(self._values, 0, *values)
-
-    def start(self, stream: int) -> None:
-        """The context must be current."""
-        if status := self._start(stream, self._places, None):
-            _check(status)
-
-
-class Layout(NamedTuple):
-    """How Triton has the copy engine lay out the tiles of one matrix."""
-
-    kind: int
+    element_type: int
     item_bytes: int
     tile: tuple[int, ...]
     swizzle: int
 
-    @classmethod
-    def of(cls, metadata: Mapping[str, Any]) -> Self:
-        tile = tuple(metadata["block_size"])
-        return cls(metadata["elem_type"], metadata["elem_size"], tile, metadata["swizzle"])
+
+class Launch:
+    """So many programs of a function, with its arguments. Its methods need the context to be current."""
+
+    def __init__(
+        self,
+        function: Function,
+        programs: int,
+        values: list[Any],
+        pointers: dict[int, tuple[int, int] | None],
+    ) -> None:
+        """`pointers` has the positions of addresses among the `values`, with the shape of any TMA matrix."""
+        self._packer, self._values, tma = function.packer, values, iter(function.tma_formats)
+        self._pointers = [(position, shape and (shape, next(tma))) for position, shape in pointers.items()]
+        self._addresses: list[int] | None = None
+        self._packed = (ctypes.c_char * (function.packer.size + 8))()
+        first = ctypes.addressof(self._packed)
+        self._places = (c_void_p * len(function.starts))(*[first + start for start in function.starts])
+        sizes = programs, 1, 1, function.threads, 1, 1, function.shared
+        self._start = partial(_driver().cuLaunchKernel, function.handle, *sizes)
+
+    def point_at(self, addresses: list[int]) -> None:
+        if addresses != self._addresses:
+            values, self._addresses = self._values, None
+            for (position, matrix), address in zip(self._pointers, addresses, strict=True):
+                values[position] = tensor_map(address, *matrix) if matrix else address
+            self._packer.pack_into(self._packed, 0, *values)
+            self._addresses = addresses
+
+    def start(self, stream: int) -> None:
+        """The driver copies the arguments, so they may be changed as soon as this returns."""
+        if status := self._start(stream, self._places, None):
+            _check(status)
 
 
 @lru_cache(maxsize=1024)
-def tensor_map(address: int, shape: tuple[int, int], layout: Layout) -> bytes:
-    """Describes a contiguous matrix to the copy engine."""
+def tensor_map(address: int, shape: tuple[int, int], layout: TmaFormat) -> bytes:
+    """Describes a contiguous matrix to TMA."""
     space = (ctypes.c_char * (2 * TENSOR_MAP_BYTES))()
     start = -ctypes.addressof(space) % TENSOR_MAP_BYTES
     sizes, strides = struct.pack("2Q", shape[1], shape[0]), struct.pack("Q", shape[1] * layout.item_bytes)
     tile, steps = struct.pack("2I", *layout.tile[::-1]), struct.pack("2I", 1, 1)
-    matrix = (layout.kind, 2, c_void_p(address), sizes, strides)
+    matrix = (layout.element_type, 2, c_void_p(address), sizes, strides)
     tiles = (tile, steps, 0, layout.swizzle, _PROMOTE_TO_128_BYTES, 0)
     _check(_driver().cuTensorMapEncodeTiled(byref(space, start), *matrix, *tiles))
     return space.raw[start : start + TENSOR_MAP_BYTES]

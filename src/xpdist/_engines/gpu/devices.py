@@ -15,10 +15,17 @@ import numpy as np
 
 from xpdist._base.arrays import Array
 from xpdist._engines.gpu import cuda
-from xpdist._engines.gpu.compiling import Kernel, Kind, Tiles, compile_kernel, formats
+from xpdist._engines.gpu.compiling import ArgumentType, Kernel, TmaMatrix, compile_kernel, formats
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 
 OLDEST_CAPABILITY = 80
+
+
+class Launched(NamedTuple):
+    """A launch that can be started again, and the arrays to which it points."""
+
+    launch: cuda.Launch
+    arrays: list[Array]
 
 
 class Gpu(ABC):
@@ -51,12 +58,12 @@ class Gpu(ABC):
     @abstractmethod
     def launch(
         self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
-    ) -> None:
+    ) -> Launched | None:
         """Queues `programs` instances of a kernel. `compiling` describes `args` and `settings`."""
 
-    def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[Kind, ...]:
+    def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[ArgumentType, ...]:
         """The kinds of `args`. What the kernel takes is appended to `values`, with arrays for addresses."""
-        kinds: list[Kind] = []
+        kinds: list[ArgumentType] = []
         for arg in args:
             if arg is None:
                 kinds.append(None)
@@ -68,7 +75,7 @@ class Gpu(ABC):
             elif isinstance(arg, float):
                 kinds.append("float")
                 values.append(arg)
-            elif isinstance(arg, Tiles):
+            elif isinstance(arg, TmaMatrix):
                 kinds.append(("tiles", arg.array.dtype, arg.tile))
                 values += (arg, *arg.shape, arg.shape[1], 1)
             else:
@@ -95,54 +102,31 @@ class TorchArrays(Gpu):
         return array.stride()
 
 
-class Loaded(NamedTuple):
-    function: cuda.Function
-    layouts: Sequence[cuda.Layout]
-    """Of each `Tiles` among its arguments."""
-
-
 class CudaGpu(Gpu):
     def __init__(self, context: cuda.Context) -> None:
         self.context, self.capability, self.processors = context, context.capability, context.processors
-        self._loaded: dict[Any, Loaded] = {}
-        self._compiling = threading.Lock()
+        self._functions: dict[Any, cuda.Function] = {}
 
     def wait(self, stream: int) -> None:
         self.context.wait(stream)
 
-    def loaded(
-        self, kernel: Kernel, args: Sequence[Any], settings: Mapping[str, Any], values: list[Any]
-    ) -> Loaded:
-        """The kernel for such arguments, compiled if need be. `values` is as in `flatten`."""
-        kinds = self.flatten(args, values)
-        key = (kernel.fn, kinds, *settings.items())
-        found = self._loaded.get(key)
-        if found is None:
-            with self._compiling:
-                compiled = compile_kernel(kernel, kinds, settings, self.capability)
-                function = cuda.Function(
-                    self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds)
-                )
-                layouts = getattr(compiled.metadata, "tensordesc_meta", None) or ()
-                found = self._loaded.setdefault(key, Loaded(function, [*map(cuda.Layout.of, layouts)]))
-        return found
-
     def launch(
         self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
-    ) -> None:
+    ) -> Launched:
         values: list[Any] = []
-        function, layouts = self.loaded(kernel, args, settings, values)
-        launch, remaining = cuda.Launch(function, programs), iter(layouts)
+        kinds = self.flatten(args, values)
+        if (function := self._functions.get(key := (kernel.fn, kinds, *settings.items()))) is None:
+            compiled = compile_kernel(kernel, kinds, settings, self.capability)
+            function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
+            self._functions[key] = function
+        given = {position: each for position, each in enumerate(values) if not isinstance(each, int | float)}
+        pointers = {at: each.shape if isinstance(each, TmaMatrix) else None for at, each in given.items()}
+        arrays = [each.array if isinstance(each, TmaMatrix) else each for each in given.values()]
+        launch = cuda.Launch(function, programs, values, pointers)
         with self.context:
-            for position, value in enumerate(values):
-                if isinstance(value, Tiles):
-                    values[position] = cuda.tensor_map(
-                        self.address(value.array), value.shape, next(remaining)
-                    )
-                elif not isinstance(value, int | float):
-                    values[position] = self.address(value)
-            launch.pack(values)
+            launch.point_at([*map(self.address, arrays)])
             launch.start(stream)
+        return Launched(launch, arrays)
 
 
 class TorchGpu(TorchArrays, CudaGpu):

@@ -16,7 +16,7 @@ from xpdist._ir.tiling import Tiling
 HOPPER = 90
 # This many float32 additions err by less than one truncating addition on tensor cores.
 ROUNDINGS_PER_TRUNCATION = 9
-LARGEST_GROUP, LARGEST_PRODUCT_TILE = 128, 256
+LARGEST_GROUP, LARGEST_TENSOR_CORE_TILE = 128, 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
 
@@ -46,21 +46,21 @@ def row_settings(d: int, item_bytes: int) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def repair_settings(d: int, item_bytes: int) -> dict[str, Any]:
-    """For kernels that find doubtful pairs as they go, and rarely have many at once."""
+def fallback_settings(d: int, item_bytes: int) -> dict[str, Any]:
+    """For kernels that recompute flagged pairs as they find them, and rarely have many at once."""
     settings = row_settings(d, item_bytes)
     rows = 128 if INTERPRETED else max(min(256 // settings["WIDTH"], 4), 1)
     return settings | {"ROWS": rows, "num_warps": 1 if settings["WIDTH"] <= 1024 else 4}
 
 
 def triangle_tiles(batches: int, n: int) -> tuple[int, dict[str, int]]:
-    """The programs and settings of a kernel of `triangles`."""
+    """The programs and settings of a kernel in kernels/squareform.py."""
     side, warps = (32, 2) if n <= 32 else (64, 8)
     return batches * ceil_div(n, side) ** 2, {"SIDE": side, "num_warps": warps}
 
 
 @dataclass(frozen=True)
-class FoldShape:
+class SimtShape:
     queries: int
     others: int
     """Rows of x and of y in a tile."""
@@ -77,8 +77,8 @@ class FoldShape:
 
 
 @lru_cache(maxsize=1024)
-def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool) -> FoldShape:
-    """Flat tiles keep their totals in registers. `spread` rows are shared out among the threads."""
+def simt_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool) -> SimtShape:
+    """Flat tiles keep their accumulators in registers. `spread` rows are shared among the threads."""
     registers = len(tiling.accumulators) * item_bytes // 4
     operations = len(walk(tiling.accumulators))
     held = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
@@ -87,11 +87,18 @@ def fold_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: boo
         held, unroll = 128, 2
     limit = 128 if registers == 1 and operations <= 12 and not search else None
     sizes = (spread, held) if search else (held, spread)
-    return FoldShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll, limit)
+    return SimtShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll, limit)
+
+
+def simt_chunk(gpu: Gpu, shape: SimtShape, rows: int, d: int) -> int:
+    """The corpus rows for one program of a search, whose tiles of queries read that many `rows` in all."""
+    # Short rows would leave a program too little to do, and under 16 warps would leave a processor idle.
+    most, share = LARGEST_GROUP * (4 if d <= 16 else 1), rows * shape.warps // (16 * gpu.processors)
+    return max(min(most, power_of_two(share + 1) // 2), shape.others)
 
 
 @dataclass(frozen=True)
-class StraightShape:
+class UnpackedShape:
     held: int
     """Rows of the shorter side, all of which each thread holds."""
     spread: int
@@ -101,17 +108,17 @@ class StraightShape:
     unroll: int
 
 
-def straight_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> StraightShape:
+def unpacked_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> UnpackedShape:
     if INTERPRETED:
-        return StraightShape(16, 128, n > m, 2)
-    most, unroll = _straight_limits(tiling, item_bytes)
-    return StraightShape(
+        return UnpackedShape(16, 128, n > m, 2)
+    most, unroll = _unpacked_limits(tiling, item_bytes)
+    return UnpackedShape(
         min(max(power_of_two(min(n, m)), 4), most), 32 if max(n, m) <= 32 else 64, n > m, unroll
     )
 
 
 @lru_cache(maxsize=1024)
-def _straight_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
+def _unpacked_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
     """The held rows and the unrolling beyond which registers would spill."""
     operations, registers = walk(tiling.accumulators), len(tiling.accumulators) * item_bytes // 4
     if len(operations) > 24 or any(each.op in ("div", "pow", *FUNCTIONS) for each in operations):
@@ -120,7 +127,7 @@ def _straight_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class ProductShape:
+class TensorCoreShape:
     rows: int
     columns: int
     depth: int
@@ -141,18 +148,24 @@ class ProductShape:
     band: int = 16
     registers: int | None = None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"SHAPE": self, "num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
 
 def products_per_addition(gpu: Gpu) -> int:
     """How many products tensor cores add to a running sum at once. Each such addition truncates."""
     return 16 if gpu.capability >= HOPPER else 8
 
 
-def bit_matrix_shape(gpu: Gpu) -> ProductShape:
+def bit_matrix_shape(gpu: Gpu) -> TensorCoreShape:
     hopper = gpu.capability == HOPPER
-    return ProductShape(128, 128, 128, 4 if hopper else 8, 3, hopper)
+    return TensorCoreShape(128, 128, 128, 4 if hopper else 8, 3, hopper)
 
 
-def matrix_shape(gpu: Gpu, features: int, most_additions: int, long_finish: bool) -> tuple[ProductShape, int]:
+def matrix_shape(
+    gpu: Gpu, features: int, most_additions: int, long_epilogue: bool
+) -> tuple[TensorCoreShape, int]:
     """The fastest shape that errs by at most that many truncating additions, and by how many it does."""
     hopper, width = gpu.capability == HOPPER, products_per_addition(gpu)
     additions, depth = features // width, math.gcd(features, 64)
@@ -160,15 +173,15 @@ def matrix_shape(gpu: Gpu, features: int, most_additions: int, long_finish: bool
         depth = min(depth, 4 * width)
         rounding = ceil_div(features // depth, ROUNDINGS_PER_TRUNCATION)
         compensated = depth // width + rounding > most_additions
-        shape = ProductShape(
+        shape = TensorCoreShape(
             128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True, compensated=compensated
         )
         return shape, depth // width + (1 if compensated else rounding)
     if hopper and features > 1024:
-        return ProductShape(128, 256, depth, 8, 3, hopper), additions
-    warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
+        return TensorCoreShape(128, 256, depth, 8, 3, hopper), additions
+    warps, registers = (4, None) if hopper and not long_epilogue else (8, 128 if hopper else None)
     # Short rows stay in the cache in any order, and this one writes the longest runs.
-    shape = ProductShape(
+    shape = TensorCoreShape(
         128, 128, depth, warps, 3, hopper, band=1 if features <= 128 else 16, registers=registers
     )
     # Interleaving triples the error to save a tenth of the time, so it may use only half of the allowance.
@@ -177,14 +190,14 @@ def matrix_shape(gpu: Gpu, features: int, most_additions: int, long_finish: bool
     return shape, additions
 
 
-DOUBLE_SHAPE = ProductShape(64, 64, 16, 4, 4, tma=False)
+FLOAT64_SHAPE = TensorCoreShape(64, 64, 16, 4, 4, tma=False)
 
 
-def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_finish: bool) -> ProductShape:
+def search_shape(gpu: Gpu, packed: bool, features: int, queries: int, long_epilogue: bool) -> TensorCoreShape:
     hopper, depth = gpu.capability == HOPPER, 128 if packed else 64
     if queries <= 64:
-        return ProductShape(64, 128, depth, 4, 3, hopper)
-    warps, registers = (4, None) if hopper and not long_finish else (8, 128 if hopper else None)
+        return TensorCoreShape(64, 128, depth, 4, 3, hopper)
+    warps, registers = (4, None) if hopper and not long_epilogue else (8, 128 if hopper else None)
     if not packed and features <= 128:
-        return ProductShape(128, 128, features, warps, 2, hopper, short=True, span=16, registers=registers)
-    return ProductShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers)
+        return TensorCoreShape(128, 128, features, warps, 2, hopper, short=True, span=16, registers=registers)
+    return TensorCoreShape(128, 128, depth, warps, 3, hopper, band=48, registers=registers)

@@ -1,15 +1,16 @@
-"""Searches through each screen, which the general tests are too small to reach."""
+"""Searches through each first pass, which the general tests are too small to reach."""
 
 import numpy as np
 import pytest
 from support.cases import Case, main_cases
-from support.gpu import HARD, force, hard_rows, on_gpu_engine, record_kernels
+from support.gpu import HARD, hard_rows, on_gpu_engine
 from support.searches import check_knn, check_searches, check_within, exact_matrix
 
 import xpdist as xd
+from xpdist._engines import choice
 
 pytestmark = on_gpu_engine
-each_method = pytest.mark.parametrize("method", ["fold", "products"])
+each_method = pytest.mark.parametrize("method", ["simt", "tensor cores"])
 
 
 def little_memory(name):
@@ -19,20 +20,19 @@ def little_memory(name):
 
 @each_method
 @main_cases
-def test_searches_return_the_values_of_paired(backend, monkeypatch, method, case, dtype):
-    force(monkeypatch, method)
-    kernels = record_kernels(monkeypatch)
+def test_searches_return_the_values_of_paired(backend, force, kernels, method, case, dtype):
+    force(method)
     x, y = case.draw(dtype, (7, 24), (1100, 24))
     y[[5, 6, 900]] = x[2]
     check_searches(backend, x, y, case.name, 4)
-    multiplied = case.name == "jaccard" or (method == "products" and case.name != "manhattan")
+    multiplied = case.name == "jaccard" or (method == "tensor cores" and case.name != "manhattan")
     assert ("tensor_core_keys" if multiplied else "simt_keys") in kernels
 
 
 @pytest.mark.parametrize("kind", HARD)
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "tanimoto", "dot"])
-def test_bounds_on_hard_rows(backend, monkeypatch, name, kind):
-    force(monkeypatch, "products")
+def test_bounds_on_hard_rows(backend, force, name, kind):
+    force("tensor cores")
     case, (x, y) = Case(name, {}), hard_rows(kind, 5, 700, 20)
     exact, rows = exact_matrix(backend, x, y, name), (backend.asarray(x), backend.asarray(y))
     found = backend.numpy(xd.knn(*rows, k=3, metric=name))
@@ -47,17 +47,16 @@ def test_bounds_on_hard_rows(backend, monkeypatch, name, kind):
 @pytest.mark.parametrize(
     ("dtype", "scale"), [("float32", 1e-41), ("float32", 1e-25), ("float32", 3e37), ("float64", 1e-200)]
 )
-def test_lengths_are_screened_at_any_scale(backend, monkeypatch, dtype, scale):
-    force(monkeypatch, "products")
-    kernels = record_kernels(monkeypatch)
+def test_lengths_are_prefiltered_at_any_scale(backend, force, kernels, dtype, scale):
+    force("tensor cores")
     x, y = (rows * scale for rows in Case("euclidean", {}).draw(dtype, (4, 16), (900, 16)))
     check_searches(backend, x, y, "euclidean", 3)
     assert "simt_keys" not in kernels
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_doubtful_groups_of_the_direct_fold_are_recomputed(backend, monkeypatch, scale):
-    force(monkeypatch, "fold")
+def test_flagged_groups_of_the_simt_kernel_are_recomputed(backend, force, scale):
+    force("simt")
     x, y = Case("euclidean", {}).draw("float32", (3, 3), (400, 3))
     x[1], y[::50] = x[1] * scale, y[::50] * scale
     check_searches(backend, x, y, "euclidean", 1, mask=np.arange(400) != 100, allowed=np.arange(400) != 100)
@@ -65,8 +64,8 @@ def test_doubtful_groups_of_the_direct_fold_are_recomputed(backend, monkeypatch,
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
 @pytest.mark.parametrize(("k", "m"), [(1, 9000), (70, 9000), (2100, 9000), (300, 300)])
-def test_any_k(backend, monkeypatch, name, k, m):
-    force(monkeypatch, "products")
+def test_any_k(backend, force, name, k, m):
+    force("tensor cores")
     x, y = Case(name, {}).draw(
         "float32", (2, 4 if name != "jaccard" else 40), (m, 4 if name != "jaccard" else 40)
     )
@@ -75,10 +74,10 @@ def test_any_k(backend, monkeypatch, name, k, m):
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
 @pytest.mark.parametrize("kind", ["pairs", "rows", "few", "labels"])
-def test_filters(backend, monkeypatch, name, kind):
-    force(monkeypatch, "products")
+def test_filters(backend, force, name, kind):
+    force("tensor cores")
     rng, (x, y) = np.random.default_rng(1), Case(name, {}).draw("float32", (6, 16), (900, 16))
-    # The first queries are too far off for their bounds to tell rows apart, and go to the direct fold.
+    # The first queries are too far off for their bounds to tell rows apart, and go to the SIMT kernel.
     x[1:3] *= 1e4
     y[::7, 0] = np.nan
     if kind == "labels":
@@ -91,8 +90,8 @@ def test_filters(backend, monkeypatch, name, kind):
 
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan", "jaccard"])
-def test_self_search_in_pieces(backend, monkeypatch, name):
-    force(monkeypatch, "products")
+def test_self_search_in_blocks(backend, force, name):
+    force("tensor cores")
     (x,) = Case(name, {}).draw("float32", (260, 8))
     x[200:] = x[:60]
     exact, others, rows = exact_matrix(backend, x, x, name), ~np.eye(260, dtype=bool), backend.asarray(x)
@@ -106,9 +105,8 @@ def test_self_search_in_pieces(backend, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan"])
-def test_a_corpus_in_pieces(backend, monkeypatch, name):
-    force(monkeypatch, "products")
-    kernels = record_kernels(monkeypatch)
+def test_a_corpus_in_blocks(backend, force, kernels, name):
+    force("tensor cores")
     x, y = Case(name, {}).draw("float32", (3, 32), (2500, 32))
     check_searches(backend, x, y, name, 5, max_memory=600_000)
     assert kernels.count("tensor_core_keys") + kernels.count("simt_keys") > 2
@@ -116,37 +114,39 @@ def test_a_corpus_in_pieces(backend, monkeypatch, name):
 
 @each_method
 @pytest.mark.parametrize("batches", [(3, 1), (1, 3), (3, 3)])
-def test_batches(backend, monkeypatch, method, batches):
-    force(monkeypatch, method)
+def test_batches(backend, force, method, batches):
+    force(method)
     x, y = Case("euclidean", {}).draw("float32", (batches[0], 4, 8), (batches[1], 300, 8))
     allowed = np.random.default_rng(2).random((3, 4, 300)) < 0.7
     check_searches(backend, x, y, "euclidean", 3, allowed, mask=allowed)
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
-def test_an_index_too_large_to_keep_prepared_is_searched_in_pieces(backend, monkeypatch, name):
-    force(monkeypatch, "products")
-    monkeypatch.setattr("xpdist._engines.gpu.pieces.free_memory", lambda xp, device: 0)
-    kernels, (x, y) = record_kernels(monkeypatch), Case(name, {}).draw("float32", (1, 32), (2500, 32))
+def test_an_index_too_large_to_keep_prepared_is_searched_in_blocks(
+    backend, monkeypatch, force, kernels, name
+):
+    force("tensor cores")
+    monkeypatch.setattr("xpdist._engines.gpu.first_pass.free_memory", lambda xp, device: 0)
+    x, y = Case(name, {}).draw("float32", (1, 32), (2500, 32))
     index = xd.Index(backend.asarray(y), name, max_memory=little_memory(name))
     check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact_matrix(backend, x, y, name))
     assert kernels.count("tensor_core_keys") + kernels.count("simt_keys") > 1
 
 
 @pytest.mark.parametrize("name", ["cosine", "manhattan", "jaccard"])
-def test_an_index_prepares_its_corpus_once(backend, monkeypatch, name):
-    force(monkeypatch, "products")
+def test_an_index_prepares_its_corpus_once(backend, force, kernels, name):
+    force("tensor cores")
     x, y = Case(name, {}).draw("float32", (1, 16), (700, 16))
     index, exact = xd.Index(backend.asarray(y), name), exact_matrix(backend, x, y, name)
     index.knn(backend.asarray(x), k=1)
-    kernels = record_kernels(monkeypatch)
+    kernels.clear()
     check_knn(backend.numpy(index.knn(backend.asarray(x), k=5)), exact)
     assert sum(kernel.startswith("make_") for kernel in kernels) == 1
 
 
-@pytest.mark.parametrize("warps", [1, 10**6])
+@pytest.mark.parametrize("processors", [1, 10**6])
 @pytest.mark.parametrize(("m", "k"), [(250, 3), (1300, 1), (1300, 40)])
-def test_the_direct_fold_in_long_and_short_stretches(backend, monkeypatch, warps, m, k):
-    force(monkeypatch, "fold")
-    monkeypatch.setattr("xpdist._engines.gpu.screens.WARPS_A_PROCESSOR", warps)
+def test_the_simt_kernel_in_long_and_short_chunks(backend, monkeypatch, force, processors, m, k):
+    force("simt")
+    monkeypatch.setattr(choice.fused_engine(backend.xp, backend.device).gpu, "processors", processors)
     check_searches(backend, *Case("manhattan", {}).draw("float32", (70, 3), (m, 3)), "manhattan", k)
