@@ -250,8 +250,7 @@ def test_a_bad_value_that_is_not_read_back_gives_nan(backend, monkeypatch, kinds
 
 
 def test_the_path_that_reads_nothing_back_gives_the_same(backend, monkeypatch):
-    for module in ("arrays", "lookup"):
-        monkeypatch.setattr(f"xpdist._measures.gower.{module}.is_cheap_to_read", lambda values: False)
+    monkeypatch.setattr(arrays, "is_cheap_to_read", lambda values: False)
     x, y = mixed_rows(5, 12), mixed_rows(6, 13)
     close(matrix(backend, x, y, xd.Gower(**KINDS), dtype="float32"), gower(x, y, **KINDS), "float32")
     whole, kinds = 2**60 + np.array([[0, 1, 2], [1, 1, 3], [4, 2, 2]]), {"nominal": [1]}
@@ -341,3 +340,13 @@ def test_the_scratch_of_fitting_does_not_grow_with_the_windows():
     tracemalloc.stop()
     assert peak < 1000 * x.shape[1]
     assert repr(fitted) == expected
+
+
+def test_a_search_of_many_features_stays_within_max_memory():
+    x, limit = np.random.default_rng(0).random((20, 40_000), dtype="float32"), 2**24
+    xd.knn(x[:2], x, k=1, metric="gower", max_memory=limit)
+    tracemalloc.start()
+    xd.knn(x[:2], x, k=1, metric="gower", max_memory=limit)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= limit

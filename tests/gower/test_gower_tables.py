@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xpdist as xd
+from xpdist._inputs.columns import Column
+from xpdist._measures.gower.tables import TableEncoder
 
 pd, pl, pa = map(pytest.importorskip, ("pandas", "polars", "pyarrow"))
 
@@ -315,3 +317,22 @@ def test_a_wide_table_is_encoded_as_a_long_one_is(table):
         assert_array_equal(xd.cdist(rows[:5], frame, fitted), xd.cdist(rows, frame, fitted)[:5])
     with pytest.raises(ValueError, match="column '7' of data holds inf"):
         fitted.encode(table({str(place): [np.inf if place == 7 else 1.0] for place in range(8)}))
+
+
+def test_the_blocks_of_a_wide_mixed_table_are_not_read_column_by_column(table, monkeypatch):
+    random = np.random.default_rng(0)
+    kinds = {
+        "text": lambda: random.choice(["a", "b", None], 40).tolist(),
+        "label": lambda: random.integers(5, size=40),
+        "rank": lambda: random.integers(3, size=40),
+        "count": lambda: random.integers(100, size=40),
+        "real": lambda: random.choice([0.5, 2, 7, NAN], 40),
+    }
+    x, y = (table({f"{kind}{i}": make() for kind, make in kinds.items() for i in range(20)}) for _ in "xy")
+    ranks = {f"rank{i}": [2, 0, 1] for i in range(20)}
+    measure = xd.Gower(nominal=[f"label{i}" for i in range(20)], ordinal=ranks).fit(y)
+    with monkeypatch.context() as patch:
+        patch.setattr(TableEncoder, "_all_columns", lambda self, rows: None)
+        expected = xd.cdist(x, y, measure)
+    monkeypatch.delattr(Column, "window")
+    np.testing.assert_allclose(xd.cdist(x, y, measure, max_memory=2**15), expected, rtol=1e-14)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.gpu import force
 
 import xpdist as xd
 
@@ -44,3 +45,26 @@ def test_weights_do_not_round_the_least_numbers(backend, dtype):
 def test_the_largest_weights_on_sparse_rows():
     rows = pytest.importorskip("scipy.sparse").csr_array([[1e-10], [3e-10]])
     np.testing.assert_allclose(xd.pdist(rows, "sqeuclidean", w=[1e308]), 4e288, rtol=1e-12)
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_dot_with_weights_of_a_huge_range(backend, monkeypatch, readable):
+    if backend.engine == "gpu":
+        force(monkeypatch, "products")
+    if not readable:
+        monkeypatch.setattr("xpdist._measures.inner_product.is_cheap_to_read", lambda w: False)
+    x, y = np.random.default_rng(0).random((2, 20, 16), dtype="float32") + 0.5
+    x[:, 0], y[:, 0], x[:, 1], y[:, 1] = 1e9 * x[:, 0], 1e9 * y[:, 0], 1e-3 * x[:, 1], 1e-3 * y[:, 1]
+    w = np.array([1e-12, 1e11, 0, *[1] * 13])
+    found = xd.similarity(backend.asarray(x), backend.asarray(y), "dot", w=backend.asarray(w))
+    np.testing.assert_allclose(backend.numpy(found), (x * w) @ y.T, rtol=2e-6)
+
+
+@pytest.mark.parametrize(("name", "parameter"), [("euclidean", "w"), ("seuclidean", "V")])
+def test_a_parameter_that_cannot_be_read_is_still_copied(backend, monkeypatch, name, parameter):
+    for module in ("weights", "standardised"):
+        monkeypatch.setattr(f"xpdist._measures.{module}.is_cheap_to_read", lambda values: False)
+    given = backend.asarray([1.0, 1.0])
+    measure = xd.measure(name, **{parameter: given})
+    given[0] = 100
+    assert backend.numpy(xd.pdist(backend.asarray([[0.0, 0], [3, 4]]), measure)).tolist() == [5]

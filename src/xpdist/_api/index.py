@@ -30,8 +30,7 @@ from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
-from xpdist._measures.adapting import adapted
-from xpdist._measures.base import Measure, OwnValues, Setting
+from xpdist._measures.base import Measure, OwnValues, Setting, adapted
 from xpdist._measures.gower.measure import Gower
 from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity

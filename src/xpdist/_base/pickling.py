@@ -26,6 +26,8 @@ _MOVED = {
     "_knowing.axioms": {"MetricCheck": "check_metric"},
     "_knowing.data": {"Layout": "prepare.layout"},
     "_knowing.describe": {"Description": "describe", "Summary": "describe.summary"},
+    "_measures.correlation": {"Correlation": "measure.correlation"},
+    "_measures.gower.constants": {"Constants": "Gower.cache"},
 }
 
 

@@ -11,7 +11,7 @@ from xpdist._base.options import whole_number
 from xpdist._base.packing import BitOrder
 from xpdist._base.pickling import picklable
 from xpdist._inputs.packing import packed, unpacked
-from xpdist._inputs.plain import plain_array
+from xpdist._inputs.plain import is_real, plain_array
 
 
 @picklable("Bits")
@@ -146,7 +146,6 @@ def pack_bits(x: Any) -> Bits:
     if isinstance(x, Bits):
         return x
     x = plain_array(x, "x")
-    name = dtype_name(x.dtype)
-    if x.ndim == 0 or not name.startswith(("bool", "int", "uint", "long", "ulong", "float", "bfloat")):
-        raise TypeError(f"x must be rows of booleans or numbers, not {x.ndim}-d {name}")
+    if x.ndim == 0 or not is_real(x.dtype):
+        raise TypeError(f"x must be rows of booleans or numbers, not {x.ndim}-d {dtype_name(x.dtype)}")
     return _unchecked(packed(x, "big"), x.shape[-1], "big")

@@ -66,9 +66,6 @@ class Column:
         """Whether every value is missing, so that the column's type says nothing."""
         return not len(self.pool) or bool(self.pool[0] != self.pool[0] and np.isnan(self.pool).all())
 
-    def can_match(self, other: Column) -> bool:
-        return self.is_blank() or other.is_blank() or comparable(self.content, other.content)
-
     def per_row(self, results: HostArray) -> HostArray:
         """Floats for the entries of the pool as floats for the rows, with NaN where a value is missing."""
         if self.pool.dtype.kind == "f":
@@ -145,7 +142,7 @@ def column_of(name: Hashable, values: HostArray, missing: HostArray | None = Non
     try:
         codes, labels = factorize(values)
     except TypeError:
-        return unreadable(name, len(values))
+        return blank_column(name, len(values), "nested values")
     return Column(name, *_typed(labels.astype(object, copy=False)), codes)
 
 
@@ -160,9 +157,9 @@ def listed(name: Hashable, values: Sequence[Any]) -> Column:
     return column_of(name, np.fromiter(values, dtype=object, count=len(values)))
 
 
-def unreadable(name: Hashable, count: int) -> Column:
-    """Stands for a column of lists or records, which a measure can only ignore."""
-    return Column(name, "nested values", np.empty(0, dtype=object), np.full(count, NO_CODE))
+def blank_column(name: Hashable, count: int, content: Content = "nothing") -> Column:
+    """A column with no values. One also stands for lists or records, which a measure can only ignore."""
+    return Column(name, content, np.empty(0, dtype=object), np.full(count, NO_CODE))
 
 
 def _ticks_per_microsecond(times: HostArray) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._inputs.columns import Column, column_of, listed, unreadable
+from xpdist._inputs.columns import Column, blank_column, column_of, listed
 from xpdist._inputs.labels import NO_CODE, HostArray, column_name
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, Together
@@ -100,7 +100,8 @@ def read_records(records: HostArray, name: str) -> Table:
     """A structured array, whose fields are its columns."""
 
     def field(key: Any) -> Column:
-        return column_of(key, records[key]) if records[key].ndim == 1 else unreadable(key, len(records))
+        values = records[key]
+        return column_of(key, values) if values.ndim == 1 else blank_column(key, len(values), "nested values")
 
     return Table(name, len(records), records.dtype.names or (), field)
 
@@ -111,7 +112,7 @@ def _from_series(name: Hashable, series: Any) -> Column:
 
     dtype = series.dtype
     if dtype.is_nested():
-        return unreadable(name, len(series))
+        return blank_column(name, len(series), "nested values")
     if series.implementation.is_pyarrow() and dtype == nw.Categorical:
         return _from_dictionary(name, series.to_native())
     if dtype == nw.String:

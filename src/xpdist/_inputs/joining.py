@@ -1,15 +1,18 @@
-"""Joining rows of different types into one type that changes none of their values."""
+"""Converting and joining rows of different types without changing any of their values."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import to_numpy
+from xpdist._base.arrays import Array, Precision, dtype_name, is_wide_integer, is_within, namespace, to_numpy
 from xpdist._inputs.columns import TEMPORAL, Column, listed
 from xpdist._inputs.labels import NO_CODE
+from xpdist._inputs.offsets import LONG_INTEGERS
+from xpdist._inputs.plain import is_real
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.sparse import SparseRows
 from xpdist._inputs.tables import Table, as_table
@@ -17,11 +20,28 @@ from xpdist._inputs.tables import Table, as_table
 
 def is_numeric(rows: Rows) -> bool:
     """Whether `rows` are an array of numbers or booleans, in any form."""
-    return not isinstance(rows, Table) and getattr(rows.storage.dtype, "kind", "f") in "biuf"
+    return not isinstance(rows, Table) and is_real(rows.storage.dtype)
 
 
-def blank_column(name: Hashable, count: int) -> Column:
-    return Column(name, "nothing", np.empty(0, dtype=object), np.full(count, NO_CODE))
+def always_fits(rows: Rows, dtype: Precision) -> bool:
+    """Whether `dtype` holds every value that the type of these numeric `rows` allows."""
+    if "float32" in (dtype, rows.precision):
+        return rows.precision == "float32"
+    return dtype_name(rows.storage.dtype) not in (*LONG_INTEGERS, "longdouble")
+
+
+def converted(values: Array, dtype: Any) -> tuple[Array, Array]:
+    """`values` in `dtype`, and where that left them as they were. NaN does not count as such."""
+    xp = namespace(values)
+    result = xp.astype(values, dtype)
+    exact = xp.astype(result, values.dtype) == values
+    for whole, other in (values, result), (result, values):
+        # Integers wrap around, and a float beyond the greatest integer may be converted to that integer.
+        if is_wide_integer(whole.dtype) and is_wide_integer(other.dtype):
+            exact = exact & ((whole < 0) == (other < 0))
+        elif is_wide_integer(whole.dtype):
+            exact = exact & (other < float(xp.iinfo(whole.dtype).max + 1))
+    return result, exact
 
 
 def joined_exactly(first: Rows, second: Rows) -> Rows | None:
@@ -45,12 +65,9 @@ def joined_exactly(first: Rows, second: Rows) -> Rows | None:
 
 
 def _fits_floats(rows: Rows) -> bool:
-    if not is_numeric(rows) or rows.precision == "float32":
+    if not is_numeric(rows) or always_fits(rows, "float64"):
         return is_numeric(rows)
-    if "float" in str(rows.storage.dtype):
-        return "128" not in str(rows.storage.dtype)
-    values = to_numpy(rows.storage)
-    return bool(int(values.min(initial=0)) >= -(2**53) and int(values.max(initial=0)) <= 2**53)
+    return is_wide_integer(rows.storage.dtype) and is_within(to_numpy(rows.storage), 2**53)
 
 
 def _joined_columns(name: Hashable, first: Column, second: Column) -> Column | None:

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, is_array, is_symbolic, library, memory_fault, namespace
+from xpdist._base.arrays import (
+    Array,
+    device_of,
+    dtype_name,
+    is_array,
+    is_symbolic,
+    library,
+    memory_fault,
+    namespace,
+)
 
 
 def is_sparse(data: object) -> bool:
@@ -19,6 +28,11 @@ def is_sparse(data: object) -> bool:
 def is_series(data: object) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(data, pandas.Series)
+
+
+def is_real(dtype: Any) -> bool:
+    """Whether `dtype`, of any library, holds real numbers or booleans."""
+    return dtype_name(dtype).startswith(("bool", "int", "uint", "long", "ulong", "float", "bfloat"))
 
 
 def plain_array(value: Any, name: str) -> Array:

@@ -27,6 +27,9 @@ class Table(Rows):
     """A data frame. Each column is converted when it is first needed, and only once."""
 
     xp, device, precision, storage = np, "cpu", "float64", None
+    whole: Table | None = None
+    """If this table is a window, the table whose rows `span` it holds."""
+    span: slice
 
     def __init__(
         self,
@@ -108,6 +111,7 @@ class Table(Rows):
         span, fetch, whole = range(self.count)[rows], self._fetch, self._together
         together = None if whole is None else lambda some: whole(span[some.start : some.stop])
         part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), together)
+        part.whole, part.span = self, slice(span.start, span.stop)
         return part.expecting(self.names, self._compared_with)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from xpdist._base.arrays import Array, Namespace
+from xpdist._inputs.rows import Rows
 from xpdist._ir.formula import Formula
 from xpdist._ir.tracing import frozen
-from xpdist._measures.arithmetic import peak, ratio, summed, taming_factor
+from xpdist._measures.arithmetic import largest, max_magnitude, ratio, safe_scale, summed, value_below
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
 from xpdist._measures.binary import Jaccard
-from xpdist._measures.domain import has_negative, without_negatives
 from xpdist._measures.minkowski import manhattan
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted, WithEmptyRows
@@ -24,32 +24,32 @@ def _half_of_largest(xp: Namespace, like: Array) -> float:
     return float(xp.finfo(like.dtype).max) / 2
 
 
-def _least_sound(xp: Namespace, like: Array) -> float:
+def _least_precise(xp: Namespace, like: Array) -> float:
     return float(xp.finfo(like.dtype).smallest_normal) / float(xp.finfo(like.dtype).eps)
 
 
-def _canberra_shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> tuple[Array, Array]:
+def _canberra_fast_path(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> tuple[Array, Array]:
     size = xp.abs(a) + xp.abs(b)
     value = summed(xp, xp.abs(a - b) / xp.where(size == 0, 1.0, size), w)
-    return value, xp.maximum(peak(xp, a), peak(xp, b)) > _half_of_largest(xp, a)
+    return value, xp.maximum(max_magnitude(xp, a), max_magnitude(xp, b)) > _half_of_largest(xp, a)
 
 
 def _canberra(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
     factor = xp.where(xp.abs(a) + xp.abs(b) > _half_of_largest(xp, a), 0.25, xp.ones_like(a))
-    return _canberra_shortcut(xp, a * factor, b * factor, w)[0]
+    return _canberra_fast_path(xp, a * factor, b * factor, w)[0]
 
 
 @register("canberra", formula="Σ w |x - y| / (|x| + |y|)", true_metric=True)
 class Canberra(Weighted):
     def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda w: Formula(_canberra, w, fast_path=_canberra_shortcut))
+        return self.weighted(setting, Formula(_canberra, fast_path=_canberra_fast_path))
 
 
 @cache
-def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) -> dict[str, Any]:
-    """The functions of a `Formula` for the distance part / whole, where `quotient` gives those two sums."""
+def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) -> Formula:
+    """The formula of the distance part / whole, where `quotient` gives those two sums."""
 
-    def shortcut(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Any:
+    def fast_path(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Any:
         part, whole = quotient(xp, a, b, w)
         if similarity:
             value = ratio(xp, whole - part, whole, xp.where(part == 0, empty, -math.inf))
@@ -57,18 +57,18 @@ def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) 
             value = ratio(xp, part, whole, xp.where(part == 0, 1 - empty, math.inf))
         # Sums of the least numbers are exact, but their products with weights are not.
         overflowed = ~(part + whole < math.inf)
-        return value, overflowed if w is None else overflowed | (part + whole < _least_sound(xp, a))
+        return value, overflowed if w is None else overflowed | (part + whole < _least_precise(xp, a))
 
     def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
-        factor = taming_factor(xp, xp.maximum(peak(xp, a), peak(xp, b)))
-        return shortcut(xp, a * factor, b * factor, empty, w)[0]
+        factor = safe_scale(xp, xp.maximum(max_magnitude(xp, a), max_magnitude(xp, b)))
+        return fast_path(xp, a * factor, b * factor, empty, w)[0]
 
-    def hazard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
+    def overflow_guard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
         size = summed(xp, xp.abs(a), w)
         huge = size > _half_of_largest(xp, a) / 8
-        return huge if w is None else huge | ((size < _least_sound(xp, a)) & (peak(xp, a) > 0))
+        return huge if w is None else huge | ((size < _least_precise(xp, a)) & (max_magnitude(xp, a) > 0))
 
-    return {"definition": definition, "fast_path": shortcut, "overflow_guard": hazard}
+    return Formula(definition, {}, fast_path, overflow_guard)
 
 
 def _bray_curtis(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array, Array]:
@@ -80,18 +80,35 @@ class BrayCurtis(WithEmptyRows):
     """It is at most 1 on rows with no negative values."""
 
     def bind(self, setting: Setting) -> Binding:
-        functions, empty = _scale_free(_bray_curtis, setting.similarity), self.empty_similarity(1.0)
-        return self.weighted(setting, lambda w: Formula(parameters=w | {"empty": empty}, **functions))
+        formula = _scale_free(_bray_curtis, setting.similarity)
+        return self.weighted(setting, formula, empty=self.empty_similarity(1.0))
+
+
+def _without_negatives(binding: Binding, metric: str, way_out: str) -> Binding:
+    def encode(rows: Rows) -> Array:
+        values = binding.encode(rows)
+        if (lowest := value_below(values, 0)) is not None:
+            raise ValueError(
+                f"{rows.name} holds {lowest:g}, but {metric} takes no negative values; {way_out}"
+            )
+        return values
+
+    return replace(binding, encode=encode)
+
+
+def _has_negative(xp: Namespace, a: Array) -> Array:
+    """Rows on a GPU are not checked, so a formula must give NaN for those with a negative value."""
+    return largest(xp, -a) > 0
 
 
 def _ruzicka(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array, Array]:
-    # Twice the sum of the maxima is the rows' own sums plus the gap, so one total over the pair is enough.
-    gap, sums = manhattan(xp, a, b, w), summed(xp, a, w) + summed(xp, b, w)
+    # Twice the sum of the maxima is the rows' own sums plus their L1 distance, so one accumulator is enough.
+    l1, sums = manhattan(xp, a, b, w), summed(xp, a, w) + summed(xp, b, w)
     # Those round differently, which would leave rows with no feature in common just off distance 1.
-    shared = frozen(sums - gap)
-    gap = gap + xp.where(shared < 12 * float(xp.finfo(a.dtype).eps) * sums, shared, 0.0)
-    outside = has_negative(xp, a) | has_negative(xp, b)
-    return 2 * gap, xp.where(outside, math.nan, sums + gap)
+    shared = frozen(sums - l1)
+    l1 = l1 + xp.where(shared < 12 * float(xp.finfo(a.dtype).eps) * sums, shared, 0.0)
+    outside = _has_negative(xp, a) | _has_negative(xp, b)
+    return 2 * l1, xp.where(outside, math.nan, sums + l1)
 
 
 @register(
@@ -108,15 +125,14 @@ class Ruzicka(WithEmptyRows):
         empty = self.empty_similarity(0.0)
         if all(rows.binary for rows in setting.operands):
             return Jaccard(w=self.w, empty=empty).bind(setting)
-        functions = _scale_free(_ruzicka, setting.similarity)
-        binding = self.weighted(setting, lambda w: Formula(parameters=w | {"empty": empty}, **functions))
-        return without_negatives(binding, "ruzicka", "'tanimoto' and 'braycurtis' do")
+        binding = self.weighted(setting, _scale_free(_ruzicka, setting.similarity), empty=empty)
+        return _without_negatives(binding, "ruzicka", "'tanimoto' and 'braycurtis' do")
 
 
 def _proportions(xp: Namespace, a: Array) -> tuple[Array, Array]:
-    top = peak(xp, a)
-    tamed = a * taming_factor(xp, top)
-    return tamed / xp.where(top == 0, 1.0, summed(xp, tamed)), top == 0
+    top = max_magnitude(xp, a)
+    scaled = a * safe_scale(xp, top)
+    return scaled / xp.where(top == 0, 1.0, summed(xp, scaled)), top == 0
 
 
 def _jensen_shannon(xp: Namespace, a: Array, b: Array, log_base: Any) -> Array:
@@ -125,7 +141,7 @@ def _jensen_shannon(xp: Namespace, a: Array, b: Array, log_base: Any) -> Array:
     tilt = (p - q) / xp.where(p + q == 0, 1.0, p + q)
     terms = p * xp.log1p(xp.where(tilt > -1, tilt, 0.0)) + q * xp.log1p(xp.where(tilt < 1, -tilt, 0.0))
     distance = xp.sqrt(xp.clip(summed(xp, terms) * 0.5, 0.0, math.log(2)) / log_base)
-    return xp.where((a_empty ^ b_empty) | has_negative(xp, a) | has_negative(xp, b), math.nan, distance)
+    return xp.where((a_empty ^ b_empty) | _has_negative(xp, a) | _has_negative(xp, b), math.nan, distance)
 
 
 @register(
@@ -147,4 +163,4 @@ class JensenShannon(Measure):
     def bind(self, setting: Setting) -> Binding:
         formula = Formula(_jensen_shannon, {"log_base": 1.0 if self.base is None else math.log(self.base)})
         way_out = "each row must be counts or probabilities"
-        return without_negatives(on_numbers(formula, setting), "jensenshannon", way_out)
+        return _without_negatives(on_numbers(formula, setting), "jensenshannon", way_out)

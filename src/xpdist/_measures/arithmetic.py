@@ -1,8 +1,10 @@
-"""Pieces of formulas that several measures share."""
+"""Pieces of formulas, and a check of values, that several measures share."""
 
 from __future__ import annotations
 
-from xpdist._base.arrays import Array, Namespace
+import numpy as np
+
+from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy
 from xpdist._ir.tracing import frozen
 
 
@@ -19,9 +21,9 @@ def inner(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
     return summed(xp, (a if w is None else w * a) * b)
 
 
-def squared_gap(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
-    gap = a - b
-    return inner(xp, gap, gap, w)
+def squared_distance(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
+    diff = a - b
+    return inner(xp, diff, diff, w)
 
 
 def ratio(xp: Namespace, numerator: Array, denominator: Array, otherwise: Array | float) -> Array:
@@ -30,13 +32,21 @@ def ratio(xp: Namespace, numerator: Array, denominator: Array, otherwise: Array 
     return xp.where(zero, otherwise, numerator / xp.where(zero, 1.0, denominator))
 
 
-def peak(xp: Namespace, a: Array, w: Array | None = None) -> Array:
+def max_magnitude(xp: Namespace, a: Array, w: Array | None = None) -> Array:
     """The largest magnitude that the row brings to a weighted sum of squares."""
     return frozen(largest(xp, xp.abs(a) if w is None else xp.abs(a) * xp.sqrt(w)))
 
 
-def taming_factor(xp: Namespace, magnitude: Array) -> Array:
+def safe_scale(xp: Namespace, magnitude: Array) -> Array:
     """A power of two that brings `magnitude` to where squares can be summed. Scaling by it is exact."""
     edge, step = (2.0**40, 2.0**88) if xp.finfo(magnitude.dtype).bits == 32 else (2.0**300, 2.0**700)
     one = xp.ones_like(magnitude)
     return xp.where(magnitude > edge, one / step, xp.where(magnitude < 1 / edge, one * step, one))
+
+
+def value_below(values: Array, least: float) -> float | None:
+    """The lowest of `values`, if that is below `least` and needs no wait for a GPU. NaN is passed over."""
+    if not is_cheap_to_read(values):
+        return None
+    lowest = float(np.fmin.reduce(to_numpy(values), axis=None, initial=np.inf))
+    return lowest if lowest < least else None

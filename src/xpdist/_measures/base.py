@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from xpdist._base.arrays import (
@@ -25,28 +25,25 @@ from xpdist._base.options import plain_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.sparse import SparseRows
 from xpdist._ir.formula import Formula
-
-TAME = 2.0**40
 
 
 @picklable("measures.info")
 @dataclass(frozen=True)
 class MeasureInfo:
-    """The facts about a measure that `xd.measures()` lists, where they hold for all its parameters."""
+    """The facts about a measure's distance that `xd.measures()` lists, if they hold for all parameters."""
 
     name: str
     formula: str
-    """Of the distance."""
     aliases: tuple[str, ...] = ()
     range: tuple[float, float] = (0, math.inf)
-    """Of the distance."""
     parameters: tuple[str, ...] = ()
     symmetric: bool = True
     true_metric: bool = False
     has_similarity: bool = False
     sparse: bool = False
-    """Whether it takes SciPy's sparse matrices."""
+    """Whether the measure takes SciPy's sparse matrices."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,8 @@ class Setting:
     def width(self) -> int:
         return self.operands[-1].width
 
-    def column(self, values: Any) -> Array:
-        """One number a feature, as a formula's parameters must hold them."""
+    def per_feature(self, values: Any) -> Array:
+        """A parameter with one number for each feature, in the library, device and dtype of this call."""
         if tracks_gradient(values) and namespace(values) is not self.xp:
             raise TypeError(
                 f"a parameter of the measure requires a gradient, which a result in {library(self.xp)} "
@@ -86,10 +83,7 @@ class Binding:
     lasting: bool = True
     """Whether a later call on the same rows may use it again."""
     general: bool = False
-    """Whether it took nothing from the values of its operands, and so suits any others of their kinds.
-
-    It is then kept for later calls, and must not hold on to the operands.
-    """
+    """Whether it neither holds nor depends on the operands' values, and so can be cached for later calls."""
 
 
 class OwnValues:
@@ -100,11 +94,6 @@ class OwnValues:
 
     def __call__(self, rows: Rows) -> Array:
         return rows.numbers(self.dtype)
-
-
-def is_extreme(values: Any) -> bool:
-    """Whether a product of two of these factors, and of a row's values, could leave float32's range."""
-    return bool(((values > TAME) | ((values > 0) & (values < 1 / TAME))).any())
 
 
 def on_numbers(formula: Formula, setting: Setting) -> Binding:
@@ -170,6 +159,22 @@ class Measure(Findable, ABC):
     @abstractmethod
     def bind(self, setting: Setting) -> Binding:
         """The formula of the distance or, if `setting` asks for it, of the similarity."""
+
+
+def adapted(measure: Measure, setting: Setting) -> Binding:
+    """The measure's binding, in float64 if its parameters need that, and sparse if either operand is."""
+    widened = setting.dtype == "float32" and measure.outgrows_float32
+    binding = measure.bind(replace(setting, dtype="float64") if widened else setting)
+    if not (setting.operands[0].sparse or setting.operands[-1].sparse):
+        return replace(binding, formula=replace(binding.formula, double=True)) if widened else binding
+    for rows in setting.operands:
+        if len(rows.shape) > 2:
+            raise ValueError(
+                f"{rows.name} has shape {rows.shape}, but rows that are compared with sparse ones have no "
+                "leading axes; pass one batch at a time"
+            )
+    formula = replace(binding.formula, sparse=True)
+    return Binding(formula, lambda rows: binding.encode(SparseRows.of(rows)), lambda rows: rows.sparse)
 
 
 def real_parameter(name: str, value: Any) -> float:

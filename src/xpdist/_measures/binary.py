@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,9 +13,9 @@ import numpy as np
 from xpdist._base.arrays import Array, Namespace
 from xpdist._ir.formula import Formula, Function
 from xpdist._measures.arithmetic import ratio, summed
-from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, is_extreme, real_parameter
+from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, real_parameter
 from xpdist._measures.registry import register
-from xpdist._measures.weights import WithEmptyRows
+from xpdist._measures.weights import WithEmptyRows, is_extreme
 
 
 class Counts(NamedTuple):
@@ -49,21 +49,13 @@ def _coefficient(parts: Callable[..., tuple[Array, Array]], similarity: bool) ->
     return definition
 
 
-def on_sets(
-    setting: Setting,
-    definition: Function,
-    weights: dict[str, Array],
-    scalars: dict[str, float],
-    *,
-    monotone: bool,
-    symmetric: bool = True,
-) -> Binding:
-    """The binding of a function of `counts`, which takes `width`."""
-    parameters = weights | scalars | {"width": float(setting.width)}
+def on_sets(setting: Setting, formula: Formula, weights: dict[str, Array]) -> Binding:
+    """Binds a formula of `counts`, which takes the parameter `width`. Only unweighted rows can be packed."""
+    parameters, dtype = {**weights, **formula.parameters, "width": float(setting.width)}, setting.dtype
     if weights:
-        formula, dtype = Formula(definition, parameters, symmetric=symmetric), setting.dtype
+        formula = replace(formula, parameters=parameters, monotone=False)
         return Binding(formula, lambda rows: rows.presence(dtype), general=True)
-    formula = Formula(definition, parameters, monotone=monotone, symmetric=symmetric, packed=True)
+    formula = replace(formula, parameters=parameters, packed=True)
     # The corpus comes last and is usually the larger operand, so it keeps its bit order.
     bitorder = setting.operands[-1].bitorder
     return Binding(
@@ -81,7 +73,7 @@ class SharedCount(Measure):
     info = MeasureInfo("contingency", "a", sparse=True)
 
     def bind(self, setting: Setting) -> Binding:
-        return on_sets(setting, _shared, {}, {}, monotone=False)
+        return on_sets(setting, Formula(_shared), {})
 
 
 class Binary(WithEmptyRows):
@@ -96,25 +88,19 @@ class Binary(WithEmptyRows):
         raise NotImplementedError
 
     def coefficients(self) -> dict[str, float]:
-        """The further arguments of `parts`."""
+        """The further arguments of `parts`. The measure is symmetric unless they differ."""
         return {}
-
-    def is_symmetric(self) -> bool:
-        return True
 
     def largest_part(self, width: int) -> float:
         """A bound on the parts. Where the dtype is too coarse for it, rounding may upset their order."""
         return 2 * width
 
     def bind(self, setting: Setting) -> Binding:
-        return on_sets(
-            setting,
-            _coefficient(self.parts, setting.similarity),
-            self.weights(setting),
-            {"empty": self.empty_similarity(self.empty_by_default)} | self.coefficients(),
-            monotone=self.largest_part(setting.width) <= 2 ** (24 if setting.dtype == "float32" else 53),
-            symmetric=self.is_symmetric(),
-        )
+        coefficients, definition = self.coefficients(), _coefficient(self.parts, setting.similarity)
+        scalars = {"empty": self.empty_similarity(self.empty_by_default)} | coefficients
+        monotone = self.largest_part(setting.width) <= 2 ** (24 if setting.dtype == "float32" else 53)
+        formula = Formula(definition, scalars, monotone=monotone, symmetric=len({*coefficients.values()}) < 2)
+        return on_sets(setting, formula, self.weights(setting))
 
 
 # In the formulas, a features are in both rows, b only in x, c only in y, and d in neither.
@@ -165,9 +151,6 @@ class Tversky(Binary):
     @property
     def outgrows_float32(self) -> bool:
         return super().outgrows_float32 or is_extreme(np.array([*self.coefficients().values()]))
-
-    def is_symmetric(self) -> bool:
-        return bool(self.alpha == self.beta)
 
     def largest_part(self, width: int) -> float:
         # These parts are not whole numbers, so one more shared feature must outweigh a few roundings.

@@ -7,6 +7,7 @@ then have the same graph, and share one graph and its compiled kernels.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,18 +15,9 @@ from functools import lru_cache
 from typing import Any
 
 from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
-from xpdist._ir.formula import Formula, Function
-from xpdist._ir.nodes import (
-    FEATURE_REDUCTIONS,
-    ROW_A,
-    ROW_B,
-    Node,
-    constant,
-    is_nonnegative,
-    node,
-    substitute,
-    walk,
-)
+from xpdist._ir import nodes
+from xpdist._ir.formula import Formula
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
 from xpdist._ir.symmetry import is_symmetric
 from xpdist._ir.tiling import split
 from xpdist._ir.tracing import CAPTURE, TraceError, Tracer
@@ -33,6 +25,13 @@ from xpdist._measures.base import Setting
 
 # Numbers that are part of a formula's shape, and that a compiler can make use of.
 _LITERAL = (0.0, 0.5, 1.0, 2.0, math.inf)
+
+
+def traced(graph_of: Callable[[Tracer], Node], xp: Tracer, capture: Callable[[Array], Node]) -> Node:
+    """The graph, in which `capture` gives the node of each array that the function takes from around it."""
+    context = contextvars.copy_context()
+    context.run(CAPTURE.set, capture)
+    return context.run(graph_of, xp)
 
 
 def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Formula:
@@ -45,11 +44,7 @@ def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Form
             seen[id(array)] = array, _captured(array, setting, parameters)
         return seen[id(array)][1]
 
-    token = CAPTURE.set(capture)
-    try:
-        graph = graph_of(Tracer(setting.dtype, all(rows.binary for rows in setting.operands)))
-    finally:
-        CAPTURE.reset(token)
+    graph = traced(graph_of, Tracer(setting.dtype, all(rows.binary for rows in setting.operands)), capture)
     formula, numbers = _with_scalars(graph)
     return replace(formula, parameters=parameters | numbers)
 
@@ -65,39 +60,34 @@ def _with_scalars(graph: Node) -> tuple[Formula, dict[str, float]]:
 
 def _captured(array: Array, setting: Setting, parameters: dict[str, Array | float]) -> Node:
     if array.ndim == 0 and not tracks_gradient(array):
-        # A number that JAX is tracing has no value yet, and becomes a column as a trained one does.
+        # A number that JAX is tracing has no value yet, and becomes a per-feature parameter.
         with contextlib.suppress(TypeError):
             return constant(float(array))
     if tuple(array.shape) not in ((), (1,), (setting.width,)):
         raise TraceError(f"it uses an array of shape {tuple(array.shape)}, which is not one value a feature")
-    name, column = f"column{len(parameters)}", setting.column(array)
-    parameters[name] = setting.column(setting.xp.broadcast_to(column, (setting.width,)))
+    name, column = f"column{len(parameters)}", setting.per_feature(array)
+    parameters[name] = setting.per_feature(setting.xp.broadcast_to(column, (setting.width,)))
     leaf = node("feature_param", label=name)
-    # Engines take a bare column that multiplies a squared gap for a weight, which must not be negative.
+    # Engines take a bare parameter times a squared difference for a weight, which must not be negative.
     values = to_numpy(array) if is_cheap_to_read(array) and not tracks_gradient(array) else None
     is_weight = values is not None and ((values >= 0) & (values < math.inf)).all()
     return leaf if is_weight else node("add", leaf, constant(0.0))
 
 
 def _last_step(graph: Node) -> str | None:
-    """How the value follows its one total, if that is as `Formula.monotone` asks."""
+    """The operation that makes the value of the only accumulator, if it suits `Formula.monotone`."""
     tiling = split(graph, None)
     if tiling is None or len(tiling.accumulators) != 1:
         return None
+    if graph.op in nodes.FEATURE_REDUCTIONS:
+        return None if tiling.geometry == "product" else "same"
+    if not graph.args or graph.args[0].op not in nodes.FEATURE_REDUCTIONS:
+        return None
     if tiling.geometry == "product":
-        return "neg" if graph.op == "neg" and graph.args[0].op in FEATURE_REDUCTIONS else None
-    if graph.op in FEATURE_REDUCTIONS:
-        return "same"
-    rising = graph.op == "sqrt" or (
-        graph.op == "pow" and graph.args[1].op == "constant" and 0 < graph.args[1].label < 1
-    )
-    if (
-        rising
-        and graph.args[0].op in FEATURE_REDUCTIONS
-        and (tiling.geometry == "difference" or is_nonnegative(graph.args[0]))
-    ):
-        return graph.op
-    return None
+        return "neg" if graph.op == "neg" else None
+    is_root = graph.op == "pow" and graph.args[1].op == "constant" and 0 < graph.args[1].label < 1
+    is_defined = tiling.geometry == "difference" or is_nonnegative(graph.args[0])
+    return graph.op if (is_root or graph.op == "sqrt") and is_defined else None
 
 
 @lru_cache(maxsize=256)
@@ -105,18 +95,12 @@ def _formula(graph: Node, last_step: str | None) -> Formula:
     def definition(xp: Tracer, a: Array, b: Array, **_: Any) -> Array:
         return xp.symbol(substitute(graph, {ROW_A: a.node, ROW_B: b.node}))
 
-    reach = None if last_step is None else _reach(graph, last_step)
-    return Formula(
-        definition, monotone=reach is not None, surrogate_bound=reach, symmetric=is_symmetric(graph)
-    )
-
-
-def _reach(graph: Node, last_step: str) -> Function:
-    def reach(xp: Namespace, limit: Array, **_: Any) -> Array:
+    def surrogate_bound(xp: Namespace, limit: Array, **_: Any) -> Array:
         if last_step in ("same", "neg"):
             return limit if last_step == "same" else -limit
         info = xp.finfo(limit.dtype)
         power, rounding = (2, 4) if last_step == "sqrt" else (1 / xp.symbol(graph.args[1]), 4096)
         return (xp.abs(limit) * (1 + rounding * float(info.eps))) ** power + float(info.smallest_normal)
 
-    return reach
+    bound = surrogate_bound if last_step else None
+    return Formula(definition, monotone=bool(last_step), surrogate_bound=bound, symmetric=is_symmetric(graph))

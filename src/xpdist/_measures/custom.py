@@ -30,9 +30,9 @@ from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.dtypes import name_of
 from xpdist._ir.formula import Formula
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node
-from xpdist._ir.tracing import CAPTURE, AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real
+from xpdist._ir.tracing import AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
-from xpdist._measures.capture import traced_formula
+from xpdist._measures.capture import traced, traced_formula
 
 
 def custom(
@@ -148,13 +148,10 @@ class Custom(Measure):
             used.append(array)
             return node("feature_param", label="any")
 
-        token = CAPTURE.set(capture)
         try:
-            self._graph(Tracer("float64", binary=True))
+            traced(self._graph, Tracer("float64", binary=True), capture)
         except Exception:
             return True
-        finally:
-            CAPTURE.reset(token)
         return any(library(namespace(array)) == "torch" for array in used)
 
     def _value(self, xp: Namespace, a: Array, b: Array, folded: Callable[[Any], Array]) -> Any:

@@ -9,9 +9,8 @@ from xpdist._base.arrays import Array, Namespace, contiguous
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._ir.formula import Formula
-from xpdist._measures.arithmetic import squared_gap
+from xpdist._measures.arithmetic import squared_distance, value_below
 from xpdist._measures.base import Binding, Measure, Setting
-from xpdist._measures.domain import value_below
 from xpdist._measures.registry import register
 
 # A right angle that was rounded to float32 is still a latitude.
@@ -24,22 +23,24 @@ def _angle(xp: Namespace, squared_chord: Array) -> Array:
     return 2 * xp.asin(xp.sqrt(xp.clip(squared_chord, None, _NEARLY_OPPOSITE)) * 0.5)
 
 
-def _shortcut(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
-    squared_chord = squared_gap(xp, a, b)
+def _fast_path(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+    squared_chord = squared_distance(xp, a, b)
     return _angle(xp, squared_chord), squared_chord >= _NEARLY_OPPOSITE
 
 
 def _definition(xp: Namespace, a: Array, b: Array) -> Array:
-    angle, opposite = _shortcut(xp, a, b)
-    return xp.where(opposite, math.pi - _angle(xp, squared_gap(xp, a, -b)), angle)
+    angle, opposite = _fast_path(xp, a, b)
+    return xp.where(opposite, math.pi - _angle(xp, squared_distance(xp, a, -b)), angle)
 
 
-def _reach(xp: Namespace, limit: Array) -> Array:
+def _surrogate_bound(xp: Namespace, limit: Array) -> Array:
     chord = 2 * xp.sin(xp.clip(limit, 0.0, 3.0) * 0.5)
     return xp.where(limit < 3, chord * chord * (1 + 1e-13) + 1e-300, math.inf)
 
 
-_FORMULA = Formula(_definition, fast_path=_shortcut, monotone=True, surrogate_bound=_reach, double=True)
+_FORMULA = Formula(
+    _definition, fast_path=_fast_path, monotone=True, surrogate_bound=_surrogate_bound, double=True
+)
 
 
 def _is_latitude(name: object) -> bool | None:

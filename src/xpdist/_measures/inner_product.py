@@ -1,54 +1,64 @@
-"""Measures of the angle and overlap between real rows: cosine, Tanimoto and the dot product."""
+"""Measures of the angle and overlap between real rows: cosine, correlation, Tanimoto and dot."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from xpdist._base.arrays import Array, Namespace, dtype_name
+import numpy as np
+
+from xpdist._base.arrays import Array, Namespace, dtype_name, is_cheap_to_read, to_numpy
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.formula import Formula, Function
 from xpdist._ir.tracing import frozen
-from xpdist._measures.arithmetic import inner, peak, ratio, squared_gap, taming_factor
+from xpdist._measures.arithmetic import (
+    inner,
+    largest,
+    max_magnitude,
+    ratio,
+    safe_scale,
+    squared_distance,
+    summed,
+)
 from xpdist._measures.base import Binding, Setting
 from xpdist._measures.binary import Jaccard
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted, WithEmptyRows
 
 
-def unit_row(xp: Namespace, a: Array, w: Array | None = None) -> tuple[Array, Array]:
+def _unit_row(xp: Namespace, a: Array, w: Array | None = None) -> tuple[Array, Array]:
     """The row at length 1, and whether it is empty."""
-    top = peak(xp, a, w)
-    tamed, empty = a * taming_factor(xp, top), top == 0
-    inverse_length = 1 / xp.sqrt(xp.where(empty, 1.0, inner(xp, tamed, tamed, w)))
+    top = max_magnitude(xp, a, w)
+    scaled, empty = a * safe_scale(xp, top), top == 0
+    inverse_length = 1 / xp.sqrt(xp.where(empty, 1.0, inner(xp, scaled, scaled, w)))
     # An empty row is put far from the sphere, where search will not take it for a candidate.
-    return tamed * inverse_length + xp.astype(empty, a.dtype) * 3, empty
+    return scaled * inverse_length + xp.astype(empty, a.dtype) * 3, empty
 
 
-def angular_formula(direction: Function, similarity: bool, parameters: dict[str, Any]) -> Formula:
-    """One minus the cosine between rows, which `direction` makes into unit rows as `unit_row` does."""
-    # Another similarity of empty rows might not come back from its distance exactly.
-    from_distance = _complement if similarity and parameters["empty"] in (-1, 0, 1) else None
-    definition = _angular(direction, similarity)
-    return Formula(
-        definition, parameters, monotone=True, surrogate_bound=_angular_reach, from_distance=from_distance
-    )
-
-
-def _complement(distances: Array) -> Array:
-    return 1 - distances
+def _centred_unit_row(xp: Namespace, a: Array, w: Array | None, width: Any) -> tuple[Array, Array]:
+    """The row less its mean, at length 1, and whether it is constant."""
+    top, depth = (frozen(largest(xp, v if w is None else xp.where(w > 0, v, -math.inf))) for v in (a, -a))
+    weight = width if w is None else summed(xp, w)
+    scaled = a * safe_scale(xp, xp.maximum(top, depth))
+    # The first mean is rounded at the size of the row's offset. The second removes what that leaves.
+    shifted = scaled - frozen(ratio(xp, summed(xp, scaled, w), weight, 0.0))
+    centred = shifted - ratio(xp, summed(xp, shifted, w), weight, 0.0)
+    return _unit_row(xp, xp.where(top + depth <= 0, 0.0, centred), w)
 
 
 @cache
-def _angular(direction: Function, similarity: bool) -> Function:
+def _angular(direction: Function, similarity: bool, invertible: bool) -> Formula:
+    """One minus the cosine between rows, which `direction` makes into unit rows as `_unit_row` does."""
+
     def definition(
         xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None, **rest: Any
     ) -> Array:
         (u, a_empty), (v, b_empty) = direction(xp, a, w, **rest), direction(xp, b, w, **rest)
-        # Unlike 1 - u.v, half the squared gap keeps its relative accuracy for near-parallel rows.
-        half = squared_gap(xp, u, v, w) * 0.5
-        # Corrections are frozen, so the gradient does not depend on the gap and need not compute it again.
+        # Unlike 1 - u.v, half the squared distance keeps its relative accuracy for near-parallel rows.
+        half = squared_distance(xp, u, v, w) * 0.5
+        # Corrections are held constant, so that the gradient need not compute the distance again.
         clipped = frozen(xp.clip(half, None, 2.0))
         # Its rounding would leave rows with no feature in common just off a right angle.
         square = xp.abs(1 - clipped) < _right_angle_rounding(xp, a)
@@ -60,47 +70,54 @@ def _angular(direction: Function, similarity: bool) -> Function:
             1 - distance if similarity else distance,
         )
 
-    return definition
+    invert = (lambda distances: 1 - distances) if similarity and invertible else None
+    return Formula(definition, monotone=True, surrogate_bound=_angular_bound, from_distance=invert)
 
 
 def _right_angle_rounding(xp: Namespace, like: Array) -> float:
     return 12 * float(xp.finfo(like.dtype).eps)
 
 
-def _angular_reach(xp: Namespace, limit: Array, empty: Any, **_: Any) -> Array:
+def _angular_bound(xp: Namespace, limit: Array, empty: Any, **_: Any) -> Array:
     room = 1 + 2 * _right_angle_rounding(xp, limit)
     everything = (limit >= 1 - empty) | (limit >= 2)
     return xp.where(everything, math.inf, 2 * room * limit + float(xp.finfo(limit.dtype).smallest_normal))
 
 
+def _bind_angular(measure: WithEmptyRows, setting: Setting, direction: Function, **scalars: float) -> Binding:
+    empty = measure.empty_similarity(0.0)
+    # Another similarity of empty rows might not come back from its distance exactly.
+    formula = _angular(direction, setting.similarity, invertible=empty in (-1, 0, 1))
+    return measure.weighted(setting, formula, empty=empty, **scalars)
+
+
 @register("cosine", formula="1 - x·y / (|x| |y|)", range=(0, 2), has_similarity=True, sparse=True)
 class Cosine(WithEmptyRows):
     def bind(self, setting: Setting) -> Binding:
-        empty = {"empty": self.empty_similarity(0.0)}
-        return self.weighted(setting, lambda w: angular_formula(unit_row, setting.similarity, w | empty))
+        return _bind_angular(self, setting, _unit_row)
 
 
 @cache
-def _tanimoto(similarity: bool) -> dict[str, Any]:
-    def shortcut(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Any:
-        # With the squared gap in place of x.y, near-duplicates keep their relative accuracy.
-        gap, squares = squared_gap(xp, a, b, w), inner(xp, a, a, w) + inner(xp, b, b, w)
+def _tanimoto(similarity: bool) -> Formula:
+    def fast_path(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Any:
+        # With the squared distance in place of x.y, near-duplicates keep their relative accuracy.
+        apart, squares = squared_distance(xp, a, b, w), inner(xp, a, a, w) + inner(xp, b, b, w)
         if similarity:
-            value = xp.clip(ratio(xp, squares - gap, squares + gap, empty), -1 / 3, None)
+            value = xp.clip(ratio(xp, squares - apart, squares + apart, empty), -1 / 3, None)
         else:
-            value = xp.clip(ratio(xp, 2 * gap, squares + gap, 1 - empty), None, 4 / 3)
+            value = xp.clip(ratio(xp, 2 * apart, squares + apart, 1 - empty), None, 4 / 3)
         info = xp.finfo(a.dtype)
         underflowed = squares < float(info.smallest_normal) / float(info.eps) ** 3
         return value, underflowed | (squares > float(info.max) / 8)
 
     def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
-        factor = taming_factor(xp, xp.maximum(peak(xp, a, w), peak(xp, b, w)))
-        return shortcut(xp, a * factor, b * factor, empty, w)[0]
+        factor = safe_scale(xp, xp.maximum(max_magnitude(xp, a, w), max_magnitude(xp, b, w)))
+        return fast_path(xp, a * factor, b * factor, empty, w)[0]
 
-    def hazard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
-        return peak(xp, a, w) > 0
+    def overflow_guard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
+        return max_magnitude(xp, a, w) > 0
 
-    return {"definition": definition, "fast_path": shortcut, "overflow_guard": hazard}
+    return Formula(definition, {}, fast_path, overflow_guard, monotone=True)
 
 
 @register(
@@ -125,39 +142,38 @@ class Tanimoto(WithEmptyRows):
         empty = self.empty_similarity(0.0)
         if all(rows.binary for rows in setting.operands):
             return Jaccard(w=self.w, empty=empty).bind(setting)
-        functions = _tanimoto(setting.similarity)
-        return self.weighted(
-            setting, lambda w: Formula(parameters=w | {"empty": empty}, monotone=True, **functions)
-        )
+        return self.weighted(setting, _tanimoto(setting.similarity), empty=empty)
+
+
+def _has_wide_range(xp: Namespace, w: Array) -> Array:
+    """Whether the weights differ by more than a GPU's split of float32 into two float16 can hold."""
+    return largest(xp, w) > 2.0**30 * xp.min(xp.where(w > 0, w, math.inf), axis=-1, keepdims=True)
 
 
 @cache
-def _dot(similarity: bool) -> dict[str, Any]:
-    def shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Any:
+def _dot(similarity: bool, unread_weights: bool) -> Formula:
+    """If the weights could not be read, the kernel checks their range, and may recompute every pair."""
+
+    def or_wide_range(xp: Namespace, flag: Array, w: Array) -> Array:
+        return flag | _has_wide_range(xp, w) if unread_weights else flag
+
+    def fast_path(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Any:
         product = inner(xp, a, b, w)
-        return product if similarity else 0 - product, ~xp.isfinite(product)
+        return product if similarity else 0 - product, or_wide_range(xp, ~xp.isfinite(product), w)
 
     def definition(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
         # Products that overflow may still cancel to a sum that does not.
-        tops = peak(xp, a, w), peak(xp, b, w)
+        tops = max_magnitude(xp, a, w), max_magnitude(xp, b, w)
         extreme = tops[0] * tops[1] > float(xp.finfo(a.dtype).max) * float(xp.finfo(a.dtype).eps)
-        a_factor, b_factor = (xp.where(extreme & xp.isfinite(t), taming_factor(xp, t), 1.0) for t in tops)
-        return shortcut(xp, a * a_factor, b * b_factor, w)[0] / a_factor / b_factor
+        a_factor, b_factor = (xp.where(extreme & xp.isfinite(t), safe_scale(xp, t), 1.0) for t in tops)
+        return fast_path(xp, a * a_factor, b * b_factor, w)[0] / a_factor / b_factor
 
-    def hazard(xp: Namespace, a: Array, w: Array | None = None) -> Array:
-        top = peak(xp, a, w)
-        return (taming_factor(xp, top) < 1) & xp.isfinite(top)
+    def overflow_guard(xp: Namespace, a: Array, w: Array | None = None) -> Array:
+        top = max_magnitude(xp, a, w)
+        return or_wide_range(xp, (safe_scale(xp, top) < 1) & xp.isfinite(top), w)
 
-    def reach(xp: Namespace, limit: Array, w: Array | None = None) -> Array:
-        return -limit
-
-    functions = {
-        "definition": definition,
-        "fast_path": shortcut,
-        "overflow_guard": hazard,
-        "surrogate_bound": reach,
-    }
-    return functions | {"from_distance": (lambda distances: 0 - distances) if similarity else None}
+    formula = Formula(definition, {}, fast_path, overflow_guard, surrogate_bound=lambda xp, top, **_: -top)
+    return replace(formula, monotone=True, from_distance=(lambda values: 0 - values) if similarity else None)
 
 
 @register(
@@ -167,6 +183,23 @@ class Dot(Weighted):
     def distance_at(self, similarity: float) -> float:
         return -similarity
 
+    @property
+    def outgrows_float32(self) -> bool:
+        readable = self.w is not None and self.w.shape[0] and is_cheap_to_read(self.w)
+        return super().outgrows_float32 or bool(
+            readable and _has_wide_range(np, to_numpy(self.w).astype(float))
+        )
+
     def bind(self, setting: Setting) -> Binding:
-        functions = _dot(setting.similarity)
-        return self.weighted(setting, lambda w: Formula(parameters=w, monotone=True, **functions))
+        unread = self.w is not None and setting.dtype == "float32" and not is_cheap_to_read(self.w)
+        return self.weighted(setting, _dot(setting.similarity, unread))
+
+
+@register(
+    "correlation", formula="cosine distance of x - mean(x) and y - mean(y)", range=(0, 2), has_similarity=True
+)
+class Correlation(WithEmptyRows):
+    """One minus Pearson's r. A constant row counts as empty."""
+
+    def bind(self, setting: Setting) -> Binding:
+        return _bind_angular(self, setting, _centred_unit_row, width=float(setting.width))

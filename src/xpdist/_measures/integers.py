@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from xpdist._base.arrays import Precision, is_wide_integer, is_within, readable_values
+from xpdist._inputs.joining import always_fits, converted
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
@@ -46,10 +47,7 @@ def _reads_integers(measure: Measure, operands: Sequence[Rows], dtype: Precision
 
 
 def may_round(rows: Rows, dtype: Precision) -> bool:
-    if isinstance(rows, Table):
-        return True
-    held = rows.storage.dtype
-    return is_wide_integer(held) and (dtype == "float32" or rows.xp.iinfo(held).bits > 32)
+    return isinstance(rows, Table) or (is_wide_integer(rows.storage.dtype) and not always_fits(rows, dtype))
 
 
 def _is_small(rows: Rows, limit: int) -> bool:
@@ -74,13 +72,9 @@ def _refuse_any_rounded(rows: Rows, dtype: Precision) -> None:
         if values.dtype == object:
             changed = values.astype(dtype).astype(object) != values
             rounded = np.array([value for value in values[changed] if isinstance(value, int)])
-        elif values.dtype.kind in "iu":
-            near = values.astype(dtype)
-            # The largest integer rounds up, and on some processors comes back as itself.
-            with np.errstate(invalid="ignore"):
-                rounded = values[(near.astype(values.dtype) != values) | (near >= np.iinfo(values.dtype).max)]
         else:
-            continue
+            with np.errstate(invalid="ignore"):
+                rounded = values[~converted(values, dtype)[1]] if values.dtype.kind in "iu" else values[:0]
         if rounded.size:
             wider = "pass dtype='float64', " if dtype == "float32" and abs(int(rounded[0])) < 2**53 else ""
             raise ValueError(

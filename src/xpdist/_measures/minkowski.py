@@ -11,7 +11,7 @@ from xpdist._base.arrays import Array, Namespace
 from xpdist._ir.formula import Formula
 from xpdist._ir.powers import LARGEST_EXPANDED_POWER
 from xpdist._ir.tracing import frozen
-from xpdist._measures.arithmetic import inner, largest, squared_gap, summed
+from xpdist._measures.arithmetic import inner, largest, squared_distance, summed
 from xpdist._measures.base import Binding, Setting, real_parameter
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted
@@ -26,8 +26,8 @@ def manhattan(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Arra
 
 
 def chebyshev(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
-    gap = xp.abs(a - b)
-    return largest(xp, gap if w is None else xp.where(w > 0, gap, 0.0))
+    diff = xp.abs(a - b)
+    return largest(xp, diff if w is None else xp.where(w > 0, diff, 0.0))
 
 
 def _safe_totals(xp: Namespace, like: Array) -> tuple[float, float]:
@@ -37,25 +37,25 @@ def _safe_totals(xp: Namespace, like: Array) -> tuple[float, float]:
 
 
 @cache
-def _power_sum(fixed: float | None) -> dict[str, Any]:
-    """The functions of a `Formula` for the exponent `fixed`, or if that is None for a parameter `p`."""
+def _power_sum(fixed: float | None) -> Formula:
+    """The formula for the exponent `fixed`, or if that is None for a parameter `p`."""
 
-    def total_of(xp: Namespace, gap: Array, w: Array | None, p: Any) -> Array:
-        return inner(xp, gap, gap, w) if fixed == 2 else summed(xp, xp.abs(gap) ** p, w)
+    def total_of(xp: Namespace, diff: Array, w: Array | None, p: Any) -> Array:
+        return inner(xp, diff, diff, w) if fixed == 2 else summed(xp, xp.abs(diff) ** p, w)
 
     def definition(xp: Namespace, a: Array, b: Array, w: Array | None = None, p: Any = fixed) -> Array:
-        gap = a - b
-        top = frozen(largest(xp, xp.abs(gap) if w is None else xp.abs(gap) * w ** (1 / p)))
+        diff = a - b
+        top = frozen(largest(xp, xp.abs(diff) if w is None else xp.abs(diff) * w ** (1 / p)))
         low, high = _safe_totals(xp, a)
         # Scaling only where it is needed keeps exact results exact, such as sqrt(13) from [2, 3].
         extreme = ((top**p < low) & (top > 0)) | ((top**p > high) & (top < math.inf))
         scale = xp.where(extreme, top, 1.0)
         if fixed == 2 or w is None:
-            return scale * total_of(xp, gap / scale, w, p) ** (1 / p)
+            return scale * total_of(xp, diff / scale, w, p) ** (1 / p)
         # A small weight could not bring back a power that had overflowed, so it is applied first.
-        return scale * total_of(xp, gap * w ** (1 / p) / scale, None, p) ** (1 / p)
+        return scale * total_of(xp, diff * w ** (1 / p) / scale, None, p) ** (1 / p)
 
-    def shortcut(xp: Namespace, a: Array, b: Array, w: Array | None = None, p: Any = fixed) -> Any:
+    def fast_path(xp: Namespace, a: Array, b: Array, w: Array | None = None, p: Any = fixed) -> Any:
         total = total_of(xp, a - b, w, p)
         low, _ = _safe_totals(xp, a)
         if w is None:
@@ -63,7 +63,7 @@ def _power_sum(fixed: float | None) -> dict[str, Any]:
         # A large weight magnifies what underflowed, and a zero weight makes NaN of an overflow.
         return total ** (1 / p), (total < low * (1 + largest(xp, w))) | ~(total < math.inf)
 
-    def hazard(xp: Namespace, a: Array, w: Array | None = None, p: Any = fixed) -> Array:
+    def overflow_guard(xp: Namespace, a: Array, w: Array | None = None, p: Any = fixed) -> Array:
         # Two different numbers differ by at least eps / 2 of the smaller one.
         low, high = _safe_totals(xp, a)
         size, eps = xp.abs(a), float(xp.finfo(a.dtype).eps)
@@ -71,18 +71,13 @@ def _power_sum(fixed: float | None) -> dict[str, Any]:
         huge = (size > high ** (1 / p) / 2) & (size < math.inf)
         return summed(xp, xp.astype(tiny | huge, a.dtype)) > 0
 
-    def reach(xp: Namespace, limit: Array, w: Array | None = None, p: Any = fixed) -> Array:
+    def surrogate_bound(xp: Namespace, limit: Array, w: Array | None = None, p: Any = fixed) -> Array:
         # A general root is a logarithm and an exponential, which is less exact than a square root.
         rounding = float(xp.finfo(limit.dtype).eps) * (4 if fixed == 2 else 4096)
         total = (xp.abs(limit) * (1 + rounding)) ** p + _safe_totals(xp, limit)[0]
         return xp.where(total > _safe_totals(xp, limit)[1], math.inf, total)
 
-    return {
-        "definition": definition,
-        "fast_path": shortcut,
-        "overflow_guard": hazard,
-        "surrogate_bound": reach,
-    }
+    return Formula(definition, {}, fast_path, overflow_guard, monotone=True, surrogate_bound=surrogate_bound)
 
 
 def _weighted_small_power(xp: Namespace, a: Array, b: Array, w: Array, p: Any) -> Array:
@@ -90,27 +85,31 @@ def _weighted_small_power(xp: Namespace, a: Array, b: Array, w: Array, p: Any) -
     return summed(xp, xp.abs(a - b) ** p, w) ** (1 / p)
 
 
-def minkowski_formula(p: float, weights: dict[str, Array]) -> Formula:
-    """The formula for exponent `p`, where `weights` is empty or holds "w"."""
+def minkowski_formula(p: float, weighted: bool = False) -> Formula:
+    """The formula for the exponent `p`. If it is `weighted`, the caller adds the parameter "w"."""
     if p in (1, math.inf):
-        return Formula(manhattan if p == 1 else chebyshev, weights, monotone=True, surrogate_bound=_same)
-    if weights and p < 1:
-        return Formula(_weighted_small_power, {**weights, "p": p}, monotone=True)
+        return Formula(manhattan if p == 1 else chebyshev, monotone=True, surrogate_bound=_same)
+    if weighted and p < 1:
+        return Formula(_weighted_small_power, {"p": p}, monotone=True)
     # Each of the few cheap exponents gets its own kernel. All others share one.
-    fixed = p if p % 0.5 == 0 and p <= LARGEST_EXPANDED_POWER else None
-    functions = dict(_power_sum(fixed))
-    if weights or fixed is None or p < 1:
-        del functions["overflow_guard"]
-    if weights and p != 2:
-        # The weighted total can overflow although the distance is small.
-        del functions["surrogate_bound"]
-    parameters = {**weights, "p": p} if fixed is None else weights
-    return Formula(parameters=parameters, monotone=True, **functions)
+    is_cheap = p % 0.5 == 0 and p <= LARGEST_EXPANDED_POWER
+    formula = _power_sum(p) if is_cheap else replace(_power_sum(None), parameters={"p": p})
+    if weighted or not is_cheap or p < 1:
+        formula = replace(formula, overflow_guard=None)
+    # A weighted sum can overflow although the distance is small.
+    return replace(formula, surrogate_bound=None) if weighted and p != 2 else formula
+
+
+class _Norm(Weighted):
+    p: float
+
+    def bind(self, setting: Setting) -> Binding:
+        return self.weighted(setting, minkowski_formula(float(self.p), self.w is not None))
 
 
 @register("minkowski", formula="(Σ w |x - y|^p)^(1/p)")
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Minkowski(Weighted):
+class Minkowski(_Norm):
     """The p-norm of the difference, for any p > 0 or inf. It is a true metric for p >= 1."""
 
     p: float = 2.0
@@ -129,31 +128,23 @@ class Minkowski(Weighted):
         p = float(state.get("p", self.p))
         vars(self).update(state, info=replace(Minkowski.info, true_metric=p >= 1, sparse=p in (1, 2)))
 
-    def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda weights: minkowski_formula(float(self.p), weights))
-
 
 @register("manhattan", "cityblock", "l1", formula="Σ w |x - y|", true_metric=True, sparse=True)
-class Manhattan(Weighted):
-    def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda weights: minkowski_formula(1, weights))
+class Manhattan(_Norm):
+    p = 1
 
 
 @register("euclidean", "l2", formula="√(Σ w (x - y)²)", true_metric=True, sparse=True)
-class Euclidean(Weighted):
-    def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda weights: minkowski_formula(2, weights))
+class Euclidean(_Norm):
+    p = 2
 
 
 @register("sqeuclidean", formula="Σ w (x - y)²", sparse=True)
 class SquaredEuclidean(Weighted):
     def bind(self, setting: Setting) -> Binding:
-        return self.weighted(
-            setting, lambda weights: Formula(squared_gap, weights, monotone=True, surrogate_bound=_same)
-        )
+        return self.weighted(setting, Formula(squared_distance, monotone=True, surrogate_bound=_same))
 
 
 @register("chebyshev", "supremum", "linf", formula="max |x - y| where w > 0", true_metric=True)
-class Chebyshev(Weighted):
-    def bind(self, setting: Setting) -> Binding:
-        return self.weighted(setting, lambda weights: minkowski_formula(math.inf, weights))
+class Chebyshev(_Norm):
+    p = math.inf

@@ -12,10 +12,10 @@ from xpdist._measures.base import Binding, Measure, Setting, on_numbers
 from xpdist._measures.minkowski import minkowski_formula
 from xpdist._measures.registry import register
 
-_EUCLIDEAN: Any = minkowski_formula(2, {})
+_EUCLIDEAN: Any = minkowski_formula(2)
 
 
-def _known_gaps(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+def _known_differences(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
     """The differences, with 0 where a value is missing, and how many are known."""
     known = (a == a) & (b == b)
     return xp.where(known, a - b, 0.0), summed(xp, xp.astype(known, a.dtype))
@@ -28,17 +28,17 @@ def _scaled_up(xp: Namespace, distance: Array, known: Array, width: Any) -> Arra
 
 
 def _definition(xp: Namespace, a: Array, b: Array, width: Any) -> Array:
-    gaps, known = _known_gaps(xp, a, b)
-    return _scaled_up(xp, _EUCLIDEAN.definition(xp, gaps, 0.0), known, width)
+    diffs, known = _known_differences(xp, a, b)
+    return _scaled_up(xp, _EUCLIDEAN.definition(xp, diffs, 0.0), known, width)
 
 
-def _shortcut(xp: Namespace, a: Array, b: Array, width: Any) -> tuple[Array, Array]:
-    gaps, known = _known_gaps(xp, a, b)
-    distance, doubt = _EUCLIDEAN.fast_path(xp, gaps, 0.0)
-    return _scaled_up(xp, distance, known, width), doubt
+def _fast_path(xp: Namespace, a: Array, b: Array, width: Any) -> tuple[Array, Array]:
+    diffs, known = _known_differences(xp, a, b)
+    distance, recompute = _EUCLIDEAN.fast_path(xp, diffs, 0.0)
+    return _scaled_up(xp, distance, known, width), recompute
 
 
-def _hazard(xp: Namespace, a: Array, width: Any) -> Array:
+def _overflow_guard(xp: Namespace, a: Array, width: Any) -> Array:
     return _EUCLIDEAN.overflow_guard(xp, a)
 
 
@@ -47,7 +47,5 @@ class NanEuclidean(Measure):
     """NaN marks a missing value. Rows with no feature in common give NaN."""
 
     def bind(self, setting: Setting) -> Binding:
-        formula = Formula(
-            _definition, {"width": float(setting.width)}, fast_path=_shortcut, overflow_guard=_hazard
-        )
+        formula = Formula(_definition, {"width": float(setting.width)}, _fast_path, _overflow_guard)
         return on_numbers(formula, setting)

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array, anywhere, detached, dtype_name, is_cheap_to_read, to_numpy
+from xpdist._base.arrays import (
+    Array,
+    anywhere,
+    detached,
+    device_of,
+    dtype_name,
+    is_cheap_to_read,
+    namespace,
+    to_numpy,
+)
+from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_rows, windows
 
-CACHED_BYTES, LEAST_ROWS = 2**19, 64
+CACHED_BYTES = 2**19
 
 # The relative error of a stored value. In the dtypes that arithmetic is done in, it allows for a few steps.
 _ROUNDING = {"float64": 2.0**-51, "float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -25,41 +36,47 @@ def flat_table(rows: Rows) -> Array:
     return values if values.ndim == 2 else rows.xp.reshape(values, (math.prod(rows.shape[:-1]), rows.width))
 
 
-class _Block(NamedTuple):
-    values: Array
-    kept: Array | None
-    """Which values count, unless all do: the finite ones, or those of wholly finite rows."""
-
-
-def _blocks(operands: Sequence[Rows], whole_rows: bool) -> Callable[[], Iterator[_Block]]:
-    """What starts a pass over the rows. If they are few, they are read only once."""
-    xp = operands[0].xp
-
-    def block(values: Array) -> _Block:
-        finite = xp.isfinite(values)
-        if is_cheap_to_read(values) and not anywhere(~finite):
-            return _Block(values, None)
-        return _Block(
-            values,
-            xp.broadcast_to(xp.all(finite, axis=1, keepdims=True), finite.shape) if whole_rows else finite,
-        )
-
-    if all(rows.count <= window_rows(rows, CACHED_BYTES) for rows in operands):
-        return [block(xp.concat([flat_table(rows) for rows in operands]))].__iter__
-    return lambda: (
-        block(flat_table(part)) for rows in operands for part in windows(rows, CACHED_BYTES, LEAST_ROWS)
-    )
+def cached_windows(rows: Rows) -> Iterator[Rows]:
+    """Windows that stay in the cache, unless they would be too short for an efficient matrix product."""
+    return windows(rows, CACHED_BYTES, max(64, rows.width // 4))
 
 
 class Moments(NamedTuple):
-    """Of each feature, in NumPy. The mean is ``mean + correction``, and `squares` are summed about it."""
+    """The moments of each feature's finite values or, for a covariance, of the wholly finite rows."""
 
-    count: Array
-    mean: Array
-    correction: Array
-    squares: Array
+    size: HostArray
+    mean: HostArray
+    correction: HostArray
+    """The digits of the mean that a float has no room for."""
+    squares: HostArray
+    """The summed squares, or products, of the differences from the mean."""
     rounding: Array
     """The relative error of the values as they were given, which is 0 for integers."""
+
+    def variance(self) -> HostArray:
+        """The sample variances or covariances. Callers refuse features with fewer than two values."""
+        return self.squares / np.maximum(self.size - 1, 1)
+
+
+def merged(a: Moments, b: Moments) -> Moments:
+    """The moments of the rows of both, by the update of Chan, Golub and LeVeque."""
+    with np.errstate(all="ignore"):
+        # Taking the two parts of the means separately keeps their digits, and gives 0 for equal ones.
+        step = np.where(a.size * b.size > 0, (b.mean - a.mean) + (b.correction - a.correction), 0.0)
+        shift = step * b.size / np.maximum(a.size + b.size, 1)
+        between = (np.outer if a.squares.ndim == 2 else np.multiply)(step * a.size, shift)
+        mean, correction = np.where(a.size > 0, (a.mean, a.correction + shift), (b.mean, b.correction))
+        squares = a.squares + b.squares + between
+    return Moments(a.size + b.size, mean, correction, squares, np.maximum(a.rounding, b.rounding))
+
+
+def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
+    rounding = np.max([_rounding(rows) for rows in operands], axis=0) if covariance else 0.0
+    blocks: Iterable[Array] = (flat_table(part) for rows in operands for part in cached_windows(rows))
+    if all(rows.count <= window_rows(rows, CACHED_BYTES) for rows in operands):
+        blocks = [operands[0].xp.concat(list(map(flat_table, operands)))]
+    with np.errstate(all="ignore"):
+        return reduce(merged, (_of_block(block, covariance, rounding) for block in blocks))
 
 
 def _rounding(rows: Rows) -> Array:
@@ -68,54 +85,22 @@ def _rounding(rows: Rows) -> Array:
     return np.full(rows.width, _ROUNDING.get(dtype_name(rows.storage.dtype), 0.0))
 
 
-def moments(operands: Sequence[Rows], *, covariance: bool) -> Moments:
-    xp, device, blocks = operands[0].xp, operands[0].device, _blocks(operands, covariance)
-    count = total = drift = squares = xp.zeros((operands[0].width,), dtype=xp.float64, device=device)
+def _of_block(values: Array, covariance: bool, rounding: Array) -> Moments:
+    xp = namespace(values)
+    kept = xp.isfinite(values)
+    complete = is_cheap_to_read(values) and not anywhere(~kept)
+    if covariance and not complete:
+        kept = xp.broadcast_to(xp.all(kept, axis=1, keepdims=True), kept.shape)
+    # A product with these is quicker than NumPy's own sum, which takes short rows one at a time.
+    ones = xp.ones((values.shape[0],), dtype=xp.float64, device=device_of(values))
 
-    def counted(values: Array, kept: Array | None) -> Array:
-        return values if kept is None else xp.where(kept, values, 0.0)
+    def masked(terms: Array) -> Array:
+        return terms if complete else xp.where(kept, terms, 0.0)
 
-    def sums(values: Array) -> Array:
-        # NumPy's own sum takes short rows one at a time.
-        return xp.ones((values.shape[0],), dtype=xp.float64, device=device) @ values
-
-    with np.errstate(all="ignore"):
-        for values, kept in blocks():
-            count = count + (values.shape[0] if kept is None else sums(xp.astype(kept, xp.float64)))
-            total = total + sums(counted(values, kept))
-        # A second pass corrects the mean, after which a constant feature has no variance at all.
-        mean = total / count
-        for values, kept in blocks():
-            drift = drift + sums(counted(values - mean, kept))
-        correction = drift / count
-        for values, kept in blocks():
-            gaps = counted((values - mean) - correction, kept)
-            squares = squares + (gaps.mT @ gaps if covariance else sums(gaps * gaps))
-    rounding = np.max([_rounding(rows) for rows in operands], axis=0) if covariance else 0.0
-    return Moments(to_numpy(count), to_numpy(mean), to_numpy(correction), to_numpy(squares), rounding)
-
-
-def spread(parts: Sequence[Moments]) -> tuple[Array, Array]:
-    """The sample variances or covariance matrix of all `parts`, and how many values each feature has."""
-    if len(parts) == 1:
-        # Fewer than two values have no variance, which callers refuse.
-        return parts[0].squares / np.maximum(parts[0].count - 1, 1), parts[0].count
-    counts, means, corrections = (
-        np.stack(field) for field in zip(*(part[:3] for part in parts), strict=True)
-    )
-    count, largest = counts.sum(axis=0), np.argmax(counts, axis=0, keepdims=True)
-    with np.errstate(all="ignore"):
-        # Measured from the mean of one part, the means keep their digits, and equal ones give exactly 0.
-        gaps = sum(terms - np.take_along_axis(terms, largest, axis=0) for terms in (means, corrections))
-        gaps = np.where(counts > 0, gaps, 0.0)
-        gaps -= (counts * gaps).sum(axis=0) / count
-        inside = sum(part.squares for part in parts)
-        between = (counts * gaps).T @ gaps if np.ndim(inside) == 2 else (counts * gaps * gaps).sum(axis=0)
-        return (inside + between) / (count - 1), count
-
-
-def rounding_errors(parts: Sequence[Moments], deviations: Array) -> Array:
-    """How far the rounding of the input may have moved a typical value of each feature."""
-    errors = [part.rounding * np.hypot(part.mean, deviations) for part in parts]
-    # A part with no rows has a mean of NaN, which fmax skips.
-    return np.fmax.reduce(errors)
+    size = ones @ xp.astype(kept, xp.float64)
+    mean = ones @ masked(values) / size
+    # A second pass corrects the mean, after which a constant feature has no variance at all.
+    correction = ones @ (centred := masked(values - mean)) / size
+    centred = masked(centred - correction)
+    squares = centred.mT @ centred if covariance else ones @ (centred * centred)
+    return Moments(to_numpy(size), to_numpy(mean), to_numpy(correction), to_numpy(squares), rounding)

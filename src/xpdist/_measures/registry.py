@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, TypeVar
 
 from xpdist._base.arrays import untraced
@@ -36,26 +37,20 @@ class MeasureTable(dict[str, MeasureInfo]):
     def __repr__(self) -> str:
         table = [("name", "aliases", "distance", "range", "parameters", "properties")]
         for info in self.values():
-            flags = {
-                "symmetric": info.symmetric,
-                "metric": info.true_metric,
-                "similarity": info.has_similarity,
-                "sparse": info.sparse,
-            }
-            table.append(
-                (
-                    info.name,
-                    ", ".join(info.aliases),
-                    info.formula.replace("|", "\N{DIVIDES}"),
-                    "{:.4g} to {:.4g}".format(*info.range),
-                    ", ".join(info.parameters),
-                    ", ".join(flag for flag, holds in flags.items() if holds),
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [list(map(str.ljust, row, widths)) for row in table]
-        lines.insert(1, ["-" * width for width in widths])
+            held = info.symmetric, info.true_metric, info.has_similarity, info.sparse
+            flags = ", ".join(compress(("symmetric", "metric", "similarity", "sparse"), held))
+            formula, ends = info.formula.replace("|", "\N{DIVIDES}"), "{:.4g} to {:.4g}".format(*info.range)
+            aliases, parameters = ", ".join(info.aliases), ", ".join(info.parameters)
+            table.append((info.name, aliases, formula, ends, parameters, flags))
+        lines = padded(table)
+        lines.insert(1, ["-" * len(cell) for cell in lines[0]])
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def padded(table: Sequence[Sequence[str]]) -> list[list[str]]:
+    """The cells of each row, all as wide as the widest in their column."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [list(map(str.ljust, row, widths)) for row in table]
 
 
 def measures() -> MeasureTable:

@@ -7,17 +7,19 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._base.arrays import Array, anywhere, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._base.arrays import Array, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._inputs.rows import Rows
-from xpdist._measures.base import TAME, Binding, Setting, on_numbers
-from xpdist._measures.features import PerFeature, column_names
+from xpdist._inputs.tables import Table
+from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
-from xpdist._measures.moments import Moments, moments, rounding_errors, spread
+from xpdist._measures.moments import Moments, merged, moments
 from xpdist._measures.registry import register
+from xpdist._measures.weights import PerFeature, is_extreme
 from xpdist._measures.whitening import factorised, whitener
 
 # At most this share of a variance is put down to rounding. A coarse feature alone is then never singular.
@@ -49,18 +51,18 @@ class Standardised(PerFeature):
     def learn(self, operands: Sequence[Rows]) -> Self:
         if self.fitted:
             return self
-        learned = self.from_moments([moments(operands, covariance=self.covariance)])
-        return self.having(learned, column_names(operands))
+        names = next((rows.names for rows in reversed(operands) if isinstance(rows, Table)), None)
+        return self.having(self.from_moments(moments(operands, covariance=self.covariance)), names)
 
     def digest(self, rows: Rows) -> Moments:
         return moments([rows], covariance=self.covariance)
 
     def learn_digests(self, digests: Sequence[Moments]) -> Self:
-        return self.having(self.from_moments(digests), None)
+        return self.having(self.from_moments(reduce(merged, digests)), None)
 
     @abstractmethod
-    def from_moments(self, parts: Sequence[Moments]) -> Array:
-        """The parameter for the rows of all `parts` together."""
+    def from_moments(self, found: Moments) -> Array:
+        """The parameter for rows with those moments."""
 
 
 @register("seuclidean", formula="√(Σ (x - y)² / V)", true_metric=True)
@@ -85,24 +87,24 @@ class StandardisedEuclidean(Standardised):
             V = V if getattr(V, "requires_grad", False) else values
         object.__setattr__(self, "V", V)
 
-    def from_moments(self, parts: Sequence[Moments]) -> Array:
-        variances, counts = spread(parts)
-        _check_learned("V", variances, counts, 2)
+    def from_moments(self, found: Moments) -> Array:
+        _check_learned("V", variances := found.variance(), found.size, 2)
         return variances
 
     def bind(self, setting: Setting) -> Binding:
         self.check_width(setting)
         if not isinstance(self.V, np.ndarray):
-            return Euclidean(w=1 / setting.column(self.V)).bind(setting)
-        if not anywhere((self.V > TAME) | (self.V < 1 / TAME)):
-            return on_numbers(minkowski_formula(2, {"w": setting.column(1 / self.V)}), setting)
+            return Euclidean(w=1 / setting.per_feature(self.V)).bind(setting)
+        if not is_extreme(self.V):
+            weights = {"w": setting.per_feature(1 / self.V)}
+            return on_numbers(replace(minkowski_formula(2, weighted=True), parameters=weights), setting)
         # Weights that the dtype could not hold pass a power of two on to the rows, which is exact.
         exponents = np.frexp(self.V)[1] // 2
         exponents *= np.abs(exponents) > np.finfo(setting.dtype).maxexp // 4
         binding = Euclidean(w=1 / np.ldexp(self.V, -2 * exponents)).bind(setting)
         if not exponents.any():
             return binding
-        scales = setting.column(np.ldexp(1.0, -exponents))
+        scales = setting.per_feature(np.ldexp(1.0, -exponents))
         return Binding(binding.formula, lambda rows: binding.encode(rows) * scales)
 
 
@@ -126,18 +128,17 @@ class Mahalanobis(Standardised):
         VI = to_numpy(self.read_parameter(2, "a square matrix of numbers")).astype(np.float64)
         if not np.isfinite(VI).all():
             raise ValueError("VI holds NaN or inf; pass the inverse of a covariance matrix, or leave VI out")
-        object.__setattr__(self, "VI", VI)
-        object.__setattr__(self, "_factors", factorised(VI))
+        vars(self).update(VI=VI, _factors=factorised(VI))
 
-    def from_moments(self, parts: Sequence[Moments]) -> Array:
-        covariance, counts = spread(parts)
-        _check_learned("VI", np.diagonal(covariance), counts, len(counts) + 1)
+    def from_moments(self, found: Moments) -> Array:
+        covariance = found.variance()
+        _check_learned("VI", np.diagonal(covariance), found.size, len(covariance) + 1)
         # As correlations, features in very different units do not look singular.
         deviations = np.sqrt(np.diagonal(covariance))
         correlations = covariance / deviations / deviations[:, None]
         sizes, axes = np.linalg.eigh(correlations)
         # Features are dependent if some combination of them varies no more than its rounding errors do.
-        noise = np.minimum((rounding_errors(parts, deviations) / deviations) ** 2, _MOST_NOISE)
+        noise = np.minimum((found.rounding * np.hypot(found.mean, deviations) / deviations) ** 2, _MOST_NOISE)
         noise += 1e-14 * sizes.max(initial=0)
         if sizes.size and sizes[0] < noise.max():
             excess, combinations = np.linalg.eigh(correlations - np.diag(noise))
@@ -152,7 +153,7 @@ class Mahalanobis(Standardised):
 
     def bind(self, setting: Setting) -> Binding:
         self.check_width(setting)
-        formula = minkowski_formula(2, {})
+        formula = minkowski_formula(2)
         if not setting.width:
             return on_numbers(formula, setting)
         return Binding(replace(formula, double=True), whitener(setting, *vars(self)["_factors"]))

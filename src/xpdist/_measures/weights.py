@@ -1,19 +1,108 @@
-"""The parameters that many measures share: feature weights, and the similarity of empty rows."""
+"""The parameters that many measures share: one value for each feature, and the similarity of empty rows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import numbers
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._base.arrays import Array, copied, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._base.arrays import (
+    Array,
+    anywhere,
+    copied,
+    dtype_name,
+    in_transform,
+    is_cheap_to_read,
+    is_trained,
+    to_numpy,
+    tracks_gradient,
+)
+from xpdist._inputs.labels import column_name
+from xpdist._inputs.plain import is_real, plain_array
 from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import Table
 from xpdist._ir.formula import Formula
-from xpdist._measures.base import Binding, Setting, is_extreme, on_numbers, real_parameter
-from xpdist._measures.features import PerFeature
+from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
+
+Names = tuple[Hashable, ...]
+
+
+class PerFeature(Measure):
+    """A frozen dataclass, whose field `parameter` holds None or an array with features along each axis."""
+
+    parameter: ClassVar[str]
+    feature_names: Names | None = None
+    """The columns that its entries belong to, if it was given with names or learned from a frame."""
+
+    def read_parameter(self, ndim: int, meaning: str) -> Array:
+        """A copy of the parameter as an array. Any names that it came with are kept."""
+        name, given = self.parameter, getattr(self, self.parameter)
+        if isinstance(given, Mapping) and all(isinstance(key, numbers.Integral) for key in given):
+            # Such keys are also positions in an array.
+            given = dict(sorted(given.items()))
+        object.__setattr__(self, "feature_names", _names_of(given))
+        array = plain_array(list(given.values()) if isinstance(given, Mapping) else given, name)
+        if not is_real(array.dtype) or array.ndim != ndim or len(set(array.shape)) > 1:
+            raise ValueError(
+                f"{name} must be {meaning}, not {dtype_name(array.dtype)} of shape {tuple(array.shape)}"
+            )
+        # Only a parameter that is being trained may change under a measure that holds it.
+        return array if is_trained(array) or in_transform() else copied(array)
+
+    def having(self, value: Array, names: Names | None) -> Self:
+        """A copy of this measure with another value of the parameter."""
+        twin = replace(self, **{self.parameter: value})  # type: ignore[type-var]
+        object.__setattr__(twin, "feature_names", names)
+        return twin
+
+    def check_width(self, setting: Setting) -> None:
+        if (count := getattr(self, self.parameter).shape[0]) != setting.width:
+            raise ValueError(
+                f"{self.parameter} has {count} entries but the rows have {setting.width} features; "
+                "give one for each"
+            )
+
+    def arranged(self, operands: Sequence[Rows]) -> Self:
+        name, value = self.parameter, getattr(self, self.parameter)
+        if value is None or not (tables := [rows for rows in operands if isinstance(rows, Table)]):
+            return self
+        first, last = tables[0], tables[-1]
+        if self.feature_names is None:
+            if first.held != last.held and set(first.held) == set(last.held):
+                raise ValueError(
+                    f"{first.name} and {last.name} have their columns in different orders, so it is unclear "
+                    f"which one {name} follows; put them in one order, or give {name} with column names"
+                )
+            return self
+        if self.feature_names == last.names:
+            return self
+        places = {column: place for place, column in enumerate(self.feature_names)}
+        if len(self.feature_names) != last.width or set(places) != set(last.names):
+            raise ValueError(
+                f"{name} is for the columns {list(self.feature_names)}, but {last.name} has "
+                f"{list(last.names)}; they are matched by name, so rename them, or give a plain array"
+            )
+        order = [places[column] for column in last.names]
+        return self.having(value[order] if value.ndim == 1 else value[order][:, order], last.names)
+
+
+def _names_of(given: Any) -> Names | None:
+    if isinstance(given, Mapping):
+        return tuple(map(column_name, given))
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(given, pandas.Series | pandas.DataFrame):
+        return None
+    return None if isinstance(given.axes[-1], pandas.RangeIndex) else tuple(map(column_name, given.axes[-1]))
+
+
+def is_extreme(factors: Any) -> bool:
+    """Whether a product of two of these factors, and of a row's values, could leave float32's range."""
+    return anywhere((factors > 2.0**40) | ((factors > 0) & (factors < 2.0**-40)))
 
 
 def _checked(w: Array) -> Array:
@@ -37,42 +126,33 @@ class Weighted(PerFeature):
     w: Any = None
 
     def __post_init__(self) -> None:
-        if self.w is None:
-            return
-        w = self.read_parameter(1, "one number for each feature")
-        if is_cheap_to_read(w):
-            values = _checked(w)
-            # Only a weight that is being trained may change under a measure that holds it.
-            w = w if getattr(w, "requires_grad", False) else copied(w)
-            object.__setattr__(self, "_extreme", not tracks_gradient(w) and is_extreme(values.astype(float)))
-        object.__setattr__(self, "w", w)
+        if self.w is not None:
+            vars(self)["w"] = w = self.read_parameter(1, "one number for each feature")
+            if is_cheap_to_read(w):
+                vars(self)["_extreme"] = is_extreme(_checked(w).astype(float)) and not tracks_gradient(w)
 
     @property
     def outgrows_float32(self) -> bool:
-        return self._has_extreme_weights()
-
-    def _has_extreme_weights(self) -> bool:
         return bool(vars(self).get("_extreme"))
 
     def weights(self, setting: Setting) -> dict[str, Array]:
         """The formula parameter "w", if there are weights."""
-        if self.w is None:
+        if (w := self.w) is None:
             return {}
         self.check_width(setting)
-        if getattr(self.w, "requires_grad", False) and is_cheap_to_read(self.w):
-            _checked(self.w)
-        w = setting.column(self._near_one() if self.scale_free and self._has_extreme_weights() else self.w)
+        if getattr(w, "requires_grad", False) and is_cheap_to_read(w):
+            _checked(w)
+        if self.scale_free and vars(self).get("_extreme"):
+            # Dividing by a power of four changes no ratio of the weights or of their roots.
+            w = to_numpy(w).astype(np.float64)
+            w = np.ldexp(w, -2 * (np.frexp(w.max())[1] // 2))
+        w = setting.per_feature(w)
         return {"w": w if is_cheap_to_read(self.w) else setting.xp.where(w < 0, math.nan, w)}
 
-    def _near_one(self) -> Array:
-        """The weights over a power of four, which changes no ratio of them or of their roots."""
-        values = to_numpy(self.w).astype(np.float64)
-        return np.ldexp(values, -2 * (np.frexp(values.max())[1] // 2))
-
-    def weighted(self, setting: Setting, formula_with: Callable[[dict[str, Array]], Formula]) -> Binding:
-        """Binds a formula on the rows' own values, none of which counts if its weight is 0."""
+    def weighted(self, setting: Setting, formula: Formula, **scalars: float) -> Binding:
+        """Binds `formula`, with the weights and `scalars` as parameters, to the rows' own values."""
         weights = self.weights(setting)
-        formula = formula_with(weights)
+        formula = replace(formula, parameters={**weights, **formula.parameters, **scalars})
         if not weights or (is_cheap_to_read(self.w) and to_numpy(self.w).all()):
             return on_numbers(formula, setting)
 

@@ -1,4 +1,4 @@
-"""Turning rows so that the Euclidean distance between them is Mahalanobis's."""
+"""Whitening: a linear map after which the Euclidean distance between rows is their Mahalanobis distance."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from xpdist._base.arrays import Array, Namespace, contiguous, detached, to_library, tracks_gradient
+from xpdist._base.spans import concatenated
 from xpdist._inputs.rows import Rows
-from xpdist._inputs.windows import windows
 from xpdist._measures.base import Setting
-from xpdist._measures.moments import CACHED_BYTES, LEAST_ROWS, flat_table
+from xpdist._measures.moments import cached_windows, flat_table
 
 SLICES = 3
 SAMPLE_ROWS = 64
@@ -60,21 +60,17 @@ def _offset(corpus: Rows) -> Array | float:
 
 
 def whitener(setting: Setting, scales: Array, factor: Array) -> Callable[[Rows], Array]:
-    """The function that gives rows, in float64, their place after the result of `factorised`."""
+    """The function that whitens rows, in float64, with the result of `factorised`."""
     xp, offset = setting.xp, _offset(setting.operands[-1])
     scales, factor = (to_library(array, xp, setting.device) for array in (scales, factor))
     right, dtype = _slices(xp, factor), setting.dtype
 
-    def turned(rows: Rows) -> Array:
+    def whitened(rows: Rows) -> Array:
         values = (xp.astype(rows.numbers(dtype), xp.float64, copy=False) - offset) * scales
-        # A rounded product depends on a row's place in the matrix, and would part equal rows.
+        # A rounded product depends on a row's place in the matrix, so equal rows would differ.
         left = [part.mT for part in _slices(xp, contiguous(detached(values).mT))]
         terms = (left[i] @ right[order - i] for order in reversed(range(SLICES)) for i in range(order + 1))
         places = functools.reduce(operator.add, terms)
         return places + (values - detached(values)) @ factor if tracks_gradient(values) else places
 
-    def whiten(rows: Rows) -> Array:
-        parts = [turned(part) for part in windows(rows, CACHED_BYTES, max(LEAST_ROWS, rows.width // 4))]
-        return contiguous(parts[0] if len(parts) == 1 else xp.concat(parts, axis=-2))
-
-    return whiten
+    return lambda rows: contiguous(concatenated(xp, list(map(whitened, cached_windows(rows))), axis=-2))

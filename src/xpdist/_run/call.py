@@ -29,8 +29,7 @@ from xpdist._engines.pairs import PairKind
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._ir.graph import graph_of
-from xpdist._measures.adapting import adapted
-from xpdist._measures.base import Binding, Measure, OwnValues, Setting
+from xpdist._measures.base import Binding, Measure, OwnValues, Setting, adapted
 from xpdist._measures.integers import may_round, refuse_rounded_integers
 from xpdist._run.arguments import Metric, learnt, matched, read_metric, read_operands
 from xpdist._run.bound import BoundMeasure

@@ -88,11 +88,7 @@ def _attributes(table: Data, measure: Measure) -> list[tuple[Attribute, Column]]
     if isinstance(measure, Gower):
         schema = measure.schema
         found = list(zip(schema.counted, schema.checked(table.rows), strict=True))
-        names = measure.columns
-        declared = [
-            names[own] if isinstance(own, int) and own < 0 and not schema.named else own
-            for own in measure._declared.kinds
-        ]
+        declared = list(measure.declared.kinds)
     elif measure.info.name in ("nan_euclidean", "custom"):
         found = [(Attribute(column.name, kind_of(column)), column) for column in table.columns]
     else:

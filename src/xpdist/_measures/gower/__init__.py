@@ -1,7 +1,7 @@
 """Gower's measure for tables whose columns are of mixed kinds.
 
-`declarations` holds what the user said of the columns, `fitting` completes that from data as `attributes`,
-and `layout` gives each a place on a line of floats. `arrays` and `tables` put rows there for the `formula`.
+`declarations` holds what the user said of the columns, and `fitting` completes that from data as a `schema`
+of `attributes`. `binding` chooses how `arrays` or `tables` encode rows as floats for the `formula`.
 """
 
 from xpdist._measures.gower.measure import Gower

@@ -1,14 +1,14 @@
-"""Fitting and encoding arrays of numbers in their own library, with a few operations on all columns at once.
+"""Encoding arrays of numbers in their own library, with a few operations on all columns at once.
 
 On the host, a value that has no meaning raises. Elsewhere it becomes infinity, and its distances NaN.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from xpdist._base.arrays import (
     Precision,
     contiguous,
     detached,
+    device_of,
     dtype_name,
     is_cheap_to_read,
     namespace,
@@ -24,26 +25,19 @@ from xpdist._base.arrays import (
     to_numpy,
     tracks_gradient,
 )
-from xpdist._inputs.labels import HostArray, Vocabulary
-from xpdist._inputs.offsets import LONG_INTEGERS, Exact, offsets, two_floats
+from xpdist._inputs.joining import converted
+from xpdist._inputs.labels import HostArray, Vocabulary, as_floats
+from xpdist._inputs.offsets import LONG_INTEGERS, offsets, two_floats
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.windows import window_rows, windows
-from xpdist._measures.gower.layout import Scale, log_ratio
-from xpdist._measures.gower.lookup import are_own_codes, known_labels, label_codes, level_ranks, own_codes
+from xpdist._inputs.windows import windows
+from xpdist._measures.gower.formula import Scaling, log_ratio
 from xpdist._measures.gower.schema import Schema
 
 
-def fits_in(rows: Rows, dtype: Precision) -> bool:
-    """Whether `dtype` holds every value that the type of `rows` allows."""
-    if dtype == "float32" or rows.precision == "float32":
-        return rows.precision == "float32"
-    return dtype_name(rows.storage.dtype) not in {*LONG_INTEGERS, "longdouble"}
-
-
-def values_of(schema: Schema, rows: Rows) -> Array:
+def _values(schema: Schema, rows: Rows) -> Array:
     """The columns that count, in a dtype that every library can sort and compare."""
     values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
-    if not _is_float(values) and is_cheap_to_read(values):
+    if not is_float(values) and is_cheap_to_read(values):
         values = to_numpy(values)
     xp, name = namespace(values), dtype_name(values.dtype)
     if name not in ("float32", "float64", "longdouble", *LONG_INTEGERS):
@@ -51,110 +45,37 @@ def values_of(schema: Schema, rows: Rows) -> Array:
     return schema.constants.columns(values, schema.places)
 
 
-def _is_float(values: Array) -> bool:
+def is_float(values: Array) -> bool:
     return "float" in (name := dtype_name(values.dtype)) or name == "longdouble"
 
 
-def array_bounds(schema: Schema, operands: Sequence[Rows]) -> Iterator[list[tuple[Exact, Exact]]]:
-    """For each column that counts, its least and greatest value in each operand that has any."""
-    filled = [rows for rows in operands if math.prod(rows.shape) and schema.counted]
-    groups: list[Iterable[Array]] = [(_flat(schema, part) for part in windows(rows)) for rows in filled]
-    alike = len(filled) > 1 and len({rows.storage.dtype for rows in filled}) == 1
-    if alike and sum(rows.count for rows in filled) <= window_rows(filled[0]):
-        # For so few rows, copying costs less than the launches that it saves.
-        flats = [_flat(schema, rows) for rows in filled]
-        groups = [[namespace(flats[0]).concat(flats)]]
-    elif alike:
-        # One survey is one transfer, so that a GPU is waited for once.
-        groups = [itertools.chain(*groups)]
-    surveys = [to_numpy(reduce(_merged, (_survey(schema, flat) for flat in group))) for group in groups]
-    logs = [place for place, attribute in enumerate(schema.counted) if attribute.kind == "log"]
-    for low, high, *stray in surveys:
-        if np.any(stray) or (low == -math.inf).any() or (high == math.inf).any() or (low[logs] <= 0).any():
-            for rows in filled:
-                schema.checked(rows)
-    ends = [(survey[:2].astype(float) if _is_float(survey) else survey[:2]).tolist() for survey in surveys]
-    for place in range(len(schema.counted)):
-        yield [(lows[place], highs[place]) for lows, highs in ends if lows[place] <= highs[place]]
-
-
-def _merged(first: Array, second: Array) -> Array:
-    """The survey of the rows of two surveys: the lesser of their first rows, and the greater of the rest."""
-    xp = namespace(first)
-    beyond = xp.concat([second[:1, :] < first[:1, :], second[1:, :] > first[1:, :]])
-    return xp.where(beyond | (first != first), second, first)
-
-
-def _flat(schema: Schema, rows: Rows) -> Array:
-    values = detached(values_of(schema, rows))
+def flat_values(schema: Schema, rows: Rows) -> Array:
+    """The columns that count, with the rows of all batches together and with no gradient."""
+    values = detached(_values(schema, rows))
     values = to_numpy(values) if is_cheap_to_read(values) else values
     return namespace(values).reshape(values, (math.prod(rows.shape[:-1]), len(schema.places)))
 
 
-def _survey(schema: Schema, values: Array) -> Array:
-    """As rows: each column's minimum and maximum and, if there are levels, whether any value strays."""
-    xp, (low, high) = namespace(values), _ends(values)
-    if not schema.ranked:
-        return xp.stack([low, high])
-    ranks = level_ranks(schema, schema.constants.columns(values, schema.ranked))
-    return xp.stack([low, high, xp.astype(xp.broadcast_to(xp.any(xp.isinf(ranks)), low.shape), low.dtype)])
-
-
-def _ends(values: Array) -> tuple[Array, Array]:
-    """The least and greatest of each column. Where it has no value, ``low <= high`` is false."""
-    xp = namespace(values)
-    if not _is_float(values):
-        return xp.min(values, axis=0), xp.max(values, axis=0)
-    if xp is np:
-        return _fold_columns(np.fmin, values), _fold_columns(np.fmax, values)
-    missing = xp.isnan(values)
-    low = xp.min(xp.where(missing, math.inf, values), axis=0)
-    return low, xp.max(xp.where(missing, -math.inf, values), axis=0)
-
-
-def extremes(rows: Rows) -> Rows:
-    """At most two rows on the host whose columns have the same ranges as those of `rows`, a plain table."""
-    values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
-    if not math.prod(rows.shape):
-        return ArrayRows(to_numpy(values), rows.name)
-    ends = np.stack([to_numpy(end) for end in _ends(values)])
-    return ArrayRows(np.where(ends[0] <= ends[1], ends, np.nan) if _is_float(ends) else ends, rows.name)
-
-
-def _fold_columns(fold: np.ufunc, values: HostArray) -> HostArray:
-    # NumPy is slow down short rows, so many are first laid end to end.
-    count, width = values.shape
-    run = max(min(1024 // width, count), 1)
-    whole = count - count % run
-    wide = fold.reduce(values[:whole].reshape(-1, run * width), axis=0).reshape(run, width)
-    return fold.reduce(np.concatenate([wide, values[whole:]]), axis=0)
-
-
 class ArrayEncoder:
-    """Encodes arrays to be compared with `corpus`. Labels need codes only if `dtype` cannot hold them."""
+    """Encodes arrays to be compared with `corpus`. Labels need a `code` only if `dtype` may round them."""
 
-    def __init__(
-        self, schema: Schema, scales: Sequence[Scale], dtype: Precision, corpus: Rows, code_labels: bool
-    ) -> None:
-        self.schema, self.scales, self.dtype, self.corpus = schema, scales, dtype, corpus
-        attributes = list(enumerate(schema.counted))
-        self.labelled = [place for place, attribute in attributes if attribute.by_label]
-        self.coded = self.labelled if code_labels else []
-        self.logs = [place for place, a in attributes if a.kind == "log" and not a.by_label]
-        self.positive = [place for place, attribute in attributes if attribute.kind == "log"]
-        self.moved = [
-            p for p, a in attributes if a.kind != "log" and (scales[p].origin or scales[p].unit != 1)
-        ]
-        self._moves = tuple((*two_floats(scales[p].origin), scales[p].unit) for p in self.moved)
-        self._origins = tuple(float(scales[place].origin) for place in self.logs)
+    def __init__(self, schema: Schema, scaling: Scaling, dtype: Precision, corpus: Rows, code: bool) -> None:
+        self.schema, self.dtype, self.corpus, attributes = schema, dtype, corpus, schema.counted
+        self.labelled = [place for place, attribute in enumerate(attributes) if attribute.by_label]
+        self.coded = self.labelled if code else []
+        self.positive = [place for place, attribute in enumerate(attributes) if attribute.kind == "log"]
+        self.logs = [place for place in self.positive if not attributes[place].by_label]
+        self.moved = [place for place in scaling.moves if attributes[place].kind != "log"]
+        self._moves = tuple((*two_floats(scaling.moves[p][0]), scaling.moves[p][1]) for p in self.moved)
+        self._origins = tuple(scaling.moves[place][0] for place in self.logs)
         self.plain = not (self.coded or self.logs or self.moved or schema.ranked)
 
     def is_ready(self, rows: Rows) -> bool:
-        whole = len(self.scales) == rows.width
+        whole = len(self.schema.places) == rows.width
         return self.plain and whole and rows.is_numbers(self.dtype) and not tracks_gradient(rows.storage)
 
     def __call__(self, rows: Rows) -> Array:
-        values, constants = values_of(self.schema, rows), self.schema.constants
+        values, constants = _values(self.schema, rows), self.schema.constants
         xp = namespace(values)
         if is_cheap_to_read(values):
             self._check(rows, to_numpy(values))
@@ -173,7 +94,7 @@ class ArrayEncoder:
                 xp.astype(encode(constants.columns(values, places)), result.dtype)
                 for places, encode in groups
             ]
-            changed, width = np.concatenate([places for places, _ in groups]), len(self.scales)
+            changed, width = np.concatenate([places for places, _ in groups]), len(self.schema.places)
             order = np.arange(width)
             order[changed] = width + np.arange(len(changed))
             result = constants.columns(xp.concat([result, *parts], axis=-1), order.tolist())
@@ -185,8 +106,8 @@ class ArrayEncoder:
         return [known if attribute.by_label else None for attribute in self.schema.counted]
 
     def _check(self, rows: Rows, values: HostArray) -> None:
-        # These two folds pass over NaN, and need no memory.
-        ends = (fold.reduce(values, axis=None, initial=0) for fold in (np.fmin, np.fmax))
+        # These two reductions pass over NaN, and need no memory.
+        ends = (ufunc.reduce(values, axis=None, initial=0) for ufunc in (np.fmin, np.fmax))
         if any(map(np.isinf, ends)) or (self.positive and (values[..., self.positive] <= 0).any()):
             self.schema.checked(rows)
 
@@ -210,16 +131,94 @@ class ArrayEncoder:
         return xp.where(positive, logs, xp.where(xp.isnan(values), detached(values), math.inf))
 
     def _labels(self, values: Array) -> Array:
-        return own_codes(values, self.dtype) if self._known is None else label_codes(self._known, values)
+        return _own_codes(values, self.dtype) if self._known is None else _label_codes(self._known, values)
 
     @cached_property
     def _known(self) -> Array | None:
-        """The labels of the corpus, unless they are seen to need no codes."""
+        """The sorted labels of all the corpus's columns, unless they are seen to be their own codes."""
 
         def parts() -> Iterable[Array]:
-            flats = (_flat(self.schema, part) for part in windows(self.corpus))
+            flats = (flat_values(self.schema, part) for part in windows(self.corpus))
             return (self.schema.constants.columns(flat, self.coded) for flat in flats)
 
-        if is_cheap_to_read(self.corpus.storage) and all(are_own_codes(part, self.dtype) for part in parts()):
+        on_host = is_cheap_to_read(self.corpus.storage)
+        if on_host and not any(np.isinf(_own_codes(part, self.dtype)).any() for part in parts()):
             return None
-        return known_labels(parts())
+        # Dropping repeats would wait for a GPU. The zero keeps the result from being empty.
+        found = [np.unique(part) if on_host else namespace(part).reshape(part, (-1,)) for part in parts()]
+        xp = namespace(found[0])
+        labels = xp.concat([*found, xp.zeros(1, dtype=found[0].dtype, device=device_of(found[0]))])
+        # Libraries differ in where a search expects NaN.
+        labels = xp.where(labels == labels, labels, xp.zeros_like(labels))
+        return np.unique(labels) if xp is np else xp.sort(labels, stable=False)
+
+
+def _own_codes(values: Array, dtype: Precision) -> Array:
+    """`values` in `dtype`, with infinity where that cannot hold a label and the whole numbers next to it."""
+    xp = namespace(values)
+    floats, exact = converted(values, getattr(xp, dtype))
+    fits = exact & (xp.abs(floats) <= 1 / float(np.finfo(dtype).eps))
+    return xp.where(fits | xp.isnan(floats), floats, math.inf)
+
+
+def _label_codes(known: Array, values: Array) -> Array:
+    """Floats that are equal where `values` are. NaN stays, and what is not `known` becomes infinity."""
+    home, device = namespace(values), device_of(values)
+    xp, values = namespace(known), to_library(values, namespace(known), device_of(known))
+    sought, exact = converted(values, known.dtype)
+    places, found = _search(known, sought)
+    codes = xp.where(found & exact, as_floats(xp, places, known.shape[0]), math.inf)
+    return to_library(xp.where(values == values, codes, math.nan), home, device)
+
+
+def level_ranks(schema: Schema, values: Array) -> Array:
+    """The ranks in the `ranked` columns. NaN stays, and what is not a level becomes infinity."""
+    xp, dtype = namespace(values), dtype_name(values.dtype)
+    if runs := schema.constants.kept("runs", lambda: _runs(schema)):
+        floats = xp.astype(values, xp.float32 if dtype == "float32" else xp.float64, copy=False)
+        first, last = (schema.constants.beside(floats, ends, dtype_name(floats.dtype)) for ends in runs)
+        nearest = xp.minimum(xp.maximum(xp.floor(floats), first), last)
+        return xp.where(xp.abs(floats - nearest) > 0, math.inf, floats - first)
+    known, ranks, starts = schema.constants.sent(
+        xp, device_of(values), ("levels", dtype), lambda: _level_table(schema, np.dtype(dtype))
+    )
+    places, found = _search(known, values)
+    taken = xp.reshape(xp.take(ranks, xp.reshape(places + starts, (-1,))), values.shape)
+    return xp.where(values == values, xp.where(found, taken, math.inf), math.nan)
+
+
+def _runs(schema: Schema) -> list[tuple[float, ...]]:
+    """The first and the last levels, if those of every column count up in ones, so that none is searched."""
+    for levels in schema.levels:
+        if levels.dtype.kind not in "if" or levels[0] % 1 or max(abs(levels)) > 2**23:
+            return []
+        if any(np.diff(levels) != 1):
+            return []
+    return [tuple(float(levels[end]) for levels in schema.levels) for end in (0, -1)]
+
+
+def _level_table(schema: Schema, dtype: np.dtype[np.generic]) -> list[HostArray]:
+    """The levels that `dtype` can hold, the rank of each in each column, and where each column's start."""
+    columns = []
+    for levels in schema.levels:
+        given = enumerate(levels.tolist() if levels.dtype.kind not in "mM" else [])
+        columns.append({dtype.type(level): rank for rank, level in given if _holds(dtype, level)})
+    known = np.unique(np.array([0, *(level for column in columns for level in column)], dtype=dtype))
+    ranks = np.array([[column.get(level, math.inf) for level in known] for column in columns], dtype=float)
+    return [known, ranks.ravel(), np.arange(len(columns)) * len(known)]
+
+
+def _holds(dtype: np.dtype[Any], level: Any) -> bool:
+    if not hasattr(level, "as_integer_ratio"):
+        return False
+    if dtype.kind == "f":
+        return isinstance(level, float) or float(dtype.type(level)) == level
+    return level % 1 == 0 and np.iinfo(dtype.name).min <= level <= np.iinfo(dtype.name).max
+
+
+def _search(known: Array, values: Array) -> tuple[Array, Array]:
+    """The position of each value in the sorted `known`, and whether it is there."""
+    xp = namespace(known)
+    flat = contiguous(xp.reshape(values, (-1,)))
+    places = xp.searchsorted(known, flat) % known.shape[0]
+    return xp.reshape(places, values.shape), xp.reshape(xp.take(known, places) == flat, values.shape)

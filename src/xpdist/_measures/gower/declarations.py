@@ -65,7 +65,7 @@ class Declarations:
         )
 
 
-def declare(lists: dict[Kind, Any], ordinal: Any, weights: Any, ranges: Any) -> Declarations:
+def declare(lists: dict[Any, Any], ordinal: Any, weights: Any, ranges: Any) -> Declarations:
     levels = {
         column: _levels(column, given)
         for column, given in _items("ordinal", ordinal, "its levels in order", "['low', 'high']")

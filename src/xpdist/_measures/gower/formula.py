@@ -1,16 +1,23 @@
-"""The one formula for all kinds of column.
+"""The one formula for all kinds of column, and the scaling of values and the parameters that go with it.
 
-Each column has a weight `w`, and its weighted term rises with the gap at `slope` until it reaches `cap`.
-A numeric column has no cap, and a nominal one reaches its cap of `w` at the least gap. NaN is a missing
+Each column has a weight `w`, and its weighted term is `slope` times the absolute difference, up to `cap`.
+A numeric column has no cap, and a nominal one reaches its cap of `w` at any difference. NaN is a missing
 value. Infinity is a label that matches nothing or, where there is no cap, a value that has no distance.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from xpdist._base.arrays import Array, Namespace
+import numpy as np
+
+from xpdist._base.arrays import Array, Namespace, Precision
+from xpdist._inputs.labels import HostArray
+from xpdist._inputs.offsets import Exact, fraction
 from xpdist._measures.arithmetic import summed
+from xpdist._measures.gower.attributes import Attribute
 
 
 def parts(
@@ -44,3 +51,81 @@ def _mean(xp: Namespace, terms: Array, weights: Array) -> Array:
 
 def similarity(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
     return 1 - distance(xp, a, b, **columns)
+
+
+class Scaling(NamedTuple):
+    """A value v is encoded as (v - origin) * unit or, in a log column, as log(v / origin).
+
+    The unit is a power of two, and an origin is used only if it is near the values, so that neither rounds.
+    """
+
+    moves: dict[int, tuple[Exact, float]]
+    """The origin and the unit, by the position of each column for which they are not 0 and 1."""
+    ranges: HostArray
+    """For each column, the encoded ends of its range, and their difference before they were rounded."""
+
+
+def scaling_of(attributes: Sequence[Attribute], dtype: Precision, narrowing: bool) -> Scaling:
+    """`narrowing` says whether the values may have more digits than `dtype` holds."""
+    moves, ranges = {}, np.empty((len(attributes), 3))
+    for place, attribute in enumerate(attributes):
+        move, ranges[place] = _scaled(attribute, dtype, narrowing)
+        if move != (0, 1):
+            moves[place] = move
+    return Scaling(moves, ranges)
+
+
+def _scaled(attribute: Attribute, dtype: Precision, narrowing: bool) -> tuple[tuple[Exact, float], Any]:
+    if attribute.by_label or attribute.bounds is None:
+        last = 1 if attribute.levels is None else max(len(attribute.levels) - 1, 1)
+        return (0, 1), (0, last, last)
+    low, high = attribute.bounds
+    if attribute.kind == "log":
+        top = float(log_ratio(np, np.float64(high), np.float64(low))) or 1.0
+        return (float(low), 1), (0, top, top)
+    floats = _is_float(low) and _is_float(high)
+    moderate = 2.0**40 if dtype == "float32" else 2.0**400
+    if floats and not narrowing and 1 / moderate < high - low < moderate:
+        return (0, 1), (low, high, high - low)
+    low, high = fraction(low), fraction(high)
+    span, unit = high - low, fraction(1)
+    origin = low if (narrowing or not floats) and abs(low) > 4 * span else 0
+    if not 1 / moderate < span < moderate:
+        exponent = span.numerator.bit_length() - span.denominator.bit_length()
+        unit = fraction(2) ** -min(max(exponent, -1000), 1000)
+    return (origin, float(unit)), [float(size * unit) for size in (low - origin, high - origin, span)]
+
+
+def _is_float(end: Exact) -> bool:
+    return isinstance(end, float) or (isinstance(end, int) and abs(end) < 2**52)
+
+
+def log_ratio(xp: Namespace, values: Array, origin: Array) -> Array:
+    """log(values / origin), to full precision near the origin as well. The values must be positive."""
+    near = (values >= origin / 2) & (values / 2 <= origin)
+    return xp.where(
+        near, xp.log1p((xp.where(near, values, origin) - origin) / origin), xp.log(values) - xp.log(origin)
+    )
+
+
+def parameters(attributes: Sequence[Attribute], scaling: Scaling, dtype: Precision, floor: bool) -> Any:
+    """The formula's arrays by name. A `floor` is needed if both rows may hold labels that match nothing."""
+    info = np.finfo(dtype)
+    eps = float(info.eps)
+    by_label = np.array([attribute.by_label for attribute in attributes], dtype=bool)
+    weights = np.array([attribute.weight for attribute in attributes])
+    # Only their ratios matter. Below eps, the steepest slope takes even the least difference to its cap.
+    weights = np.ldexp(weights, -math.frexp(weights.max(initial=0))[1])
+    weights = np.maximum(weights, float(info.smallest_normal) ** 0.45) * eps
+    low, high, span = scaling.ranges.T
+    with np.errstate(all="ignore"):
+        reached = high.astype(dtype) - low.astype(dtype)
+    span = np.where(abs(reached - span) <= 16 * eps * span, reached, span).astype(dtype)
+    slope = (weights / span).astype(dtype)
+    # The weight is rounded as the term of the whole range is, so that this is exactly 1 and never more.
+    w = slope * span
+    found = {"w": w, "slope": np.where(by_label, info.max, slope), "cap": np.where(by_label, w, np.inf)}
+    asymmetric = [attribute.kind == "asymmetric" for attribute in attributes]
+    if floor or any(asymmetric):
+        found["floor"] = np.where(asymmetric, 1, -np.inf).astype(dtype)
+    return found

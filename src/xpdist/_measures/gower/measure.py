@@ -5,25 +5,21 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library
-from xpdist._inputs.columns import Column
-from xpdist._inputs.joining import blank_column
+from xpdist._inputs.columns import Column, blank_column
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
-from xpdist._measures.gower.arrays import extremes
 from xpdist._measures.gower.attributes import Attribute, Kind
 from xpdist._measures.gower.binding import bind, portable_floats
-from xpdist._measures.gower.constants import Constants
-from xpdist._measures.gower.declarations import declare
-from xpdist._measures.gower.fitting import fit, outline
+from xpdist._measures.gower.declarations import Declarations, declare
+from xpdist._measures.gower.fitting import extremes, fit, outline
 from xpdist._measures.gower.schema import Schema, is_numeric_array
 from xpdist._measures.registry import register
 
@@ -72,14 +68,9 @@ class Gower(Measure):
         weights: Mapping[Any, float] | None = None,
         ranges: Mapping[Any, tuple[Any, Any]] | None = None,
     ) -> None:
-        self._declared = declare(
-            {"nominal": nominal, "asymmetric": asymmetric, "numeric": numeric, "log": log, "ignore": ignore},
-            ordinal,
-            weights,
-            ranges,
-        )
+        kinds = {"nominal": nominal, "asymmetric": asymmetric, "numeric": numeric, "log": log}
+        self._declared = declare({**kinds, "ignore": ignore}, ordinal, weights, ranges)
         self._schema: Schema | None = None
-        self._outlines = Constants()
 
     @property
     def fitted(self) -> bool:
@@ -88,7 +79,8 @@ class Gower(Measure):
     def fit(self, data: Any) -> Self:
         """A copy with the kinds, ranges and labels of the columns of `data`. It prints as a table of them."""
         rows = read(data, "data")
-        self._check_type(rows)
+        if is_numeric_array(rows):
+            rows.require_numbers()
         return self._fitted_on([rows], keep_labels=True)
 
     def learn(self, operands: Sequence[Rows]) -> Self:
@@ -96,15 +88,8 @@ class Gower(Measure):
         return self._fitted_on(operands, keep_labels=len(operands) == 1 and not is_numeric_array(operands[0]))
 
     def needs_data(self, operands: Sequence[Rows]) -> bool:
-        if self.fitted:
-            return False
-        return any(a.measured and a.bounds is None for a in self._outline(operands).counted)
-
-    def _outline(self, operands: Sequence[Rows]) -> Schema:
-        build = partial(outline, self._declared, operands)
-        # That of arrays depends on nothing but their width.
-        plain = not any(isinstance(rows, Table) for rows in operands)
-        return self._outlines.kept(operands[-1].width, build) if plain else build()
+        attributes = () if self.fitted else outline(self._declared, operands).counted
+        return any(attribute.measured and attribute.bounds is None for attribute in attributes)
 
     def digest(self, rows: Rows) -> Rows:
         return extremes(rows) if is_numeric_array(rows) else rows
@@ -112,7 +97,7 @@ class Gower(Measure):
     def _fitted_on(self, operands: Sequence[Rows], keep_labels: bool) -> Self:
         twin = copy.copy(self)
         with np.errstate(all="ignore"):
-            twin._schema = fit(self._outline(operands), operands, keep_labels)
+            twin._schema = fit(outline(self._declared, operands), operands, keep_labels)
         return twin
 
     def grown(self, corpus: Sequence[Rows], added: Rows) -> Self:
@@ -120,19 +105,16 @@ class Gower(Measure):
         schema = self.schema
         if not (unsettled := {a.name for a in schema.counted if _is_unsettled(a) or not corpus}):
             return self
-        names = [attribute.name for attribute in schema.attributes]
-        declared = self._declared.resolved(names, set(), schema.named)
+        declared = self.declared
         each = zip(schema.counted, schema.columns(added), strict=True)
         asked = (pair for pair in each if pair[0].name in unsettled and pair[0].name not in declared.ranges)
         if corpus and not any(_settles(a.checked(column, added.name), a) for a, column in asked):
             return self
-        settled: dict[Hashable, Kind] = dict.fromkeys(set(names) - unsettled, "ignore")
-        kinds = declared.kinds | settled
+        settled: dict[Hashable, Kind] = dict.fromkeys(set(self.columns) - unsettled, "ignore")
+        declared = replace(declared, kinds=declared.kinds | settled)
         operands = [self._as_fitted(rows) if isinstance(rows, Table) else rows for rows in (*corpus, added)]
         with np.errstate(all="ignore"):
-            found = fit(
-                outline(replace(declared, kinds=kinds), operands), operands, not is_numeric_array(operands[0])
-            )
+            found = fit(outline(declared, operands), operands, not is_numeric_array(operands[0]))
         twin, learnt = copy.copy(self), {attribute.name: attribute for attribute in found.counted}
         twin._schema = schema.with_counted([learnt.get(a.name, a) for a in schema.counted])
         return twin
@@ -162,14 +144,10 @@ class Gower(Measure):
         return ArrayRows(rows.xp.where(blank, rows.xp.zeros_like(values), values), rows.name)
 
     def check(self, rows: Rows) -> None:
-        self._check_type(rows)
-        if self._schema is not None:
-            self._schema.check_width(rows)
-
-    @staticmethod
-    def _check_type(rows: Rows) -> None:
         if is_numeric_array(rows):
             rows.require_numbers()
+        if self._schema is not None:
+            self._schema.check_width(rows)
 
     def bind(self, setting: Setting) -> Binding:
         return bind(self._fitted_schema("bind"), setting)
@@ -216,14 +194,18 @@ class Gower(Measure):
         blank = xp.full((*shares.shape[:-1], 1), xp.nan, dtype=shares.dtype, device=device)
         source = {place: index for index, place in enumerate(schema.places)}
         order = [source.get(place, len(source)) for place in range(len(schema.attributes))]
-        return xp.reshape(
-            schema.constants.columns(xp.concat([shares, blank], axis=-1), order), (*shape, len(order))
-        )
+        ordered = schema.constants.columns(xp.concat([shares, blank], axis=-1), order)
+        return xp.reshape(ordered, (*shape, len(order)))
 
     @property
     def schema(self) -> Schema:
         """What was fitted of each column."""
         return self._fitted_schema("schema")
+
+    @property
+    def declared(self) -> Declarations:
+        """What the user said of the fitted columns, under the names that `columns` gives them."""
+        return self._declared.resolved(self.columns, set(), self.schema.named)
 
     @property
     def columns(self) -> list[Hashable]:

@@ -2,23 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from xpdist._base.arrays import (
+    Array,
+    Device,
+    Namespace,
+    device_of,
+    in_inference_mode,
+    namespace,
+    to_library,
+    tracks_gradient,
+)
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
-from xpdist._inputs.labels import Vocabulary
+from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table, as_table
 from xpdist._inputs.windows import windows
 from xpdist._measures.gower.attributes import Attribute
-from xpdist._measures.gower.constants import Constants
+from xpdist._measures.registry import padded
 
 # Each column of a window costs some Python calls, which fewer rows than this would not repay.
 _LEAST_WINDOW_ROWS = 1024
+
+
+@picklable("Gower.cache")
+class Constants:
+    """A cache. Above all it holds small arrays on a device, as sending one waits for that device."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Any] = {}
+
+    def kept(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        if key not in self._kept:
+            self._kept[key] = build()
+        return self._kept[key]
+
+    def sent(
+        self, xp: Namespace, device: Device, key: Hashable, build: Callable[[], Sequence[HostArray]]
+    ) -> list[Array]:
+        """The arrays from `build`, which `key` identifies, on `device`."""
+        key = (key, xp.__name__, str(device), in_inference_mode())
+        if (found := self._kept.get(key)) is None:
+            found = [to_library(array, xp, device) for array in build()]
+            # What is made inside a torch.func transform belongs to it.
+            if not tracks_gradient(*found):
+                self._kept[key] = found
+        return found
+
+    def beside(self, like: Array, numbers: tuple[Any, ...], dtype: str = "float64") -> Array:
+        """`numbers` as an array where `like` is."""
+        key = (numbers, dtype)
+        return self.sent(namespace(like), device_of(like), key, lambda: [np.array(numbers, dtype=dtype)])[0]
+
+    def columns(self, values: Array, places: Sequence[int]) -> Array:
+        """Those columns of `values`."""
+        if len(places) == values.shape[-1] and all(map(operator.eq, places, range(len(places)))):
+            return values
+        indices = self.beside(values, tuple(places), "int64")
+        return namespace(values).take(values, indices, axis=values.ndim - 1)
 
 
 @picklable("Gower.schema")
@@ -34,9 +83,10 @@ class Schema:
         return {"attributes": self.attributes, "named": self.named, "skipped": self.skipped}
 
     @cached_property
-    def places(self) -> list[int]:
-        """Of the columns that count."""
-        return [place for place, attribute in enumerate(self.attributes) if attribute.counts]
+    def places(self) -> Sequence[int]:
+        """The positions of the columns that count, which are those that are not ignored and have weight."""
+        places = [place for place, attribute in enumerate(self.attributes) if attribute.counts]
+        return range(len(places)) if len(places) == len(self.attributes) else places
 
     @cached_property
     def counted(self) -> tuple[Attribute, ...]:
@@ -46,6 +96,10 @@ class Schema:
     def ranked(self) -> list[int]:
         """The positions, among the columns that count, of those with levels."""
         return [place for place, attribute in enumerate(self.counted) if attribute.levels is not None]
+
+    @cached_property
+    def levels(self) -> list[HostArray]:
+        return [attribute.levels.labels for attribute in self.counted if attribute.levels is not None]
 
     @cached_property
     def constants(self) -> Constants:
@@ -72,8 +126,7 @@ class Schema:
         table = [("column", "kind", "weight", "values")]
         for a in self.attributes:
             table.append((str(a.name), a.kind, f"{a.weight:g}" * (a.kind != "ignore"), a.summary()))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return "\n".join("  ".join(cells).rstrip() for cells in padded(table))
 
     def with_counted(self, counted: Sequence[Attribute]) -> Schema:
         attributes = list(self.attributes)
@@ -109,11 +162,10 @@ class Schema:
             for place, seen in found.items():
                 column = self.counted[place].checked(columns[place], rows.name)
                 seen.append(Column(column.name, column.content, column.distinct()))
-        merged = {
-            place: seen[0].joined(seen[1:]).distinct() if seen[1:] else seen[0].pool
-            for place, seen in found.items()
-        }
-        return [Vocabulary(merged[place]) if place in merged else None for place in range(len(self.counted))]
+        labels: list[Vocabulary | None] = [None] * len(self.counted)
+        for place, (first, *later) in found.items():
+            labels[place] = Vocabulary(first.joined(later).distinct() if later else first.pool)
+        return labels
 
 
 def is_numeric_array(rows: Rows) -> bool:
