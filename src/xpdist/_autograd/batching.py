@@ -1,4 +1,4 @@
-"""torch.vmap: its axis becomes more batches, or more listed pairs, of a single operation."""
+"""The rules for torch.vmap, whose axis becomes more batches, or more listed pairs, of one operation."""
 
 from __future__ import annotations
 
@@ -19,28 +19,21 @@ def in_front(array: Array, axis: int | None, size: int) -> Array:
 
 
 def merged(array: Array, axis: int | None, size: int, batches: int) -> Array:
-    """The mapped axis and the array's own first one, broadcast to `batches`, as one."""
+    """Flattens the mapped axis into the array's own first axis, which is broadcast to `batches`."""
     array = in_front(array, axis, size)
     return array.expand(size, batches, *array.shape[2:]).flatten(0, 1)
 
 
 def first_length(array: Array, axis: int | None) -> int:
-    """Of the first axis that is not mapped."""
+    """The length of the first axis that is not mapped."""
     return int(array.shape[axis == 0])
 
 
 def one_by_one(apply: Apply, arrays: Sequence[Array], axes: Axes, size: int) -> tuple[Array, ...]:
-    """For what kernels take only one of, such as weights."""
-    found = [
-        apply(
-            *(
-                a if axis is None else a.select(axis, each).contiguous()
-                for a, axis in zip(arrays, axes, strict=True)
-            )
-        )
-        for each in range(size)
-    ]
-    return tuple(map(torch.stack, zip(*found, strict=True)))
+    """Loops over the mapped axis. Kernels take only one value of some inputs, such as weights."""
+    inputs = list(zip(arrays, axes, strict=True))
+    each = ([a if at is None else a.select(at, i).contiguous() for a, at in inputs] for i in range(size))
+    return tuple(map(torch.stack, zip(*(apply(*given) for given in each), strict=True)))
 
 
 def mapped(
@@ -55,10 +48,9 @@ def mapped(
     batches = lengths[lengths[0] == 1]
 
     def can_share(side: str, length: int) -> bool:
-        own = all(axis is None for _, axis, its in inputs if its == side) and not expression.has_output_on(
-            side
-        )
-        return own and not operation.same and (arrays[0] is not None if listed else length == 1)
+        if operation.same or expression.has_output_on(side) or (arrays[0] is None if listed else length != 1):
+            return False
+        return all(axis is None for _, axis, its in inputs if its == side)
 
     # An operand that is the same throughout, such as a large corpus, is not copied.
     shared = "b" if can_share("b", lengths[1]) else "a" if can_share("a", lengths[0]) else ""
@@ -71,10 +63,8 @@ def mapped(
     numbers: list[Array] = [None, None]
     if arrays[0] is not None:
         for place, side in enumerate("ab"):
-            firsts = torch.arange(size, device=arrays[0].device)[:, None] * (
-                lengths[place] * (side != shared)
-            )
-            numbers[place] = (in_front(arrays[place], axes[place], size) + firsts).flatten()
+            firsts = torch.arange(size, device=arrays[0].device) * (lengths[place] * (side != shared))
+            numbers[place] = (in_front(arrays[place], axes[place], size) + firsts[:, None]).flatten()
     found = []
     for value, like in zip(apply(*numbers, *flat), expression.shaped_as, strict=True):
         value = value.unflatten(0, (size, value.shape[0] // size))

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
+import numpy as np
 import torch
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import concatenated, length, spans
 from xpdist._engines.job import Job
+from xpdist._engines.pairs import Shape
 from xpdist._engines.portable.store import LIVE_ARRAYS, tile_room
 from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.expressions import Expression, side_of
 from xpdist._ir.nodes import walk
 
 Chosen = Callable[[slice], tuple[Array, Array]]
-"""The row numbers of some consecutive pairs."""
+"""Gives the row numbers of some consecutive pairs."""
 
 
 def _pairs_at_a_time(job: Job, expression: Expression, d: int) -> int:
@@ -25,107 +29,72 @@ def _pairs_at_a_time(job: Job, expression: Expression, d: int) -> int:
     return max(tile_room(job, live) // max(d, 1), 1)
 
 
-def _evaluate(
-    job: Job, expression: Expression, inputs: Sequence[Array], shape: tuple[int, ...]
-) -> list[Array]:
-    """Each root for all pairs and features of a tile of that `shape`, or for the pairs alone."""
+def _evaluate(job: Job, expression: Expression, inputs: Sequence[Array], shape: Shape) -> list[Array]:
+    """Each root for all pairs and features of a tile of that `shape`. Outputs for pairs have one feature."""
     evaluate = Evaluator(job.xp, job.real, job.device, job.formula.parameters)
     found = evaluate(expression.printable, dict(zip(expression.leaves, inputs, strict=True)))
-    return [
-        value.expand(*shape[:-1], 1).squeeze(-1) if place is None else value.expand(shape)
-        for value, place in zip(found, expression.shaped_as, strict=True)
-    ]
-
-
-def _sides(expression: Expression) -> list[str]:
-    return ["ab" if place is None else side_of(expression.leaves[place]) for place in expression.shaped_as]
-
-
-def _joined(job: Job, so_far: list[list[Array]], parts: Sequence[Array], kept: Sequence[bool]) -> None:
-    """Appends the parts that are `kept` apart, and adds up the others.
-
-    Nothing is written in place, which the vmap behind ``is_grads_batched=True`` would refuse.
-    """
-    for earlier, part, apart in zip(so_far, parts, kept, strict=True):
-        earlier.append(part if apart or not earlier else earlier.pop() + part)
+    widths = (1 if place is None else shape[-1] for place in expression.shaped_as)
+    return [value.expand(*shape[:-1], width) for value, width in zip(found, widths, strict=True)]
 
 
 def on_matrix(job: Job, expression: Expression, inputs: Sequence[Array]) -> list[Array]:
-    (x, y), sides = inputs[:2], _sides(expression)
-    extent, d = ((y if x.shape[0] == 1 else x).shape[0], x.shape[1], y.shape[1]), x.shape[2]
+    """Every array is viewed with the axes (batch, row of x, row of y, feature), some of them of length 1."""
+    new_axes = ({"a": [2], "b": [1], "ab": [3], "": [0, 0, 0]}[side_of(leaf)] for leaf in expression.leaves)
+    views = [a if a is None else reduce(torch.unsqueeze, i, a) for a, i in zip(inputs, new_axes, strict=True)]
+    *extent, d = np.broadcast_shapes(views[0].shape, views[1].shape)
     pairs = _pairs_at_a_time(job, expression, d)
     height = max(min(extent[1], max(math.isqrt(pairs), pairs // max(extent[2], 1))), 1)
     steps = pairs // max(extent[1] * extent[2], 1), height, pairs // height
-    batched = [
-        place is None or (side != "" and inputs[place].shape[0] == extent[0])
-        for side, place in zip(sides, expression.shaped_as, strict=True)
-    ]
+    shapes = [(*extent, 1) if place is None else views[place].shape for place in expression.shaped_as]
+    summed = [[axis for axis in range(3) if shape[axis] != extent[axis]] for shape in shapes]
 
-    def window(array: Array, side: str, some: slice, rows: slice, columns: slice) -> Array:
-        if array is None or not side:
-            return array
-        if side == "ab":
-            return _narrowed(_narrowed(_narrowed(array, 0, some), 1, rows), 2, columns).unsqueeze(3)
-        part = array if array.shape[0] == 1 else _narrowed(array, 0, some)
-        return (
-            _narrowed(part, 1, rows).unsqueeze(2) if side == "a" else _narrowed(part, 1, columns).unsqueeze(1)
-        )
-
-    def over(cuts: tuple[slice, ...]) -> list[Array]:
-        axis = len(cuts)
-        if axis == 3:
-            tile = [
-                window(a, side_of(leaf), *cuts) for a, leaf in zip(inputs, expression.leaves, strict=True)
-            ]
-            found = _evaluate(job, expression, tile, (*map(length, cuts), d))
-            return list(map(_reduced, found, sides, batched))
-        kept = batched if axis == 0 else ["ab"[axis - 1] in side for side in sides]
-        so_far: list[list[Array]] = [[] for _ in sides]
+    def over(arrays: list[Array], sizes: Shape) -> list[Array]:
+        if (axis := len(sizes)) == 3:
+            found = zip(_evaluate(job, expression, arrays, (*sizes, d)), summed, strict=True)
+            return [value.sum(axes, keepdim=True) if axes else value.contiguous() for value, axes in found]
+        # Nothing is written in place, which the vmap behind ``is_grads_batched=True`` would refuse.
+        outputs: list[list[Array]] = [[] for _ in shapes]
         for cut in spans(extent[axis], steps[axis]):
-            _joined(job, so_far, over((*cuts, cut)), kept)
-        along = (axis if side == "ab" else min(axis, 1) for side in sides)
-        return [concatenated(job.xp, parts, at) for parts, at in zip(so_far, along, strict=True)]
+            window = axis, cut.start, length(cut)
+            some = [a if a is None or a.shape[axis] == 1 else a.narrow(*window) for a in arrays]
+            for parts, part, axes in zip(outputs, over(some, (*sizes, length(cut))), summed, strict=True):
+                parts.append(parts.pop() + part if parts and axis in axes else part)
+        return [concatenated(job.xp, parts, axis) for parts in outputs]
 
-    return over(())
-
-
-def _narrowed(array: Array, axis: int, cut: slice) -> Array:
-    return array.narrow(axis, cut.start, length(cut))
+    return _shaped(expression, inputs, over(views, ()), extent)
 
 
-def _reduced(value: Array, side: str, batched: bool) -> Array:
-    if side == "ab":
-        return value.contiguous()
-    if not side:
-        return value.sum((0, 1, 2))
-    value = value.sum(2 if side == "a" else 1)
-    return value if batched else value.sum(0, keepdim=True)
+def _shaped(expression: Expression, inputs: Sequence[Array], found: list[Array], pairs: Any) -> list[Array]:
+    """Gives each output the shape of its input, or else the shape of the `pairs`."""
+    shapes = (pairs if place is None else inputs[place].shape for place in expression.shaped_as)
+    return [value.reshape(shape) for value, shape in zip(found, shapes, strict=True)]
 
 
 def on_pairs(
     job: Job, expression: Expression, inputs: Sequence[Array], count: int, chosen: Chosen | None
 ) -> list[Array]:
-    sides, d = _sides(expression), inputs[0].shape[1]
+    sides, d = [side_of(leaf) for leaf in expression.leaves], inputs[0].shape[1]
     # A row may be in very many pairs, which are added one after another. Apple's GPUs have no float64.
     adding = torch.float32 if job.device.type == "mps" else torch.float64
-    scattered = [chosen is not None and side in ("a", "b") for side in sides]
-    so_far: list[list[Array]] = [[] for _ in sides]
+    outputs: list[list[Array]] = [[] for _ in expression.roots]
     for some in spans(count, _pairs_at_a_time(job, expression, d)):
-        numbers = {} if chosen is None else dict(zip("ab", chosen(some), strict=True))
-        tile = []
-        for array, side in zip(inputs, map(side_of, expression.leaves), strict=True):
-            if array is not None and side:
-                array = array.index_select(0, numbers[side]) if side in numbers else _narrowed(array, 0, some)
+        numbers, tile = {} if chosen is None else dict(zip("ab", chosen(some), strict=True)), []
+        for array, side in zip(inputs, sides, strict=True):
+            if array is not None and side in numbers:
+                array = array.index_select(0, numbers[side])
+            elif array is not None and side:
+                array = array.narrow(0, some.start, length(some))
             tile.append(array.unsqueeze(1) if array is not None and side == "ab" else array)
         found = _evaluate(job, expression, tile, (length(some), d))
-        for place, (value, side, parts) in enumerate(zip(found, sides, so_far, strict=True)):
-            if scattered[place]:
-                shape = inputs[expression.shaped_as[place] or 0].shape
-                total = parts.pop() if parts else value.new_zeros(shape, dtype=adding)
-                parts.append(_added_at(total, numbers[side], value))
+        for value, place, parts in zip(found, expression.shaped_as, outputs, strict=True):
+            if place is not None and sides[place] in numbers:
+                total = parts.pop() if parts else value.new_zeros(inputs[place].shape, dtype=adding)
+                parts.append(_added_at(total, numbers[sides[place]], value))
+            elif place is not None and not sides[place]:
+                parts.append(parts.pop() + value.sum(0) if parts else value.sum(0))
             else:
-                _joined(job, [parts], [value.contiguous() if side else value.sum(0)], [bool(side)])
-    return [concatenated(job.xp, parts).to(job.real) for parts in so_far]
+                parts.append(value.contiguous())
+    return _shaped(expression, inputs, [concatenated(job.xp, parts).to(job.real) for parts in outputs], count)
 
 
 def _added_at(total: Array, numbers: Array, rows: Array) -> Array:
@@ -151,5 +120,4 @@ def on_condensed(job: Job, expression: Expression, inputs: Sequence[Array]) -> l
         for a, side in zip(inputs, map(side_of, expression.leaves), strict=True)
     ]
     found = on_pairs(job, expression, flat, batches * size, chosen)
-    shapes = ((batches, size) if place is None else inputs[place].shape for place in expression.shaped_as)
-    return [value.reshape(shape) for value, shape in zip(found, shapes, strict=True)]
+    return _shaped(expression, inputs, found, (batches, size))

@@ -1,8 +1,8 @@
 """Derivatives of graphs, of any order and in either mode, as further graphs.
 
-They use two operations of their own, ``scaled`` and ``divided``: a change times or over a number, which
-is 0 if the change is, even where that number is NaN. That keeps a branch that `where` did not take out of
-the result. `lowered` spells them out for the engines.
+A *change* is a tangent or a cotangent. The operations ``scaled`` and ``divided`` multiply or divide a change
+by a number, and give 0 if the change is 0 even where that number is NaN. That keeps a branch that `where` did
+not take out of the result. `lowered` rewrites them in the operations that engines know.
 """
 
 from __future__ import annotations
@@ -13,10 +13,8 @@ from functools import partial
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, constant, node, translate, walk
 
 ZERO, ONE = constant(0.0), constant(1.0)
-
 add, sub, mul, where = (partial(node, op) for op in ("add", "sub", "mul", "where"))
-
-_FLAT = ("frozen", "floor", "real")
+_divided, _FLAT = partial(node, "divided"), ("frozen", "floor", "real")
 
 
 def negated(value: Node) -> Node:
@@ -31,10 +29,6 @@ def scaled(change: Node, factor: Node) -> Node:
     if ONE in (change, factor):
         return factor if change is ONE else change
     return node("mul" if "constant" in (change.op, factor.op) else "scaled", change, factor)
-
-
-def _divided(change: Node, divisor: Node) -> Node:
-    return node("divided", change, divisor)
 
 
 def _is_zero(value: Node) -> Node:
@@ -52,10 +46,6 @@ def _through_product(current: Node, position: int, change: Node) -> Node:
     if left is right:
         return ZERO if position else scaled(scaled(change, constant(2.0)), left)
     return scaled(change, left if position else right)
-
-
-def _through_quotient(current: Node, position: int, change: Node) -> Node:
-    return _divided(negated(scaled(change, current)) if position else change, current.args[1])
 
 
 def _through_power(current: Node, position: int, change: Node) -> Node:
@@ -77,34 +67,29 @@ def _through_max(current: Node, position: int, change: Node) -> Node:
     return where(tied, _divided(change, node("sum", node("real", tied))), ZERO)
 
 
+# A rule takes a node v, the position i of one of its arguments, and a change c. It gives c times the
+# derivative of v by that argument, feature by feature.
 _RULES: dict[str, Callable[[Node, int, Node], Node]] = {
-    "add": lambda value, position, change: change,
-    "sum": lambda value, position, change: change,
-    "sub": lambda value, position, change: negated(change) if position else change,
-    "neg": lambda value, position, change: negated(change),
-    "abs": lambda value, position, change: _times_sign(change, value.args[0]),
-    "where": lambda value, position, change: where(
-        value.args[0], *((change, ZERO) if position == 1 else (ZERO, change))
-    ),
-    "sqrt": lambda value, position, change: where(
-        _is_zero(value), ZERO, _divided(scaled(change, constant(0.5)), value)
-    ),
-    "exp": lambda value, position, change: scaled(change, value),
-    "log": lambda value, position, change: _divided(change, value.args[0]),
-    "log1p": lambda value, position, change: _divided(change, add(ONE, value.args[0])),
-    "sin": lambda value, position, change: scaled(change, node("cos", value.args[0])),
-    "cos": lambda value, position, change: scaled(negated(change), node("sin", value.args[0])),
-    "asin": lambda value, position, change: _divided(
-        change, node("sqrt", mul(sub(ONE, value.args[0]), add(ONE, value.args[0])))
-    ),
-    "tanh": lambda value, position, change: scaled(change, sub(ONE, mul(value, value))),
+    **dict.fromkeys(("add", "sum"), lambda v, i, c: c),
+    "sub": lambda v, i, c: negated(c) if i else c,
+    "neg": lambda v, i, c: negated(c),
+    "abs": lambda v, i, c: _times_sign(c, v.args[0]),
+    "div": lambda v, i, c: _divided(negated(scaled(c, v)) if i else c, v.args[1]),
+    "where": lambda v, i, c: where(v.args[0], *((c, ZERO) if i == 1 else (ZERO, c))),
+    "sqrt": lambda v, i, c: where(_is_zero(v), ZERO, _divided(scaled(c, constant(0.5)), v)),
+    "exp": lambda v, i, c: scaled(c, v),
+    "log": lambda v, i, c: _divided(c, v.args[0]),
+    "log1p": lambda v, i, c: _divided(c, add(ONE, v.args[0])),
+    "sin": lambda v, i, c: scaled(c, node("cos", v.args[0])),
+    "cos": lambda v, i, c: scaled(negated(c), node("sin", v.args[0])),
+    "asin": lambda v, i, c: _divided(c, node("sqrt", mul(sub(ONE, v.args[0]), add(ONE, v.args[0])))),
+    "tanh": lambda v, i, c: scaled(c, sub(ONE, mul(v, v))),
     **dict.fromkeys(("mul", "scaled"), _through_product),
-    **dict.fromkeys(("div", "divided"), _through_quotient),
     **dict.fromkeys(("maximum", "minimum"), _through_extreme),
     "pow": _through_power,
     "max": _through_max,
 }
-"""The derivative of a node by its argument at `position`, times `change`, feature by feature."""
+_RULES["divided"] = _RULES["div"]
 
 
 def _plus(first: Node, second: Node) -> Node:
@@ -112,7 +97,7 @@ def _plus(first: Node, second: Node) -> Node:
 
 
 def _summed(term: Node, like: Node) -> Node:
-    """The sum over the features of `like`, also of a term that is the same for each."""
+    """The sum of `term` over the features of `like`, even if the term is the same for each of them."""
     return node("sum", term if term.wide else where(node("ne", like, like), term, term))
 
 
@@ -125,10 +110,10 @@ def _varying(roots: Iterable[Node], leaves: Iterable[Node]) -> dict[Node, None]:
     return found
 
 
-def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> tuple[Node, ...]:
-    """Reverse mode: the gradient by each leaf of the sum of (root times its seed) over the `seeds`."""
-    seeds = list(seeds)
-    varying = _varying((root for root, _ in seeds), leaves)
+def gradients(outputs: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> tuple[Node, ...]:
+    """Reverse mode: the gradient by each leaf, given the `outputs` as pairs of a root and its cotangent."""
+    outputs = list(outputs)
+    varying = _varying((root for root, _ in outputs), leaves)
     found = dict.fromkeys(varying, ZERO)
 
     def receive(target: Node, change: Node, source: Node) -> None:
@@ -136,8 +121,8 @@ def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Sequence[Node]) -> tup
             spread = source.wide and not target.wide
             found[target] = _plus(found[target], _summed(change, source) if spread else change)
 
-    for root, seed in seeds:
-        receive(root, seed, seed)
+    for root, cotangent in outputs:
+        receive(root, cotangent, cotangent)
     for current in reversed(varying):
         for position, argument in enumerate(current.args):
             if argument in varying and found[current] is not ZERO:
@@ -154,18 +139,18 @@ def tangents(roots: Sequence[Node], changes: Mapping[Node, Node]) -> tuple[Node,
             for position, argument in enumerate(current.args):
                 if found.get(argument, ZERO) is not ZERO:
                     change = _plus(change, _RULES[current.op](current, position, found[argument]))
-            folded = current.op in FEATURE_REDUCTIONS and change is not ZERO
-            found[current] = _summed(change, current.args[0]) if folded else change
+            reduced = current.op in FEATURE_REDUCTIONS and change is not ZERO
+            found[current] = _summed(change, current.args[0]) if reduced else change
     return tuple(found.get(root, ZERO) for root in roots)
 
 
 def is_masked(change: Node, number: Node) -> Node | None:
-    """Where a selection has made `change` 0. Other zeros meet NaN only in a pair that is itself NaN."""
+    """Whether a selection has made `change` 0. Other zeros meet NaN only in a pair that is itself NaN."""
     return _is_zero(change) if any(each.op == "where" for each in walk([change])) else None
 
 
 def either_is_zero(change: Node, number: Node) -> Node:
-    """For higher derivatives, in which both factors may be changes."""
+    """The condition for higher derivatives, in which both factors may be changes."""
     return node("or", _is_zero(change), _is_zero(number))
 
 

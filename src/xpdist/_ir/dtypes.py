@@ -20,7 +20,7 @@ def name_of(dtype: object) -> str:
 
 
 class DType:
-    """It equals the same dtype of every library, as one trace serves them all. NumPy takes it for its own."""
+    """A dtype that equals its counterpart in every library, as one trace serves all. NumPy accepts it."""
 
     def __init__(self, name: str) -> None:
         self.name, self.dtype = name, np.dtype(name)

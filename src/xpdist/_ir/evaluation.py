@@ -34,7 +34,7 @@ class Evaluator:
         uses = Counter([*roots, *(argument for current in order for argument in current.args)])
         for current in order:
             values[current] = self._apply(current, *(values[argument] for argument in current.args))
-            # Intermediates are as large as a tile times its features, so each goes as soon as it can.
+            # Intermediates are as large as a tile times its features, so each is freed at once.
             uses.subtract(current.args)
             for argument in current.args:
                 if not uses[argument]:
@@ -53,8 +53,8 @@ class Evaluator:
             return xp.astype(args[0], self.dtype)
         if op in ("sum", "max"):
             # The sum of no features is 0, and so by our convention is their maximum.
-            fold = xp.max if op == "max" and args[0].shape[-1] else xp.sum
-            return fold(args[0], axis=-1, keepdims=True)
+            reduce = xp.max if op == "max" and args[0].shape[-1] else xp.sum
+            return reduce(args[0], axis=-1, keepdims=True)
         return getattr(xp, op)(*args)
 
     def _number(self, current: Node) -> Array:

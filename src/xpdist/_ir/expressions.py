@@ -1,4 +1,4 @@
-"""Functions of all pairs whose derivatives, in either mode, are such functions again."""
+"""Sums over pairs that are closed under differentiation, from which torch gets derivatives of any order."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Expression:
     """
 
     leaves: tuple[Node, ...]
-    """One for each input. The first two are the rows."""
+    """There is a leaf for each input. The first two are the rows."""
     roots: tuple[Node, ...]
     shaped_as: tuple[int | None, ...]
     """For each output, the input whose shape it has, or None if it has a value for each pair."""
@@ -44,10 +44,6 @@ def _new_leaf(side: str, number: int) -> Node:
     return node("accumulator" if side else "feature_param", label=("input", number))
 
 
-def _shapes(expression: Expression, places: tuple[int, ...]) -> tuple[int | None, ...]:
-    return tuple(None if side_of(expression.leaves[place]) == "ab" else place for place in places)
-
-
 @lru_cache(maxsize=512)
 def values_of(graph: Graph) -> Expression:
     return Expression((ROW_A, ROW_B, *map(feature_param, graph.feature_params)), (exact(graph),), (None,))
@@ -55,32 +51,29 @@ def values_of(graph: Graph) -> Expression:
 
 @lru_cache(maxsize=1024)
 def first_gradients(values: Expression, wanted: tuple[int, ...]) -> Expression:
-    """By the `wanted` inputs. It also takes the seed, and the values, which only kernels have use for."""
-    # The seed comes in last, where it cannot push a small intermediate slope into underflow.
+    """The gradients by the `wanted` inputs. It also takes the cotangent, and for kernels the values."""
+    # The cotangent is multiplied in last, where it cannot push a small intermediate slope into underflow.
     slopes = gradients([(values.roots[0], ONE)], [values.leaves[place] for place in wanted])
-    return Expression(
-        (*values.leaves, COTANGENT, VALUE), tuple(scaled(COTANGENT, each) for each in slopes), wanted
-    )
+    roots = tuple(scaled(COTANGENT, each) for each in slopes)
+    return Expression((*values.leaves, COTANGENT, VALUE), roots, wanted)
 
 
 @lru_cache(maxsize=1024)
 def reverse(expression: Expression, wanted: tuple[int, ...]) -> Expression:
-    """The gradients by the `wanted` inputs. It also takes a seed for each output."""
+    """The gradients by the `wanted` inputs. It also takes a cotangent for each output."""
     leaves = expression.leaves
-    seeds = [
+    cotangents = [
         _new_leaf("ab" if place is None else side_of(leaves[place]), number)
         for number, place in enumerate(expression.shaped_as, len(leaves))
     ]
-    roots = gradients(zip(expression.roots, seeds, strict=True), [leaves[place] for place in wanted])
-    return Expression((*leaves, *seeds), roots, _shapes(expression, wanted))
+    roots = gradients(zip(expression.roots, cotangents, strict=True), [leaves[place] for place in wanted])
+    shapes = tuple(None if side_of(leaves[place]) == "ab" else place for place in wanted)
+    return Expression((*leaves, *cotangents), roots, shapes)
 
 
 @lru_cache(maxsize=1024)
 def forward(expression: Expression, moving: tuple[int, ...]) -> Expression:
     """The change of each output. It also takes the changes of the `moving` inputs."""
     leaves = expression.leaves
-    changes = {
-        leaves[place]: _new_leaf(side_of(leaves[place]), number)
-        for number, place in enumerate(moving, len(leaves))
-    }
+    changes = {leaves[i]: _new_leaf(side_of(leaves[i]), new) for new, i in enumerate(moving, len(leaves))}
     return Expression((*leaves, *changes.values()), tangents(expression.roots, changes), expression.shaped_as)

@@ -22,47 +22,27 @@ class Formula:
     """
 
     definition: Function
-    """``(xp, a, b) -> value``, right for all input. Work on one row alone is done once a row."""
-
+    """``(xp, a, b) -> value``, which is right for all input. Work on one row alone is done once a row."""
     parameters: Mapping[str, Array | float] = field(default_factory=dict)
     """Python floats, and arrays with one entry a feature. Changing their values compiles nothing."""
-
     fast_path: Callable[..., tuple[Array, Array]] | None = None
-    """``(xp, a, b) -> (value, recompute)``: one pass over the pair, to be redone by `definition` if in
-    recompute."""
-
+    """``(xp, a, b) -> (value, recompute)`` in one pass. Where `recompute` is true, `definition` is used."""
     overflow_guard: Function | None = None
-    """``(xp, a) -> bool``. Between two rows without overflow_guard, `fast_path` is right even when it
-    has recompute."""
-
+    """``(xp, a) -> bool``. If it is false of both rows, the fast path's value is right whatever its flag."""
     monotone: bool = False
-    """The value follows one total over the pair: up with it, or down if it is an inner product.
-
-    Search may then bound that total by cheaper means.
-    """
-
+    """Whether the value rises with one accumulator, or falls with an inner product. Search can bound that."""
     surrogate_bound: Function | None = None
-    """``(xp, limit) -> total``: no pair with a value within `limit` has a total beyond this one.
-
-    For a monotone formula. It lets search compare accumulators and epilogue only the candidates.
-    """
-
+    """``(xp, threshold) -> accumulator``, for a monotone formula. No pair whose value is within the threshold
+    has an accumulator beyond this bound, so search runs the epilogue only for the pairs that pass."""
     from_distance: Callable[[Array], Array] | None = None
     """Gives this similarity bit for bit from the measure's distance, so that search need not compute both."""
-
     symmetric: bool = True
-
     packed: bool = False
-    """Rows are stored as packed bits. The formula sees 0 and 1, and may sum only a, b and a * b."""
-
+    """Whether rows are stored as packed bits. The formula sees 0 and 1, and may sum only a, b and a * b."""
     sparse: bool = False
-    """Rows are `SparseView`s. The work is in float64, which leaves few pairs to be redone."""
-
+    """Whether rows are `SparseView`s. The work is then in float64, so few pairs have to be recomputed."""
     untraceable: str | None = None
     """The reason, if the measure already knows that `definition` runs only on arrays."""
-
     double: bool = False
-    """Rows, parameters and work are float64, even where the result is rounded to float32.
-
-    For rows that a measure has transformed, which in float32 would lose the gaps between near-duplicates.
-    """
+    """Whether rows, parameters and work are float64 even for a float32 result. Rows that a measure has
+    transformed need that, as float32 would lose the differences between near-duplicates."""

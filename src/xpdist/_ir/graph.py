@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,54 +17,43 @@ from xpdist._ir.tracing import TraceError, Tracer, as_node, as_real
 class Graph:
     """A traced formula. It holds no parameter values, and its identity is the key of compiled kernels.
 
-    The exact value of a pair, which `paired` and search return, is `fast_path` unless `recompute` holds, and
-    then `definition`.
+    The exact value of a pair, which `paired` and search return, is `fast_path`, or `definition` where
+    `recompute` is true. The fields that `Formula` also has are explained there.
     """
 
     dtype: Precision
     packed: bool
     feature_params: tuple[str, ...]
-    """Names of the parameters with one value a feature."""
+    """The names of the parameters with one value a feature. Those with a single value are `scalars`."""
     scalars: tuple[str, ...]
     definition: Node
     fast_path: Node
     recompute: Node | None
     overflow_guard: Node | None
-    """Where this is false of a pair, `fast_path` is right despite its recompute."""
+    """It is true of a pair if the formula's guard is true of either row."""
     tiling: Tiling | None
-    """`fast_path`, split for tile kernels. Without it, each pair is computed on its own."""
+    """The fast path, split for tile kernels. Without it, each pair is computed on its own."""
     monotone: bool
     surrogate_bound: Node | None
-    """In terms of `THRESHOLD`, scalars and constants. It leaves room for rounding after the total, not
-    in it."""
+    """A function of `THRESHOLD`. It allows for rounding in the epilogue, but not in the accumulator."""
 
 
 def graph_of(formula: Formula, dtype: Precision) -> Graph | str:
     """The formula's graph, or the reason why it cannot be traced."""
     if formula.untraceable is not None:
         return formula.untraceable
-    kinds = tuple((name, isinstance(value, float)) for name, value in formula.parameters.items())
+    given = formula.parameters.items()
+    kinds = tuple((name, "scalar" if isinstance(value, float) else "feature_param") for name, value in given)
     functions = formula.definition, formula.fast_path, formula.overflow_guard, formula.surrogate_bound
-    return _trace(*functions, formula.monotone, formula.packed, kinds, dtype)
+    return _trace(functions, formula.monotone, formula.packed, kinds, dtype)
 
 
 @lru_cache(maxsize=512)
-def _trace(
-    definition: Function,
-    fast_path: Callable[..., Any] | None,
-    overflow_guard: Function | None,
-    surrogate_bound: Function | None,
-    monotone: bool,
-    packed: bool,
-    kinds: tuple[tuple[str, bool], ...],
-    dtype: Precision,
-) -> Graph | str:
-    xp = Tracer(dtype)
-    parameters = {
-        name: xp.symbol(node("scalar" if scalar else "feature_param", label=name)) for name, scalar in kinds
-    }
+def _trace(functions: Any, monotone: bool, packed: bool, kinds: Any, dtype: Precision) -> Graph | str:
+    xp, (definition, fast_path, guard, bound) = Tracer(dtype), functions
+    parameters = {name: xp.symbol(node(op, label=name)) for name, op in kinds}
 
-    def run(function: Callable[..., Any], *leaves: Node) -> Any:
+    def run(function: Function, *leaves: Node) -> Any:
         return function(xp, *map(xp.symbol, leaves), **parameters)
 
     try:
@@ -77,20 +65,8 @@ def _trace(
         return f"tracing it raised {type(error).__name__}: {error}"
     fast, recompute = (exact, None) if fast_path is None else map(as_node, run(fast_path, ROW_A, ROW_B))
     assert fast is not None
-    tile_doubt, either = recompute, None
-    if recompute is not None and overflow_guard is not None:
-        either = as_node(run(overflow_guard, ROW_A) | run(overflow_guard, ROW_B))
-        tile_doubt = node("and", recompute, either)
-    return Graph(
-        dtype=dtype,
-        packed=packed,
-        feature_params=tuple(name for name, scalar in kinds if not scalar),
-        scalars=tuple(name for name, scalar in kinds if scalar),
-        definition=exact,
-        fast_path=fast,
-        recompute=recompute,
-        overflow_guard=either,
-        tiling=split(fast, tile_doubt),
-        monotone=monotone,
-        surrogate_bound=None if surrogate_bound is None else as_real(run(surrogate_bound, THRESHOLD)),
-    )
+    either = guard and recompute and as_node(run(guard, ROW_A) | run(guard, ROW_B))
+    tiling = split(fast, node("and", recompute, either) if recompute and either else recompute)
+    arrays, scalars = (tuple(n for n, op in kinds if op == kind) for kind in ("feature_param", "scalar"))
+    surrogate = bound and as_real(run(bound, THRESHOLD))
+    return Graph(dtype, packed, arrays, scalars, exact, fast, recompute, either, tiling, monotone, surrogate)

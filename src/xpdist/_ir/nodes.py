@@ -1,24 +1,17 @@
 """The expression graph: immutable nodes, shared whenever they are equal.
 
-========================== =================================================================================
-Operation                  Meaning
-========================== =================================================================================
-row                        the features of row ``label`` ("a" or "b")
-column, scalar             the parameter named ``label``: one value a feature, or a single value
-constant                   the float or bool ``label``
-limit                      the argument of a formula's `reach`
-plane, stat                per-feature and per-row result ``label = (side, position)`` of a tiling's `Side`
-total                      total number ``label`` of a tiling
-add sub mul div neg abs    IEEE arithmetic
-sqrt, pow                  NaN for a negative base; their derivative at a base of 0 is 0
-exp log log1p sin cos ...  see `FUNCTIONS`
-maximum, minimum           NaN if either argument is
-lt le eq ne                booleans; only ``ne`` is true of NaN
-and or xor not             on booleans
-where, real                selection; a boolean as 0 or 1
-frozen                     its argument, with no derivative
-sum, max                   over the features; ``max`` is NaN if any feature is
-========================== =================================================================================
+Operation                   Meaning
+row                         the features of the row ``label``, which is "a" or "b"
+feature_param, scalar       the parameter named ``label``, with one value a feature or a single value
+constant, threshold         the float or bool ``label``; the argument of a formula's `surrogate_bound`
+row_vector, row_scalar      the result ``label = (side, position)`` of a tiling's prologue, see `Side`
+accumulator                 the result of a tiling's feature reduction number ``label``
+add sub mul div neg abs     IEEE arithmetic; see also `FUNCTIONS`
+sqrt, pow                   NaN for a negative base; their derivative at a base of 0 is 0
+maximum, minimum            NaN if either argument is
+lt le eq ne, and or xor not booleans; of the comparisons, only ``ne`` is true of NaN
+where, real, frozen         selection; a boolean as 0 or 1; its argument, with no derivative
+sum, max                    the feature reductions; ``max`` is NaN if any feature is
 """
 
 from __future__ import annotations
@@ -31,9 +24,8 @@ from typing import Any, TypeVar
 from xpdist._base.forking import held_across_forks
 
 FUNCTIONS = ("exp", "log", "log1p", "sin", "cos", "asin", "tanh", "floor")
-COMPARISONS = ("lt", "le", "eq", "ne")
-LOGIC = ("and", "or", "xor", "not")
 FEATURE_REDUCTIONS = ("sum", "max")
+_BOOLEAN = ("lt", "le", "eq", "ne", "and", "or", "xor", "not")
 
 T = TypeVar("T")
 
@@ -45,20 +37,11 @@ class Node:
 
     def __init__(self, op: str, args: tuple[Node, ...], label: Any) -> None:
         self.op, self.args, self.label = op, args, label
-        self.boolean: bool = op in COMPARISONS or op in LOGIC or isinstance(label, bool)
-        self.wide: bool = op in ("row", "feature_param", "row_vector") or (
-            op not in FEATURE_REDUCTIONS and any(a.wide for a in args)
-        )
+        self.boolean: bool = op in _BOOLEAN or isinstance(label, bool)
+        inherits = op not in FEATURE_REDUCTIONS and any(a.wide for a in args)
+        self.wide: bool = inherits or op in ("row", "feature_param", "row_vector")
         """Whether the value varies along the features."""
-        own = (
-            label
-            if op == "row"
-            else label[0]
-            if op in ("row_vector", "row_scalar")
-            else "ab"
-            if op == "accumulator"
-            else ""
-        )
+        own = label[0] if op in ("row", "row_vector", "row_scalar") else "ab" if op == "accumulator" else ""
         self.sides: frozenset[str] = frozenset(own).union(*(a.sides for a in args))
         """Which of the rows "a" and "b" the value depends on."""
         self.depth: int = max((a.depth for a in args), default=0) + (op in FEATURE_REDUCTIONS)
@@ -117,9 +100,14 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
 
 
 def passes(roots: Iterable[Node], known: Container[Node] = ()) -> list[list[Node]]:
-    """The folds under `roots`, grouped so that one loop over the features can compute each group."""
-    folds = [n for n in walk(roots, known) if n.op in FEATURE_REDUCTIONS]
-    return [[n for n in folds if n.depth == depth] for depth in sorted({n.depth for n in folds})]
+    """The feature reductions under `roots`, in groups that one loop over the features can compute."""
+    found = [n for n in walk(roots, known) if n.op in FEATURE_REDUCTIONS]
+    return [[n for n in found if n.depth == depth] for depth in sorted({n.depth for n in found})]
+
+
+def pair_reductions(*roots: Node) -> list[Node]:
+    """The feature reductions under `roots` that read both rows."""
+    return [n for n in walk(roots) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 2]
 
 
 def is_nonnegative(current: Node) -> bool:

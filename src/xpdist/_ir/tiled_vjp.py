@@ -1,4 +1,4 @@
-"""A tiling in reverse: from each pair's seed to its coefficients, to sums over an operand, to the row."""
+"""A tiling in reverse: from each pair's cotangent to coefficients, to sums over an operand, to the row."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from xpdist._ir.derivatives import ONE, ZERO, add, gradients, is_masked, lowered
 from xpdist._ir.nodes import ROW_A, Node, constant, node, substitute, walk
 from xpdist._ir.tiling import Geometry, Side, Tiling, accumulator, row_scalar, row_vector
 
-COTANGENT, VALUE = node("accumulator", label="seed"), node("accumulator", label="value")
+COTANGENT, VALUE = node("accumulator", label="cotangent"), node("accumulator", label="value")
 """For each pair, the gradient by its value, and that value as the forward pass gave it."""
 OTHER = {"a": "b", "b": "a"}
 NAN = constant(math.nan)
@@ -25,7 +25,7 @@ def coefficient(position: int) -> Node:
 
 
 def accumulated(position: int) -> Node:
-    return node("row_vector", label=("a", "pushed", position))
+    return node("row_vector", label=("a", "accumulated", position))
 
 
 def summed(position: int) -> Node:
@@ -37,15 +37,15 @@ class TiledVJP:
     """The gradient of a row in the form that tile kernels run."""
 
     coefficients: tuple[Node, ...]
-    """For each pair, in terms of the derivative's `inputs` and scalars."""
+    """For each pair, a function of the derivative's `inputs` and of row scalars."""
     sums: tuple[Node, ...]
-    """Likewise. Added up over the other operand, they are `summed`."""
+    """Functions of the same. Added up over the other operand, they give the leaves `summed`."""
     accumulations: tuple[Node, ...]
-    """For each pair and feature, in terms of `coefficient` and vectors. Added up, they are `pushed`."""
+    """For each pair and feature, a function of coefficients and row vectors. They add up to `accumulated`."""
     epilogue: tuple[Node, ...]
-    """The gradient by each target, in terms of `summed`, `pushed` and the row, which here is `ROW_A`."""
+    """The gradient by each target, from `summed`, `accumulated` and the row, which here is always `ROW_A`."""
     geometry: Geometry | None
-    """Set if the one push is the one coefficient times the other plane, or times the gap from it."""
+    """It is set if all that is accumulated is a coefficient times the other row vector or the difference."""
 
 
 def signed_branches(term: Node) -> list[tuple[Node, Node]] | None:
@@ -62,7 +62,7 @@ def signed_branches(term: Node) -> list[tuple[Node, Node]] | None:
 
 
 class _Leaves:
-    """Gives each different graph the next of some leaves."""
+    """Gives each different expression the next of a numbered sequence of leaves."""
 
     def __init__(self, leaf_at: Callable[[int], Node]) -> None:
         self._leaf_at, self.found = leaf_at, dict[Node, Node]()
@@ -71,19 +71,15 @@ class _Leaves:
         return ZERO if graph is ZERO else self.found.setdefault(graph, self._leaf_at(len(self.found)))
 
 
-def _without_coefficients(accumulations: Sequence[Node]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """The largest parts of `accumulations` that are the same for all features of a pair, and what is left."""
+def _without_coefficients(terms: Sequence[Node]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The largest parts of `terms` that are the same for all features of a pair, and what is left."""
     coefficients = _Leaves(coefficient)
-    parts = (
-        *accumulations,
-        *(argument for each in walk(accumulations) if each.wide for argument in each.args),
-    )
     leaves = {
         part: node("neg", coefficients(part.args[0])) if part.op == "neg" else coefficients(part)
-        for part in parts
+        for part in (*terms, *(argument for each in walk(terms) if each.wide for argument in each.args))
         if part.sides and not part.wide
     }
-    return tuple(coefficients.found), lowered((substitute(push, leaves) for push in accumulations), is_masked)
+    return tuple(coefficients.found), lowered((substitute(term, leaves) for term in terms), is_masked)
 
 
 def _is_flat_at_zero(term: Node) -> bool:
@@ -91,57 +87,47 @@ def _is_flat_at_zero(term: Node) -> bool:
 
 
 def tiled_vjp(tiling: Tiling, side: str, targets: Sequence[Node]) -> TiledVJP:
-    """Its coefficients and sums are in terms of `COTANGENT` and the tiling's accumulators and scalars,
-    and not lowered."""
+    """The coefficients and sums of the result still read the tiling's own leaves, and are not `lowered`."""
     own: Side = getattr(tiling, side)
     in_row = [ROW_A if each.op == "row" else each for each in targets]
-    columns = [each for each in targets if each.op == "feature_param" and side == "a"]
+    params = [each for each in targets if each.op == "feature_param" and side == "a"]
 
     def moving(parts: Sequence[Node], leaf: Callable[[str, int], Node]) -> dict[Node, Node]:
         changes = (set(gradients([(part, accumulated(0))], in_row)) for part in parts)
         return {leaf(side, place): parts[place] for place, found in enumerate(changes) if found != {ZERO}}
 
     vectors, scalars = moving(own.vectors, row_vector), moving(own.scalars, row_scalar)
-    slopes = gradients(
-        [(tiling.value, COTANGENT)], [*map(accumulator, range(len(tiling.accumulators))), *scalars]
-    )
-    # What belongs to the pair stands as a leaf in the terms, so that no rule takes it apart.
+    count = len(tiling.accumulators)
+    slopes = gradients([(tiling.value, COTANGENT)], [*map(accumulator, range(count)), *scalars])
+    # A leaf stands in for what is the same throughout a pair, so that differentiation does not take it apart.
     stand_in = _Leaves(lambda place: node("accumulator", label=("stand-in", place)))
-    push, add_up, folds, ties = _Leaves(accumulated), _Leaves(summed), [], []
-    for place, (fold, slope) in enumerate(zip(tiling.accumulators, slopes, strict=False)):
-        if fold.op == "max" and slope is not ZERO:
-            # Each maximum is taken to be at one feature. The count of them shows if there were ties.
-            counts = node("ne", slope, ZERO)
-            if _is_flat_at_zero(fold.args[0]):
+    accumulate, add_up, reductions, ties = _Leaves(accumulated), _Leaves(summed), [], []
+    for place, (reduction, slope) in enumerate(zip(tiling.accumulators, slopes, strict=False)):
+        if reduction.op == "max" and slope is not ZERO:
+            # Each maximum is assumed to be at one feature. Counting those features shows if there were ties.
+            term, counts = reduction.args[0], node("ne", slope, ZERO)
+            if _is_flat_at_zero(term):
                 counts = node("and", counts, node("ne", accumulator(place), ZERO))
-            is_top = node("eq", fold.args[0], stand_in(where(counts, accumulator(place), NAN)))
-            fold = node("sum", where(is_top, fold.args[0], ZERO))
+            is_top = node("eq", term, stand_in(where(counts, accumulator(place), NAN)))
+            reduction = node("sum", where(is_top, term, ZERO))
             ties.append((where(is_top, ONE, ZERO), node("real", counts)))
-        folds.append((fold, stand_in(slope)))
-
-    terms, weight = folds, ONE
+        reductions.append((reduction, stand_in(slope)))
+    terms, difference = reductions, sub(row_vector(side), row_vector(OTHER[side]))
     if tiling.geometry == "difference":
-        # The weight can wait until the sum is complete.
-        gap = sub(row_vector(side), row_vector(OTHER[side]))
-        terms, weight = (
-            [(node("sum", mul(gap, gap)), folds[0][1])],
-            feature_param(tiling.weight) if tiling.weight else ONE,
-        )
-    by_plane = list(map(push, gradients(terms, list(vectors))))
-    only_planes = len(push.found)
-    seeds = [
-        *zip(
-            vectors.values(), (each if weight is ONE else mul(each, weight) for each in by_plane), strict=True
-        ),
-        *zip(columns, map(push, gradients(folds, columns)), strict=True),
-        *zip(scalars.values(), map(add_up, slopes[len(folds) :]), strict=True),
-    ]
-    epilogue = lowered(gradients(seeds, in_row))
-    for found, due in ties:
-        alarm = where(node("eq", node("sum", push(found)), add_up(due)), ZERO, NAN)
+        # Any weight is left out of the inner loop, and applied once the sum is complete.
+        terms = [(node("sum", mul(difference, difference)), reductions[0][1])]
+    by_vector = list(map(accumulate, gradients(terms, list(vectors))))
+    if tiling.weight:
+        by_vector = [mul(each, feature_param(tiling.weight)) for each in by_vector]
+    for_vectors = len(accumulate.found)
+    cotangents = [*by_vector, *map(accumulate, gradients(reductions, params)), *map(add_up, slopes[count:])]
+    roots = [*vectors.values(), *params, *scalars.values()]
+    epilogue = lowered(gradients(zip(roots, cotangents, strict=True), in_row))
+    for found, expected in ties:
+        alarm = where(node("eq", node("sum", accumulate(found)), add_up(expected)), ZERO, NAN)
         epilogue = tuple(add(each, alarm) for each in epilogue)
-    coefficients, accumulations = _without_coefficients(list(push.found))
+    coefficients, accumulations = _without_coefficients(list(accumulate.found))
     originals = {leaf: graph for graph, leaf in stand_in.found.items()}
-    geometry = tiling.geometry if only_planes == len(accumulations) == len(coefficients) == 1 else None
+    geometry = tiling.geometry if for_vectors == len(accumulations) == len(coefficients) == 1 else None
     coefficients = tuple(substitute(each, originals) for each in coefficients)
     return TiledVJP(coefficients, tuple(add_up.found), accumulations, epilogue, geometry)

@@ -1,48 +1,48 @@
-"""Splitting the graph of a pair into work done once a row, once a pair and feature, and once a pair."""
+"""Splitting a graph into a prologue for each row, an inner loop over a pair's features, and an epilogue."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node, substitute, walk
+from xpdist._ir.nodes import ROW_A, ROW_B, Node, constant, node, pair_reductions, substitute
 
 Geometry: TypeAlias = Literal["difference", "product"]
 
-# These cost less to repeat for each pair than a further plane costs to load.
+# These cost less to repeat for each pair than a further row vector costs to load.
 _TRIVIAL = ("abs", "neg", "frozen")
 
 
 @dataclass(frozen=True)
 class Side:
-    """What is computed from each row of one operand. Both sides are written in terms of row "a"."""
+    """The prologue of one operand. Both sides are written in terms of row "a"."""
 
     vectors: tuple[Node, ...]
-    """Real values for each feature; just ``(ROW_A,)`` if rows are used as they are."""
+    """Each has a real value for each feature. They are just ``(ROW_A,)`` if rows are used as they are."""
     scalars: tuple[Node, ...]
-    """Real values for the whole row."""
+    """Each has one real value for the whole row, such as its norm."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A formula in the form that tile kernels run: one pass over each pair's features."""
+    """A formula in the form that tile kernels run, with one pass over each pair's features."""
 
     a: Side
     b: Side
     accumulators: tuple[Node, ...]
-    """Folds, whose terms use only vectors, columns, scalars and constants."""
+    """The feature reductions of the inner loop. Their terms read row vectors, parameters and constants."""
     value: Node
-    """In terms of accumulators, scalars, scalars and constants."""
+    """The epilogue. Like `recompute`, it reads accumulators, row scalars, scalars and constants."""
     recompute: Node | None
-    """Likewise; where true, the value must be recomputed by the graph's definition."""
     geometry: Geometry | None
-    """Set if each side has one plane, u and v, and the one total is sum(w * (u - v)**2) or sum(u * v)."""
+    """It is set if each side has one vector, u and v, and all that is summed is w * (u - v)**2 or u * v."""
     weight: str | None
-    """The column parameter w of a weighted gap. It is not negative."""
+    """The name of the per-feature parameter w, which is never negative."""
 
     @property
     def is_length(self) -> bool:
-        """Whether the value is the length of the gap, which unlike its square can be had at any scale."""
+        """Whether the value is the norm of the difference, which unlike its square exists at any scale."""
         return self.geometry == "difference" and self.value is node("sqrt", accumulator())
 
 
@@ -59,29 +59,24 @@ def accumulator(position: int = 0) -> Node:
 
 
 def split(value: Node, recompute: Node | None) -> Tiling | None:
-    """The tiling of a graph, or None if it needs one fold over the pair before it can start another."""
-    roots = [value] if recompute is None else [value, recompute]
-    folds = [n for n in walk(roots) if n.op in FEATURE_REDUCTIONS and len(n.sides) == 2]
-    if not folds or any(inner in folds for fold in folds for inner in walk(fold.args)):
+    """The tiling of a graph, or None if it needs more than one pass over a pair's features."""
+    found = pair_reductions(value, recompute or value)
+    if not found or any(pair_reductions(*reduction.args) for reduction in found):
         return None
-    splitter = _Splitter(folds)
-    accumulators = tuple(node(fold.op, splitter.rewrite(fold.args[0], "row_vector")) for fold in folds)
+    splitter = _Splitter(found)
+    accumulators = tuple(node(each.op, splitter.rewrite(each.args[0], "row_vector")) for each in found)
     value = splitter.rewrite(value, "row_scalar")
-    recompute = None if recompute is None else splitter.rewrite(recompute, "row_scalar")
-    a, b = (
-        Side(tuple(splitter.found["row_vector", s]), tuple(splitter.found["row_scalar", s])) for s in "ab"
-    )
+    recompute = recompute and splitter.rewrite(recompute, "row_scalar")
+    a, b = (Side(*(tuple(splitter.found[op, side]) for op in ("row_vector", "row_scalar"))) for side in "ab")
     return Tiling(a, b, accumulators, value, recompute, *_geometry(accumulators))
 
 
 class _Splitter:
-    """Replaces each largest subgraph that depends on a single row by a plane or a stat."""
+    """Replaces each largest subgraph that depends on a single row by a row vector or a row scalar."""
 
-    def __init__(self, folds: list[Node]) -> None:
-        self.done = {(fold, "row_scalar"): accumulator(position) for position, fold in enumerate(folds)}
-        self.found: dict[tuple[str, str], list[Node]] = {
-            (kind, side): [] for kind in ("row_vector", "row_scalar") for side in "ab"
-        }
+    def __init__(self, reductions: list[Node]) -> None:
+        self.done = {(each, "row_scalar"): accumulator(position) for position, each in enumerate(reductions)}
+        self.found = defaultdict[tuple[str, str], list[Node]](list)
 
     def rewrite(self, current: Node, kind: str) -> Node:
         if (current, kind) not in self.done:
@@ -94,7 +89,7 @@ class _Splitter:
         trivial = kind == "row_vector" and (current.op in _TRIVIAL or current.boolean)
         if len(current.sides) == 2 or trivial:
             return node(current.op, *(self.rewrite(argument, kind) for argument in current.args))
-        # A fold over parameters alone belongs to neither row, and rides along with "a".
+        # A reduction of parameters alone belongs to neither row, and is stored with row "a".
         side = min(current.sides, default="a")
         stored = substitute(node("real", current) if current.boolean else current, {ROW_B: ROW_A})
         found = self.found[kind, side]
@@ -118,7 +113,5 @@ def _geometry(accumulators: tuple[Node, ...]) -> tuple[Geometry | None, str | No
     return None, None
 
 
-def _factors(current: Node) -> list[Node]:
-    if current.op != "mul":
-        return [current]
-    return [factor for argument in current.args for factor in _factors(argument)]
+def _factors(term: Node) -> list[Node]:
+    return [factor for each in term.args for factor in _factors(each)] if term.op == "mul" else [term]

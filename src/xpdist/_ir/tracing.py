@@ -36,14 +36,13 @@ class AmbiguousError(TypeError):
 
 
 def frozen(x: Array) -> Array:
-    """`x` with no derivative: the one thing that formulas need and the Array API lacks."""
+    """`x` with no derivative, which formulas need and the Array API lacks."""
     return Symbol(x.xp, node("frozen", as_real(x)), x.dtype) if isinstance(x, Symbol) else detached(x)
 
 
 def _kind(value: object) -> str:
     """NumPy's letter for the kind of a symbol, array or number: "b", "i" or "f"."""
-    dtype = getattr(value, "dtype", type(value))
-    name = name_of(dtype)
+    name = name_of(getattr(value, "dtype", type(value)))
     if "complex" in name:
         raise TraceError("it uses complex numbers")
     return "b" if name == "bool" else "i" if "int" in name else "f"
@@ -114,7 +113,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[..., Symbol]:
 
 
 def _with_variants(name: str) -> tuple[Callable[..., Symbol], ...]:
-    """A binary operator, its reflection, and its form in place, which every name for the array sees."""
+    """A binary operator, its reflection, and its in-place form, which every alias of the array sees."""
 
     def in_place(self: Symbol, other: object) -> Symbol:
         vars(self).update(vars(self.xp.apply(name, self, other)))
@@ -151,7 +150,7 @@ class Symbol:
 
 
 class Tracer:
-    """The `xp` of a traced function: the elementwise part of the Array API, and folds over the features.
+    """The `xp` of a traced function: the elementwise part of the Array API, and reductions over the features.
 
     Its values are booleans, 64-bit integers, or floats of the working dtype. Whatever NumPy would compute
     differently raises `TraceError`, so that the function is run on real arrays.
@@ -197,7 +196,7 @@ class Tracer:
         return Symbol(self, value, dtype)
 
     def _integer(self, whole: Node) -> Symbol:
-        # Adding 0 makes 0 of -0, which integers do not have.
+        # Adding 0 turns -0 into 0, as integers have no -0.
         unsigned = constant(whole.label + 0) if whole.op == "constant" else node("add", whole, constant(0))
         return Symbol(self, unsigned, INT64)
 
@@ -291,15 +290,15 @@ class Tracer:
         return x
 
     def sum(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self._fold("sum", x, axis, keepdims)
+        return self._reduce("sum", x, axis, keepdims)
 
     def max(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self._fold("max", x, axis, keepdims)
+        return self._reduce("max", x, axis, keepdims)
 
     def min(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self.astype(-self._fold("max", -x, axis, keepdims), self._promoted(x))
+        return self.astype(-self._reduce("max", -x, axis, keepdims), self._promoted(x))
 
-    def _fold(self, op: str, x: Symbol, axis: object, keepdims: object) -> Symbol:
+    def _reduce(self, op: str, x: Symbol, axis: object, keepdims: object) -> Symbol:
         if axis != -1 or not keepdims or not as_node(x).wide:
             raise TraceError(f"xp.{op} can be traced only over the features, with axis=-1, keepdims=True")
         dtype = self._promoted(x)
