@@ -1,6 +1,6 @@
 """Times every plan of random CPU searches, and checks or fits the prices of the CPU engine's cost model.
 
-    python -m benchmarks.tuning times.jsonl --shapes 600 --threads 1    # measures, adds to the file, and checks
+    python -m benchmarks.tuning times.jsonl --shapes 600 --threads 1    # adds timings, and checks
     python -m benchmarks.tuning times.jsonl --fit                       # prints new prices for cpu/tuning.py
 
 The regret of a search is the time of the plan that the model chooses over that of the quickest plan. One
@@ -22,7 +22,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from scipy.optimize import nnls
+from scipy.optimize import minimize
 
 import xpdist as xd
 from benchmarks import data
@@ -38,6 +38,7 @@ METRICS = {"euclidean": 8, "cosine": 5, "manhattan": 3, "dot": 1, "canberra": 1,
 ENDLESS_REUSE = 2**60
 # A plan that is this many times slower than the quickest so far is timed only once.
 HOPELESS = 2
+SHARPNESS, REGRET_WEIGHT = 25, 3
 
 
 class Shape(NamedTuple):
@@ -152,32 +153,31 @@ def read(path: Path) -> list[tuple[Shape, list[Timing]]]:
 
 
 def fitted(measured: list[tuple[Shape, list[Timing]]]) -> tuning.SearchCosts:
-    """Least squares of relative errors, in which plans count for less the further they are from winning."""
+    """The prices that make both the errors of the estimates and the regret small."""
     # The model is linear, so with one price of 1 and the others 0 it returns a count.
-    units, rows, weights = (
-        [tuning.SearchCosts(*unit) for unit in np.eye(len(tuning.SEARCH_COSTS)).tolist()],
-        [],
-        [],
-    )
-    for shape, times in measured:
-        searches, quickest = (
-            (search_of(shape, ENDLESS_REUSE), search_of(shape, 1)),
-            min(t.seconds for t in times),
-        )
+    units = [tuning.SearchCosts(*unit) for unit in np.eye(len(tuning.SEARCH_COSTS)).tolist()]
+    rows = []
+    for number, (shape, times) in enumerate(measured):
+        quickest = min(timing.seconds for timing in times)
         for plan, seconds, prepares in times:
-            search = searches[prepares]
-            serial, shared = np.transpose(
-                [cost.nanoseconds(search, plan, shape.k * shape.radius, unit) for unit in units]
-            )
-            threads = cost.threads_of(search, plan, shared @ tuning.SEARCH_COSTS)
-            rows.append((serial + shared / threads) * 1e-9 / seconds)
-            weights.append(0.3 if prepares else quickest / seconds)
-    counts, weights = np.array(rows), np.array(weights)
-    trust = weights
-    # Outliers lose weight in each round, as some timings are always disturbed.
-    for _ in range(10):
-        prices = nnls(counts * trust[:, None], trust)[0]
-        trust = weights / np.sqrt(1 + ((counts @ prices - 1) / 0.15) ** 2)
+            search, hits = search_of(shape, 1 if prepares else ENDLESS_REUSE), shape.k * shape.radius
+            serial, shared = np.transpose([cost.nanoseconds(search, plan, hits, unit) for unit in units])
+            counts = serial + shared / cost.threads_of(search, plan, shared @ tuning.SEARCH_COSTS)
+            competes = not prepares and planner.is_prudent(search, plan)
+            rows.append((number, counts, seconds * 1e9, seconds / quickest, competes))
+    numbers, counts, times, ratios, competes = map(np.array, zip(*rows, strict=True))
+    # Plans count for less the further they are from winning.
+    weights = np.maximum(1 / ratios, 0.2)
+
+    def loss(log_prices: np.ndarray) -> float:
+        estimates = counts @ np.exp(log_prices)
+        error = np.average(np.hypot(np.log(estimates / times), 0.05), weights=weights)
+        # A smooth choice gives each plan a chance that falls quickly as its estimate rises.
+        odds = competes * (estimates * ratios / times) ** -SHARPNESS
+        regret = np.bincount(numbers, odds * np.log(ratios)) / (np.bincount(numbers, odds) + 1e-300)
+        return error + REGRET_WEIGHT * regret.mean()
+
+    prices = np.exp(minimize(loss, np.log(tuning.SEARCH_COSTS), method="L-BFGS-B").x)
     return tuning.SearchCosts(*(float(f"{price:.3g}") for price in prices))
 
 
@@ -188,10 +188,10 @@ def regrets(
     for shape, times in measured:
         search = search_of(shape, tuning.MOST_REUSE * shape.n)
         seconds = {plan: seconds for plan, seconds, prepares in times if not prepares}
-        allowed = [plan for plan, estimate in planner.search_estimates(search).items() if estimate < math.inf]
+        allowed = [plan for plan in seconds if planner.is_prudent(search, plan)]
         hits, best = shape.k * shape.radius, min(seconds, key=seconds.get)
         chosen = min(
-            seconds.keys() & allowed, key=lambda plan: cost.seconds(search, plan, hits), default=best
+            allowed, key=lambda plan: cost.seconds(search, plan, hits), default=best
         )
         yield seconds[chosen] / seconds[best], shape, chosen, best
 

@@ -51,9 +51,9 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
     charged = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
     found, streams, is_int8 = k or hits, plan.selection != "materialise", plan.prefilter == "int8"
     serial = price.streaming if streams else price.materialising
-    query = price.query + found * math.log2(found + 1) * price.sorted_entry
+    query = price.query + found * (price.entry + math.log2(found + 1) * price.sorted_entry)
     if plan.prefilter == "k-d tree":
-        query += tuning.BOXES_A_FEATURE**d * math.sqrt(found + 4) * price.tree_box + found * price.candidate
+        query += tuning.BOXES_A_FEATURE**d * math.sqrt(found + 4) * price.tree_box + 2 * found * price.candidate
         return serial, n * query + charged * m * math.log2(m) * price.tree_row
 
     # These are the times to produce a pair's value, to prepare a query, and to prepare a corpus row.
@@ -70,9 +70,9 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
         pair = (
             n + -n % 4 if n > 2 else n
         ) / n * d / program.machine.vector_bytes * price.int8_vector + price.int8_pair
-        serial += charged * price.quantiser * (program.tiling.geometry == "gap")
+        serial += charged * price.quantiser * (program.tiling.geometry == "difference")
     elif plan.tiles == "single pairs":
-        pair, row = single + row * (1 + streams), 0
+        pair, row = single + price.streamed_single * streams + price.short_single * d * (program.partials == 1 and not streams) + row * (2 if streams or program.partials < program.lanes else 1) * 1.0, 0
         # Streaming scores only the pairs that a mask allows.
         pair /= 2 if streams and problem.filter.mask else 1
     else:
@@ -93,20 +93,25 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
         if shape.height == 1:
             pair += vectors * price.low_vector
 
-    uncached = _beyond(m * row_bytes, L2_BYTES)
-    is_whole = plan.keeps_prepared or (not streams and (is_int8 or n > tuning.FEW_QUERIES))
-    row += is_whole * (is_int8 or plan.tiles == "packed") * row_bytes * uncached * price.written_byte
-    reading = row_bytes * (
-        uncached * price.l3_byte + _beyond(m * row_bytes, tuning.L3_BYTES) * price.memory_byte
-    )
-    row = row * charged + reading
+    size = m * row_bytes
+    uncached, in_memory = row_bytes * _beyond(size, L2_BYTES), row_bytes * _beyond(size, tuning.L3_BYTES)
+    is_few = n <= tuning.FEW_QUERIES and k and batches == 1
+    is_whole = plan.keeps_prepared or (not streams and (is_int8 or not is_few))
+    row += is_whole * (is_int8 or plan.tiles == "packed") * uncached * price.written_byte
+    row = row * charged + uncached * price.l3_byte
+    if is_int8:
+        rescored += price.rescored_ram * vectors * _beyond(m * d * program.stored.size, tuning.L3_BYTES) + price.rescored_long * vectors * math.sqrt(d) + price.rescored_far * vectors * _beyond(m * d * program.stored.size, L2_BYTES)
     if not streams:
+        row += in_memory * price.prefetched_byte * (1 if not is_few else 1 / (1 + n * 0.25))
         value = 4 if is_int8 else program.real.size
         pair += value / program.machine.vector_bytes * price.stored_vector + is_int8 * price.estimate
-        if n > tuning.FEW_QUERIES or not k or batches > 1:
-            pair += reading / 32 + value * _beyond(m * value * min(n, 32), L2_BYTES) * price.spilled_byte
+        if is_int8:
+            query += found * price.res_pair + price.res_query + found * price.res_vector * vectors
+        if not is_few:
+            pair += uncached * price.reread_l3 + in_memory * price.reread_byte + value * _beyond(m * value * min(n, 32), L2_BYTES) * price.spilled_byte
         return serial, batches * (n * (m * pair + query + found * rescored) + m * row)
 
+    row += in_memory * price.memory_byte
     pair += price.compared_vector / program.lanes * (not is_int8)
     # Among rows in a random order, row i is one of the k best so far with probability k / i.
     candidates = k * (1 + math.log(m / k)) if k else hits

@@ -51,7 +51,7 @@ def all_estimates(search: Search) -> dict[SearchPlan, float]:
         # A search that is over before streaming is set up must not spend as long on counting its plans.
         is_tiny = not problem.forced and min(found.values()) < tuning.SEARCH_COSTS.streaming * 1e-9
         for plan in [ALWAYS_FITS] if is_tiny else _streaming_plans(rounded):
-            found[plan] = seconds(rounded, plan) if _is_prudent(rounded, plan) else math.inf
+            found[plan] = seconds(rounded, plan) if is_prudent(rounded, plan) else math.inf
         return found
 
     rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
@@ -117,7 +117,7 @@ def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
             yield plan._replace(each_pair_once=True)
 
 
-def _is_prudent(search: Search, plan: SearchPlan) -> bool:
+def is_prudent(search: Search, plan: SearchPlan) -> bool:
     """The cost model assumes rows in a random order. If they come ever nearer, every one is a candidate.
 
     Sampled thresholds prevent that, so a search in which they cost next to nothing must have them.
