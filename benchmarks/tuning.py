@@ -190,9 +190,7 @@ def regrets(
         seconds = {plan: seconds for plan, seconds, prepares in times if not prepares}
         allowed = [plan for plan in seconds if planner.is_prudent(search, plan)]
         hits, best = shape.k * shape.radius, min(seconds, key=seconds.get)
-        chosen = min(
-            allowed, key=lambda plan: cost.seconds(search, plan, hits), default=best
-        )
+        chosen = min(allowed, key=lambda plan: cost.seconds(search, plan, hits), default=best)
         yield seconds[chosen] / seconds[best], shape, chosen, best
 
 

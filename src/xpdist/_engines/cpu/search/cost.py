@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import math
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.prefilter.codes import has_vnni
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
+from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
-from xpdist._engines.cpu.search.producers import tile_shape
+from xpdist._engines.cpu.search.producers import int8_shape, tile_shape
 from xpdist._engines.cpu.tasks import native_threads_for, threads_for
 from xpdist._engines.cpu.tuning import SearchCosts
 
@@ -51,68 +54,43 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
     charged = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
     found, streams, is_int8 = k or hits, plan.selection != "materialise", plan.prefilter == "int8"
     serial = price.streaming if streams else price.materialising
-    query = price.query + found * (price.entry + math.log2(found + 1) * price.sorted_entry)
+    sorting = price.query + found * (price.entry + math.log2(found + 1) * price.comparison)
     if plan.prefilter == "k-d tree":
-        query += tuning.BOXES_A_FEATURE**d * math.sqrt(found + 4) * price.tree_box + 2 * found * price.candidate
+        boxes = tuning.BOXES_A_FEATURE**d * math.sqrt(found + 4)
+        query = sorting + boxes * price.tree_box + 2 * found * price.candidate
         return serial, n * query + charged * m * math.log2(m) * price.tree_row
 
-    # These are the times to produce a pair's value, to prepare a query, and to prepare a corpus row.
-    row_bytes = d * program.stored.size
-    vectors = row_bytes / program.machine.vector_bytes
-    row = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
-    steps = d / 8 if program.graph.packed else -(-d // program.partials)
-    pair = single = steps * program.term_cost * price.single_term + price.single_pair
-    rescored = 0.0
+    pair, query, row = _producing(search, plan, price)
+    vectors, read = search.row_bytes / program.machine.vector_bytes, d if is_int8 else search.row_bytes
+    past_l2, past_l3 = read * _beyond(m * read, L2_BYTES), read * _beyond(m * read, tuning.L3_BYTES)
+    is_one_band = batches == 1 and k > 0 and n <= tuning.FEW_QUERIES
+    if (is_int8 or plan.tiles == "packed") and (plan.keeps_prepared or not (streams or is_one_band)):
+        row += past_l2 * price.written_byte
+    query, row = query + sorting, row * charged + past_l2 * price.l3_byte
+    # A pair that passes the int8 prefilter is scored on its own, for which its row may have to be fetched.
+    rescoring = fetching = 0.0
     if is_int8:
-        row += vectors * price.encoded_vector + price.encoded_row
-        query, row_bytes = query + row, d
-        rescored = price.rescored_pair + vectors * price.rescored_vector
-        pair = (
-            n + -n % 4 if n > 2 else n
-        ) / n * d / program.machine.vector_bytes * price.int8_vector + price.int8_pair
         serial += charged * price.quantiser * (program.tiling.geometry == "difference")
-    elif plan.tiles == "single pairs":
-        pair, row = single + price.streamed_single * streams + price.short_single * d * (program.partials == 1 and not streams) + row * (2 if streams or program.partials < program.lanes else 1) * 1.0, 0
-        # Streaming scores only the pairs that a mask allows.
-        pair /= 2 if streams and problem.filter.mask else 1
-    else:
-        shape, query = tile_shape(search, plan.tiles), query + row
-        if plan.tiles == "unpacked":
-            pair = vectors * program.term_cost * price.unpacked_term + price.unpacked_pair
-        else:
-            row += vectors * price.packed_vector + price.packed_row
-            pair = (
-                vectors * program.term_cost * price.packed_term
-                + program.partials / program.lanes * price.partial
-            )
-        if program.graph.packed:
-            pair = vectors * price.bit_vector + price.bit_pair
-        if plan.prefilter:
-            pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
-        pair *= (n + -n % shape.height) * (m + -m % shape.width) / (n * m)
-        if shape.height == 1:
-            pair += vectors * price.low_vector
+        rescoring = price.rescored_pair + vectors * price.rescored_vector
+        fetching = vectors * _beyond(m * search.row_bytes, L2_BYTES) * price.fetched_vector
 
-    size = m * row_bytes
-    uncached, in_memory = row_bytes * _beyond(size, L2_BYTES), row_bytes * _beyond(size, tuning.L3_BYTES)
-    is_few = n <= tuning.FEW_QUERIES and k and batches == 1
-    is_whole = plan.keeps_prepared or (not streams and (is_int8 or not is_few))
-    row += is_whole * (is_int8 or plan.tiles == "packed") * uncached * price.written_byte
-    row = row * charged + uncached * price.l3_byte
-    if is_int8:
-        rescored += price.rescored_ram * vectors * _beyond(m * d * program.stored.size, tuning.L3_BYTES) + price.rescored_long * vectors * math.sqrt(d) + price.rescored_far * vectors * _beyond(m * d * program.stored.size, L2_BYTES)
     if not streams:
-        row += in_memory * price.prefetched_byte * (1 if not is_few else 1 / (1 + n * 0.25))
         value = 4 if is_int8 else program.real.size
-        pair += value / program.machine.vector_bytes * price.stored_vector + is_int8 * price.estimate
-        if is_int8:
-            query += found * price.res_pair + price.res_query + found * price.res_vector * vectors
-        if not is_few:
-            pair += uncached * price.reread_l3 + in_memory * price.reread_byte + value * _beyond(m * value * min(n, 32), L2_BYTES) * price.spilled_byte
-        return serial, batches * (n * (m * pair + query + found * rescored) + m * row)
+        pair += value / program.machine.vector_bytes * price.stored_vector
+        query += found * (tuning.RESCORED_A_PLACE * rescoring + fetching)
+        if is_one_band:
+            # The kernel prefetches, so the more queries there are, the less it waits for the rows.
+            row += past_l3 * price.prefetched_byte / (4 + n)
+        else:
+            stored = m * value * min(n, tuning.FEW_QUERIES)
+            pair += past_l3 * price.reread_byte + value * _beyond(stored, L2_BYTES) * price.spilled_byte
+            row += past_l3 * price.memory_byte
+        return serial, batches * (n * (m * pair + query) + m * row)
 
-    row += in_memory * price.memory_byte
-    pair += price.compared_vector / program.lanes * (not is_int8)
+    pair, row = (
+        pair + (not is_int8) * price.compared_vector / program.lanes,
+        row + past_l3 * price.memory_byte,
+    )
     # Among rows in a random order, row i is one of the k best so far with probability k / i.
     candidates = k * (1 + math.log(m / k)) if k else hits
     if plan.sampled_thresholds:
@@ -122,8 +100,41 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
     if plan.each_pair_once:
         band = min(triangle_band(n), n // 2 + 1)
         pair, row = (pair + price.second_offer) * (1 + band / n) / 2, row * (1 + n / band) / 2
-    query += candidates * (price.candidate + rescored) + (k > 0) * min(m, 64) * rescored
+    # The first word of rows meets no threshold.
+    query += candidates * price.candidate + (candidates + min(m, WORD) * (k > 0)) * (rescoring + fetching)
     return serial, batches * (n * (m * pair + query) + m * row)
+
+
+def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[float, float, float]:
+    """The times to compute or bound the value of a pair, to prepare a query, and to prepare a corpus row."""
+    problem, program, _, n, m, d, _ = search
+    vectors = search.row_bytes / program.machine.vector_bytes
+    prologue = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
+    if plan.prefilter == "int8":
+        shape, encoding = int8_shape(search), prologue + vectors * price.encoded_vector + price.encoded_row
+        dots = d / program.machine.vector_bytes / (tuning.VNNI_GAIN if has_vnni(program.machine) else 1)
+        pair = dots * price.int8_vector * (n + -n % shape.height) / n + price.int8_bound / shape.lanes
+        return pair, encoding, encoding
+    if plan.tiles == "single pairs":
+        steps = d / 8 if program.graph.packed else ceil_div(d, program.partials)
+        pair = steps * program.term_cost * price.single_term + price.lane_sum + 2 * prologue
+        if plan.selection == "materialise":
+            # Among long rows it works out a query's own reductions only once.
+            return pair - prologue * (program.partials == program.lanes), 0, 0
+        # Streaming scores only the pairs that a mask allows, which are taken to be half.
+        return pair / (2 if problem.filter.mask else 1), 0, 0
+    shape, row, terms = tile_shape(search, plan.tiles), prologue, vectors * program.term_cost
+    if plan.tiles == "unpacked":
+        pair = terms * price.unpacked_term + price.lane_sum
+    else:
+        row += vectors * price.packed_vector + price.packed_row
+        pair = terms * price.packed_term + program.partials / program.lanes * price.partial_sum
+    if program.graph.packed:
+        pair = vectors * price.bit_vector + price.bit_epilogue / program.lanes
+    if plan.prefilter == "popcount":
+        pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
+    padding = (n + -n % shape.height) * (m + -m % shape.width) / (n * m)
+    return pair * padding + (shape.height == 1) * vectors * price.unshared_vector, prologue, row
 
 
 def _beyond(size: int, cache: int) -> float:

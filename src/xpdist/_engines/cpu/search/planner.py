@@ -47,15 +47,19 @@ def all_estimates(search: Search) -> dict[SearchPlan, float]:
 
     def estimated() -> dict[SearchPlan, float]:
         rounded = search._replace(m=m)
-        found = {plan: seconds(rounded, plan) for plan in _materialising_plans(rounded)}
+        found = {plan: _estimate(rounded, plan) for plan in _materialising_plans(rounded)}
         # A search that is over before streaming is set up must not spend as long on counting its plans.
         is_tiny = not problem.forced and min(found.values()) < tuning.SEARCH_COSTS.streaming * 1e-9
         for plan in [ALWAYS_FITS] if is_tiny else _streaming_plans(rounded):
-            found[plan] = seconds(rounded, plan) if is_prudent(rounded, plan) else math.inf
+            found[plan] = _estimate(rounded, plan)
         return found
 
     rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
     return remembered(("search estimates", program, batches, n, m, d, k, problem.forced, *rest), estimated)
+
+
+def _estimate(search: Search, plan: SearchPlan) -> float:
+    return seconds(search, plan) if is_prudent(search, plan) else math.inf
 
 
 def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
@@ -118,15 +122,18 @@ def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
 
 
 def is_prudent(search: Search, plan: SearchPlan) -> bool:
-    """The cost model assumes rows in a random order. If they come ever nearer, every one is a candidate.
-
-    Sampled thresholds prevent that, so a search in which they cost next to nothing must have them.
-    """
-    if plan.sampled_thresholds or plan.each_pair_once or plan.prefilter == "k-d tree":
+    """The cost model assumes scattered rows in a random order. This tells if a plan is safe without that."""
+    # Among rows of very few features, neighbours often lie closer together than int8 codes can resolve.
+    if plan.prefilter == "int8" and search.d < tuning.LEAST_INT8_FEATURES:
+        return False
+    is_exposed = plan.selection == "streaming" and plan.prefilter != "k-d tree" and not plan.each_pair_once
+    if not is_exposed or plan.sampled_thresholds or not search.k or search.batches > 1:
         return True
-    if not search.k or search.batches > 1:
-        return True
-    return search.n * search.k < tuning.PACKED_BAND or search.m < 32 * math.prod(sample_for(search.k))
+    # If rows come ever nearer, each is a candidate. Sampled thresholds prevent that at little cost.
+    return (
+        search.n * search.k < tuning.SAMPLED_PLACES
+        or search.m < tuning.SAMPLED_CORPUS * sample_for(search.k)[0]
+    )
 
 
 def queries_with_room_for_hits(search: Search) -> int:

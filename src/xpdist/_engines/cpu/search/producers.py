@@ -134,7 +134,7 @@ class Int8Tiles(PanelReader):
         self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
         room -= self.staging + 2 * codes.ENCODED_AT_ONCE * self.metadata_bytes
         shape, panel = (
-            _lowered(codes.code_shape(program.machine), search.n),
+            int8_shape(search),
             codes.code_panel_size(program, d),
         )
         super().__init__(search, shape, panel, self.code_bytes + self.metadata_bytes, room)
@@ -159,6 +159,10 @@ def tile_shape(search: Search, tiles: TileKind) -> TileShape:
     # An unpacked tile is one vector wide, and as high as the tile for a long corpus.
     height, _, lanes = shape_for(search.program, WORD)
     return _lowered(TileShape(height, 1, lanes), search.n)
+
+
+def int8_shape(search: Search) -> TileShape:
+    return _lowered(codes.code_shape(search.program.machine), search.n)
 
 
 def _lowered(shape: TileShape, n: int) -> TileShape:

@@ -83,13 +83,13 @@ def has_int8_dot(machine: Machine) -> bool:
     return "avx2" in machine.features
 
 
-def _has_vnni(machine: Machine) -> bool:
+def has_vnni(machine: Machine) -> bool:
     return ("avx512vnni" if machine.vector_bytes == 64 else "avxvnni") in machine.features
 
 
 def query_offset(machine: Machine) -> int:
     """Returns what makes a query's code unsigned. Without VNNI, 8 bits would saturate the products."""
-    return 128 if _has_vnni(machine) else 64
+    return 128 if has_vnni(machine) else 64
 
 
 def code_shape(machine: Machine) -> TileShape:
@@ -125,7 +125,7 @@ class Int8DotStep(InnerStep):
 
     def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
         builder, lanes, codes = a[0].builder, a[0].lanes, (a[0].view(I8), b[0].view(I8))
-        if _has_vnni(builder.machine):
+        if has_vnni(builder.machine):
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
             running[0].value = builder.intrinsic(name, I32, lanes, running[0].value, *codes)
             return
