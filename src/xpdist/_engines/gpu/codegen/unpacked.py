@@ -1,4 +1,4 @@
-"""The generated functions that fill the slots of the kernel that reads rows as they are."""
+"""Printing the device functions of the unpacked kernel, which loop over the caller's rows themselves."""
 
 from __future__ import annotations
 
@@ -6,69 +6,59 @@ import contextlib
 from collections.abc import Sequence
 from functools import lru_cache
 
-from xpdist._engines.gpu.codegen.forward import Slots, accumulate, combine
-from xpdist._engines.gpu.codegen.printer import Function, tolerant
+from xpdist._engines.gpu.codegen.forward import COMBINE, IDENTITY, accumulate
+from xpdist._engines.gpu.codegen.printer import ROWS, DeviceFunctions, TritonPrinter, approximable
 from xpdist._ir.graph import Graph
-from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, passes, walk
-
-ROWS = {ROW_A: "a", ROW_B: "b"}
+from xpdist._ir.nodes import FEATURE_REDUCTIONS, Node, constant, passes, walk
 
 
 @lru_cache(maxsize=512)
-def unpacked_functions(graph: Graph, vector: int, unroll: int, blocked: bool) -> Slots:
-    """Functions of a row and a column of pointers, whose features are read `vector` at a time.
+def unpacked_functions(graph: Graph, vector: int, unroll: int, chunked: bool) -> DeviceFunctions:
+    """The functions read `vector` features at a time. If `chunked`, they sum each ``chunk`` of them apart."""
 
-    If sums are `blocked`, they are kept apart for each `block` features.
-    """
-
-    def printed(roots: Sequence[Node], unroll: int, rough: frozenset[Node] = frozenset()) -> Function:
-        function = Function(graph, "a, b, d, block, parameters", rough)
-        function.column = f"tl.full((1, 1), tl.load({{}} + at + step), {function.dtype})"
-        function.line("pairs = tl.broadcast(a, b)[0]")
+    def printed(roots: Sequence[Node], unroll: int, fast: frozenset[Node] = frozenset()) -> TritonPrinter:
+        code = TritonPrinter(graph, "a, b, d, chunk, params", fast)
+        code.load_feature_param = f"tl.full((1, 1), tl.load({{}} + at + step), {code.dtype})"
+        code.line("pairs = tl.broadcast(a, b)[0]")
         for group in passes(roots):
-            _fold(function, group, vector, unroll, blocked)
-        spread = (f"tl.broadcast_to({name}, pairs.shape)" for name in function.values(roots))
-        function.line(f"return {', '.join(spread)}")
-        return function
+            _print_pass(code, group, vector, unroll, chunked)
+        return code.returning(", ".join(code.values(roots, "pairs.shape")))
 
-    doubts, totals = (
-        graph.recompute is not None,
-        [n for n in walk([graph.fast_path]) if n.op in FEATURE_REDUCTIONS],
-    )
-    terms = frozenset(each for each in tolerant(totals) if len(each.sides) == 2)
-    return Slots(
+    has_flags = graph.recompute is not None
+    terms = approximable(each for each in walk([graph.fast_path]) if each.op in FEATURE_REDUCTIONS)
+    fast_math = frozenset(each for each in terms if len(each.sides) == 2)
+    return DeviceFunctions(
         graph,
-        quick=printed([graph.fast_path, graph.recompute or constant(False)], unroll, terms),
-        hazard=printed([graph.overflow_guard or constant(True)], 1) if doubts else None,
-        exact=printed([graph.definition], 1) if doubts else None,
-        has_doubt=doubts,
+        fast_path=printed([graph.fast_path, graph.recompute or constant(False)], unroll, fast_math),
+        overflow_guard=printed([graph.overflow_guard or constant(True)], 1) if has_flags else None,
+        definition=printed([graph.definition], 1) if has_flags else None,
+        has_flags=has_flags,
         vector=vector,
     )
 
 
-def _fold(function: Function, group: Sequence[Node], vector: int, unroll: int, blocked: bool) -> None:
-    """Prints one pass. Both sides add in the same order, so that equal rows get equal statistics."""
-    terms = [fold.args[0] for fold in group]
-    function.values([each for each in walk(terms, function.known) if not each.wide])
-    totals = sums = [_start(function, fold) for fold in group]
-    with function.block("for first in range(0, d, block):") if blocked else contextlib.nullcontext():
-        if blocked:
-            sums = [_start(function, fold) for fold in group]
-        ends = "first, tl.minimum(first + block, d)" if blocked else "0, d"
-        with function.block(f"for at in tl.range({ends}, {vector}, loop_unroll_factor={unroll}):"):
-            read = [row for row in walk(terms, function.known) if row in ROWS]
-            runs = {row: function.let(f"peek_features({ROWS[row]} + at, {vector})") for row in read}
-            with function.block(f"for step in tl.static_range({vector}):"):
-                function.known |= {row: function.let(f"{run}[step]") for row, run in runs.items()}
-                for name, fold in zip(sums, group, strict=True):
-                    function.line(f"{name} = {accumulate(function, fold, name, fold.args[0])}")
-        if blocked:
-            for total, name, fold in zip(totals, sums, group, strict=True):
-                function.line(f"{total} = {combine(fold, total, name)}")
-    function.known |= dict(zip(group, totals, strict=True))
+def _print_pass(code: TritonPrinter, group: Sequence[Node], vector: int, unroll: int, chunked: bool) -> None:
+    """Both operands are summed in the same order, so that equal rows get equal per-row scalars."""
+    terms = [each.args[0] for each in group]
+    code.values([each for each in walk(terms, code.known) if not each.wide])
+    acc = {each: _start(code, each) for each in group}
+    with code.block("for first in range(0, d, chunk):") if chunked else contextlib.nullcontext():
+        partial = {each: _start(code, each) for each in group} if chunked else acc
+        ends = "first, tl.minimum(first + chunk, d)" if chunked else "0, d"
+        with code.block(f"for at in tl.range({ends}, {vector}, loop_unroll_factor={unroll}):"):
+            rows = [row for row in walk(terms, code.known) if row in ROWS]
+            loaded = {row: code.let(f"ldg_vector({ROWS[row]} + at, {vector})") for row in rows}
+            with code.block(f"for step in tl.static_range({vector}):"):
+                code.known |= {row: code.let(f"{name}[step]") for row, name in loaded.items()}
+                for each, name in partial.items():
+                    code.line(f"{name} = {accumulate(code, each.op, name, each.args[0])}")
+        if chunked:
+            for each, name in acc.items():
+                code.line(f"{name} = {COMBINE[each.op].format(name, partial[each])}")
+    code.known |= acc
 
 
-def _start(function: Function, fold: Node) -> str:
-    shape = "pairs.shape" if len(fold.sides) == 2 else f"{min(fold.sides)}.shape" if fold.sides else "(1, 1)"
-    first = 'float("-inf")' if fold.op == "max" else "0"
-    return function.let(f"tl.full({shape}, {first}, {function.dtype})")
+def _start(code: TritonPrinter, reduction: Node) -> str:
+    sides = reduction.sides
+    shape = "pairs.shape" if len(sides) == 2 else f"{min(sides)}.shape" if sides else "(1, 1)"
+    return code.let(f"tl.full({shape}, {IDENTITY[reduction.op]}, {code.dtype})")

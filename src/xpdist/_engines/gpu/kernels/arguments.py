@@ -1,57 +1,53 @@
-"""The groups of arguments that several kernels take. Strides and counts are in elements."""
-
-from __future__ import annotations
+"""Records that several kernels take as one argument each. Their strides and counts are in elements."""
 
 from typing import Any, NamedTuple
 
 
 class RawRows(NamedTuple):
-    """Rows as the engine was given them. Packed rows may be read as words of four bytes."""
+    """The caller's rows, `size` to a batch. Rows of packed bits may be read as words of four bytes."""
 
     data: Any
     size: int
-    """Rows in a batch."""
     batch_stride: int
-    """In rows. It is 0 if one batch serves for all."""
+    """This stride counts rows. It is 0 if one batch is broadcast to all."""
 
 
 class PreparedRows(NamedTuple):
-    """Rows prepared for a tile kernel. The last row is repeated to fill the last tile of each batch."""
+    """The output of a kernel of `prologues`. Each batch is padded to whole tiles with its last row."""
 
     data: Any
     scalars: Any
-    """(stats, all rows). An operand for tensor cores has three of its own before the graph's."""
+    """The per-row scalars have the shape (scalars, rows of all batches)."""
     scalar_stride: int
     size: int
     batch_stride: int
 
 
 class MatrixOutput(NamedTuple):
-    """Where a block of a matrix goes."""
+    """A whole matrix of `width` columns, and the corner of the block of it that a launch writes."""
 
     data: Any
     batch_stride: int
     width: int
-    """Columns of the whole matrix."""
     first_row: int
     first_column: int
 
 
 class RecomputeFlags(NamedTuple):
-    """Which pairs of a block of a matrix are to be recomputed."""
+    """One bit for each pair of a block of a matrix, which is set if a fallback must recompute the pair."""
 
     bits: Any
-    """int32 (batches, rows, words), with a bit for each column."""
+    """The bits are packed into int32 of the shape (batches, rows, words)."""
     words: int
     summary: Any
-    """Two int32, set if some word has few bits and if some word has many."""
+    """Of these two int32, the first is set if some word has a few flags, and the second if one has many."""
 
 
 class KernelFilter(NamedTuple):
-    """A search's filter. Whatever does not apply is None."""
+    """The filter of a search. The fields that do not apply are None."""
 
     active: int | None
-    """Triton 3.6 cannot compare a record that holds None with None, so this stands for the whole."""
+    """This is None if there is no filter, as Triton 3.6 cannot compare a record holding None with None."""
     mask: Any
     mask_batch_stride: int
     mask_query_stride: int | None
@@ -64,4 +60,4 @@ class KernelFilter(NamedTuple):
     row_stride: int
     diagonal: int | None
     numbers: Any
-    """The place in the filter of each query, where only some are being searched."""
+    """If only some of the filter's queries are searched, this holds the number of each."""

@@ -1,132 +1,123 @@
-"""Finding the corpus rows that a screen's keys cannot rule out. Queries run down the rows of each tile."""
+"""Listing the candidates of a search: the corpus rows that the keys of its first pass cannot rule out.
+
+A key is either the best value of a group of rows, or two bounds from `store_two_bounds`. In the first case
+`GROUP` is None and a candidate is a whole group. In the second, `GROUP` is the size of a group and a
+candidate is a row. The candidates go to `entries`, and the query of each goes to `owners`. `scale` is the
+global scale of the prefilter's operands, if any. `DESCENDING` means that greater bounds are better.
+"""
 
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import program, real
-from xpdist._engines.gpu.kernels.keys import no_pair, places_filled, scatter, to_key, to_value
+from xpdist._engines.gpu.kernels.common import float_argument, program
+from xpdist._engines.gpu.kernels.keys import filled_length, scatter, sentinel, to_key, to_value
 
 
 @triton.jit
-def _worst_of(winners, query, k, BLOCK: tl.constexpr):
-    worst = tl.load(winners + query * k)
-    for start in range(0, k, BLOCK):
-        at = tl.minimum(start + tl.arange(0, BLOCK)[None, :], k - 1)
-        worst = tl.maximum(worst, tl.max(tl.load(winners + query * k + at), 1)[:, None])
-    return to_value(worst)
-
-
-@triton.jit
-def _last_bound(value, zoom, group, parameters, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr):
-    """The last key from `store_two_bounds` that a pair with that value, or a better, can have."""
-    # One step beyond the nearest float32 allows for rounding a limit that is float64.
-    if zoom is None:
-        limit = SURROGATE.reach(value, parameters).to(tl.float32)
+def _last_bound(value, scale, group, params, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr):
+    """Finds the greatest bound that the prefilter can give to a pair that is at least as good as `value`."""
+    if scale is None:
+        limit = SURROGATE.bound(value, params).to(tl.float32)
     else:
-        # The least number above 0 is more than a subnormal value can have lost to rounding.
-        length = (to_value(to_key(tl.abs(value)) + 1) * tl.load(zoom)).to(tl.float32)
+        # Going up to the next float allows for what a subnormal value lost to rounding.
+        length = (to_value(to_key(tl.abs(value)) + 1) * tl.load(scale)).to(tl.float32)
         limit = length * length * (1 + 1e-6)
+    # Going one float32 further allows for the rounding of a float64 limit.
     if DESCENDING:
-        key = tl.where(limit > 0, ~(limit.to(tl.int32, bitcast=True) - 1), no_pair(tl.int32))
+        key = tl.where(limit > 0, ~(limit.to(tl.int32, bitcast=True) - 1), sentinel(tl.int32))
     else:
         key = tl.where(limit > 0, limit.to(tl.int32, bitcast=True), 0) + 1
-    key = tl.where((limit == limit) & (value == value), key | (group - 1), no_pair(tl.int32))
-    return tl.minimum(key, no_pair(tl.int32) - 1)
+    key = tl.where((limit == limit) & (value == value), key | (group - 1), sentinel(tl.int32))
+    return tl.minimum(key, sentinel(tl.int32) - 1)
 
 
 @triton.jit
-def _limit(
-    winners, query, k, radius, zoom, parameters,
+def _threshold(
+    best, query, k, radius, scale, params,
     SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The last key that a query must look at to find all within `radius`, or as good as its `winners`.
-
-    Here and below, `GROUP` is None unless the keys are bounds.
-    """
-    if winners is None:
-        value = tl.broadcast_to(real(radius, SURROGATE.dtype), query.shape)
+    """Finds the greatest key that a query must accept, from the `radius` or from its k `best` keys so far."""
+    if best is None:
+        value = tl.broadcast_to(float_argument(radius, SURROGATE.dtype), query.shape)
     else:
-        value = _worst_of(winners, query, k, BLOCK)
-    return (
-        to_key(value) if GROUP is None else _last_bound(value, zoom, GROUP, parameters, SURROGATE, DESCENDING)
-    )
+        worst = tl.load(best + query * k)
+        for start in range(0, k, BLOCK):
+            at = tl.minimum(start + tl.arange(0, BLOCK)[None, :], k - 1)
+            worst = tl.maximum(worst, tl.max(tl.load(best + query * k + at), 1)[:, None])
+        value = to_value(worst)
+    return to_key(value) if GROUP is None else _last_bound(value, scale, GROUP, params, SURROGATE, DESCENDING)
 
 
 @triton.jit
-def _sizes(keys, at, stop, limit, GROUP: tl.constexpr):
-    """How many entries each group gives, and the first. It is the group itself, unless keys are bounds."""
-    key = tl.load(keys + at, at < stop, no_pair(keys.dtype.element_ty))
+def _test_keys(keys, at, stop, threshold, GROUP: tl.constexpr):
+    """Returns how many candidates each group has, and its best one. If both bounds pass, all its rows do."""
+    key = tl.load(keys + at, at < stop, sentinel(keys.dtype.element_ty))
     if GROUP is None:
-        sizes, entry = (key <= limit).to(tl.int32), at
+        sizes, entry = (key <= threshold).to(tl.int32), at
     else:
         second, first = key.to(tl.int32), (key >> 32).to(tl.int32)
-        sizes = tl.where(first <= limit, tl.where(second <= limit, GROUP, 1), 0)
+        sizes = tl.where(first <= threshold, tl.where(second <= threshold, GROUP, 1), 0)
         entry = at.to(tl.int64) * GROUP + (first & (GROUP - 1))
     return sizes, entry
 
 
 @triton.jit
-def _first_in_row(marked, lane):
-    return tl.min(tl.where(marked, lane, lane.shape[1]), 1)[:, None]
+def _put(owners, entries, offsets, query, entry, wanted):
+    scatter(entries, offsets, entry, wanted)
+    scatter(owners, offsets, query, wanted)
 
 
 @triton.jit
-def _put(owners, entries, place, query, entry, wanted):
-    scatter(entries, place, entry, wanted)
-    scatter(owners, place, query, wanted)
-
-
-@triton.jit
-def _list_block(owners, entries, start, query, first_group, sizes, entry, GROUP: tl.constexpr):
-    """Lists what `_sizes` gave, from `start` on."""
-    lane, places = tl.arange(0, sizes.shape[1])[None, :], tl.cumsum(sizes, 1) - sizes
-    _put(owners, entries, start + places, query, entry, sizes == 1)
+def _write_candidates(owners, entries, start, query, first_group, sizes, entry, GROUP: tl.constexpr):
+    """Writes what `_test_keys` found, from `start` on: single candidates at once, whole groups in turn."""
+    BLOCK: tl.constexpr = sizes.shape[1]
+    lane, offsets = tl.arange(0, BLOCK)[None, :], tl.cumsum(sizes, 1) - sizes
+    _put(owners, entries, start + offsets, query, entry, sizes == 1)
     if GROUP is not None:
-        member, crowded = tl.arange(0, GROUP)[None, :], _first_in_row(sizes > 1, lane)
-        while tl.min(crowded) < sizes.shape[1]:
-            place = start + tl.sum(tl.where(lane == crowded, places, 0), 1)[:, None] + member
-            row = (first_group + crowded).to(tl.int64) * GROUP + member
-            _put(owners, entries, place, query, row, crowded < sizes.shape[1])
-            crowded = _first_in_row((sizes > 1) & (lane > crowded), lane)
+        member, whole = tl.arange(0, GROUP)[None, :], tl.min(tl.where(sizes > 1, lane, BLOCK), 1)[:, None]
+        while tl.min(whole) < BLOCK:
+            at = start + tl.sum(tl.where(lane == whole, offsets, 0), 1)[:, None] + member
+            row = (first_group + whole).to(tl.int64) * GROUP + member
+            _put(owners, entries, at, query, row, whole < BLOCK)
+            whole = tl.min(tl.where((sizes > 1) & (lane > whole), lane, BLOCK), 1)[:, None]
 
 
 @triton.jit
 def _queries(tile, count, ROWS: tl.constexpr):
-    """Those of a tile, with the last in place of any beyond it, and which are its own."""
+    """Returns the queries of a tile, padded with the last query, and a mask of those that are not padding."""
     query = tile * ROWS + tl.arange(0, ROWS)[:, None]
     return tl.minimum(query, count - 1), query < count
 
 
 @triton.jit
 def find_thresholds(
-    winners, limits, count, k, radius, zoom, parameters,
-    SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    best, thresholds, count, k, radius, scale, params, SURROGATE: tl.constexpr,
+    DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     query, _ = _queries(program(), count, ROWS)
-    limit = _limit(winners, query, k, radius, zoom, parameters, SURROGATE, DESCENDING, GROUP, BLOCK)
-    tl.store(limits + query, limit)
+    threshold = _threshold(best, query, k, radius, scale, params, SURROGATE, DESCENDING, GROUP, BLOCK)
+    tl.store(thresholds + query, threshold)
 
 
 @triton.jit
 def count_candidates(
-    keys, limits, counts, count, groups, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    keys, thresholds, counts, count, groups, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """The entries of each block of each query's keys."""
+    """Counts the candidates in each block of each query's keys."""
     blocks = tl.cdiv(groups, BLOCK)
     query, _ = _queries(program() // blocks, count, ROWS)
     block = program() % blocks
     at = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    sizes, _ = _sizes(keys + query * groups, at, groups, tl.load(limits + query), GROUP)
+    sizes, _ = _test_keys(keys + query * groups, at, groups, tl.load(thresholds + query), GROUP)
     tl.store(counts + query * blocks + block, tl.sum(sizes, 1)[:, None])
 
 
 @triton.jit
 def list_candidates(
-    keys, limits, counts, offsets, owners, entries, count, groups,
+    keys, thresholds, counts, offsets, owners, entries, count, groups,
     GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The entries that `count_candidates` counted, in order, for the queries to which `offsets` give room."""
+    """Writes the counted candidates in order, for the queries to which `offsets` give room."""
     blocks, lane = tl.cdiv(groups, BLOCK), tl.arange(0, BLOCK)[None, :]
     query, own = _queries(program() // blocks, count, ROWS)
     block, start = program() % blocks, tl.load(offsets + query)
@@ -135,50 +126,51 @@ def list_candidates(
         return
     for first in range(0, block.to(tl.int32), BLOCK):
         start += tl.sum(tl.load(counts + query * blocks + first + lane, first + lane < block, 0), 1)[:, None]
-    sizes, entry = _sizes(keys + query * groups, block * BLOCK + lane, groups, tl.load(limits + query), GROUP)
-    _list_block(owners, entries, start, query, block * BLOCK, tl.where(wanted, sizes, 0), entry, GROUP)
+    keys += query * groups
+    sizes, entry = _test_keys(keys, block * BLOCK + lane, groups, tl.load(thresholds + query), GROUP)
+    _write_candidates(owners, entries, start, query, block * BLOCK, tl.where(wanted, sizes, 0), entry, GROUP)
 
 
 @triton.jit
 def append_candidates(
-    keys, winners, used, starts, stops, owners, entries, count, groups, k, radius, most, room, zoom,
-    parameters, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    keys, best, used, starts, stops, owners, entries, count, groups, k, radius, most, capacity, scale,
+    params, SURROGATE: tl.constexpr, DESCENDING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """All three steps without the host: each query claims its places by adding to `used`.
+    """Does the work of the three kernels above without the host, by an atomic append to one buffer.
 
-    That ends beyond `room` if they do not fit, or if one query has over `most`. Where a list lies depends on
-    timing, but what it holds does not. Lists are filled up to k with a row that does not exist.
+    `used` ends above `capacity` if the buffer overflows, or if one query has over `most` candidates. Where a
+    list lies depends on timing, but its contents do not. Lists are padded to k with a row beyond the corpus.
     """
     query, own = _queries(program(), count, ROWS)
     lane, keys = tl.arange(0, BLOCK)[None, :], keys + query * groups
-    limit = _limit(winners, query, k, radius, zoom, parameters, SURROGATE, DESCENDING, GROUP, BLOCK)
+    threshold = _threshold(best, query, k, radius, scale, params, SURROGATE, DESCENDING, GROUP, BLOCK)
     found = tl.zeros((ROWS, 1), tl.int64)
     for first in range(0, groups, BLOCK):
-        found += tl.sum(_sizes(keys, first + lane, groups, limit, GROUP)[0], 1)[:, None]
-    length = tl.where(own, tl.where(found > most, room + 1, tl.maximum(found, k)), 0)
-    claimed = tl.atomic_add(used, tl.sum(length), sem="relaxed")
-    if claimed + tl.sum(length) > room:
+        found += tl.sum(_test_keys(keys, first + lane, groups, threshold, GROUP)[0], 1)[:, None]
+    length = tl.where(own, tl.where(found > most, capacity + 1, tl.maximum(found, k)), 0)
+    before = tl.atomic_add(used, tl.sum(length), sem="relaxed")
+    if before + tl.sum(length) > capacity:
         return
-    stop = claimed + (length if ROWS == 1 else tl.cumsum(tl.ravel(length))[:, None])
+    stop = before + (length if ROWS == 1 else tl.cumsum(tl.ravel(length))[:, None])
     start = stop - length
     tl.store(starts + query, start, own)
     tl.store(stops + query, stop, own)
     for first in range(0, groups, BLOCK):
-        sizes, entry = _sizes(keys, first + lane, groups, limit, GROUP)
+        sizes, entry = _test_keys(keys, first + lane, groups, threshold, GROUP)
         sizes = tl.where(own, sizes, 0)
-        _list_block(owners, entries, start, query, first, sizes, entry, GROUP)
+        _write_candidates(owners, entries, start, query, first, sizes, entry, GROUP)
         start += tl.sum(sizes, 1)[:, None]
-    if winners is not None:
+    if best is not None:
         for first in range(0, tl.max(stop - start).to(tl.int32), BLOCK):
-            place = start + first + lane
-            _put(owners, entries, place, query, groups.to(tl.int64) * GROUP, place < stop)
+            at = start + first + lane
+            _put(owners, entries, at, query, groups.to(tl.int64) * GROUP, at < stop)
 
 
 @triton.jit
-def count_hits(keys, owners, used, offsets, room, last_key, BLOCK: tl.constexpr):
-    """Adds to the offset after each query's how many of its claimed keys are up to `last_key`."""
-    total = places_filled(room, used)
+def count_hits(keys, owners, used, offsets, capacity, last_key, BLOCK: tl.constexpr):
+    """Counts each query's rescored keys up to `last_key`, in ``offsets[query + 1]``."""
+    total = filled_length(capacity, used)
     for block in range(tl.program_id(0), tl.cdiv(total, BLOCK), tl.num_programs(0)):
         at = tl.cast(block, total.dtype) * BLOCK + tl.arange(0, BLOCK)
         is_hit = (at < total) & (tl.load(keys + at, at < total, 0) <= last_key)
@@ -187,7 +179,7 @@ def count_hits(keys, owners, used, offsets, room, last_key, BLOCK: tl.constexpr)
 
 @triton.jit
 def prefix_sum(offsets, used, count, BLOCK: tl.constexpr):
-    """One program turns `count` numbers into their running sum, and puts the total after `used`."""
+    """Turns `count` numbers into their running sum, in one program, and stores the total in ``used[1]``."""
     total = tl.zeros((), tl.int64)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Arithmetic that kernels and generated functions share."""
+"""Arithmetic and indexing that the kernels and the generated device functions share."""
 
 import numpy as np
 import triton
@@ -8,44 +8,32 @@ from triton.language.extra.cuda import libdevice
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
-def _library(name, stand_in):
-    """A function of NVIDIA's accurate library, or in the interpreter, which lacks that, one of NumPy's."""
-    if not INTERPRETED:
-        return getattr(libdevice, name)
+def _libdevice(name, substitute=None):
+    """Returns a function of NVIDIA's libdevice. Triton's interpreter lacks those, and gets NumPy's."""
 
     def interpreted(first, *rest):
-        data = stand_in(*(each.handle.data for each in (first, *rest))).astype(first.handle.data.dtype)
-        return tl.tensor(type(first.handle)(data, first.handle.dtype), first.type)
+        data = (substitute or getattr(np, name))(*(each.handle.data for each in (first, *rest)))
+        handle = type(first.handle)(data.astype(first.handle.data.dtype), first.handle.dtype)
+        return tl.tensor(handle, first.type)
 
-    return interpreted
+    return interpreted if INTERPRETED else getattr(libdevice, name)
 
 
-exp, log, log1p = _library("exp", np.exp), _library("log", np.log), _library("log1p", np.log1p)
-sin, cos, asin = _library("sin", np.sin), _library("cos", np.cos), _library("asin", np.arcsin)
-tanh, _pow, _rough_log2 = (
-    _library("tanh", np.tanh),
-    _library("pow", np.power),
-    _library("fast_log2f", np.log2),
-)
-_popcount = _library("popc", lambda words: np.bitwise_count(words.view(np.uint32)))
+exp, log, log1p, sin, cos, tanh = map(_libdevice, ("exp", "log", "log1p", "sin", "cos", "tanh"))
+asin, power = _libdevice("asin", np.arcsin), _libdevice("pow", np.power)
+_fast_log2 = _libdevice("fast_log2f", np.log2)
+_popc = _libdevice("popc", lambda words: np.bitwise_count(words.view(np.uint32)))
 
 
 @triton.jit
-def power(base, exponent):
-    base, exponent = tl.broadcast(base, exponent)
-    return _pow(base, exponent)
+def fast_pow(base, exponent):
+    """The result errs as if the base had a relative error of about 2**-22 times its logarithm."""
+    return tl.where(exponent == 0, 1.0, tl.exp2(exponent * _fast_log2(base)))
 
 
 @triton.jit
-def rough_power(base, exponent):
-    """Its error is that of a base off by about 2**-22 times its logarithm."""
-    return tl.where(exponent == 0, 1.0, tl.exp2(exponent * _rough_log2(base)))
-
-
-@triton.jit
-def divide_moderate(top, bottom):
-    """Correctly rounded division without its slow branch, for operands far from the ends of the range."""
-    top, bottom = tl.broadcast(top, bottom)
+def divide_in_range(top, bottom):
+    """Divides with correct rounding, but omits the slow branch for operands near overflow or underflow."""
     if INTERPRETED:
         quotient = top / bottom
     else:
@@ -60,28 +48,28 @@ def divide_moderate(top, bottom):
 
 
 @triton.jit
-def count_bits(words):
-    return _popcount(words.to(tl.int32))
+def popcount(words):
+    return _popc(words.to(tl.int32))
 
 
 @triton.jit
-def real(bits, dtype: tl.constexpr):
-    """A float argument, with two axes. Triton would narrow it to float32 if it came as a float."""
+def float_argument(bits, dtype: tl.constexpr):
+    """Reads a float that was passed as its bits, because Triton narrows float arguments to float32."""
     return tl.full((1, 1), bits.to(tl.int64).to(tl.float64, bitcast=True).to(dtype), dtype)
 
 
 @triton.jit
-def largest_so_far(so_far, terms, inside):
-    """The running maximum of each row, which is NaN once any term is."""
+def running_max(so_far, terms, inside):
+    """Updates the maximum of each row, which becomes NaN as soon as any term is NaN."""
     terms = tl.where(inside, terms, float("-inf"))
-    undefined = tl.max((terms != terms).to(tl.int32), 1) > 0
-    largest = tl.where(undefined, float("nan"), tl.max(terms, 1))[:, None].to(so_far.dtype)
+    has_nan = tl.max((terms != terms).to(tl.int32), 1) > 0
+    largest = tl.where(has_nan, float("nan"), tl.max(terms, 1))[:, None].to(so_far.dtype)
     return tl.where((largest > so_far) | (largest != largest), largest, so_far)
 
 
 @triton.jit
 def multiple(count, OF: tl.constexpr):
-    """A count that is a multiple of `OF`, in a form from which the compiler can tell."""
+    """Rounds down to a multiple of `OF`. Most counts already are one, and this proves it to the compiler."""
     return count // OF * OF
 
 
@@ -91,8 +79,8 @@ def program():
 
 
 @triton.jit
-def places(count, ROWS: tl.constexpr):
-    """This program's share of `count` things, as a column in the type of `count`: int64 divides slowly."""
+def own_items(count, ROWS: tl.constexpr):
+    """Numbers this program's share of `count` items, in the dtype of `count`, as int64 divides slowly."""
     return tl.program_id(0).to(count.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
 
 

@@ -1,8 +1,8 @@
-"""How far a product on tensor cores may be from the truth. docs/gpu-engine.md derives the figures.
+"""Each row's share of the worst error of a tensor-core product. docs/gpu-engine.md derives the figures.
 
-Each function gives a row's size, which enters the estimate, and its margin, which enters the test of doubt.
-It takes the row's squared norm with and without centring, its largest magnitude, and how many times
-tensor cores truncate one running sum.
+A function takes a row's squared norm after centring (`squares`) and before it (`uncentred`), its largest
+magnitude (`peak`), and the number of truncating `additions` to one sum. It returns a norm, which enters the
+estimate, and a margin. A matrix flags a pair whose squared distance is below the sum of its rows' margins.
 """
 
 import triton
@@ -11,14 +11,9 @@ import triton.language as tl
 from xpdist._engines.gpu.kernels.prologues import LARGEST, SMALLEST
 
 UNDERFLOW = tl.constexpr(2.0**-100)
-"""More than a squared gap can lose by underflow."""
+"""A squared distance loses less than this to underflow."""
 FAR = tl.constexpr(2.0**96)
-"""Less than the squared gap from a row beyond `LARGEST` to a query whose squared norm is under FAR / 4."""
-
-
-@triton.constexpr_function
-def _relative_tolerance(dtype):
-    return 9e-11 if dtype.primitive_bitwidth == 64 else 9e-5
+"""A row beyond `LARGEST` has a greater squared distance than this to a query of squared norm < FAR / 4."""
 
 
 @triton.constexpr_function
@@ -27,72 +22,72 @@ def _absolute_tolerance(dtype):
 
 
 @triton.jit
-def _gap_error(squares, additions):
-    """A row's share of the most by which the estimate of a squared gap can be off."""
-    if squares.dtype == tl.float64:
-        error = squares * (additions * 1.2e-16 + 6e-15)
-    else:
-        error = squares * (additions * 5.7e-7 + 1.2e-6)
-    return error
+def _distance_error(squares, additions):
+    """Returns a row's share of the worst error in the estimate of a squared distance."""
+    IS_DOUBLE: tl.constexpr = squares.dtype == tl.float64
+    return squares * (additions * 1.2e-16 + 6e-15 if IS_DOUBLE else additions * 5.7e-7 + 1.2e-6)
 
 
 @triton.jit
-def squared_distance_margin(squares, plain_squares, peak, additions):
-    """A squared gap below the sum of two margins may be off by more than the relative tolerance."""
-    margin = _gap_error(squares, additions) / _relative_tolerance(squares.dtype) + UNDERFLOW
+def squared_distance_margin(squares, uncentred, peak, additions):
+    RELATIVE_TOLERANCE: tl.constexpr = 9e-11 if squares.dtype == tl.float64 else 9e-5
+    margin = _distance_error(squares, additions) / RELATIVE_TOLERANCE + UNDERFLOW
     return tl.where(peak < LARGEST, squares, float("nan")), margin
 
 
 @triton.jit
-def distance_margin(squares, plain_squares, peak, additions):
-    """A square root halves the relative error."""
-    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
-    return size, (margin + UNDERFLOW) / 2
+def distance_margin(squares, uncentred, peak, additions):
+    """A square root halves the relative error, and so the margin."""
+    norm, margin = squared_distance_margin(squares, uncentred, peak, additions)
+    return norm, (margin + UNDERFLOW) / 2
 
 
 @triton.jit
-def unit_distance_margin(squares, plain_squares, peak, additions):
-    """Half the squared gap between unit rows must also be within the absolute tolerance."""
-    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
-    accurate = _gap_error(squares, additions) <= plain_squares * _absolute_tolerance(squares.dtype)
-    return size, tl.where(accurate, margin, float("inf"))
+def unit_distance_margin(squares, uncentred, peak, additions):
+    """Half the squared distance between unit rows must also be within the absolute tolerance."""
+    norm, margin = squared_distance_margin(squares, uncentred, peak, additions)
+    accurate = _distance_error(squares, additions) <= uncentred * _absolute_tolerance(squares.dtype)
+    return norm, tl.where(accurate, margin, float("inf"))
 
 
 @triton.jit
-def distance_ratio_margin(squares, plain_squares, peak, additions):
-    """So must 2g / (s + g), for a squared gap g and squared norms s. Its slope is below 1 / (s / 2 + g)."""
-    size, margin = squared_distance_margin(squares, plain_squares, peak, additions)
-    least_gap = _gap_error(squares, additions) / _absolute_tolerance(squares.dtype) - plain_squares / 2
-    return size, tl.maximum(margin, least_gap)
+def distance_ratio_margin(squares, uncentred, peak, additions):
+    """The ratio 2g / (s + g) must also be within the absolute tolerance.
+
+    Here g is the squared distance, and s the sum of the squared norms. The slope is below 1 / (s / 2 + g).
+    """
+    norm, margin = squared_distance_margin(squares, uncentred, peak, additions)
+    least = _distance_error(squares, additions) / _absolute_tolerance(squares.dtype) - uncentred / 2
+    return norm, tl.maximum(margin, least)
 
 
 @triton.jit
-def product_margin(squares, plain_squares, peak, additions):
-    """The size is added to the product, so it is 0 unless the row cannot be trusted."""
-    trusted = (peak < LARGEST) & ((peak > SMALLEST) | (peak == 0))
-    return tl.where(trusted, 0.0, float("nan")), tl.zeros_like(squares)
+def product_margin(squares, uncentred, peak, additions):
+    """The norm is added to an inner product, so it is 0, or NaN to flag every pair of a row out of range."""
+    in_range = (peak < LARGEST) & ((peak > SMALLEST) | (peak == 0))
+    return tl.where(in_range, 0.0, float("nan")), tl.zeros_like(squares)
 
 
 @triton.jit
-def _screen_error(additions):
+def _prefilter_error(additions):
     return 1.1e-3 + additions * 6e-7
 
 
 @triton.jit
-def distance_bound_of_row(squares, plain_squares, peak, additions):
-    """With these sizes for squared norms, the expanded form is a lower bound on the squared gap."""
-    size = squares * (1 - _screen_error(additions)) - (tl.minimum(plain_squares, FAR) * 2e-9 + UNDERFLOW)
-    return tl.where(peak < LARGEST, size, FAR), tl.zeros_like(squares)
+def distance_bound_of_row(squares, uncentred, peak, additions):
+    """Shrinks the squared norm so that |u|² + |v|² - 2 u·v is a lower bound on the squared distance."""
+    norm = squares * (1 - _prefilter_error(additions)) - (tl.minimum(uncentred, FAR) * 2e-9 + UNDERFLOW)
+    return tl.where(peak < LARGEST, norm, FAR), tl.zeros_like(squares)
 
 
 @triton.jit
-def distance_bound_of_query(squares, plain_squares, peak, additions):
-    size, margin = distance_bound_of_row(squares, plain_squares, peak, additions)
-    return tl.where((peak < LARGEST) & (squares < FAR / 4), size, float("-inf")), margin
+def distance_bound_of_query(squares, uncentred, peak, additions):
+    norm, margin = distance_bound_of_row(squares, uncentred, peak, additions)
+    return tl.where((peak < LARGEST) & (squares < FAR / 4), norm, float("-inf")), margin
 
 
 @triton.jit
-def product_bound_of_row(squares, plain_squares, peak, additions):
-    """The product of two sizes exceeds the error of the rows' product. A row with NaN counts as zeros."""
-    size = tl.sqrt((squares + UNDERFLOW) * _screen_error(additions))
-    return tl.where(peak >= LARGEST, float("inf"), size), tl.zeros_like(squares)
+def product_bound_of_row(squares, uncentred, peak, additions):
+    """The product of two of these norms exceeds the inner product's error. A row with NaN counts as zeros."""
+    norm = tl.sqrt((squares + UNDERFLOW) * _prefilter_error(additions))
+    return tl.where(peak >= LARGEST, float("inf"), norm), tl.zeros_like(squares)

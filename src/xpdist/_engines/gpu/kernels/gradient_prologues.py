@@ -1,110 +1,85 @@
-"""What the backward kernels compute once a row."""
+"""The prologues of the backward pass, which compute what the tiled gradient kernel needs once a row.
+
+Each backward kernel serves both operands in one launch. Its first `a_programs` programs work on `a`.
+"""
 
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import INTERPRETED, multiple, program
+from xpdist._engines.gpu.kernels.common import multiple, program
 
-SAMPLE = tl.constexpr(4)
+CENTRE_ROWS = tl.constexpr(4)
 
 
 @triton.jit
-def top_bits(values):
-    """As bfloat16, towards zero. Converting in earnest would take several times as long."""
+def bfloat16_bits(values):
+    """Truncates float32 to the bits of a bfloat16. A rounding conversion would take several times as long."""
     return (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
 
 
 @triton.jit
 def split(values):
-    """The bits of two bfloat16 that hold 17 bits of a float32 between them, and all of its range."""
+    """Splits float32 into the bits of a high and a low bfloat16, which keep 17 bits and its whole range."""
     high = ((values.to(tl.int32, bitcast=True) + 32768) & -65536).to(tl.float32, bitcast=True)
-    return top_bits(high), top_bits(values - high)
-
-
-@triton.jit
-def as_half(bits):
-    """The interpreter cannot compute with bfloat16, and takes the same numbers in float32."""
-    if INTERPRETED:
-        half = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        half = bits.to(tl.bfloat16, bitcast=True)
-    return half
-
-
-@triton.jit
-def load_half(pointer, mask):
-    if INTERPRETED:
-        half = as_half(tl.load(pointer.to(tl.pointer_type(tl.int16)), mask, 0))
-    else:
-        half = tl.load(pointer.to(tl.pointer_type(tl.bfloat16)), mask, 0.0)
-    return half
+    return bfloat16_bits(high), bfloat16_bits(values - high)
 
 
 @triton.jit
 def centre_of(side, first, at, d):
-    """The mean of a few planes of the batch that starts at row `first`, to the same bits in every kernel."""
-    centre = tl.load(side.vectors + first * d + at, at < d, 0) * (1 / SAMPLE)
-    for position in tl.static_range(1, SAMPLE):
-        row = first + side.size // SAMPLE * position
-        centre += tl.load(side.vectors + row * d + at, at < d, 0) * (1 / SAMPLE)
+    """Averages a few vectors of the batch that starts at row `first`, to the same bits in every kernel."""
+    centre = tl.load(side.vectors + first * d + at, at < d, 0) * (1 / CENTRE_ROWS)
+    for position in tl.static_range(1, CENTRE_ROWS):
+        row = first + side.size // CENTRE_ROWS * position
+        centre += tl.load(side.vectors + row * d + at, at < d, 0) * (1 / CENTRE_ROWS)
     return centre
 
 
 @triton.jit
-def _prepare(side, number, d, parameters, PROLOGUE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
-    place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
-    row = side.rows + place * d
-    folds = PROLOGUE.folds(row, d, parameters, WIDTH)
-    PROLOGUE.store_stats(side.scalars + place, side.total.to(tl.int64), folds, parameters)
-    if not PROLOGUE.plain:
+def _prepare(side, number, d, params, PROLOGUE: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
+    row = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
+    source = side.rows + row * d
+    reduced = PROLOGUE.reduce(source, d, params, WIDTH)
+    PROLOGUE.store_scalars(side.scalars + row, side.total.to(tl.int64), reduced, params)
+    if not PROLOGUE.is_identity:
         for start in range(0, d, WIDTH):
             at = start + tl.arange(0, WIDTH)[None, :]
-            planes = PROLOGUE.planes(row, at, at < d, folds, parameters)
-            for position in tl.static_range(PROLOGUE.plane_count):
-                target = side.vectors + (place * PROLOGUE.plane_count + position) * d + at
-                tl.store(target, planes[position], at < d)
+            vectors = PROLOGUE.vectors(source, at, at < d, reduced, params)
+            for i in tl.static_range(PROLOGUE.n_vectors):
+                tl.store(side.vectors + (row * PROLOGUE.n_vectors + i) * d + at, vectors[i], at < d)
 
 
 @triton.jit
 def prepare_gradients(
-    a,
-    b,
-    a_programs,
-    d,
-    parameters,
-    A: tl.constexpr,
-    B: tl.constexpr,
-    PAIRS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    a, b, a_programs, d, params, A: tl.constexpr, B: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """The stats of each row, and its planes one after another."""
+    """Stores each row's scalars, and its vectors one after another. A program takes `PAIRS` rows."""
     if program() < a_programs:
-        _prepare(a, program(), d, parameters, A, PAIRS, WIDTH)
+        _prepare(a, program(), d, params, A, PAIRS, WIDTH)
     else:
-        _prepare(b, program() - a_programs, d, parameters, B, PAIRS, WIDTH)
+        _prepare(b, program() - a_programs, d, params, B, PAIRS, WIDTH)
 
 
 @triton.jit
-def _halve(side, number, d, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
-    place = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
-    room = multiple(d + 7, 8)
+def _split_rows(side, number, d, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr):
+    row = tl.minimum(number * PAIRS + tl.arange(0, PAIRS)[:, None], side.total - 1)
+    length = multiple(d + 7, 8)
     for start in range(0, d, WIDTH):
         at = start + tl.arange(0, WIDTH)[None, :]
-        plane = tl.load(side.vectors + place * d + at, at < d, 0)
+        vector = tl.load(side.vectors + row * d + at, at < d, 0)
         if CENTRED:
-            plane -= centre_of(side, place - place % side.size, at, d)
-        high, low = split(plane)
-        halves = side.split.to(tl.pointer_type(tl.int16)) + place * 2 * room + at
-        tl.store(halves, high, at < room)
-        tl.store(halves + room, low, at < room)
+            vector -= centre_of(side, row - row % side.size, at, d)
+        high, low = split(vector)
+        out = side.split.to(tl.pointer_type(tl.int16)) + row * 2 * length + at
+        tl.store(out, high, at < length)
+        tl.store(out + length, low, at < length)
 
 
 @triton.jit
 def split_for_gradients(
-    a, b, a_programs, d, parameters, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr
+    a, b, a_programs, d, params, CENTRED: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """The one plane of each row as tensor cores take it. Gaps from a centre have less to cancel."""
+    """Splits each row's one vector for tensor cores. Centring it first makes differences cancel less."""
     if program() < a_programs:
-        _halve(a, program(), d, CENTRED, PAIRS, WIDTH)
+        _split_rows(a, program(), d, CENTRED, PAIRS, WIDTH)
     else:
-        _halve(b, program() - a_programs, d, CENTRED, PAIRS, WIDTH)
+        _split_rows(b, program() - a_programs, d, CENTRED, PAIRS, WIDTH)

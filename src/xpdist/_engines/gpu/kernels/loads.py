@@ -1,8 +1,8 @@
-"""Reading the few values that a tile repeats along its rows or columns.
+"""Read-only loads, like CUDA's `__ldg`, for the few values that a tile repeats along its rows or columns.
 
-`tl.load` picks its own spread of values over threads, and Triton then moves whole tiles through shared
-memory to match it. These loads are elementwise operations, so they take the spread of the tile that they
-meet. They are only for memory that the kernel does not write, and take no mask.
+`tl.load` picks its own layout of values over threads, and Triton then moves whole tiles through shared memory
+to match it. These loads are inline assembly, which Triton treats as elementwise, so they take the layout of
+the tile that uses them. They take no mask, and may read only memory that the kernel does not write.
 """
 
 import triton
@@ -12,104 +12,69 @@ from xpdist._engines.gpu.kernels.common import INTERPRETED
 
 
 @triton.constexpr_function
-def _instruction(count, bits):
-    registers = ", ".join(f"${position}" for position in range(count))
-    return f"ld.global.nc{f'.v{count}' if count > 1 else ''}.b{bits} {{{registers}}}, [${count}];"
+def _instruction(count, dtype):
+    vector, registers = f".v{count}" if count > 1 else "", ", ".join(f"${i}" for i in range(count))
+    return f"ld.global.nc{vector}.b{dtype.primitive_bitwidth} {{{registers}}}, [${count}];"
 
 
 @triton.constexpr_function
-def _constraints(count, bits):
-    return {8: "=h,", 32: "=r,", 64: "=l,"}[bits] * count + "l"
+def _constraints(count, dtype):
+    return {8: "=h,", 32: "=r,", 64: "=l,"}[dtype.primitive_bitwidth] * count + "l"
 
 
 @triton.constexpr_function
 def _types(count, dtype):
-    return (dtype,) * count
+    return (tl.int16 if dtype.primitive_bitwidth == 8 else dtype,) * count
 
 
 @triton.jit
-def peek(pointer):
-    """The values at `pointer`. Bytes come as int16."""
+def ldg_vector(pointer, COUNT: tl.constexpr):
+    """Loads a tuple of `COUNT` consecutive values, aligned to their total size. Bytes come as int16."""
     if INTERPRETED:
-        value = tl.load(pointer)
-    else:
-        BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-        address = pointer.to(tl.int64)
-        value = tl.inline_asm_elementwise(
-            _instruction(1, BITS),
-            _constraints(1, BITS),
-            [address],
-            tl.int16 if BITS == 8 else pointer.dtype.element_ty,
-            True,
-            1,
-        )
-    return value
-
-
-@triton.jit
-def peek_features(pointer, COUNT: tl.constexpr):
-    """A tuple of the `COUNT` values from `pointer` on, which is aligned to all of them together."""
-    if COUNT == 1:
-        values = (peek(pointer),)
-    elif INTERPRETED:
         values = (tl.load(pointer),)
         for position in tl.static_range(1, COUNT):
             values = values + (tl.load(pointer + position),)
     else:
-        BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+        DTYPE: tl.constexpr = pointer.dtype.element_ty
         values = tl.inline_asm_elementwise(
-            _instruction(COUNT, BITS),
-            _constraints(COUNT, BITS),
-            [pointer.to(tl.int64)],
-            _types(COUNT, pointer.dtype.element_ty),
-            True,
-            1,
-        )
+            _instruction(COUNT, DTYPE), _constraints(COUNT, DTYPE), [pointer.to(tl.int64)],
+            _types(COUNT, DTYPE), is_pure=True, pack=1,
+        )  # fmt: skip
     return values
 
 
 @triton.jit
-def peek_run(start, lane, RUN: tl.constexpr):
-    """The values at ``start + lane``, for threads that hold `RUN` consecutive lanes, 2 or 4.
+def ldg(pointer):
+    return ldg_vector(pointer, 1)[0]
 
-    Each lane loads its whole run, of which the compiler keeps one load. `start` is aligned to 16 bytes.
+
+@triton.jit
+def ldg_lanes(start, lane, RUN: tl.constexpr):
+    """Loads from ``start + lane``, where each thread holds `RUN` consecutive lanes, which is 1, 2 or 4.
+
+    Each lane loads its whole run, and the compiler merges the equal loads. `start` is aligned to 16 bytes.
     """
-    BITS: tl.constexpr = start.dtype.element_ty.primitive_bitwidth
-    if INTERPRETED:
-        value = tl.load(start + lane)
-    elif RUN == 2 or BITS == 64:
-        # After a product the first part is the thread's own, and the second is known when compiling.
-        address = (start + (lane & 6)).to(tl.int64) + (lane & -8).to(tl.int64) * (BITS // 8)
-        even, odd = tl.inline_asm_elementwise(
-            _instruction(2, BITS),
-            _constraints(2, BITS),
-            [address],
-            _types(2, start.dtype.element_ty),
-            True,
-            1,
-        )
+    BYTES: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
+    if INTERPRETED or RUN == 1:
+        value = ldg(start + lane)
+    elif RUN == 2 or BYTES == 8:
+        # In the layout of `tl.dot`, the first term is one value a thread and the second is a constant.
+        address = (start + (lane & 6)).to(tl.int64) + (lane & -8).to(tl.int64) * BYTES
+        even, odd = ldg_vector(address.to(start.dtype), 2)
         value = tl.where(lane & 1 == 0, even, odd)
     else:
-        address = (start + (lane & -4)).to(tl.int64)
-        run = tl.inline_asm_elementwise(
-            _instruction(4, BITS),
-            _constraints(4, BITS),
-            [address],
-            _types(4, start.dtype.element_ty),
-            True,
-            1,
-        )
+        run = ldg_vector(start + (lane & -4), 4)
         even, odd = tl.where(lane & 2 == 0, run[0], run[2]), tl.where(lane & 2 == 0, run[1], run[3])
         value = tl.where(lane & 1 == 0, even, odd)
     return value
 
 
 @triton.jit
-def stats_of(side, batch, first, lane, COUNT: tl.constexpr, RUN: tl.constexpr):
-    """The first `COUNT` stats of an operand's rows ``first + lane``, as a tuple that is never empty."""
-    start, stats = side.scalars + (batch * side.batch_stride + first), (lane,)
+def load_scalars(rows, batch, first, lane, COUNT: tl.constexpr, RUN: tl.constexpr):
+    """Loads a tuple of the first `COUNT` per-row scalars of the prepared rows ``first + lane``."""
+    # Triton cannot pass an empty tuple. So here and elsewhere, the first value replaces a placeholder.
+    start, scalars = rows.scalars + (batch * rows.batch_stride + first), (lane,)
     for position in tl.static_range(COUNT):
-        own = start + position * side.scalar_stride.to(tl.int64)
-        stat = peek(own + lane) if RUN == 1 else peek_run(own, lane, RUN)
-        stats = stats + (stat,) if position else (stat,)
-    return stats
+        scalar = ldg_lanes(start + position * rows.scalar_stride.to(tl.int64), lane, RUN)
+        scalars = scalars + (scalar,) if position else (scalar,)
+    return scalars

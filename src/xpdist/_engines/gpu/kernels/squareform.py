@@ -1,4 +1,4 @@
-"""Moving entries between the triangles of square matrices, and to and from condensed ones."""
+"""Copying between the two triangles of square matrices, and between square and condensed matrices."""
 
 import triton
 import triton.language as tl
@@ -6,20 +6,20 @@ import triton.language as tl
 
 @triton.jit
 def _tile(n, SIDE: tl.constexpr):
-    """The batch, and the first row and column."""
+    """Finds the batch of this program's tile, and its first row and column."""
     tiles, number = tl.cdiv(n, SIDE), tl.program_id(0)
     return (number // tiles // tiles).to(tl.int64), number // tiles % tiles * SIDE, number % tiles * SIDE
 
 
 @triton.jit
-def _lines(condensed, batch, i, n):
-    """Where column 0 of the condensed rows `i` would be."""
+def _row_starts(condensed, batch, i, n):
+    """Points to where column 0 of the condensed rows `i` would be."""
     return condensed + batch * n * (n - 1) // 2 + ((i.to(tl.int64) * (2 * n - i - 3) >> 1) - 1)
 
 
 @triton.jit
 def _store_below(square, upper, top, left, n):
-    """Stores what a tile has above the diagonal in its mirror image."""
+    """Stores the transpose of the part of a tile that lies above the diagonal."""
     i, j = left + tl.arange(0, upper.shape[1])[:, None], top + tl.arange(0, upper.shape[0])[None, :]
     tl.store(square + j + i.to(tl.int64) * n, upper.T, (j < i) & (i < n))
 
@@ -40,7 +40,7 @@ def to_square(condensed, out, n, SIDE: tl.constexpr):
     if top <= left:
         out += batch * n * n
         i, j = top + tl.arange(0, SIDE)[:, None], left + tl.arange(0, SIDE)[None, :]
-        upper = tl.load(_lines(condensed, batch, i, n) + j, (i < j) & (j < n), 0)
+        upper = tl.load(_row_starts(condensed, batch, i, n) + j, (i < j) & (j < n), 0)
         tl.store(out + j + i.to(tl.int64) * n, upper, (i <= j) & (j < n))
         _store_below(out, upper, top, left, n)
 
@@ -51,4 +51,4 @@ def to_condensed(square, out, n, SIDE: tl.constexpr):
     if top <= left:
         i, j = top + tl.arange(0, SIDE)[:, None], left + tl.arange(0, SIDE)[None, :]
         above = (i < j) & (j < n)
-        tl.store(_lines(out, batch, i, n) + j, tl.load(square + (batch * n + i) * n + j, above), above)
+        tl.store(_row_starts(out, batch, i, n) + j, tl.load(square + (batch * n + i) * n + j, above), above)
