@@ -66,20 +66,13 @@ if TYPE_CHECKING:
     from xpdist._statistics.duplicates import duplicates
     from xpdist._statistics.impute import impute
 else:
-    _HOMES = {
-        "check_metric": "axioms",
-        "describe": "describe",
-        "duplicates": "duplicates",
-        "impute": "impute",
-        "to_distance": "conversions",
-        "to_similarity": "conversions",
-    }
+    _HOMES = {"check_metric": "axioms", "to_distance": "conversions", "to_similarity": "conversions"}
 
     def __getattr__(name):
         if name in ("plot", "prepare", "stats"):
             return importlib.import_module(f"xpdist.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"xpdist._statistics.{_HOMES[name]}"), name)
+        if name in __all__:
+            return getattr(importlib.import_module(f"xpdist._statistics.{_HOMES.get(name, name)}"), name)
         raise AttributeError(f"module 'xpdist' has no attribute {name!r}")
 
     def __dir__():

@@ -1,4 +1,4 @@
-"""The kernels that pack and unpack give what NumPy does."""
+"""Packing by the kernel, and unpacking, give what NumPy does."""
 
 import sys
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.gpu import force
 
 import xpdist as xd
 
@@ -49,14 +48,13 @@ def test_the_largest_weights_on_sparse_rows():
 
 @pytest.mark.parametrize("readable", [True, False])
 def test_dot_with_weights_of_a_huge_range(backend, monkeypatch, readable):
-    if backend.engine == "gpu":
-        force(monkeypatch, "products")
     if not readable:
         monkeypatch.setattr("xpdist._measures.inner_product.is_cheap_to_read", lambda w: False)
     x, y = np.random.default_rng(0).random((2, 20, 16), dtype="float32") + 0.5
     x[:, 0], y[:, 0], x[:, 1], y[:, 1] = 1e9 * x[:, 0], 1e9 * y[:, 0], 1e-3 * x[:, 1], 1e-3 * y[:, 1]
     w = np.array([1e-12, 1e11, 0, *[1] * 13])
-    found = xd.similarity(backend.asarray(x), backend.asarray(y), "dot", w=backend.asarray(w))
+    with xd.config(plan={"tensor_cores": True}):
+        found = xd.similarity(backend.asarray(x), backend.asarray(y), "dot", w=backend.asarray(w))
     np.testing.assert_allclose(backend.numpy(found), (x * w) @ y.T, rtol=2e-6)
 
 

@@ -1,17 +1,23 @@
-"""Taking rows into an index, so that its segments stay few and each row is copied rarely."""
+"""Taking rows into an index: checking them, and keeping its segments few while copying each row rarely."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from xpdist._base.arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
 from xpdist._base.options import Options
-from xpdist._inputs.joining import joined_exactly
+from xpdist._inputs.columns import comparable
+from xpdist._inputs.joining import is_numeric, joined_exactly
 from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.tables import Table, as_table
 from xpdist._llvm import machine_for
+from xpdist._measures.base import Measure
+from xpdist._measures.gower.measure import Gower
+from xpdist._measures.nominal import Nominal
 from xpdist._run.segments import Segment
 
 # Up to this size, preparing a segment anew costs less than searching it in several parts does.
@@ -19,8 +25,36 @@ SHORT_BYTES = 2**23
 SHARED_COPY = 2**20
 
 
+def comparable_with(measure: Measure, rows: Rows, segments: Sequence[Segment]) -> Rows:
+    """`rows` in a form that any query for `segments` can be compared with. Raises if they have none."""
+    first = segments[0].rows
+    if isinstance(measure, Gower) and measure.schema.is_encoded(rows) != measure.schema.is_encoded(first):
+        raise ValueError(
+            "only one of rows and the corpus is an array of numbers, as .encode() gives; "
+            "encode both or neither"
+        )
+    if not isinstance(measure, Nominal) or all(map(is_numeric, [rows, *(s.rows for s in segments)])):
+        return rows
+    columns, relabelled = as_table(rows).columns(), False
+    for place, column in enumerate(columns):
+        held = [segment.contents[place] for segment in segments]
+        for content in () if column.is_blank() else held:
+            if not comparable(column.content, content):
+                raise TypeError(
+                    f"column {column.name!r} holds {column.content} in rows but {content} in the corpus, "
+                    "so none would be equal; convert one of them"
+                )
+        # A column of mixed values takes queries of any type, whichever types these few rows have.
+        if "mixed values" in held and column.content not in ("mixed values", "nested values"):
+            columns[place], relabelled = replace(column, content="mixed values"), True
+    if not relabelled or len(rows.shape) > 2:
+        return rows
+    names = first.names if isinstance(first, Table) else [column.name for column in columns]
+    return Table.of(rows.name, rows.count, [replace(c, name=n) for c, n in zip(columns, names, strict=True)])
+
+
 def owned(rows: Rows, options: Options) -> Rows:
-    """A copy. Most of a large one's time goes on fresh pages, which several threads can fault in at once."""
+    """A copy of `rows`. Most of a large copy's time goes on page faults, so several threads share it."""
     is_plain = isinstance(rows, ArrayRows) and len(rows.shape) == 2 and rows.is_numbers(rows.precision)
     if not is_plain or math.prod(rows.shape) < SHARED_COPY or is_trained(rows.storage):
         return rows.joined()
@@ -51,7 +85,7 @@ class Extended(Segment):
 
 
 def compacted(segments: Sequence[Segment], *, borrowed: bool) -> list[Segment]:
-    """With the last joined to those before it that are at most twice its size, but not to a borrowed one."""
+    """Joins the last segment to those before it that are at most twice its size, except a borrowed one."""
     *earlier, last = segments
     while len(earlier) > borrowed and (before := earlier[-1].rows).count <= 2 * last.rows.count:
         whole = None
@@ -71,7 +105,7 @@ def compacted(segments: Sequence[Segment], *, borrowed: bool) -> list[Segment]:
 
 
 def can_extend(rows: Rows, later: Rows, dtype: Precision) -> bool:
-    """For a measure that takes rows in `dtype` as they are."""
+    """Whether the two can be an `Extended` segment, for a measure that takes rows in `dtype` as they are."""
     if not (isinstance(rows, ArrayRows) and rows.is_numbers(dtype) and rows.can_join(later)):
         return False
     if len(rows.shape) > 2 or not is_host(rows.xp, rows.device) or in_transform():

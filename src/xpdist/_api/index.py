@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._api.admitting import comparable_with
-from xpdist._api.growing import Extended, can_extend, compacted, owned
+from xpdist._api.growing import Extended, can_extend, compacted, comparable_with, owned
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import (
     Precision,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T", bound=type)
 
@@ -42,8 +42,8 @@ def picklable(tag: str) -> Callable[[T], T]:
             # A user's subclass is pickled under its own name.
             if type(self) is not cls:
                 return object.__reduce_ex__(self, protocol)
-            _, (_, *arguments), *state = object.__reduce_ex__(self, 2)
-            return unpickle, (FORMAT_VERSION, tag, *arguments), *state
+            _, arguments, *state = cast(tuple[Any, ...], object.__reduce_ex__(self, 2))
+            return unpickle, (FORMAT_VERSION, tag, *arguments[1:]), *state
 
         _CLASSES[tag], cls.__reduce_ex__ = cls, reduce  # type: ignore[assignment]
         return cls

@@ -8,9 +8,9 @@ import numpy as np
 
 from xpdist._base.arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
 from xpdist._base.options import whole_number
-from xpdist._base.packing import BitOrder
+from xpdist._base.packing import BitOrder, unpack
 from xpdist._base.pickling import picklable
-from xpdist._inputs.packing import packed, unpacked
+from xpdist._inputs.packing import packed
 from xpdist._inputs.plain import is_real, plain_array
 
 
@@ -34,16 +34,14 @@ class Bits:
             raise ValueError(
                 f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}"
             )
-        if is_array(packed) and dtype_name(packed.dtype) == "int8":
+        if (dtype := is_array(packed) and dtype_name(packed.dtype)) == "int8":
             raise TypeError(
                 "packed is int8, which has two readings, so convert it to uint8. For bytes minus 128, as "
                 "from sentence-transformers' precision='binary', pass packed.view(uint8) ^ 128 with "
                 "bitorder='big'. For bytes that are merely signed, pass packed.view(uint8)."
             )
-        if not is_array(packed) or dtype_name(packed.dtype) != "uint8" or packed.ndim == 0:
-            found = (
-                f"{packed.ndim}-d {dtype_name(packed.dtype)}" if is_array(packed) else type(packed).__name__
-            )
+        if dtype != "uint8" or packed.ndim == 0:
+            found = f"{packed.ndim}-d {dtype}" if dtype else type(packed).__name__
             raise TypeError(
                 f"packed must be a uint8 array of rows, not {found}. View wider words as uint8, "
                 "or use xd.pack_bits(x) for one value a bit."
@@ -120,7 +118,7 @@ class Bits:
 
     def unpack(self) -> Array:
         """The rows as booleans."""
-        return unpacked(self.packed, self.n_bits, self.bitorder)
+        return unpack(self.packed, self.n_bits, self.bitorder)
 
     def to_device(self, device: Device) -> Bits:
         """The same rows on another device. NumPy rows go to a GPU as a torch tensor or a CuPy array."""

@@ -50,7 +50,7 @@ class Column:
     """`NO_CODE` where a value is missing. Without codes, the pool is the column."""
     categorical: bool = False
     levels: HostArray | None = None
-    """Of ordered categories: all of them, in order."""
+    """All the categories in their order, if they are ordered."""
 
     def __len__(self) -> int:
         return len(self.pool if self.codes is None else self.codes)
@@ -133,8 +133,7 @@ def column_of(name: Hashable, values: HostArray, missing: HostArray | None = Non
         codes[~missing] = np.arange(len(values)) if column.codes is None else column.codes
         return replace(column, codes=codes)
     if content in TEMPORAL:
-        absent = np.isnat(values)
-        if absent.any():
+        if (absent := np.isnat(values)).any():
             return column_of(name, values[~absent], absent)
         return Column(name, content, _in_microseconds(values))
     if content is not None:
@@ -176,9 +175,8 @@ def _in_microseconds(times: HostArray) -> HostArray:
 def _exact(number: Any) -> Exact:
     if isinstance(number, numbers.Integral | np.bool_):
         return int(number)
-    return (
-        float(number) if isinstance(number, float | np.floating) or math.isinf(number) else fraction(number)
-    )
+    is_float = isinstance(number, float | np.floating) or math.isinf(number)
+    return float(number) if is_float else fraction(number)
 
 
 def _typed(labels: HostArray) -> tuple[Content, HostArray]:
@@ -206,15 +204,10 @@ def _typed(labels: HostArray) -> tuple[Content, HostArray]:
     if all_are(dt.date, np.datetime64, dt.time):
         zoned = {getattr(label, "tzinfo", None) is not None for label in labels}
         if all_are(dt.time) and zoned == {False}:
-            return "times of day", each(
-                lambda time: _duration(dt.datetime.combine(dt.date.min, time) - _DAY_ONE)
-            )
+            return "times of day", each(_since_midnight)
         if all_are(dt.date, np.datetime64) and len(zoned) == 1:
             return "dates with a time zone" if zoned.pop() else "dates", each(_instant)
     return "mixed values", labels
-
-
-_DAY_ONE = dt.datetime.min
 
 
 def _narrowest(labels: HostArray, whole: bool) -> HostArray:
@@ -228,6 +221,10 @@ def _narrowest(labels: HostArray, whole: bool) -> HostArray:
 
 def _duration(value: Any) -> Any:
     return value.to_timedelta64() if hasattr(value, "to_timedelta64") else np.timedelta64(value)
+
+
+def _since_midnight(time: dt.time) -> Any:
+    return np.timedelta64(dt.datetime.combine(dt.date.min, time) - dt.datetime.min)
 
 
 def _instant(value: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from xpdist._inputs.columns import Column, blank_column, column_of, listed
 from xpdist._inputs.labels import NO_CODE, HostArray, column_name
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.tables import Table, Together
+from xpdist._inputs.tables import ReadBlock, Table
 
 
 def is_frame(data: object) -> bool:
@@ -48,12 +48,10 @@ def read_frame(data: Any, name: str) -> Rows:
     if len(held) == 1 and (vectors := _vectors(frame.get_column(held[0]))) is not None:
         return ArrayRows(vectors, name)
     if frame.implementation.is_pandas():
-        keys = dict(zip(map(column_name, held), held, strict=True))
-        return Table(
-            name, len(frame), list(keys), lambda key: _from_pandas(key, native[keys[key]]), _of_pandas(native)
-        )
-    together = _of_polars(native) if frame.implementation.is_polars() else _of_arrow(native)
-    return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(str(key))), together)
+        keys, blocks = dict(zip(map(column_name, held), held, strict=True)), _pandas_blocks(native)
+        return Table(name, len(frame), list(keys), lambda key: _from_pandas(key, native[keys[key]]), blocks)
+    blocks = _polars_blocks(native) if frame.implementation.is_polars() else _arrow_blocks(native)
+    return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(key)), blocks)
 
 
 def _vectors(series: Any) -> HostArray | None:
@@ -71,22 +69,21 @@ def _vectors(series: Any) -> HostArray | None:
     return cells if cells.ndim == 2 and cells.shape[1] > 1 and cells.dtype.kind in "biuf" else None
 
 
-def _of_pandas(frame: Any) -> Together | None:
+def _pandas_blocks(frame: Any) -> ReadBlock | None:
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes.tolist())):
         return None
-    return lambda rows: (frame if len(rows) == len(frame) else frame.iloc[rows.start : rows.stop]).to_numpy(
-        np.float64
-    )
+    count = len(frame)
+    return lambda rows: (frame if len(rows) == count else frame.iloc[rows.start : rows.stop]).to_numpy(float)
 
 
-def _of_polars(frame: Any) -> Together | None:
-    """Only its floats are sure to convert without rounding, with NaN for a null."""
+def _polars_blocks(frame: Any) -> ReadBlock | None:
+    """Only Polars' floats are sure to convert without rounding, with NaN for a null."""
     if not frame.width or not all(dtype.is_float() for dtype in set(frame.dtypes)):
         return None
     return lambda rows: frame.slice(rows.start, len(rows)).to_numpy().astype(np.float64, copy=False)
 
 
-def _of_arrow(table: Any) -> Together | None:
+def _arrow_blocks(table: Any) -> ReadBlock | None:
     arrow = sys.modules.get("pyarrow")
     if arrow is None or not isinstance(table, arrow.Table) or not table.num_columns:
         return None
@@ -121,9 +118,8 @@ def _from_series(name: Hashable, series: Any) -> Column:
         levels = listed(name, dtype.categories).pool if dtype == nw.Enum else None
         return replace(_from_text(name, series.cast(nw.String)), categorical=True, levels=levels)
     if dtype == nw.Time and series.implementation.is_polars():
-        return replace(
-            _from_series(name, series.cast(nw.Int64).cast(nw.Duration("ns"))), content="times of day"
-        )
+        since_midnight = _from_series(name, series.cast(nw.Int64).cast(nw.Duration("ns")))
+        return replace(since_midnight, content="times of day")
     if dtype == nw.Time and series.implementation.is_pyarrow():
         ticks = series.to_native().cast("time64[ns]").cast("int64")
         return replace(_from_arrow(name, ticks.cast("duration[ns]")), content="times of day")

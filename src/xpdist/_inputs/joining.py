@@ -76,9 +76,8 @@ def _joined_columns(name: Hashable, first: Column, second: Column) -> Column | N
         first = replace(second, pool=second.pool[:0], codes=np.full(len(first), NO_CODE))
     elif second.is_blank():
         second = replace(first, pool=first.pool[:0], codes=np.full(len(second), NO_CODE))
-    if first.content == second.content and (
-        first.pool.dtype == second.pool.dtype or first.content in TEMPORAL
-    ):
+    is_one_type = first.pool.dtype == second.pool.dtype or first.content in TEMPORAL
+    if first.content == second.content and is_one_type:
         return replace(first.joined([second]), name=name)
     if first.pool.dtype.kind in "mM" or second.pool.dtype.kind in "mM":
         return None

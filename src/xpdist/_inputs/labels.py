@@ -16,10 +16,10 @@ from xpdist._base.pickling import picklable
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
 NO_CODE = -1
-"""Of a missing value, and of a label that a vocabulary lacks."""
+"""The code of a missing value, and of a label that a vocabulary lacks."""
 
 _FLOAT32_COUNTS_TO, _FLOAT64_COUNTS_TO = 2**24, 2**53
-_LEAST_TABLED = 512
+_LEAST_FOR_TABLE = 512
 
 
 def is_missing(value: Any) -> bool:
@@ -73,9 +73,9 @@ def may_be_rounded(array: HostArray) -> bool:
     return array.dtype == np.float64 and bool((abs(array) >= _FLOAT64_COUNTS_TO).any())
 
 
-def _tabled(values: HostArray) -> tuple[HostArray, HostArray] | None:
+def _factorize_by_table(values: HostArray) -> tuple[HostArray, HostArray] | None:
     """As `factorize` with no sort, if the values are many, and whole numbers of a narrow range."""
-    if len(values) < _LEAST_TABLED or values.dtype.kind not in "biuf":
+    if len(values) < _LEAST_FOR_TABLE or values.dtype.kind not in "biuf":
         return None
     first = values[0].item()
     if first == first and not float(first).is_integer():
@@ -103,7 +103,7 @@ def _tabled(values: HostArray) -> tuple[HostArray, HostArray] | None:
 
 def factorize(values: HostArray) -> tuple[HostArray, HostArray]:
     """The code of each of the 1-D `values`, and the distinct labels that the codes count."""
-    if (found := _tabled(values)) is not None:
+    if (found := _factorize_by_table(values)) is not None:
         return found
     if values.dtype.kind not in "OUST":
         present = values == values
@@ -141,7 +141,7 @@ class Vocabulary:
             return np.arange(len(values))
         if values.dtype == object:
             return self._looked_up(values)
-        tabled = _tabled(values)
+        tabled = _factorize_by_table(values)
         if tabled is None and values.dtype == self.labels.dtype and len(self):
             order, ascending = self._sorted
             places = np.minimum(np.searchsorted(ascending, values), len(self) - 1)

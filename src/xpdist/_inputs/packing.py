@@ -1,17 +1,13 @@
-"""Packing and unpacking whole operands, by compiled kernels where they are large and on the host."""
+"""Packing whole operands into bits, by a compiled kernel where they are large and on the host."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from xpdist._base.arrays import Array, dtype_name, from_host, is_contiguous, is_symbolic, namespace, to_numpy
 from xpdist._base.options import current_options
-from xpdist._base.packing import BitOrder, pack, unpack
+from xpdist._base.packing import BitOrder, pack
 from xpdist._llvm import machine_for
-
-if TYPE_CHECKING:
-    from xpdist._llvm.machine import Machine
 
 # Fewer bits than this take NumPy less time than starting a kernel.
 LEAST_COMPILED = 2**18
@@ -20,27 +16,13 @@ _COMPILED = frozenset(
 )
 
 
-def _worth_compiling(array: Array, bits: int) -> Machine | None:
-    worth_it = bits >= LEAST_COMPILED and dtype_name(array.dtype) in _COMPILED and is_contiguous(array)
-    return machine_for(array, current_options().engine) if worth_it and not is_symbolic(array) else None
-
-
 def packed(values: Array, bitorder: BitOrder) -> Array:
     """As contiguous bytes, with a set bit for each value that is not zero."""
-    if (machine := _worth_compiling(values, math.prod(values.shape))) is None:
+    is_large = math.prod(values.shape) >= LEAST_COMPILED and not is_symbolic(values)
+    suits = is_large and dtype_name(values.dtype) in _COMPILED and is_contiguous(values)
+    if not suits or (machine := machine_for(values, current_options().engine)) is None:
         return pack(values if dtype_name(values.dtype) == "bool" else values != 0, bitorder)
     from xpdist._inputs.packing_kernels import packed_bits
 
     threads = current_options().for_library(namespace(values)).cores
     return from_host(packed_bits(machine, to_numpy(values), bitorder == "big", threads), namespace(values))
-
-
-def unpacked(bits: Array, n_bits: int, bitorder: BitOrder) -> Array:
-    if (machine := _worth_compiling(bits, 8 * math.prod(bits.shape))) is None:
-        return unpack(bits, n_bits, bitorder)
-    from xpdist._inputs.packing_kernels import unpacked_bits
-
-    threads = current_options().for_library(namespace(bits)).cores
-    return from_host(
-        unpacked_bits(machine, to_numpy(bits), n_bits, bitorder == "big", threads), namespace(bits)
-    )

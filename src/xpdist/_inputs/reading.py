@@ -1,4 +1,4 @@
-"""Recognising what was passed as rows."""
+"""Recognising what was passed as rows, and keeping the names and digits that a plain array would lose."""
 
 from __future__ import annotations
 
@@ -10,19 +10,34 @@ import numpy as np
 
 from xpdist._base.arrays import is_array, is_symbolic, library
 from xpdist._inputs.bits import Bits
+from xpdist._inputs.columns import column_of
 from xpdist._inputs.frames import is_frame, read_frame, read_records
-from xpdist._inputs.lists import NamedVector, gathered, read_values, vector_cells
-from xpdist._inputs.plain import is_sparse, plain_array
+from xpdist._inputs.labels import is_missing, label_array, may_be_rounded
+from xpdist._inputs.plain import is_series, is_sparse, plain_array, stacked
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.sparse import SparseRows
-from xpdist._inputs.tables import Table
+from xpdist._inputs.tables import Table, as_table
+
+
+class NamedVector(ArrayRows):
+    """A pandas Series that is indexed by names, as a row of a frame is."""
+
+    names: tuple[str, ...]
+
+    def as_row(self) -> Table:
+        cells = [column_of(name, self.array[place : place + 1]) for place, name in enumerate(self.names)]
+        return Table.of(self.name, 1, cells)
+
+
+class StackedRows(ArrayRows):
+    """Rows that came as a list of tensors, or of another library's arrays."""
 
 
 def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     """`data` as rows. With `allow_vector`, a single row of shape (features,) is accepted as it is."""
-    rows = recognise(gathered(data), name)
-    if (cells := vector_cells(rows)) is not None:
-        rows = recognise(gathered(cells), name)
+    rows = recognise(_gathered(data), name)
+    if (cells := _vector_cells(rows)) is not None:
+        rows = recognise(_gathered(cells), name)
     if len(rows.shape) < (1 if allow_vector else 2):
         if hasattr(type(data), "to_frame"):
             raise ValueError(
@@ -93,7 +108,7 @@ def recognise(data: Any, name: str) -> Rows:
         )
     if isinstance(data, list | tuple) and data and (way_out := _way_to_join(data[0])):
         raise TypeError(f"{name} is a list of {type(data[0]).__name__}; {way_out}")
-    return read_values(data, name)
+    return _read_values(data, name)
 
 
 def _way_to_join(row: Any) -> str | None:
@@ -120,3 +135,65 @@ def check_together(first: Rows, second: Rows) -> None:
         raise TypeError(
             f"{second.name} is a fake tensor but {first.name} is real; make both fake, or neither"
         )
+
+
+def _read_values(data: Any, name: str) -> Rows:
+    if (joined := stacked(data, name)) is not None:
+        return StackedRows(joined, name)
+    try:
+        array = label_array(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a list of rows that all have the same length: {error}") from None
+    if _is_named(data):
+        vector = NamedVector(array, name)
+        vector.names = tuple(data.index)
+        return vector
+    if isinstance(data, list | tuple) and array.ndim == 2 and may_be_rounded(array):
+        exact = np.asarray(data, dtype=object)
+        if ((exact != array) & (array == array)).any():
+            return as_table(ArrayRows(exact, name))
+    return ArrayRows(array, name)
+
+
+def _gathered(data: Any) -> Any:
+    """RDKit's fingerprints as `Bits`, and Series with the same names as a frame. Other data is unchanged."""
+    if not isinstance(data, list | tuple) or not data:
+        return Bits.from_rdkit(data)[0] if _is_fingerprint(data) else data
+    if _is_fingerprint(data[0]):
+        return Bits.from_rdkit(data)
+    if _is_named(data[0]) and all(map(is_series, data)):
+        names = data[0].index
+        if all(row.index.equals(names) or (_is_named(row) and set(row.index) == set(names)) for row in data):
+            return sys.modules["pandas"].DataFrame(list(data))
+    return data
+
+
+def _vector_cells(rows: Rows) -> list[Any] | None:
+    """The cells of a column that holds a vector in each, such as an embedding. None for any other rows."""
+    if len(rows.shape) != 1 or not isinstance(rows, ArrayRows) or rows.dtype != "object_":
+        return None
+    cells = rows.array.tolist()
+    others = [place for place, cell in enumerate(cells) if not _is_vector(cell)]
+    if len(others) == len(cells) or not all(is_missing(cells[place]) for place in others):
+        return None
+    if others:
+        raise ValueError(
+            f"{rows.name} is a column of vectors, but its cell at position {others[0]} is missing; "
+            "drop or fill the missing cells"
+        )
+    return cells
+
+
+def _is_vector(cell: Any) -> bool:
+    if isinstance(cell, list | tuple):
+        return True
+    return cell.ndim > 0 if is_array(cell) else is_series(cell) or _is_fingerprint(cell)
+
+
+def _is_fingerprint(value: Any) -> bool:
+    rdkit = sys.modules.get("rdkit.DataStructs")
+    return rdkit is not None and isinstance(value, rdkit.ExplicitBitVect)
+
+
+def _is_named(value: Any) -> bool:
+    return is_series(value) and value.index.inferred_type == "string" and value.index.is_unique

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -18,8 +17,8 @@ from xpdist._inputs.rows import ArrayRows, Rows
 # Columns are turned into rows in pieces of about this many values, which stay in the cache.
 _PIECE = 2**16
 
-Together = Callable[[range], Array]
-"""Some rows of all columns as one float64 array, which may be the frame's own memory."""
+ReadBlock = Callable[[range], Array]
+"""Gives some rows of all columns as one float64 array, which may be the frame's own memory."""
 
 
 @picklable("Index.table")
@@ -36,13 +35,13 @@ class Table(Rows):
         name: str,
         count: int,
         held: Sequence[Hashable],
-        fetch: Callable[[Hashable], Column],
-        together: Together | None = None,
+        fetch: Callable[[Any], Column],
+        read_block: ReadBlock | None = None,
     ) -> None:
-        self.name, self.shape, self._fetch = name, (count, len(held)), cache(fetch)
+        self.name, self.shape, self.column = name, (count, len(held)), cache(fetch)
         self.held = self.names = tuple(held)
         """The columns that it has, and those that it must have to match the rows it is compared with."""
-        self._compared_with, self._together = name, together
+        self._compared_with, self._read_block = name, read_block
 
     @classmethod
     def of(cls, name: str, count: int, columns: Sequence[Column]) -> Self:
@@ -50,14 +49,15 @@ class Table(Rows):
         return cls(name, count, list(by_name), by_name.__getitem__)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.name, self.count, list(map(self._fetch, self.held)), self.names, self._compared_with
+        return self.name, self.count, list(map(self.column, self.held)), self.names, self._compared_with
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         vars(self).update(vars(_restored(*state)))
 
-    def __copy__(self) -> Self:
+    def _with(self, **changes: Any) -> Self:
+        """A copy that shares the converted columns."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
+        vars(twin).update(vars(self), **changes)
         return twin
 
     @property
@@ -65,15 +65,11 @@ class Table(Rows):
         return self
 
     def called(self, name: str) -> Self:
-        twin = copy.copy(self)
-        twin.name = name
-        return twin
+        return self._with(name=name)
 
     def expecting(self, names: Sequence[Hashable], owner: str) -> Self:
         """These rows with the columns of `owner`, in its order. `columns` raises if they differ."""
-        twin = copy.copy(self)
-        twin.names, twin.shape, twin._compared_with = tuple(names), (self.count, len(names)), owner
-        return twin
+        return self._with(names=tuple(names), shape=(self.count, len(names)), _compared_with=owner)
 
     def aligned_with(self, reference: Rows) -> Self:
         if isinstance(reference, Table):
@@ -92,30 +88,27 @@ class Table(Rows):
                         f"column {odd[0]!r} is in {owner} but not in {lacking}; columns are matched by "
                         "name, so add it, drop it, or leave it out with xd.Gower(ignore=[...])"
                     )
-        return [self._fetch(name) for name in self.names if name not in ignore]
-
-    def column(self, name: Hashable) -> Column:
-        return self._fetch(name)
+        return [self.column(name) for name in self.names if name not in ignore]
 
     @property
     def is_plain(self) -> bool:
         """Whether its columns are numbers that `floats` can read all at once."""
-        return self._together is not None and self.held == self.names
+        return self._read_block is not None and self.held == self.names
 
     def floats(self) -> Array:
-        """Of a table that `is_plain`, in any memory order."""
-        assert self._together is not None
-        return self._together(range(self.count))
+        """The values of a table that `is_plain`, in any memory order."""
+        assert self._read_block is not None
+        return self._read_block(range(self.count))
 
     def window(self, rows: slice) -> Self:
-        span, fetch, whole = range(self.count)[rows], self._fetch, self._together
-        together = None if whole is None else lambda some: whole(span[some.start : some.stop])
-        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), together)
+        span, fetch, read = range(self.count)[rows], self.column, self._read_block
+        read_part = None if read is None else lambda some: read(span[some.start : some.stop])
+        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), read_part)
         part.whole, part.span = self, slice(span.start, span.stop)
         return part.expecting(self.names, self._compared_with)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:
-        columns = [self._fetch(name).joined([rows._fetch(name) for rows in later]) for name in self.held]
+        columns = [self.column(name).joined([rows.column(name) for rows in later]) for name in self.held]
         whole = self.of(self.name, self.count + sum(rows.count for rows in later), columns)
         return whole.expecting(self.names, self._compared_with)
 
@@ -123,11 +116,11 @@ class Table(Rows):
         return isinstance(later, Table) and self._types() == later._types()
 
     def _types(self) -> dict[Hashable, Any]:
-        return {column.name: (column.content, column.pool.dtype) for column in map(self._fetch, self.held)}
+        return {column.name: (column.content, column.pool.dtype) for column in map(self.column, self.held)}
 
     def require_numbers(self) -> None:
         for name in filter(is_index_name, self.held if self.width > 1 else ()):
-            if counts_rows(self._fetch(name)):
+            if counts_rows(self.column(name)):
                 raise ValueError(
                     f"column {name!r} of {self.name} only numbers the rows, as a saved index does; drop it, "
                     "or rename it if it is a feature. xd.Gower takes ignore=[...] or numeric=[...] for it."
@@ -173,8 +166,4 @@ def as_table(rows: Rows) -> Table:
         return rows
     array = to_numpy(rows.storage if isinstance(rows, ArrayRows) else rows.present())
     array = array.reshape(int(np.prod(array.shape[:-1])), rows.width)
-    return Table(rows.name, len(array), range(rows.width), partial(_array_column, array))
-
-
-def _array_column(array: Array, position: Any) -> Column:
-    return column_of(position, array[:, position])
+    return Table(rows.name, len(array), range(rows.width), lambda place: column_of(place, array[:, place]))

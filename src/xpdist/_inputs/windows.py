@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from xpdist._base.arrays import is_cuda
 from xpdist._base.options import current_options
+from xpdist._base.spans import spans
 from xpdist._inputs.rows import Rows
 
 # Each window costs a GPU several launches, so there they are larger.
@@ -24,11 +25,10 @@ def window_rows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES) -> int:
 
 def window_spans(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES, at_least: int = 1) -> list[slice]:
     """At least one span, and together all of `rows`."""
-    step = max(window_rows(rows, host_bytes), at_least)
-    return [slice(start, min(start + step, rows.count)) for start in range(0, max(rows.count, 1), step)]
+    return list(spans(rows.count, max(window_rows(rows, host_bytes), at_least)))
 
 
 def windows(rows: Rows, host_bytes: int = HOST_WINDOW_BYTES, at_least: int = 1) -> Iterator[Rows]:
     """The rows of each of the `window_spans`."""
-    spans = window_spans(rows, host_bytes, at_least)
-    return iter([rows]) if len(spans) == 1 else map(rows.window, spans)
+    parts = window_spans(rows, host_bytes, at_least)
+    return iter([rows]) if len(parts) == 1 else map(rows.window, parts)

@@ -12,7 +12,7 @@ from xpdist._base.arrays import Array, Namespace
 from xpdist._inputs.rows import Rows
 from xpdist._ir.formula import Formula
 from xpdist._ir.tracing import frozen
-from xpdist._measures.arithmetic import largest, max_magnitude, ratio, safe_scale, summed, value_below
+from xpdist._measures.arithmetic import largest, max_abs, ratio, safe_scale, summed, value_below
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
 from xpdist._measures.binary import Jaccard
 from xpdist._measures.minkowski import manhattan
@@ -31,7 +31,7 @@ def _least_precise(xp: Namespace, like: Array) -> float:
 def _canberra_fast_path(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> tuple[Array, Array]:
     size = xp.abs(a) + xp.abs(b)
     value = summed(xp, xp.abs(a - b) / xp.where(size == 0, 1.0, size), w)
-    return value, xp.maximum(max_magnitude(xp, a), max_magnitude(xp, b)) > _half_of_largest(xp, a)
+    return value, xp.maximum(max_abs(xp, a), max_abs(xp, b)) > _half_of_largest(xp, a)
 
 
 def _canberra(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
@@ -60,13 +60,13 @@ def _scale_free(quotient: Callable[..., tuple[Array, Array]], similarity: bool) 
         return value, overflowed if w is None else overflowed | (part + whole < _least_precise(xp, a))
 
     def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
-        factor = safe_scale(xp, xp.maximum(max_magnitude(xp, a), max_magnitude(xp, b)))
+        factor = safe_scale(xp, xp.maximum(max_abs(xp, a), max_abs(xp, b)))
         return fast_path(xp, a * factor, b * factor, empty, w)[0]
 
     def overflow_guard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
         size = summed(xp, xp.abs(a), w)
         huge = size > _half_of_largest(xp, a) / 8
-        return huge if w is None else huge | ((size < _least_precise(xp, a)) & (max_magnitude(xp, a) > 0))
+        return huge if w is None else huge | ((size < _least_precise(xp, a)) & (max_abs(xp, a) > 0))
 
     return Formula(definition, {}, fast_path, overflow_guard)
 
@@ -130,7 +130,7 @@ class Ruzicka(WithEmptyRows):
 
 
 def _proportions(xp: Namespace, a: Array) -> tuple[Array, Array]:
-    top = max_magnitude(xp, a)
+    top = max_abs(xp, a)
     scaled = a * safe_scale(xp, top)
     return scaled / xp.where(top == 0, 1.0, summed(xp, scaled)), top == 0
 

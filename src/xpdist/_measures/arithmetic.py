@@ -32,7 +32,7 @@ def ratio(xp: Namespace, numerator: Array, denominator: Array, otherwise: Array 
     return xp.where(zero, otherwise, numerator / xp.where(zero, 1.0, denominator))
 
 
-def max_magnitude(xp: Namespace, a: Array, w: Array | None = None) -> Array:
+def max_abs(xp: Namespace, a: Array, w: Array | None = None) -> Array:
     """The largest magnitude that the row brings to a weighted sum of squares."""
     return frozen(largest(xp, xp.abs(a) if w is None else xp.abs(a) * xp.sqrt(w)))
 

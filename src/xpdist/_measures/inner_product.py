@@ -13,15 +13,7 @@ from xpdist._base.arrays import Array, Namespace, dtype_name, is_cheap_to_read, 
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.formula import Formula, Function
 from xpdist._ir.tracing import frozen
-from xpdist._measures.arithmetic import (
-    inner,
-    largest,
-    max_magnitude,
-    ratio,
-    safe_scale,
-    squared_distance,
-    summed,
-)
+from xpdist._measures.arithmetic import inner, largest, max_abs, ratio, safe_scale, squared_distance, summed
 from xpdist._measures.base import Binding, Setting
 from xpdist._measures.binary import Jaccard
 from xpdist._measures.registry import register
@@ -30,7 +22,7 @@ from xpdist._measures.weights import Weighted, WithEmptyRows
 
 def _unit_row(xp: Namespace, a: Array, w: Array | None = None) -> tuple[Array, Array]:
     """The row at length 1, and whether it is empty."""
-    top = max_magnitude(xp, a, w)
+    top = max_abs(xp, a, w)
     scaled, empty = a * safe_scale(xp, top), top == 0
     inverse_length = 1 / xp.sqrt(xp.where(empty, 1.0, inner(xp, scaled, scaled, w)))
     # An empty row is put far from the sphere, where search will not take it for a candidate.
@@ -60,15 +52,12 @@ def _angular(direction: Function, similarity: bool, invertible: bool) -> Formula
         half = squared_distance(xp, u, v, w) * 0.5
         # Corrections are held constant, so that the gradient need not compute the distance again.
         clipped = frozen(xp.clip(half, None, 2.0))
-        # Its rounding would leave rows with no feature in common just off a right angle.
+        # Rounding would leave rows with no feature in common just off a right angle.
         square = xp.abs(1 - clipped) < _right_angle_rounding(xp, a)
         distance = half + frozen(xp.where(square, 1.0, clipped) - half)
-        return xp.where(
-            a_empty | b_empty,
-            # NaN stays NaN, even beside an empty row.
-            (empty if similarity else 1 - empty) + 0 * clipped,
-            1 - distance if similarity else distance,
-        )
+        # NaN stays NaN, even beside an empty row.
+        if_empty = (empty if similarity else 1 - empty) + 0 * clipped
+        return xp.where(a_empty | b_empty, if_empty, 1 - distance if similarity else distance)
 
     invert = (lambda distances: 1 - distances) if similarity and invertible else None
     return Formula(definition, monotone=True, surrogate_bound=_angular_bound, from_distance=invert)
@@ -111,11 +100,11 @@ def _tanimoto(similarity: bool) -> Formula:
         return value, underflowed | (squares > float(info.max) / 8)
 
     def definition(xp: Namespace, a: Array, b: Array, empty: Any, w: Array | None = None) -> Array:
-        factor = safe_scale(xp, xp.maximum(max_magnitude(xp, a, w), max_magnitude(xp, b, w)))
+        factor = safe_scale(xp, xp.maximum(max_abs(xp, a, w), max_abs(xp, b, w)))
         return fast_path(xp, a * factor, b * factor, empty, w)[0]
 
     def overflow_guard(xp: Namespace, a: Array, empty: Any, w: Array | None = None) -> Array:
-        return max_magnitude(xp, a, w) > 0
+        return max_abs(xp, a, w) > 0
 
     return Formula(definition, {}, fast_path, overflow_guard, monotone=True)
 
@@ -163,13 +152,13 @@ def _dot(similarity: bool, unread_weights: bool) -> Formula:
 
     def definition(xp: Namespace, a: Array, b: Array, w: Array | None = None) -> Array:
         # Products that overflow may still cancel to a sum that does not.
-        tops = max_magnitude(xp, a, w), max_magnitude(xp, b, w)
+        tops = max_abs(xp, a, w), max_abs(xp, b, w)
         extreme = tops[0] * tops[1] > float(xp.finfo(a.dtype).max) * float(xp.finfo(a.dtype).eps)
         a_factor, b_factor = (xp.where(extreme & xp.isfinite(t), safe_scale(xp, t), 1.0) for t in tops)
         return fast_path(xp, a * a_factor, b * b_factor, w)[0] / a_factor / b_factor
 
     def overflow_guard(xp: Namespace, a: Array, w: Array | None = None) -> Array:
-        top = max_magnitude(xp, a, w)
+        top = max_abs(xp, a, w)
         return or_wide_range(xp, (safe_scale(xp, top) < 1) & xp.isfinite(top), w)
 
     formula = Formula(definition, {}, fast_path, overflow_guard, surrogate_bound=lambda xp, top, **_: -top)
@@ -185,10 +174,8 @@ class Dot(Weighted):
 
     @property
     def outgrows_float32(self) -> bool:
-        readable = self.w is not None and self.w.shape[0] and is_cheap_to_read(self.w)
-        return super().outgrows_float32 or bool(
-            readable and _has_wide_range(np, to_numpy(self.w).astype(float))
-        )
+        w = to_numpy(self.w).astype(float) if self.w is not None and is_cheap_to_read(self.w) else np.empty(0)
+        return super().outgrows_float32 or bool(w.size and _has_wide_range(np, w))
 
     def bind(self, setting: Setting) -> Binding:
         unread = self.w is not None and setting.dtype == "float32" and not is_cheap_to_read(self.w)

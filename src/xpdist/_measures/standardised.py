@@ -40,7 +40,7 @@ def _check_learned(name: str, variances: Array, counts: Array, least: int) -> No
 
 
 class Standardised(PerFeature):
-    """Its parameter, unless that is given, comes from the spread of the data."""
+    """A measure whose parameter, unless that is given, comes from the spread of the data."""
 
     covariance: ClassVar[bool]
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from xpdist._base.arrays import is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._base.options import OPTIONS, Options, for_passes
-from xpdist._inputs.lists import StackedRows
-from xpdist._inputs.reading import check_together, read
+from xpdist._inputs.reading import StackedRows, check_together, read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._measures.base import Measure
 from xpdist._measures.registry import measure, measures

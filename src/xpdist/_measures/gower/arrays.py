@@ -90,10 +90,7 @@ class ArrayEncoder:
             # The steep slope of a label would turn its gradient of 0 into NaN.
             groups.append((self.labelled, detached))
         if groups := [(places, encode) for places, encode in groups if places]:
-            parts = [
-                xp.astype(encode(constants.columns(values, places)), result.dtype)
-                for places, encode in groups
-            ]
+            parts = [xp.astype(encode(constants.columns(values, at)), result.dtype) for at, encode in groups]
             changed, width = np.concatenate([places for places, _ in groups]), len(self.schema.places)
             order = np.arange(width)
             order[changed] = width + np.arange(len(changed))
@@ -189,12 +186,10 @@ def level_ranks(schema: Schema, values: Array) -> Array:
 
 def _runs(schema: Schema) -> list[tuple[float, ...]]:
     """The first and the last levels, if those of every column count up in ones, so that none is searched."""
-    for levels in schema.levels:
-        if levels.dtype.kind not in "if" or levels[0] % 1 or max(abs(levels)) > 2**23:
+    for own in schema.levels:
+        if own.dtype.kind not in "if" or own[0] % 1 or max(abs(own)) > 2**23 or any(np.diff(own) != 1):
             return []
-        if any(np.diff(levels) != 1):
-            return []
-    return [tuple(float(levels[end]) for levels in schema.levels) for end in (0, -1)]
+    return [tuple(float(own[end]) for own in schema.levels) for end in (0, -1)]
 
 
 def _level_table(schema: Schema, dtype: np.dtype[np.generic]) -> list[HostArray]:

@@ -30,11 +30,11 @@ class Attribute(NamedTuple):
     content: Content = "nothing"
     """What it held, after text declared numeric was read as numbers or dates."""
     bounds: tuple[Exact, Exact] | None = None
-    """Of a numeric or log column that had any value. Times are in microseconds."""
+    """The range of a numeric or log column that had any value. Times are in microseconds."""
     levels: Vocabulary | None = None
-    """Of an ordinal or asymmetric column."""
+    """The levels, in order, of an ordinal or asymmetric column."""
     labels: Vocabulary | None = None
-    """Those that a column compared `by_label` held, if they were kept."""
+    """The labels that a column compared `by_label` held, if they were kept."""
 
     @property
     def counts(self) -> bool:
@@ -47,20 +47,17 @@ class Attribute(NamedTuple):
     @property
     def by_label(self) -> bool:
         """Whether values are only ever equal or not, as they also are where the range is 0."""
-        return self.kind == "nominal" or (
-            self.measured and (not self.bounds or self.bounds[0] == self.bounds[1])
-        )
+        is_constant = not self.bounds or self.bounds[0] == self.bounds[1]
+        return self.kind == "nominal" or (self.measured and is_constant)
 
     def checked(self, column: Column, owner: str) -> Column:
         """`column` in the form in which this attribute reads it. Raises if a value has no meaning here."""
         if column.content == "nested values":
             self._refuse(owner, "lists or records, which have no distance", "ignore")
-        if column.is_blank():
-            return column
         if column.content in MAY_BE_SPELLED and (self.measured or self.kind == "asymmetric"):
             column = self._parsed(column, owner)
-            if column.is_blank():
-                return column
+        if column.is_blank():
+            return column
         if not comparable(column.content, self.content):
             raise TypeError(
                 f"column {self.name!r} of {owner} holds {column.content}, such as "

@@ -27,7 +27,7 @@ class Declarations:
     levels: dict[Hashable, Vocabulary]
     weights: dict[Hashable, float]
     ranges: dict[Hashable, Column]
-    """Each holds the two ends."""
+    """Each column holds the two ends of a range."""
 
     def __str__(self) -> str:
         """As the arguments that declare the same."""
@@ -66,10 +66,8 @@ class Declarations:
 
 
 def declare(lists: dict[Any, Any], ordinal: Any, weights: Any, ranges: Any) -> Declarations:
-    levels = {
-        column: _levels(column, given)
-        for column, given in _items("ordinal", ordinal, "its levels in order", "['low', 'high']")
-    }
+    orders = _items("ordinal", ordinal, "its levels in order", "['low', 'high']")
+    levels = {column: _levels(column, given) for column, given in orders}
     kinds = [(column, kind) for kind, given in lists.items() for column in _columns(kind, given)]
     return Declarations(
         _kinds([*kinds, *((column, "ordinal") for column in levels)]),
