@@ -187,3 +187,10 @@ def test_a_first_call_on_each_shape_gives_the_bits_of_later_ones(metric):
             first, second = (call(*given, metric=metric) for _ in range(2))
             np.testing.assert_array_equal(first, second)
             np.testing.assert_allclose(first, call(*given, metric=metric, engine="portable"), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_indexes_that_share_a_measure_and_a_corpus_keep_their_own_options(copy):
+    rows, measure = np.arange(12, dtype="float32").reshape(6, 2), xd.measure("euclidean")
+    for dtype in ("float32", "float64") * 2:
+        assert xd.Index(rows, measure, copy=copy, dtype=dtype).knn(rows, k=1).values.dtype == dtype

@@ -148,7 +148,7 @@ class Index(Findable):
             rows = rows.aligned_with(built)
         check_rows(state.measure, rows)
         segments = [Segment(rows, keep=False), *state.segments[1:]]
-        form = key_of(None, self._borrowed, None, state.measure, {})
+        form = key_of(tuple(self._options.items()), self._borrowed, None, state.measure, {})
         return State(state.measure, segments, None if later else form)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A corpus as segments of rows, and a search as blocks of queries against blocks of those."""
+"""A corpus as segments of rows, each of which may keep its encoded rows for later searches."""
 
 from __future__ import annotations
 
