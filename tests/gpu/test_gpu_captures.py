@@ -39,7 +39,7 @@ class Driver:
         return lambda *_: 0
 
 
-class HostGpu(devices.CudaGpu):
+class HostGpu(devices.Gpu):
     """Every result has the same address."""
 
     def empty(self, shape, dtype):

@@ -50,9 +50,9 @@ class Backend:
     @contextlib.contextmanager
     def active(self, monkeypatch):
         if self.name == "triton-interpreter":
-            from xpdist._engines import gpu
+            from support.interpreter import ENGINE
 
-            monkeypatch.setattr(choice, "fused_engine", gpu.load)
+            monkeypatch.setattr(choice, "fused_engine", lambda xp, device: ENGINE)
             quicken_interpreter(monkeypatch)
         with xd.config(engine="portable" if self.engine == "portable" else "auto"):
             assert xd.explain(self.asarray([[1.0]])).engine == self.engine

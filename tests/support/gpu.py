@@ -47,7 +47,7 @@ def round_as(monkeypatch, generation):
     """Makes Triton's interpreter pass for that generation of GPU, and round its products in the same way."""
     from triton.runtime import interpreter
 
-    from xpdist._engines.gpu.devices import Interpreter
+    from support.interpreter import ENGINE
 
     capability, width, bits = TENSOR_CORES[generation]
 
@@ -57,7 +57,7 @@ def round_as(monkeypatch, generation):
         found = truncating_product(a.data[down], b.data[:, across], total.data[down][:, across], width, bits)
         return interpreter.TensorHandle(found[down.cumsum() - 1][:, across.cumsum() - 1], total.dtype.scalar)
 
-    monkeypatch.setattr(Interpreter, "capability", capability)
+    monkeypatch.setattr(ENGINE.gpu, "capability", capability)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
@@ -92,7 +92,7 @@ def _gradient_shape(derivative: Derivative, d: int, aligned: bool) -> GradientSh
 
 
 @lru_cache(maxsize=1024)
-def _row_settings(d: int, paired: bool = False) -> dict[str, int]:
+def _row_settings(d: int, paired: bool = False) -> dict[str, Any]:
     width = min(power_of_two(d), 1024)
     pairs = 1 if paired else 256 if INTERPRETED else min(max(512 // width, 1), 32)
     return {"PAIRS": pairs, "WIDTH": width, "num_warps": 1 if width <= 256 else 4}
@@ -110,23 +110,11 @@ class GpuBackward(Backward):
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
         launcher, (batches, n, m), d = Launcher(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
-        results = [
-            x.new_empty((len(vjp.targets) * batches, n if vjp.side == "a" else m, d))
-            for vjp in derivative.vjps
-        ]
-        key = (
-            self,
-            derivative,
-            job.max_memory,
-            x.shape,
-            y.shape,
-            x is y,
-            batches,
-            *[each.stride() for each in inputs],
-        )
-        launcher.captured(
-            key, (x, y, *inputs, *results), lambda: _launch(launcher, derivative, x, y, inputs, results)
-        )
+        sizes = [(len(vjp.targets) * batches, n if vjp.side == "a" else m, d) for vjp in derivative.vjps]
+        results, strides = [*map(x.new_empty, sizes)], [each.stride() for each in inputs]
+        key = self, derivative, job.max_memory, x.shape, y.shape, x is y, batches, *strides
+        launch = partial(_launch, launcher, derivative, x, y, inputs, results)
+        launcher.captured(key, (x, y, *inputs, *results), launch)
         return results
 
     def listed(
@@ -134,32 +122,14 @@ class GpuBackward(Backward):
     ) -> Array:
         launcher, (count, d) = Launcher(self._gpu, job, own, other), own.shape
         out = own.new_empty((len(vjp.targets), count, d))
-        launcher.launch(
-            listed_gradients,
-            count,
-            *(
-                own,
-                other,
-                *(listing or (None, None, None)),
-                seed,
-                seed.stride(0),
-                out,
-                d,
-                launcher.parameters,
-            ),
-            VJP=vjp_functions(launcher.graph, vjp),
-            **_row_settings(d, listing is None),
-        )
+        arguments = own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d
+        constants = _row_settings(d, listing is None) | {"VJP": vjp_functions(launcher.graph, vjp)}
+        launcher.launch(listed_gradients, count, *arguments, launcher.parameters, **constants)
         return out
 
 
 def _launch(
-    launcher: Launcher,
-    derivative: Derivative,
-    x: Array,
-    y: Array,
-    inputs: Sequence[Array],
-    results: Sequence[Array],
+    launcher: Launcher, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array], outs: list[Array]
 ) -> None:
     (batches, n, m), d = inputs[0].shape, launcher.d
     sources = tuple(map(_strided, inputs))
@@ -168,13 +138,9 @@ def _launch(
     shared, split = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
     sides = {"A": _operand(launcher, derivative.a, x, split)}
     sides["B"] = sides["A"] if shared else _operand(launcher, derivative.b, y, split)
-    accumulating, finishing, tiled, vjps = (
-        {"A": 0, "B": 0},
-        {"A": 0, "B": 0},
-        dict.fromkeys("AB"),
-        dict.fromkeys("AB"),
-    )
-    for vjp, out in zip(derivative.vjps, results, strict=True):
+    accumulating, finishing = dict.fromkeys("AB", 0), dict.fromkeys("AB", 0)
+    tiled, vjps = dict.fromkeys("AB"), dict.fromkeys("AB")
+    for vjp, out in zip(derivative.vjps, outs, strict=True):
         name = vjp.side.upper()
         operand, vjps[name] = sides[name]._replace(out=out), vjp_functions(launcher.graph, vjp)
         if vjp.tiled is not None and shape is not None:
@@ -189,13 +155,9 @@ def _launch(
             launcher.launch(kernel, for_a + for_b, a, b, for_a, *given, d, launcher.parameters, **constants)
 
     for_a, for_b = ceil_div(a.total, settings["PAIRS"]), ceil_div(b.total, settings["PAIRS"]) * (not shared)
-    prologues = {
-        "A": prologue_functions(launcher.graph, derivative.a),
-        "B": prologue_functions(launcher.graph, derivative.b),
-    }
-    launch(
-        prepare_gradients, for_a * (a.scalars is not x), for_b * (b.scalars is not y), **prologues, **settings
-    )
+    first, second = (prologue_functions(launcher.graph, side) for side in (derivative.a, derivative.b))
+    programs = for_a * (a.scalars is not x), for_b * (b.scalars is not y)
+    launch(prepare_gradients, *programs, A=first, B=second, **settings)
     if split:
         centred = any(vjp.tiled and vjp.tiled.geometry == "difference" for vjp in derivative.vjps)
         launch(split_for_gradients, for_a, for_b, CENTRED=centred, **settings)

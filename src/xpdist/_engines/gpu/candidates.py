@@ -62,11 +62,8 @@ class GroupKeys(NamedTuple):
     def surrogate(self) -> dict[str, Any]:
         """The constants of the kernels that turn a threshold into the last key that can meet it."""
         graph = self.search.launcher.graph
-        by_product = graph.tiling is not None and graph.tiling.geometry == "product"
-        return {
-            "SURROGATE": surrogate_functions(graph),
-            "DESCENDING": by_product and graph.surrogate_bound is not None,
-        }
+        descending = graph.surrogate_bound is not None and graph.tiling and graph.tiling.geometry == "product"
+        return {"SURROGATE": surrogate_functions(graph), "DESCENDING": bool(descending)}
 
     def appended(self, winners: Array | None, radius: float, used: Array, most: int, room: int) -> KeyLists:
         """What `CountedCandidates` lists, but by atomic appends, so that the host need not wait.
@@ -74,21 +71,14 @@ class GroupKeys(NamedTuple):
         Keys must be bounds or those of single rows. The lists are complete if `used` ends at most `room`.
         """
         launcher, (count, groups), tile = self.search.launcher, self.keys.shape, self.tile
-        starts, stops, owners, entries = (
-            launcher.empty((size,), "int64") for size in (count, count, room, room)
-        )
+        starts, stops = launcher.empty((count,), "int64"), launcher.empty((count,), "int64")
+        owners, entries = launcher.empty((room,), "int64"), launcher.empty((room,), "int64")
+        k = 0 if winners is None else winners.shape[1]
         launcher.launch(
             candidates.append_candidates,
             ceil_div(count, tile["ROWS"]),
             *(self.keys, winners, launcher.clear(used), starts, stops, owners, entries, count, groups),
-            *(
-                0 if winners is None else winners.shape[1],
-                radius,
-                most,
-                room,
-                self.scale,
-                launcher.parameters,
-            ),
+            *(k, radius, most, room, self.scale, launcher.parameters),
             **self.surrogate,
             **tile,
         )

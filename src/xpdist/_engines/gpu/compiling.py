@@ -30,18 +30,12 @@ from xpdist._engines.gpu.cuda import TENSOR_MAP_BYTES
 
 Kernel: TypeAlias = Any
 ArgumentType: TypeAlias = Any
-"""None, a type of Triton's, ("pointer", dtype, aligned), ("tiles", dtype, shape) or (tuple type, kinds)."""
+"""None, a type of Triton's, ("pointer", dtype, aligned), ("tiles", dtype, shape) or (tuple type, types)."""
+Path: TypeAlias = tuple[int, ...]
 
-_TYPES = {
-    "bool": "u8",
-    "uint8": "u8",
-    "int8": "i8",
-    "int32": "i32",
-    "int64": "i64",
-    "float16": "fp16",
-    "float32": "fp32",
-    "float64": "fp64",
-}
+# Triton's names for dtypes. Booleans are read as bytes.
+_TYPES = {"bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64"}
+_TYPES |= {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _FORMATS = {"i32": ["i"], "i64": ["q"], "float": ["d"], "pointer": ["Q"]}
 _FORMATS["tiles"] = [f"{TENSOR_MAP_BYTES}s", "i", "i", "q", "q"]
 _COMPILING = threading.Lock()
@@ -56,9 +50,7 @@ class TmaMatrix:
     tile: tuple[int, int]
 
 
-def _leaves(
-    kinds: Sequence[ArgumentType], path: tuple[int, ...] = ()
-) -> Iterator[tuple[tuple[int, ...], ArgumentType]]:
+def _leaves(kinds: Sequence[ArgumentType], path: Path = ()) -> Iterator[tuple[Path, ArgumentType]]:
     for position, kind in enumerate(kinds):
         if isinstance(kind, tuple) and isinstance(kind[0], type):
             yield from _leaves(kind[1], (*path, position))

@@ -17,63 +17,45 @@ FLOAT64_CAPABILITIES = (80, 90)
 MOST_FLOAT64_FEATURES = 4096
 
 
-def suits_tensor_cores(problem: Problem) -> bool:
-    """Only a formula that is monotone in its sum is known to tolerate their rounding. Counts have none."""
-    graph = problem.graph
+def kernel_costs(problem: Problem) -> dict[str, float]:
+    """The cost of each kernel that can compute the pairs. Tensor cores are named by their operands."""
+    graph, batches, n, m, d = problem.graph, problem.batches, problem.n, problem.m, problem.d
     assert graph is not None
-    return bool(graph.tiling and graph.tiling.geometry) and (graph.packed or graph.monotone)
+    # Packed rows are read in words of four bytes where they can be.
+    length = d // 4 if graph.packed and d % 4 == 0 else d
+    features: float = batches * n * m * max(length, tuning.SHORTEST_ROW)
+    costs = {"pairwise": features * tuning.PAIRWISE_COST}
+    if problem.kind == "listed" or graph.tiling is None or (graph.packed and not graph.tiling.geometry):
+        return costs
+    preparing = batches * (n + m) * length * tuning.PREPARING_COST + tuning.LAUNCH_COST
+    if graph.packed:
+        each = 8 * d // tuning.BITS_A_TERM + tuning.BIT_EPILOGUE_COST
+        return costs | {"int8": preparing + batches * round_up(n, 64) * round_up(m, 128) * each}
+
+    def in_tiles(pairs: int) -> int:
+        """A few tiles take as long as enough to fill the GPU."""
+        return max(batches * pairs, problem.engine.gpu.processors * tuning.PAIRS_A_PROCESSOR)
+
+    # Only a formula that is monotone in its sum is known to tolerate the rounding of tensor cores.
+    multiplies = graph.tiling.geometry is not None and graph.monotone
+    simt_pairs = in_tiles(round_up(n, 16) * round_up(m, 128))
+    if problem.reduction != "store":
+        costs["simt"] = preparing + simt_pairs * d
+        return costs | {"float16": _prefilter(problem, costs, preparing)} if multiplies else costs
+    shape = unpacked_shape(graph.tiling, problem.item_bytes, n, m)
+    pairs = in_tiles(round_up(min(n, m), shape.held) * round_up(max(n, m), shape.spread))
+    costs["unpacked"] = pairs * graph.fast_path.depth * (d + tuning.SHORTEST_ROW) * tuning.UNPACKED_COST
+    costs["simt"] = preparing + simt_pairs * (d + tuning.EPILOGUE_COST)
+    has_float64 = problem.engine.gpu.capability in FLOAT64_CAPABILITIES and d <= MOST_FLOAT64_FEATURES
+    if multiplies and (problem.dtype == "float32" or has_float64):
+        each_pair = d / tuning.TENSOR_CORE_SPEEDUP[problem.dtype] + tuning.EPILOGUE_COST
+        costs["float"] = preparing + in_tiles(round_up(n, 128) * round_up(m, 128)) * each_pair
+        # Which of the two tile kernels is quicker depends on the length of the rows alone.
+        costs["float" if d < tuning.FEWEST_FEATURES[problem.dtype] else "simt"] = math.inf
+    return costs
 
 
-def _row_length(problem: Problem) -> int:
-    """The elements in which a row is read. Packed rows are read in words of four bytes where they can be."""
-    assert problem.graph is not None
-    return problem.d // 4 if problem.graph.packed and problem.d % 4 == 0 else problem.d
-
-
-def _in_tiles(problem: Problem, rows: int, columns: int, sides: tuple[int, int] | None = None) -> int:
-    """The pairs in tiles of that shape. A few tiles take as long as enough to fill the GPU."""
-    n, m = sides or (problem.n, problem.m)
-    pairs = problem.batches * round_up(n, rows) * round_up(m, columns)
-    return max(pairs, problem.engine.gpu.processors * tuning.PAIRS_A_PROCESSOR)
-
-
-def pairwise(problem: Problem) -> float:
-    pairs = problem.batches * problem.n * problem.m
-    return pairs * max(_row_length(problem), tuning.SHORTEST_ROW) * tuning.PAIRWISE_COST
-
-
-def _preparing(problem: Problem) -> int:
-    features = problem.batches * (problem.n + problem.m) * _row_length(problem)
-    return features * tuning.PREPARING_COST + tuning.LAUNCH_COST
-
-
-def unpacked(problem: Problem) -> float:
-    graph, sides = problem.graph, (min(problem.n, problem.m), max(problem.n, problem.m))
-    assert graph is not None
-    assert graph.tiling is not None
-    shape = unpacked_shape(graph.tiling, problem.item_bytes, problem.n, problem.m)
-    passes = _in_tiles(problem, shape.held, shape.spread, sides) * graph.fast_path.depth
-    return passes * (problem.d + tuning.SHORTEST_ROW) * tuning.UNPACKED_COST
-
-
-def simt(problem: Problem, *, stores: bool) -> float:
-    """Unless it `stores` every value, the kernel keeps only the best of each group."""
-    return _preparing(problem) + _in_tiles(problem, 16, 128) * (problem.d + stores * tuning.EPILOGUE_COST)
-
-
-def int8_tensor_cores(problem: Problem) -> float:
-    pairs = problem.batches * round_up(problem.n, 64) * round_up(problem.m, 128)
-    return _preparing(problem) + pairs * (8 * problem.d // tuning.BITS_A_TERM + tuning.BIT_EPILOGUE_COST)
-
-
-def float_tensor_cores(problem: Problem) -> float:
-    if problem.d < tuning.FEWEST_FEATURES[problem.dtype]:
-        return math.inf
-    each = problem.d / tuning.TENSOR_CORE_SPEEDUP[problem.dtype] + tuning.EPILOGUE_COST
-    return _preparing(problem) + _in_tiles(problem, 128, 128) * each
-
-
-def prefilter(problem: Problem) -> float:
+def _prefilter(problem: Problem, others: dict[str, float], preparing: float) -> float:
     """A search whose first pass is one float16 product, where a float32 matrix needs three."""
     batches, n, m, d = problem.batches, problem.n, problem.m, problem.d
     if d < tuning.FEWEST_FEATURES["float32"] or m * d < tuning.QUERY_COST:
@@ -81,12 +63,12 @@ def prefilter(problem: Problem) -> float:
     products = batches * n * m * d / (3 * tuning.TENSOR_CORE_SPEEDUP["float32"])
     if problem.reuse:
         # An index has its rows ready, and the GPU multiplies while the host queues the later launches.
-        return max(products, tuning.LAUNCH_COST) if pairwise(problem) > tuning.LAUNCH_COST else math.inf
+        return max(products, tuning.LAUNCH_COST) if others["pairwise"] > tuning.LAUNCH_COST else math.inf
     # Rows are padded for tensor cores, whereas the SIMT kernel stores a key for each row of a short corpus.
     padding = batches * (n + m) * (round_up(d, 64) - d) * tuning.PREPARING_COST // 2
     saved = batches * round_up(n, 32) * (m * d + min(m, tuning.UNGROUPED_ROWS) * tuning.EPILOGUE_COST)
-    pays = simt(problem, stores=False) < pairwise(problem) and saved > padding + tuning.LAUNCH_COST
-    return _preparing(problem) + products if pays else math.inf
+    pays = others["simt"] < others["pairwise"] and saved > padding + tuning.LAUNCH_COST
+    return preparing + products if pays else math.inf
 
 
 def most_candidates(m: int, d: int) -> int:

@@ -43,7 +43,7 @@ class Context:
     """A GPU's primary context, which torch and CuPy share. It is current inside a `with` block."""
 
     def __init__(self, index: int) -> None:
-        self.driver, self._device, self._handle = _driver(), c_int(), c_void_p()
+        self.index, self.driver, self._device, self._handle = index, _driver(), c_int(), c_void_p()
         _check(self.driver.cuInit(0))
         _check(self.driver.cuDeviceGet(byref(self._device), index))
         _check(self.driver.cuDevicePrimaryCtxRetain(byref(self._handle), self._device))

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 import sys
-import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from xpdist._base.arrays import Array
 from xpdist._engines.gpu import cuda
@@ -29,10 +24,9 @@ class Launched(NamedTuple):
 
 
 class Gpu(ABC):
-    """Runs kernels on the arrays of one library."""
-
-    capability: int
-    processors: int
+    def __init__(self, context: cuda.Context) -> None:
+        self.context, self.capability, self.processors = context, context.capability, context.processors
+        self._functions: dict[Any, cuda.Function] = {}
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -52,17 +46,30 @@ class Gpu(ABC):
     def stream(self) -> int:
         """The stream that the library would use now, in this thread."""
 
-    @abstractmethod
-    def wait(self, stream: int) -> None: ...
+    def wait(self, stream: int) -> None:
+        self.context.wait(stream)
 
-    @abstractmethod
     def launch(
         self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
     ) -> Launched | None:
-        """Queues `programs` instances of a kernel. `compiling` describes `args` and `settings`."""
+        """Queues `programs` instances of a kernel. compiling.py describes `args` and `settings`."""
+        values: list[Any] = []
+        kinds = self.flatten(args, values)
+        if (function := self._functions.get(key := (kernel.fn, kinds, *settings.items()))) is None:
+            compiled = compile_kernel(kernel, kinds, settings, self.capability)
+            function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
+            self._functions[key] = function
+        given = {position: each for position, each in enumerate(values) if not isinstance(each, int | float)}
+        pointers = {at: each.shape if isinstance(each, TmaMatrix) else None for at, each in given.items()}
+        arrays = [each.array if isinstance(each, TmaMatrix) else each for each in given.values()]
+        launch = cuda.Launch(function, programs, values, pointers)
+        with self.context:
+            launch.point_at([*map(self.address, arrays)])
+            launch.start(stream)
+        return Launched(launch, arrays)
 
     def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[ArgumentType, ...]:
-        """The kinds of `args`. What the kernel takes is appended to `values`, with arrays for addresses."""
+        """The types of `args`. What the kernel takes is appended to `values`, with arrays for addresses."""
         kinds: list[ArgumentType] = []
         for arg in args:
             if arg is None:
@@ -84,8 +91,15 @@ class Gpu(ABC):
         return tuple(kinds)
 
 
-class TorchArrays(Gpu):
-    device: Any
+class TorchGpu(Gpu):
+    def __init__(self, context: cuda.Context) -> None:
+        super().__init__(context)
+        torch = sys.modules["torch"]
+        self.device = torch.device("cuda", context.index)
+        # The public call builds a Stream object, which takes as long as a launch.
+        self._stream_of = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda index: torch.cuda.current_stream(index).cuda_stream
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         torch = sys.modules["torch"]
@@ -101,58 +115,16 @@ class TorchArrays(Gpu):
     def strides(self, array: Array) -> tuple[int, ...]:
         return array.stride()
 
-
-class CudaGpu(Gpu):
-    def __init__(self, context: cuda.Context) -> None:
-        self.context, self.capability, self.processors = context, context.capability, context.processors
-        self._functions: dict[Any, cuda.Function] = {}
-
-    def wait(self, stream: int) -> None:
-        self.context.wait(stream)
-
-    def launch(
-        self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
-    ) -> Launched:
-        values: list[Any] = []
-        kinds = self.flatten(args, values)
-        if (function := self._functions.get(key := (kernel.fn, kinds, *settings.items()))) is None:
-            compiled = compile_kernel(kernel, kinds, settings, self.capability)
-            function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
-            self._functions[key] = function
-        given = {position: each for position, each in enumerate(values) if not isinstance(each, int | float)}
-        pointers = {at: each.shape if isinstance(each, TmaMatrix) else None for at, each in given.items()}
-        arrays = [each.array if isinstance(each, TmaMatrix) else each for each in given.values()]
-        launch = cuda.Launch(function, programs, values, pointers)
-        with self.context:
-            launch.point_at([*map(self.address, arrays)])
-            launch.start(stream)
-        return Launched(launch, arrays)
-
-
-class TorchGpu(TorchArrays, CudaGpu):
-    def __init__(self, context: cuda.Context, index: int) -> None:
-        super().__init__(context)
-        torch = sys.modules["torch"]
-        self.device, self._index = torch.device("cuda", index), index
-        # The public call builds a Stream object, which takes as long as a launch.
-        self._stream_of = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-            lambda index: torch.cuda.current_stream(index).cuda_stream
-        )
-
     def stream(self) -> int:
-        return self._stream_of(self._index)
+        return self._stream_of(self.context.index)
 
 
-class CupyGpu(CudaGpu):
-    def __init__(self, context: cuda.Context, index: int) -> None:
-        super().__init__(context)
-        self._cupy, self._index = sys.modules["cupy"], index
-
+class CupyGpu(Gpu):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        cupy = self._cupy
-        if cupy.cuda.runtime.getDevice() == self._index:
+        cupy = sys.modules["cupy"]
+        if cupy.cuda.runtime.getDevice() == self.context.index:
             return cupy.ndarray(shape, dtype)
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.context.index):
             return cupy.ndarray(shape, dtype)
 
     def address(self, array: Array) -> int:
@@ -162,39 +134,13 @@ class CupyGpu(CudaGpu):
         return tuple(stride // array.itemsize for stride in array.strides)
 
     def stream(self) -> int:
-        return self._cupy.cuda.get_current_stream(self._index).ptr
-
-
-class Interpreter(TorchArrays):
-    """Triton's interpreter, which runs kernels with NumPy on torch tensors in host memory."""
-
-    device, capability, processors = "cpu", OLDEST_CAPABILITY, 1
-    # The interpreter keeps the running program's number in a global.
-    _running = threading.Lock()
-
-    def stream(self) -> int:
-        return 0
-
-    def wait(self, stream: int) -> None:
-        """Launches have finished by the time that they return."""
-
-    def launch(
-        self, stream: int, kernel: Kernel, programs: int, args: Sequence[Any], settings: Mapping[str, Any]
-    ) -> None:
-        with self._running, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            kernel[(programs,)](*map(self._converted, args), **settings)
-
-    def _converted(self, arg: Any) -> Any:
-        if isinstance(arg, tuple):
-            members = map(self._converted, arg)
-            return tuple(members) if type(arg) is tuple else type(arg)(*members)
-        return struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg
+        return sys.modules["cupy"].cuda.get_current_stream(self.context.index).ptr
 
 
 def find(library: str, index: int | None) -> Gpu | str:
     """That GPU for that library's arrays, or the reason why kernels cannot run on it."""
     if index is None:
-        return Interpreter() if INTERPRETED else "the rows are not on a GPU"
+        return "the rows are not on a GPU"
     if INTERPRETED:
         return "TRITON_INTERPRET is set, so Triton compiles nothing"
     try:
@@ -203,4 +149,4 @@ def find(library: str, index: int | None) -> Gpu | str:
         return f"NVIDIA's driver could not be used ({error})"
     if context.capability < OLDEST_CAPABILITY:
         return f"the GPU has compute capability {context.capability / 10}, and the kernels need 8.0"
-    return (TorchGpu if library == "torch" else CupyGpu)(context, index)
+    return (TorchGpu if library == "torch" else CupyGpu)(context)

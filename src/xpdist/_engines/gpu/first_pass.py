@@ -27,7 +27,7 @@ from xpdist._engines.gpu.tile_shapes import LARGEST_TENSOR_CORE_TILE
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
 from xpdist._engines.problem import Problem
-from xpdist._ir.tiling import Tiling
+from xpdist._ir.tiling import Side
 
 # The most rows that fill up the last tile of either side.
 PADDING = 512
@@ -49,16 +49,13 @@ def search_estimates(
     problem: Problem, groups: Callable[[SearchPlan], Sequence[int]], fits: Callable[[SearchPlan], bool]
 ) -> dict[SearchPlan, float]:
     """A reduction gives the `groups` that a plan can have, best first, and whether it `fits` in one piece."""
-    graph, costs = problem.graph, {SearchPlan("pairs"): cost.pairwise(problem)}
-    assert graph is not None
-    if graph.packed and cost.suits_tensor_cores(problem):
-        costs[SearchPlan("tiles")] = cost.int8_tensor_cores(problem)
-    elif graph.tiling is not None and not graph.packed:
-        costs[SearchPlan("tiles")] = cost.simt(problem, stores=False)
-    if cost.suits_tensor_cores(problem) and not graph.packed:
+    kernels = cost.kernel_costs(problem)
+    prefiltered = kernels.pop("float16", None)
+    costs = {SearchPlan("pairs" if name == "pairwise" else "tiles"): each for name, each in kernels.items()}
+    if prefiltered is not None:
         exact = [plan for plan in sorted(costs, key=costs.__getitem__) if FirstPass(problem, plan).has_room]
         costs |= {plan._replace(prefilter="float16"): math.inf for plan in exact}
-        costs[exact[0]._replace(prefilter="float16")] = cost.prefilter(problem)
+        costs[exact[0]._replace(prefilter="float16")] = prefiltered
     found = {}
     # A forced plan is the first of those with the forced fields, so the better ones come first.
     for way in sorted(costs, key=costs.__getitem__):
@@ -78,7 +75,7 @@ def groups_up_to(sizes: Sequence[int], most: int) -> list[int]:
 class PreparedCorpus(NamedTuple):
     """What a first pass needs of the corpus, whatever its group size. The pairwise kernel needs nothing."""
 
-    rows: PreparedRows | None = None
+    rows: Any = None
     quantiser: Quantiser = Quantiser()
     arrays: Sequence[Array] = ()
     """All the arrays of both."""
@@ -87,29 +84,23 @@ class PreparedCorpus(NamedTuple):
 
 
 class FirstPass:
-    """The one that a plan asks for. It holds no arrays."""
+    """The first pass that a plan asks for. It holds no arrays."""
 
-    def __init__(self, problem: Problem, plan: SearchPlan, tiling: Tiling | None = None) -> None:
-        """The SIMT kernel takes its values from `tiling`, if that is given in place of the graph's."""
+    def __init__(self, problem: Problem, plan: SearchPlan, adapt: Any = None) -> None:
+        """The SIMT kernel computes ``adapt(tiling, dtype)`` if that is given, not the graph's tiling."""
         assert problem.graph is not None
         self.problem, self.group, self.is_prefilter = problem, plan.group, plan.prefilter is not None
-        self._tiling: Any = tiling or problem.graph.tiling
         tiles = "int8" if problem.graph.packed else "simt"
         self.kernel = plan.prefilter or (tiles if plan.kernel == "tiles" else "pairwise")
+        tiling = problem.graph.tiling
+        self._tiling: Any = adapt(tiling, problem.dtype) if adapt and self.kernel == "simt" else tiling
         self.is_exact = self.kernel in ("pairwise", "int8")
         """Whether keys are those of the values that a search returns, and not only as accurate."""
         self._key_bytes = 8 if self.is_prefilter else problem.item_bytes
-        self._row_bytes = 0
-        if self.kernel != "pairwise":
-            simt = self.kernel == "simt"
-            self._row_bytes = (
-                operands.panel_bytes(problem) if simt else operands.tensor_core_bytes(problem, 2)
-            )
-
-    @property
-    def has_room(self) -> bool:
+        feature_bytes = None if self.kernel == "simt" else 2
+        self._row_bytes = 0 if self.kernel == "pairwise" else operands.row_bytes(problem, feature_bytes)
+        self.has_room = 4 * PADDING * self._row_bytes <= problem.max_memory * tuning.CORPUS_SHARE
         """Whether the scratch holds enough prepared rows for a tile kernel."""
-        return 4 * PADDING * self._row_bytes <= self.problem.max_memory * tuning.CORPUS_SHARE
 
     def block_size(self, whole: Extent, kept: bool, query_bytes: int) -> Extent:
         """The largest block, if a query needs `query_bytes` besides its keys. A `kept` corpus needs none.
@@ -180,25 +171,16 @@ class FirstPass:
         return search.corpus.derived(("gpu", self.kernel), prepare)
 
     def _prepare(self, search: SearchRows) -> PreparedCorpus:
-        launcher, tiling, quantiser = search.launcher, self._tiling, Quantiser()
+        launcher, side, quantiser = search.launcher, self._tiling and self._tiling.b, Quantiser()
         if self.kernel == "pairwise":
             return PreparedCorpus()
         if self.kernel == "simt":
-            rows = operands.panels(launcher, tiling.b, search.y, self._simt_shape(1).others)
-        elif self.kernel == "int8":
-            rows = operands.int8_operand(launcher, tiling.b, search.y, LARGEST_TENSOR_CORE_TILE)
+            rows = operands.panels(launcher, side, search.y, self._simt_shape(1).others)
         else:
-            quantiser = operands.quantiser_for(launcher, tiling, search.y)
-            bound = error_bounds.distance_bound_of_row
-            rows = self._float16(launcher, tiling.b, search.y, quantiser, bound)
+            quantiser = operands.quantiser_for(launcher, search.y)
+            rows = _operand(launcher, side, search.y, quantiser, error_bounds.distance_bound_of_row)
         arrays = [array for array in (rows.data, rows.scalars, *quantiser) if array is not None]
         return PreparedCorpus(rows, quantiser, arrays, launcher.stream)
-
-    def _float16(
-        self, launcher: Launcher, side: Any, rows: Array, quantiser: Quantiser, bound: Any
-    ) -> PreparedRows:
-        bound = error_bounds.product_bound_of_row if self._tiling.geometry == "product" else bound
-        return operands.float_operand(launcher, side, rows, LARGEST_TENSOR_CORE_TILE, quantiser, bound)
 
     def _keys(self, search: SearchRows, prepared: PreparedCorpus) -> GroupKeys:
         launcher, (batches, n, m) = search.launcher, search.extent
@@ -209,7 +191,7 @@ class FirstPass:
         elif self.kernel == "simt":
             self._by_simt(search, keys, prepared.rows)
         else:
-            self._by_tensor_cores(search, keys, prepared.rows, prepared.quantiser)
+            _by_tensor_cores(search, keys, self.group, prepared)
         return GroupKeys(search, keys, self.group, self.is_prefilter, prepared.quantiser.scale)
 
     def _simt_shape(self, queries: int) -> tile_shapes.SimtShape:
@@ -219,21 +201,17 @@ class FirstPass:
     def _by_simt(self, search: SearchRows, keys: Array, y: PreparedRows) -> None:
         launcher, (batches, n, m), allow = search.launcher, search.extent, search.kernel_filter
         tiling, d, shape = self._tiling, launcher.d, self._simt_shape(n)
-        x, bands = (
-            operands.panels(launcher, tiling.a, search.x, shape.queries),
-            batches * ceil_div(n, shape.queries),
-        )
-        chunk = max(tile_shapes.simt_chunk(launcher.gpu, shape, bands * m, d), self.group)
+        x, bands = operands.panels(launcher, tiling.a, search.x, shape.queries), ceil_div(n, shape.queries)
+        by_accumulator = tiling.geometry != "product" and needs_only_accumulator(tiling)
+        chunk = max(tile_shapes.simt_chunk(launcher.gpu, shape, batches * bands * m, d), self.group)
         launcher.launch(
             simt_keys,
-            bands * ceil_div(m, chunk),
+            batches * bands * ceil_div(m, chunk),
             *(x, y, keys, allow, chunk, d, operands.summed_apart(d), launcher.parameters),
             TILE=tile_functions(launcher.graph, tiling),
             SHAPE=shape,
             GROUP=self.group,
-            BY_ACCUMULATOR=launcher.graph.monotone
-            and tiling.geometry != "product"
-            and needs_only_accumulator(tiling),
+            BY_ACCUMULATOR=launcher.graph.monotone and by_accumulator,
             num_warps=shape.warps,
             maxnreg=shape.registers,
         )
@@ -242,29 +220,30 @@ class FirstPass:
             arguments = raw_rows(search.x), raw_rows(search.y), keys, allow, count, self.group
             launcher.launch_pairwise(recompute_keys, ceil_div(count, 512), *arguments, **settings, BLOCK=512)
 
-    def _by_tensor_cores(
-        self, search: SearchRows, keys: Array, y: PreparedRows, quantiser: Quantiser
-    ) -> None:
-        launcher, (batches, n, m), side = search.launcher, search.extent, self._tiling.a
-        graph, depth = launcher.graph, operands.search_depth(launcher)
-        if graph.packed:
-            x = operands.int8_operand(launcher, side, search.x, LARGEST_TENSOR_CORE_TILE)
-        else:
-            x = self._float16(launcher, side, search.x, quantiser, error_bounds.distance_bound_of_query)
-        bounds_value = graph.surrogate_bound is None
-        shape = tile_shapes.search_shape(
-            launcher.gpu, graph.packed, depth, n, bounds_value and not graph.packed
-        )
-        launcher.launch(
-            tensor_core_keys,
-            batches * ceil_div(n, shape.rows) * ceil_div(m, shape.columns * shape.span),
-            *operands.loadable(shape, x, y),
-            *(keys, search.kernel_filter, depth // shape.depth, launcher.parameters),
-            TILE=tile_functions(graph, self._tiling, launcher.may_finish_roughly),
-            GROUP=self.group,
-            BOUND_VALUE=bounds_value,
-            **shape.settings,
-        )
+
+def _operand(launcher: Launcher, side: Side, rows: Array, quantiser: Quantiser, bound: Any) -> PreparedRows:
+    """`bound` is the one for a distance, which differs between queries and corpus rows."""
+    bound = error_bounds.product_bound_of_row if launcher.tiling.geometry == "product" else bound
+    return operands.tensor_core_operand(launcher, side, rows, LARGEST_TENSOR_CORE_TILE, quantiser, bound, 0)
+
+
+def _by_tensor_cores(search: SearchRows, keys: Array, group: int, corpus: PreparedCorpus) -> None:
+    launcher, (batches, n, m), graph = search.launcher, search.extent, search.launcher.graph
+    x = _operand(
+        launcher, launcher.tiling.a, search.x, corpus.quantiser, error_bounds.distance_bound_of_query
+    )
+    depth, by_value = operands.padded_length(launcher, matrix=False), graph.surrogate_bound is None
+    shape = tile_shapes.search_shape(launcher.gpu, graph.packed, depth, n, by_value and not graph.packed)
+    launcher.launch(
+        tensor_core_keys,
+        batches * ceil_div(n, shape.rows) * ceil_div(m, shape.columns * shape.span),
+        *operands.loadable(shape, x, corpus.rows),
+        *(keys, search.kernel_filter, depth // shape.depth, launcher.parameters),
+        TILE=tile_functions(graph, launcher.tiling, launcher.may_finish_roughly),
+        GROUP=group,
+        BOUND_VALUE=by_value,
+        **shape.settings,
+    )
 
 
 def _release(launcher: Launcher, prepared: PreparedCorpus | None) -> None:

@@ -9,18 +9,19 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from xpdist._base.arrays import Array, copied, plain_arithmetic
 from xpdist._base.cache import CACHE, keep
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.codegen.forward import pair_functions
 from xpdist._engines.gpu.compiling import Kernel
-from xpdist._engines.gpu.devices import CudaGpu, Gpu, Launched
+from xpdist._engines.gpu.devices import Gpu, Launched
 from xpdist._engines.gpu.kernels.arguments import RawRows
 from xpdist._engines.gpu.kernels.common import fill
 from xpdist._engines.gpu.tile_shapes import round_up, row_settings
 from xpdist._engines.job import Job
+from xpdist._ir.tiling import Tiling
 
 SCRATCH_ALIGNMENT = 512
 
@@ -30,18 +31,20 @@ class Launcher:
         graph, given = job.graph, job.formula.parameters
         assert graph is not None
         self.gpu, self.job, self.graph, self.stream = gpu, job, graph, gpu.stream()
+        self.tiling = cast(Tiling, graph.tiling)
+        """Only plans with tile kernels read this, and their graphs have one."""
         self._arrays = [given[name] for name in graph.feature_params]
         self._scalars = [given[name] for name in graph.scalars]
         # Triton cannot pass an empty tuple.
         self.parameters = (*self._arrays, *self._scalars) or (0,)
-        self.features = self.d = operands[0].shape[-1]
-        """`d` counts the elements of a row as kernels read it, which if it is packed are bytes or words."""
+        self.d = operands[0].shape[-1]
+        """The elements of a row as kernels read it, which if it is packed are bytes or words."""
         self.element_bytes = job.item_bytes
         self.key_dtype = "int64" if self.element_bytes == 8 else "int32"
         if graph.packed:
             words = self.d % 4 == 0 and not any(gpu.address(rows) % 4 for rows in operands)
             self.element_bytes = 4 if words else 1
-            self.features, self.d = 8 * self.d, self.d // self.element_bytes
+            self.d //= self.element_bytes
         self.row_settings = row_settings(self.d, self.element_bytes)
         self._capture: tuple[list[Array], list[Launched]] | None = None
         """While launches are being captured: the scratch that was allocated, and the launches."""
@@ -102,20 +105,19 @@ class Launcher:
         key = key, repr(self._scalars), *[at % 16 for at in addresses], *map(addresses.index, addresses)
         if (found := CACHE.get(key)) is not None:
             found.replay(self.stream, addresses)
-        elif isinstance(gpu, CudaGpu):
-            self._capture = scratch, launches = list[Array](), list[Launched]()
-            launch()
-            self._capture = None
+            return
+        self._capture = scratch, launches = list[Array](), list[Launched]()
+        launch()
+        self._capture = None
+        if launches:
             keep(key, CapturedLaunches(gpu, arrays, scratch, launches))
-        else:
-            launch()
 
 
 class CapturedLaunches:
     """Launches that can be started again on other arrays. All of their scratch is one allocation."""
 
     def __init__(
-        self, gpu: CudaGpu, arrays: Sequence[Array], scratch: Sequence[Array], launches: Sequence[Launched]
+        self, gpu: Gpu, arrays: Sequence[Array], scratch: Sequence[Array], launches: Sequence[Launched]
     ) -> None:
         # Each pointer is an offset in one of the arrays, among which the scratch counts last.
         places, size = {id(array): (number, 0) for number, array in enumerate(arrays)}, 0

@@ -12,14 +12,14 @@ from xpdist._engines.gpu.codegen.forward import needs_only_accumulator, tile_fun
 from xpdist._engines.gpu.codegen.unpacked import unpacked_functions
 from xpdist._engines.gpu.compiling import TmaMatrix
 from xpdist._engines.gpu.kernels import epilogues, error_bounds, fallback
-from xpdist._engines.gpu.kernels.arguments import MatrixOutput, PreparedRows, RecomputeFlags
+from xpdist._engines.gpu.kernels.arguments import MatrixOutput, RecomputeFlags
 from xpdist._engines.gpu.kernels.pairwise import pairwise_matrix
 from xpdist._engines.gpu.kernels.simt import recompute_tiles, simt_matrix
 from xpdist._engines.gpu.kernels.tensor_cores import tensor_core_matrix
 from xpdist._engines.gpu.kernels.unpacked import unpacked_matrix
 from xpdist._engines.gpu.launcher import Launcher, raw_rows
 from xpdist._engines.gpu.tile_shapes import power_of_two, round_up
-from xpdist._ir.tiling import Side, Tiling
+from xpdist._ir.tiling import Tiling
 
 FLAG_GROUP: int = epilogues.FLAG_GROUP.value
 # A launch of the pairwise kernel stays within the limit of a grid.
@@ -64,8 +64,7 @@ def pairwise(launcher: Launcher, block: MatrixBlock) -> None:
 
 def unpacked(launcher: Launcher, block: MatrixBlock) -> None:
     graph, d, item_bytes = launcher.graph, launcher.d, launcher.job.item_bytes
-    assert graph.tiling is not None
-    shape = tile_shapes.unpacked_shape(graph.tiling, item_bytes, block.x.shape[1], block.y.shape[1])
+    shape = tile_shapes.unpacked_shape(launcher.tiling, item_bytes, block.x.shape[1], block.y.shape[1])
     sides, vector = (shape.held, shape.spread), launcher.row_settings["VECTOR"]
     features = None if d <= UNPACKED_SUM else max(UNPACKED_SUM, power_of_two(math.isqrt(d)))
     launcher.launch(
@@ -81,8 +80,7 @@ def unpacked(launcher: Launcher, block: MatrixBlock) -> None:
 
 def simt(launcher: Launcher, block: MatrixBlock, flagged: RecomputeFlags | None = None) -> None:
     """The whole block, or only those of its tiles in which tensor cores have `flagged` many pairs."""
-    tiling, item_bytes = launcher.graph.tiling, launcher.job.item_bytes
-    assert tiling is not None
+    tiling, item_bytes = launcher.tiling, launcher.job.item_bytes
     shape = tile_shapes.simt_shape(tiling, item_bytes, launcher.d, FLAG_GROUP, False)
     summary = None if flagged is None else flagged.summary
     x = operands.panels(launcher, tiling.a, block.x, shape.queries, summary)
@@ -102,26 +100,18 @@ def simt(launcher: Launcher, block: MatrixBlock, flagged: RecomputeFlags | None 
 
 
 def tensor_cores(launcher: Launcher, block: MatrixBlock) -> None:
-    gpu, tiling, packed = launcher.gpu, launcher.graph.tiling, launcher.graph.packed
-    assert tiling is not None
-    (margin, most_additions), depth = _error_margin(tiling), operands.matrix_depth(launcher)
-    if packed:
-        shape = tile_shapes.bit_matrix_shape(gpu)
-    elif launcher.job.dtype == "float64":
-        shape, additions = tile_shapes.FLOAT64_SHAPE, depth
+    gpu, tiling, packed = launcher.gpu, launcher.tiling, launcher.graph.packed
+    (margin, most_additions), depth = _error_margin(tiling), operands.padded_length(launcher, matrix=True)
+    if packed or launcher.job.dtype == "float64":
+        shape, additions = tile_shapes.bit_matrix_shape(gpu) if packed else tile_shapes.FLOAT64_SHAPE, depth
     else:
         # More warps share out a long epilogue, but lack the registers for one that also sets flags.
         long_epilogue = not needs_only_accumulator(tiling) and tiling.recompute is None
         shape, additions = tile_shapes.matrix_shape(gpu, depth, most_additions, long_epilogue)
-    tile, quantiser = max(shape.rows, shape.columns), operands.quantiser_for(launcher, tiling, block.y)
-
-    def prepare(side: Side, rows: Array) -> PreparedRows:
-        if packed:
-            return operands.int8_operand(launcher, side, rows, tile)
-        return operands.float_operand(launcher, side, rows, tile, quantiser, margin, additions)
-
-    y = prepare(tiling.b, block.y)
-    x = y if block.x is block.y and tiling.a == tiling.b else prepare(tiling.a, block.x)
+    tile, quantiser = max(shape.rows, shape.columns), operands.quantiser_for(launcher, block.y)
+    x = y = operands.tensor_core_operand(launcher, tiling.b, block.y, tile, quantiser, margin, additions)
+    if block.x is not block.y or tiling.a != tiling.b:
+        x = operands.tensor_core_operand(launcher, tiling.a, block.x, tile, quantiser, margin, additions)
     flags, layout = None if packed else _empty_flags(launcher, block), block.layout(launcher.job.item_bytes)
     out, size = block.output.data, (block.x.shape[1], block.y.shape[1])
     # TMA can store a block that is a whole aligned float32 matrix.
@@ -144,12 +134,10 @@ def _error_margin(tiling: Tiling) -> tuple[Any, int]:
     """The tiling's function of `error_bounds`, and its most truncating additions (docs/gpu-engine.md)."""
     if tiling.geometry == "product":
         return error_bounds.product_margin, 16
+    if needs_only_accumulator(tiling) and tiling.is_length:
+        return error_bounds.distance_margin, 96
     if needs_only_accumulator(tiling):
-        return (
-            (error_bounds.distance_margin, 96)
-            if tiling.is_length
-            else (error_bounds.squared_distance_margin, 48)
-        )
+        return error_bounds.squared_distance_margin, 48
     # Per-row scalars that are only flags cannot scale the value, so the rows were normalised beforehand.
     normalised = all(each.op == "real" for each in tiling.a.scalars)
     return error_bounds.unit_distance_margin if normalised else error_bounds.distance_ratio_margin, 8

@@ -12,16 +12,11 @@ from xpdist._engines.gpu.kernels import prologues
 from xpdist._engines.gpu.kernels.arguments import PreparedRows
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.launcher import Launcher, raw_rows
-from xpdist._engines.gpu.tile_shapes import (
-    LARGEST_GROUP,
-    TensorCoreShape,
-    power_of_two,
-    products_per_addition,
-    round_up,
-)
+from xpdist._engines.gpu.tile_shapes import TensorCoreShape, power_of_two, products_per_addition, round_up
+from xpdist._engines.gpu.tuning import LARGEST_GROUP
 from xpdist._engines.problem import Problem
 from xpdist._ir.nodes import ROW_A
-from xpdist._ir.tiling import Side, Tiling
+from xpdist._ir.tiling import Side
 
 HEADER_SCALARS: int = prologues.HEADER_SCALARS.value
 
@@ -34,37 +29,25 @@ def summed_apart(d: int, *, fallback: bool = False) -> int | None:
     return None if d <= least else max(least, power_of_two(round(d**0.5)))
 
 
-def panel_bytes(problem: Problem) -> int:
-    """The most that `panels` take for a row of either side."""
-    return (
-        max(len(side.vectors) * problem.d + len(side.scalars) + 1 for side in _sides(problem))
-        * problem.item_bytes
-    )
+def row_bytes(problem: Problem, feature_bytes: int | None = None) -> int:
+    """The most that a row of either side takes in `panels`, or with `feature_bytes` for tensor cores."""
+    graph, d = problem.graph, problem.d
+    assert graph is not None
+    assert graph.tiling is not None
+    sides = graph.tiling.a, graph.tiling.b
+    if feature_bytes is None:
+        return max(len(side.vectors) * d + len(side.scalars) + 1 for side in sides) * problem.item_bytes
+    values = round_up(8 * d, 128) if graph.packed else round_up(d, 64) * feature_bytes
+    return values + (HEADER_SCALARS + max(len(side.scalars) for side in sides)) * problem.item_bytes
 
 
-def tensor_core_bytes(problem: Problem, feature_bytes: int) -> int:
-    """The same for a `float_operand` with that many bytes a feature, or for an `int8_operand`."""
-    assert problem.graph is not None
-    values = round_up(8 * problem.d, 128) if problem.graph.packed else round_up(problem.d, 64) * feature_bytes
-    return values + (HEADER_SCALARS + max(len(side.scalars) for side in _sides(problem))) * problem.item_bytes
-
-
-def _sides(problem: Problem) -> tuple[Side, Side]:
-    assert problem.graph is not None
-    assert problem.graph.tiling is not None
-    return problem.graph.tiling.a, problem.graph.tiling.b
-
-
-def search_depth(launcher: Launcher) -> int:
-    """The length of a row for tensor cores, which is a multiple of 128 bytes."""
-    return round_up(launcher.features, 128 if launcher.graph.packed else 64)
-
-
-def matrix_depth(launcher: Launcher) -> int:
-    """The same for a matrix, whose kernels take float64 and short rows in smaller steps."""
-    if launcher.graph.packed or (launcher.job.dtype == "float32" and launcher.d > 256):
-        return search_depth(launcher)
-    return round_up(launcher.d, 32 if launcher.job.dtype == "float32" else 16)
+def padded_length(launcher: Launcher, *, matrix: bool) -> int:
+    """A row's length for tensor cores: a multiple of 128 bytes, or of less for some matrices."""
+    if launcher.graph.packed:
+        return round_up(8 * launcher.d * launcher.element_bytes, 128)
+    if matrix and launcher.job.dtype == "float64":
+        return round_up(launcher.d, 16)
+    return round_up(launcher.d, 32 if matrix and launcher.d <= 256 else 64)
 
 
 def _allocate(
@@ -73,16 +56,12 @@ def _allocate(
     """Room for prepared rows (batches, rows, values), and the rows of a batch once they are padded."""
     batches, size, width = shape
     total = batches * (padded := round_up(size, max(tile, LARGEST_GROUP)))
-    arrays = (
-        launcher.empty((total, width), dtype),
-        launcher.empty((max(scalars, 1), total), launcher.job.dtype),
-    )
-    return PreparedRows(*arrays, total, size, padded if batches > 1 else 0), padded
+    data = launcher.empty((total, width), dtype)
+    per_row = launcher.empty((max(scalars, 1), total), launcher.job.dtype)
+    return PreparedRows(data, per_row, total, size, padded if batches > 1 else 0), padded
 
 
-def panels(
-    launcher: Launcher, side: Side, rows: Array, tile: int, summary: Array | None = None
-) -> PreparedRows:
+def panels(launcher: Launcher, side: Side, rows: Array, tile: int, summary: Array = None) -> PreparedRows:
     """Rows in tiles of that many, feature by feature. A `summary` of flags may show that none is needed."""
     d, settings = launcher.d, launcher.row_settings
     shape = (*rows.shape[:2], max(len(side.vectors), 1) * d)
@@ -109,8 +88,8 @@ class Quantiser(NamedTuple):
     """For a length: a power of two that brings rows to where their squares can be held, and its inverse."""
 
 
-def quantiser_for(launcher: Launcher, tiling: Tiling, rows: Array) -> Quantiser:
-    if tiling.geometry != "difference":
+def quantiser_for(launcher: Launcher, rows: Array) -> Quantiser:
+    if (tiling := launcher.tiling).geometry != "difference":
         return Quantiser()
     d, dtype, features = launcher.d, launcher.job.dtype, 256 if INTERPRETED else 8
     centre = launcher.empty((rows.shape[0], d), dtype)
@@ -129,63 +108,34 @@ def quantiser_for(launcher: Launcher, tiling: Tiling, rows: Array) -> Quantiser:
     return Quantiser(centre, scale)
 
 
-def float_operand(
-    launcher: Launcher,
-    side: Side,
-    rows: Array,
-    tile: int,
-    quantiser: Quantiser,
-    bound: Any,
-    additions: int = 0,
+def tensor_core_operand(
+    launcher: Launcher, side: Side, rows: Array, tile: int, quantiser: Quantiser, bound: Any, additions: int
 ) -> PreparedRows:
-    """Rows in float16. A matrix gives its `additions` to one sum, and gets two halves or else float64."""
-    job, tiling, d = launcher.job, launcher.graph.tiling, launcher.d
-    assert tiling is not None
+    """Packed rows with a byte for each bit, and other rows in float16 with their error `bound`.
+
+    A matrix gives the `additions` to one sum. It gets each value as two float16 halves, or in float64.
+    """
+    job, d, settings, (centre, scale) = launcher.job, launcher.d, launcher.row_settings, quantiser
+    depth, prologue = padded_length(launcher, matrix=additions > 0), prologue_functions(launcher.graph, side)
+    dtype = "int8" if launcher.graph.packed else "float64" if additions and job.item_bytes == 8 else "float16"
     # Each batch of the corpus has its own centre, so a single batch of queries is prepared for each.
-    centres = 1 if quantiser.centre is None else quantiser.centre.shape[0]
-    depth = matrix_depth(launcher) if additions else search_depth(launcher)
-    dtype = "float64" if additions and job.dtype == "float64" else "float16"
-    split = additions > 0 and dtype == "float16"
+    centres, split = 1 if centre is None else centre.shape[0], additions > 0 and dtype == "float16"
     shape = max(rows.shape[0], centres), rows.shape[1], depth * (1 + split)
     made, padded = _allocate(launcher, shape, tile, dtype, HEADER_SCALARS + len(side.scalars))
-    weights = None if tiling.weight is None else job.formula.parameters[tiling.weight]
-    launcher.launch(
-        prologues.make_float_operand,
-        launcher.programs_for(made.scalar_stride),
-        *(
-            raw_rows(rows),
-            made.data,
-            made.scalars,
-            quantiser.centre,
-            d if centres > 1 else 0,
-            quantiser.scale,
-        ),
-        *(weights, made.scalar_stride, padded, d, depth),
-        *(additions or depth // products_per_addition(launcher.gpu), launcher.parameters),
-        PROLOGUE=prologue_functions(launcher.graph, side),
-        ERROR_BOUND=bound,
-        SPLIT=split,
-        **launcher.row_settings,
-    )
-    return made
-
-
-def int8_operand(launcher: Launcher, side: Side, rows: Array, tile: int) -> PreparedRows:
-    """Packed rows with a byte for each bit."""
-    depth, settings = search_depth(launcher), launcher.row_settings
-    made, padded = _allocate(
-        launcher, (*rows.shape[:2], depth), tile, "int8", HEADER_SCALARS + len(side.scalars)
-    )
-    (together, width), total = (256, 64) if INTERPRETED else (8, 32), made.scalar_stride
-    launcher.launch(
-        prologues.make_int8_operand,
-        ceil_div(total, together),
-        *(raw_rows(rows), made.data, made.scalars, total, padded, launcher.d, depth, launcher.parameters),
-        PROLOGUE=prologue_functions(launcher.graph, side),
-        VECTOR=settings["VECTOR"],
-        WIDTH=min(settings["WIDTH"], width),
-        ROWS=together,
-    )
+    arrays, sizes = (raw_rows(rows), made.data, made.scalars), (made.scalar_stride, padded, d, depth)
+    if launcher.graph.packed:
+        together, width = (256, 64) if INTERPRETED else (8, 32)
+        settings = {"VECTOR": settings["VECTOR"], "WIDTH": min(settings["WIDTH"], width), "ROWS": together}
+        kernel = prologues.make_int8_operand
+        arguments: tuple[Any, ...] = (*arrays, *sizes)
+    else:
+        weights = None if launcher.tiling.weight is None else job.formula.parameters[launcher.tiling.weight]
+        settings = settings | {"ERROR_BOUND": bound, "SPLIT": split}
+        additions = additions or depth // products_per_addition(launcher.gpu)
+        kernel = prologues.make_float_operand
+        arguments = (*arrays, centre, d if centres > 1 else 0, scale, weights, *sizes, additions)
+    programs = ceil_div(made.scalar_stride, settings["ROWS"])
+    launcher.launch(kernel, programs, *arguments, launcher.parameters, PROLOGUE=prologue, **settings)
     return made
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
@@ -73,9 +73,7 @@ def _sorts_at_once(queries: int, count: int) -> bool:
     return count <= SHORT_LIST and queries * count * count <= FEW_COMPARISONS
 
 
-def _selected(
-    launcher: Launcher, keys: Array, labels: Array | None, k: int, bounds_group: int = 0
-) -> KeyLists:
+def _selected(launcher: Launcher, keys: Array, labels: Array, k: int, bounds_group: int = 0) -> KeyLists:
     """One round of `least`, which leaves k keys of each chunk."""
     queries, count = keys.shape
     dtype = "int32" if bounds_group or keys.dtype == launcher.job.xp.int32 else "int64"
@@ -115,11 +113,9 @@ def in_order(
     run, ways, spare = 1, longest if at_once else FIRST_WAYS, None
     while True:
         ways, last = min(ways, ceil_div(longest, run)), run * ways >= longest
-        target = (
-            out
-            if last
-            else spare or (launcher.empty((total,), launcher.key_dtype), launcher.empty((total,), "int64"))
-        )
+        if spare is None and not last:
+            spare = launcher.empty((total,), launcher.key_dtype), launcher.empty((total,), "int64")
+        target: Any = out if last else spare
         launcher.launch(
             sorting.merge_runs,
             persistent_programs(launcher, ceil_div(total, block), lists.used),

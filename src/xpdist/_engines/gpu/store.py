@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from xpdist._base.arrays import Array, dtype_name, is_contiguous
 from xpdist._base.spans import broadcast_window, length
@@ -13,6 +13,7 @@ from xpdist._engines.gpu.kernels.arguments import MatrixOutput, RawRows
 from xpdist._engines.gpu.kernels.pairwise import listed_pairs
 from xpdist._engines.gpu.kernels.squareform import mirror
 from xpdist._engines.gpu.launcher import Launcher
+from xpdist._engines.gpu.matrices import MatrixBlock
 from xpdist._engines.gpu.tile_shapes import round_up, triangle_tiles
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs, Shape
@@ -32,28 +33,18 @@ class StorePlan(NamedTuple):
     tensor_cores: bool = False
 
 
-PAIRWISE, UNPACKED = StorePlan("pairs"), StorePlan("unpacked")
-SIMT, TENSOR_CORES = StorePlan("tiles"), StorePlan("tiles", tensor_cores=True)
+PAIRWISE, UNPACKED, SIMT = StorePlan("pairs"), StorePlan("unpacked"), StorePlan("tiles")
+TENSOR_CORES = StorePlan("tiles", tensor_cores=True)
+PLANS = {"pairwise": PAIRWISE, "unpacked": UNPACKED, "simt": SIMT}
 
 
 def estimates(problem: Problem) -> dict[StorePlan, float]:
-    graph, costs = problem.graph, {PAIRWISE: cost.pairwise(problem)}
-    assert graph is not None
-    if problem.kind != "listed" and graph.packed and cost.suits_tensor_cores(problem):
-        costs[TENSOR_CORES] = cost.int8_tensor_cores(problem)
-    elif problem.kind != "listed" and not graph.packed and graph.tiling is not None:
-        costs |= {UNPACKED: cost.unpacked(problem), SIMT: cost.simt(problem, stores=True)}
-        has_float64 = problem.engine.gpu.capability in cost.FLOAT64_CAPABILITIES
-        accurate = problem.dtype == "float32" or (has_float64 and problem.d <= cost.MOST_FLOAT64_FEATURES)
-        if cost.suits_tensor_cores(problem) and accurate:
-            costs[TENSOR_CORES] = cost.float_tensor_cores(problem)
-            costs[SIMT] = math.inf if costs[TENSOR_CORES] < math.inf else costs[SIMT]
+    kernels = cost.kernel_costs(problem)
+    costs = {PLANS.get(name, TENSOR_CORES): each * tuning.SECONDS_A_TERM for name, each in kernels.items()}
     # If the best plan lacks the scratch for even one block, the pairwise kernel takes over.
     if _block_size(problem, min(costs, key=costs.__getitem__)) is None:
         costs = dict.fromkeys(costs, math.inf) | {PAIRWISE: costs[PAIRWISE]}
-    return {
-        plan: terms * tuning.SECONDS_A_TERM for plan, terms in costs.items() if _block_size(problem, plan)
-    }
+    return {plan: seconds for plan, seconds in costs.items() if _block_size(problem, plan)}
 
 
 def _block_size(problem: Problem, plan: StorePlan) -> Extent | None:
@@ -63,15 +54,13 @@ def _block_size(problem: Problem, plan: StorePlan) -> Extent | None:
     if plan == PAIRWISE:
         return Extent(problem.batches, n, m)
     # The SIMT kernel is the fallback of float tensor cores, so they need its panels too.
-    row_bytes = 0 if graph.packed else operands.panel_bytes(problem)
-    row_bytes += operands.tensor_core_bytes(problem, problem.item_bytes) if plan.tensor_cores else 0
+    row_bytes = 0 if graph.packed else operands.row_bytes(problem)
+    row_bytes += operands.row_bytes(problem, problem.item_bytes) if plan.tensor_cores else 0
 
     def batches(side: int) -> int:
         rows, columns = (round_up(min(count, side), BLOCK_MULTIPLE) for count in (n, m))
-        size, most = (
-            (rows + columns + 1) * row_bytes + rows * columns // 8,
-            MOST_TILED_PAIRS // (rows * columns),
-        )
+        size = (rows + columns + 1) * row_bytes + rows * columns // 8
+        most = MOST_TILED_PAIRS // (rows * columns)
         return most if plan == UNPACKED else min(problem.max_memory // size, most)
 
     side = max(n, m)
@@ -83,42 +72,33 @@ def _block_size(problem: Problem, plan: StorePlan) -> Extent | None:
 
 
 def build(problem: Problem, plan: StorePlan) -> Executable:
-    gpu, extent, size = (
-        problem.engine.gpu,
-        Extent(problem.batches, problem.n, problem.m),
-        _block_size(problem, plan),
-    )
-    (batches, n, m), listed, condensed = extent, problem.kind == "listed", problem.kind == "triangle"
-    shape = (n,) if listed else (batches, math.comb(n, 2)) if condensed else tuple(extent)
+    gpu, batches, n, m = problem.engine.gpu, problem.batches, problem.n, problem.m
+    size = cast(Extent, _block_size(problem, plan))
+    is_whole, condensed = size == (batches, n, m), problem.kind == "triangle"
+    shape = (n,) if problem.kind == "listed" else (batches, math.comb(n, 2)) if condensed else (batches, n, m)
     allocate, count, stride = gpu.allocator(shape, problem.dtype), math.prod(shape), math.prod(shape[1:])
     symmetric = problem.kind == "all" and problem.same and problem.symmetric
-    compute = {PAIRWISE: matrices.pairwise, UNPACKED: matrices.unpacked, SIMT: matrices.simt}.get(
-        plan, matrices.tensor_cores
-    )
+    kernels = {"pairs": matrices.pairwise, "unpacked": matrices.unpacked, "tiles": matrices.simt}
+    compute: Any = matrices.tensor_cores if plan.tensor_cores else kernels[plan.kernel]
 
     def fill(launcher: Launcher, x: Array, y: Array, out: Array, *numbers: Array) -> None:
-        if listed:
+        if problem.kind == "listed":
             arguments = RawRows(x, 0, 0), RawRows(y, 0, 0), *(numbers or (None, None)), out, n
             launcher.launch_pairwise(listed_pairs, launcher.programs_for(n), *arguments)
-        elif size == extent:
-            compute(
-                launcher, matrices.MatrixBlock(x, y, MatrixOutput(out, stride, m, 0, 0), symmetric, condensed)
-            )
+        elif is_whole:
+            compute(launcher, MatrixBlock(x, y, MatrixOutput(out, stride, m, 0, 0), symmetric, condensed))
         else:
-            fill_blocks(launcher, x, y, out)
+            whole = Whole(launcher.job, problem.kind, Extent(batches, n, m), symmetric)
+            for some, rows, columns in whole.blocks(size):
+                left = broadcast_window(x, some)[:, rows]
+                right = left if x is y and rows == columns else broadcast_window(y, some)[:, columns]
+                output = MatrixOutput(out[some], stride, m, rows.start, columns.start)
+                compute(launcher, MatrixBlock(left, right, output, symmetric, condensed))
+                if columns.stop == m:
+                    launcher.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
         if symmetric and plan != PAIRWISE:
             programs, settings = triangle_tiles(batches, n)
             launcher.launch(mirror, programs, out, n, **settings)
-
-    def fill_blocks(launcher: Launcher, x: Array, y: Array, out: Array) -> None:
-        assert size is not None
-        for some, rows, columns in Whole(launcher.job, problem.kind, extent, symmetric).blocks(size):
-            left = broadcast_window(x, some)[:, rows]
-            right = left if x is y and rows == columns else broadcast_window(y, some)[:, columns]
-            output = MatrixOutput(out[some], stride, m, rows.start, columns.start)
-            compute(launcher, matrices.MatrixBlock(left, right, output, symmetric, condensed))
-            if columns.stop == m:
-                launcher.job.advance(length(some) * (stride * rows.stop // n - stride * rows.start // n))
 
     def run(job: Job, pairs: Pairs, store: Store) -> Array:
         out = allocate() if store.out is None else _checked(store.out, shape, problem.dtype)
@@ -126,7 +106,7 @@ def build(problem: Problem, plan: StorePlan) -> Executable:
         arrays = (*launcher.readable(pairs.x, pairs.y), out)
         if pairs.numbers is not None:
             arrays += tuple(_checked(numbers, shape, "int64") for numbers in pairs.numbers)
-        if count and size == extent:
+        if count and is_whole:
             launcher.captured(fill, arrays, lambda: fill(launcher, *arrays))
             job.advance(count)
         elif count:

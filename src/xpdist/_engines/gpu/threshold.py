@@ -41,26 +41,21 @@ def estimates(problem: Problem) -> dict[SearchPlan, float]:
         if problem.graph.packed:
             return [tuning.BIT_THRESHOLD_GROUP, 1]
         # Where the prefilter pays, the SIMT kernel is its fallback, which has a key for each row.
-        is_fallback = cost.suits_tensor_cores(problem) and cost.prefilter(problem) < math.inf
+        is_fallback = cost.kernel_costs(problem).get("float16", math.inf) < math.inf
         return [1, tuning.THRESHOLD_GROUP] if is_fallback else [tuning.THRESHOLD_GROUP, 1]
 
     def fits(plan: SearchPlan) -> bool:
         first = FirstPass(problem, plan if plan.prefilter else plan._replace(group=1))
-        keys = ceil_div(problem.m, first.group)
-        return keys <= min(tuning.MOST_GROUPS, tuning.MOST_KEYS // problem.n) and first.fits_in_one_piece(
-            QUERY_BYTES
-        )
+        most = min(tuning.MOST_GROUPS, tuning.MOST_KEYS // problem.n)
+        return ceil_div(problem.m, first.group) <= most and first.fits_in_one_piece(QUERY_BYTES)
 
     return search_estimates(problem, groups, fits)
 
 
 def build(problem: Problem, plan: SearchPlan) -> Executable:
-    graph = problem.graph
-    assert graph is not None
-    tiling = graph.tiling and (graph.tiling if graph.packed else _lower_bound(graph.tiling, problem.dtype))
-    # The second pass takes the queries for which the first leaves too many candidates, with a key a row.
-    passes = [FirstPass(problem, plan, None if plan.prefilter else tiling)]
-    passes += [FirstPass(problem, SearchPlan(plan.kernel), tiling)] if plan.group > 1 else []
+    passes = [FirstPass(problem, plan, _lower_bound)]
+    # The queries that keep too many candidates go through another pass, which has a key for each row.
+    passes += [FirstPass(problem, SearchPlan(plan.kernel), _lower_bound)] if plan.group > 1 else []
 
     def run(job: Job, pairs: Pairs, reduction: Threshold) -> Inside:
         search, finder = passes[0].search_rows(job, pairs), _HitFinder(job, problem, float(reduction.radius))

@@ -10,13 +10,14 @@ from typing import Any
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import INTERPRETED
+from xpdist._engines.gpu.tuning import LARGEST_GROUP
 from xpdist._ir.nodes import FUNCTIONS, walk
 from xpdist._ir.tiling import Tiling
 
 HOPPER = 90
 # This many float32 additions err by less than one truncating addition on tensor cores.
 ROUNDINGS_PER_TRUNCATION = 9
-LARGEST_GROUP, LARGEST_TENSOR_CORE_TILE = 128, 256
+LARGEST_TENSOR_CORE_TILE = 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
 
@@ -71,7 +72,7 @@ class SimtShape:
     tail: int
     """Features left over by unrolling."""
     short: bool
-    """Whether there are no others."""
+    """Whether the rows have no features but those."""
     registers: int | None
     """A limit for each thread, so that enough warps fit to hide the latency of loads."""
 
@@ -111,19 +112,13 @@ class UnpackedShape:
 def unpacked_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> UnpackedShape:
     if INTERPRETED:
         return UnpackedShape(16, 128, n > m, 2)
-    most, unroll = _unpacked_limits(tiling, item_bytes)
-    return UnpackedShape(
-        min(max(power_of_two(min(n, m)), 4), most), 32 if max(n, m) <= 32 else 64, n > m, unroll
-    )
-
-
-@lru_cache(maxsize=1024)
-def _unpacked_limits(tiling: Tiling, item_bytes: int) -> tuple[int, int]:
-    """The held rows and the unrolling beyond which registers would spill."""
     operations, registers = walk(tiling.accumulators), len(tiling.accumulators) * item_bytes // 4
+    # With more held rows or more unrolling than this, registers would spill.
+    most, unroll = 16 if registers == 1 else 8 if registers <= 2 else 4, 4
     if len(operations) > 24 or any(each.op in ("div", "pow", *FUNCTIONS) for each in operations):
-        return 4, 1
-    return 16 if registers == 1 else 8 if registers <= 2 else 4, 4
+        most, unroll = 4, 1
+    held = min(max(power_of_two(min(n, m)), 4), most)
+    return UnpackedShape(held, 32 if max(n, m) <= 32 else 64, n > m, unroll)
 
 
 @dataclass(frozen=True)
@@ -173,17 +168,14 @@ def matrix_shape(
         depth = min(depth, 4 * width)
         rounding = ceil_div(features // depth, ROUNDINGS_PER_TRUNCATION)
         compensated = depth // width + rounding > most_additions
-        shape = TensorCoreShape(
-            128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True, compensated=compensated
-        )
-        return shape, depth // width + (1 if compensated else rounding)
+        shape = TensorCoreShape(128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True)
+        return replace(shape, compensated=compensated), depth // width + (1 if compensated else rounding)
     if hopper and features > 1024:
         return TensorCoreShape(128, 256, depth, 8, 3, hopper), additions
     warps, registers = (4, None) if hopper and not long_epilogue else (8, 128 if hopper else None)
     # Short rows stay in the cache in any order, and this one writes the longest runs.
-    shape = TensorCoreShape(
-        128, 128, depth, warps, 3, hopper, band=1 if features <= 128 else 16, registers=registers
-    )
+    band = 1 if features <= 128 else 16
+    shape = TensorCoreShape(128, 128, depth, warps, 3, hopper, band=band, registers=registers)
     # Interleaving triples the error to save a tenth of the time, so it may use only half of the allowance.
     if 3 * additions <= most_additions // 2:
         return replace(shape, depth=32, interleaved=True), 3 * additions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,8 +27,7 @@ SPARE_GROUPS = 2
 
 
 def estimates(problem: Problem) -> dict[SearchPlan, float]:
-    k: Any = problem.setting
-    m = problem.m
+    k, m = cast(int, problem.setting), problem.m
 
     def groups(plan: SearchPlan) -> list[int]:
         if plan.prefilter:
@@ -47,7 +46,7 @@ def estimates(problem: Problem) -> dict[SearchPlan, float]:
 
 
 def build(problem: Problem, plan: SearchPlan) -> Executable:
-    k: Any = problem.setting
+    k = cast(int, problem.setting)
     first, gpu, shape = FirstPass(problem, plan), problem.engine.gpu, (problem.batches, problem.n, k)
     room = cost.neighbour_room(problem.max_memory, problem.batches * problem.n, k)
     allocators = [gpu.allocator(shape, problem.dtype), gpu.allocator(shape, "int64")]
@@ -81,11 +80,8 @@ def _query_bytes(first: FirstPass, k: int) -> int:
 
 def _in_blocks(first: FirstPass, search: SearchRows, k: int, *, report: bool) -> Nearest:
     """Searches blocks whose scratch fits. If it is to `report` its progress, it tells the job."""
-    launcher, (batches, n, m) = search.launcher, search.extent
-    job, size = (
-        launcher.job,
-        first.block_size(search.extent, search.corpus is not None, _query_bytes(first, k)),
-    )
+    launcher, job, (batches, n, m) = search.launcher, search.launcher.job, search.extent
+    size = first.block_size(search.extent, search.corpus is not None, _query_bytes(first, k))
     if size.batches < batches or size.m < m:
         if search.corpus is not None:
             return _in_blocks(first, search._replace(corpus=None), k, report=report)
@@ -120,9 +116,8 @@ def _without_prefilter(problem: Problem, search: SearchRows, k: int, *, report: 
     """Plans afresh for these rows, which are a part of the problem's."""
     forced = ("prefilter", None), *problem.forced
     part = problem._replace(x_shape=search.x.shape, y_shape=search.y.shape, setting=k, forced=forced)
-    return _in_blocks(
-        FirstPass(part, part.engine.plan(part)[0]), search._replace(corpus=None), k, report=report
-    )
+    first = FirstPass(part, part.engine.plan(part)[0])
+    return _in_blocks(first, search._replace(corpus=None), k, report=report)
 
 
 def _from_values(found: GroupKeys, exact: bool, k: int, out: Output) -> None:

@@ -25,6 +25,7 @@ SORTING_COST = 4000  # Listing and sorting one candidate, in a search of tight c
 SPARE_CANDIDATES = 512  # Candidates that a query may always have before the exact first pass takes over.
 
 # Corpus rows in a group. Time `knn` and `within` with each `group` as the corpus and k vary.
+LARGEST_GROUP = 128  # Prepared rows are padded to a multiple of this, which each group must divide.
 PREFILTER_GROUPS, EXACT_GROUPS = (128, 32, 8), (128, 32, 16, 4, 1)
 BIT_THRESHOLD_GROUP, THRESHOLD_GROUP = 128, 16
 GROUPS_A_NEIGHBOUR = 24  # With so many groups, few hold two neighbours and have to be rescored whole.
