@@ -17,7 +17,7 @@ import pytest
 
 import xpdist as xd
 from xpdist._cli import demo, main
-from xpdist._cli.table import as_text_cell
+from xpdist._cli.files import as_text_cell
 
 RNG = np.random.default_rng(0)
 QUERIES, CORPUS = (RNG.standard_normal((count, 6), np.float32) for count in (4, 30))

@@ -17,6 +17,7 @@ from sklearn.datasets import make_blobs
 from sklearn.manifold import TSNE, Isomap, trustworthiness
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from xpdist.sklearn import KNeighborsTransformer, NearestNeighbors, RadiusNeighborsTransformer
@@ -178,3 +179,26 @@ def test_the_default_that_is_not_used_may_be_none():
     assert NearestNeighbors(n_neighbors=None, radius=0).fit(X).radius_neighbors(X[3:4])[1][0].tolist() == [3]
     with pytest.raises(ValueError, match=r"use sklearn\.neighbors"):
         NearestNeighbors(metric="precomputed").fit(X)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("metric", ["minkowski", "hamming"])
+def test_a_column_of_vectors(library, metric):
+    frame = pytest.importorskip(library).DataFrame({"vector": X.tolist()})
+    for rows in frame, frame["vector"]:
+        searcher = NearestNeighbors(metric=metric).fit(rows)
+        assert searcher.n_features_in_ == 4
+        for queries in rows[:3], X[:3]:
+            np.testing.assert_array_equal(searcher.kneighbors(queries), xd.knn(X[:3], X, k=5, metric=metric))
+
+
+@pytest.mark.parametrize("params", [{}, {"metric": None}])
+def test_booleans_count_as_numbers(params):
+    found = NearestNeighbors(**params).fit(X > 0).kneighbors()
+    np.testing.assert_array_equal(found, xd.knn(X > 0, k=5, metric="euclidean"))
+
+
+@pytest.mark.parametrize(("p", "sparse"), [(1, True), (2, True), (3, False)])
+def test_the_tags_say_which_orders_take_sparse_rows(p, sparse):
+    for params in {"p": p}, {"metric_params": {"p": p}}, {"metric": xd.measure("minkowski", p=p)}:
+        assert get_tags(NearestNeighbors(**params)).input_tags.sparse is sparse

@@ -60,11 +60,11 @@ __all__ = [
 # These load when they are first used, which keeps the import quick.
 if TYPE_CHECKING:
     from xpdist import plot, prepare, stats
-    from xpdist._statistics.axioms import check_metric
-    from xpdist._statistics.conversions import to_distance, to_similarity
-    from xpdist._statistics.describe import describe
-    from xpdist._statistics.duplicates import duplicates
-    from xpdist._statistics.impute import impute
+    from xpdist._analysis.axioms import check_metric
+    from xpdist._analysis.conversions import to_distance, to_similarity
+    from xpdist._analysis.describe import describe
+    from xpdist._analysis.duplicates import duplicates
+    from xpdist._analysis.impute import impute
 else:
     _HOMES = {"check_metric": "axioms", "to_distance": "conversions", "to_similarity": "conversions"}
 
@@ -72,7 +72,7 @@ else:
         if name in ("plot", "prepare", "stats"):
             return importlib.import_module(f"xpdist.{name}")
         if name in __all__:
-            return getattr(importlib.import_module(f"xpdist._statistics.{_HOMES.get(name, name)}"), name)
+            return getattr(importlib.import_module(f"xpdist._analysis.{_HOMES.get(name, name)}"), name)
         raise AttributeError(f"module 'xpdist' has no attribute {name!r}")
 
     def __dir__():

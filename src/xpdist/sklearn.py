@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,11 +9,15 @@ import numpy as np
 
 import xpdist as xd
 from xpdist._base.arrays import Array, is_array, to_numpy
-from xpdist._base.options import usable_cores, whole_number
+from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
+from xpdist._inputs.frames import is_frame
 from xpdist._inputs.reading import read
-from xpdist._measures.base import real_parameter
+from xpdist._inputs.tables import Table
+from xpdist._measures.base import MeasureInfo, real_parameter
 from xpdist._run.arguments import Metric
+from xpdist._statistics.data import as_frame
+from xpdist._statistics.quantiles import split
 
 try:
     from joblib import effective_n_jobs
@@ -30,9 +32,9 @@ except ImportError as error:
 
 __all__ = ["KNeighborsTransformer", "NearestNeighbors", "RadiusNeighborsTransformer"]
 
-# scikit-learn's own validation would turn these measures' labels into numbers, and refuse their gaps.
+# scikit-learn's own validation would turn these measures' labels into numbers, and refuse NaN.
 _READ_LABELS = frozenset(("gower", "hamming", "hamming_count"))
-_READ_GAPS = _READ_LABELS | {"nan_euclidean"}
+_READ_NAN = _READ_LABELS | {"nan_euclidean"}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -47,50 +49,58 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps a copy of the rows `X`, on which the measure is also fitted. `y` is ignored."""
-        self._check_parameters()
-        metric, params = self._metric_and_params()
-        self.index_ = xd.Index(self._validated(X, reset=True), metric, **params, device=self.device)
+        own = self.get_params(deep=False)
+        if own.get("n_neighbors") is not None:
+            _count(own["n_neighbors"])
+        if own.get("radius") is not None:
+            self._radius(own["radius"])
+        _check_mode(own.get("mode", "distance"))
+        (metric, params), rows = self._metric_and_params(), self._validated(X, reset=True)
+        if metric is None and "p" not in params and not isinstance(rows, xd.Bits):
+            metric = "euclidean"
+        self.index_ = xd.Index(rows, metric, **params, device=self.device)
         self.n_samples_fit_ = self._n_features_out = len(self.index_)
         return self
 
-    def _check_parameters(self) -> None:
-        """Each mixin adds its own."""
-
     def _metric_and_params(self) -> tuple[Metric, dict[str, Any]]:
+        name = self.metric.lower() if isinstance(self.metric, str) else None
         params = dict(self.metric_params or {})
-        if isinstance(self.metric, str) and self.metric == "precomputed":
+        if name == "precomputed":
             raise ValueError(
                 "metric='precomputed' leaves no distances to compute; use sklearn.neighbors on such a matrix"
             )
-        if not isinstance(self.metric, str) or self.metric.lower() != "minkowski":
-            return self.metric, params
-        # By their own names, these two take sparse rows too.
-        p = params.pop("p", self.p)
-        return (
-            ("manhattan" if p == 1 else "euclidean", params)
-            if p in (1, 2)
-            else (self.metric, params | {"p": p})
-        )
+        return self.metric, {"p": self.p} | params if name == "minkowski" else params
 
     @property
-    def _metric_name(self) -> str:
-        """The measure's own name, whichever alias was given."""
-        metric = self._metric_and_params()[0]
+    def _info(self) -> MeasureInfo:
+        """The facts about the measure. Those of "euclidean" stand in until `fit` refuses a bad name."""
+        (metric, params), known = self._metric_and_params(), xd.measures()
         if isinstance(metric, xd.Measure):
-            return metric.info.name
-        name = str(metric).lower()
-        return next((info.name for info in xd.measures().values() if name in info.aliases), name)
+            return metric.info
+        if "p" in params:
+            return xd.measure("minkowski", p=params["p"]).info
+        named = (info for info in known.values() if str(metric).lower() in (info.name, *info.aliases))
+        return next(named, known["euclidean"])
+
+    def _radius(self, given: Any) -> float:
+        if not ((radius := real_parameter("radius", given)) >= 0 or self._info.name == "dot"):
+            raise ValueError(f"radius must be at least 0, not {radius}")
+        return radius
 
     def _validated(self, X: Any, reset: bool) -> Any:
-        name = self._metric_name
+        name = self._info.name
+        if is_frame(X) or as_frame(X) is not None:
+            # A single column of vectors is read as an array, and other columns as a table.
+            if not isinstance(rows := read(X, "X"), Table):
+                X = rows.source
+            elif name not in _READ_LABELS:
+                # This refusal says which column is at fault, and which measure could read it.
+                rows.require_numbers()
         # Results are NumPy and SciPy's, whichever library the rows are in.
         X = to_numpy(X) if is_array(X) and not (isinstance(X, np.ndarray) or issparse(X)) else X
         if isinstance(X, xd.Bits) or name in _READ_LABELS:
             return validate_data(self, X, reset=reset, skip_check_array=True)
-        if hasattr(X, "columns"):
-            # Says which column is at fault, and which measure could read it.
-            read(X, "X").require_numbers()
-        finite = "allow-nan" if name in _READ_GAPS else True
+        finite = "allow-nan" if name in _READ_NAN else True
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
 
     def _queries(self, X: Any) -> Any:
@@ -99,11 +109,7 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     @property
     def _threads(self) -> int | None:
-        if self.n_jobs is not None:
-            return effective_n_jobs(self.n_jobs)
-        # This is how joblib tells its worker processes their share of the cores.
-        share = os.environ.get("OMP_NUM_THREADS", "")
-        return min(int(share), usable_cores()) or None if share.isdecimal() else None
+        return None if self.n_jobs is None else effective_n_jobs(self.n_jobs)
 
     def _graph(self, values: Array, indices: Array, offsets: Array, mode: str) -> Any:
         kind = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
@@ -114,12 +120,9 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
         return kind(fields, shape=(len(offsets) - 1, self.n_samples_fit_))
 
     def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = any(
-            info.sparse for name, info in xd.measures().items() if name == self._metric_name
-        )
-        tags.input_tags.allow_nan = self._metric_name in _READ_GAPS
-        tags.input_tags.string = self._metric_name in _READ_LABELS
+        tags, info = super().__sklearn_tags__(), self._info
+        tags.input_tags.sparse = info.sparse
+        tags.input_tags.allow_nan, tags.input_tags.string = info.name in _READ_NAN, info.name in _READ_LABELS
         return tags
 
 
@@ -135,11 +138,6 @@ def _count(n_neighbors: Any) -> int:
 @dataclass(kw_only=True, eq=False, repr=False)
 class _NearestSearcher(_Searcher):
     n_neighbors: int | None = 5
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        if self.n_neighbors is not None:
-            _count(self.n_neighbors)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """The distances and indices of the nearest fitted rows to each row of `X`, nearest first.
@@ -168,20 +166,9 @@ class _NearestSearcher(_Searcher):
 class _RadiusSearcher(_Searcher):
     radius: float | None = 1.0
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        if self.radius is not None:
-            self._radius(None)
-
-    def _radius(self, given: float | None) -> float:
-        radius = real_parameter("radius", self.radius if given is None else given)
-        if not (radius >= 0 or self._metric_name == "dot"):
-            raise ValueError(f"radius must be at least 0, not {radius}")
-        return radius
-
     def _within(self, X: Any, radius: float | None) -> xd.Matches:
-        queries = self._queries(X)
-        return self.index_.within(queries, radius=self._radius(radius), threads=self._threads)
+        queries, radius = self._queries(X), self._radius(self.radius if radius is None else radius)
+        return self.index_.within(queries, radius=radius, threads=self._threads)
 
     def radius_neighbors(
         self,
@@ -196,12 +183,9 @@ class _RadiusSearcher(_Searcher):
         searched, and none is its own neighbour.
         """
         values, indices, offsets = self._within(X, radius)
-
-        def by_query(flat: Array) -> Array:
-            parts = (flat[start:stop] for start, stop in itertools.pairwise(offsets.tolist()))
-            return np.fromiter(parts, dtype=object, count=len(offsets) - 1)
-
-        return (by_query(values), by_query(indices)) if return_distance else by_query(indices)
+        wanted = (values, indices) if return_distance else (indices,)
+        found = tuple(np.fromiter(split(flat, offsets), object, len(offsets) - 1) for flat in wanted)
+        return found if return_distance else found[0]
 
     def radius_neighbors_graph(
         self,
@@ -218,10 +202,6 @@ class _RadiusSearcher(_Searcher):
 @dataclass(kw_only=True, eq=False, repr=False)
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher):  # type: ignore[misc]
     mode: str = "distance"
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        _check_mode(self.mode)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -245,7 +225,7 @@ class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
     metric_params
         Other parameters of a measure that is given by name.
     n_jobs
-        CPU threads. By default, all cores.
+        CPU threads. By default, as many as the limits of the process allow, as for `threads` in `xd.config`.
     device
         ``"cuda"``, or ``"auto"`` for a GPU if there is one.
 

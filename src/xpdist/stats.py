@@ -6,8 +6,8 @@ library, on its device. A column with no values gives NaN, and an infinity count
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,10 @@ import numpy as np
 from xpdist._base.arrays import Array, detached, to_numpy
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
-from xpdist._inputs.columns import Column
 from xpdist._measures.base import real_parameter
-from xpdist._statistics.averages import means, spreads
-from xpdist._statistics.data import Data, coded, read_data, read_floats
-from xpdist._statistics.ordered import Ordered
-from xpdist._statistics.shortcuts import extremes, sorted_columns
+from xpdist._statistics.data import Data, coded, label_counts, read_data, read_floats
+from xpdist._statistics.moments import Spread, extremes, means, spreads
+from xpdist._statistics.quantiles import SortedColumns, runs_of, sort_columns, split
 
 __all__ = [
     "FiveNumbers",
@@ -67,7 +65,7 @@ def mean(x: Any, *, weights: Any = None, trim: float = 0.0) -> Array:
         raise ValueError(f"weights cannot be combined with trim={trim!r}; give one of the two")
     with data.arithmetic():
         if share:
-            return data.result(Ordered(data.floats).trimmed_means(share))
+            return data.result(SortedColumns(data.floats).trimmed_means(share))
         return data.result(means(data.numbers, None if weights is None else _weights(weights, data)))
 
 
@@ -83,7 +81,7 @@ def _weights(weights: Any, data: Data) -> Array:
             raise ValueError(
                 f"weights must be finite, not negative and not all 0, but they run from {low} to {high}"
             )
-        # Their size means nothing, so it must not take products out of range.
+        # Only the ratios of weights matter, so their size must not take the products out of range.
         given = given if 1e-6 < high < 1e6 else given / high
     return given
 
@@ -92,7 +90,7 @@ def median(x: Any) -> Array:
     """The middle value, or the mean of the two middle ones."""
     data = read_data(x)
     with data.arithmetic():
-        return data.result(Ordered(data.floats).quantiles([0.5])[0, :])
+        return data.result(SortedColumns(data.floats).quantiles([0.5])[0, :])
 
 
 def grouped_median(edges: Any, counts: Any) -> Array:
@@ -141,34 +139,22 @@ def modes(x: Any) -> Array | list[Array]:
     array([1, 3])
     """
     data = read_data(x)
-    with data.arithmetic():
-        found = _commonest_numbers(data) if data.is_numeric_array else list(map(_commonest, data.columns))
+    if data.is_numeric_array:
+        found = _commonest_numbers(data)
+    else:
+        counted = ((label_counts(codes, labels), labels) for codes, labels in map(coded, data.columns))
+        found = [labels[counts == counts.max(initial=1)] for counts, labels in counted]
     return found[0] if data.vector else found
 
 
 def _commonest_numbers(data: Data) -> list[Array]:
     xp, columns = data.xp, detached(data.numbers)
-    if not data.count or not data.width:
-        return [columns[:, place] for place in range(data.width)]
-    ordered = sorted_columns(xp.astype(columns, xp.uint8) if columns.dtype == xp.bool else columns)
-    edges = xp.ones((data.width, 1), dtype=xp.bool, device=data.device)
-    is_first = xp.concat([edges, ordered[:, 1:] != ordered[:, :-1]], axis=1)
-    (starts,) = xp.nonzero(xp.reshape(is_first, (-1,)))
-    values = xp.take(xp.reshape(ordered, (-1,)), starts)
-    # Only where the runs lie is looked at on the host. Each NaN is a run of its own.
-    places, kept = to_numpy(starts), to_numpy(values == values)
-    lengths = np.diff(places, append=data.count * data.width) * kept
-    firsts = np.searchsorted(places, np.arange(data.width + 1) * data.count)
-    kept &= lengths == np.repeat(np.maximum.reduceat(lengths, firsts[:-1]), np.diff(firsts))
-    chosen = np.flatnonzero(kept)
-    found = xp.astype(xp.take(values, data.here(chosen)), columns.dtype, copy=False)
-    return [found[start:stop] for start, stop in itertools.pairwise(np.searchsorted(chosen, firsts).tolist())]
-
-
-def _commonest(column: Column) -> Array:
-    codes, labels = coded(column)
-    counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
-    return labels[counts == counts.max(initial=1)]
+    with data.arithmetic():
+        ordered = sort_columns(xp.astype(columns, xp.uint8) if columns.dtype == xp.bool else columns)
+    values, lengths, offsets = runs_of(to_numpy(ordered))
+    longest = np.maximum.reduceat(np.append(lengths, 0), offsets)[:-1]
+    chosen = np.flatnonzero(lengths == np.repeat(longest, np.diff(offsets)))
+    return split(data.here(values[chosen], columns.dtype), np.searchsorted(chosen, offsets))
 
 
 def midrange(x: Any) -> Array:
@@ -191,7 +177,7 @@ def quantile(x: Any, q: Any) -> Array:
     if not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"q must be from 0 to 1, not {q!r}; divide a percentile by 100")
     with data.arithmetic():
-        found = Ordered(data.floats).quantiles(shares.ravel().tolist())
+        found = SortedColumns(data.floats).quantiles(shares.ravel().tolist())
         return data.result(data.xp.reshape(found, (*shares.shape, data.width)))
 
 
@@ -199,7 +185,7 @@ def iqr(x: Any) -> Array:
     """The interquartile range: the third quartile less the first."""
     data = read_data(x).shifted
     with data.arithmetic():
-        quartiles = Ordered(data.floats).quantiles([0.25, 0.75])
+        quartiles = SortedColumns(data.floats).quantiles([0.25, 0.75])
         return data.result(quartiles[1, :] - quartiles[0, :])
 
 
@@ -207,7 +193,7 @@ def five_number(x: Any) -> FiveNumbers:
     """The minimum, the three quartiles and the maximum."""
     data = read_data(x)
     with data.arithmetic():
-        found = Ordered(data.floats).quantiles([0, 0.25, 0.5, 0.75, 1])
+        found = SortedColumns(data.floats).quantiles([0, 0.25, 0.5, 0.75, 1])
         return FiveNumbers(*(data.result(found[place, :]) for place in range(5)))
 
 
@@ -220,34 +206,33 @@ def outliers(x: Any, *, whisker: float = 1.5) -> Array:
     array([False, False, False, False,  True])
     """
     data = read_data(x).shifted
-    if not 0 <= (reach := real_parameter("whisker", whisker)) < math.inf:
+    if not 0 <= (factor := real_parameter("whisker", whisker)) < math.inf:
         raise ValueError(f"whisker must be a finite number of IQRs, at least 0, not {whisker!r}")
     with data.arithmetic():
         values = detached(data.floats)
-        low, high = Ordered(values).fences(reach)
-        return data.shaped((values < low) | (values > high))
+        quartiles = SortedColumns(values).quantiles([0.25, 0.75])
+        first, third = quartiles[0, :], quartiles[1, :]
+        margin = data.xp.where(first == third, 0.0, factor * (third - first)) if factor else 0.0
+        return data.shaped((values < first - margin) | (values > third + margin))
 
 
 def variance(x: Any, *, ddof: int = 0) -> Array:
     """The population's variance or, with ``ddof=1``, the sample's."""
-    data = read_data(x).shifted
-    with data.arithmetic():
-        return data.result(spreads(data.numbers).variance(_checked(ddof)))
+    return _spread(x, Spread.variance, ddof)
 
 
 def std(x: Any, *, ddof: int = 0) -> Array:
     """The population's standard deviation or, with ``ddof=1``, the sample's."""
-    data = read_data(x).shifted
-    with data.arithmetic():
-        return data.result(spreads(data.numbers).deviation(_checked(ddof)))
-
-
-def _checked(ddof: int) -> int:
-    return whole_number("ddof", ddof, 0, "a whole number, 0 for a population and 1 for a sample")
+    return _spread(x, Spread.deviation, ddof)
 
 
 def mean_absolute_deviation(x: Any) -> Array:
     """The mean distance of the values from their mean."""
+    return _spread(x, Spread.deviation, 0, absolute=True)
+
+
+def _spread(x: Any, statistic: Callable[[Spread, int], Array], ddof: int, absolute: bool = False) -> Array:
     data = read_data(x).shifted
+    ddof = whole_number("ddof", ddof, 0, "a whole number, 0 for a population and 1 for a sample")
     with data.arithmetic():
-        return data.result(spreads(data.numbers, absolute=True).deviation())
+        return data.result(statistic(spreads(data.numbers, absolute), ddof))

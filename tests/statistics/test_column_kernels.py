@@ -1,5 +1,6 @@
 """The compiled reductions of columns, and the transforms that work on many columns at once."""
 
+import cProfile
 import math
 import sys
 import tracemalloc
@@ -11,6 +12,7 @@ from support.processors import before_a_guard_page, use_processor
 
 import xpdist as xd
 from xpdist._inputs.labels import factorize
+from xpdist._llvm.parallel import parallel_map
 
 NAMES = ("mean", "midrange", "variance", "mean_absolute_deviation")
 ORDERS = {
@@ -76,14 +78,41 @@ def test_long_columns_keep_their_digits():
         assert_allclose(xd.stats.variance(rows), [0, (x[7, 1] - 0.1) ** 2 * (1e-6 - 1e-12)], rtol=1e-9)
 
 
-def test_blocks_follow_max_memory():
-    x = drawn((50_000, 8))
+@pytest.mark.parametrize("name", NAMES)
+def test_blocks_follow_max_memory(dtype, name):
+    x = drawn((50_000, 8), dtype)
+    x[:, 0], x[:, 2] = 0.1, np.nan
     with xd.config(engine="portable", max_memory=2**18):
         tracemalloc.start()
-        xd.stats.variance(x)
+        getattr(xd.stats, name)(x)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 2**18
+
+
+def test_tensors_take_the_threads_of_torch(monkeypatch):
+    torch, asked = pytest.importorskip("torch"), []
+
+    def counted(function, tasks, threads):
+        asked.append(threads)
+        return parallel_map(function, tasks, threads)
+
+    monkeypatch.setattr("xpdist._statistics.kernels.parallel_map", counted)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    xd.stats.mean(x := torch.ones(2000, 512))
+    with xd.config(threads=3):
+        xd.stats.mean(x)
+    assert asked == [1, 3]
+
+
+def test_tied_columns_are_cut_together():
+    x = np.random.default_rng(0).geometric(np.linspace(0.1, 0.9, 400), (60, 400)).astype(float)
+    x[:50, ::7] = np.nan
+    edges = xd.prepare.discretize.fit(x, 5, "frequency").edges
+    for found, column in zip(edges, x.T, strict=True):
+        assert_array_equal(found, xd.prepare.discretize.fit(column, 5, "frequency").edges[0])
+    (profile := cProfile.Profile()).runcall(xd.prepare.discretize.fit, x, 5, "frequency")
+    assert sum(entry.callcount for entry in profile.getstats()) < 3 * x.shape[1]
 
 
 @pytest.mark.parametrize("bins", [1, 2, 3, 8, 9, 40])

@@ -76,7 +76,7 @@ def test_duplicates_are_connected_components(backend):
 
 
 def test_duplicates_across_blocks_and_in_tables(monkeypatch):
-    monkeypatch.setattr("xpdist._statistics.duplicates._PAIRS_AT_A_TIME", 1)
+    monkeypatch.setattr("xpdist._analysis.duplicates._PAIRS_AT_A_TIME", 1)
     groups = xd.duplicates((np.arange(1200) % 400)[:, None])
     assert_array_equal(groups, np.arange(1200).reshape(3, 400).T)
     table = [[1, "a"], [9, "b"], [1.1, "a"], [1, "b"]]
@@ -192,3 +192,30 @@ def test_impute_leaves_long_integers_whole():
     pl = pytest.importorskip("polars")
     frame = pl.DataFrame({"at": [0, 1, 2, 3], "id": [2**60 + 5, None, 2**60 + 1, 2**60 + 3]})
     assert (xd.impute(frame, 3)["id"] - 2**60).to_list() == [5, 3, 1, 3]
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_impute_fills_a_column_of_vectors(library):
+    module, cells = pytest.importorskip(library), [[0.0, 10.0], [1.0, nan], [9.0, 90.0]]
+    frame = (module.table if library == "pyarrow" else module.DataFrame)({"vector": cells})
+    for data in frame, frame["vector"]:
+        assert xd.impute(data, 1).tolist() == [[0, 10], [1, 10], [9, 90]]
+
+
+@pytest.mark.parametrize(
+    "names", [["at", nan, "c"], ["at", 7, nan], [2, 1, 0], [("a", 1), ("a", nan), ("b", 1)]]
+)
+def test_impute_keeps_the_columns_whatever_their_names(names):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame([[0, 10, "a"], [1, nan, None], [9, 90, "b"]], [5, 5, 3], pd.Index(names))
+    filled = xd.impute(frame, 1)
+    pd.testing.assert_frame_equal(filled, frame.ffill())
+    assert frame.isna().sum().tolist() == [0, 1, 1]
+
+
+def test_booleans_need_no_metric_to_be_cleaned():
+    x = np.array([[1, 1, 0], [1, 1, 1], [0, 0, 0]], dtype=bool)
+    assert_array_equal(xd.duplicates(x, 1), [[0, 1]])
+    assert_array_equal(xd.duplicates(x, 1.5), [[0, 1, 2]])
+    assert_array_equal(xd.duplicates(xd.pack_bits(x), 0.4), [[0, 1]])
+    assert_array_equal(xd.impute(x), x)

@@ -14,7 +14,7 @@ from xpdist._cli import demo, info, search
 INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
     parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -23,11 +23,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = parser.parse_args(argv)
     try:
         status = args.run(args)
         _flush_output()
@@ -38,9 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return PIPE_CLOSED
     except OSError as error:
         _discard_output()
-        return _fail(
-            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-        )
+        return _fail(f"{error.filename}: " * bool(error.filename) + (error.strerror or str(error)))
     except (ValueError, TypeError, MemoryError) as error:
         return _fail(str(error) or "out of memory")
     return status

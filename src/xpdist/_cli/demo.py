@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,13 +33,6 @@ def _families(count: int) -> Iterator[tuple[str, str, Any, xd.Measure]]:
     table = np.hstack([vectors[:, :10], rng.integers(5, size=(count, 10)).astype(np.float32)])
     table[rng.random(table.shape) < 0.05] = np.nan
     yield "Gower", "10 numbers, 10 labels", table, xd.Gower(nominal=range(10, 20)).fit(table)
-
-
-def _timed(search: Callable[[], xd.Neighbours]) -> tuple[float, list[Array]]:
-    start = time.perf_counter()
-    # Fetching the result waits for a GPU to finish.
-    found = [to_numpy(part) for part in search()]
-    return time.perf_counter() - start, found
 
 
 def _verdict(found: list[Array], queries: Any, corpus: Any, measure: xd.Measure) -> tuple[bool, float]:
@@ -72,12 +64,16 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     for name, described, rows, measure in _families(n + m):
         queries, corpus = rows[:n], rows[n:]
-        search = functools.partial(xd.knn, placed(queries), placed(corpus), k=K, metric=measure)
-        first, _ = _timed(search)
-        seconds, found = _timed(search)
+        operands, seconds = (placed(queries), placed(corpus)), []
+        for _ in ("first", "next"):
+            start = time.perf_counter()
+            # Fetching the result waits for a GPU to finish.
+            found = [to_numpy(part) for part in xd.knn(*operands, k=K, metric=measure)]
+            seconds.append(time.perf_counter() - start)
         right, error = _verdict(found, queries, corpus, measure)
         failures += not right
-        times = f"{first * 1e3:,.0f} ms", f"{seconds * 1e3:,.1f} ms", f"{n * m / seconds / 1e6:,.0f} million"
+        first, later = seconds
+        times = f"{first * 1e3:,.0f} ms", f"{later * 1e3:,.1f} ms", f"{n * m / later / 1e6:,.0f} million"
         check = f"{'ok' if right else 'FAILED'}, error {error:.0e}"
         print(LINE.format(name, described, *times, check), flush=True)
     print(

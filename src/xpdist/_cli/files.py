@@ -1,20 +1,37 @@
-"""Reading rows from files, and writing a file whole or not at all."""
+"""Reading rows from files, writing a file atomically, and writing results as tab-separated text."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
+import re
 import secrets
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+import xpdist as xd
 from xpdist._inputs.fps import TypeLine, read_with_types
+
+LINES_AT_A_TIME = 2**14
+
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_MISREAD = re.compile(
+    rf"""
+    [\s=+\-@'\#].*                            # a formula or an error value; or the guard itself
+    | (?!(0|[1-9]\d{{0,10}})$) (?=.*\d)       # with a digit, but not a short whole number, which survives:
+      ([\d\s.,:/%$€£()+-] | (?<=[\d.])e(?=[\d+-]) | {_MONTH})+ ([ap]m)?     # a number, a date or a time
+    | true | false
+    """,
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
+)
 
 
 class Source(NamedTuple):
@@ -59,9 +76,11 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     target = path.resolve()
     unfinished = target.with_name(f".xpdist-{secrets.token_hex(8)}.part")
+    # With this handler, `kill` or a job scheduler lets the `finally` clause remove the unfinished file.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         # Unlike a file from tempfile, this gets the permissions that the umask gives.
-        with _exit_on_termination(), unfinished.open("xb") as stream:
+        with unfinished.open("xb") as stream:
             if target.exists():
                 shutil.copymode(target, unfinished)
             yield stream
@@ -73,17 +92,35 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()
+        signal.signal(signal.SIGTERM, handler)
 
 
-@contextlib.contextmanager
-def _exit_on_termination() -> Iterator[None]:
-    """A block in which `kill`, or a job scheduler, lets `finally` clauses run."""
+def as_text_cell(text: str) -> str:
+    """`text`, after an apostrophe if a spreadsheet would run it, or change it into a number or a date."""
+    guarded = f"'{text}" if _MISREAD.fullmatch(text) else text
+    return '"' + guarded.replace('"', '""') + '"' if re.search('["\t\r\n]', guarded) else guarded
 
-    def leave(number: int, frame: object) -> None:
-        raise SystemExit(128 + number)
 
-    before = signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def write_table(
+    stream: BinaryIO,
+    found: xd.Neighbours | xd.Matches,
+    value_name: str,
+    ids: tuple[Sequence[str] | None, Sequence[str] | None],
+    raw_ids: bool,
+) -> None:
+    """A line for each match, with the `ids` of the queries and of the corpus where there are any."""
+    values, indices = found.values.ravel(), found.indices.ravel()
+    shape = found.values.shape
+    offsets = found.offsets if isinstance(found, xd.Matches) else np.arange(shape[0] + 1) * shape[1]
+    cell: Callable[[str], str] = str if raw_ids else functools.cache(as_text_cell)
+    named = [name for name, own in zip(("query_id", "neighbour_id"), ids, strict=True) if own is not None]
+    stream.write("\t".join(["query", "neighbour", value_name, *named]).encode() + b"\n")
+    for start in range(0, len(values), LINES_AT_A_TIME):
+        places = start + np.flatnonzero(indices[start : start + LINES_AT_A_TIME] >= 0)
+        rows = (np.searchsorted(offsets, places, side="right") - 1).tolist(), indices[places].tolist()
+        # NumPy spells each value with the fewest digits that read back exactly in its dtype.
+        columns = [*(list(map(str, side)) for side in rows), values[places].astype(str).tolist()]
+        columns += [
+            [cell(own[row]) for row in side] for side, own in zip(rows, ids, strict=True) if own is not None
+        ]
+        stream.write("".join("\t".join(cells) + "\n" for cells in zip(*columns, strict=True)).encode())

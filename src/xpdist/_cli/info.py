@@ -30,10 +30,8 @@ def _backends(installed: set[str]) -> Iterator[tuple[str, Array]]:
         torch = importlib.import_module("torch")
         yield "torch on the CPU", torch.ones(1, 1)
         for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-            yield (
-                f"torch on cuda:{index} ({gpu_name(torch, index)})",
-                torch.ones(1, 1, device=f"cuda:{index}"),
-            )
+            device = f"cuda:{index}"
+            yield f"torch on {device} ({gpu_name(torch, index)})", torch.ones(1, 1, device=device)
     if "cupy" in installed:
         cupy = importlib.import_module("cupy")
         for index in range(cupy.cuda.runtime.getDeviceCount() if cupy.cuda.is_available() else 0):
@@ -54,14 +52,11 @@ def run(args: argparse.Namespace) -> int:
             state = "not installed" if absent else " ".join(["cannot be imported:", *str(error).split()])
         print(f"  {name:<12}{state}")
     print("\nBackends")
-    places = []
-    for place, row in _backends(installed):
+    backends = dict(_backends(installed))
+    for place, row in backends.items():
         engine, reason, *_ = xd.explain(row)
-        places.append(place)
-        print(
-            f"  {place}: "
-            + (f"portable engine, as {reason}" if engine == "portable" else f"fused {engine} engine")
-        )
-    if not any("cuda" in place for place in places):
+        verdict = f"portable engine, as {reason}" if engine == "portable" else f"fused {engine} engine"
+        print(f"  {place}: {verdict}")
+    if not any("cuda" in place for place in backends):
         print("  No GPU was found. Using one needs torch built for CUDA, or CuPy.")
     return 0

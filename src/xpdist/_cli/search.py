@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
-from xpdist._cli.files import Source, read_source, whole_file
-from xpdist._cli.table import write_table
+from xpdist._cli.files import Source, read_source, whole_file, write_table
 from xpdist._inputs.fps import require_one_type
 from xpdist._inputs.reading import read
 from xpdist._run.arguments import read_metric
 
-# The library's messages name its keywords.
+# The library's messages name its keywords, which are replaced by the flags that do the same.
 _AS_FLAGS = {
     "pad=True": "--pad",
     "device='auto'": "--device auto",
@@ -53,18 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request("-k", type=int, help="the K nearest rows")
     request("--radius", type=float, metavar="R", help="all rows at a distance of at most R")
     request("--min-similarity", type=float, metavar="S", help="all rows with a similarity of at least S")
-    add(
-        "--metric",
-        metavar="M",
-        help="by default tanimoto for fingerprints, cosine for similarities, and otherwise euclidean. "
-        f"One of: {', '.join(xd.measures())}",
-    )
+    default = "by default tanimoto for fingerprints, cosine for similarities, and otherwise euclidean"
+    add("--metric", metavar="M", help=f"{default}. One of: {', '.join(xd.measures())}")
     add("--param", type=_parameter, action="append", default=[], metavar="NAME=NUMBER", help="such as p=3")
     add("--similarity", action="store_true", help="with -k, report similarities and not distances")
     add("--pad", action="store_true", help="with -k, accept a corpus of fewer than K rows")
     add("--device", help="cpu (the default), cuda, cuda:N, or auto for a GPU if there is one")
     add("--dtype", choices=("float32", "float64"), help="the precision; by default that of the files")
-    add("--threads", type=int, metavar="N", help="by default, one for each core")
+    add("--threads", type=int, metavar="N", help="by default, as many as the process's CPU limits allow")
     add("--max-memory", type=_size, metavar="SIZE", help="of scratch, such as 500M")
     add("--ignore-type", action="store_true", help="compare fingerprints whose #type= lines differ")
     add("--raw-ids", action="store_true", help="write ids as they are, though a spreadsheet may misread them")
@@ -110,13 +105,6 @@ def _read(args: argparse.Namespace) -> tuple[Source, Source]:
     return queries, corpus
 
 
-def _measure(args: argparse.Namespace, queries: Any, corpus: Any) -> xd.Measure:
-    """Rows are read under the names of their files, which any complaint about them then gives."""
-    given = (queries, args.queries), (corpus, args.corpus)
-    operands = [read(rows, str(path)) for rows, path in given if path is not None]
-    return read_metric(args.metric, dict(args.param), operands, _asks_similarity(args))
-
-
 def _asks_similarity(args: argparse.Namespace) -> bool:
     return args.similarity or args.min_similarity is not None
 
@@ -124,12 +112,15 @@ def _asks_similarity(args: argparse.Namespace) -> bool:
 def _search(args: argparse.Namespace, queries: Any, corpus: Any) -> xd.Neighbours | xd.Matches:
     options = {name: getattr(args, name) for name in ("device", "dtype", "threads", "max_memory")}
     try:
-        keywords: dict[str, Any] = {"metric": _measure(args, queries, corpus)}
+        # Rows are read under the names of their files, which any complaint about them then gives.
+        given = (queries, args.queries), (corpus, args.corpus)
+        operands = [read(rows, str(path)) for rows, path in given if path is not None]
+        metric = read_metric(args.metric, dict(args.param), operands, _asks_similarity(args))
         with xd.config(progress=sys.stderr is not None and sys.stderr.isatty(), **options):
             if args.k is None:
                 bounds = {"radius": args.radius, "min_similarity": args.min_similarity}
-                return xd.within(queries, corpus, **bounds, **keywords)
-            return xd.knn(queries, corpus, k=args.k, similarity=args.similarity, pad=args.pad, **keywords)
+                return xd.within(queries, corpus, metric=metric, **bounds)
+            return xd.knn(queries, corpus, k=args.k, similarity=args.similarity, pad=args.pad, metric=metric)
     except (ValueError, TypeError) as error:
         message = str(error)
         for keyword, flag in _AS_FLAGS.items():

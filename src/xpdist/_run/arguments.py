@@ -119,8 +119,7 @@ def _default_name(params: dict[str, Any], operands: Sequence[Rows], similarity: 
         return "minkowski"
     if any(isinstance(rows, BitRows) for rows in operands):
         return "tanimoto"
-    # The tools for tables, such as `duplicates`, call their rows "data", and count booleans as 0 and 1.
-    if all(rows.binary for rows in operands) and operands[0].name != "data":
+    if all(rows.binary for rows in operands):
         raise ValueError(
             f"{operands[0].name} holds booleans, which have no default metric; pass metric='tanimoto' for "
             "fingerprints or sets, 'hamming' to count mismatches, or 'euclidean' or 'cosine' to treat them "

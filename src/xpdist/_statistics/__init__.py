@@ -1,1 +1,1 @@
-"""Looking at data column by column: what `stats`, `prepare` and `plot` share, and the helpers beside them."""
+"""Reading data as columns and reducing them, for `stats`, `prepare`, `plot` and `_analysis`."""

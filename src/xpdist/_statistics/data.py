@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._api.squareform import squareform
-from xpdist._base.arrays import Array, Precision, contiguous, plain_arithmetic, to_library, to_numpy
+from xpdist._base.arrays import Array, contiguous, plain_arithmetic, to_library, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, may_be_rounded
 from xpdist._inputs.offsets import LONG_INTEGERS, offsets
 from xpdist._inputs.reading import recognise
-from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.tables import Table, as_table
 from xpdist._measures.gower.schema import is_numeric_array
 from xpdist._run.results import Matches, Neighbours
@@ -30,22 +30,21 @@ EXACT_INTEGERS = 2**53
 
 @picklable("prepare.layout")
 class Layout(NamedTuple):
-    """The columns that something was learnt from."""
+    """The columns that a transform was fitted on."""
 
     names: Sequence[Hashable]
     named: bool
 
 
 class Data:
-    """Rows of shape (n, d). A `vector` was given as one column of shape (n,)."""
+    """Rows of shape (n, d). `vector` says that they were given as one column of shape (n,)."""
 
     def __init__(self, rows: Rows, vector: bool = False) -> None:
         self.rows, self.vector = rows, vector
         self.name, self.xp, self.device = rows.name, rows.xp, rows.device
         self.count, self.width = rows.count, rows.width
         self.is_numeric_array = is_numeric_array(rows)
-        self.precision: Precision = rows.precision
-        self.dtype = getattr(self.xp, rows.precision)
+        self.precision, self.dtype = rows.precision, getattr(self.xp, rows.precision)
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +54,7 @@ class Data:
 
     @cached_property
     def columns(self) -> list[Column]:
-        """On the host."""
+        """The columns on the host, each with its own type."""
         return as_table(self.rows).columns()
 
     @cached_property
@@ -68,11 +67,9 @@ class Data:
             return floats[0][:, None] if self.width == 1 else np.reshape(floats, (self.width, self.count)).T
         if not isinstance(self.rows, ArrayRows):
             return self.rows.present()
-        array = self.rows.array
-        # The first test is the usual case, and far quicker.
-        if array.dtype != self.dtype and not self.xp.isdtype(
-            array.dtype, ("bool", "integral", "real floating")
-        ):
+        array, real = self.rows.array, ("bool", "integral", "real floating")
+        # The first test settles the usual case, and is far quicker.
+        if array.dtype != self.dtype and not self.xp.isdtype(array.dtype, real):
             raise TypeError(f"{self.name} must hold real numbers, not {self.rows.dtype}")
         return array
 
@@ -82,18 +79,16 @@ class Data:
 
     @cached_property
     def origin(self) -> HostArray | None:
-        """A float amid each column whose integers are mostly too long for floats, and 0 for the others.
+        """A float near the median of each column whose integers are mostly beyond 2**53, and 0 for others.
 
         It is None if there is no such column. A sample decides, so that ordinary rows pay for no extra pass.
         """
-        rows = self.rows
+        rows, is_plain = self.rows, isinstance(self.rows, Table) and self.rows.is_plain
         if self.is_numeric_array:
             if not (isinstance(rows, ArrayRows) and rows.dtype in LONG_INTEGERS and self.count):
                 return None
             middles = _middle(rows.array)
-        elif (
-            isinstance(rows, Table) and rows.is_plain and (abs(_sample(self.numbers)) < EXACT_INTEGERS).all()
-        ):
+        elif is_plain and (abs(_sample(self.numbers)) < EXACT_INTEGERS).all():
             return None
         else:
             middles = np.array([_middle(own.pool) if holds_long_integers(own) else 0 for own in self.columns])
@@ -134,11 +129,11 @@ class Data:
         return plain_arithmetic(self.xp, self.device)
 
     def here(self, values: Any, dtype: Any = None) -> Array:
-        """Values in the library of these rows, and on their device."""
+        """`values` in the library of these rows, and on their device."""
         return to_library(values, self.xp, self.device, dtype)
 
     def result(self, values: Array) -> Array:
-        """Floats whose last axis is the columns, as they are returned."""
+        """Floats whose last axis is the columns, in the dtype and the shape that a caller gets."""
         return self.shaped(values if values.dtype == self.dtype else self.xp.astype(values, self.dtype))
 
     def shaped(self, values: Array) -> Array:
@@ -147,12 +142,11 @@ class Data:
         return values[..., 0][()] if self.xp is np else values[..., 0]
 
     def arranged_as(self, layout: Layout) -> Data:
-        """With the columns of `layout`: by name if both have names, and else by position."""
+        """These rows with the columns of `layout`, by name if both have names, or else by position."""
         own = self.layout
         if layout.named and own.named and isinstance(self.rows, Table) and own != layout:
-            if odd := [
-                name for name in (*layout.names, *own.names) if (name in own.names) != (name in layout.names)
-            ]:
+            unmatched = set(own.names) ^ set(layout.names)
+            if odd := [name for name in (*layout.names, *own.names) if name in unmatched]:
                 raise ValueError(
                     f"column {odd[0]!r} is in only one of {self.name} and the fitted data; "
                     "columns are matched by name, so pass the same ones"
@@ -173,20 +167,14 @@ def _sample(values: Array) -> HostArray:
 
 def _middle(values: Array) -> HostArray:
     """The median of a sample of the rows."""
-    ordered = np.sort(_sample(values), axis=0)
-    return ordered[len(ordered) // 2]
+    return np.sort(sample := _sample(values), axis=0)[len(sample) // 2]
 
 
 def holds_long_integers(column: Column) -> bool:
     """Whether some of its values are integers that float64 might round."""
-    if (
-        column.content != "numbers"
-        or column.categorical
-        or column.pool.dtype.kind == "f"
-        or column.is_blank()
-    ):
+    if column.content != "numbers" or column.categorical or column.pool.dtype.kind == "f":
         return False
-    return any(EXACT_INTEGERS < max(end, -end) < np.inf for end in column.bounds())
+    return not column.is_blank() and any(EXACT_INTEGERS < max(end, -end) < np.inf for end in column.bounds())
 
 
 def as_frame(data: Any) -> Any:
@@ -205,8 +193,7 @@ def read_data(data: Any, name: str = "x") -> Data:
     if isinstance(data, Data):
         return data
     if (frame := as_frame(data)) is not None:
-        table = recognise(frame, name)
-        return Data(table, vector=table.width == 1)
+        return Data(table := recognise(frame, name), vector=table.width == 1)
     rows = recognise(data, name)
     if rows.sparse:
         raise TypeError(f"{name} is sparse; pass {name}.toarray() if that fits in memory")
@@ -261,7 +248,7 @@ def read_labels(labels: Any, name: str, table: Any, count: int) -> Column:
 
 
 def in_order(labels: HostArray) -> HostArray:
-    """The positions that sort distinct labels. Those of types that have no common order stay as they are."""
+    """The positions that sort distinct labels, or leave them as they are if they cannot be compared."""
     try:
         return np.argsort(labels, kind="stable")
     except TypeError:
@@ -281,17 +268,25 @@ def coded(column: Column) -> tuple[HostArray, HostArray]:
     return codes_in(Vocabulary(labels), column), labels
 
 
+def label_counts(codes: HostArray, labels: HostArray) -> HostArray:
+    """How often each label occurs in a result of `coded`."""
+    return np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+
+
 def codes_in(known: Vocabulary, column: Column) -> HostArray:
     codes = known.codes(column.pool)
     return codes if column.codes is None else np.append(codes, NO_CODE)[column.codes]
 
 
 def taken(rows: Rows, positions: HostArray) -> Any:
-    """Some rows of a table or an array, for a call on them."""
-    if not isinstance(rows, Table):
-        with plain_arithmetic(rows.xp, rows.device):
-            return rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
-    return Table.of(rows.name, len(positions), [picked(column, positions) for column in rows.columns()])
+    """The rows at `positions`, in a form that any call accepts."""
+    if isinstance(rows, Table):
+        return Table.of(rows.name, len(positions), [picked(column, positions) for column in rows.columns()])
+    if rows.sparse:
+        return rows.storage[positions]
+    with plain_arithmetic(rows.xp, rows.device):
+        some = rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
+    return rows.bits.like(some) if isinstance(rows, BitRows) else some
 
 
 def picked(column: Column, positions: HostArray) -> Column:

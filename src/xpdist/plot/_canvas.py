@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,9 +24,7 @@ def module(name: str) -> Any:
 
 
 def figure_or_new(figure: Figure | None, size: tuple[float, float] | None = None) -> Figure:
-    return (
-        module("matplotlib.pyplot").figure(figsize=size, layout="constrained") if figure is None else figure
-    )
+    return figure or module("matplotlib.pyplot").figure(figsize=size, layout="constrained")
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
@@ -42,16 +40,14 @@ def plain(label: Any, longest: int = 30) -> str:
     return printable(label, longest).replace("$", r"\$")
 
 
-def name_ticks(axis: Any, labels: Sequence[str], most: int = 30) -> None:
+def name_ticks(axis: Any, labels: Any, most: int = 30, spelled: Callable[[Any], str] = str) -> None:
     """Labels the positions from 0, or every few of them, slanted if they would run into each other."""
     step = ceil_div(len(labels), most) or 1
-    shown = labels[::step]
+    shown = [spelled(label) for label in labels[::step]]
     axis.set_ticks(range(0, len(labels), step), shown)
     inches = axis.axes.bbox.width / axis.axes.figure.dpi
     # Only neighbours collide, and about 14 letters fill an inch.
-    crowded = max(map(len, map(str.__add__, shown, shown[1:])), default=0) / 2 + 1 > 14 * inches / max(
-        len(shown), 1
-    )
-    if axis.axis_name == "x" and crowded:
+    letters = max(map(len, map(str.__add__, shown, shown[1:])), default=0) / 2 + 1
+    if axis.axis_name == "x" and letters * max(len(shown), 1) > 14 * inches:
         for text in axis.get_ticklabels():
             text.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from xpdist._inputs.labels import HostArray
-from xpdist._statistics.ordered import Ordered
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks
 from xpdist.plot._points import cells_of, padded
 from xpdist.plot._variables import Variable, read_one, read_table
 
-_MOST_BARS = 30
-_MOST_BINS = 100
-_MOST_MARKS = 2000
+_MOST_BARS, _MOST_BINS, _MOST_MARKS = 30, 100, 2000
 
 
 def box(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
@@ -31,18 +28,15 @@ def box(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
     side_by_side = len(variables) > 1 or not groups.labels
     width = 0.7 / count if side_by_side else 0.6
     for code, colour in enumerate(groups.colours):
+        style: dict[str, Any] = {"patch_artist": True, "boxprops": {"facecolor": (*colour, 0.5)}}
+        style["medianprops"] = {"color": "black", "linewidth": 1.5}
+        style["flierprops"] = {"markersize": 4, "markeredgecolor": colour}
         for place, own in enumerate(variables):
             if len(values := own.values[(groups.codes == code) & (own.values == own.values)]):
-                ax.bxp(
-                    [_box_of(values)],
-                    [place + (code - (count - 1) / 2) * width if side_by_side else code],
-                    widths=0.85 * width,
-                    patch_artist=True,
-                    manage_ticks=False,
-                    boxprops={"facecolor": (*colour, 0.5)},
-                    medianprops={"color": "black", "linewidth": 1.5},
-                    flierprops={"markersize": 4, "markeredgecolor": colour},
-                )
+                (stats,) = module("matplotlib.cbook").boxplot_stats(np.sort(values), whis=1.5)
+                stats["fliers"] = stats["fliers"][_visible(stats["fliers"])]
+                position = place + (code - (count - 1) / 2) * width if side_by_side else code
+                ax.bxp([stats], [position], widths=0.85 * width, manage_ticks=False, **style)
     names = [own.name for own in variables] if side_by_side else groups.labels
     ax.set_xlim(-0.6, len(names) - 0.4)
     name_ticks(ax.xaxis, names, most=100)
@@ -55,17 +49,7 @@ def box(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _box_of(values: HostArray) -> dict[str, Any]:
-    ordered = Ordered(values[:, None])
-    (first, middle, third), (low, high) = ordered.quantiles([0.25, 0.5, 0.75])[:, 0], ordered.fences(1.5)
-    values = ordered.values[0]
-    start, stop = np.searchsorted(values, low[0]), np.searchsorted(values, high[0], side="right")
-    beyond = np.r_[values[:start], values[stop:]]
-    whiskers = {"whislo": min(values[start], first), "whishi": max(values[stop - 1], third)}
-    return {"q1": first, "med": middle, "q3": third, "fliers": beyond[_apart(beyond)], **whiskers}
-
-
-def _apart(*ascending: HostArray) -> HostArray:
+def _visible(*ascending: HostArray) -> HostArray:
     """The positions of enough points of a rising curve that leaving out the others would not show."""
     count = len(ascending[0])
     if count <= _MOST_MARKS:
@@ -82,11 +66,8 @@ def histogram(x: Any, *, bins: Any = None, ax: Axes | None = None) -> Axes:
     """
     own = read_one(x, "x")
     ax = axes_or_new(ax)
-    heights = draw_histogram(ax, own, bins)
-    ax.set_ylabel(heights)
-    ax.yaxis.set_major_locator(
-        module("matplotlib.ticker").MaxNLocator("auto", integer=heights == "count", steps=[1, 2, 5, 10])
-    )
+    ax.set_ylabel(heights := draw_histogram(ax, own, bins))
+    ax.locator_params(axis="y", integer=heights == "count", steps=[1, 2, 5, 10])
     return ax
 
 
@@ -96,7 +77,8 @@ def draw_histogram(
     """Returns what the heights of the bars measure."""
     values = own.present()
     if own.labels is None:
-        counts, edges = np.histogram(values, _edges(values) if bins is None else _placed(bins, own))
+        bins = read_one(bins, "bins").values if own.dates and np.ndim(bins) else bins
+        counts, edges = np.histogram(values, _edges(values) if bins is None else bins)
         widths = np.diff(edges)
         if not (np.isfinite(widths) & (widths > 0)).all():
             raise ValueError(f"bins has the edges {edges}, but to be drawn they must be finite and distinct")
@@ -119,16 +101,11 @@ def draw_histogram(
     return "count"
 
 
-def _placed(bins: Any, own: Variable) -> Any:
-    """Edges that are dates, as positions along the axis."""
-    return read_one(bins, "bins").values if own.dates and np.ndim(bins) else bins
-
-
 def _edges(values: HostArray) -> Any:
-    """As NumPy's own choice, but never too many to see, and with as many whole numbers in every bin."""
+    """Edges by NumPy's "auto" rule, but never too many to see, and with as many whole numbers in each bin."""
     if not len(values):
         return 1
-    low, first, third, high = Ordered(values[:, None]).quantiles([0, 0.25, 0.75, 1])[:, 0]
+    low, first, third, high = np.quantile(np.sort(values), [0, 0.25, 0.75, 1])
     count = np.log2(len(values)) + 1
     if first < third:
         count = max(count, (high - low) / (2 * (third - first)) * len(values) ** (1 / 3))
@@ -144,7 +121,7 @@ def _shares(count: int) -> HostArray:
 
 
 def _marks(ax: Axes, x: HostArray, y: HostArray) -> None:
-    kept = _apart(x, y)
+    kept = _visible(x, y)
     ax.plot(x[kept], y[kept], "o", markersize=4 if len(x) < 200 else 2.5, markeredgewidth=0)
 
 

@@ -12,8 +12,7 @@ from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import coded, read_data, read_labels, read_square
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks, plain
-from xpdist.plot._points import points
-from xpdist.plot._variables import read_groups
+from xpdist.plot._points import points, read_groups
 
 _MOST_NAMES = 50
 
@@ -44,11 +43,11 @@ def heatmap(d: Any, *, labels: Any = None, ax: Axes | None = None) -> Axes:
     if count > 2:
         hierarchy = module("scipy.cluster.hierarchy")
         with np.errstate(invalid="ignore"):
-            gaps = squareform(_symmetric(matrix))
-        known = gaps[np.isfinite(gaps)]
+            condensed = squareform(_symmetric(matrix))
+        known = condensed[np.isfinite(condensed)]
         # Rows that cannot be compared count as the furthest apart. A shift changes no cluster.
-        gaps = np.where(np.isfinite(gaps), gaps, known.max(initial=0)) - known.min(initial=0)
-        order = hierarchy.leaves_list(hierarchy.linkage(gaps, "average", optimal_ordering=count <= 300))
+        condensed = np.where(np.isfinite(condensed), condensed, known.max(initial=0)) - known.min(initial=0)
+        order = hierarchy.leaves_list(hierarchy.linkage(condensed, "average", optimal_ordering=count <= 300))
     ax = axes_or_new(ax, (6.2, 5.2))
     colours = module("matplotlib").colormaps["viridis"].with_extremes(bad="lightgrey")
     image = ax.imshow(matrix[np.ix_(order, order)], cmap=colours, interpolation_stage="data")

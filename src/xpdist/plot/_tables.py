@@ -12,13 +12,12 @@ from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import read_data, read_labels
 from xpdist.plot._canvas import Axes, Figure, axes_or_new, figure_or_new, module, name_ticks, plain
 from xpdist.plot._columns import draw_histogram
-from xpdist.plot._groups import GREY, Groups, colour_cycle
-from xpdist.plot._points import cells_of, points, shade
-from xpdist.plot._variables import Variable, read_groups, read_one, read_table, variable
+from xpdist.plot._points import GREY, Groups, cells_of, colour_cycle, points, read_groups, shade
+from xpdist.plot._variables import Variable, read_one, read_table, variable
 
 _MOST_LINES = 2000
 _HEIGHTS, _STEPS = 200, 80
-"""The cells of the picture of the lines between two neighbouring axes."""
+"""The rows and columns of the density image between two neighbouring axes."""
 
 
 def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) -> Axes:
@@ -37,10 +36,9 @@ def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) ->
             raise ValueError(f"x has {counts[0]} values but y has {counts[1]}; give one of each a row")
         groups = read_groups(by, None, counts[0])
     ax = axes_or_new(ax)
-    points(ax, variables[0].spread_out(0), variables[1].spread_out(1), groups)
-    variables[0].label_axis(ax.xaxis)
-    variables[1].label_axis(ax.yaxis)
+    points(ax, variables[0].jittered(0), variables[1].jittered(1), groups)
     for own, side in zip(variables, "xy", strict=True):
+        own.label_axis(getattr(ax, f"{side}axis"))
         if own.labels is not None:
             ax.set(**{f"{side}lim": own.limits()})
     groups.legend(ax)
@@ -52,7 +50,7 @@ def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> F
     variables, groups = read_table(x, by, most=12)
     count = len(variables)
     figure = figure_or_new(figure, (min(1.6 * count + 1.2, 15),) * 2)
-    grid, spread = figure.add_gridspec(count, count), [own.spread_out(i) for i, own in enumerate(variables)]
+    grid, spread = figure.add_gridspec(count, count), [own.jittered(i) for i, own in enumerate(variables)]
     limits = [own.limits() for own in variables]
     for column, row in itertools.combinations_with_replacement(range(count), 2):
         ax = figure.add_subplot(grid[row, column])
@@ -122,11 +120,8 @@ def _heights(own: Variable) -> tuple[HostArray, list[tuple[Any, str]]]:
     else:
         low, high = present.min(), present.max()
         if own.dates:
-            ends = np.array(
-                [day.replace(tzinfo=None) for day in module("matplotlib.dates").num2date([low, high])],
-                "M8[s]",
-            )
-            texts = np.datetime_as_string(ends, "D" if high - low > 2 else "s").tolist()
+            spelling = "%Y-%m-%d" if high - low > 2 else "%Y-%m-%dT%H:%M:%S"
+            texts = [f"{day:{spelling}}" for day in module("matplotlib.dates").num2date([low, high])]
         else:
             digits = 4 + (int(math.log10(max(-low, high) / (high - low)) + 0.5) if low < high else 2)
             texts = [
@@ -151,10 +146,8 @@ def _line_counts(left: HostArray, right: HostArray, groups: Groups) -> HostArray
         # A steep line covers a run of cells: it is added at the lowest, and taken off above the highest.
         ends = [np.rint(start + (stop - start) * (at / _STEPS)).astype(np.int64) for at in (step, step + 1)]
         first, last = (group * (_HEIGHTS + 1) + end for end in (np.minimum(*ends), np.maximum(*ends) + 1))
-        changes = np.bincount(first, weights, size * (_HEIGHTS + 1)) - np.bincount(
-            last, weights, size * (_HEIGHTS + 1)
-        )
-        slices.append(changes.reshape(size, -1).cumsum(axis=1)[:, :-1])
+        added, removed = (np.bincount(cell, weights, size * (_HEIGHTS + 1)) for cell in (first, last))
+        slices.append((added - removed).reshape(size, -1).cumsum(axis=1)[:, :-1])
     return np.stack(slices, axis=2)
 
 

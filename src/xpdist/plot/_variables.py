@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._base.spans import ceil_div
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import dated, kind_of
 from xpdist._inputs.labels import HostArray
-from xpdist._statistics.data import Data, coded, holds_long_integers, read_data, read_labels
+from xpdist._statistics.data import Data, coded, holds_long_integers, read_data
 from xpdist.plot._canvas import module, name_ticks, plain
-from xpdist.plot._groups import Groups, grouped
-from xpdist.plot._points import padded
+from xpdist.plot._points import Groups, padded, read_groups
 
 _MICROSECONDS = {"d": 86400e6, "h": 3600e6, "min": 60e6, "s": 1e6}
 
@@ -22,9 +20,9 @@ _MICROSECONDS = {"d": 86400e6, "h": 3600e6, "min": 60e6, "s": 1e6}
 class Variable(NamedTuple):
     name: str
     values: HostArray
-    """float64, with NaN for what cannot be drawn."""
+    """Positions in float64, with NaN for what cannot be drawn."""
     labels: HostArray | None = None
-    """What the values count, if they are not amounts."""
+    """The labels whose codes the values are, or None if they are amounts."""
     ordered: bool = True
     dates: bool = False
 
@@ -37,9 +35,7 @@ class Variable(NamedTuple):
     def label_axis(self, axis: Any, most: int = 30) -> None:
         axis.set_label_text(self.name)
         if self.labels is not None:
-            step = ceil_div(len(self.labels), most) or 1
-            names = [plain(label, 20) if not place % step else "" for place, label in enumerate(self.labels)]
-            name_ticks(axis, names, most)
+            name_ticks(axis, self.labels, most, lambda label: plain(label, 20))
         elif self.dates:
             dates = module("matplotlib.dates")
             # The margin beyond a date such as 9999-12-31 is one that Matplotlib cannot name.
@@ -50,7 +46,7 @@ class Variable(NamedTuple):
             axis.set_major_locator(locator)
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
-    def spread_out(self, seed: int) -> HostArray:
+    def jittered(self, seed: int) -> HostArray:
         """The values, with those of labels scattered a little so that equal rows do not hide each other."""
         if self.labels is None:
             return self.values
@@ -59,11 +55,9 @@ class Variable(NamedTuple):
 
 def variable(column: Column, name: str) -> Variable:
     column = dated(column)
-    if kind_of(column) != "numeric":
+    if (kind := kind_of(column)) != "numeric":
         codes, labels = coded(column)
-        return Variable(
-            name, np.where(codes < 0, np.nan, codes), labels, ordered=kind_of(column) == "ordinal"
-        )
+        return Variable(name, np.where(codes < 0, np.nan, codes), labels, ordered=kind == "ordinal")
     values = np.ascontiguousarray(column.floats())
     if column.content.startswith("dates"):
         start = module("matplotlib.dates").date2num(np.datetime64(0, "us"))
@@ -100,13 +94,6 @@ def read_one(x: Any, name: str, amounts: bool = False) -> Variable:
     if amounts and not found.ordered and not data.columns[0].is_blank():
         raise TypeError(f"{name} holds labels that have no order; xd.plot.histogram counts them")
     return found
-
-
-def read_groups(by: Any, data: Data | None, count: int) -> Groups:
-    if by is None:
-        return grouped(None, count)
-    column = read_labels(by, "by", data, count)
-    return grouped(column, count, "" if column.name in (0, "") else plain(column.name))
 
 
 def read_table(x: Any, by: Any, most: int) -> tuple[list[Variable], Groups]:

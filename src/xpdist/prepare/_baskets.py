@@ -48,7 +48,7 @@ class Counter:
         except ModuleNotFoundError as error:
             error.add_note("Sparse matrices need SciPy: pip install 'xpdist[sparse]'")
             raise
-        codes, labels, offsets = _texts(x) if self.of_texts else _transactions(x)
+        codes, labels, offsets = _read(x, self.of_texts)
         columns = np.append(self.known.codes(labels), NO_CODE)[codes]
         kept = columns != NO_CODE
         starts = np.append(0, np.cumsum(kept))[offsets]
@@ -58,26 +58,18 @@ class Counter:
         return matrix
 
 
-def _rows(x: Any, meaning: str) -> Iterable[Any]:
+def _read(x: Any, of_texts: bool) -> _Baskets:
+    if isinstance(x, _Baskets):
+        return x
     if isinstance(x, str | bytes | Mapping) or is_frame(x) or not (isinstance(x, Iterable) or is_array(x)):
+        meaning = "texts" if of_texts else "transactions"
         raise TypeError(f"x must be a list or a column of {meaning}, not a {type(x).__name__}")
-    for method in ("to_pylist", "to_list"):
-        if hasattr(type(x), method):
-            return getattr(x, method)()
-    return to_numpy(x).tolist() if is_array(x) else x
-
-
-def _gathered(rows: Iterable[Iterable[Any]]) -> _Baskets:
-    items: list[Any] = []
-    offsets = [0]
-    for row in rows:
-        items += row
+    to_list = getattr(x, "to_pylist", None) or getattr(x, "to_list", None)
+    items, offsets = list[Any](), [0]
+    for row in to_list() if to_list else to_numpy(x).tolist() if is_array(x) else x:
+        items += _words(row) if of_texts else _items(row)
         offsets.append(len(items))
     return _Baskets(*factorize(np.fromiter(items, dtype=object, count=len(items))), np.array(offsets))
-
-
-def _texts(x: Any) -> _Baskets:
-    return x if isinstance(x, _Baskets) else _gathered(map(_words, _rows(x, "texts")))
 
 
 def _words(text: Any) -> list[str]:
@@ -100,10 +92,6 @@ def _any_words() -> Callable[[str], list[str]]:
     return re.compile(rf"\w[\w{marks}]*(?:[\u180e\u200c\u200d]+[\w{marks}]+)*").findall
 
 
-def _transactions(x: Any) -> _Baskets:
-    return x if isinstance(x, _Baskets) else _gathered(map(_items, _rows(x, "transactions")))
-
-
 def _items(row: Any) -> Iterable[Any]:
     if is_array(row):
         return to_numpy(row).ravel().tolist()
@@ -118,7 +106,7 @@ def _items(row: Any) -> Iterable[Any]:
     raise TypeError(f"x must hold a list or a set of items for each row, not {row!r:.60}; split a text first")
 
 
-@transform(_texts)
+@transform(functools.partial(_read, of_texts=True))
 def term_counts(x: _Baskets) -> Counter:
     """How often each term occurs in each text, as a SciPy CSR array with the terms in sorted order.
 
@@ -135,7 +123,7 @@ def term_counts(x: _Baskets) -> Counter:
     return Counter(Vocabulary(x.labels[in_order(x.labels)]), of_texts=True)
 
 
-@transform(_transactions)
+@transform(functools.partial(_read, of_texts=False))
 def itemsets(x: _Baskets) -> Counter:
     """Which items each transaction holds, as a SciPy CSR array of booleans with the items in sorted order.
 

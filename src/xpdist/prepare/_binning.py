@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xpdist import stats
 from xpdist._base.arrays import Array, anywhere, detached, dtype_name, is_array, to_numpy
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
@@ -16,9 +15,9 @@ from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import ArrayRows
 from xpdist._inputs.windows import window_spans
-from xpdist._statistics.averages import spreads
 from xpdist._statistics.data import EXACT_INTEGERS, Data, one_of, read_data, read_floats
-from xpdist._statistics.ordered import Ordered
+from xpdist._statistics.moments import spreads
+from xpdist._statistics.quantiles import Runs, SortedColumns, runs_of, split
 from xpdist.prepare._transform import Fitted, finite_bounds, origin_for_ranks, transform
 
 _MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17
@@ -33,7 +32,7 @@ class Thresholds(Fitted):
 
     def _apply(self, data: Data) -> Array:
         xp, values = data.xp, data.floats
-        # In the rows' own dtype, so that a float32 0.1 is not above a threshold of 0.1.
+        # Thresholds take the rows' own dtype, so that a float32 0.1 is not above a threshold of 0.1.
         thresholds = data.here(self.thresholds, data.dtype)
         above, unknown = xp.astype(values > thresholds, data.dtype), xp.isnan(values)
         if np.isnan(self.thresholds).any():
@@ -54,14 +53,14 @@ def binarize(x: Data, threshold: Any = 0) -> Thresholds:
     array([0., 0., 1.])
     """
     if isinstance(threshold, str):
-        if one_of("threshold", threshold, ("mean", "median")) == "median":
-            medians = to_numpy(stats.median(x.shifted)).astype(np.float64).reshape(x.width)
-            return Thresholds(x.layout, medians).moved(x.origin)
-        # A plain mean may round to just below a constant column, all of which would then be above it.
+        by_median = one_of("threshold", threshold, ("mean", "median")) == "median"
         with x.arithmetic():
-            found = spreads(detached(x.shifted.numbers))
-            mean = x.xp.where(x.xp.isfinite(found.centre), found.centre + found.drift, found.centre)
-        return Thresholds(x.layout, to_numpy(mean).astype(np.float64)).moved(x.origin)
+            if by_median:
+                found = x.xp.astype(SortedColumns(detached(x.shifted.floats)).quantiles([0.5])[0, :], x.dtype)
+            else:
+                # A plain mean may round to just below a constant column, all of which would then be above it.
+                found = spreads(detached(x.shifted.numbers)).mean()
+        return Thresholds(x.layout, to_numpy(found).astype(np.float64)).moved(x.origin)
     listed = _by_column(threshold, x)
     given = to_numpy(read_floats(listed, "threshold")).astype(np.float64)
     if given.shape not in ((), (x.width,)) or np.isnan(given).any():
@@ -94,13 +93,13 @@ class Bins(Fitted):
     located = "edges"
 
     edges: list[HostArray]
-    """Of each column, from its least value to its greatest. A column that had no values has none."""
+    """The edges of each column, from its least value to its greatest. A column with no values has none."""
 
     def _apply(self, data: Data) -> Array:
         xp, values = data.xp, detached(data.floats)
         if not data.width:
             return data.result(values)
-        # A row of cuts for each column, which NaN fills up to a power of two.
+        # The inner edges of each column are padded with NaN to a power of two, for the binary search.
         room = 1 << (max([2, *map(len, self.edges)]) - 2).bit_length()
         table = np.full((data.width, room), np.nan)
         for own, edges in zip(table, self.edges, strict=True):
@@ -146,80 +145,83 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     # Ties of less than a hundredth of a bin would hardly move an edge.
     origin = origin_for_ranks(x, x.count // (100 * bins)) if method == "frequency" else x.origin
     x = x.less(origin)
-    with x.arithmetic():
-        low, high = finite_bounds(x)
-        edges: Any = _equally_wide(low[:, None], high[:, None], bins)
+    with x.arithmetic(), np.errstate(all="ignore"):
+        low, high = (end[:, None] for end in finite_bounds(x))
+        edges = _equally_full(x, bins) if method == "frequency" else _equally_wide(low, high, bins)
         if method == "width":
-            edges[:, 1:-1] = _on_decimals(
-                edges, np.float32 if dtype_name(x.numbers.dtype) == "float32" else np.float64
-            )
-        elif method == "frequency":
-            edges = _equally_full(x, bins)
-        else:
-            ordered = Ordered(detached(x.floats))
-            each = enumerate(to_numpy(ordered.counts).astype(int).tolist())
-            edges = [_k_means(x, ordered.values[place, :count], edges[place]) for place, count in each]
-    tidy = (edges[:, 1:] > edges[:, :-1]).all(axis=1).tolist() if method == "width" else [False] * x.width
-    edges = [own if good else np.unique(own[own == own]) for own, good in zip(edges, tidy, strict=True)]
-    return Bins(x.layout, edges).moved(origin)
+            edges[:, 1:-1] = _on_decimals(edges, "f4" if dtype_name(x.numbers.dtype) == "float32" else "f8")
+        elif method == "kmeans":
+            ordered = SortedColumns(detached(x.floats))
+            for place, count in enumerate(to_numpy(ordered.counts).astype(int).tolist()):
+                edges[place] = np.resize(_k_means(x, ordered.values[place, :count], edges[place]), bins + 1)
+    # Edges that are repeated or NaN would give bins with no width.
+    distinct, _, offsets = runs_of(np.sort(edges, axis=1))
+    return Bins(x.layout, split(distinct, offsets)).moved(origin)
 
 
 def _equally_wide(low: HostArray, high: HostArray, bins: int) -> HostArray:
-    """Dividing last puts the edge at 0.3 where `linspace` has it just above, and 0.3 in the wrong bin."""
+    """Unlike `linspace`, this divides last, so that an edge at 0.3 does not come out just above 0.3."""
     shares = np.arange(1, bins)
-    with np.errstate(all="ignore"):
-        inner = low + (high - low) * shares / bins
-        if anywhere(overflows := ~np.isfinite(inner).all(axis=1, keepdims=True)):
-            inner = np.where(overflows, low / bins * shares[::-1] + high / bins * shares, inner)
+    inner = low + (high - low) * shares / bins
+    if anywhere(overflows := ~np.isfinite(inner).all(axis=1, keepdims=True)):
+        inner = np.where(overflows, low / bins * shares[::-1] + high / bins * shares, inner)
     return np.concatenate([low, inner, high], axis=1)
 
 
 def _on_decimals(edges: HostArray, dtype: Any) -> HostArray:
     """The inner edges. One that misses a short decimal only by rounding becomes that decimal in `dtype`."""
     low, inner, high, limits = edges[:, :1], edges[:, 1:-1], edges[:, -1:], np.finfo(dtype)
-    with np.errstate(all="ignore"):
-        size = np.maximum(-low, high)
-        power = 10.0 ** (limits.precision - np.ceil(np.log10(size)))
-        decimals = (np.rint(inner * power) / power).astype(dtype)
-        slack = np.minimum(4 * limits.eps * size, (high - low) / edges.shape[1] / 1000)
-        return np.where(abs(decimals - inner) <= slack, decimals, inner)
+    size = np.maximum(-low, high)
+    power = 10.0 ** (limits.precision - np.ceil(np.log10(size)))
+    decimals = (np.rint(inner * power) / power).astype(dtype)
+    slack = np.minimum(4 * limits.eps * size, (high - low) / edges.shape[1] / 1000)
+    return np.where(abs(decimals - inner) <= slack, decimals, inner)
 
 
-def _equally_full(data: Data, bins: int) -> list[HostArray]:
+def _equally_full(data: Data, bins: int) -> HostArray:
     """The quantiles of each column, unless those would part equal values or leave a bin empty."""
-    ordered = Ordered(detached(data.floats))
+    ordered = SortedColumns(detached(data.floats))
     edges = to_numpy(ordered.quantiles(range(bins + 1), out_of=bins)).T.copy()
     counts = to_numpy(ordered.counts).astype(np.int64)
     # The last value that each inner edge is meant to leave in the bin below it.
     places = np.maximum((np.arange(1, bins) * (counts[:, None] - 1) - 1) // bins, 0)
     below = to_numpy(data.xp.take_along_axis(ordered.values, data.here(places), axis=1))
     tied = ((below >= edges[:, 1:-1]).any(axis=1) | (counts < bins)) & (counts > 0)
-    return [
-        _between_ties(to_numpy(ordered.values[place, : int(counts[place])]), bins) if tied[place] else own
-        for place, own in enumerate(edges)
-    ]
+    if tied.any():
+        columns = data.xp.take(ordered.values, data.here(np.flatnonzero(tied)), axis=0)
+        edges[tied] = _between_ties(runs_of(to_numpy(columns)), counts[tied], bins)
+    return edges
 
 
-def _between_ties(column: HostArray, bins: int) -> HostArray:
-    """Edges midway between distinct values of a sorted column.
+def _between_ties(runs: Runs, counts: HostArray, bins: int) -> HostArray:
+    """Edges midway between the distinct values of columns that hold `counts` values, or NaN for a lost bin.
 
     A value that would overfill a bin weighs as one full bin, and the others share the remaining bins evenly.
     """
-    ends = np.flatnonzero(np.concatenate([[True], column[1:] != column[:-1], [True]]))
-    values, counts = column[ends[:-1]].astype(np.float64), ends[1:] - ends[:-1]
-    bins = min(bins, len(values))
-    # With each number of the commonest values set aside: the rows that are left, and the bins for them.
-    rows, room = len(column) - np.append(0, np.sort(counts)[:-bins:-1]).cumsum(), np.arange(bins, 0, -1)
-    aside = np.argmin(rows / room)
-    weights = np.minimum(counts * room[aside], rows[aside])
+    values, firsts, sizes = runs.values.astype(np.float64), runs.offsets[:-1], np.diff(runs.offsets)
+    each, aside = np.arange(len(sizes)), np.arange(min(bins, sizes.max()))
+    column, longest = np.repeat(each, sizes), counts.max()
+    # One sort of combined keys puts the runs of every column in order, longest first.
+    descending = longest - np.sort((column + 1) * longest - runs.lengths) % longest
+    top = descending.take(firsts[:, None] + aside, mode="clip")
+    # For each number of the commonest values set aside, these are the rows that are left and their bins.
+    rows, room = counts[:, None] - (top.cumsum(axis=1) - top), np.minimum(sizes, bins)[:, None] - aside
+    best = np.argmin(np.where(room > 0, rows / np.maximum(room, 1), np.inf), axis=1)
+    rows, room = np.repeat(rows[each, best], sizes), np.repeat(room[each, best], sizes)
+    weights = np.minimum(runs.lengths * room, rows)
+    before = np.cumsum(weights) - weights
     # Each value goes to the bin in which the middle of its weight falls.
-    cuts = np.flatnonzero(np.diff((2 * np.cumsum(weights) - weights) // (2 * rows[aside])))
-    inner = np.maximum(values[cuts] / 2 + values[cuts + 1] / 2, np.nextafter(values[cuts], np.inf))
-    return np.concatenate([values[:1], inner, values[-1:]])
+    bin_of = (2 * (before - np.repeat(before[firsts], sizes)) + weights) // (2 * rows)
+    cuts = np.flatnonzero(np.diff(bin_of) > 0)
+    edges = np.full((len(sizes), bins + 1), np.nan)
+    edges[:, 0], edges[:, -1] = values[firsts], values[firsts + sizes - 1]
+    midway = values[cuts] / 2 + values[cuts + 1] / 2
+    edges[column[cuts], bin_of[cuts + 1]] = np.maximum(midway, np.nextafter(values[cuts], np.inf))
+    return edges
 
 
 def _k_means(data: Data, column: Array, edges: HostArray) -> HostArray:
-    """Lloyd's rounds on a sorted column, where a cluster is a run and its sum a difference of two."""
+    """Lloyd's algorithm on a sorted column, where a cluster is a slice whose sum comes from prefix sums."""
     xp, low, count = data.xp, float(edges[0]), column.shape[0]
     if not low < edges[-1]:
         return edges
@@ -233,8 +235,8 @@ def _k_means(data: Data, column: Array, edges: HostArray) -> HostArray:
         if len(moved) < len(edges) - 1:
             # An empty cluster starts again at the value that is furthest from its own centre.
             ends = to_numpy(xp.take(values, data.here(np.r_[cuts[:-1], cuts[1:] - 1]))).reshape(2, -1)
-            if (gaps := np.where(ends[0] < ends[1], abs(ends - moved), 0)).any():
-                moved = np.sort(np.append(moved, ends.flat[gaps.argmax()]))
+            if (distances := np.where(ends[0] < ends[1], abs(ends - moved), 0)).any():
+                moved = np.sort(np.append(moved, ends.flat[distances.argmax()]))
         if np.array_equal(moved, centres):
             break
         centres = moved

@@ -11,18 +11,10 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._base.capacity import check_fits
 from xpdist._base.pickling import picklable
-from xpdist._inputs.columns import Column, Content, comparable
+from xpdist._inputs.columns import Content, comparable
 from xpdist._inputs.labels import NO_CODE, Vocabulary
 from xpdist._statistics.data import Data, coded, codes_in
 from xpdist.prepare._transform import Fitted, transform
-
-
-def _check_content(data: Data, column: Column, fitted: Content) -> None:
-    if not column.is_blank() and not comparable(column.content, fitted):
-        raise TypeError(
-            f"{data.title(column.name)} holds {column.content}, but the fitted data held {fitted}; "
-            "give the column one type throughout"
-        )
 
 
 @picklable("prepare.one_hot")
@@ -42,7 +34,11 @@ class Indicators(Fitted):
         check_fits(xp, data.device, 2 * data.count * width, f"A result with {width:,} columns", advice)
         result, places = np.zeros(data.count * width, bool), np.arange(data.count) * width
         for column, (content, known) in zip(data.columns, self.known, strict=True):
-            _check_content(data, column, content)
+            if not column.is_blank() and not comparable(column.content, content):
+                raise TypeError(
+                    f"{data.title(column.name)} holds {column.content}, but the fitted data held {content}; "
+                    "give the column one type throughout"
+                )
             codes = codes_in(known, column)
             result[(places + codes)[codes != NO_CODE]] = True
             places += len(known)

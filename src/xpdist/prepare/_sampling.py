@@ -10,7 +10,6 @@ from xpdist._base.options import flag, whole_number
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import recognise
-from xpdist._inputs.rows import BitRows, Rows
 from xpdist._statistics.data import as_frame, coded, read_labels, taken
 
 
@@ -50,9 +49,18 @@ def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, 
         raise ValueError(f"size={size} is more than the {count} rows of x; lower it, or pass replace=True")
     random = np.random.default_rng(seed)
     if stratify is None or not size:
-        return _picked(x, rows, random.choice(count, size, replace=replace))
-    strata = coded(read_labels(stratify, "stratify", x, count))[0] + 1
-    return _picked(x, rows, _stratified(strata, size, replace, random))
+        positions = random.choice(count, size, replace=replace)
+    else:
+        strata = coded(read_labels(stratify, "stratify", x, count))[0] + 1
+        positions = _stratified(strata, size, replace, random)
+    if rows.sparse:
+        return x.tocsr()[positions]
+    if is_frame(x) or as_frame(x) is not None:
+        # pandas and Arrow take rows by position, and Polars indexes by it.
+        return x.take(positions) if hasattr(type(x), "take") else x[positions]
+    if rows.storage is None:
+        return np.asarray(x, dtype=None if isinstance(x, np.ndarray) else object)[positions]
+    return taken(rows, positions)
 
 
 def _stratified(strata: HostArray, size: int, replace: bool, random: np.random.Generator) -> HostArray:
@@ -62,20 +70,6 @@ def _stratified(strata: HostArray, size: int, replace: bool, random: np.random.G
     shuffled = random.permutation(len(strata))
     grouped = shuffled[np.argsort(strata[shuffled].astype(np.min_scalar_type(len(counts))), kind="stable")]
     owner = np.repeat(np.arange(len(counts)), quotas)
-    within = (
-        random.integers(counts[owner]) if replace else np.arange(size) - (np.cumsum(quotas) - quotas)[owner]
-    )
+    starts = np.cumsum(quotas) - quotas
+    within = random.integers(counts[owner]) if replace else np.arange(size) - starts[owner]
     return random.permutation(grouped[(np.cumsum(counts) - counts)[owner] + within])
-
-
-def _picked(x: Any, rows: Rows, positions: HostArray) -> Any:
-    if rows.sparse:
-        return x.tocsr()[positions]
-    if isinstance(rows, BitRows):
-        return x.like(taken(rows, positions))
-    if is_frame(x) or as_frame(x) is not None:
-        # pandas and Arrow take rows by position, and Polars indexes by it.
-        return x.take(positions) if hasattr(type(x), "take") else x[positions]
-    if rows.storage is None:
-        return np.asarray(x, dtype=None if isinstance(x, np.ndarray) else object)[positions]
-    return taken(rows, positions)

@@ -10,10 +10,9 @@ import numpy as np
 from xpdist._base.arrays import Array, anywhere, detached, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
-from xpdist._statistics.averages import spreads
 from xpdist._statistics.data import Data, one_of
-from xpdist._statistics.shortcuts import combined, extremes
-from xpdist.prepare._transform import Fitted, finite_bounds, transform
+from xpdist._statistics.moments import extremes, spreads
+from xpdist.prepare._transform import Fitted, broadcast_rows, finite_bounds, transform
 
 _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 
@@ -31,28 +30,21 @@ class Scaling(Fitted):
     """The digits of the origin that a float has no room for."""
 
     def _apply(self, data: Data) -> Array:
-        xp, precision = data.xp, data.precision
-        if precision == "float32" and not self._suits_float32():
+        precision, size = data.precision, np.fmax(abs(self.origin), self.scale)
+        if precision == "float32" and anywhere((size > 1e30) | (self.scale < 1e-30)):
             precision = "float64"
         nearest, scale = (np.asarray(part, dtype=precision) for part in (self.origin, self.scale))
-        rest = self.remainder
-        if nearest.itemsize < self.origin.itemsize:
-            rest = self.origin - nearest + (0.0 if rest is None else rest)
-        result = combined(
-            xp.astype(data.floats, getattr(xp, precision), copy=False), "subtract", data.here(nearest)
-        )
-        # It costs a pass over the rows, and shows only in columns that are far from 0.
-        if rest is not None and anywhere(abs(rest) > _ROUNDING[precision] * scale):
-            result = combined(result, "subtract", data.here(rest.astype(precision)), overwrite=True)
-        return data.result(combined(result, "divide", data.here(scale), overwrite=True))
-
-    def _suits_float32(self) -> bool:
-        largest = max(np.fmax.reduce(part, initial=0) for part in (abs(self.origin), self.scale))
-        return bool(largest < 1e30 and np.fmin.reduce(self.scale, initial=1) > 1e-30)
+        rest = self.origin - nearest + (0.0 if self.remainder is None else self.remainder)
+        values = data.xp.astype(data.floats, getattr(data.xp, precision), copy=False)
+        result = broadcast_rows(values, "sub", data.here(nearest), in_place=False)
+        # Subtracting the rest costs a pass over the rows, and shows only in columns that are far from 0.
+        if anywhere(abs(rest) > _ROUNDING[precision] * scale):
+            result = broadcast_rows(result, "sub", data.here(rest.astype(precision)), in_place=True)
+        return data.result(broadcast_rows(result, "truediv", data.here(scale), in_place=True))
 
 
 def _usable(scale: HostArray) -> HostArray:
-    """With 1 for a constant column, which then gives zeros but keeps the differences of later rows."""
+    """A constant column gets a scale of 1, so that it gives zeros but later rows keep their differences."""
     return np.where(flat, 1.0, scale) if anywhere(flat := scale == 0) else scale
 
 
@@ -71,11 +63,11 @@ def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     absolute = one_of("spread", spread, ("std", "mean_absolute")) == "mean_absolute"
     with x.arithmetic():
         found = spreads(detached(x.shifted.numbers), absolute)
-        centre, drift, deviation = map(to_numpy, (found.centre, found.drift, found.deviation()))
+        centre, correction, deviation = map(to_numpy, (found.centre, found.correction, found.deviation()))
         if anywhere(np.isinf(centre) | np.isnan(deviation)):
             finite_bounds(x)
-    origin = centre + drift
-    return Scaling(x.layout, origin, _usable(deviation), centre - origin + drift).moved(x.origin)
+    origin = centre + correction
+    return Scaling(x.layout, origin, _usable(deviation), centre - origin + correction).moved(x.origin)
 
 
 @transform()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Concatenate, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, Literal, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.offsets import LONG_INTEGERS
 from xpdist._statistics.data import EXACT_INTEGERS, Data, Layout, holds_long_integers, read_data
-from xpdist._statistics.shortcuts import extremes
+from xpdist._statistics.moments import extremes
 
 Parameters = ParamSpec("Parameters")
 Learnt = TypeVar("Learnt", bound=Callable[[Any], Any], covariant=True)
@@ -58,17 +59,17 @@ def transform(
 
 @dataclass(frozen=True, eq=False)
 class Fitted(ABC):
-    """What was learnt of some columns. It is held on the host, so it pickles and serves any library."""
+    """A fitted transform. What it has learnt is held on the host, so it pickles and serves any library."""
 
     located: ClassVar[str]
-    """The field that holds, for each column, values in that column's own unit."""
+    """The name of the field that holds positions in each column, which move when its origin does."""
 
     layout: Layout = field(repr=False)
     exact: tuple[HostArray, Fitted] | None = field(default=None, repr=False, kw_only=True)
-    """For integers too long for floats: an origin, and what was learnt of the rows less that origin."""
+    """For integers beyond 2**53: an origin, and the transform that was fitted on the rows less it."""
 
     def moved(self, origin: HostArray | None) -> Self:
-        """From what was learnt of some rows less `origin`, the transform of the rows themselves."""
+        """Turns a transform that was fitted on some rows less `origin` into one of the rows themselves."""
         if origin is None:
             return self
         held = getattr(self, self.located)
@@ -86,6 +87,19 @@ class Fitted(ABC):
     def _apply(self, data: Data) -> Array: ...
 
 
+def broadcast_rows(x: Array, operation: Literal["sub", "truediv"], row: Array, *, in_place: bool) -> Array:
+    """Applies `row` to each row of `x`. NumPy is slow on short rows, so it gets several side by side."""
+    (count, width), together = x.shape, 1024 // max(x.shape[1], 1)
+    if not (isinstance(x, np.ndarray) and count > 4 * together > 16 and x.flags.c_contiguous and width > 1):
+        return getattr(operator, "i" + operation if in_place else operation)(x, row)
+    apply = np.subtract if operation == "sub" else np.divide
+    out, whole = x if in_place else np.empty(x.shape, np.result_type(x, row)), count - count % together
+    long_rows, long_out = (part[:whole].reshape(-1, together * width) for part in (x, out))
+    apply(long_rows, np.tile(row, together), out=long_out)
+    apply(x[whole:], row, out=out[whole:])
+    return out
+
+
 def finite_bounds(data: Data) -> tuple[HostArray, HostArray]:
     """The least and the greatest value of each column, in float64. Raises for an infinity."""
     low, high = (to_numpy(end).astype(np.float64) for end in extremes(detached(data.numbers)))
@@ -95,11 +109,9 @@ def finite_bounds(data: Data) -> tuple[HostArray, HostArray]:
 
 
 def origin_for_ranks(data: Data, tolerated: int = 0, skipped: Container[Hashable] = ()) -> HostArray | None:
-    """An origin from which floats tie at most `tolerated` of any column's distinct integers."""
-    if data.is_numeric_array and (
-        getattr(data.rows, "dtype", None) not in LONG_INTEGERS
-        or not (np.abs(finite_bounds(data)) >= EXACT_INTEGERS).any()
-    ):
+    """An origin to subtract, after which at most `tolerated` distinct integers of a column round to ties."""
+    may_be_long = getattr(data.rows, "dtype", None) in LONG_INTEGERS
+    if data.is_numeric_array and not (may_be_long and (np.abs(finite_bounds(data)) >= EXACT_INTEGERS).any()):
         return None
     origin = np.zeros(data.width)
     for place, column in enumerate(data.columns):

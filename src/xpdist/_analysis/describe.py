@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import html
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,43 +16,30 @@ from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.declarations import declare
-from xpdist._statistics.averages import spreads
-from xpdist._statistics.data import coded, read_data
-from xpdist._statistics.ordered import Ordered
+from xpdist._statistics.data import coded, label_counts, read_data
+from xpdist._statistics.moments import spreads
+from xpdist._statistics.quantiles import SortedColumns
 from xpdist._statistics.text import cells_wide, printable
 
 _QUARTILES = (0, 0.25, 0.5, 0.75, 1)
-_HEADINGS = (
-    "column",
-    "type",
-    "missing",
-    "distinct",
-    "mode",
-    "mean",
-    "std",
-    "min",
-    "q1",
-    "median",
-    "q3",
-    "max",
-)
+_HEADINGS = "column type missing distinct mode mean std min q1 median q3 max"
 _LEFT_ALIGNED = ("column", "type", "mode")
-_MOST_LINES = 60
-_LONGEST_NOTE = 500
+_MOST_LINES, _LONGEST_NOTE = 60, 500
 
 
 @picklable("describe.summary")
 class Summary(NamedTuple):
-    """Of one column. A statistic is None where it has no meaning."""
+    """The statistics of one column. Each is None where it has no meaning.
+
+    `modes` is also None where no value occurs twice. `std` is the population's standard deviation.
+    """
 
     type: Literal["nominal", "binary", "ordinal", "interval", "ratio", "empty", "nested"]
     missing: int | None
     distinct: int | None = None
     modes: tuple[Any, ...] | None = None
-    """None also where no value occurs twice."""
     mean: Any = None
     std: Any = None
-    """The population's."""
     minimum: Any = None
     q1: Any = None
     median: Any = None
@@ -76,13 +63,11 @@ class Description(Mapping[Hashable, Summary]):
     def __len__(self) -> int:
         return len(self._summaries)
 
-    def _cells(self) -> list[list[str]]:
+    def _cells(self) -> list[Sequence[str]]:
         """The headings, then a line for each column, without the statistics that none has."""
-        lines = [list(_HEADINGS), *(_line(name, self[name]) for name in list(self)[:_MOST_LINES])]
-        used = [
-            place for place in range(len(_HEADINGS)) if place < 2 or any(line[place] for line in lines[1:])
-        ]
-        return [[line[place] for place in used] for line in lines]
+        lines = [_line(name, self[name]) for name in list(self)[:_MOST_LINES]]
+        columns = enumerate(zip(_HEADINGS.split(), *lines, strict=True))
+        return list(zip(*(own for place, own in columns if place < 2 or any(own[1:])), strict=True))
 
     def _footer(self) -> list[str]:
         size = f"{self.count:,} row{'s' * (self.count != 1)}, {len(self):,} column{'s' * (len(self) != 1)}"
@@ -102,21 +87,16 @@ class Description(Mapping[Hashable, Summary]):
     def _repr_html_(self) -> str:
         lines = self._cells()
 
-        def row(line: list[str], tag: str) -> str:
+        def row(line: Sequence[str], tag: str) -> str:
+            cell = f'<{tag} style="text-align: {{}}">{{}}</{tag}>'.format
             sides = ("left" if heading in _LEFT_ALIGNED else "right" for heading in lines[0])
-            cells = (
-                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(line, sides, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
+            return f"<tr>{''.join(map(cell, sides, map(html.escape, line)))}</tr>"
 
         body = "".join(row(line, "td") for line in lines[1:])
         footer = "".join(f"<p>{html.escape(text)}</p>" for text in self._footer())
+        table = f"<table><thead>{row(lines[0], 'th')}</thead><tbody>{body}</tbody></table>"
         # The classes keep MathJax from reading the text between two dollar signs as a formula.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table><thead>{row(lines[0], 'th')}</thead><tbody>{body}</tbody></table>{footer}</div>"
-        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{footer}</div>'
 
 
 def describe(
@@ -149,12 +129,10 @@ def describe(
         with np.errstate(all="ignore"):
             summaries[name] = _summary(column, declared.kinds.get(name), declared.levels.get(name))
         if column is not given:
-            notes.append(
-                printable(f"Column {name!r} holds ISO 8601 text, which is read as dates.", _LONGEST_NOTE)
-            )
+            notes.append(f"Column {name!r} holds ISO 8601 text, which is read as dates.")
         elif name not in declared.kinds and (doubt := doubt_about(column, rows.width == 1)) is not None:
-            notes.append(printable(f"Column {name!r} {doubt}", _LONGEST_NOTE))
-    return Description(rows.count, summaries, notes)
+            notes.append(f"Column {name!r} {doubt}")
+    return Description(rows.count, summaries, [printable(note, _LONGEST_NOTE) for note in notes])
 
 
 def _summary(column: Column, declared: str | None, levels: Vocabulary | None) -> Summary:
@@ -170,44 +148,35 @@ def _summary(column: Column, declared: str | None, levels: Vocabulary | None) ->
         labels, counts = np.unique(column.present(), return_counts=True)
     else:
         codes, labels = coded(column)
-        counts = np.bincount(codes + 1)[1:]
+        counts = label_counts(codes, labels)
     total, distinct = int(counts.sum()), int(np.count_nonzero(counts))
     modes = _values(labels[np.flatnonzero(counts == counts.max())], column) if counts.max() > 1 else None
     head = len(column) - total, distinct, modes
     if kind == "ordinal":
         # The mean of two levels is no level, so each quartile is the lower of the two.
-        places = np.searchsorted(
-            np.cumsum(counts), np.floor(np.array(_QUARTILES) * (total - 1)), side="right"
-        )
+        places = np.cumsum(counts).searchsorted(np.floor(np.array(_QUARTILES) * (total - 1)), side="right")
         return Summary("ordinal", *head, None, None, *_values(labels[places], column))
     if kind == "nominal":
         return Summary("binary" if distinct == 2 or column.content == "booleans" else "nominal", *head)
     if column.content == "numbers" and distinct == 2 and labels.tolist() == [0, 1]:
         return Summary("binary", *head, float(counts[1] / total))
-    return _measured(column, head, _values(labels[[0, -1]], column))
-
-
-def _measured(column: Column, head: tuple[int, int, Any], ends: tuple[Any, ...]) -> Summary:
-    low = column.bounds()[0]
+    (minimum, maximum), low = _values(labels[[0, -1]], column), column.bounds()[0]
+    # Times and integers are measured from the least, so that floats keep their differences.
     origin = int(low) if column.content in TEMPORAL or isinstance(low, int) else 0
-    values = column.floats(origin)[:, None]
-    spread = spreads(values)
-    centre, drift, deviation = (float(own[0]) for own in (spread.centre, spread.drift, spread.deviation()))
-    mean = centre + drift if math.isfinite(centre) else centre
-    middle = [mean, *Ordered(values).quantiles(_QUARTILES[1:4])[:, 0].tolist()]
-    std: Any = deviation
+    spread = spreads(values := column.floats(origin)[:, None])
+    middle = [spread.mean().item(), *SortedColumns(values).quantiles(_QUARTILES[1:4])[:, 0].tolist()]
+    std = spread.deviation().item()
     if column.content in TEMPORAL:
         ticks = np.array([origin + round(value) for value in middle], dtype=f"{column.pool.dtype.kind}8[us]")
-        middle, std = list(_values(ticks, column)), dt.timedelta(microseconds=deviation)
+        (mean, *quartiles), std = _values(ticks, column), dt.timedelta(microseconds=std)
     else:
-        middle = [origin + value for value in middle]
+        mean, *quartiles = (origin + value for value in middle)
     ratio = column.content == "durations" or (column.content == "numbers" and low >= 0)
-    mean, first, median, third = middle
-    return Summary("ratio" if ratio else "interval", *head, mean, std, ends[0], first, median, third, ends[1])
+    return Summary._make(("ratio" if ratio else "interval", *head, mean, std, minimum, *quartiles, maximum))
 
 
 def _values(labels: HostArray, column: Column) -> tuple[Any, ...]:
-    """As Python's own numbers, texts and times."""
+    """The labels as Python's own numbers, texts and times."""
     if labels.dtype.kind not in "mM":
         return tuple(labels.tolist())
     times = labels.astype(f"{labels.dtype.kind}8[us]").tolist()
@@ -221,13 +190,9 @@ def _line(name: Hashable, summary: Summary) -> list[str]:
     step = _step(summary)
     modes = [_written(value, step) for value in (summary.modes or ())[:2]]
     more = len(summary.modes or ()) - len(modes)
-    return [
-        printable(name),
-        summary.type,
-        *("" if count is None else f"{count:,}" for count in summary[1:3]),
-        ", ".join(modes) + f" (+{more:,})" * bool(more),
-        *(_written(value, step) for value in summary[4:]),
-    ]
+    counts = ("" if count is None else f"{count:,}" for count in (summary.missing, summary.distinct))
+    head = printable(name), summary.type, *counts, ", ".join(modes) + f" (+{more:,})" * bool(more)
+    return [*head, *(_written(value, step) for value in summary[4:])]
 
 
 def _step(summary: Summary) -> float:

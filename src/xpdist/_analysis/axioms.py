@@ -82,7 +82,7 @@ def check_metric(d: Any, *, tolerance: float | None = None) -> MetricCheck:
             violations.append(f"{entry(*uneven)} but {entry(*uneven[::-1])}")
         triple = None
         # The greatest d[i, k] - d[j, k] over k is itself a distance between rows, which the engines compute.
-        if pair := _worst(cdist(least, d, _WIDEST_GAP, dtype=d.dtype) - d, slack):
+        if pair := _worst(cdist(least, d, _LARGEST_DIFFERENCE, dtype=d.dtype) - d, slack):
             i, j = pair
             k = int(np.nanargmax(to_numpy(least[i, :] - d[j, :])))
             triple = i, j, k
@@ -92,11 +92,11 @@ def check_metric(d: Any, *, tolerance: float | None = None) -> MetricCheck:
     return MetricCheck(not (negative or apart), not uneven, not pair, triple, tuple(violations), missing)
 
 
-def _gap(xp: Namespace, a: Array, b: Array) -> Array:
+def _difference(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.where(a - b > -math.inf, a - b, -math.inf)
 
 
-_WIDEST_GAP = custom(_gap, fold="max")
+_LARGEST_DIFFERENCE = custom(_difference, fold="max")
 
 
 def _worst(excess: Array, slack: float) -> tuple[int, int] | None:

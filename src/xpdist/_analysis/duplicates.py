@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from xpdist._api.index import Index
 from xpdist._api.matrices import paired
 from xpdist._base.arrays import Array, detached, to_library, to_numpy
 from xpdist._base.options import current_options, split_options
+from xpdist._base.spans import spans
 from xpdist._inputs.columns import Column, listed
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats, factorize
 from xpdist._inputs.reading import read
@@ -23,8 +23,9 @@ from xpdist._measures.gower.formula import distance_with_gaps
 from xpdist._measures.nominal import Nominal
 from xpdist._run.arguments import Metric, learnt, read_metric
 from xpdist._statistics.data import coded, picked, taken
+from xpdist._statistics.quantiles import split
 
-# These depend only on differences, so any one value can stand in for two gaps that face each other.
+# These measures depend only on differences, so any value can stand in for two that are both missing.
 _OF_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski", "nan_euclidean")
 # A group of m rows has m² matches, so only those of a block of rows are held at a time.
 _PAIRS_AT_A_TIME = 2**24
@@ -56,14 +57,15 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     if plain and not radius:
         first = _first_equal(_columns(rows), count)
     else:
+        if metric is None and "p" not in params and not isinstance(rows, BitRows):
+            metric = "euclidean"
         measure = read_metric(metric, params, [rows], similarity=False)
         first = _first_near(rows, learnt(measure, [rows], current_options(options)), radius, options)
     members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
-    # Numbers that carry their own place sort several times as fast as a stable argsort does.
+    # Sorting keys that combine the group and the row is several times as fast as a stable argsort.
     members = np.sort(first[members] * count + members) % max(count, 1)
-    bounds = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1)).tolist()
-    placed = to_library(members, rows.xp, rows.device, rows.xp.int64)
-    return [placed[start:stop] for start, stop in itertools.pairwise(bounds)]
+    offsets = np.flatnonzero(np.diff(first[members], prepend=-1, append=-1))
+    return split(to_library(members, rows.xp, rows.device, rows.xp.int64), offsets)
 
 
 class _GowerWithGaps(Measure):
@@ -87,15 +89,13 @@ def _first_near(rows: Rows, measure: Measure, radius: float, options: dict[str, 
     columns = measure.schema.columns(rows) if isinstance(measure, Gower) else _columns(rows)
     original, each = _first_equal(columns, rows.count), np.arange(rows.count)
     kept = np.flatnonzero(original == each)
-    distinct, measure, pattern = _comparing_gaps(_taken(rows, kept), measure)
+    distinct = rows if len(kept) == rows.count else read(taken(rows, kept), rows.name)
+    distinct, measure, pattern = _comparing_gaps(distinct, measure)
     index = Index(distinct.source, measure, copy=False, **options)
     first, matched = each.copy(), np.zeros(rows.count, dtype=bool)
-    step = max(_PAIRS_AT_A_TIME // max(len(kept), 1), 512)
-    for start in range(0, max(len(kept), 1), step):
-        stop = min(start + step, len(kept))
-        found = index.within(distinct.window(slice(start, stop)).source, radius=radius)
-        left = np.repeat(np.arange(start, stop), np.diff(to_numpy(found.offsets)))
-        right = to_numpy(found.indices)
+    for span in spans(len(kept), max(_PAIRS_AT_A_TIME // max(len(kept), 1), 512)):
+        found = index.within(distinct.window(span).source, radius=radius)
+        left, right = np.repeat(each[span], np.diff(to_numpy(found.offsets))), to_numpy(found.indices)
         left, right = (kept[side[pattern[left] == pattern[right]]] for side in (left, right))
         matched[left] = matched[right] = True
         first = _linked(first, left, right)
@@ -107,7 +107,7 @@ def _first_near(rows: Rows, measure: Measure, radius: float, options: dict[str, 
 
 
 def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostArray]:
-    """Rows and a measure under which two gaps are equal, and a number that rows must share to be linked."""
+    """Rows and a measure under which missing values are equal, and a key that linked rows must share."""
     xp, pattern = rows.xp, np.zeros(rows.count, dtype=np.int64)
     if isinstance(measure, Gower):
         return rows, _GowerWithGaps(measure), pattern
@@ -125,21 +125,14 @@ def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostAr
     return rows, measure, pattern
 
 
-def _taken(rows: Rows, positions: HostArray) -> Rows:
-    if len(positions) == rows.count:
-        return rows
-    some = rows.storage[positions] if rows.sparse else taken(rows, positions)
-    return read(rows.bits.like(some) if isinstance(rows, BitRows) else some, rows.name)
-
-
 def _columns(rows: Rows) -> list[Column]:
     """Columns in which rows agree exactly if they are equal. A sparse row is one label, made of its bytes."""
     if not rows.sparse:
         return as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows).columns()
     matrix = rows.joined().storage
     matrix.eliminate_zeros()
-    spans = itertools.starmap(slice, itertools.pairwise(matrix.indptr.tolist()))
-    return [listed(0, [matrix.indices[span].tobytes() + matrix.data[span].tobytes() for span in spans])]
+    each = zip(split(matrix.indices, matrix.indptr), split(matrix.data, matrix.indptr), strict=True)
+    return [listed(0, [indices.tobytes() + values.tobytes() for indices, values in each])]
 
 
 def _first_equal(columns: list[Column], count: int) -> HostArray:
@@ -151,7 +144,7 @@ def _first_equal(columns: list[Column], count: int) -> HostArray:
             continue
         codes, labels = coded(column if len(tied) == count else picked(column, tied))
         groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
-        # Few rows can stand alone while there are fewer kinds than rows.
+        # Rows that are alone in their group are dropped, once there can be more groups than rows.
         if kinds > len(tied):
             groups, labels = factorize(groups)
             shared, kinds = np.bincount(groups)[groups] > 1, len(labels)
@@ -163,7 +156,7 @@ def _first_equal(columns: list[Column], count: int) -> HostArray:
 
 
 def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:
-    """The first row of each row's group, after joining the groups of each `left` and `right`."""
+    """A vectorised union-find: each row's root after joining the groups of each `left` and `right`."""
     while True:
         left, right = first[left], first[right]
         if not (apart := left != right).any():

@@ -9,7 +9,6 @@ from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import (
     Array,
     Namespace,
-    anywhere,
     detached,
     device_of,
     is_cheap_to_read,
@@ -19,7 +18,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.handles import findable
 from xpdist._statistics.data import one_of, read_floats
-from xpdist._statistics.shortcuts import extremes
+from xpdist._statistics.moments import extremes
 
 Method: TypeAlias = Literal["complement", "reciprocal", "exponential", "minmax"]
 _Formulas: TypeAlias = dict[str, Callable[[Namespace, Array], Array]]
@@ -28,14 +27,14 @@ _TO_SIMILARITY: _Formulas = {
     "complement": lambda xp, d: 1 - d,
     "reciprocal": lambda xp, d: 1 / (1 + d),
     "exponential": lambda xp, d: xp.exp(-d),
-    "minmax": lambda xp, d: 1 - _stretched(d),
+    "minmax": lambda xp, d: 1 - _min_max_scaled(d),
 }
 # These are written so that -0.0 gives no -inf, and 1 no -0.0.
 _TO_DISTANCE: _Formulas = {
     "complement": lambda xp, s: 1 - s,
     "reciprocal": lambda xp, s: (1 - s) / xp.abs(s),
     "exponential": lambda xp, s: 0 - xp.log(s),
-    "minmax": lambda xp, s: _stretched(-s),
+    "minmax": lambda xp, s: _min_max_scaled(-s),
 }
 
 
@@ -80,27 +79,21 @@ def _converted(given: Any, name: str, method: str, formulas: _Formulas) -> Array
     xp = namespace(values)
     with plain_arithmetic(xp, device_of(values)):
         if method in ("reciprocal", "exponential"):
-            values = _not_negative(values, name, method)
+            if not is_cheap_to_read(values):
+                values = xp.where(values < 0, xp.nan, values)
+            elif xp.any(negative := values < 0):
+                raise ValueError(
+                    f"{name} holds {float(xp.min(detached(values)[negative])):g}, but method {method!r} "
+                    "needs values of at least 0; use 'minmax' or 'complement'"
+                )
         return formula(xp, values)
 
 
-def _not_negative(values: Array, name: str, method: str) -> Array:
-    xp, negative = namespace(values), values < 0
-    if not is_cheap_to_read(values):
-        return xp.where(negative, xp.nan, values)
-    if anywhere(negative):
-        raise ValueError(
-            f"{name} holds {float(xp.min(detached(values)[negative])):g}, but method {method!r} needs values "
-            "of at least 0; use 'minmax' or 'complement'"
-        )
-    return values
-
-
-def _stretched(values: Array) -> Array:
-    """With the finite values from 0 to 1. If those are all equal, they are 0."""
+def _min_max_scaled(values: Array) -> Array:
+    """Maps the finite values onto the range from 0 to 1, or to 0 if they are all equal."""
     xp = namespace(values)
     column = xp.reshape(values, (-1, 1))
-    if not is_cheap_to_read(values) or anywhere(xp.isinf(column)):
+    if not is_cheap_to_read(values) or xp.any(xp.isinf(column)):
         column = xp.where(xp.isinf(column), xp.nan, column)
     low, high = (xp.astype(end, values.dtype)[0] for end in extremes(column))
     return (values - xp.where(low == low, low, 0.0)) / xp.where(high > low, high - low, 1.0)
