@@ -63,7 +63,7 @@ def _accumulate(x, y, batch, query, other, d, chunk, params, TILE: tl.constexpr,
 
 
 @triton.jit
-def tile_at(number, x, y, height, width):
+def _tile_at(number, x, y, height, width):
     """Finds a tile's batch and first rows. Consecutive tiles share their rows of y through the cache."""
     down, across = tl.cdiv(x.size, height), tl.cdiv(y.size, width)
     batch, query, other = number // down // across, number % down, number // down % across
@@ -91,7 +91,7 @@ def simt_matrix(
     UPPER: tl.constexpr, CONDENSED: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """Computes a tile of a matrix and its recompute flags. `UPPER` skips the tiles below the diagonal."""
-    batch, top, left = tile_at(tl.program_id(0), x, y, SHAPE.queries, SHAPE.others)
+    batch, top, left = _tile_at(tl.program_id(0), x, y, SHAPE.queries, SHAPE.others)
     if UPPER and is_below_diagonal(out, top, left + SHAPE.others - 1):
         return
     _matrix_tile(x, y, out, flags, batch, top, left, d, chunk, params, TILE, SHAPE, CONDENSED, ALIGNED)
@@ -106,7 +106,7 @@ def recompute_tiles(
     if tl.load(flags.summary + 1) == 0:
         return
     for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        batch, top, left = tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, FLAG_GROUP)
+        batch, top, left = _tile_at(tl.cast(number, tl.int32), x, y, SHAPE.queries, FLAG_GROUP)
         i = top + tl.arange(0, SHAPE.queries)[:, None]
         written = i < x.size
         if UPPER:
@@ -143,7 +143,7 @@ def simt_keys(
     ROWS: tl.constexpr = min(GROUP, SHAPE.others)
     NONE: tl.constexpr = sentinel(TILE.dtype)
     KEY: tl.constexpr = tl.int64 if TILE.dtype == tl.float64 else tl.int32
-    batch, query, first = tile_at(tl.program_id(0), x, y, SHAPE.queries, span)
+    batch, query, first = _tile_at(tl.program_id(0), x, y, SHAPE.queries, span)
     down, across = tl.arange(0, SHAPE.others)[:, None], tl.arange(0, SHAPE.queries)[None, :]
     a, groups = load_scalars(x, batch, query, across, TILE.a_scalars, 1), tl.cdiv(y.size, GROUP)
     guard = TILE.a_guard(a, 0, params)

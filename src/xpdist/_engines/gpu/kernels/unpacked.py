@@ -8,7 +8,6 @@ import triton.language as tl
 
 from xpdist._engines.gpu.kernels.epilogues import is_below_diagonal, store_tile
 from xpdist._engines.gpu.kernels.pairwise import row_pointers
-from xpdist._engines.gpu.kernels.simt import tile_at
 
 
 @triton.jit
@@ -24,7 +23,10 @@ def unpacked_matrix(
 ):  # fmt: skip
     """Computes a tile of a matrix, and recomputes the flagged pairs of that tile itself."""
     short, long = y if SHAPE.tall else x, x if SHAPE.tall else y
-    batch, first, start = tile_at(tl.program_id(0), short, long, SHAPE.held, SHAPE.spread)
+    # Consecutive tiles share their rows of the longer operand through the cache.
+    number, bands, spans = tl.program_id(0), tl.cdiv(short.size, SHAPE.held), tl.cdiv(long.size, SHAPE.spread)
+    batch, first = (number // bands // spans).to(tl.int64), (number % bands).to(tl.int64) * SHAPE.held
+    start = (number // bands % spans).to(tl.int64) * SHAPE.spread
     top, left = start if SHAPE.tall else first, first if SHAPE.tall else start
     if UPPER and is_below_diagonal(out, top, left + (SHAPE.held if SHAPE.tall else SHAPE.spread) - 1):
         return
