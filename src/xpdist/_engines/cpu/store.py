@@ -29,7 +29,7 @@ from xpdist._llvm.values import F32
 
 HUGE_PAGE = 2**21
 
-_pack_addresses, _pack_sizes = struct.Struct("5q").pack, struct.Struct("12q").pack
+_pack_addresses, _pack_sizes = struct.Struct("5q").pack, struct.Struct("2q").pack
 
 
 class StorePlan(NamedTuple):
@@ -37,26 +37,54 @@ class StorePlan(NamedTuple):
 
 
 def estimates(problem: Problem) -> dict[StorePlan, float]:
-    seconds = 1e-9 / tuning.WORK_A_NANOSECOND
-    return {StorePlan(kernel): work * seconds for kernel, work in Matrix(problem).work().items()}
+    def estimated() -> dict[StorePlan, float]:
+        seconds = 1e-9 / tuning.WORK_A_NANOSECOND
+        return {StorePlan(kernel): work * seconds for kernel, work in Matrix(rounded).work().items()}
+
+    return remembered(("estimates", rounded := _size_class(problem)), estimated)
 
 
 def build(problem: Problem, plan: StorePlan) -> Executable:
-    matrix = Matrix(problem)
-    fill, shape = _Fill(matrix, matrix.schedule(plan.kernel)), _result_shape(problem)
-    allocate, sample = _allocator(problem, shape), _sampler(matrix)
+    def prepared() -> tuple[_Fill, Callable[[Job, int, int], bool] | None]:
+        matrix = Matrix(rounded)
+        return _Fill(matrix, matrix.schedule(plan.kernel)), _sampler(matrix) if rounded is problem else None
+
+    fill, sample = remembered((plan, rounded := _size_class(problem)), prepared)
+    shape, sizes = _result_shape(problem), _pack_sizes(problem.n, problem.m)
+    allocate, count = _allocator(problem, shape), math.prod(shape)
 
     def run(job: Job, pairs: Pairs, store: Store) -> Array:
         out = allocate() if store.out is None else _checked(to_numpy(store.out), shape, problem.dtype)
-        x, y, numbers = address(pairs.x), address(pairs.y), pairs.numbers
-        if numbers is not None:
-            left, right = (address(_checked(each, shape, "int64")) for each in numbers)
-            fill(job, x, y, address(out), left, right)
-        elif sample is None or not sample(job, x, y) or not _fill_in_float64(problem, job, x, y, out):
-            fill(job, x, y, address(out))
+        x, y, numbers = address(pairs.x), address(pairs.y), (0, 0)
+        if pairs.numbers is not None:
+            numbers = (
+                address(_checked(pairs.numbers[0], shape, "int64")),
+                address(_checked(pairs.numbers[1], shape, "int64")),
+            )
+        if sample is not None and sample(job, x, y) and _fill_in_float64(problem, job, x, y, out):
+            return out
+        if rounded is problem:
+            fill(job, _pack_addresses(x, y, address(out), *numbers), sizes, job.advance)
+        else:
+            fill(job, _pack_addresses(x, y, address(out), *numbers), sizes)
+            job.advance(count)
         return out
 
     return run
+
+
+def _size_class(problem: Problem) -> Problem:
+    """A small matrix rounded up to a size that many share, since scheduling it takes longer than filling it.
+
+    Kernels stop at the true size.
+    """
+    if problem.kind == "listed" or problem.x_shape[0] > 1 or problem.y_shape[0] > 1:
+        return problem
+    (_, n, d), m = problem.x_shape, problem.y_shape[1]
+    if n * m >= tuning.WORTH_A_SAMPLE or n * m * d > tuning.MOST_SHARED_TERMS:
+        return problem
+    n, m = (count + -count % (1 << max(count.bit_length() - 2, 0)) for count in (n, m))
+    return problem._replace(x_shape=(1, n, d), y_shape=(1, m, d))
 
 
 def _result_shape(problem: Problem) -> Shape:
@@ -85,7 +113,7 @@ def _allocator(problem: Problem, shape: Shape) -> Callable[[], Array]:
 
 
 class _Fill:
-    """A schedule with all of its kernels' `Call` record but the addresses."""
+    """A schedule with its kernels' `MatrixCall` record, all but the addresses and the numbers of rows."""
 
     def __init__(self, matrix: Matrix, schedule: Schedule, spacing: tuple[int, int] = (1, 1)) -> None:
         """It takes one row in so many of each operand as `spacing` says."""
@@ -97,12 +125,13 @@ class _Fill:
                 self._readers.append(reading_kernel(program.machine, source.dtype, program.real))
             fields.append(self._readers[-1].address if source.read_bytes else 0)
             fields += source.batch_step, source.row_step * every, source.feature_step
-        self._sizes = _pack_sizes(*fields, problem.d, matrix.layout, problem.n, problem.m)
+        self._layout = struct.pack("10q", *fields, problem.d, matrix.layout)
 
-    def __call__(self, job: Job, x: int, y: int, out: int, x_numbers: int = 0, y_numbers: int = 0) -> int:
-        """Takes addresses. Listed pairs return how many of them had to be recomputed."""
-        call = _pack_addresses(x, y, out, x_numbers, y_numbers) + self._sizes + kernel_parameters(job)
-        return self._schedule.run(call, job.advance)
+    def __call__(
+        self, job: Job, addresses: bytes, sizes: bytes, advance: Callable[[int], object] = int
+    ) -> int:
+        """Listed pairs return how many of them had to be recomputed."""
+        return self._schedule.run(addresses + self._layout + sizes + kernel_parameters(job), advance)
 
 
 def _sampler(matrix: Matrix) -> Callable[[Job, int, int], bool] | None:
@@ -117,12 +146,13 @@ def _sampler(matrix: Matrix) -> Callable[[Job, int, int], bool] | None:
         return None
     # The rows of y are taken from its end, to stay off the diagonal.
     spacing = problem.n // tuning.SAMPLE, -(problem.m // tuning.SAMPLE)
-    fill = _Fill(matrix, matrix.listed_schedule(tuning.SAMPLE, counted=False), spacing)
+    fill = _Fill(matrix, matrix.listed_schedule(tuning.SAMPLE), spacing)
     last = (problem.m - 1) * matrix.sources[1].row_step
 
     def is_extreme(job: Job, x: int, y: int) -> bool:
         values = np.empty(tuning.SAMPLE, np.float32)
-        return fill(job, x, y + last, address(values)) >= tuning.TOO_MANY_REPAIRS
+        addresses = _pack_addresses(x, y + last, address(values), 0, 0)
+        return fill(job, addresses, _pack_sizes(0, 0)) >= tuning.TOO_MANY_REPAIRS
 
     return is_extreme
 
@@ -139,5 +169,6 @@ def _fill_in_float64(problem: Problem, job: Job, x: int, y: int, out: Array) -> 
     fill = remembered(("in float64", problem), lambda: _Fill(wide, wide.schedule("tiles", F32)))
     columns = {name: to_numpy(formula.parameters[name]).astype(np.float64) for name in graph.feature_params}
     formula = replace(formula, parameters={**formula.parameters, **columns})
-    fill(replace(job, formula=formula, graph=graph, dtype="float64"), x, y, address(out))
+    job = replace(job, formula=formula, graph=graph, dtype="float64")
+    fill(job, _pack_addresses(x, y, address(out), 0, 0), _pack_sizes(problem.n, problem.m), job.advance)
     return True

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from xpdist._base.spans import ceil_div, spans
+from xpdist._base.spans import ceil_div, length, spans
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.matrix.call import MatrixLayout
 from xpdist._engines.cpu.kernels.matrix.pairwise import listed_kernel, pairwise_kernel, stacked_kernel
@@ -108,16 +108,13 @@ class Matrix:
         scratch = height * self._read[0], chosen.block_columns * self._read[1], *chosen.scratch
         return scheduled(tasks, work, threads, scratch)
 
-    def listed_schedule(self, count: int, *, vectors: bool = False, counted: bool = True) -> Schedule:
-        """For `count` pairs, which if they are `counted` are reported as progress."""
+    def listed_schedule(self, count: int, *, vectors: bool = False) -> Schedule:
         pair_work = self.program.single_work(self.problem.d)
         threads = native_threads_for(count * pair_work, self.problem.threads)
         step = min(task_pairs(self.program, pair_work), task_size(count, threads, self.program.lanes))
         room, kernel = self.problem.max_memory // threads, listed_kernel(self.program, vectors)
         together = _fitting(step, min(tuning.BLOCK_BYTES, room), sum(self._read))
-        tasks = [
-            (kernel, (s.start, s.stop, together), (s.stop - s.start) * counted) for s in spans(count, step)
-        ]
+        tasks = [(kernel, (span.start, span.stop, together), length(span)) for span in spans(count, step)]
         return scheduled(tasks, count * pair_work, threads, [together * size for size in self._read])
 
     def _pairwise(self, threads: int, *, vectors: bool) -> _Tasks:
