@@ -40,7 +40,8 @@ def _evaluate(job: Job, expression: Expression, inputs: Sequence[Array], shape: 
 def on_matrix(job: Job, expression: Expression, inputs: Sequence[Array]) -> list[Array]:
     """Every array is viewed with the axes (batch, row of x, row of y, feature), some of them of length 1."""
     new_axes = ({"a": [2], "b": [1], "ab": [3], "": [0, 0, 0]}[side_of(leaf)] for leaf in expression.leaves)
-    views = [a if a is None else reduce(torch.unsqueeze, i, a) for a, i in zip(inputs, new_axes, strict=True)]
+    given = zip(inputs, new_axes, strict=True)
+    views: list[Array] = [a if a is None else reduce(torch.unsqueeze, axes, a) for a, axes in given]
     *extent, d = np.broadcast_shapes(views[0].shape, views[1].shape)
     pairs = _pairs_at_a_time(job, expression, d)
     height = max(min(extent[1], max(math.isqrt(pairs), pairs // max(extent[2], 1))), 1)

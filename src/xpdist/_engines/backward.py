@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.cache import remembered
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from xpdist._engines.base import Engine
 
 Gradients = dict[Node, Array]
+RowNumbers = tuple[Array, Array]
 
 
 class Listing(NamedTuple):
@@ -132,7 +133,13 @@ class Backward(ABC):
         return found
 
     def pairs(
-        self, job: Job, derivative: Derivative, x: Array, y: Array, chosen: Any, cotangent: Array
+        self,
+        job: Job,
+        derivative: Derivative,
+        x: Array,
+        y: Array,
+        chosen: RowNumbers | None,
+        cotangent: Array,
     ) -> Gradients:
         """The gradients of listed pairs. Sorting them by row fixes the order in which they are added."""
         found: Gradients = {}

@@ -68,7 +68,7 @@ class CompiledProducer(Producer):
         crowded = max(m // (tuning.KEPT_STRIP_SHARE if kept else tuning.STRIP_SHARE), tuning.MIN_STRIP_ROWS)
         starts, entries = np.zeros((1 << bits) + 1, np.int32), np.empty(count + SPARE, np.int64)
         values = np.empty(vectors * count + SPARE)
-        table = (*map(address, (starts, entries, values)), count, bits, crowded)
+        table = address(starts), address(entries), address(values), count, bits, crowded
         invert = kernels.invert_kernel(machine, size, vectors)
         dense = invert.run(*table, address(picked), features, address(rows.vectors), stored)
         del picked

@@ -104,7 +104,7 @@ class Sweep:
                     self.job.advance(length(rows) * length(panel.columns))
 
         if self._kept and corpus is not None:
-            key = type(producer), producer.expansion, self._panel_rows
+            key = type(producer).__name__, producer.expansion, self._panel_rows
             panels = corpus.derived(key, lambda: parallel_map(panel_of, cuts, self.threads))
             parallel_map(visit, self.bands, self.threads)
             return

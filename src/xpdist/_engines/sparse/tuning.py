@@ -5,7 +5,7 @@ To measure one, vary it and time the case in brackets: ``python -m benchmarks sp
 
 # Seconds for one pair of a tile [matrix]. Reading a row, or a single pair, costs as much as so many of them
 # [xd.paired with each method forced]. Both are for rows of about 100 stored values.
-TILE_PAIR_SECONDS, SINGLE_PAIR_COST = 2e-9, 500
+TILE_PAIR_SECONDS, SINGLE_PAIR_COST = 1e-8, 500
 # Rows in a panel, at most 2**kernels.ROW_BITS, so that a query's accumulators stay in the L1 cache [cosine].
 # The second size is only ever forced, by tests that need several panels.
 PANEL_ROWS = (4096, 32)
