@@ -191,8 +191,8 @@ class Call:
     def memory_for(self, queries: Sequence[Rows], segments: Sequence[Segment], pairs: int) -> int | None:
         """The scratch of a call so large that the memory that is free now has to be asked. None otherwise."""
         # Scratch grows with the rows, and by much less than a byte a pair. An index's rows take none.
-        size = pairs // 4 + 8 * sum([math.prod(rows.shape) for rows in queries])
-        size += 8 * sum([math.prod(segment.rows.shape) for segment in segments if not segment.keep])
+        read = [*queries, *[segment.rows for segment in segments if not segment.keep]]
+        size = pairs // 4 + 8 * sum([4 * r.storage.nnz if r.sparse else math.prod(r.shape) for r in read])
         if size < self._always_fits or self.options.max_memory:
             return None
         return max(min(self.max_memory, free_memory(*self._place, 2 * self.max_memory) // 2), 1)
