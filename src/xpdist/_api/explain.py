@@ -82,7 +82,8 @@ def explain(
     >>> print(xd.explain([[0, 0]], engine="portable"))
     euclidean in float64 runs on the portable engine because engine='portable' was asked for.
     """
-    similarity, reduction = flag("similarity", similarity) or min_similarity is not None, STORE
+    similarity = flag("similarity", similarity) or min_similarity is not None
+    reduction: Reduction = STORE
     if k is None and radius is None and min_similarity is None:
         if mask is not None or exclude is not None:
             raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")

@@ -249,7 +249,7 @@ class Index(Findable):
         self, request: Request, queries: Any, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
         measure, segments, kind = self._current()
-        key = kind and key_of((request, kind), queries, None, None, given)
+        key = key_of((request, kind), queries, None, None, given) if kind else None
         # A driver depends on the size of each segment, and a call does not.
         sized = key and (key, *[segment.rows.shape for segment in segments])
         if (driver := CACHE.get(sized)) is None:

@@ -115,11 +115,9 @@ def _candidates(
     k: int,
     request: Request,
 ) -> Nearest:
-    given, exclude = (
-        (corpus, None) if queries is None else (queries, corpus),
-        None if labels[0] is None else labels,
-    )
-    found = Search(*Driver.start(request, *given, measure, options._asdict()), mask, exclude).candidates(k)
+    x, y = (corpus, None) if queries is None else (queries, corpus)
+    driver, operands = Driver.start(request, x, y, measure, options._asdict())
+    found = Search(driver, operands, mask, None if labels[0] is None else labels).candidates(k)
     return Nearest(*(field[0] for field in found.arrays())).shifted(first_index)
 
 

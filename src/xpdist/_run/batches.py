@@ -10,7 +10,7 @@ import numpy as np
 
 from xpdist._base.arrays import Array, Namespace, namespace
 from xpdist._base.spans import broadcast_window, ceil_div, length, spans
-from xpdist._engines.pairs import Shape
+from xpdist._engines.pairs import Filter, Shape
 
 # An operand that repeats along some axes and not others has to be copied. A block of this many bytes is
 # work enough to hide the cost of a call, so copying more of it at once would gain nothing.
@@ -21,16 +21,19 @@ class Batches(NamedTuple):
     """Consecutive batches, which are also a box within the leading axes."""
 
     flat: slice
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
 
     @property
     def shape(self) -> Shape:
-        return tuple(map(length, self.index))
+        return tuple(map(length, self.box))
 
     def of(self, array: Array, trailing: int) -> Array:
         """These batches of an array whose axes before the `trailing` ones broadcast to the leading axes."""
-        own = self.index[len(self.index) - (array.ndim - trailing) :]
+        own = self.box[len(self.box) - (array.ndim - trailing) :]
         return as_batches(broadcast_window(array, *own), self.shape, trailing)
+
+    def of_filter(self, allow: Filter) -> Filter:
+        return allow.map(lambda array: self.of(array, array.ndim - len(self.box)))
 
 
 def as_batches(array: Array, lead: Shape, trailing: int = 2) -> Array:

@@ -63,10 +63,7 @@ class Cutter:
             return max(rows, results, filter_bytes(self.allow, None, block, room))
 
         for some in cut_batches(self.lead, scratch, room):
-            allow, first = (
-                self.allow.map(lambda array, some=some: some.of(array, array.ndim - len(self.lead))),
-                0,
-            )
+            allow, first = some.of_filter(self.allow), 0
             for queries, bounds in zip(self.queries, self.bounds, strict=True):
                 kind = queries.binary, queries.sparse
                 sources = [
@@ -140,7 +137,7 @@ class _Source:
         """The rows as engines take them, and what is kept about just those rows."""
         rows, some, kept, is_whole = self.rows, self.some, self._kept, length(span) == self.rows.count
         if kept is None:
-            rows = rows.in_batches(some.index)
+            rows = rows.in_batches(some.box)
             encoded = self.bound.encode(rows if is_whole else rows.window(span))
             return self.bound.batches(encoded, some.shape), None
         own = rows.shape[:-2]

@@ -45,8 +45,8 @@ class PairedDriver(Driver):
     def _cut(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
         (x,), (segment,) = self.rows(operands)
         for some in cut_batches(self.lead, partial(self._scratch, x, segment.rows), self.bound.block_bytes):
-            parts = (rows.in_batches(some.index[:-1]) for rows in (x, segment.rows))
-            left, right = (rows if rows.count == 1 else rows.window(some.index[-1]) for rows in parts)
+            parts = (rows.in_batches(some.box[:-1]) for rows in (x, segment.rows))
+            left, right = (rows if rows.count == 1 else rows.window(some.box[-1]) for rows in parts)
             block = Block(slice(0, 1), some.flat, slice(0, 1))
             yield Staged(block, self.bound, self._listed(left, right, some.shape))
 

@@ -95,14 +95,15 @@ class Search:
 
     def _within(self, least: float | None, reduction: Threshold) -> Sequence[Array]:
         found: Inside = self.driver.reduce(reduction, self.operands)
+        values = found.distances if found.scores is None else found.scores
         if least is None:
-            return found.distances if found.scores is None else found.scores, found.indices, found.offsets
-        xp, inside = self.call.xp, found.scores >= least
-        *hits, queries = (
-            field[inside] for field in (found.distances, found.scores, found.indices, found.queries)
+            return values, found.indices, found.offsets
+        xp, inside = self.call.xp, values >= least
+        distances, values, indices, queries = (
+            a[inside] for a in (found.distances, values, found.indices, found.queries)
         )
         offsets = ranking.offsets_of(xp, queries, self.driver.extent.n)
-        return *ranking.most_similar_first(xp, *hits, queries), offsets
+        return *ranking.most_similar_first(xp, distances, values, indices, queries), offsets
 
     def values_at(self, indices: Array) -> Array:
         """The values of neighbours that were found earlier, with their gradients. Index -1 gives NaN."""

@@ -70,7 +70,9 @@ class Matrix:
         row = shape[-1] * dtype.itemsize
         steps = strides or (shape[-2] * row, row, dtype.itemsize)
         batch_step = steps[0] if len(shape) == 3 and shape[0] > 1 else 0
-        return Source(dtype, batch_step, *steps[-2:], 0 if in_place else shape[-1] * self.program.real.size)
+        return Source(
+            dtype, batch_step, steps[-2], steps[-1], 0 if in_place else shape[-1] * self.program.real.size
+        )
 
     def work(self) -> dict[StoreKernel, float]:
         """For each kernel that can run. Kernels round differently, so the threads must play no part."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from xpdist._base.arrays import Array, Namespace, contiguous, is_contiguous, is_writable
 from xpdist._base.spans import concatenated, length
 from xpdist._engines.job import Job, ignore_progress
-from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.pairs import Extent, Pairs, Shape
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, stacked
 
 # A band of a triangle is held with the places of its entries, and the steps that lead to those.
@@ -48,8 +49,9 @@ class Store(Reduction):
     def merge(self, whole: Whole, parts: Parts) -> Array:
         job, (batches, n, m), out = whole.job, whole.extent, self.out
         parts = ((block, whole.deliver(values)) for block, values in parts)
+        pieces: Iterable[tuple[Any, Array]]
         if whole.kind == "triangle":
-            shape: tuple[int, ...] = (batches, _above(n, n))
+            shape: Shape = (batches, _above(n, n))
             pieces = (_condensed(job, n, *band, tiles) for band, tiles in bands(parts))
         elif whole.kind == "listed":
             shape, pieces = (n,), (((block.queries,), values) for block, values in parts)
