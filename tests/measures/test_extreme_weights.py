@@ -55,6 +55,8 @@ def test_dot_with_weights_of_a_huge_range(backend, monkeypatch, readable):
     w = np.array([1e-12, 1e11, 0, *[1] * 13])
     with xd.config(plan={"tensor_cores": True}):
         found = xd.similarity(backend.asarray(x), backend.asarray(y), "dot", w=backend.asarray(w))
+        best = xd.knn(backend.asarray(x), backend.asarray(y), k=1, metric="dot", w=backend.asarray(w))
+    np.testing.assert_allclose(-backend.numpy(best.values)[:, 0], ((x * w) @ y.T).max(axis=1), rtol=2e-6)
     np.testing.assert_allclose(backend.numpy(found), (x * w) @ y.T, rtol=2e-6)
 
 
