@@ -83,18 +83,14 @@ class Engine:
 
     def describe(self, job: Job, pairs: Pairs, reduction: Reduction) -> Problem:
         kind, x, y, allow, numbers, corpus = pairs
-        # This runs on every call, and `Problem(...)` itself would take twice as long.
-        return tuple.__new__(
-            Problem,
-            (
-                *(self, job.graph, job.dtype, job.formula.symmetric, job.max_memory, job.threads, job.forced),
-                *(reduction.name, reduction.setting, kind),
-                *(x.shape, x.dtype, self.strides(x), y.shape, y.dtype, self.strides(y), x is y),
-                None if numbers is None else numbers[0].shape[0],
-                NO_FILTER_FORM if allow is NO_FILTER else allow.form,
-                0 if corpus is None else self.reuse(corpus, x.shape[1]),
-            ),
-        )
+        return Problem(
+            self, job.xp, job.graph, job.dtype, job.formula.symmetric, job.max_memory, job.threads,
+            job.forced, reduction.name, reduction.setting, kind,
+            x.shape, x.dtype, self.strides(x), y.shape, y.dtype, self.strides(y), x is y,
+            None if numbers is None else numbers[0].shape[0],
+            NO_FILTER_FORM if allow is NO_FILTER else allow.form,
+            0 if corpus is None else self.reuse(corpus, x.shape[1]),
+        )  # fmt: skip
 
     def plan(self, problem: Problem) -> tuple[Plan, Mapping[Plan, float]]:
         """The quickest plan with the forced fields, and all estimates. A field that none has is ignored."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from xpdist._base.arrays import ITEM_BYTES, Precision, dtype_name
+from xpdist._base.arrays import ITEM_BYTES, Namespace, Precision, dtype_name
 from xpdist._base.options import PlanFields
 from xpdist._engines.pairs import FilterForm, PairKind, Shape
 from xpdist._ir.graph import Graph
@@ -15,6 +15,7 @@ class Problem(NamedTuple):
     """An engine makes one from the arrays of each call, so no executable meets arrays of another kind."""
 
     engine: Any
+    xp: Namespace
     graph: Graph | None
     dtype: Precision
     symmetric: bool

@@ -61,7 +61,7 @@ class Store(Reduction):
             # Writing in place would be recorded as a copy of the whole result for each piece.
             if whole.kind == "listed":
                 return concatenated(job.xp, [values for _, values in pieces])
-            ordered = sorted(pieces, key=lambda piece: [span.start for span in piece[0]])
+            ordered: Any = sorted(pieces, key=lambda piece: [span.start for span in piece[0]])
             rows = ((band, concatenated(job.xp, [v for _, v in same], -1)) for band, same in bands(ordered))
             return stacked(whole, rows)
         for place, values in pieces:
