@@ -45,13 +45,13 @@ class Runs(NamedTuple):
 
 def runs_of(ordered: HostArray) -> Runs:
     """The runs of equal values in a result of `sort_columns`, leaving out NaN."""
-    is_last = ordered == ordered
-    is_first = is_last.copy()
-    is_first[:, 1:] &= (differs := ordered[:, 1:] != ordered[:, :-1])
-    is_last[:, :-1] &= differs
+    is_first = np.ones(ordered.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=is_first[:, 1:])
     starts = np.flatnonzero(is_first)
-    offsets = np.searchsorted(starts, np.arange(len(ordered) + 1) * ordered.shape[1])
-    return Runs(ordered[is_first], np.flatnonzero(is_last) + 1 - starts, offsets)
+    values, lengths = ordered.take(starts), np.diff(starts, append=ordered.size)
+    if not (kept := values == values).all():
+        values, lengths, starts = values[kept], lengths[kept], starts[kept]
+    return Runs(values, lengths, np.searchsorted(starts, np.arange(len(ordered) + 1) * ordered.shape[1]))
 
 
 def split(values: Array, offsets: HostArray) -> list[Array]:

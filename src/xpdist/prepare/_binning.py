@@ -186,10 +186,12 @@ def _equally_full(data: Data, bins: int) -> HostArray:
     # The last value that each inner edge is meant to leave in the bin below it.
     places = np.maximum((np.arange(1, bins) * (counts[:, None] - 1) - 1) // bins, 0)
     below = to_numpy(data.xp.take_along_axis(ordered.values, data.here(places), axis=1))
-    tied = ((below >= edges[:, 1:-1]).any(axis=1) | (counts < bins)) & (counts > 0)
-    if tied.any():
-        columns = data.xp.take(ordered.values, data.here(np.flatnonzero(tied)), axis=0)
-        edges[tied] = _between_ties(runs_of(to_numpy(columns)), counts[tied], bins)
+    tied = np.flatnonzero(((below >= edges[:, 1:-1]).any(axis=1) | (counts < bins)) & (counts > 0))
+    if len(tied):
+        # As many columns are cut together as stay in the cache.
+        columns, step = to_numpy(ordered.values), _CACHED_BYTES // (4 * data.count) + 1
+        for some in np.split(tied, range(step, len(tied), step)):
+            edges[some] = _between_ties(runs_of(columns[some]), counts[some], bins)
     return edges
 
 
@@ -198,25 +200,25 @@ def _between_ties(runs: Runs, counts: HostArray, bins: int) -> HostArray:
 
     A value that would overfill a bin weighs as one full bin, and the others share the remaining bins evenly.
     """
-    values, firsts, sizes = runs.values.astype(np.float64), runs.offsets[:-1], np.diff(runs.offsets)
+    firsts, sizes, longest = runs.offsets[:-1], np.diff(runs.offsets), counts.max()
     each, aside = np.arange(len(sizes)), np.arange(min(bins, sizes.max()))
-    column, longest = np.repeat(each, sizes), counts.max()
-    # One sort of combined keys puts the runs of every column in order, longest first.
-    descending = longest - np.sort((column + 1) * longest - runs.lengths) % longest
-    top = descending.take(firsts[:, None] + aside, mode="clip")
+    # One sort of keys that combine the column and the length puts each column's longest runs first.
+    keys = np.sort(np.repeat((each + 1) * longest, sizes) - runs.lengths)
+    top = longest - keys.take(firsts[:, None] + aside, mode="clip") % longest
     # For each number of the commonest values set aside, these are the rows that are left and their bins.
     rows, room = counts[:, None] - (top.cumsum(axis=1) - top), np.minimum(sizes, bins)[:, None] - aside
     best = np.argmin(np.where(room > 0, rows / np.maximum(room, 1), np.inf), axis=1)
     rows, room = np.repeat(rows[each, best], sizes), np.repeat(room[each, best], sizes)
     weights = np.minimum(runs.lengths * room, rows)
-    before = np.cumsum(weights) - weights
     # Each value goes to the bin in which the middle of its weight falls.
-    bin_of = (2 * (before - np.repeat(before[firsts], sizes)) + weights) // (2 * rows)
-    cuts = np.flatnonzero(np.diff(bin_of) > 0)
+    ends = np.cumsum(weights)
+    bin_of = ((ends - np.repeat(ends[firsts] - weights[firsts], sizes) - weights / 2) / rows).astype(np.int64)
+    cuts = np.flatnonzero(bin_of[1:] > bin_of[:-1])
     edges = np.full((len(sizes), bins + 1), np.nan)
-    edges[:, 0], edges[:, -1] = values[firsts], values[firsts + sizes - 1]
-    midway = values[cuts] / 2 + values[cuts + 1] / 2
-    edges[column[cuts], bin_of[cuts + 1]] = np.maximum(midway, np.nextafter(values[cuts], np.inf))
+    edges[:, 0], edges[:, -1] = runs.values[firsts], runs.values[firsts + sizes - 1]
+    below, above = runs.values.take([cuts, cuts + 1]).astype(np.float64)
+    midway = np.maximum(below / 2 + above / 2, np.nextafter(below, np.inf))
+    edges[np.searchsorted(firsts, cuts, side="right") - 1, bin_of[cuts + 1]] = midway
     return edges
 
 

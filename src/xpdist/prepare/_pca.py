@@ -109,7 +109,7 @@ def _decomposed(x: Array, centre: Array, correction: Array, k: Any, by_share: bo
         return int(shares[:-1].searchsorted(k, side="right") + 1 if by_share else k or len(squares))
 
     def centred() -> Array:
-        return next(_centred_blocks(x, centre, at_least=count)) - correction
+        return broadcast_rows(next(_centred_blocks(x, centre, count)), "sub", correction, in_place=True)
 
     # The Gram matrix of the shorter side is far quicker to decompose than the rows themselves.
     if (tall := count >= 10 * width) or k:

@@ -20,7 +20,7 @@ _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 @picklable("prepare.scaling")
 @dataclass(frozen=True, eq=False)
 class Scaling(Fitted):
-    """Gives ``(x - origin) / scale``."""
+    """Gives ``(x - origin) / scale``. A constant column has a scale of 1, which keeps later differences."""
 
     located = "origin"
 
@@ -43,11 +43,6 @@ class Scaling(Fitted):
         return data.result(broadcast_rows(result, "truediv", data.here(scale), in_place=True))
 
 
-def _usable(scale: HostArray) -> HostArray:
-    """A constant column gets a scale of 1, so that it gives zeros but later rows keep their differences."""
-    return np.where(flat, 1.0, scale) if anywhere(flat := scale == 0) else scale
-
-
 @transform()
 def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     """Each column less its mean, over the population's standard deviation or mean absolute deviation.
@@ -66,8 +61,8 @@ def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
         centre, correction, deviation = map(to_numpy, (found.centre, found.correction, found.deviation()))
         if anywhere(np.isinf(centre) | np.isnan(deviation)):
             finite_bounds(x)
-    origin = centre + correction
-    return Scaling(x.layout, origin, _usable(deviation), centre - origin + correction).moved(x.origin)
+    origin, scale = centre + correction, np.where(deviation == 0, 1.0, deviation)
+    return Scaling(x.layout, origin, scale, centre - origin + correction).moved(x.origin)
 
 
 @transform()
@@ -85,4 +80,4 @@ def minmax(x: Data) -> Scaling:
             finite_bounds(x)
             if np.isinf(span).any():
                 raise ValueError("x has a column whose range is too wide for a float64; divide it by 2 first")
-    return Scaling(x.layout, low, _usable(span)).moved(x.origin)
+    return Scaling(x.layout, low, np.where(span == 0, 1.0, span)).moved(x.origin)
