@@ -46,7 +46,7 @@ def _materialising(search: Search, plan: SearchPlan) -> Executable:
 
     def run(job: Job, pairs: Pairs, top_k: TopK) -> Nearest:
         values, indices = np.empty(shape, dtype), np.empty(shape, _INDEX)
-        if fill(job, pairs, address(values), address(indices)):
+        if fill(job, pairs, address(values), address(indices), 0, 0):
             return Nearest(values, indices)
         # The prefilter gave up, having reported all of its pairs as finished.
         fallback = remembered(("without a prefilter", problem), lambda: _without_prefilter(search))

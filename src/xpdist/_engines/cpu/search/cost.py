@@ -12,6 +12,7 @@ from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter.codes import has_vnni
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.kernels.search.selection import WORD
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
 from xpdist._engines.cpu.search.producers import int8_shape, tile_shape
 from xpdist._engines.cpu.tasks import native_threads_for, threads_for
@@ -107,14 +108,14 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
 
 def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[float, float, float]:
     """The times to compute or bound the value of a pair, to prepare a query, and to prepare a corpus row."""
-    problem, program, _, n, m, d, _ = search
+    program, d = search.program, search.d
     vectors = search.row_bytes / program.machine.vector_bytes
     prologue = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
     if plan.prefilter == "int8":
         shape, encoding = int8_shape(search), prologue + vectors * price.encoded_vector + price.encoded_row
         dots = d / program.machine.vector_bytes / (tuning.VNNI_GAIN if has_vnni(program.machine) else 1)
-        pair = dots * price.int8_vector * (n + -n % shape.height) / n + price.int8_bound / shape.lanes
-        return pair, encoding, encoding
+        pair = dots * price.int8_vector + price.int8_bound / shape.lanes
+        return pair * _padding(search, shape), encoding, encoding
     if plan.tiles == "single pairs":
         steps = d / 8 if program.graph.packed else ceil_div(d, program.partials)
         pair = steps * program.term_cost * price.single_term + price.lane_sum + 2 * prologue
@@ -122,7 +123,7 @@ def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[fl
             # Among long rows it works out a query's own reductions only once.
             return pair - prologue * (program.partials == program.lanes), 0, 0
         # Streaming scores only the pairs that a mask allows, which are taken to be half.
-        return pair / (2 if problem.filter.mask else 1), 0, 0
+        return pair / (2 if search.problem.filter.mask else 1), 0, 0
     shape, row, terms = tile_shape(search, plan.tiles), prologue, vectors * program.term_cost
     if plan.tiles == "unpacked":
         pair = terms * price.unpacked_term + price.lane_sum
@@ -133,8 +134,16 @@ def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[fl
         pair = vectors * price.bit_vector + price.bit_epilogue / program.lanes
     if plan.prefilter == "popcount":
         pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
-    padding = (n + -n % shape.height) * (m + -m % shape.width) / (n * m)
-    return pair * padding + (shape.height == 1) * vectors * price.unshared_vector, prologue, row
+    return (
+        pair * _padding(search, shape) + (shape.height == 1) * vectors * price.unshared_vector,
+        prologue,
+        row,
+    )
+
+
+def _padding(search: Search, shape: TileShape) -> float:
+    """How many pairs whole tiles hold for each one that is wanted."""
+    return (1 + -search.n % shape.height / search.n) * (1 + -search.m % shape.width / search.m)
 
 
 def _beyond(size: int, cache: int) -> float:

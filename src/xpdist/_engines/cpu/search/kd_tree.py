@@ -51,7 +51,8 @@ class KdTree:
         entries = np.zeros((m, 2), np.int64)
         entries[:, 0] = np.arange(0, 2 * m, 2)
         rows, size = (address(y), address(entries)), 1 << (m - 1).bit_length()
-        small = max(min(tuning.SORTED_AT_ONCE, task_size(size, threads, FAN_OUT)), FAN_OUT)
+        least = max(tuning.WORTH_A_THREAD // tuning.SORTING_WORK, FAN_OUT)
+        small = min(tuning.SORTED_AT_ONCE, task_size(size, threads, least))
 
         def halve(starts: Iterator[int]) -> None:
             for start in starts:

@@ -30,24 +30,16 @@ from xpdist._engines.cpu.kernels.search.selection import WORD, merge_top_k_kerne
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
 from xpdist._engines.cpu.search.cost import work_of
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
-from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader
-from xpdist._engines.cpu.search.quantiser import fit_quantiser
+from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader, Prepared, prepare
 from xpdist._engines.cpu.search.window import aligned, set_filter
-from xpdist._engines.cpu.tasks import (
-    address_of,
-    kernel_parameters,
-    native_threads_for,
-    scheduled,
-    task_pairs,
-    task_size,
-)
+from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_pairs, task_size
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Corpus, Pairs
+from xpdist._engines.pairs import Pairs
 from xpdist._llvm.native import Kernel, Scratch, address
 from xpdist._llvm.schedule import Schedule, Task
 
-_pack_addresses, _pack_sizes = struct.Struct("8qd").pack, struct.Struct("6q").pack
-_NO_FILTER = bytes(FilterFields(diagonal=NO_DIAGONAL))
+_pack, _pack_sizes = struct.Struct("8qd").pack, struct.Struct("6q").pack
+_NO_FILTER, _NOTHING = bytes(FilterFields(diagonal=NO_DIAGONAL)), Prepared()
 
 
 class Materialise:
@@ -61,8 +53,11 @@ class Materialise:
         self._work = work_of(search, plan)
         self._threads = native_threads_for(self._work, problem.threads)
         self._tiles: PanelReader | None = None
+        self._least_band = 0
         if plan.prefilter == "int8":
             self._tiles = Int8Tiles(search, problem.max_memory)
+            # Long rows that pass the prefilter come from memory, so many queries had better share them.
+            self._least_band = min(d // tuning.FEATURES_A_BAND_ROW, MAX_PREFILTER_BAND - tuning.BAND_TILES)
         elif plan.tiles != "single pairs":
             self._tiles = ExactTiles(search, plan, program.unguarded, problem.max_memory)
         self._task_batches, self.task_queries, self._task_rows = self._task_extent()
@@ -70,15 +65,12 @@ class Materialise:
         self._parts = ceil_div(m, self._task_rows)
         """Each part of the corpus gives every query a list of its own."""
         places = self._parts * k
-        self._lists = (places * n * program.real.size, places * n * 8, places * ENTRY.size) * (
-            self._parts > 1
-        )
+        self._lists = (places * n * program.real.size, places * n * 8, places * ENTRY.size) * (places > k)
         self.memory = self._threads * sum(self._scratch) + sum(self._lists)
         if isinstance(self._tiles, Int8Tiles) and not plan.keeps_prepared:
             self.memory += self._tiles.size(m)
-        self._sizes = _pack_sizes(
-            n * d * (problem.x_shape[0] > 1), m * d * (problem.y_shape[0] > 1), n, d, k, band
-        )
+        batch_steps = n * d * (problem.x_shape[0] > 1), m * d * (problem.y_shape[0] > 1)
+        self._sizes = _pack_sizes(*batch_steps, n, d, k, band)
         self._schedule: Schedule | None = None
 
     def _task_extent(self) -> tuple[int, int, int]:
@@ -92,16 +84,10 @@ class Materialise:
         queries = batches * n
         if rows == m and threads > 1:
             repacks = isinstance(self._tiles, ExactTiles) and not self._plan.keeps_prepared
-            least = tuning.PACKED_BAND if repacks else max(2 * tuning.FEW_QUERIES, self._least_band())
+            least = tuning.PACKED_BAND if repacks else max(2 * tuning.FEW_QUERIES, self._least_band)
             queries = task_size(queries, threads, least)
-        queries = max(min(queries, pairs // rows), 1)
+        queries = min(queries, max(pairs // rows, self._least_band, 1))
         return max(queries // n, 1), even_step(n, queries), rows
-
-    def _least_band(self) -> int:
-        """Long rows that pass the prefilter come from memory, so that many queries had better share them."""
-        if self._plan.prefilter is None or self._search.d < tuning.LONG_ROW:
-            return 0
-        return min(self._search.d // tuning.FEATURES_A_BAND_ROW, MAX_PREFILTER_BAND - tuning.BAND_TILES)
 
     def _band(self, n: int, m: int) -> tuple[int, tuple[int, ...]]:
         """For a task of n queries and m rows: the queries in a band, and the kernel's parts of scratch."""
@@ -117,10 +103,8 @@ class Materialise:
         if not isinstance(tiles, ExactTiles):
             band = min(n, MAX_PAIRWISE_BAND)
             return band, (band * row, workspace)
-        band, kept = (
-            self._band_height(tiles, n, m, row + tiles.layout.unpacked * search.row_bytes),
-            self._plan.keeps_prepared,
-        )
+        band = self._band_height(tiles, n, m, row + tiles.layout.unpacked * search.row_bytes)
+        kept = self._plan.keeps_prepared
         # A single band needs no panel twice, which is better where the panels far outweigh it.
         if not kept and tiles.read_size(m) > max(L2_BYTES, 2 * n * (row + search.row_bytes)):
             band = n
@@ -135,7 +119,7 @@ class Materialise:
         height, most = tiles.shape.height, tuning.BAND_TILES
         cache, fewest = (L1_BYTES, 1) if tiles.read_size(m) <= L2_BYTES else (L2_BYTES, most // 2)
         count = min(max(cache // (query_bytes * height), fewest), most)
-        return even_step(n, max(count * height, self._least_band()), height)
+        return even_step(n, max(count * height, self._least_band), height)
 
     def _kernel(self) -> Kernel:
         program, tiles = self._search.program, self._tiles
@@ -160,35 +144,25 @@ class Materialise:
         self._schedule = scheduled(tasks, self._work, self._threads, self._scratch)
         return self._schedule
 
-    def fill(
-        self, job: Job, pairs: Pairs, values: int, indices: int, counts: int = 0, radius: float = 0
-    ) -> bool:
+    def fill(self, job: Job, pairs: Pairs, values: int, indices: int, counts: int, radius: float) -> bool:
         """Takes the addresses of the results, and tells whether it has filled them: a prefilter may give up.
 
-        In a radius search each task lists its hits from the place where its first query has room.
+        In a radius search each task lists its hits from the place where its first query has room, and
+        writes how many each query has to `counts`.
         """
-        schedule, parameters = self._schedule or self._scheduled(), kernel_parameters(job)
-        filters, panels, settings, gave_up = _NO_FILTER, 0, 0, 0
+        schedule, plan = self._schedule or self._scheduled(), self._plan
+        filters, prepared, gave_up = _NO_FILTER, _NOTHING, 0
         if self._is_filtered:
             allow = aligned(pairs.allow)
             filters = bytes(set_filter(FilterFields(), allow))
-        tiles, plan = self._tiles, self._plan
-        if tiles is not None and (plan.keeps_prepared or plan.prefilter):
-            corpus, packed_with = pairs.corpus if plan.keeps_prepared else None, parameters
-            corpus = corpus or Corpus(pairs.y)
-            if plan.prefilter:
-                quantiser = corpus.derived(
-                    "quantiser", lambda: fit_quantiser(self._search.program, job, pairs.y[0])
-                )
-                packed_with, flag = quantiser.settings, ctypes.c_int64()
-                settings, gave_up = address_of(packed_with), ctypes.addressof(flag)
-            panels = corpus.derived(tiles.key, lambda: tiles.pack(pairs.y[0], packed_with)).parts[0]
+        if self._tiles is not None and (plan.keeps_prepared or plan.prefilter):
+            prepared = prepare(self._tiles, job, plan.corpus_of(pairs), pairs.y[0], packs=True)
+            flag = ctypes.c_int64()
+            gave_up = ctypes.addressof(flag)
         lists = Scratch(*self._lists) if self._lists else None
         targets = (values, indices) if lists is None else lists.parts[:2]
-        call = _pack_addresses(
-            address(pairs.x), address(pairs.y), *targets, panels, settings, gave_up, counts, radius
-        )
-        if schedule.run(filters + call + self._sizes + parameters, job.advance):
+        call = _pack(address(pairs.x), address(pairs.y), *targets, *prepared[:2], gave_up, counts, radius)
+        if schedule.run(filters + call + self._sizes + kernel_parameters(job), job.advance):
             return False
         if lists is not None:
             self._merge.run(*lists.parts, values, indices, self._parts, self._search.n, self._search.k)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from xpdist._engines.cpu.kernels.program import Program, program_for
+from xpdist._engines.pairs import Corpus, Pairs
 from xpdist._engines.problem import Problem
 
 TileKind = Literal["single pairs", "packed", "unpacked"]
@@ -24,6 +25,10 @@ class SearchPlan(NamedTuple):
     """Whether a search of rows among themselves offers each value to both of its rows."""
     sampled_thresholds: bool = False
     """Whether a search of evenly spaced rows sets the first thresholds of a streaming top-k."""
+
+    def corpus_of(self, pairs: Pairs) -> Corpus:
+        """Where a call puts what it derives from the corpus."""
+        return pairs.corpus if self.keeps_prepared and pairs.corpus else Corpus(pairs.y)
 
 
 class Search(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div, even_step
@@ -18,7 +19,10 @@ from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
 from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
-from xpdist._engines.cpu.tasks import native_threads_for, scheduled, task_size
+from xpdist._engines.cpu.search.quantiser import fit_quantiser
+from xpdist._engines.cpu.tasks import address_of, kernel_parameters, native_threads_for, scheduled, task_size
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Corpus
 from xpdist._llvm.native import Kernel, Scratch, address
 
 
@@ -60,7 +64,7 @@ class PanelReader(Producer):
 
     def __init__(self, search: Search, shape: TileShape, panel: int, query_bytes: int, room: int) -> None:
         """A block of panels of `panel` bytes each shares `room` with the band's prepared queries."""
-        self._search, self.shape, self._panel = search, shape, panel
+        self.search, self.shape, self._panel = search, shape, panel
         cached = tuning.BLOCK_BYTES // self.read_size(shape.width)
         panels = max(min(cached, ceil_div(search.m, shape.width), room // 2 // max(panel, 1)), 1)
         self.columns = panels * shape.width
@@ -80,8 +84,8 @@ class PanelReader(Producer):
     def pack(self, y: Array, settings: bytes) -> Scratch:
         """The panels of a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
         (m, d), kernel = y.shape, self._pack_kernel()
-        work = m * self._search.program.work(d) * tuning.PACKING_QUERIES
-        panels, threads = Scratch(self.size(m)), native_threads_for(work, self._search.problem.threads)
+        work = m * self.search.program.work(d) * tuning.PACKING_QUERIES
+        panels, threads = Scratch(self.size(m)), native_threads_for(work, self.search.problem.threads)
         step, tasks = (
             even_step(m, min(self.columns, task_size(m, threads, self.shape.width)), self.shape.width),
             [],
@@ -115,7 +119,7 @@ class ExactTiles(PanelReader):
 
     def read_size(self, rows: int) -> int:
         # Unpacked panels leave the rows where they are.
-        return ceil_div(rows, self.shape.width) * max(self._panel, self.layout.vectors_size(self._search.d))
+        return ceil_div(rows, self.shape.width) * max(self._panel, self.layout.vectors_size(self.search.d))
 
     def _pack_kernel(self) -> Kernel:
         return pack_kernel(self.layout)
@@ -133,18 +137,15 @@ class Int8Tiles(PanelReader):
         self.key, self.staging = (program.machine, "int8"), codes.code_staging_size(program, d)
         self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
         room -= self.staging + 2 * codes.ENCODED_AT_ONCE * self.metadata_bytes
-        shape, panel = (
-            int8_shape(search),
-            codes.code_panel_size(program, d),
-        )
+        shape, panel = (int8_shape(search), codes.code_panel_size(program, d))
         super().__init__(search, shape, panel, self.code_bytes + self.metadata_bytes, room)
 
     def _pack_kernel(self) -> Kernel:
-        return codes.code_pack_kernel(self._search.program)
+        return codes.code_pack_kernel(self.search.program)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        program = self._search.program
-        twice = codes.has_norms(program) and self._search.d >= tuning.SECOND_BOUND_FEATURES
+        program = self.search.program
+        twice = codes.has_norms(program) and self.search.d >= tuning.SECOND_BOUND_FEATURES
         return prefiltered_stream_kernel(program, self.shape, both_ways, twice)
 
     def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
@@ -173,3 +174,22 @@ def _lowered(shape: TileShape, n: int) -> TileShape:
     if low < shape.height and n + -n % low < n + -n % shape.height <= 3 * low:
         return TileShape(low, shape.vectors, shape.lanes)
     return shape
+
+
+class Prepared(NamedTuple):
+    """What a call has derived from its corpus. The addresses are null for what it has not."""
+
+    panels: int = 0
+    settings: int = 0
+    """The address of the quantiser's settings."""
+    corpus: Corpus | None = None
+    """The owner of both."""
+
+
+def prepare(reader: PanelReader, job: Job, corpus: Corpus, y: Array, *, packs: bool) -> Prepared:
+    """Fits a quantiser if the reader needs one, and if it `packs`, makes the panels of all rows (m, d)."""
+    settings = kernel_parameters(job)
+    if isinstance(reader, Int8Tiles):
+        settings = corpus.derived("quantiser", lambda: fit_quantiser(reader.search.program, job, y)).settings
+    panels = corpus.derived(reader.key, lambda: reader.pack(y, settings)).parts[0] if packs else 0
+    return Prepared(panels, address_of(settings) if isinstance(reader, Int8Tiles) else 0, corpus)

@@ -14,35 +14,27 @@ from xpdist._engines.cpu.kernels.search.kd_tree import PAIR_WORK, tree_search_ke
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.state import StreamState
 from xpdist._engines.cpu.search.kd_tree import KdTree
-from xpdist._engines.cpu.search.producers import PanelReader, Producer
-from xpdist._engines.cpu.search.quantiser import Quantiser, fit_quantiser
+from xpdist._engines.cpu.search.producers import PanelReader, Prepared, Producer, prepare
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task
 from xpdist._engines.cpu.search.window import Window, set_filter, steps
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Corpus, Pairs
+from xpdist._engines.pairs import Pairs
 from xpdist._llvm.native import Scratch, address
 
 
 class Stream:
-    """One call of a streaming plan, with what it has prepared of the corpus. Its threads share it."""
+    """One call of a streaming plan, with what it has derived from the corpus. Its threads share it."""
 
     def __init__(self, streaming: Streaming, job: Job, pairs: Pairs) -> None:
         self.streaming, self.job, self.parameters = streaming, job, kernel_parameters(job)
-        plan, program, first, y = streaming.plan, streaming.search.program, streaming.first, pairs.y[0]
-        corpus = (pairs.corpus if plan.keeps_prepared else None) or Corpus(pairs.y)
+        plan, program, y = streaming.plan, streaming.search.program, pairs.y[0]
+        corpus, self.prepared = plan.corpus_of(pairs), Prepared()
         self.tree: KdTree | None = None
-        self.quantiser: Quantiser | None = None
-        self.panels: Scratch | None = None
-        """The whole corpus as the first producer reads it. Without these, it packs one block at a time."""
         if plan.prefilter == "k-d tree":
             self.tree = corpus.derived((program.machine, "k-d tree"), lambda: KdTree(program, y, job.threads))
-            return
-        if plan.prefilter == "int8":
-            self.quantiser = corpus.derived("quantiser", lambda: fit_quantiser(program, job, y))
-        if isinstance(first, PanelReader) and (plan.keeps_prepared or streaming.packs_ahead):
-            settings = self.parameters if self.quantiser is None else self.quantiser.settings
-            self.panels = corpus.derived(first.key, lambda: first.pack(y, settings))
+        elif isinstance(streaming.first, PanelReader):
+            self.prepared = prepare(streaming.first, job, corpus, y, packs=plan.keeps_prepared)
 
 
 class Scanner:
@@ -83,11 +75,9 @@ class Scanner:
         stream, window = self._stream, self._window
         if producer not in self._arguments:
             # A sample of the rows cannot be read from the panels of them all.
-            panels = stream.panels if producer is stream.streaming.first and window.stride == 1 else None
-            settings = address_of(stream.quantiser.settings) if stream.quantiser else 0
-            self._arguments[producer] = producer.arguments(
-                self._most_queries, panels.parts[0] if panels else 0, settings
-            )
+            panels, settings, _ = stream.prepared
+            panels *= producer is stream.streaming.first and window.stride == 1
+            self._arguments[producer] = producer.arguments(self._most_queries, panels, settings)
         kernel, (arguments, _) = producer.kernel(task.both_ways), self._arguments[producer]
         return kernel.run(ctypes.addressof(self.state), window.batches, *task.ranges, *arguments)
 

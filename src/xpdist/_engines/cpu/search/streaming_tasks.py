@@ -15,7 +15,7 @@ from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.search.cost import triangle_band, work_of
 from xpdist._engines.cpu.search.kd_tree import tree_bytes
 from xpdist._engines.cpu.search.plans import Search, SearchPlan
-from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader, Producer, SinglePairs
+from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, Producer, SinglePairs
 from xpdist._engines.cpu.search.window import Window
 from xpdist._engines.cpu.tasks import task_pairs, task_size, threads_for
 
@@ -70,8 +70,7 @@ class Streaming:
         self.search, self.plan, program, memory = search, plan, search.program, search.problem.max_memory
         self._work = work_of(search, plan)
         self.threads = threads_for(self._work, search.problem.threads)
-        # A quarter of the memory is for packing the corpus ahead.
-        self.room = memory // 4 // self.threads
+        self.room = memory // 3 // self.threads
         """Each thread has so many bytes for its exact producer, again for a prefilter and for lists."""
         room = self.room * (1 if plan.prefilter in ("int8", "k-d tree") else 2)
         is_tiled = plan.tiles != "single pairs"
@@ -81,35 +80,13 @@ class Streaming:
         self.pair_work = program.work(search.d) if is_tiled else program.single_work(search.d)
         self._task_pairs = min(task_pairs(program, self.pair_work), tuning.MOST_STREAMED_PAIRS)
         self._most_queries = min(self.exact.most_queries, self.first.most_queries)
-        self._query_bytes = _QUERY_BYTES + (
-            list_capacity(search.k, search.m) * ENTRY.size if search.k else _QUERY_BYTES
-        )
-        self.packs_ahead = self._should_pack_ahead()
-        """Whether the corpus is packed once for all threads, which can then take separate queries."""
-
-    def _should_pack_ahead(self) -> bool:
-        """Lists that threads share pass from cache to cache, but the panels of a corpus take fresh pages."""
-        search, plan, first = self.search, self.plan, self.first
-        if (
-            self.threads == 1
-            or search.batches > 1
-            or not search.k
-            or search.n < tuning.FEW_QUERIES * self.threads
-        ):
-            return False
-        if not isinstance(first, PanelReader) or plan.prefilter == "k-d tree":
-            return False
-        repaid = search.n * (search.k + 4) * tuning.PACKED_BYTES_A_PLACE - 2**20
-        return repaid > 0 and (
-            plan.keeps_prepared
-            or first.size(search.m) <= min(repaid, self.room * self.threads, tuning.L3_BYTES)
-        )
+        self._query_bytes = _QUERY_BYTES + list_capacity(search.k or 1, search.m) * ENTRY.size
 
     @property
     def fits(self) -> bool:
         """Whether the plan stays within the memory. Single pairs with no prefilter always do."""
         search, plan, memory = self.search, self.plan, self.search.problem.max_memory
-        if plan.prefilter == "k-d tree" and not plan.keeps_prepared and tree_bytes(search) > memory // 2:
+        if plan.prefilter == "k-d tree" and not plan.keeps_prepared and tree_bytes(search) > memory // 3:
             return False
         if plan.each_pair_once:
             return self._most_queries >= WORD and search.n * self._query_bytes <= memory // 2
@@ -126,12 +103,20 @@ class Streaming:
             return [(slice(0, 1), slice(0, n))], 1
         listed = min(self.room, tuning.MOST_LIST_BYTES) // self._query_bytes
         most = max(min(listed, self._most_queries, self._task_pairs // tuning.PACKED_BAND), 1)
-        # Each range packs the corpus again, unless it is packed ahead, and each thread needs several.
+        # Lists that threads share pass from cache to cache. But each range packs the corpus again unless
+        # that is kept, so threads take separate ranges only if the queries are many.
         enough = threads * tuning.TASKS_A_THREAD
-        apart = self.packs_ahead or self.plan.prefilter == "k-d tree" or m < 4 * n
-        apart = apart or 2 * batches >= enough or queries >= enough * most
-        if apart:
-            most = min(most, task_size(queries, threads, tuning.PACKED_BAND))
+        apart = (
+            self.plan.prefilter == "k-d tree"
+            or m < 4 * n
+            or 2 * batches >= enough
+            or queries >= enough * most
+        )
+        if apart := apart or (
+            self.plan.keeps_prepared and search.k > 0 and n >= threads * tuning.PACKED_BAND
+        ):
+            least = queries * tuning.LONGEST_TASK // (tuning.TASKS_A_THREAD * self._work)
+            most = min(most, task_size(queries, threads, max(least, tuning.PACKED_BAND)))
         together = max(min(most // n, self._task_pairs // (n * m)), 1) if self.first is self.exact else 1
         return list(
             itertools.product(spans(batches, together), spans(n, even_step(n, most)))
