@@ -1,105 +1,118 @@
-"""Every number by which the CPU engine chooses a plan or cuts it into tasks. None of them changes a result.
+"""Every number by which the CPU engine chooses a plan or cuts it into tasks.
 
-*Work* counts operations on one 32-bit lane, as `Program.work` does. benchmarks/tuning.py fits `SEARCH_COSTS`.
+benchmarks/tuning.py fits `SEARCH_COSTS`. To measure any other number, change it and run ``python -m
+benchmarks`` on the rows that its heading names. *Work* counts operations on one 32-bit lane, as
+`Program.work` does. All were measured on two cores, and the search costs on AMD Zen 3 with AVX2.
 """
 
 from typing import NamedTuple
 
+# Tasks, threads and caches: sweep/
+WORK_A_NANOSECOND = 128  # On one core. It is the work of a Manhattan matrix over its time.
+LONGEST_TASK = 2**30  # Work. An interrupt waits this long, or 100 times longer if every pair is recomputed.
+WORTH_A_THREAD = 2**24  # The work that repays waking a worker.
+SPINNING_GAIN = 16  # A worker that is already spinning is worth asking for this many times less work.
+TASKS_A_THREAD = 8  # So many tasks even out the threads' speeds.
+FEW_PAIRS = 2**17  # The work of pairs that take less time than Python does to ask for them.
+BLOCK_BYTES = 2**18  # A block of panels of this size stays in the second-level cache.
+L3_BYTES = 2**24  # A call can count on this much of the third-level cache.
+LEAST_CONVERTED = 2**17  # NumPy converts fewer numbers than this as quickly as the threads do.
+
+# Matrices: cdist pdist matrix/
+MOST_SHARED_TERMS = 2**21  # TODO
+LINE_WORK = 2**12  # The work of starting on a row or column of single pairs.
+BATCH_WORK = 2**13  # The work of starting on a batch's tiles.
+PACKED_BYTE_WORK, PACKED_ROW_WORK = 3, 128  # The work of packing each byte of a row, and each row.
+LEAST_TASK = 2**16  # A task with fewer pairs spends much of its time on preparing its rows and columns.
+BAND_ROWS = 512  # Each band packs the columns again, which for this many rows costs one part in fifty.
+CHEAP_PAIR_WORK, CHEAP_BAND_ROWS = 96, 128  # Pairs of so little work take bands of so few rows.
+STACKED_PAIRS = 64  # Batches with no more pairs than this cannot fill a vector from one row or column.
+STACKED_GROUPS = 16  # At most so many vectors of such batches are transposed at a time.
+WORTH_A_SAMPLE, SAMPLE, TOO_MANY_REPAIRS = 2**17, 8, 2
+"""A float32 matrix of at least so many pairs first tries a few. If so many of those overflow or underflow,
+recomputing them would take longer than float64 does, and so it is computed in float64."""
+
+# Gradients: training/
+GRADIENT_PAIRS = 2**22  # The most pairs in a block.
+GRADIENT_VECTOR_ROW = 8  # Rows of this many features or more are summed in whole vectors.
+UNTILED_GRADIENT = 16  # A pair's gradient takes this many times more work outside a tile.
+
 
 class SearchCosts(NamedTuple):
-    """Nanoseconds for each operation that search/cost.py counts."""
+    """The nanoseconds that one core takes for each operation that search/cost.py counts."""
 
-    packed_term: float = 0.103
-    unpacked_term: float = 0.0912
-    bit_vector: float = 1.11
-    int8_vector: float = 0.451
-    packed_vector: float = 1.68
-    prologue_vector: float = 0.749
-    prologue_row: float = 7.16
-    encoded_vector: float = 5.67
-    encoded_row: float = 9.31
-    memory_byte: float = 0.096
-    stored_vector: float = 2.34
-    candidate: float = 34.7
-    tree_box: float = 21.3
-    quantiser: float = 180000
-    streaming: float = 148000
-    materialising: float = 13300
-    query: float = 41.5
-    tree_row: float = 8.52
-    single_term: float = 0.17
-    rescored_pair: float = 8.47
-    rescored_vector: float = 0.305
-    packed_row: float = 2.33
-    ordered_row: float = 44.6
-    written_byte: float = 0.0783
-    l3_byte: float = 0.0119
-    spilled_byte: float = 0.0747
-    compared_vector: float = 1.81
-    second_offer: float = 0.371
-    entry: float = 7.97
-    comparison: float = 1.18
-    fetched_vector: float = 0.968
-    prefetched_byte: float = 0.247
-    reread_byte: float = 0.0112
-    int8_bound: float = 2.2
-    lane_sum: float = 3.21
-    partial_sum: float = 0.296
-    bit_epilogue: float = 6.57
-    unshared_vector: float = 0.346
+    materialising: float = 13300  # a call that materialises
+    streaming: float = 148000  # a pass that streams
+    quantiser: float = 180000  # fitting a quantiser
+    packed_term: float = 0.103  # an instruction on a vector in a packed tile
+    unpacked_term: float = 0.0912  # the same in an unpacked tile
+    single_term: float = 0.17  # the same for a single pair
+    unshared_vector: float = 0.346  # loading a vector that only one query uses
+    partial_sum: float = 0.296  # adding up a vector of partial accumulators
+    lane_sum: float = 3.21  # adding up the lanes of one pair
+    bit_vector: float = 1.11  # counting the common bits of two vectors
+    bit_epilogue: float = 6.57  # making a vector of values from such counts
+    int8_vector: float = 0.451  # the dot product of two vectors of codes
+    int8_bound: float = 2.2  # bounding a vector of pairs
+    rescored_pair: float = 8.47  # scoring a pair that passes
+    rescored_vector: float = 0.305  # each vector of that pair's rows
+    fetched_vector: float = 0.968  # each such vector that is not in the cache
+    prologue_row: float = 7.16  # a reduction over one row, such as a norm
+    prologue_vector: float = 0.749  # each vector of that row
+    packed_row: float = 2.33  # packing a row
+    packed_vector: float = 1.68  # each vector of that row
+    encoded_row: float = 9.31  # making a row's int8 codes
+    encoded_vector: float = 5.67  # each vector of that row
+    ordered_row: float = 44.6  # ordering a row by its popcount
+    tree_row: float = 8.52  # placing a row in one level of a k-d tree
+    stored_vector: float = 2.34  # storing a vector of values and selecting from it
+    compared_vector: float = 1.81  # holding a vector of values against a threshold
+    second_offer: float = 0.371  # holding a value against its other row's threshold
+    candidate: float = 34.7  # adding a value to a streamed list
+    tree_box: float = 21.3  # opening a box of a k-d tree
+    query: float = 41.5  # starting and finishing a list
+    entry: float = 7.97  # each entry of a finished list
+    comparison: float = 1.18  # a comparison in sorting it
+    l3_byte: float = 0.0119  # reading a byte of corpus from beyond the second-level cache
+    memory_byte: float = 0.096  # more for one from beyond the third
+    prefetched_byte: float = 0.247  # the same if it is prefetched
+    reread_byte: float = 0.0112  # the same for each query of a materialised band
+    written_byte: float = 0.0783  # writing a byte of panels beyond the second-level cache
+    spilled_byte: float = 0.0747  # the same for a byte of materialised values
 
 
 SEARCH_COSTS = SearchCosts()
 
-WORK_A_NANOSECOND = 128
-LONGEST_TASK = 2**30
-WORTH_A_THREAD = 2**24
-SPINNING_GAIN = 16
-TASKS_A_THREAD = 8
-BLOCK_BYTES = 2**18
-L3_BYTES = 2**24
-LEAST_CONVERTED = 2**17
+# What the cost model assumes: these are judged by the regret that benchmarks/tuning.py reports
+BOXES_A_FEATURE = 1.8  # Each feature multiplies the boxes that a query opens in a k-d tree by this.
+RESCORED_A_PLACE = 5  # A materialised prefilter scores about this many pairs for each place in a list.
+UNPRUNED_SHARE = 0.85  # Popcounts leave this share of the tiles, and far fewer in a tight radius.
+VNNI_GAIN = 2  # An estimate of how many times quicker a dot product of codes is with VNNI instructions.
+LEAST_INT8_FEATURES = 8  # Shorter rows are never prefiltered unasked.
+MOST_REUSE = 2**12  # What a corpus keeps must be repaid within this many queries.
+ROW_COUNT_BITS = 4  # Estimates are made for a number of rows that is rounded to so many significant bits.
 
-BAND_ROWS = 512
-CHEAP_PAIR_WORK, CHEAP_BAND_ROWS = 96, 128
-LEAST_TASK = 2**16
-FEW_PAIRS = 2**17
-MOST_SHARED_TERMS = 2**21
-LINE_WORK = 2**12
-BATCH_WORK = 2**13
-PACKED_BYTE_WORK, PACKED_ROW_WORK = 3, 128
-STACKED_PAIRS, STACKED_GROUPS = 64, 16
-WORTH_A_SAMPLE, SAMPLE, TOO_MANY_REPAIRS = 2**17, 8, 2
+# The tasks of searches: knn within
+PACKING_QUERIES = 8  # Reading and packing a row costs about as much as this many more queries.
+PACKED_BAND = 256  # So many queries repay packing the corpus once more.
+FEW_QUERIES = 24  # Up to this many queries make one band, and threads take separate parts of the corpus.
+WIDEST_PART, ROWS_A_PLACE = 2**14, 16  # The most rows in a part, and the fewest for each place in a list.
+LOW_TILE = 4  # A few queries take tiles of this height, if the usual ones would be left partly idle.
+BAND_TILES = 8  # A materialised band is at most this many tiles high.
+FEATURES_A_BAND_ROW = 6  # With a prefilter it has at least one query for every so many features.
+TALLEST_STREAMED_BAND = 2**12  # The most queries in one call of a streaming kernel.
+MOST_STREAMED_PAIRS = 2**24  # A task of so many pairs is short even if all of them are hits.
+MOST_LIST_BYTES = 2**25  # Larger lists cost more to fault in than the corpus does to read again.
+FIRST_HITS = 2**18  # A thread starts with room for this many hits.
+SORTING_WORK, SORTED_AT_ONCE = 2**12, 2**16  # The work of sorting an entry, and the entries in a task.
 
-GRADIENT_PAIRS = 2**22
-GRADIENT_VECTOR_ROW = 8
-UNTILED_GRADIENT = 16
-
-ROW_COUNT_BITS = 4
-MOST_REUSE = 2**12
-PACKING_QUERIES = 8
-PACKED_BAND = 256
-FEW_QUERIES = 24
-LOW_TILE = 4
-WIDEST_PART = 2**14
-ROWS_A_PLACE = 16
-BAND_TILES = 8
-LONG_ROW, FEATURES_A_BAND_ROW = 1024, 6
-TALLEST_STREAMED_BAND = 2**12
-MOST_STREAMED_PAIRS = 2**24
-MOST_LIST_BYTES = 2**25
-PACKED_BYTES_A_PLACE = 256
-SORTING_WORK, SORTED_AT_ONCE = 2**12, 2**16
-FIRST_HITS = 2**18
-SAMPLE_STRIDES, SAMPLE_DEVIATIONS = (127, 31), 3.5
-SAMPLED_QUERIES, SAMPLED_ROWS = 18, 64
-QUANTISER_SAMPLE = 81
-SECOND_BOUND_FEATURES = 256
-WARM_UP_PAIRS, SPARE_BUDGET, FIRST_WAIT = 64, 1024, 4096
-BOXES_A_FEATURE = 1.8
-VNNI_GAIN = 2
-RESCORED_A_PLACE = 5
-LEAST_INT8_FEATURES = 8
-SAMPLED_PLACES, SAMPLED_CORPUS = 256, 128
-UNPRUNED_SHARE = 0.85
-TREE_BUDGET_QUERIES = 8
+# Samples and prefilters: search/k hard/
+SAMPLE_STRIDES = 127, 31  # In rows, for small and large k. They are primes, as data often has a round period.
+SAMPLE_DEVIATIONS = 3.5  # A sampled threshold is this many standard deviations looser than expected.
+SAMPLED_PLACES, SAMPLED_CORPUS = 256, 128  # With so many places and sampled rows, streaming always samples.
+SAMPLED_QUERIES, SAMPLED_ROWS = 18, 64  # An adaptive radius search counts the hits among so many.
+QUANTISER_SAMPLE = 81  # A quantiser is fitted to this many rows, which is a power of three.
+SECOND_BOUND_FEATURES = 256  # For rows this long, a second bound costs little beside a product of codes.
+WARM_UP_PAIRS, SPARE_BUDGET = 64, 1024  # Pairs that may pass in vain at first, for a query and a thread.
+FIRST_WAIT = 4096  # A prefilter that has given up waits for this many rows, and longer each time.
+TREE_BUDGET_QUERIES = 8  # A k-d tree can save up the work of so many exact queries.

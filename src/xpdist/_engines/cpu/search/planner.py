@@ -122,7 +122,10 @@ def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
 
 
 def is_prudent(search: Search, plan: SearchPlan) -> bool:
-    """The cost model assumes scattered rows in a random order. This tells if a plan is safe without that."""
+    """Whether a plan may be chosen unasked, in view of what the cost model does not count."""
+    # Single pairs compile soonest, and for so few no other plan could be noticeably quicker.
+    if search.batches * search.n * search.m * search.program.single_work(search.d) <= tuning.FEW_PAIRS:
+        return plan.tiles == "single pairs" and plan.prefilter is None
     # Among rows of very few features, neighbours often lie closer together than int8 codes can resolve.
     if plan.prefilter == "int8" and search.d < tuning.LEAST_INT8_FEATURES:
         return False
