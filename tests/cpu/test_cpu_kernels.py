@@ -121,7 +121,7 @@ def test_a_formula_with_no_tiling():
 
     class Spread(type(xd.measure("manhattan"))):
         def bind(self, setting):
-            return self.weighted(setting, lambda _: Formula(spread))
+            return self.weighted(setting, Formula(spread))
 
     check_everything(x, y, Spread())
 

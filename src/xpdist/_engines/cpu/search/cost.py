@@ -101,8 +101,11 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
     if plan.each_pair_once:
         band = min(triangle_band(n), n // 2 + 1)
         pair, row = (pair + price.second_offer) * (1 + band / n) / 2, row * (1 + n / band) / 2
-    # The first word of rows meets no threshold.
-    query += candidates * price.candidate + (candidates + min(m, WORD) * (k > 0)) * (rescoring + fetching)
+    # The first word of rows meets no threshold. Very long rows lie at much the same distances, so more pass.
+    passing = candidates * (1 + (d / tuning.CONCENTRATED_FEATURES) ** 2)
+    query += (
+        candidates * price.candidate + passing * (rescoring + fetching) + (k > 0) * min(m, WORD) * rescoring
+    )
     return serial, batches * (n * (m * pair + query) + m * row)
 
 
