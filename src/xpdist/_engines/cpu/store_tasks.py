@@ -70,14 +70,8 @@ class Matrix:
         row = shape[-1] * dtype.itemsize
         steps = strides or (shape[-2] * row, row, dtype.itemsize)
         batch_step = steps[0] if len(shape) == 3 and shape[0] > 1 else 0
-<<<<<<< HEAD
-        return Source(
-            dtype, batch_step, steps[-2], steps[-1], 0 if in_place else shape[-1] * self.program.real.size
-        )
-=======
         read_bytes = 0 if in_place else shape[-1] * self.program.real.size
         return Source(dtype, batch_step, steps[-2], steps[-1], read_bytes)
->>>>>>> cb7d7de (Fit the search prices to two threads too, and count what passes among very long rows)
 
     def work(self) -> dict[StoreKernel, float]:
         """For each kernel that can run. Kernels round differently, so the threads must play no part."""

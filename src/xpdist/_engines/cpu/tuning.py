@@ -19,7 +19,7 @@ L3_BYTES = 2**24  # A call can count on this much of the third-level cache.
 LEAST_CONVERTED = 2**17  # NumPy converts fewer numbers than this as quickly as the threads do.
 
 # Matrices: cdist pdist matrix/
-MOST_SHARED_TERMS = 2**21  # TODO
+MOST_SHARED_TERMS = 2**21  # Up to so many pairs times features, matrices of like shapes share a schedule.
 LINE_WORK = 2**12  # The work of starting on a row or column of single pairs.
 BATCH_WORK = 2**13  # The work of starting on a batch's tiles.
 PACKED_BYTE_WORK, PACKED_ROW_WORK = 3, 128  # The work of packing each byte of a row, and each row.
