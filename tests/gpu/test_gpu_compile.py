@@ -155,15 +155,12 @@ def test_no_kernel_is_left_out(monkeypatch):
         importlib.import_module(f"{kernels.__name__}.{m.name}")
         for m in pkgutil.iter_modules(kernels.__path__)
     ]
-    functions = {
-        f.fn.__name__: f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)
-    }
-    # Whatever no other function calls, and is no slot's helper or bound, must be a kernel.
-    bodies = "".join(f.src.partition("\n")[2] for f in functions.values())
+    functions = [f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)]
+    # Whatever no other function calls, and is no helper of generated code or error bound, must be a kernel.
+    bodies = "".join(f.src.partition("\n")[2] for f in functions)
     helpers = [f"{kernels.__name__}.{name}" for name in ("common", "loads", "error_bounds")]
-    entries = {
-        name for name, f in functions.items() if f"{name}(" not in bodies and f.fn.__module__ not in helpers
-    }
+    names = {f.fn.__name__ for f in functions if f.fn.__module__ not in helpers}
+    entries = {name for name in names if f"{name}(" not in bodies}
     assert entries <= {
         launch[0].fn.__name__ for name in CALLS for launch in launches_of(monkeypatch, 90, name)
     }
