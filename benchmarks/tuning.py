@@ -30,8 +30,9 @@ from xpdist._engines import cpu
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.engine import CpuEngine
 from xpdist._engines.cpu.search import cost, planner
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.pairs import Corpus
+from xpdist._run.search import Search
 
 METRICS = {"euclidean": 8, "cosine": 5, "manhattan": 3, "dot": 1, "canberra": 1, "jaccard": 2}
 # The grade of reuse at which a corpus has repaid whatever it keeps.
@@ -139,7 +140,7 @@ def search_of(shape: Shape, reuse: int) -> Search:
     problem = cpu.load().describe(*engine_call(shape._replace(n=2, m=2, k=1)))
     d, setting = problem.d, None if shape.radius else shape.k
     shapes = {"x_shape": (1, shape.n, d), "y_shape": (1, shape.m, d)}
-    return Search.of(
+    return SearchProblem.of(
         problem._replace(**shapes, setting=setting, reuse=reuse * shape.indexed, forced=(("", 0),))
     )
 

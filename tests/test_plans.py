@@ -49,6 +49,8 @@ def test_fields_that_no_plan_has_are_passed_over():
 def test_arguments_that_explain_cannot_use_are_refused():
     with pytest.raises(TypeError, match="plan must be"):
         xd.cdist(X, plan="tiles")
+    with pytest.raises(TypeError, match="plan must be"):
+        xd.cdist(X, plan={"kernel": ["tiles"]})
     with pytest.raises(TypeError, match="pass k, radius or min_similarity"):
         xd.explain(X, mask=np.ones(40, bool))
     with pytest.raises(TypeError, match="k or a bound, not both"):

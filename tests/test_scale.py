@@ -251,3 +251,16 @@ def test_labels_and_rows_are_converted_within_the_memory_allowed(kind):
 
     assert peak_bytes(search) <= limit
     assert search().indices.ravel().tolist() == [1, 0, 1]
+
+
+@pytest.mark.skip_backends("triton-interpreter", reason="the interpreter holds arrays of its own")
+@pytest.mark.skip_backends("strict", "strict-device1", reason="their memory counts as the host's")
+def test_few_blocks_wait_on_the_host_to_be_sent(elsewhere):
+    limit, rows = 2**21, np.random.default_rng(0).integers(9, size=(60_000, 32), dtype="int8")
+    assert peak_bytes(lambda: xd.knn(rows[:2], rows, k=1, device="cuda", max_memory=limit)) <= limit
+
+
+@pytest.mark.parametrize(("metric", "kind"), [("haversine", "float32"), ("euclidean", "int8")])
+def test_long_lists_are_merged_and_rounded_within_the_memory_allowed(metric, kind):
+    limit, rows = 2**21, np.random.default_rng(0).random((60_000, 2)).astype(kind)
+    assert peak_bytes(lambda: xd.knn(rows[:600], rows, k=200, metric=metric, max_memory=limit)) <= limit

@@ -228,3 +228,12 @@ def test_little_memory_leaves_values_the_same_on_any_number_of_threads(limit):
         alone = xd.cdist(rows, y, max_memory=limit, threads=1)
         for threads in (2, 8, 32):
             np.testing.assert_array_equal(xd.cdist(rows, y, max_memory=limit, threads=threads), alone)
+
+
+def test_a_matrix_does_not_depend_on_those_of_nearby_sizes_before_it():
+    x, y = (numbers("f", 512, 16) * np.float32(1e30) for _ in "xy")
+    for n, m in [(384, 384), (300, 300), (250, 500), (256, 512), (250, 250), (200, 230)]:
+        found = xd.cdist(guarded(x[:n]), guarded(y[:m]))
+        np.testing.assert_allclose(found, xd.cdist(x[:n], y[:m], dtype="float64"), rtol=1e-5)
+    after_others = xd.cdist(x[:256], y)
+    np.testing.assert_array_equal(after_others, xd.cdist(x[:256], y, max_memory=2**29))

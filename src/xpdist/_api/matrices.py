@@ -103,7 +103,7 @@ def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, *
     in_order = len(shapes[0]) == 2 and shapes[0] == shapes[1]
     request = Request("paired", "listed", flag("similarity", similarity), strided=in_order)
     driver, operands = PairedDriver.start(request, x, y, metric, params)
-    values, shape = driver.run(driver.reduce, STORE, operands), driver.lead if shape is None else shape
+    values, shape = driver.guarded(driver.reduce, STORE, operands), driver.lead if shape is None else shape
     return values if len(shape) == 1 else driver.call.xp.reshape(values, shape)
 
 

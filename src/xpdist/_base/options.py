@@ -78,7 +78,9 @@ def _check_engine(value: Any) -> str:
 
 def _check_plan(value: Any) -> PlanFields:
     try:
-        return tuple((value._asdict() if hasattr(value, "_asdict") else dict(value)).items())
+        fields = tuple((value._asdict() if hasattr(value, "_asdict") else dict(value)).items())
+        hash(fields)
+        return fields
     except (TypeError, ValueError):
         raise TypeError(
             f"plan must be xd.explain(...).plan, or a dict of its fields, not {value!r}"

@@ -18,8 +18,8 @@ HostArray = np.ndarray[Any, Any]
 COPYING_THREADS = 4
 
 
-def uploads(blocks: Iterable[HostArray], xp: Namespace, device: Device) -> Iterator[Array]:
-    """Each block on `device`. The next is on its way while the caller works on the current one."""
+def uploads(blocks: Iterable[Array], xp: Namespace, device: Device) -> Iterator[Array]:
+    """Each block on `device`, if it is not there yet. The next is copied while the caller works."""
     if not is_cuda(xp, device):
         yield from (to_library(block, xp, device) for block in blocks)
         return
@@ -28,7 +28,10 @@ def uploads(blocks: Iterable[HostArray], xp: Namespace, device: Device) -> Itera
         arriving: Future[Array] | None = None
         for block in blocks:
             arrived = None if arriving is None else arriving.result()
-            arriving = pool.submit(_upload, pool, block, *reserve(block, device))
+            if isinstance(block, np.ndarray):
+                arriving = pool.submit(_upload, pool, block, *reserve(block, device))
+            else:
+                arriving = pool.submit(to_library, block, xp, device)
             if arrived is not None:
                 yield arrived
         if arriving is not None:

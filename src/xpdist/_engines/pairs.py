@@ -19,10 +19,8 @@ PairKind = Literal["all", "triangle", "listed"]
 class Corpus:
     """Rows that are searched, with whatever an engine has derived from them, such as int8 codes."""
 
-    def __init__(self, rows: Array, keep: bool = False) -> None:
+    def __init__(self, rows: Array) -> None:
         self.rows = rows
-        self.keep = keep
-        """It will be searched again with the same formula, so derived data may outlast a call's memory."""
         self.reads = 0
         """How much an engine has read it so far, by which it judges whether to derive anything."""
         self._derived: dict[Hashable, Any] = {}
@@ -135,7 +133,7 @@ class Pairs(NamedTuple):
     numbers: tuple[Array, Array] | None = None
     """Two contiguous int64 arrays of row numbers."""
     corpus: Corpus | None = None
-    """What is kept about `y`, if that will be searched again."""
+    """What is kept about `y`, if that will be searched again. It does not count against `max_memory`."""
 
     @property
     def extent(self) -> Extent:

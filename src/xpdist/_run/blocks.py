@@ -22,7 +22,7 @@ from xpdist._run.staging import Staged, resident_copy
 class Cutter:
     """Cuts the leading axes first, then the queries, and then each segment of the corpus."""
 
-    bounds: Sequence[Sequence[BoundMeasure]]
+    measures: Sequence[Sequence[BoundMeasure]]
     queries: Sequence[Rows]
     segments: Sequence[Segment]
     lead: Shape
@@ -34,14 +34,14 @@ class Cutter:
         segment = self.segments[0]
         if segment.keep and math.prod(segment.rows.shape[:-2]) not in (1, math.prod(self.lead)):
             return False
-        return self._scratch(self.lead, least_batches=1) <= self.bounds[0][0].block_bytes
+        return self._scratch(self.lead, least_batches=1) <= self.measures[0][0].block_bytes
 
     def _scratch(self, block: Shape, least_batches: int) -> int:
         """The most that any operand takes in a block with these leading axes and all rows.
 
         Encoding counts only for an operand that has at least `least_batches`.
         """
-        bound, most = self.bounds[0][0], 0
+        bound, most = self.measures[0][0], 0
         corpus = [(segment.rows, segment.keep) for segment in self.segments]
         for rows, kept in [(rows, False) for rows in self.queries] + corpus:
             own, size = rows.shape[:-2], rows.count * rows.width * bound.job.item_bytes
@@ -52,7 +52,7 @@ class Cutter:
 
     def blocks(self, whole: Whole, reduction: Reduction, *, resident: bool) -> Iterator[Staged]:
         """If `resident`, a kept corpus that has to be sent to a device stays there, where it fits."""
-        room = self.bounds[0][0].block_bytes
+        room = self.measures[0][0].block_bytes
 
         def scratch(block: Shape) -> int:
             # Cutting the batches does nothing for an operand that has only one, so its rows are cut instead.
@@ -64,7 +64,7 @@ class Cutter:
 
         for some in cut_batches(self.lead, scratch, room):
             allow, first = some.of_filter(self.allow), 0
-            for queries, bounds in zip(self.queries, self.bounds, strict=True):
+            for queries, bounds in zip(self.queries, self.measures, strict=True):
                 kind = queries.binary, queries.sparse
                 sources = [
                     _Source(
@@ -112,7 +112,7 @@ class Cutter:
 
     def _filter_step(self, allow: Filter, height: int, m: int) -> int:
         """For how many of `m` corpus rows at a time the filter may be coded or sent, with so many queries."""
-        bound, row_bytes = self.bounds[0][0], 0
+        bound, row_bytes = self.measures[0][0], 0
         if self.coder and allow.labels:
             row_bytes = 8 * allow.labels[1].shape[0]
         if bound.remote and allow.mask is not None and min(allow.mask.shape[1:]) > 1:

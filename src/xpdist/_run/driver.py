@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from xpdist._base.arrays import Array, is_cuda, to_numpy
+from xpdist._base.arrays import Array, is_cuda, library, to_numpy
 from xpdist._base.cache import CACHE, keep
 from xpdist._base.spans import length
 from xpdist._engines.choice import warn_if_slow
@@ -68,11 +68,11 @@ class Driver:
         batches, n, m = self.extent
         self.count = batches * (math.comb(n, 2) if self.kind == "triangle" else n * m)
         self._work, memory = self.count * first.width, call.memory_for(queries, segments, self.count)
-        self.bounds = call.bound_to(queries, segments, idle=not self._work)
+        self.measures = call.bound_to(queries, segments, idle=not self._work)
         """The measure, bound to each part of the queries and each segment."""
         if memory is not None:
-            self.bounds = [[bound.limited(memory) for bound in row] for row in self.bounds]
-        self.bound = bound = self.bounds[0][0]
+            self.measures = [[bound.limited(memory) for bound in row] for row in self.measures]
+        self.bound = bound = self.measures[0][0]
         self._symmetric = first is corpus and not call.request.search and bound.job.formula.symmetric
         self._rounds, self._queries_kind = bound.rounds, (first.binary, first.sparse)
         self._in_one_block = len(segments) == 1 and not bound.remote and self._fits(queries, segments)
@@ -81,8 +81,10 @@ class Driver:
             is_plain and bound.engine is not PORTABLE and len(first.shape) == len(corpus.shape) == 2
         )
         """Whether the operands are matrices of floats that a fused engine takes as they are."""
-        # Such rows need no pass of their own, and only a GPU's search does arithmetic in their library.
-        is_bare = self._as_given and not (call.request.search and is_cuda(call.xp, call.device))
+        # Such rows need no pass of their own, and only a GPU's search does arithmetic in their library. CuPy
+        # must always be told which device to allocate on.
+        on_gpu = is_cuda(call.xp, call.device) and (call.request.search or library(call.xp) == "cupy")
+        is_bare = self._as_given and not on_gpu
         self._needs_guard = not is_bare or call.options.progress or self._rounds
         if key is not None and call.is_cached and self._work and memory is None and not call.options.progress:
             keep(key, self)
@@ -96,9 +98,9 @@ class Driver:
         """Whether encoding and broadcasting all of the rows at once stays within the memory for a block."""
         if self.bound.ready and not self.lead:
             return True
-        return Cutter(self.bounds, queries, segments, self.lead).fits_one_block()
+        return Cutter(self.measures, queries, segments, self.lead).fits_one_block()
 
-    def run(self, work: Callable[..., T], *arguments: Any) -> T:
+    def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
         """``work(*arguments)`` under the call's options, with its progress bar if it has one."""
         if not self._needs_guard:
             return work(*arguments)
@@ -116,8 +118,8 @@ class Driver:
                 with counting:
                     bar.update(min(pairs, self.count - bar.n))
 
-            self.bounds = [[bound.reporting(advance) for bound in row] for row in self.bounds]
-            self.bound = self.bounds[0][0]
+            self.measures = [[bound.reporting(advance) for bound in row] for row in self.measures]
+            self.bound = self.measures[0][0]
             result = call.guarded(work, *arguments)
             advance(self.count)
             return result
@@ -157,7 +159,7 @@ class Driver:
         return sent(self.bound.job, staged) if self.bound.remote else staged
 
     def _cut(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
-        cutter = Cutter(self.bounds, *self.rows(operands), self.lead, operands.allow, operands.coder)
+        cutter = Cutter(self.measures, *self.rows(operands), self.lead, operands.allow, operands.coder)
         return cutter.blocks(self.whole, reduction, resident=self.call.options.device is not None)
 
     @property

@@ -42,17 +42,18 @@ def matrix(
         if (size := driver.count * ITEM_BYTES[call.dtype]) > ALWAYS_FITS:
             way_out = "Use knn() or within(), or a memory map as out=."
             check_fits(call.xp, call.device, size, f"A result of shape {lead + each}", way_out)
-        return from_batches(call.xp, driver.run(driver.reduce, STORE, operands), lead)
+        return from_batches(call.xp, driver.guarded(driver.reduce, STORE, operands), lead)
     (queries,), (segment,) = driver.rows(operands)
     _check(driver.whole.job, out, lead + each, [queries, segment.rows])
     # A subclass, such as np.matrix, may refuse the shape that kernels rely on.
     view = np.asarray(out) if call.xp is np else out
     if len(lead) > 1 and not is_contiguous(view):
         # Such leading axes cannot be viewed as one.
-        view[...] = from_batches(call.xp, driver.run(driver.reduce, STORE, operands), lead)
+        values = driver.guarded(driver.reduce, STORE, operands)
+        call.guarded(view.__setitem__, ..., from_batches(call.xp, values, lead))
     else:
         view = call.xp.reshape(view, (batches, *each)) if len(lead) > 1 else view if lead else view[None, ...]
-        driver.run(driver.reduce, Store(view), operands)
+        driver.guarded(driver.reduce, Store(view), operands)
     return out
 
 

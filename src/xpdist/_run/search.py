@@ -62,7 +62,7 @@ class Search:
 
     def nearest(self, k: Any, pad: Any) -> Neighbours:
         xp, lead, place = self.call.xp, self.driver.lead, self.call.delivery
-        values, indices = self.driver.run(self._nearest, *self.top_k(k, pad))
+        values, indices = self.driver.guarded(self._nearest, *self.top_k(k, pad))
         values, indices = from_batches(xp, values, lead), from_batches(xp, indices, lead)
         if self._is_filtered and not pad and indices.shape[-1]:
             check_filled(xp, indices)
@@ -82,11 +82,11 @@ class Search:
 
     def candidates(self, k: int) -> Nearest:
         """The lists of at most `k` that this corpus adds to the search of a larger one. See `finished`."""
-        return self.driver.run(self.driver.reduce, TopK(min(k, self.driver.extent.m)), self.operands)
+        return self.driver.guarded(self.driver.reduce, TopK(min(k, self.driver.extent.m)), self.operands)
 
     def within(self, radius: Any, min_similarity: Any) -> Matches:
         found, place = (
-            self.driver.run(self._within, *self.threshold(radius, min_similarity)),
+            self.driver.guarded(self._within, *self.threshold(radius, min_similarity)),
             self.call.delivery,
         )
         if place is not None:
@@ -122,7 +122,7 @@ class Search:
                         values = xp.where(own >= 0, found, values)
                 yield band, values
 
-        return xp.reshape(driver.run(stacked, driver.whole, in_bands()), indices.shape)
+        return xp.reshape(driver.guarded(stacked, driver.whole, in_bands()), indices.shape)
 
 
 def finished(found: Nearest, k: int, similarity: bool) -> tuple[Array, Array]:

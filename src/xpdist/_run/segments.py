@@ -56,7 +56,7 @@ class Segment:
         key = self._key("corpus", queries_kind)
         if key not in self._kept:
             encoded = as_batches(bound.encode(self.rows), self.rows.shape[:-2])
-            self._kept.setdefault(key, Corpus(contiguous(encoded), keep=True))
+            self._kept.setdefault(key, Corpus(contiguous(encoded)))
         return self._kept[key]
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import numpy as np
 
 from xpdist._base.arrays import Array, free_memory, to_library
 from xpdist._base.transfer import uploads
@@ -30,15 +28,16 @@ def sent(job: Job, blocks: Iterator[Staged]) -> Iterator[Staged]:
     def send(array: Array) -> Array:
         return to_library(array, job.xp, job.device)
 
-    blocks, ahead = itertools.tee(blocks)
-    arriving = uploads(
-        (each.pairs.y for each in ahead if isinstance(each.pairs.y, np.ndarray)), job.xp, job.device
-    )
-    queries = x = None
-    for block, bound, pairs in blocks:
+    def corpus_rows() -> Iterator[Array]:
+        for each in blocks:
+            waiting.append(each)
+            yield each.pairs.y
+
+    waiting, queries, x = deque[Staged](), None, None
+    for y in uploads(corpus_rows(), job.xp, job.device):
+        block, bound, pairs = waiting.popleft()
         if pairs.x is not queries:
             queries, x = pairs.x, send(pairs.x)
-        y = next(arriving) if isinstance(pairs.y, np.ndarray) else pairs.y
         numbers = pairs.numbers and (send(pairs.numbers[0]), send(pairs.numbers[1]))
         yield Staged(block, bound, Pairs(pairs.kind, x, y, pairs.allow.map(send), numbers, pairs.corpus))
 
@@ -49,6 +48,6 @@ def resident_copy(job: Job, corpus: Corpus) -> Corpus | None:
     def copy() -> Corpus | None:
         # What the engine derives from the rows takes about as much again.
         fits = 3 * corpus.rows.nbytes < free_memory(job.xp, job.device)
-        return Corpus(to_library(corpus.rows, job.xp, job.device), keep=True) if fits else None
+        return Corpus(to_library(corpus.rows, job.xp, job.device)) if fits else None
 
     return corpus.derived((job.xp, str(job.device)), copy)

@@ -39,17 +39,17 @@ class StorePlan(NamedTuple):
 def estimates(problem: Problem) -> dict[StorePlan, float]:
     def estimated() -> dict[StorePlan, float]:
         seconds = 1e-9 / tuning.WORK_A_NANOSECOND
-        return {StorePlan(kernel): work * seconds for kernel, work in Matrix(rounded).work().items()}
+        return {StorePlan(kernel): work * seconds for kernel, work in Matrix(shared).work().items()}
 
-    return remembered(("estimates", rounded := _size_class(problem)), estimated)
+    return remembered(("estimates", shared := _size_class(problem)), estimated)
 
 
 def build(problem: Problem, plan: StorePlan) -> Executable:
     def prepared() -> tuple[_Fill, Callable[[Job, int, int], bool] | None]:
-        matrix = Matrix(rounded)
-        return _Fill(matrix, matrix.schedule(plan.kernel)), _sampler(matrix) if rounded is problem else None
+        matrix = Matrix(shared)
+        return _Fill(matrix, matrix.schedule(plan.kernel)), _sampler(matrix)
 
-    fill, sample = remembered((plan, rounded := _size_class(problem)), prepared)
+    fill, sample = remembered((plan, shared := _size_class(problem)), prepared)
     shape, sizes = _result_shape(problem), _pack_sizes(problem.n, problem.m)
     allocate, count = _allocator(problem, shape), math.prod(shape)
 
@@ -63,7 +63,7 @@ def build(problem: Problem, plan: StorePlan) -> Executable:
             )
         if sample is not None and sample(job, x, y) and _fill_in_float64(problem, job, x, y, out):
             return out
-        if rounded is problem:
+        if shared is problem:
             fill(job, _pack_addresses(x, y, address(out), *numbers), sizes, job.advance)
         else:
             fill(job, _pack_addresses(x, y, address(out), *numbers), sizes)
@@ -81,10 +81,13 @@ def _size_class(problem: Problem) -> Problem:
     if problem.kind == "listed" or problem.x_shape[0] > 1 or problem.y_shape[0] > 1:
         return problem
     (_, n, d), m = problem.x_shape, problem.y_shape[1]
-    if n * m >= tuning.WORTH_A_SAMPLE or n * m * d > tuning.MOST_SHARED_TERMS:
+    if n * m * d > tuning.MOST_SHARED_TERMS:
         return problem
     n, m = (count + -count % (1 << max(count.bit_length() - 2, 0)) for count in (n, m))
-    return problem._replace(x_shape=(1, n, d), y_shape=(1, m, d))
+    # A matrix that is sampled must keep its own size, by which the rows of the sample are spaced.
+    return (
+        problem if n * m >= tuning.WORTH_A_SAMPLE else problem._replace(x_shape=(1, n, d), y_shape=(1, m, d))
+    )
 
 
 def _result_shape(problem: Problem) -> Shape:

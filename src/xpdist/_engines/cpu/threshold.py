@@ -25,7 +25,7 @@ from xpdist._engines.cpu.search.planner import (
     quickest,
     search_estimates,
 )
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task, scattered
 from xpdist._engines.cpu.search.window import Window
@@ -40,7 +40,7 @@ from xpdist._llvm.parallel import share
 
 def estimates(problem: Problem) -> dict[SearchPlan, float]:
     """The estimates are for few hits. A streaming plan that more hits could overtake becomes adaptive."""
-    search = Search.of(problem)
+    search = SearchProblem.of(problem)
     found = search_estimates(search)
     best = min(found, key=found.__getitem__)
     if best.selection == "streaming" and _break_even(search, best) is not None:
@@ -52,7 +52,7 @@ def estimates(problem: Problem) -> dict[SearchPlan, float]:
 
 
 def build(problem: Problem, plan: SearchPlan) -> Executable:
-    search = Search.of(problem)
+    search = SearchProblem.of(problem)
     if plan.selection == "materialise":
         return _materialising(search, plan)
     streaming = plan._replace(selection="streaming")
@@ -79,7 +79,7 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
     return run
 
 
-def _break_even(search: Search, streaming: SearchPlan) -> tuple[SearchPlan, float] | None:
+def _break_even(search: SearchProblem, streaming: SearchPlan) -> tuple[SearchPlan, float] | None:
     """The best plan that materialises, and the hits a query from which it is quicker, if it ever is."""
     rivals = {plan: time for plan, time in all_estimates(search).items() if plan.selection == "materialise"}
     sample_bytes = (tuning.SAMPLED_QUERIES + tuning.SAMPLED_ROWS) * search.row_bytes
@@ -106,7 +106,7 @@ class _Tally:
             check_hits(self._job, self._hits, self._pairs / self._all)
 
 
-def _materialising(search: Search, plan: SearchPlan) -> Executable:
+def _materialising(search: SearchProblem, plan: SearchPlan) -> Executable:
     n, m = search.n, search.m
     step = even_step(n, queries_with_room_for_hits(search))
     bands = list(spans(n, step))
@@ -148,7 +148,7 @@ def _hits(
     )
 
 
-def _streaming(search: Search, plan: SearchPlan) -> Executable:
+def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
     streaming = Streaming(search, plan)
     bands, apart = streaming.bands()
 

@@ -16,8 +16,8 @@ from xpdist._engines.cpu.kernels.search.candidates import list_capacity, write_t
 from xpdist._engines.cpu.kernels.search.entries import ENTRY, MAX_INT64
 from xpdist._engines.cpu.search.cost import sample_for
 from xpdist._engines.cpu.search.materialise import Materialise
-from xpdist._engines.cpu.search.planner import ALWAYS_FITS, all_estimates, quickest, search_estimates
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.planner import SMALLEST_PLAN, all_estimates, quickest, search_estimates
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task
 from xpdist._engines.cpu.search.window import Window
@@ -33,14 +33,16 @@ _INDEX = np.dtype(np.int64)
 
 
 def estimates(problem: Problem) -> dict[SearchPlan, float]:
-    return search_estimates(Search.of(problem))
+    return search_estimates(SearchProblem.of(problem))
 
 
 def build(problem: Problem, plan: SearchPlan) -> Executable:
-    return (_materialising if plan.selection == "materialise" else _streaming)(Search.of(problem), plan)
+    return (_materialising if plan.selection == "materialise" else _streaming)(
+        SearchProblem.of(problem), plan
+    )
 
 
-def _materialising(search: Search, plan: SearchPlan) -> Executable:
+def _materialising(search: SearchProblem, plan: SearchPlan) -> Executable:
     problem, fill = search.problem, Materialise(search, plan).fill
     shape, dtype = (search.batches, search.n, search.k), np.dtype(problem.dtype)
 
@@ -55,12 +57,12 @@ def _materialising(search: Search, plan: SearchPlan) -> Executable:
     return run
 
 
-def _without_prefilter(search: Search) -> Executable:
+def _without_prefilter(search: SearchProblem) -> Executable:
     exact = {plan: seconds for plan, seconds in all_estimates(search).items() if plan.prefilter is None}
-    return build(search.problem, quickest(search, exact) or ALWAYS_FITS)
+    return build(search.problem, quickest(search, exact) or SMALLEST_PLAN)
 
 
-def _streaming(search: Search, plan: SearchPlan) -> Executable:
+def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
     streaming, shape = Streaming(search, plan), (search.batches, search.n, search.k)
     bands, apart = streaming.bands()
 

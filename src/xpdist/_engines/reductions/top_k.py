@@ -62,10 +62,30 @@ class TopK(Reduction):
         order = best_first(xp, joined[0], joined[1])
         return Nearest(*reordered(xp, order[..., : min(self.k, order.shape[-1])], *joined))
 
+    def suits_one_block(self, rounded: bool) -> bool:
+        return not rounded
+
+    def batch_bytes(self, whole: Whole) -> int:
+        return whole.extent.n * self.k * BYTES_A_SORTED_PAIR
+
+    def steps(self, whole: Whole, most: Extent, room: int) -> Extent:
+        return most._replace(n=min(most.n, room // max(most.batches * self.k * BYTES_A_SORTED_PAIR, 1)))
+
     def merge(self, whole: Whole, parts: Parts) -> Nearest:
-        done = [(band, [*map(whole.deliver, self._band(same).arrays())]) for band, same in bands(parts)]
-        fields = range(len(done[0][1]))
-        return Nearest(*(stacked(whole, ((band, arrays[i]) for band, arrays in done)) for i in fields))
+        job, size, out = whole.job, whole.extent[:2], list[Array]()
+        done = ((band, [*map(whole.deliver, self._band(same).arrays())]) for band, same in bands(parts))
+        if job.tracked or not is_writable(job.xp):
+            places, lists = zip(*done, strict=True)
+            return Nearest(
+                *(stacked(whole, zip(places, field, strict=True)) for field in zip(*lists, strict=True))
+            )
+        for band, arrays in done:
+            if arrays[0].shape[:2] == size:
+                return Nearest(*arrays)
+            out = out or [job.xp.empty((*size, a.shape[2]), dtype=a.dtype, device=job.device) for a in arrays]
+            for target, array in zip(out, arrays, strict=True):
+                target[(*band, ...)] = array
+        return Nearest(*out)
 
     def _band(self, parts: Parts) -> Nearest:
         lists: list[Nearest] = []

@@ -69,7 +69,7 @@ class Sweep:
 
     def __init__(self, problem: Problem, plan: SparsePlan, job: Job, pairs: Pairs) -> None:
         self.job, self.pairs, self.producer = job, pairs, producer_for(problem, job)
-        self._panel_rows, self._kept = plan.panel_rows, pairs.corpus is not None and pairs.corpus.keep
+        self._panel_rows, self._kept = plan.panel_rows, pairs.corpus is not None
         n, m, asked, stored = pairs.x.shape[-2], pairs.y.shape[-2], pairs.x.stored, pairs.y.stored
         work = asked + (0 if self._kept else stored) + n * m // 2
         self.threads = min(usable_threads(job), work // tuning.WORK_A_THREAD + 1)

@@ -13,24 +13,24 @@ from xpdist._engines.cpu.kernels.prefilter.codes import has_vnni
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.producers import int8_shape, tile_shape
 from xpdist._engines.cpu.tasks import native_threads_for, threads_for
 from xpdist._engines.cpu.tuning import SearchCosts
 
 
-def seconds(search: Search, plan: SearchPlan, hits: float = 0) -> float:
+def seconds(search: SearchProblem, plan: SearchPlan, hits: float = 0) -> float:
     """`hits` is the number of rows that each query of a radius search is taken to find."""
     serial, shared = nanoseconds(search, plan, hits, tuning.SEARCH_COSTS)
     return (serial + shared / threads_of(search, plan, shared)) * 1e-9
 
 
-def work_of(search: Search, plan: SearchPlan) -> int:
+def work_of(search: SearchProblem, plan: SearchPlan) -> int:
     """The work that the plan's threads share."""
     return int(nanoseconds(search, plan, 0, tuning.SEARCH_COSTS)[1] * tuning.WORK_A_NANOSECOND) + 1
 
 
-def threads_of(search: Search, plan: SearchPlan, shared: float) -> int:
+def threads_of(search: SearchProblem, plan: SearchPlan, shared: float) -> int:
     count = native_threads_for if plan.selection == "materialise" else threads_for
     return count(int(shared * tuning.WORK_A_NANOSECOND), search.problem.threads)
 
@@ -47,7 +47,9 @@ def triangle_band(n: int) -> int:
     return math.isqrt(n * tuning.PACKED_BAND // 2)
 
 
-def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCosts) -> tuple[float, float]:
+def nanoseconds(
+    search: SearchProblem, plan: SearchPlan, hits: float, price: SearchCosts
+) -> tuple[float, float]:
     """The time that more threads would not shorten, and the time that threads share."""
     problem, program, batches, n, m, d, k = search
     # A kept corpus is prepared once. As in the ski rental problem, a call is charged its share of the
@@ -109,7 +111,7 @@ def nanoseconds(search: Search, plan: SearchPlan, hits: float, price: SearchCost
     return serial, batches * (n * (m * pair + query) + m * row)
 
 
-def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[float, float, float]:
+def _producing(search: SearchProblem, plan: SearchPlan, price: SearchCosts) -> tuple[float, float, float]:
     """The times to compute or bound the value of a pair, to prepare a query, and to prepare a corpus row."""
     program, d = search.program, search.d
     vectors = search.row_bytes / program.machine.vector_bytes
@@ -144,7 +146,7 @@ def _producing(search: Search, plan: SearchPlan, price: SearchCosts) -> tuple[fl
     )
 
 
-def _padding(search: Search, shape: TileShape) -> float:
+def _padding(search: SearchProblem, shape: TileShape) -> float:
     """How many pairs whole tiles hold for each one that is wanted."""
     return (1 + -search.n % shape.height / search.n) * (1 + -search.m % shape.width / search.m)
 

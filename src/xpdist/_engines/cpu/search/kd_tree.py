@@ -17,13 +17,13 @@ from xpdist._engines.cpu.kernels.search.kd_tree import (
     leaves_kernel,
     split_kernel,
 )
-from xpdist._engines.cpu.search.plans import Search
+from xpdist._engines.cpu.search.plans import SearchProblem
 from xpdist._engines.cpu.tasks import task_size, threads_for
 from xpdist._llvm.native import address
 from xpdist._llvm.parallel import share
 
 
-def tree_bytes(search: Search) -> int:
+def tree_bytes(search: SearchProblem) -> int:
     """The memory that building a tree takes: for each row an entry, an index, a copy and a share of boxes."""
     return search.m * (ENTRY.size + 8 + 2 * search.row_bytes)
 

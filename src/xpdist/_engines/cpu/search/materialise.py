@@ -29,7 +29,7 @@ from xpdist._engines.cpu.kernels.search.materialise import (
 from xpdist._engines.cpu.kernels.search.selection import WORD, merge_top_k_kernel, row_pitch, workspace_size
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
 from xpdist._engines.cpu.search.cost import work_of
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader, Prepared, prepare
 from xpdist._engines.cpu.search.window import aligned, set_filter
 from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_pairs, task_size
@@ -45,7 +45,7 @@ _NO_FILTER, _NOTHING = bytes(FilterFields(diagonal=NO_DIAGONAL)), Prepared()
 class Materialise:
     """The tasks and scratch of a plan. A radius search needs room for each query to hit all m rows."""
 
-    def __init__(self, search: Search, plan: SearchPlan) -> None:
+    def __init__(self, search: SearchProblem, plan: SearchPlan) -> None:
         self._search, self._plan, problem, program = search, plan, search.problem, search.program
         n, m, d, k = search.n, search.m, search.d, search.k or search.m
         self._has_arrays = problem.filter.mask is not None or problem.filter.labels is not None

@@ -14,23 +14,23 @@ from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.streaming import has_popcount_bound
 from xpdist._engines.cpu.search.cost import sample_for, seconds
 from xpdist._engines.cpu.search.materialise import Materialise
-from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem, TileKind
 from xpdist._engines.cpu.search.streaming_tasks import Streaming
 from xpdist._engines.cpu.search.symmetry import rounds_symmetrically
 
-ALWAYS_FITS = SearchPlan("streaming", "single pairs")
+SMALLEST_PLAN = SearchPlan("streaming", "single pairs")
 
 
-def search_estimates(search: Search) -> dict[SearchPlan, float]:
+def search_estimates(search: SearchProblem) -> dict[SearchPlan, float]:
     """Unless some are forced, plans that could not be chosen anyway are not checked against the memory."""
     found = all_estimates(search)
     if search.problem.forced:
         return {plan: estimate for plan, estimate in found.items() if _fits(search, plan)}
-    best = quickest(search, found) or ALWAYS_FITS
+    best = quickest(search, found) or SMALLEST_PLAN
     return {plan: estimate for plan, estimate in found.items() if plan == best or estimate > found[best]}
 
 
-def quickest(search: Search, estimates: Mapping[SearchPlan, float]) -> SearchPlan | None:
+def quickest(search: SearchProblem, estimates: Mapping[SearchPlan, float]) -> SearchPlan | None:
     """The quickest of these plans that stays within the memory."""
     for plan in sorted(estimates, key=estimates.__getitem__):
         if _fits(search, plan):
@@ -38,7 +38,7 @@ def quickest(search: Search, estimates: Mapping[SearchPlan, float]) -> SearchPla
     return None
 
 
-def all_estimates(search: Search) -> dict[SearchPlan, float]:
+def all_estimates(search: SearchProblem) -> dict[SearchPlan, float]:
     """They are remembered for a rounded number of rows, as a growing index has more at every search."""
     problem, program, batches, n, m, d, k = search
     if not problem.same and m >= tuning.PACKED_BAND:
@@ -50,7 +50,7 @@ def all_estimates(search: Search) -> dict[SearchPlan, float]:
         found = {plan: _estimate(rounded, plan) for plan in _materialising_plans(rounded)}
         # A search that is over before streaming is set up must not spend as long on counting its plans.
         is_tiny = not problem.forced and min(found.values()) < tuning.SEARCH_COSTS.streaming * 1e-9
-        for plan in [ALWAYS_FITS] if is_tiny else _streaming_plans(rounded):
+        for plan in [SMALLEST_PLAN] if is_tiny else _streaming_plans(rounded):
             found[plan] = _estimate(rounded, plan)
         return found
 
@@ -58,11 +58,11 @@ def all_estimates(search: Search) -> dict[SearchPlan, float]:
     return remembered(("search estimates", program, batches, n, m, d, k, problem.forced, *rest), estimated)
 
 
-def _estimate(search: Search, plan: SearchPlan) -> float:
+def _estimate(search: SearchProblem, plan: SearchPlan) -> float:
     return seconds(search, plan) if is_prudent(search, plan) else math.inf
 
 
-def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
+def _tile_kinds(search: SearchProblem) -> tuple[TileKind, ...]:
     program = search.program
     if program.graph.tiling is None:
         return ("single pairs",)
@@ -71,7 +71,7 @@ def _tile_kinds(search: Search) -> tuple[TileKind, ...]:
     return "single pairs", "packed", "unpacked"
 
 
-def _has_int8(search: Search) -> bool:
+def _has_int8(search: SearchProblem) -> bool:
     program, graph = search.program, search.program.graph
     if graph.packed or not graph.monotone or graph.surrogate_bound is None or graph.tiling is None:
         return False
@@ -79,11 +79,11 @@ def _has_int8(search: Search) -> bool:
     return suitable and search.problem.y_shape[0] == 1 and codes.has_int8_dot(program.machine)
 
 
-def _can_keep(search: Search) -> bool:
+def _can_keep(search: SearchProblem) -> bool:
     return search.problem.reuse > 0 and search.problem.y_shape[0] == 1
 
 
-def _may_keep_panels(search: Search) -> bool:
+def _may_keep_panels(search: SearchProblem) -> bool:
     """Panels double a corpus, so a large one keeps them only if it has no use for codes or a tree."""
     if not _can_keep(search):
         return False
@@ -91,7 +91,7 @@ def _may_keep_panels(search: Search) -> bool:
     return is_small or not (_has_int8(search) or supports_kd_tree(search.program))
 
 
-def _materialising_plans(search: Search) -> Iterator[SearchPlan]:
+def _materialising_plans(search: SearchProblem) -> Iterator[SearchPlan]:
     may_keep = _may_keep_panels(search)
     for tiles in _tile_kinds(search):
         yield SearchPlan("materialise", tiles)
@@ -101,7 +101,7 @@ def _materialising_plans(search: Search) -> Iterator[SearchPlan]:
         yield SearchPlan("materialise", "single pairs", "int8", _can_keep(search))
 
 
-def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
+def _streaming_plans(search: SearchProblem) -> Iterator[SearchPlan]:
     program, kept = search.program, _can_keep(search)
     exact = [SearchPlan("streaming", tiles) for tiles in _tile_kinds(search)]
     fallback = min(exact, key=lambda plan: seconds(search, plan)).tiles
@@ -121,7 +121,7 @@ def _streaming_plans(search: Search) -> Iterator[SearchPlan]:
             yield plan._replace(each_pair_once=True)
 
 
-def is_prudent(search: Search, plan: SearchPlan) -> bool:
+def is_prudent(search: SearchProblem, plan: SearchPlan) -> bool:
     """Whether a plan may be chosen unasked, in view of what the cost model does not count."""
     # Single pairs compile soonest, and for so few no other plan could be noticeably quicker.
     if search.batches * search.n * search.m * search.program.single_work(search.d) <= tuning.FEW_PAIRS:
@@ -139,13 +139,13 @@ def is_prudent(search: Search, plan: SearchPlan) -> bool:
     )
 
 
-def queries_with_room_for_hits(search: Search) -> int:
+def queries_with_room_for_hits(search: SearchProblem) -> int:
     """How many queries a materialised radius search takes at a time, as each may hit every row."""
     room = min(search.problem.max_memory // 3, tuning.MOST_LIST_BYTES)
     return min(room // (search.m * (search.program.real.size + 8)), search.n)
 
 
-def _fits(search: Search, plan: SearchPlan) -> bool:
+def _fits(search: SearchProblem, plan: SearchPlan) -> bool:
     problem = search.problem
     if plan.selection == "streaming":
         return Streaming(search, plan).fits

@@ -31,7 +31,7 @@ class SearchPlan(NamedTuple):
         return pairs.corpus if self.keeps_prepared and pairs.corpus else Corpus(pairs.y)
 
 
-class Search(NamedTuple):
+class SearchProblem(NamedTuple):
     """A problem with its program: in each batch, n queries against m rows of length d."""
 
     problem: Problem
@@ -44,12 +44,12 @@ class Search(NamedTuple):
     """It is 0 in a radius search."""
 
     @staticmethod
-    def of(problem: Problem) -> Search:
+    def of(problem: Problem) -> SearchProblem:
         assert problem.graph is not None
         (x_batches, n, _), (y_batches, m, d) = problem.x_shape, problem.y_shape
         program = program_for(problem.engine.machine, problem.graph, d)
         k = problem.setting if isinstance(problem.setting, int) else 0
-        return Search(problem, program, max(x_batches, y_batches), n, m, d, k)
+        return SearchProblem(problem, program, max(x_batches, y_batches), n, m, d, k)
 
     @property
     def row_bytes(self) -> int:

@@ -18,7 +18,7 @@ from xpdist._engines.cpu.kernels.search.streaming import pairwise_stream_kernel,
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
-from xpdist._engines.cpu.search.plans import Search, SearchPlan, TileKind
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem, TileKind
 from xpdist._engines.cpu.search.quantiser import fit_quantiser
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
@@ -46,7 +46,7 @@ class Producer(ABC):
 
 
 class SinglePairs(Producer):
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: SearchProblem) -> None:
         self._program = search.program
         self.columns = WORD * ceil_div(tuning.BLOCK_BYTES, WORD * search.row_bytes)
 
@@ -62,7 +62,9 @@ class PanelReader(Producer):
     staging: int
     """The bytes of scratch that making a block of panels takes."""
 
-    def __init__(self, search: Search, shape: TileShape, panel: int, query_bytes: int, room: int) -> None:
+    def __init__(
+        self, search: SearchProblem, shape: TileShape, panel: int, query_bytes: int, room: int
+    ) -> None:
         """A block of panels of `panel` bytes each shares `room` with the band's prepared queries."""
         self.search, self.shape, self._panel = search, shape, panel
         cached = tuning.BLOCK_BYTES // self.read_size(shape.width)
@@ -105,7 +107,7 @@ class PanelReader(Producer):
 
 
 class ExactTiles(PanelReader):
-    def __init__(self, search: Search, plan: SearchPlan, program: Program, room: int) -> None:
+    def __init__(self, search: SearchProblem, plan: SearchPlan, program: Program, room: int) -> None:
         """`program` is that of the search, with or without its overflow guards."""
         d, shape, by_popcount = search.d, tile_shape(search, plan.tiles), plan.prefilter == "popcount"
         self.key = self.layout = PanelLayout(program, shape.width, by_popcount, plan.tiles == "unpacked")
@@ -132,7 +134,7 @@ class ExactTiles(PanelReader):
 
 
 class Int8Tiles(PanelReader):
-    def __init__(self, search: Search, room: int) -> None:
+    def __init__(self, search: SearchProblem, room: int) -> None:
         program, d = search.program, search.d
         self.key, self.staging = (program.machine, "int8"), codes.code_staging_size(program, d)
         self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
@@ -154,7 +156,7 @@ class Int8Tiles(PanelReader):
         return [*arguments[:-2], settings, *arguments[-2:]], scratch
 
 
-def tile_shape(search: Search, tiles: TileKind) -> TileShape:
+def tile_shape(search: SearchProblem, tiles: TileKind) -> TileShape:
     if tiles == "packed":
         return _lowered(shape_for(search.program, search.m), search.n)
     # An unpacked tile is one vector wide, and as high as the tile for a long corpus.
@@ -162,7 +164,7 @@ def tile_shape(search: Search, tiles: TileKind) -> TileShape:
     return _lowered(TileShape(height, 1, lanes), search.n)
 
 
-def int8_shape(search: Search) -> TileShape:
+def int8_shape(search: SearchProblem) -> TileShape:
     return _lowered(codes.code_shape(search.program.machine), search.n)
 
 

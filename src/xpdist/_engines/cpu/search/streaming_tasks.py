@@ -14,7 +14,7 @@ from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.search.cost import triangle_band, work_of
 from xpdist._engines.cpu.search.kd_tree import tree_bytes
-from xpdist._engines.cpu.search.plans import Search, SearchPlan
+from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, Producer, SinglePairs
 from xpdist._engines.cpu.search.window import Window
 from xpdist._engines.cpu.tasks import task_pairs, task_size, threads_for
@@ -66,7 +66,7 @@ def scattered(count: int) -> Iterator[int]:
 class Streaming:
     """All of a streaming plan that does not depend on the rows."""
 
-    def __init__(self, search: Search, plan: SearchPlan) -> None:
+    def __init__(self, search: SearchProblem, plan: SearchPlan) -> None:
         self.search, self.plan, program, memory = search, plan, search.program, search.problem.max_memory
         self._work = work_of(search, plan)
         self.threads = threads_for(self._work, search.problem.threads)
