@@ -21,7 +21,7 @@ from xpdist._base.arrays import (
     to_numpy,
     untraced,
 )
-from xpdist._base.cache import CACHE
+from xpdist._base.cache import CACHE, recalled
 from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
 from xpdist._base.options import current_options, flag, only_options, split_options
@@ -253,7 +253,7 @@ class Index(Findable):
         # A driver depends on the size of each segment, and a call does not.
         sized = key and (key, *[segment.rows.shape for segment in segments])
         if (driver := CACHE.get(sized)) is None:
-            if (call := CACHE.get(family_of(key))) is not None:
+            if (call := recalled(family_of(key))) is not None:
                 (queries,) = call.checked([queries], segments)
             else:
                 call, queries = self._read_call(request, measure, segments, queries, given, family_of(key))

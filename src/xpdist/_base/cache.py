@@ -16,13 +16,20 @@ CACHE: dict[Hashable, Any] = {}
 
 
 def keep(key: Hashable, value: T) -> T:
-    """A full cache is emptied, so that a lookup needs neither a lock nor a record of its use."""
+    """A full cache loses its older half, so that a plain `CACHE.get` needs no lock and leaves no record."""
     if len(CACHE) >= MOST_KEPT:
-        CACHE.clear()
+        for old in list(CACHE)[: MOST_KEPT // 2]:
+            CACHE.pop(old, None)
     CACHE[key] = value
     return value
 
 
+def recalled(key: Hashable) -> Any:
+    """The entry, or None. It then counts as new, so that what many calls share outlasts each of them."""
+    found = CACHE.pop(key, None)
+    return found if found is None else keep(key, found)
+
+
 def remembered(key: Hashable, build: Callable[[], T]) -> T:
-    found = CACHE.get(key)
+    found = recalled(key)
     return keep(key, build()) if found is None else found

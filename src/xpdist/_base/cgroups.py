@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 ROOT = Path("/")
@@ -19,28 +18,30 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _folders(controller: str) -> Iterator[Path]:
+@functools.cache
+def _folders(root: Path, controller: str) -> list[Path]:
     """The folders of this process's own group and of its ancestors, all of whose limits apply."""
-    groups = {}
-    for line in _text(ROOT / "proc/self/cgroup").splitlines():
+    groups, folders = {}, list[Path]()
+    for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
-    for line in _text(ROOT / "proc/self/mountinfo").split("\n") if groups else ():
+    for line in _text(root / "proc/self/mountinfo").split("\n") if groups else ():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
         if kind in groups and (kind == "cgroup2" or controller in options):
             # A container mounts only its own part of the hierarchy, from the group `top` down.
             top, folder = mount.split(" ")[3:5]
             own = groups[kind].relative_to(top) if groups[kind].is_relative_to(top) else PurePosixPath()
-            yield from (ROOT / folder.lstrip("/") / group for group in (own, *own.parents))
+            folders += [root / folder.lstrip("/") / group for group in (own, *own.parents)]
+    return folders
 
 
 @functools.cache
 def cpu_quota() -> float:
     """How many cores' worth of time this process may use. It is read once, as every call needs it."""
     cores = math.inf
-    for folder in _folders("cpu"):
+    for folder in _folders(ROOT, "cpu"):
         files = (_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
         quota, _, period = " ".join(filter(None, files)).partition(" ")
         # No limit is written as "max" or -1.
@@ -52,7 +53,7 @@ def cpu_quota() -> float:
 def memory_left(own_bytes: int) -> float:
     """The bytes left under the tightest limit, for a process that holds `own_bytes`."""
     left = math.inf
-    for folder in _folders("memory"):
+    for folder in _folders(ROOT, "memory"):
         limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
         if limit.isdecimal():
             stat = dict(line.split() for line in _text(folder / "memory.stat").splitlines())

@@ -16,8 +16,9 @@ from xpdist._llvm.thread_pool import MOST_ARGUMENTS, thread_pool
 Task = tuple[Kernel, Sequence[int], int]
 """A kernel, its integer arguments, and the number of pairs that it finishes."""
 
-# Calls that follow each other within this many seconds find the workers spinning, once those are woken.
-SPIN_SECONDS = 1e-4
+# A call that follows another within this many seconds is taken to be in a loop, such as a forward and a
+# backward pass, and wakes its workers however small it is.
+LOOP_SECONDS = 4e-4
 # The C library gives any larger allocation fresh pages each time, so threads had better each make their own.
 MOST_REUSED = 2**25 - 2**16
 
@@ -58,7 +59,7 @@ class Schedule:
                 share(lambda some: self._run_each(some, call, advance), range(len(self._tasks)), threads)
             )
         if threads > 1:
-            in_a_loop = perf_counter() - _last_finished[0] < SPIN_SECONDS
+            in_a_loop = perf_counter() - _last_finished[0] < LOOP_SECONDS
             woken = threads - 1 if in_a_loop else min(self._worth_waking, threads - 1)
             if pool.size < woken:
                 pool.grow(woken)

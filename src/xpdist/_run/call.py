@@ -20,7 +20,7 @@ from xpdist._base.arrays import (
     to_library,
     tracks_gradient,
 )
-from xpdist._base.cache import CACHE, keep
+from xpdist._base.cache import keep, recalled
 from xpdist._base.capacity import always_fits
 from xpdist._base.options import OPTIONS, Options, current_options, for_passes, split_options
 from xpdist._engines.choice import choose
@@ -62,7 +62,7 @@ def read_call(
     request: Request, key: Key | None, x: Any, y: Any, metric: Metric, params: dict[str, Any]
 ) -> tuple[Call, list[Rows]]:
     """The call, which may come from the cache, and the rows of its one or two operands."""
-    if (call := CACHE.get(family := family_of(key))) is not None:
+    if (call := recalled(family := family_of(key))) is not None:
         return call, call.checked([x] if y is None else [x, y])
     operands = read_operands(request.name, request.operand_names, x, y)
     delivery = streaming_place(*operands) if request.search and len(operands) == 2 else None
@@ -192,7 +192,7 @@ class Call:
         """The scratch of a call so large that the memory that is free now has to be asked. None otherwise."""
         # Scratch grows with the rows, and by much less than a byte a pair. An index's rows take none.
         read = [*queries, *[segment.rows for segment in segments if not segment.keep]]
-        size = pairs // 4 + 8 * sum([4 * r.storage.nnz if r.sparse else math.prod(r.shape) for r in read])
+        size = pairs // 4 + 8 * sum(map(_stored_values, read))
         if size < self._always_fits or self.options.max_memory:
             return None
         return max(min(self.max_memory, free_memory(*self._place, 2 * self.max_memory) // 2), 1)
@@ -209,3 +209,10 @@ class Call:
                 return work(*arguments)
             with plain_arithmetic(*self.remote):
                 return work(*arguments)
+
+
+def _stored_values(rows: Rows) -> int:
+    """A byte of packed bits counts as one, and a sparse value as four, as it is inverted with its place."""
+    return (
+        4 * rows.storage.nnz if rows.sparse else math.prod(rows.shape) // (8 if type(rows) is BitRows else 1)
+    )

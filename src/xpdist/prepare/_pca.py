@@ -40,15 +40,20 @@ class Components(Fitted):
     def _apply(self, data: Data) -> Array:
         xp, mean, axes = data.xp, data.here(self.mean), data.here(self.components.T)
         # float64 keeps the digits that an offset, or TF32, would take from a float32 product.
-        parts = (block @ axes for block in _centred_blocks(data.floats, mean))
+        if data.floats.dtype == xp.float32:
+            parts = (block @ axes - mean @ axes for block in _centred_blocks(data.floats, None))
+        else:
+            parts = (block @ axes for block in _centred_blocks(data.floats, mean))
         return concatenated(xp, [xp.astype(part, data.dtype, copy=False) for part in parts])
 
 
 def _centred_blocks(x: Array, centre: Array, at_least: int = 1) -> Iterator[Array]:
-    """The rows less `centre` in float64, as many at a time as stay in the cache."""
+    """The rows in float64, less any `centre`, as many at a time as stay in the cache."""
     for span in window_spans(ArrayRows(x, "x"), CACHED_BYTES, at_least):
-        block = namespace(x).astype(x[span, :], centre.dtype, copy=False)
-        yield broadcast_rows(block, "sub", centre, in_place=x.dtype != centre.dtype)
+        block = namespace(x).astype(x[span, :], namespace(x).float64, copy=False)
+        yield (
+            block if centre is None else broadcast_rows(block, "sub", centre, in_place=x.dtype != block.dtype)
+        )
 
 
 @transform()
@@ -91,7 +96,11 @@ def pca(x: Data, k: float | None = None) -> Components:
         size = float(xp.max(xp.maximum(xp.abs(found.centre), found.deviation())))
         unit = 1.0 if not size or 1e-100 < size < 1e100 else 2.0 ** math.floor(math.log2(size))
         scaled = values if unit == 1 else values / unit
-        squares, axes = _decomposed(scaled, found.centre / unit, found.correction / unit, k, by_share)
+        centre, correction = found.centre / unit, found.correction / unit
+        # Products of float32 values have digits to spare for an offset, unless it dwarfs their spread.
+        if values.dtype == xp.float32 and not anywhere(xp.abs(found.centre) > 100 * found.deviation()):
+            centre, correction = None, centre + correction
+        squares, axes = _decomposed(scaled, centre, correction, k, by_share)
         mean, kept = to_numpy(found.mean()), len(axes)
     signs = np.sign(axes[np.arange(kept), abs(axes).argmax(axis=1)])
     with np.errstate(over="ignore"):
