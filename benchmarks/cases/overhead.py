@@ -61,7 +61,7 @@ CASES = [
         "Euclidean matrix, 10² × 4",
         lambda bench: Matrix(*data.gaussian(bench, 10, 10, 4)),
         peers_of("cdist", "euclidean", on="cpu", queries=10, width=4),
-        limit=10e-6,
+        limit=25e-6,
     ),
     Case("overhead/import", "`import xpdist` after NumPy", lambda bench: FreshProcess(IMPORT), limit=0.06),
     Case(

@@ -52,7 +52,11 @@ class Backend:
         if self.name == "triton-interpreter":
             from support.interpreter import ENGINE
 
-            monkeypatch.setattr(choice, "fused_engine", lambda xp, device: ENGINE)
+            # Tests compute their expected values on NumPy arrays, which keep the CPU's engine.
+            usual = choice.fused_engine
+            monkeypatch.setattr(
+                choice, "fused_engine", lambda xp, device: usual(xp, device) if xp is np else ENGINE
+            )
             quicken_interpreter(monkeypatch)
         with xd.config(engine="portable" if self.engine == "portable" else "auto"):
             assert xd.explain(self.asarray([[1.0]])).engine == self.engine

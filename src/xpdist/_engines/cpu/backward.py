@@ -114,14 +114,14 @@ def _schedule(
 def _operand(
     parameters: bytes, program: Program, side: Side, rows: Array, kept: list[Array]
 ) -> tuple[int, ...]:
-    """An operand's part of the call. The array that holds its planes and stats is appended to `kept`."""
+    """An operand's part of the call. The array that holds its vectors and scalars is appended to `kept`."""
     (batches, size, d), source = rows.shape, rows.data_ptr()
     plain, count = program.uses_rows(side), batches * size
     if plain and not side.scalars:
         return size, batches, source, source, 0
     plane_size = 0 if plain else count * d * len(side.vectors)
     kept.append(rows.new_empty((plane_size + count * len(side.scalars),)))
-    planes = kept[-1].data_ptr()
-    stats = planes + plane_size * program.real.size
-    prologue_kernel(program, side).run(parameters, d, count, source, d, None, planes, stats, count)
-    return size, batches, source, source if plain else planes, stats
+    vectors = kept[-1].data_ptr()
+    scalars = vectors + plane_size * program.real.size
+    prologue_kernel(program, side).run(parameters, d, count, source, d, None, vectors, scalars, count)
+    return size, batches, source, source if plain else vectors, scalars

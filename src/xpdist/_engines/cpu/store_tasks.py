@@ -153,18 +153,18 @@ class Matrix:
 
     def _tile_threads(self) -> int:
         """How many threads could each hold one panel and one row."""
-        (panel, staging, planes, stats), flag = self._tile_bytes(), self.program.real.size
+        (panel, staging, vectors, scalars), flag = self._tile_bytes(), self.program.real.size
         columns = panel + tile_shape(self.program).width * (flag + self._read[1])
-        return self.problem.max_memory // 2 // max(columns + staging, planes + stats + flag + self._read[0])
+        return self.problem.max_memory // 2 // max(columns + staging, vectors + scalars + flag + self._read[0])
 
     def _tiles(self, threads: int, result: LaneType) -> _Tasks:
         (_, n, m), read, shape = self.extent, self._read, tile_shape(self.program)
-        (panel, staging, planes, stats), flag = self._tile_bytes(), self.program.real.size
+        (panel, staging, vectors, scalars), flag = self._tile_bytes(), self.program.real.size
         size, room = panel + shape.width * (flag + read[1]), self.problem.max_memory // 2 // threads
         panels = min(max(tuning.BLOCK_BYTES // size, 1), ceil_div(m, shape.width), (room - staging) // size)
-        rows = min(n, self._band_rows(planes + read[0]), room // (planes + stats + flag + read[0]))
+        rows = min(n, self._band_rows(vectors + read[0]), room // (vectors + scalars + flag + read[0]))
         columns, grain = panels * shape.width, Grain(shape.height, shape.lanes, rows)
-        scratch = rows * planes, rows * stats, panels * panel, staging, (rows + columns) * flag
+        scratch = rows * vectors, rows * scalars, panels * panel, staging, (rows + columns) * flag
         return _Tasks(tiled_kernel(self.program, result), grain, columns, threads, scratch)
 
     def _band_rows(self, row_bytes: int) -> int:
