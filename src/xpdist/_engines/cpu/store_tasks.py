@@ -155,7 +155,9 @@ class Matrix:
         """How many threads could each hold one panel and one row."""
         (panel, staging, vectors, scalars), flag = self._tile_bytes(), self.program.real.size
         columns = panel + tile_shape(self.program).width * (flag + self._read[1])
-        return self.problem.max_memory // 2 // max(columns + staging, vectors + scalars + flag + self._read[0])
+        return (
+            self.problem.max_memory // 2 // max(columns + staging, vectors + scalars + flag + self._read[0])
+        )
 
     def _tiles(self, threads: int, result: LaneType) -> _Tasks:
         (_, n, m), read, shape = self.extent, self._read, tile_shape(self.program)
