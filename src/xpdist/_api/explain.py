@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from xpdist._base.options import flag
 from xpdist._base.pickling import picklable
-from xpdist._base.spans import length
 from xpdist._engines.base import Plan
 from xpdist._engines.reductions.base import Reduction
 from xpdist._engines.reductions.store import STORE
@@ -104,7 +103,7 @@ def _explained(driver: Driver, reduction: Reduction, operands: Operands) -> Expl
     bound, call = driver.bound, driver.call
     if (pairs := driver.one_block(reduction, operands)) is None:
         block, bound, pairs = next(driver.blocks(reduction, operands))
-        reduction = reduction.for_block(length(block.rows))
+        reduction = reduction.for_block(block)
     job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
     found = Explanation(bound.engine.name, bound.reason, call.measure.info.name, call.dtype)
     found.plan, estimates = bound.engine.plan(

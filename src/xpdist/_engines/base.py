@@ -103,7 +103,12 @@ class Engine:
         return min(plans, key=estimates.__getitem__), estimates
 
     def reducer(self, problem: Problem) -> Reducer:
-        return _reducer(self.package, problem.reduction) if problem.reduction in self.reducers else _Generic()
+        return _reducer(self.package, problem.reduction) if self.has_kernels(problem) else _Generic()
+
+    def has_kernels(self, problem: Problem) -> bool:
+        """Whether its reducer takes the problem. If not, the reduction is made from stored tiles."""
+        is_plain = not problem.filter.grouped and not (problem.reduction == "threshold" and problem.setting)
+        return problem.reduction in self.reducers and is_plain
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         """The pairs in the arrays that its executables take."""

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, namespace
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 
@@ -42,6 +42,7 @@ class FilterForm(NamedTuple):
     mask: Shape | None = None
     labels: tuple[Shape, Shape] | None = None
     diagonal: int | None = None
+    grouped: bool = False
 
 
 class Filter(NamedTuple):
@@ -53,30 +54,44 @@ class Filter(NamedTuple):
     """int64 (batches, n) and (batches, m), with any strides and perhaps one batch. Equals are left out."""
     diagonal: int | None = None
     """Leaves out the pairs with j == i + diagonal, which compare a row with itself."""
+    groups: tuple[Array, Array] | None = None
+    """Ascending int64 (1, n) and (1, m). Only equals are kept, so the pairs are a list of blocks, and an
+    engine's work must follow the sizes of those. `spans` gives them."""
 
     @property
     def is_active(self) -> bool:
-        return not (self.mask is None and self.labels is None and self.diagonal is None)
+        return not (
+            self.mask is None and self.labels is None and self.diagonal is None and self.groups is None
+        )
 
     @property
     def form(self) -> FilterForm:
         mask = None if self.mask is None else self.mask.shape
-        return FilterForm(mask, self.labels and (self.labels[0].shape, self.labels[1].shape), self.diagonal)
+        labels = self.labels and (self.labels[0].shape, self.labels[1].shape)
+        return FilterForm(mask, labels, self.diagonal, self.groups is not None)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return (() if self.mask is None else (self.mask,)) + (self.labels or ())
+        return (() if self.mask is None else (self.mask,)) + (self.labels or ()) + (self.groups or ())
 
     def map(self, convert: Callable[[Array], Array]) -> Filter:
         """The filter with each of its arrays converted."""
-        if self.mask is None and self.labels is None:
+        mask, labels, diagonal, groups = self
+        if mask is None and labels is None and groups is None:
             return self
-        mask = None if self.mask is None else convert(self.mask)
-        return Filter(mask, self.labels and (convert(self.labels[0]), convert(self.labels[1])), self.diagonal)
+        labels, groups = (pair and (convert(pair[0]), convert(pair[1])) for pair in (labels, groups))
+        return Filter(None if mask is None else convert(mask), labels, diagonal, groups)
+
+    def spans(self) -> tuple[Array, Array]:
+        """For each query, where the corpus rows of its group start and stop. Neither array ever falls."""
+        assert self.groups is not None
+        xp, (queries, rows) = namespace(self.groups[0]), (codes[0, :] for codes in self.groups)
+        starts, stops = (xp.searchsorted(rows, queries, side=side) for side in ("left", "right"))
+        return xp.astype(starts, xp.int64, copy=False), xp.astype(stops, xp.int64, copy=False)
 
     def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
         """The filter for some of the queries against some of the corpus, each counted from 0."""
-        mask, labels, diagonal = self
+        mask, labels, diagonal, groups = self
         if mask is not None:
             mask = broadcast_window(mask, batches, queries, corpus)
         if labels is not None:
@@ -86,7 +101,7 @@ class Filter(NamedTuple):
             )
         if diagonal is not None:
             diagonal += (queries.start or 0) - (corpus.start or 0)
-        return Filter(mask, labels, diagonal)
+        return Filter(mask, labels, diagonal, groups and (groups[0][:, queries], groups[1][:, corpus]))
 
     def allowed(self, job: Job, n: int, m: int) -> Array:
         """Booleans that broadcast to (batches, n, m)."""
@@ -94,6 +109,8 @@ class Filter(NamedTuple):
         allowed = xp.ones((1, 1, 1), dtype=xp.bool, device=job.device) if self.mask is None else self.mask
         if self.labels is not None:
             allowed = allowed & (self.labels[0][:, :, None] != self.labels[1][:, None, :])
+        if self.groups is not None:
+            allowed = allowed & (self.groups[0][:, :, None] == self.groups[1][:, None, :])
         if self.diagonal is not None:
             own = xp.arange(n, device=job.device)[:, None] + self.diagonal
             allowed = allowed & (own != xp.arange(m, device=job.device))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xpdist._base.arrays import Array, contiguous, detached, is_cuda
+from xpdist._base.arrays import Array, contiguous, detached, is_cuda, to_library
 from xpdist._base.spans import ceil_div
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
@@ -118,6 +118,8 @@ class BoundMeasure:
     def reduce(self, pairs: Pairs, reduction: Any) -> Any:
         """The result of one block."""
         scoring = self.scoring
+        if self.remote:
+            reduction = reduction.converted(lambda array: to_library(array, self.job.xp, self.job.device))
         if scoring is None:
             return self.compute(self.job, pairs, reduction)
         plain, job = pairs, scoring.job

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from xpdist._base.arrays import Array, is_cuda, library, to_numpy
 from xpdist._base.cache import CACHE, keep
-from xpdist._base.spans import length
 from xpdist._engines.choice import warn_if_slow
 from xpdist._engines.pairs import NO_FILTER, Extent, Filter, Pairs, Shape
 from xpdist._engines.portable import PORTABLE
@@ -129,7 +128,7 @@ class Driver:
         if (pairs := self.one_block(reduction, operands)) is not None:
             return self.bound.reduce(pairs, reduction)
         parts = (
-            (block, bound.reduce(pairs, reduction.for_block(length(block.rows))))
+            (block, bound.reduce(pairs, reduction.for_block(block)))
             for block, bound, pairs in self.blocks(reduction, operands)
         )
         return reduction.merge(self.whole, parts)

@@ -35,7 +35,7 @@ class CpuEngine(Engine):
     def run(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
         if job.xp is np:
             return Engine.run(self, job, pairs, reduction)
-        result = Engine.run(self, job, self.viewed(job, pairs), reduction)
+        result = Engine.run(self, job, self.viewed(job, pairs), reduction.converted(to_numpy))
         if isinstance(result, tuple):
             return type(result)(*[from_host(field, job.xp) for field in result if field is not None])
         return from_host(result, job.xp)

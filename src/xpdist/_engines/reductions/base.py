@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from xpdist._base.arrays import Array, contiguous
-from xpdist._base.spans import broadcast_window, concatenated, spans
+from xpdist._base.arrays import Array, contiguous, to_numpy
+from xpdist._base.spans import broadcast_window, concatenated, length, spans
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Extent, PairKind, Pairs
+from xpdist._engines.pairs import Extent, Filter, PairKind, Pairs
 
 Compute: TypeAlias = Callable[[Job, Pairs, "Reduction"], Any]
 """An engine's `run`, or something that stands for it."""
@@ -55,6 +55,22 @@ class Whole(NamedTuple):
             yield from (Block(some, queries, rows) for rows in spans(m, steps.m, queries.start * upper))
 
 
+def needed(allow: Filter, blocks: Iterable[Block]) -> Iterator[Block]:
+    """The blocks, each cut down to the corpus rows in its queries' groups. Each band keeps at least one."""
+    if allow.groups is None:
+        yield from blocks
+        return
+    starts, stops = map(to_numpy, allow.spans())
+    for (batches, queries), same in itertools.groupby(blocks, lambda block: block[:2]):
+        first, last = (
+            (int(starts[queries.start]), int(stops[queries.stop - 1])) if length(queries) else (0, 0)
+        )
+        rows = [block.rows for block in same]
+        kept = [slice(max(each.start, first), min(each.stop, last)) for each in rows]
+        spare = slice(rows[0].start, min(rows[0].start + 1, rows[0].stop))
+        yield from (Block(batches, queries, each) for each in [r for r in kept if length(r) > 0] or [spare])
+
+
 Parts: TypeAlias = Iterable[tuple[Block, Any]]
 """Blocks in the order of `Whole.blocks`, each with its result."""
 
@@ -88,8 +104,12 @@ class Reduction(ABC):
         """The size of blocks whose results each take at most `room` bytes of scratch."""
         return most
 
-    def for_block(self, rows: int) -> Self:
-        """The reduction that a block with so many corpus rows needs."""
+    def for_block(self, block: Block) -> Self:
+        """The reduction that a block needs, with its part of any arrays."""
+        return self
+
+    def converted(self, convert: Callable[[Array], Array]) -> Self:
+        """The reduction with its arrays in another library, or on another device."""
         return self
 
     def widened(self) -> Self:

@@ -43,7 +43,7 @@ class Store(Reduction):
             height = width = min(height, width)
         return Extent(together, height, width)
 
-    def for_block(self, rows: int) -> Store:
+    def for_block(self, block: Block) -> Store:
         return STORE
 
     def merge(self, whole: Whole, parts: Parts) -> Array:

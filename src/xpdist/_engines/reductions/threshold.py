@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from xpdist._base.capacity import ALWAYS_FITS, check_fits
 from xpdist._base.spans import length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
-from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed
 from xpdist._engines.reductions.ranking import by_query_then_value, offsets_of, owners, reordered
 from xpdist._engines.reductions.store import STORE, listed_values
 from xpdist._engines.reductions.top_k import sorting_steps
@@ -46,12 +46,24 @@ class Inside(NamedTuple):
 
 
 class Threshold(Reduction):
-    """There is one batch, and the job's dtype holds `radius` exactly. Engines `check_hits` as those grow."""
+    """There is one batch. Engines `check_hits` as those grow."""
 
     name = "threshold"
 
-    def __init__(self, radius: float) -> None:
+    def __init__(self, radius: float | Array) -> None:
         self.radius = radius
+        """A float that the job's dtype holds exactly, or a contiguous array (n,) in that dtype. Never NaN."""
+        self.setting = None if isinstance(radius, float) else "a radius for each query"
+
+    def for_block(self, block: Block) -> Threshold:
+        return self.converted(lambda radii: radii[block.queries])
+
+    def converted(self, convert: Callable[[Array], Array]) -> Threshold:
+        return self if self.setting is None else Threshold(convert(self.radius))
+
+    def at(self, queries: Array) -> float | Array:
+        """The radius of each of these queries."""
+        return self.converted(lambda radii: namespace(radii).take(radii, queries)).radius
 
     def merge(self, whole: Whole, parts: Parts) -> Inside:
         done, count = [], 0
@@ -67,32 +79,38 @@ class Threshold(Reduction):
         return one_after_another(done)
 
     def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Inside:
-        xp, whole, half, radius = job.xp, Whole(job, "all", pairs.extent), job.halved(), self.radius
-        loose = radius + TILE_ERROR[job.dtype] * (abs(radius) + 0.01) if math.isfinite(radius) else radius
-        # CuPy warns of a number that the dtype cannot hold.
-        loose = loose if loose <= float(xp.finfo(job.real).max) else math.inf
+        xp, whole, half = job.xp, Whole(job, "all", pairs.extent), job.halved()
+        radii = xp.broadcast_to(xp.asarray(self.radius, dtype=job.real, device=job.device), (pairs.extent.n,))
+        # An infinite radius must stay as it is, and not become NaN.
+        loose = radii + TILE_ERROR[job.dtype] * (xp.abs(xp.where(xp.isinf(radii), 0.0, radii)) + 0.01)
 
         def hits(block: Block) -> tuple[Block, Inside]:
             tile, n = block.of(pairs), length(block.queries)
-            near = compute(half, Pairs("all", tile.x, tile.y), STORE) <= loose
+            near = compute(half, Pairs("all", tile.x, tile.y), STORE) <= loose[block.queries, None]
             found = xp.nonzero(near & tile.allow.allowed(job, n, length(block.rows)))
             queries, indices = (xp.astype(numbers, xp.int64) for numbers in found[1:])
             values = listed_values(compute, job, tile.x[0, ...], tile.y[0, ...], queries, indices)
-            inside = values <= radius
+            inside = values <= self.for_block(block).at(queries)
             return block, Inside.ordered(n, queries[inside], values[inside], indices[inside])
 
-        return self.merge(whole, map(hits, whole.blocks(sorting_steps(whole, 1))))
+        return self.merge(whole, map(hits, needed(pairs.allow, whole.blocks(sorting_steps(whole, 1)))))
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Inside) -> Array:
         """Another job's values of the pairs that were `found`."""
         return listed_values(compute, job, pairs.x[0, ...], pairs.y[0, ...], found.queries, found.indices)
 
     def widened(self) -> Threshold:
-        return Threshold(float(np.nextafter(np.float32(self.radius), np.float32(math.inf))))
+        if isinstance(self.radius, float):
+            return Threshold(float(np.nextafter(np.float32(self.radius), np.float32(math.inf))))
+        xp = namespace(self.radius)
+        return Threshold(
+            xp.astype(xp.nextafter(self.radius, xp.full_like(self.radius, math.inf)), xp.float64)
+        )
 
     def rounded(self, xp: Namespace, result: Inside) -> Inside:
         values = xp.astype(result.distances, xp.float32)
-        hits = [field[values <= self.radius] for field in (result.queries, values, result.indices)]
+        inside = values <= self.at(queries := result.queries)
+        hits = [field[inside] for field in (queries, values, result.indices)]
         return Inside.ordered(result.offsets.shape[0] - 1, *reordered(xp, xp.argsort(hits[2]), *hits))
 
 

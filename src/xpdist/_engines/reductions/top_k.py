@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, Namespace, is_writable, namespace
+from xpdist._base.arrays import Array, Namespace, device_of, is_writable, namespace
 from xpdist._base.spans import length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
-from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, stacked
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
 from xpdist._engines.reductions.ranking import best_first, reordered
 from xpdist._engines.reductions.store import STORE, listed_values
 
@@ -42,6 +42,17 @@ class Nearest(NamedTuple):
         indices = namespace(self.indices).where(self.indices < 0, self.indices, self.indices + first)
         return self._replace(indices=indices)
 
+    def padded(self, k: int) -> Nearest:
+        """With empty places after the lists, which makes them `k` long."""
+        if self.indices.shape[-1] == k:
+            return self
+        xp, shape = namespace(self.indices), (*self.indices.shape[:-1], k - self.indices.shape[-1])
+        filled = (
+            xp.concat([array, xp.full(shape, empty, dtype=array.dtype, device=device_of(array))], axis=-1)
+            for array, empty in zip(self.arrays(), (math.nan, -1, math.nan), strict=False)
+        )
+        return Nearest(*filled)
+
 
 class TopK(Reduction):
     """An engine is given one only with 1 <= k <= m."""
@@ -52,8 +63,8 @@ class TopK(Reduction):
         self.k = self.setting = k
         self.is_empty = not k
 
-    def for_block(self, rows: int) -> TopK:
-        return self if self.k <= rows else TopK(rows)
+    def for_block(self, block: Block) -> TopK:
+        return self if self.k <= length(block.rows) else TopK(length(block.rows))
 
     def best_of(self, lists: Sequence[Nearest]) -> Nearest:
         """The k best of several lists for the same queries, which are given from lower indices to higher."""
@@ -73,7 +84,10 @@ class TopK(Reduction):
 
     def merge(self, whole: Whole, parts: Parts) -> Nearest:
         job, size, out = whole.job, whole.extent[:2], list[Array]()
-        done = ((band, [*map(whole.deliver, self._band(same).arrays())]) for band, same in bands(parts))
+        done = (
+            (band, [*map(whole.deliver, self._band(same).padded(self.k).arrays())])
+            for band, same in bands(parts)
+        )
         if job.tracked or not is_writable(job.xp):
             places, lists = zip(*done, strict=True)
             return Nearest(
@@ -115,7 +129,7 @@ class TopK(Reduction):
                 values = values_at(compute, job, block.of(pairs), indices, padded=pairs.allow.is_active)
                 yield block, Nearest(*reordered(xp, best_first(xp, values, indices), values, indices))
 
-        blocks = whole.blocks(sorting_steps(whole, self.k))
+        blocks = needed(pairs.allow, whole.blocks(sorting_steps(whole, self.k)))
         return self.merge(whole, rescored(map(candidates, blocks)))
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
