@@ -106,7 +106,7 @@ class BoundMeasure:
             return reduction.rounded(
                 job.xp, self.compute(replace(job, dtype="float64"), pairs, reduction.widened())
             )
-        if reduction.is_empty:
+        if reduction.is_empty or reduction.needs_tiles:
             return reduction.from_tiles(self.compute, job, pairs)
         if job.tracked and job.graph is not None:
             # This imports torch, which only a tracked job is sure to have.

@@ -83,6 +83,8 @@ class Reduction(ABC):
     """What a plan may depend on. An executable reads all else from the reduction when it runs."""
     is_empty = False
     """Whether it keeps nothing, so that no pair need be computed."""
+    needs_tiles = False
+    """Whether no engine's kernels can compute it, so that `from_tiles` must."""
 
     @abstractmethod
     def merge(self, whole: Whole, parts: Parts) -> Any:

@@ -1,0 +1,258 @@
+"""Reducing the scores of each query's pairs to a sum, a mean, an extreme, a log-sum-exp or a softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from xpdist._base.arrays import (
+    Array,
+    Namespace,
+    contiguous,
+    detached,
+    is_cheap_to_read,
+    is_cuda,
+    is_writable,
+    namespace,
+    recomputed,
+)
+from xpdist._base.spans import broadcast_window, length
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
+from xpdist._engines.reductions.partial import (
+    Labelled,
+    Labels,
+    Op,
+    Partial,
+    all_joined,
+    by_label,
+    columns_at,
+    no_peak,
+    shift_of,
+)
+from xpdist._engines.reductions.store import STORE
+from xpdist._ir.evaluation import Evaluator
+from xpdist._ir.nodes import Node, node
+from xpdist._ir.tiled_vjp import VALUE
+
+# How many arrays of a tile's size are held while its scores are computed and reduced.
+LIVE_TILES = 8
+# Pairs in a tile: on a CPU about what the cache holds, on a GPU or under JAX enough to hide each launch.
+CPU_TILE, GPU_TILE = 2**19, 2**24
+# How many arrays of the size of a band's result may be held while its blocks are joined.
+LIVE_RESULTS = 32
+
+
+def kernel_scalar(place: int) -> Node:
+    """The leaf of a kernel that stands for ``Aggregate.scalars[place]``. No formula has its name."""
+    return node("scalar", label=f"kernel{place}")
+
+
+class AggregateForm(NamedTuple):
+    """All of an `Aggregate` but the values in its arrays. It is `Problem.setting`."""
+
+    op: Op
+    kernel: Node
+    scalars: int
+    """How many there are."""
+    bias: tuple[int, int] | None
+    """Its shape, as for `values`."""
+    values: tuple[int, int, int] | None
+    labels: int | None
+    """How many labels `by` has."""
+    ascending: bool
+    """Whether `by` never falls, so that each label's rows are one run."""
+
+
+@dataclass(eq=False)
+class Aggregate(Reduction):
+    """The score of query i with corpus row j is ``kernel(value) + bias[j]``. An engine returns a `Partial`.
+
+    The pairs are of the kind "all", and a value may be rounded as that of a matrix may. A pair that the
+    filter bars adds nothing, even if its score or its row of `values` is NaN. An engine's sums are within
+    1e-5 (in float64, 1e-12) of the sum of the terms' sizes however many there are, and their order does not
+    depend on the threads. Arrays are contiguous and of the job's library, device and dtype, except for `by`.
+    An engine is given no axis of length 0.
+    """
+
+    name = "aggregate"
+
+    op: Op
+    kernel: Node = VALUE
+    """An elementwise graph, whose leaves are `VALUE` for the pair's value, constants, and `kernel_scalar`s.
+    It is real, but need not use `VALUE`. Kernels that differ only in their scalars are the same node."""
+    scalars: Array | None = None
+    """(count,): the numbers and 0-d arrays that the kernel uses. None if it has none."""
+    bias: Array | None = None
+    """(batches or 1, m)."""
+    values: Array | None = None
+    """(batches or 1, m, c). "softmax" has them, "sum" may, and neither has `by` with them."""
+    by: Labels | None = None
+    """NumPy's int64 (m,), in any order, from 0 to below `count`. A label may have no rows. They are on the
+    host even for a GPU, as they had to be read to count them."""
+    count: int = 1
+    untraced: Callable[[Namespace, Array], Array] | None = None
+    """A kernel that runs only on arrays, in place of `kernel`. No engine's reducer is given one."""
+
+    def __post_init__(self) -> None:
+        self.needs_tiles = self.untraced is not None or not self.columns
+
+    @cached_property
+    def setting(self) -> AggregateForm:  # type: ignore[override]
+        bias, values = (a if a is None else tuple(a.shape) for a in (self.bias, self.values))
+        scalars, by = 0 if self.scalars is None else self.scalars.shape[0], self.by
+        labels = (None, False) if by is None else (self.count, bool((by[1:] >= by[:-1]).all()))
+        return AggregateForm(self.op, self.kernel, scalars, bias, values, *labels)
+
+    @property
+    def columns(self) -> int:
+        """The length of the finished result's last axis."""
+        return self.count if self.values is None else int(self.values.shape[2])
+
+    @property
+    def arrays(self) -> tuple[Array | None, ...]:
+        return self.scalars, self.bias, self.values
+
+    def with_arrays(self, scalars: Array | None, bias: Array | None, values: Array | None) -> Aggregate:
+        return replace(self, scalars=scalars, bias=bias, values=values)
+
+    def converted(self, convert: Callable[[Array], Array]) -> Aggregate:
+        return self.with_arrays(*(array if array is None else convert(array) for array in self.arrays))
+
+    def widened(self) -> Aggregate:
+        return self.converted(lambda array: namespace(array).astype(array, namespace(array).float64))
+
+    def rounded(self, xp: Namespace, result: Partial) -> Partial:
+        """Rounding a peak would change what its weights mean, so only the finished result is rounded."""
+        return result
+
+    def for_block(self, block: Block) -> Aggregate:
+        """Its labels are those that the block has, numbered from 0."""
+        bias, values = (
+            a if a is None else contiguous(broadcast_window(a, block.batches)[:, block.rows, ...])
+            for a in (self.bias, self.values)
+        )
+        if self.by is None:
+            return replace(self, bias=bias, values=values)
+        present, by = np.unique(self.by[block.rows], return_inverse=True)
+        return replace(self, bias=bias, by=by.astype(np.int64, copy=False), count=len(present))
+
+    def batch_bytes(self, whole: Whole) -> int:
+        return whole.extent.n * self._query_bytes(whole)
+
+    def _query_bytes(self, whole: Whole) -> int:
+        return LIVE_RESULTS * max(self.columns, 1) * whole.job.item_bytes
+
+    def steps(self, whole: Whole, most: Extent, room: int) -> Extent:
+        return most._replace(n=min(most.n, room // (max(most.batches, 1) * self._query_bytes(whole))))
+
+    def merge(self, whole: Whole, parts: Parts) -> Partial:
+        job, size, out = whole.job, whole.extent[:2], None
+        done = ((band, self._band(same).map(whole.deliver)) for band, same in bands(parts))
+        if job.tracked or self.untraced is not None or not is_writable(job.xp):
+            places, results = zip(*done, strict=True)
+            fields = zip(*results, strict=True)
+            return Partial(
+                *(None if f[0] is None else stacked(whole, zip(places, f, strict=True)) for f in fields)
+            )
+        for band, result in done:
+            out = out or result.map(
+                lambda a: job.xp.empty((*size, a.shape[2]), dtype=a.dtype, device=job.device)
+            )
+            for target, field in zip(out, result, strict=True):
+                if field is not None:
+                    target[(*band, ...)] = field
+        assert out is not None
+        return out
+
+    def _band(self, parts: Parts) -> Partial:
+        by = self.by
+        labelled = (Labelled(by if by is None else np.unique(by[b.rows]), result) for b, result in parts)
+        return all_joined(self.op, labelled).spread(self.op, np.arange(self.count))
+
+    def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Partial:
+        whole, half = Whole(job, "all", pairs.extent), job.halved()
+        multiplies = self.values is not None and _may_multiply(self.values, pairs.allow.is_active)
+        depth = 1 if self.values is None or multiplies else max(self.columns, 1)
+
+        def reduced(block: Block, x: Array, y: Array, *arrays: Array | None) -> Partial:
+            tile = block.of(pairs._replace(x=x, y=y))
+            own = self.with_arrays(*arrays).for_block(block)
+            values = compute(half, Pairs("all", tile.x, tile.y), STORE)
+            n, m = length(block.queries), length(block.rows)
+            allowed = tile.allow.allowed(job, n, m) if pairs.allow.is_active else None
+            return own._reduced(job, own.scores(job, values, allowed), allowed, multiplies)
+
+        blocks = needed(pairs.allow, whole.blocks(self.tile_steps(whole, depth)))
+        run = recomputed if job.tracked or self.untraced is not None else lambda f, *arrays: f(*arrays)
+        parts = ((block, run(partial(reduced, block), pairs.x, pairs.y, *self.arrays)) for block in blocks)
+        return self.merge(whole, parts)
+
+    def tile_steps(self, whole: Whole, depth: int = 1) -> Extent:
+        """The size of tiles, with `depth` values for each pair, that fit in half of the job's memory."""
+        job, (_, n, m), room = whole.job, whole.extent, whole.job.max_memory // 4
+        preferred = GPU_TILE if is_cuda(job.xp, job.device) or not is_writable(job.xp) else CPU_TILE
+        pairs = max(min(room // (LIVE_TILES * job.item_bytes), preferred) // depth, 1)
+        queries = max(room // self._query_bytes(whole), 1)
+        height = max(min(n, queries, max(math.isqrt(pairs), pairs // max(m, 1))), 1)
+        return Extent(min(pairs // max(n * m, 1), queries // max(n, 1)), height, pairs // height)
+
+    def scores(self, job: Job, values: Array, allowed: Array | None = None) -> Array:
+        """Those of a tile of `values`. A pair that is not `allowed` may have any score."""
+        xp, leaves = job.xp, {VALUE: values}
+        if self.scalars is not None:
+            leaves |= {kernel_scalar(place): self.scalars[place] for place in range(self.scalars.shape[0])}
+        if allowed is not None and (job.tracked or not is_writable(xp)):
+            # The library would multiply a barred pair's cotangent of 0 by a slope that may be NaN.
+            leaves = {leaf: xp.where(allowed, array, 1.0) for leaf, array in leaves.items()}
+        if self.untraced is not None:
+            scores = self.untraced(xp, leaves[VALUE])
+        else:
+            scores = Evaluator(xp, values.dtype, job.device, {})([self.kernel], leaves)[0]
+        return xp.broadcast_to(scores if self.bias is None else scores + self.bias[:, None, :], values.shape)
+
+    def _reduced(self, job: Job, scores: Array, allowed: Array | None, multiplies: bool) -> Partial:
+        """The result of one tile."""
+        xp, op, by = job.xp, self.op, self.by
+
+        def folded(terms: Array, fold: str, empty: float) -> Array:
+            if not terms.shape[2]:
+                return xp.full((*terms.shape[:2], self.count), empty, dtype=terms.dtype, device=job.device)
+            if by is None:
+                return getattr(xp, fold)(terms, axis=-1, keepdims=True)
+            return by_label(terms, by, {"sum": xp.add, "min": xp.minimum, "max": xp.maximum}[fold], empty)
+
+        empty = 0.0 if op in ("sum", "mean") else no_peak(op)
+        terms = scores if allowed is None else xp.where(allowed, scores, empty)
+        if op in ("min", "max"):
+            return Partial(peaks=folded(terms, op, empty))
+        weights = peaks = None
+        if op == "mean":
+            ones = xp.ones((1, 1, terms.shape[2]), dtype=terms.dtype, device=job.device)
+            counts = folded(ones if allowed is None else xp.where(allowed, ones, 0.0), "sum", 0.0)
+            weights = xp.broadcast_to(counts, (*terms.shape[:2], self.count))
+        elif op != "sum":
+            peaks = folded(detached(terms), "max", empty)
+            terms = xp.exp(terms - (shift_of(peaks) if by is None else columns_at(shift_of(peaks), by, 0.0)))
+            weights = folded(terms, "sum", 0.0)
+        if self.values is None:
+            return Partial(None if op == "logsumexp" else folded(terms, "sum", 0.0), weights, peaks)
+        if multiplies:
+            sums = xp.astype(terms, xp.float64, copy=False) @ xp.astype(self.values, xp.float64, copy=False)
+            return Partial(xp.astype(sums, terms.dtype, copy=False), weights, peaks)
+        vectors = self.values.mT[:, None, :, :]
+        if allowed is not None:
+            vectors = xp.where(allowed[:, :, None, :], vectors, 0.0)
+        return Partial(xp.sum(terms[:, :, None, :] * vectors, axis=-1), weights, peaks)
+
+
+def _may_multiply(values: Array, is_filtered: bool) -> bool:
+    """Whether a product of matrices in float64 is quick, and would take no NaN from a barred pair."""
+    xp = namespace(values)
+    return is_cheap_to_read(values) and not (is_filtered and not xp.all(xp.isfinite(values)))
