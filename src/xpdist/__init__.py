@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from xpdist._api.contingency import contingency
 from xpdist._api.explain import Explanation, explain
-from xpdist._api.index import Index
 from xpdist._api.matrices import cdist, paired, pdist, similarity
 from xpdist._api.search import knn, within
 from xpdist._api.squareform import squareform
 from xpdist._base.options import config
 from xpdist._base.pickling import unpickle
+from xpdist._index.index import Index
 from xpdist._inputs.bits import Bits, pack_bits
 from xpdist._inputs.fps import read_fps
 from xpdist._measures.base import Measure

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._api.index import Index
 from xpdist._api.matrices import paired
 from xpdist._base.arrays import Array, detached, to_library, to_numpy
 from xpdist._base.options import current_options, split_options
 from xpdist._base.spans import spans
+from xpdist._index.index import Index
 from xpdist._inputs.columns import Column, listed
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats, factorize
 from xpdist._inputs.reading import read

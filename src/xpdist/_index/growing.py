@@ -84,10 +84,10 @@ class Extended(Segment):
         )
 
 
-def compacted(segments: Sequence[Segment], *, borrowed: bool) -> list[Segment]:
-    """Joins the last segment to those before it that are at most twice its size, except a borrowed one."""
+def compacted(segments: Sequence[Segment], fixed: int) -> list[Segment]:
+    """Joins the last segment to those before it that are at most twice its size, except the `fixed` ones."""
     *earlier, last = segments
-    while len(earlier) > borrowed and (before := earlier[-1].rows).count <= 2 * last.rows.count:
+    while len(earlier) > fixed and (before := earlier[-1].rows).count <= 2 * last.rows.count:
         whole = None
         if before.can_join(last.rows):
             whole = before.joined([last.rows])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._api.growing import Extended, can_extend, compacted, comparable_with, owned
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import (
     Precision,
@@ -26,6 +25,8 @@ from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
 from xpdist._base.options import current_options, flag, only_options, split_options
 from xpdist._base.pickling import picklable
+from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned
+from xpdist._index.store import Store
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
@@ -47,7 +48,7 @@ class State(NamedTuple):
     """All that `add` changes. It is replaced whole, so no search, fork or interrupt meets half an add."""
 
     measure: Measure
-    segments: list[Segment]
+    store: Store
     kind: Hashable = None
     """Stands for the measure and the segments in the key of a call. None if the segments differ in kind."""
 
@@ -91,18 +92,31 @@ class Index(Findable):
         borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
         if copy and not borrows:
             rows = owned(_trimmed(measure, rows), settings)
-        self._start(measure, [rows], corpus if borrows else None)
+        self._start(measure, Store.of([Segment(rows, keep=True)], fixed=borrows), corpus if borrows else None)
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
 
-    def _start(self, measure: Measure, parts: Sequence[Rows], borrowed: Any) -> None:
-        """`borrowed` is the caller's own object from which the first part was read, or None."""
+    @classmethod
+    def _of(cls, measure: Measure, options: dict[str, Any], store: Store, *, learns: bool) -> Index:
+        """An index of a fitted measure and a store that no other index has. Nothing is read or checked.
+
+        `options` are the defaults of its searches, and must name the working dtype. `learns` says whether
+        the measure was fitted on the corpus, so that Gower may take in the labels of added rows.
+        """
+        index = cls.__new__(cls)
+        index._options, index._learns = options, learns
+        index._start(measure, store, None)
+        return index
+
+    def _start(self, measure: Measure, store: Store, borrowed: Any) -> None:
+        """`borrowed` is the caller's own object from which the first segment was read, or None."""
         self._borrowed, self._adding = borrowed, ProcessLock()
         # A tensor can be changed with no trace, as through `.data`, so nothing made from one stays valid.
         self._keep = not any(_is_tensor(getattr(measure, name, None)) for name in measure.info.parameters)
-        segments = [Segment(rows, keep=self._keep) for rows in parts]
-        segments[0].keep &= borrowed is None
-        self._state = State(measure, segments, object() if are_alike(segments) else None)
+        for segment in store.segments:
+            segment.keep &= self._keep
+        store.segments[0].keep &= borrowed is None
+        self._state = State(measure, store, object() if are_alike(store.segments) else None)
 
     @property
     def measure(self) -> Measure:
@@ -111,7 +125,7 @@ class Index(Findable):
 
     @property
     def _segments(self) -> Sequence[Segment]:
-        return self._state.segments
+        return self._state.store.segments
 
     def __len__(self) -> int:
         return sum(rows.count for rows in self._parts(self._state))
@@ -125,7 +139,7 @@ class Index(Findable):
 
     def _parts(self, state: State) -> list[Rows]:
         """The rows of each segment as they are now."""
-        first, *later = (segment.rows for segment in state.segments)
+        first, *later = (segment.rows for segment in state.store.segments)
         return [first if self._borrowed is None else read(self._borrowed, "corpus"), *later]
 
     def _current(self) -> State:
@@ -133,7 +147,11 @@ class Index(Findable):
         state = self._state
         if self._borrowed is None:
             return state
-        built, (rows, *later), dtype = state.segments[0].rows, self._parts(state), self._options["dtype"]
+        built, (rows, *later), dtype = (
+            state.store.segments[0].rows,
+            self._parts(state),
+            self._options["dtype"],
+        )
         if dtype == built.precision == "float32" != rows.precision:
             raise ValueError(
                 f"corpus has changed to dtype {rows.storage.dtype} since this Index was built with "
@@ -147,9 +165,10 @@ class Index(Findable):
         if isinstance(rows, Table):
             rows = rows.aligned_with(built)
         check_rows(state.measure, rows)
-        segments = [Segment(rows, keep=False), *state.segments[1:]]
+        segments = [Segment(rows, keep=False), *state.store.segments[1:]]
         form = key_of(tuple(self._options.items()), self._borrowed, None, state.measure, {})
-        return State(state.measure, segments, None if later else form)
+        store = state.store._replace(segments=segments) if later else Store.of(segments, fixed=1)
+        return State(state.measure, store, None if later else form)
 
     @cached_property
     def _plain_dtype(self) -> Precision | None:
@@ -166,7 +185,7 @@ class Index(Findable):
 
     def _add(self, rows: Rows) -> None:
         state = self._current()
-        measure, segments, first = state.measure, state.segments, state.segments[0].rows
+        measure, segments, first = state.measure, state.store.segments, state.store.segments[0].rows
         check_rows(measure, rows)
         rows = matched(_in_known_order(rows, segments), first)[0]
         if rows.shape[:-2] != first.shape[:-2]:
@@ -177,8 +196,8 @@ class Index(Findable):
         rows = comparable_with(measure, rows, segments)
         if not rows.count:
             return
-        dtype, borrowed = self._plain_dtype, self._borrowed is not None
-        if not (first.count or borrowed or isinstance(first, Table)):
+        dtype, store = self._plain_dtype, state.store
+        if not (first.count or store.fixed or isinstance(first, Table)):
             # An empty array has nothing to say about the types or names of the columns.
             segments = segments[1:]
         if self._learns and isinstance(measure, Gower):
@@ -189,14 +208,15 @@ class Index(Findable):
         if dtype and is_other_type and first.is_numbers(dtype):
             with plain_arithmetic(rows.xp, rows.device):
                 rows = ArrayRows(rows.numbers(dtype), rows.name)
-        if dtype and len(segments) > borrowed and can_extend(segments[-1].rows, rows, dtype):
+        if dtype and len(segments) > store.fixed and can_extend(segments[-1].rows, rows, dtype):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
         else:
             segments = [*segments, self._accepted(measure, rows, first)]
-        segments = compacted(segments, borrowed=borrowed)
-        lasts = state.kind and measure is state.measure and are_alike([state.segments[0], *segments])
+        segments = compacted(segments, store.fixed)
+        lasts = state.kind and measure is state.measure and are_alike([state.store.segments[0], *segments])
+        store = Store.of(segments, fixed=store.fixed)
         self._state = State(
-            measure, segments, state.kind if lasts else object() if are_alike(segments) else None
+            measure, store, state.kind if lasts else object() if are_alike(segments) else None
         )
 
     def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
@@ -248,7 +268,8 @@ class Index(Findable):
     def _search(
         self, request: Request, queries: Any, mask: Any, exclude: Any, given: dict[str, Any]
     ) -> Search:
-        measure, segments, kind = self._current()
+        measure, store, kind = self._current()
+        segments = store.segments
         key = key_of((request, kind), queries, None, None, given) if kind else None
         # A driver depends on the size of each segment, and a call does not.
         sized = key and (key, *[segment.rows.shape for segment in segments])
@@ -290,7 +311,7 @@ class Index(Findable):
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
         state = self._current()
-        parts = [segment.rows for segment in state.segments]
+        parts = [segment.rows for segment in state.store.segments]
         if isinstance(state.measure, Gower):
             parts = [state.measure.without_ignored(rows) for rows in parts]
         return {
@@ -306,7 +327,8 @@ class Index(Findable):
         self._options, self._learns = state["options"], state.get("learns", True)
         parts = [read(part, "corpus") for part in state["parts"]]
         borrows = state.get("borrows") or parts[0].memory_mapped
-        self._start(state["measure"], parts, state["parts"][0] if borrows else None)
+        store = Store.of([Segment(rows, keep=True) for rows in parts], fixed=int(borrows))
+        self._start(state["measure"], store, state["parts"][0] if borrows else None)
 
 
 def _is_tensor(value: Any) -> bool:

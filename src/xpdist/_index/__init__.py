@@ -1,0 +1,1 @@
+"""`Index`: a corpus that is prepared once, searched many times, and changed in between."""

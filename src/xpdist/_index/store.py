@@ -1,0 +1,127 @@
+"""All that an index holds, as named arrays. `add` and `remove` replace it whole, and never change it.
+
+Each row has a *slot*: its number among the rows of all segments, removed or not. Slots follow the order of
+arrival. A row's *position* is its number among the live rows alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from xpdist._index.ledgers import Ledger, Names, Numbers, PackedText
+from xpdist._inputs.labels import HostArray
+from xpdist._run.segments import Segment
+
+# Up to this many of the latest removals are kept apart, so that one more need not copy all the others.
+MOST_RECENT = 2**9
+
+NO_SLOTS = np.empty(0, np.int64)
+
+
+class Removed:
+    """The slots of the removed rows that the segments still hold, in two ascending int64 arrays."""
+
+    def __init__(self, older: HostArray = NO_SLOTS, recent: HostArray = NO_SLOTS) -> None:
+        self._older, self._recent, self.count = older, recent, len(older) + len(recent)
+
+    @cached_property
+    def slots(self) -> HostArray:
+        """All of them, ascending."""
+        return _merged(self._older, self._recent)
+
+    def plus(self, slots: HostArray) -> Removed:
+        """With further distinct slots, in any order."""
+        recent = _merged(self._recent, slots)
+        return (
+            Removed(_merged(self._older, recent))
+            if len(recent) > MOST_RECENT
+            else Removed(self._older, recent)
+        )
+
+    def before(self, slots: HostArray | int) -> HostArray:
+        """How many removed rows come before each of `slots`."""
+        return self._older.searchsorted(slots) + self._recent.searchsorted(slots)
+
+    def has(self, slots: HostArray) -> HostArray:
+        return self.before(slots + 1) != self.before(slots)
+
+
+def _merged(first: HostArray, second: HostArray) -> HostArray:
+    both = np.concatenate([first, second])
+    both.sort(kind="stable")
+    return both
+
+
+class Groups(NamedTuple):
+    """The group of each row, such as its tenant."""
+
+    codes: Numbers
+    """For each slot, the place of its label in `labels`, or -1 if it has none."""
+    labels: Names
+    """Distinct Python values, none of them missing."""
+
+
+class Store(NamedTuple):
+    """Its arrays hold no addresses, and any of them may be a read-only memory map. Make one with `of`."""
+
+    segments: list[Segment]
+    """At least one. The rows of each are in their own library, on their own device."""
+    fixed: int
+    """How many of the first segments are mapped or borrowed. Those are never joined, copied or written to."""
+    ids: Ledger
+    """For each slot, on the host: `Numbers`, or `Names` that are strings. No live row shares its id with a
+    later slot."""
+    next_id: int
+    """The next default id, which is above every integer id that the index has had."""
+    removed: Removed
+    groups: Groups | None
+
+    @classmethod
+    def of(
+        cls,
+        segments: Sequence[Segment],
+        *,
+        fixed: int = 0,
+        ids: HostArray | PackedText | range | None = None,
+        next_id: int | None = None,
+        removed: HostArray = NO_SLOTS,
+        codes: HostArray | None = None,
+        labels: HostArray | PackedText | None = None,
+    ) -> Store:
+        """A store of arrays that are taken on trust, and neither read nor copied.
+
+        `ids` are int64, strings (as objects, or packed), or by default the slots. `next_id` is by default
+        the number of slots. `removed` holds ascending int64 slots. With stored groups, `codes` is int64, and
+        `labels` is an array of objects, or packed strings.
+        """
+        size = sum(segment.rows.count for segment in segments)
+        ids = range(size) if ids is None else ids
+        are_names = isinstance(ids, PackedText) or (isinstance(ids, np.ndarray) and ids.dtype == object)
+        return cls(
+            list(segments),
+            fixed,
+            Names(ids) if are_names else Numbers(ids),
+            size if next_id is None else next_id,
+            Removed(removed),
+            None if codes is None else Groups(Numbers(codes), Names(labels)),
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of slots."""
+        return len(self.ids)
+
+    @property
+    def count(self) -> int:
+        """The number of live rows."""
+        return len(self.ids) - self.removed.count
+
+    def live(self) -> HostArray:
+        """A boolean for each slot, true unless its row has been removed."""
+        flags = np.ones(self.size, bool)
+        flags[self.removed.slots] = False
+        return flags
