@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from xpdist._base.arrays import Array, namespace
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
+from xpdist._engines.stored_codes import StoredCodes
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -23,6 +24,8 @@ class Corpus:
         self.rows = rows
         self.reads = 0
         """How much an engine has read it so far, by which it judges whether to derive anything."""
+        self.codes: StoredCodes | None = None
+        """The int8 codes that the CPU engine has made, or that were adopted for it."""
         self._derived: dict[Hashable, Any] = {}
         # Each process has a lock, as a forked child may inherit one without the thread that holds it.
         self._locks: dict[int, threading.RLock] = {}
@@ -34,6 +37,17 @@ class Corpus:
                 if key not in self._derived:
                     self._derived[key] = build()
         return self._derived[key]
+
+    def exported(self) -> dict[str, Array]:
+        """What has been derived so far and can be stored, as NumPy arrays that hold no addresses."""
+        return {} if self.codes is None else self.codes.named()
+
+    def adopt(self, arrays: Mapping[str, Array]) -> None:
+        """Takes what `exported` gave for equal rows, with no copy. It raises ValueError if a shape is wrong.
+
+        The arrays may be read-only. An engine ignores those that it cannot use.
+        """
+        self.codes = StoredCodes.among(arrays, *self.rows.shape[-2:]) or self.codes
 
 
 class FilterForm(NamedTuple):

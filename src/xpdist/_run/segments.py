@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from xpdist._base.arrays import contiguous, in_inference_mode, in_transform
+from xpdist._base.arrays import Array, contiguous, in_inference_mode, in_transform
 from xpdist._engines.pairs import Corpus
+from xpdist._engines.stored_codes import StoredCodes
 from xpdist._inputs.columns import Content
 from xpdist._inputs.joining import is_numeric
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import as_table
-from xpdist._measures.base import Binding
+from xpdist._measures.base import Binding, OwnValues
 from xpdist._run.batches import as_batches
 from xpdist._run.bound import BoundMeasure
 
@@ -24,6 +25,9 @@ class Segment:
         self.rows = rows
         self.keep = keep and not getattr(rows.storage, "requires_grad", False)
         self._kept: dict[tuple[Any, ...], Any] = {}
+        self._adopted: dict[str, Array] = {}
+        # Another machine might encode rows a little differently, so codes of encoded rows are not stored.
+        self._storable: list[Corpus] = []
 
     @cached_property
     def contents(self) -> list[Content]:
@@ -56,8 +60,21 @@ class Segment:
         key = self._key("corpus", queries_kind)
         if key not in self._kept:
             encoded = as_batches(bound.encode(self.rows), self.rows.shape[:-2])
-            self._kept.setdefault(key, Corpus(contiguous(encoded)))
+            corpus = Corpus(contiguous(encoded))
+            if isinstance(bound.binding.encode, OwnValues):
+                corpus.adopt(self._adopted)
+                self._storable.append(corpus)
+            self._kept.setdefault(key, corpus)
         return self._kept[key]
+
+    def exported(self) -> dict[str, Array]:
+        """As `Corpus.exported`, for the searches so far."""
+        return next(filter(None, map(Corpus.exported, self._storable)), self._adopted)
+
+    def adopt(self, arrays: Mapping[str, Array]) -> None:
+        """As `Corpus.adopt`, before the first search."""
+        if (codes := StoredCodes.among(arrays, self.rows.count, self.rows.width)) is not None:
+            self._adopted = codes.named()
 
 
 def _modes() -> list[str]:

@@ -52,6 +52,9 @@ class CpuEngine(Engine):
     def reuse(self, corpus: Corpus, n: int) -> int:
         """The queries that the corpus has served, with these, rounded down to a power of two."""
         corpus.reads += n
+        if corpus.codes is not None:
+            # Codes that exist cost nothing more, even if they were adopted and have served no query yet.
+            return tuning.MOST_REUSE
         return 1 << min(corpus.reads, tuning.MOST_REUSE).bit_length() - 1
 
     def check(self, problem: Problem) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import NamedTuple
+
+import numpy as np
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div, even_step
@@ -19,11 +22,12 @@ from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem, TileKind
-from xpdist._engines.cpu.search.quantiser import fit_quantiser
+from xpdist._engines.cpu.search.quantiser import Quantiser, digest, fit_quantiser
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Corpus
-from xpdist._llvm.native import Kernel, Scratch, address
+from xpdist._engines.stored_codes import BOUND_WORDS, PANEL_ROWS, StoredCodes, panel_count
+from xpdist._llvm.native import CACHE_LINE, Kernel, Scratch, address
 
 
 class Producer(ABC):
@@ -83,20 +87,23 @@ class PanelReader(Producer):
         """The bytes that tiles read for so many rows."""
         return self.size(rows)
 
-    def pack(self, y: Array, settings: bytes) -> Scratch:
-        """The panels of a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
+    def pack(self, y: Array, settings: bytes, panels: int) -> None:
+        """Packs a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
         (m, d), kernel = y.shape, self._pack_kernel()
         work = m * self.search.program.work(d) * tuning.PACKING_QUERIES
-        panels, threads = Scratch(self.size(m)), native_threads_for(work, self.search.problem.threads)
+        threads = native_threads_for(work, self.search.problem.threads)
         step, tasks = (
             even_step(m, min(self.columns, task_size(m, threads, self.shape.width)), self.shape.width),
             [],
         )
         for start in range(0, m, step):
-            rows, target = address(y) + start * y.strides[0], panels.parts[0] + self.size(start)
+            rows, target = address(y) + start * y.strides[0], panels + self.size(start)
             tasks.append((kernel, (d, min(step, m - start), rows, d, target), 0))
         scheduled(tasks, work, threads, [self.staging]).run(settings)
-        return panels
+
+    @abstractmethod
+    def prepared(self, job: Job, corpus: Corpus, y: Array, packs: bool) -> Prepared:
+        """What its kernel needs of the rows (m, d), which if it `packs` includes the panels of them all."""
 
     def _with_scratch(self, panels: int, *sizes: int) -> tuple[list[int], Scratch]:
         held = ctypes.sizeof(ctypes.c_int64)
@@ -126,6 +133,13 @@ class ExactTiles(PanelReader):
     def _pack_kernel(self) -> Kernel:
         return pack_kernel(self.layout)
 
+    def prepared(self, job: Job, corpus: Corpus, y: Array, packs: bool) -> Prepared:
+        if not packs:
+            return Prepared()
+        panels = Scratch(self.size(len(y)))
+        self.pack(y, kernel_parameters(job), panels.parts[0])
+        return Prepared(panels.parts[0], 0, panels)
+
     def kernel(self, both_ways: bool) -> Kernel:
         return tiled_stream_kernel(self.layout, self.shape, both_ways)
 
@@ -139,11 +153,28 @@ class Int8Tiles(PanelReader):
         self.key, self.staging = (program.machine, "int8"), codes.code_staging_size(program, d)
         self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
         room -= self.staging + 2 * codes.ENCODED_AT_ONCE * self.metadata_bytes
-        shape, panel = (int8_shape(search), codes.code_panel_size(program, d))
+        shape = int8_shape(search)
+        panel = codes.code_panel_size(program, d) * (shape.width // PANEL_ROWS)
         super().__init__(search, shape, panel, self.code_bytes + self.metadata_bytes, room)
 
     def _pack_kernel(self) -> Kernel:
         return codes.code_pack_kernel(self.search.program)
+
+    def prepared(self, job: Job, corpus: Corpus, y: Array, packs: bool) -> Prepared:
+        program, stored = self.search.program, corpus.codes
+        words = self.code_bytes // 4, codes.metadata_words(program) - BOUND_WORDS
+        # Only the codes of a kept corpus can be exported, and the digest would slow a single small search.
+        form = [*words, digest(program, job) if self.search.problem.reuse else 0]
+        if stored is not None and stored.form.tolist() == form and stored.centre.dtype == job.dtype:
+            quantiser = Quantiser(job, stored.centre, stored.factors, stored.scale)
+            return Prepared(address(stored.panels), address_of(quantiser.settings), (quantiser, stored))
+        quantiser = fit_quantiser(program, job, y)
+        if not packs:
+            return Prepared(0, address_of(quantiser.settings), quantiser)
+        panels = _empty_panels(len(y), sum(words) + BOUND_WORDS)
+        self.pack(y, quantiser.settings, address(panels))
+        corpus.codes = StoredCodes(np.array(form, np.int64), *quantiser.arrays, panels)
+        return Prepared(address(panels), address_of(quantiser.settings), (quantiser, panels))
 
     def kernel(self, both_ways: bool) -> Kernel:
         program = self.search.program
@@ -154,6 +185,15 @@ class Int8Tiles(PanelReader):
         metadata = (queries + 2 * codes.ENCODED_AT_ONCE) * self.metadata_bytes
         arguments, scratch = self._with_scratch(panels, queries * self.code_bytes, metadata)
         return [*arguments[:-2], settings, *arguments[-2:]], scratch
+
+
+def _empty_panels(m: int, words: int) -> Array:
+    """They start on a cache line. Places beyond the last row are zeros, so that no file gets stray memory."""
+    shape = panel_count(m), words, PANEL_ROWS
+    memory = np.empty(math.prod(shape) + CACHE_LINE // 4, np.int32)
+    panels = memory[-address(memory) % CACHE_LINE // 4 :][: math.prod(shape)].reshape(shape)
+    panels[m // PANEL_ROWS :] = 0
+    return panels
 
 
 def tile_shape(search: SearchProblem, tiles: TileKind) -> TileShape:
@@ -184,14 +224,10 @@ class Prepared(NamedTuple):
     panels: int = 0
     settings: int = 0
     """The address of the quantiser's settings."""
-    corpus: Corpus | None = None
-    """The owner of both."""
+    owners: object = None
+    """Whatever owns the memory of both."""
 
 
 def prepare(reader: PanelReader, job: Job, corpus: Corpus, y: Array, *, packs: bool) -> Prepared:
     """Fits a quantiser if the reader needs one, and if it `packs`, makes the panels of all rows (m, d)."""
-    settings = kernel_parameters(job)
-    if isinstance(reader, Int8Tiles):
-        settings = corpus.derived("quantiser", lambda: fit_quantiser(reader.search.program, job, y)).settings
-    panels = corpus.derived(reader.key, lambda: reader.pack(y, settings)).parts[0] if packs else 0
-    return Prepared(panels, address_of(settings) if isinstance(reader, Int8Tiles) else 0, corpus)
+    return corpus.derived(reader.key, lambda: reader.prepared(job, corpus, y, packs))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import struct
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,31 +14,52 @@ from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters
 from xpdist._engines.job import Job
+from xpdist._ir.nodes import walk
 from xpdist._ir.tiling import Side
 from xpdist._llvm.native import address
 
 
-class Quantiser(NamedTuple):
-    settings: bytes
-    """The record that `encode_kernel` takes."""
-    owners: object
-    """Whatever owns the memory to which the settings point."""
+class Quantiser:
+    """It owns the memory to which its `settings` point."""
+
+    def __init__(self, job: Job, centre: Array, factors: Array, scale: Array) -> None:
+        self.arrays, self._formula, self._parameters = (
+            (centre, factors, scale),
+            job.formula,
+            kernel_parameters(job),
+        )
+        addresses = address_of(self._parameters), address(centre), address(factors)
+        self.settings = struct.pack("3qd", *addresses, scale[0])
+        """The record that `encode_kernel` takes."""
 
 
 def fit_quantiser(program: Program, job: Job, y: Array) -> Quantiser:
     """For a corpus (m, d). Only a measure of differences allows an offset or scales."""
-    tiling, parameters = program.tiling, kernel_parameters(job)
-    offset, scales, common_scale = y, np.ones(y.shape[1], y.dtype), 1.0
+    tiling, common_scale = program.tiling, 1.0
+    offset, scales = np.zeros(y.shape[1], job.dtype), np.ones(y.shape[1], job.dtype)
     if tiling.geometry == "difference":
-        sample = _sample(program, parameters, y, job.max_memory)
+        sample = _sample(program, kernel_parameters(job), y, job.max_memory)
         offset = _median_of_medians(sample)
         if tiling.weight is not None:
             scales = np.sqrt(to_numpy(job.formula.parameters[tiling.weight]))
         if tiling.is_length:
             common_scale = _common_scale(sample[:: math.isqrt(len(sample))], offset, scales)
             scales = scales * common_scale
-    settings = struct.pack("3qd", address_of(parameters), address(offset), address(scales), common_scale)
-    return Quantiser(settings, (job.formula, parameters, offset, scales))
+    return Quantiser(job, offset, scales, np.array([common_scale]))
+
+
+def digest(program: Program, job: Job) -> int:
+    """Stands for all that the codes of given rows depend on, besides the quantiser."""
+    tiling, parameters = program.tiling, job.formula.parameters
+    nodes = walk([*tiling.b.vectors, *program.row_reductions])
+    places = {each: place for place, each in enumerate(nodes)}
+    graph = [(each.op, each.label, [places[argument] for argument in each.args]) for each in nodes]
+    # A sum over a row rounds differently in vectors of another width, and so does the row that it scales.
+    rounding = (program.row_lanes, program.machine.has_fma) if program.row_reductions else None
+    hashed = hashlib.sha256(repr((job.dtype, tiling.geometry, tiling.is_length, graph, rounding)).encode())
+    for name in sorted(parameters):
+        hashed.update(to_numpy(parameters[name]).astype("<f8").tobytes())
+    return int.from_bytes(hashed.digest()[:8], "little", signed=True)
 
 
 def _sample(program: Program, parameters: bytes, y: Array, memory: int) -> Array:

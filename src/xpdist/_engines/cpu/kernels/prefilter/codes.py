@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
@@ -16,6 +16,7 @@ from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
+from xpdist._engines.stored_codes import BOUND_WORDS, PANEL_ROWS
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
@@ -30,7 +31,7 @@ LARGEST_ENTRY = 2.0**50
 # Every error bound includes this much, which is more than underflow can take away.
 LEAST_ERROR = 2.0**-54
 # Rows are encoded this many at a time, so that their row vectors stay in the first-level cache.
-ENCODED_AT_ONCE = 16
+ENCODED_AT_ONCE = PANEL_ROWS
 
 
 class CodeInfo(NamedTuple):
@@ -48,7 +49,7 @@ class CodeInfo(NamedTuple):
 class CodeMetadata(NamedTuple):
     """The metadata of some rows, as arrays of `pitch` 32-bit words: one array for each field.
 
-    The fields are scale, error, size, the correction for `Int8DotStep`, and the norm if it is kept. Arrays
+    The fields are scale, error, size, the sum of the code, and the norm or else NaN. Arrays
     of the program's `row_reductions` follow, which spare exact scoring a pass over each row.
     """
 
@@ -62,7 +63,7 @@ class CodeMetadata(NamedTuple):
         return CodeInfo(scale, error, size, norm)
 
     def reductions(self) -> Pointer:
-        return (self.start + self.pitch * (4 + has_norms(self.program))).cast(self.program.real)
+        return (self.start + self.pitch * BOUND_WORDS).cast(self.program.real)
 
     def copy_reductions(self, row: Value, target: Pointer) -> None:
         """Copies a row's reductions to every other place of `target`, for `interleaved_score_kernel`."""
@@ -76,7 +77,7 @@ def has_norms(program: Program) -> bool:
 
 
 def metadata_words(program: Program) -> int:
-    return 4 + has_norms(program) + len(program.row_reductions) * program.real.size // 4
+    return BOUND_WORDS + len(program.row_reductions) * program.real.size // 4
 
 
 def has_int8_dot(machine: Machine) -> bool:
@@ -101,8 +102,8 @@ def code_words(d: Size) -> Size:
 
 
 def code_panel_size(program: Program, d: Size) -> Size:
-    """Returns the bytes of a panel: (words, width) words of four codes each, and then its metadata."""
-    return (code_words(d) + metadata_words(program)) * (4 * code_shape(program.machine).width)
+    """Returns the bytes of a panel: (words, rows) words of four codes each, and then its metadata."""
+    return (code_words(d) + metadata_words(program)) * (4 * PANEL_ROWS)
 
 
 def code_staging_size(program: Program, d: int) -> int:
@@ -115,39 +116,65 @@ def rounding(d: Value) -> Value:
 
 
 class Int8DotStep(InnerStep):
-    """Multiplies unsigned query codes with signed corpus codes. `corrections` cancel the queries' offset."""
+    """Multiplies unsigned query codes with signed corpus codes. Each panel acts as one more row vector."""
 
-    def __init__(self, corrections: Pointer) -> None:
-        self._corrections = corrections
+    def __init__(self, sums: Sequence[Pointer]) -> None:
+        """The `sums` of each panel's codes cancel the queries' offset."""
+        self._sums, self.operands = sums, (1, len(sums))
 
     def initial(self, builder: Builder, vector: int, lanes: int) -> list[Value]:
-        return [self._corrections.load(vector * lanes, lanes)]
+        return [sums.load(vector * lanes, lanes) * -query_offset(builder.machine) for sums in self._sums]
 
     def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
-        builder, lanes, codes = a[0].builder, a[0].lanes, (a[0].view(I8), b[0].view(I8))
-        if has_vnni(builder.machine):
-            name = f"x86.avx512.vpdpbusd.{32 * lanes}"
-            running[0].value = builder.intrinsic(name, I32, lanes, running[0].value, *codes)
-            return
-        avx512, avx2 = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-        multiply, widen = (f"x86.{name}" for name in (avx512 if lanes == 16 else avx2))
-        pairs = builder.intrinsic(multiply, I16, 2 * lanes, *codes)
-        running[0].value += builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
+        for total, codes in zip(running, b, strict=True):
+            total.value = _dot(total.value, a[0].view(I8), codes.view(I8))
 
 
-def panel_at(program: Program, panels: Pointer, d: Value, column: Value) -> tuple[Pointer, CodeMetadata]:
-    """Returns the codes and the metadata of the panel that starts at this column."""
-    width = code_shape(program.machine).width
-    codes = (panels + column * (code_panel_size(program, d) // width)).cast(I32)
-    return codes, CodeMetadata(program, (codes + code_words(d) * width).cast(F32), width)
+def _dot(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds four products of bytes to each lane."""
+    builder, lanes = total.builder, total.lanes
+    if has_vnni(builder.machine):
+        return builder.intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", I32, lanes, total, unsigned, signed)
+    avx512, avx2 = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    multiply, widen = (f"x86.{name}" for name in (avx512 if lanes == 16 else avx2))
+    pairs = builder.intrinsic(multiply, I16, 2 * lanes, unsigned, signed)
+    return total + builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
 
 
-def code_products(
-    shape: TileShape, queries: Sequence[Pointer], panel: Pointer, words: Value
-) -> list[list[Value]]:
-    """Returns the exact dot products (D) of some queries' codes with a panel's, as [query][vector]."""
-    kernel = Microkernel(Int8DotStep(panel + (words + 3) * shape.width), shape, queries, panel, words)
-    return [[results[0] for results in row] for row in kernel.run((0, words), shape.vectors)]
+@dataclass(frozen=True)
+class CodePanels:
+    """Consecutive panels of a corpus."""
+
+    program: Program
+    start: Pointer
+    d: Value
+
+    def at(self, column: Integer) -> CodePanels:
+        """Returns the panels from the one that starts at this column."""
+        size = code_panel_size(self.program, self.d) // PANEL_ROWS
+        return replace(self, start=self.start.cast(I8) + size * column)
+
+    @property
+    def metadata(self) -> CodeMetadata:
+        """That of the first panel."""
+        return CodeMetadata(self.program, self.start.cast(F32) + code_words(self.d) * PANEL_ROWS, PANEL_ROWS)
+
+    def read(self, column: int, lanes: int) -> CodeInfo:
+        return self.at(column & -PANEL_ROWS).metadata.read(column % PANEL_ROWS, lanes)
+
+    def copy_reductions(self, column: Value, target: Pointer) -> None:
+        self.at(column & -PANEL_ROWS).metadata.copy_reductions(column % PANEL_ROWS, target)
+
+    def products(self, shape: TileShape, queries: Sequence[Pointer]) -> list[list[Value]]:
+        """Returns the exact dot products (D) of some queries' codes with a tile's, as [query][vector]."""
+        words, narrow = code_words(self.d), shape._replace(vectors=PANEL_ROWS // shape.lanes)
+        panels = [self.at(column).metadata.start for column in range(0, shape.width, PANEL_ROWS)]
+        step = Int8DotStep([fields.cast(I32) + 3 * PANEL_ROWS for fields in panels])
+        kernel = Microkernel(
+            step, narrow, queries, self.start.cast(I32), words + metadata_words(self.program)
+        )
+        tile = kernel.run((0, words), narrow.vectors)
+        return [[vector for panel in zip(*row, strict=True) for vector in panel] for row in tile]
 
 
 @cached
@@ -220,8 +247,9 @@ def _finish_metadata(program: Program, fields: Pointer, pitch: Value, slack: Val
     fields[pitch], fields[pitch * 2] = error, size
     if has_norms(program):
         fields[pitch * 4] = fields.load(pitch * 4, lanes).sqrt() * (1 - slack)
-    correction = scale.is_nan().select(0, plain * -query_offset(program.machine))
-    fields.cast(I32)[pitch * 3] = correction.to(I32)
+    else:
+        fields[pitch * 4] = scale.builder.constant(math.nan, F32, lanes)
+    fields.cast(I32)[pitch * 3] = scale.is_nan().select(0, plain).to(I32)
 
 
 @cached
@@ -262,7 +290,7 @@ class QueryCodes:
 @cached
 def code_pack_kernel(program: Program) -> Kernel:
     """Packs corpus rows into panels of codes. It takes the quantiser, and the rest as `pack_kernel` does."""
-    builder, width = Builder(program.machine, "code_pack"), code_shape(program.machine).width
+    builder, width = Builder(program.machine, "code_pack"), PANEL_ROWS
     quantiser, (d, count) = builder.pointer(), builder.integers(2)
     rows, step, (panels, staging) = builder.pointer(program.real), builder.integer(), builder.pointers(I8, I8)
     codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), code_words(d)
@@ -270,8 +298,7 @@ def code_pack_kernel(program: Program) -> Kernel:
     transpose = transpose_kernel(program.machine, I32)
     with builder.loop(0, count, ENCODED_AT_ONCE) as first:
         panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)
-        some, lane = (count - first).at_most(ENCODED_AT_ONCE), first % width
-        target = codes, panel + words * width, width, lane
+        some, target = (count - first).at_most(width), (codes, panel + words * width, width, 0)
         builder.call(encode, quantiser, d, some, 0, rows + first * step, step, staging, *target)
-        builder.call(transpose, codes, words, panel + lane, width, some, words, NO_TRIANGLE)
+        builder.call(transpose, codes, words, panel, width, some, words, NO_TRIANGLE)
     return builder.finish()

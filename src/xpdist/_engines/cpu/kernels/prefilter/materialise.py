@@ -13,12 +13,11 @@ from xpdist._engines.cpu.kernels.prefilter.bounds import BoundTest, estimate_fac
 from xpdist._engines.cpu.kernels.prefilter.codes import (
     ENCODED_AT_ONCE,
     CodeMetadata,
+    CodePanels,
     QueryCodes,
-    code_products,
     code_shape,
     code_words,
     has_norms,
-    panel_at,
 )
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
@@ -110,8 +109,9 @@ class _BandSearch:
     estimates: Pointer
     lists: Pointer
 
-    def _panel(self, column: Value) -> tuple[Pointer, CodeMetadata]:
-        return panel_at(self.printer.program, self.call.pointer("panels"), self.call["d"], self.left + column)
+    def _panels(self, column: Value) -> CodePanels:
+        whole = CodePanels(self.printer.program, self.call.pointer("panels"), self.call["d"])
+        return whole.at(self.left + column)
 
     def _line(self, query: Value, column: Value, width: int) -> Pointer:
         """Returns a query's estimates for one panel. The hardware cannot prefetch so many rows at once."""
@@ -124,14 +124,14 @@ class _BandSearch:
         builder, program, band = self.printer.builder, self.printer.program, self.band
         words = code_words(self.call["d"])
         with builder.loop(0, self.m, shape.width) as column, builder.loop(0, band.count, shape.height) as top:
-            panel, metadata = self._panel(column)
+            panels = self._panels(column)
             queries = [(top + row).at_most(band.count - 1) for row in range(shape.height)]
-            tile = code_products(shape, [band.codes + query * words for query in queries], panel, words)
+            tile = panels.products(shape, [band.codes + query * words for query in queries])
             for query, products in zip(queries, tile, strict=True):
                 factor = estimate_factor(program, band.metadata.start[query])
                 line = self._line(query, column, shape.width)
                 for lane, product in zip(range(0, shape.width, shape.lanes), products, strict=True):
-                    estimate = estimated(program, factor, metadata.read(lane, shape.lanes), product)
+                    estimate = estimated(program, factor, panels.read(lane, shape.lanes), product)
                     line[lane] = (estimate < math.inf).select(estimate, math.inf)
 
     def _score(self, pairs: Pointer, count: Value) -> None:
@@ -169,12 +169,12 @@ class _BandSearch:
         earned = band.count * shape.width * d // (d * 4 + 256) + 1
         with builder.loop(0, self.m, shape.width) as column:
             budget.value += earned
-            metadata = self._panel(column)[1]
+            panels = self._panels(column)
             with builder.loop(0, band.count) as query:
                 test = BoundTest.read(program, tests + query, MAX_PREFILTER_BAND, has_norms(program))
                 line, masks = self._line(query, column, shape.width), []
                 for lane in range(0, shape.width, shape.lanes):
-                    estimates, others = line.load(lane, shape.lanes), metadata.read(lane, shape.lanes)
+                    estimates, others = line.load(lane, shape.lanes), panels.read(lane, shape.lanes)
                     masks.append(~estimates.is_nan() & test.passes(others, estimates))
                 list_bits(joined(masks), (query << INDEX_BITS) + self.left + column, pairs, count)
                 with builder.when(count.value >= SCORED_AT_ONCE, rarely=True):
@@ -190,7 +190,7 @@ class _BandSearch:
 @cached
 def _add_pairs_kernel(program: Program) -> Kernel:
     """Scores `count` pairs of a band exactly, and adds them to their queries' lists."""
-    builder, width = Builder(program.machine, "add_pairs"), code_shape(program.machine).width
+    builder = Builder(program.machine, "add_pairs")
     call, real = RecordView(MaterialiseCall, builder.pointer()), program.real
     (x, fields, lists, pairs), (pitch, count) = builder.pointers(real, F32, ENTRY, I64), builder.integers(2)
     queries, indices, values = (builder.stack(kind, SCORED_AT_ONCE) for kind in (I64, I64, real))
@@ -202,8 +202,9 @@ def _add_pairs_kernel(program: Program) -> Kernel:
             queries[place] = query = pairs[first + place] >> INDEX_BITS
             indices[place] = index = pairs[first + place] & ((1 << INDEX_BITS) - 1)
             CodeMetadata(program, fields, pitch).copy_reductions(query, reductions + place * each)
-            theirs = panel_at(program, call.pointer("panels"), d, index & -width)[1]
-            theirs.copy_reductions(index % width, reductions + (place * each + 1))
+            CodePanels(program, call.pointer("panels"), d).copy_reductions(
+                index, reductions + (place * each + 1)
+            )
         listed = call.end(), d, some, x, d, queries, call.pointer("y"), d, indices, values, 1
         builder.call(interleaved_score_kernel(program, False), *listed, reductions, 0)
         with builder.loop(0, some) as place:

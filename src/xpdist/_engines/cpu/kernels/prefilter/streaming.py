@@ -9,12 +9,11 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     ENCODED_AT_ONCE,
     CodeInfo,
     CodeMetadata,
+    CodePanels,
     QueryCodes,
     code_pack_kernel,
     code_panel_size,
-    code_products,
     code_words,
-    panel_at,
 )
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.candidates import (
@@ -28,6 +27,7 @@ from xpdist._engines.cpu.kernels.search.streaming import PanelSource
 from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
 from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
+from xpdist._engines.stored_codes import PANEL_ROWS
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, I8, I32, I64, Pointer, Value
@@ -57,7 +57,7 @@ def prefiltered_stream_kernel(program: Program, shape: TileShape, both_ways: boo
         with source.unless_prepared(rows):
             band.encode(quantiser, source.staging)
         with builder.loop(task.left, task.right, source.columns) as left:
-            block = source.block(y, left, pack, quantiser, shape.width, code_panel_size(program, d))
+            block = source.block(y, left, pack, quantiser, PANEL_ROWS, code_panel_size(program, d))
             with builder.loop(0, count, shape.height) as top:
                 _BlockPass(task, shape, quantiser, band, top, block, left, both_ways, twice).run()
                 earned = (count - top).at_most(shape.height) * block.count // BREAK_EVEN
@@ -119,22 +119,25 @@ class _BlockPass:
                 column.value += self.shape.width
             self._score(survivors)
 
+    @property
+    def _panels(self) -> CodePanels:
+        return CodePanels(self.task.program, self.block.panels, self.task.d)
+
     def _test(self, own: CodeInfo, thresholds: Value) -> BoundTest:
         return BoundTest.of(self.task.printer, self.task.d, self.quantiser, own, thresholds, self.twice)
 
     def _filter_tile(
         self, codes: list[Pointer], column: Value, tests: Pointer, thresholds: Pointer, survivors: _Survivors
     ) -> None:
-        shape, program, d = self.shape, self.task.program, self.task.d
-        panel, metadata = panel_at(program, self.block.panels, d, column)
-        tile = code_products(shape, codes, panel, code_words(d))
+        shape, program, panels = self.shape, self.task.program, self._panels.at(column)
+        tile = panels.products(shape, codes)
 
         def passes(test: BoundTest, other: CodeInfo, product: Value) -> Value:
             return test.passes(other, estimated(program, test.factor, other, product))
 
         passed: list[list[list[Value]]] = [[[] for _ in range(1 + self.both_ways)] for _ in tile]
         for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
-            others = metadata.read(lane, shape.lanes)
+            others = panels.read(lane, shape.lanes)
             if self.both_ways:
                 their_test = self._test(others, thresholds.load(self.left + column + lane, shape.lanes))
             for row, products in enumerate(tile):
@@ -164,8 +167,7 @@ class _BlockPass:
                     index = state.pointer("queued_indices", I64)[place]
                     lane, target = flipped.equals(0).select(index // task.stride, query) - first, place * each
                     self.band.metadata.copy_reductions(row, reductions + (target + flipped))
-                    theirs = panel_at(program, self.block.panels, task.d, column)[1]
-                    theirs.copy_reductions(lane, reductions + (target + 1 - flipped))
+                    self._panels.copy_reductions(column + lane, reductions + (target + 1 - flipped))
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
                 drain = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
                 if each:
