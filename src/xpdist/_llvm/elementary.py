@@ -169,6 +169,15 @@ def exp(x: Value) -> Value:
     return _scaled(rest + 1, whole)
 
 
+def normal_exp(x: Value) -> Value:
+    """A quicker `exp`, which gives 0 for a result that is subnormal, and inf from 0.7 of the largest on."""
+    form = _format(x)
+    rest, _, exponent = _reduced_exp(
+        x.at_most((form.bias + 1) * float(_LOG_2)).at_least(-form.bias * float(_LOG_2))
+    )
+    return (rest + 1) * _power_of_two(exponent, x)
+
+
 def tanh(x: Value) -> Value:
     rest, _, exponent = _reduced_exp(abs(x).at_most(20) * 2)
     power = _power_of_two(exponent, x)

@@ -26,7 +26,7 @@ _SHARED_DTYPES = frozenset(
 
 
 class CpuEngine(Engine):
-    name, package, reducers = "cpu", __package__, ("store", "top_k", "threshold")
+    name, package, reducers = "cpu", __package__, ("store", "top_k", "threshold", "aggregate")
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -37,8 +37,11 @@ class CpuEngine(Engine):
             return Engine.run(self, job, pairs, reduction)
         result = Engine.run(self, job, self.viewed(job, pairs), reduction.converted(to_numpy))
         if isinstance(result, tuple):
-            return type(result)(*[from_host(field, job.xp) for field in result if field is not None])
+            return type(result)(*[field if field is None else from_host(field, job.xp) for field in result])
         return from_host(result, job.xp)
+
+    def has_kernels(self, problem: Problem) -> bool:
+        return problem.reduction == "aggregate" or super().has_kernels(problem)
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         kind, x, y, allow, numbers, corpus = pairs

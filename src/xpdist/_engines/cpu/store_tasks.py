@@ -85,7 +85,7 @@ class Matrix:
         else:
             found["vectors of pairs"] = few + single + batches * min(n, m) * tuning.LINE_WORK
         if self.program.graph.tiling is not None and self._tile_threads():
-            found["tiles"] = few + self._tiled_work()
+            found["tiles"] = few + self.tiled_work()
         return found
 
     def schedule(self, kernel: StoreKernel, result: LaneType | None = None) -> Schedule:
@@ -136,7 +136,7 @@ class Matrix:
         groups = _fitting(tuning.STACKED_GROUPS, L1_BYTES, size)
         return _Tasks(stacked_kernel(program), Grain(n, m, n), groups * program.lanes, threads)
 
-    def _tiled_work(self) -> int:
+    def tiled_work(self) -> int:
         """It includes the lanes and rows that the edges leave empty, and packing the panels."""
         (batches, n, m), program, d = self.extent, self.program, self.problem.d
         shape = tile_shape(program)

@@ -36,10 +36,15 @@ def native_threads_for(work: int, most: int) -> int:
     return threads_for(work * tuning.SPINNING_GAIN, most)
 
 
+def is_short(work: int, threads: int) -> bool:
+    """Whether these threads finish the work so soon that an interrupt can wait for them."""
+    return work <= threads * tuning.LONGEST_TASK // 2
+
+
 def scheduled(tasks: Sequence[Task], work: int, threads: int, scratch: Sequence[int] = ()) -> Schedule:
     """`work` is that of all tasks together."""
-    is_short = work <= min(threads, len(tasks)) * tuning.LONGEST_TASK // 2
-    return Schedule(tasks, threads, scratch, woken=work // tuning.WORTH_A_THREAD - 1, is_short=is_short)
+    short = is_short(work, min(threads, len(tasks)))
+    return Schedule(tasks, threads, scratch, woken=work // tuning.WORTH_A_THREAD - 1, is_short=short)
 
 
 def kernel_parameters(job: Job) -> bytes:

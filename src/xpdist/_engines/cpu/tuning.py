@@ -32,6 +32,20 @@ WORTH_A_SAMPLE, SAMPLE, TOO_MANY_REPAIRS = 2**17, 8, 2
 """A float32 matrix of at least so many pairs first tries a few. If so many of those overflow or underflow,
 recomputing them would take longer than float64 does, and so it is computed in float64."""
 
+# Sums, extremes and log-sum-exps: reduce/
+FOLD_WORK, EXPONENTIAL_WORK = 8, 24  # The work of adding a score to its total, and more for its exponential.
+STRIP_BLOCK_BYTES = 2**17  # A block of this size stays in the second-level cache while the next one arrives.
+FEWEST_STRIP_ROWS = 32  # So many rows repay fetching a panel and its totals.
+BAND_BYTES = 2**21  # A band's panels and totals are read again for each block, and take at most this much.
+LOWEST_BAND = 64  # A band of fewer queries spends much of its time on fetching and preparing the corpus.
+AGGREGATE_TASKS = 64  # If there are fewer such bands, the corpus is cut into parts to make up this many.
+PART_WORK = 2**24  # The least work in such a part.
+WORK_A_JOINED_BYTE = (
+    2**11
+)  # The parts' results are joined on one thread, and must be this small beside the work.
+LABELS_A_PART, MOST_LABELS = 4, 256  # Parts end where ascending labels do, if each gets between so many.
+COLUMNS_AT_ONCE = 8  # At most so many columns of values are summed in registers.
+
 # Gradients: training/
 GRADIENT_PAIRS = 2**22  # The most pairs in a block.
 GRADIENT_VECTOR_ROW = 8  # Rows of this many features or more are summed in whole vectors.

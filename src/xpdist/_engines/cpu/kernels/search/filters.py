@@ -46,6 +46,12 @@ class QueryFilter:
     def _labels(self, side: str) -> Pointer:
         return self._filters.pointer(side, I64) + self._batch * self._filters[f"{side}_batch_step"]
 
+    def is_contiguous(self) -> Value:
+        """Returns whether `passes` can test several rows at once."""
+        filters = self._filters
+        mask = filters["mask"].equals(0) | filters["mask_row_step"].equals(1)
+        return mask & (filters["row_labels"].equals(0) | filters["row_labels_step"].equals(1))
+
     def allows(self, index: Value) -> Value:
         return index.differs(self.own_row) & self.passes(index)
 

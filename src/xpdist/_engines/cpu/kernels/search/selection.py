@@ -51,7 +51,7 @@ def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: b
         row[m], own = builder.constant(math.nan, real, WORD), query_filter.own_row - left
         row[((own >= 0) & (own < m)).select(own, m)] = math.nan
         if filtered:
-            _apply_filters(filters, query_filter, row, left, m)
+            _apply_filters(query_filter, row, left, m)
     with builder.loop(0, count) as number:
         row, k = rows + number * pitch, m if within else bound
         threshold = bound.view(F64).to(real) if within else _threshold(row, m, k, columns.cast(real))
@@ -87,18 +87,15 @@ def merge_top_k_kernel(machine: Machine, real: LaneType) -> Kernel:
     return builder.finish()
 
 
-def _apply_filters(
-    filters: RecordView, query_filter: QueryFilter, row: Pointer, left: Value, m: Value
-) -> None:
+def _apply_filters(query_filter: QueryFilter, row: Pointer, left: Value, m: Value) -> None:
     """Replaces by NaN the values that the mask or the labels exclude, in vectors if those are contiguous."""
     builder = m.builder
     lanes = builder.machine.vector_bytes // row.kind.size
-    mask = filters["mask"].equals(0) | filters["mask_row_step"].equals(1)
-    labels = filters["row_labels"].equals(0) | filters["row_labels_step"].equals(1)
-    with builder.when(mask & labels), builder.loop(0, m, lanes) as index:
+    is_contiguous = query_filter.is_contiguous()
+    with builder.when(is_contiguous), builder.loop(0, m, lanes) as index:
         passed = query_filter.passes(left + index, builder.first_lanes(m - index, lanes))
         row[index] = passed.select(row.load(index, lanes), math.nan)
-    with builder.when(~(mask & labels)), builder.loop(0, m) as index:
+    with builder.when(~is_contiguous), builder.loop(0, m) as index:
         row[index] = query_filter.passes(left + index).select(row[index], math.nan)
 
 

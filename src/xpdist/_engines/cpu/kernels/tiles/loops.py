@@ -99,14 +99,17 @@ class TileGrid:
         return self.shape._replace(vectors=min(shape_for(self.printer.program, 4 * lanes).vectors, lanes))
 
     @contextmanager
-    def sites(self, diagonal: Integer) -> Iterator[TileSite]:
-        """Loops over the tiles. It skips most of those whose columns are all below ``row + diagonal``."""
+    def sites(self, diagonal: Integer, rows: tuple[Value, Value] | None = None) -> Iterator[TileSite]:
+        """Loops over the tiles. It skips most of those whose columns are all below ``row + diagonal``.
+
+        Given a range of the band's `rows`, it covers only those.
+        """
         builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
         vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
         length = program.padded_length(self.d) * len(program.tiling.a.vectors)
         if self.prefetcher is not None and self.layout.unpacked:
             self.prefetcher.spread_over(self.registers, band.count, self.block.count, self.d)
-        with builder.loop(0, band.count, shape.height) as top:
+        with builder.loop(*rows or (0, band.count), shape.height) as top:
             queries = [vectors + (top + row).at_most(band.count - 1) * length for row in range(shape.height)]
             first = (top + diagonal).at_least(0) & -shape.width
             with builder.loop(first, self.block.count, shape.width) as column:
