@@ -162,10 +162,9 @@ def test_results_that_differ_only_in_a_parameter_are_kept_apart():
         (lambda y: xd.knn(y, k=41), "more than the 40 rows"),
         (lambda y: xd.knn(y, k=1, mask=np.ones(3, bool)), "does not broadcast"),
         (lambda y: xd.knn(y, k=1, exclude=([1], [1])), "one label for each of 41"),
-        (lambda y: xd.within(X, y, radius=1), "corpus is a Dask array"),
+        (lambda y: xd.Index(y), "corpus is a Dask array"),
         (lambda y: xd.pdist(y), "x is a Dask array"),
         (lambda y: xd.squareform(y[:3, 0]), "d is a Dask array"),
-        (lambda y: xd.Index(y), "corpus is a Dask array"),
     ],
 )
 def test_bad_calls_raise_at_once(call, message):

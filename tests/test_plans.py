@@ -53,5 +53,3 @@ def test_arguments_that_explain_cannot_use_are_refused():
         xd.cdist(X, plan={"kernel": ["tiles"]})
     with pytest.raises(TypeError, match="pass k, radius or min_similarity"):
         xd.explain(X, mask=np.ones(40, bool))
-    with pytest.raises(TypeError, match="k or a bound, not both"):
-        xd.explain(X, k=1, radius=1)

@@ -15,6 +15,7 @@ from xpdist._engines.reductions.store import STORE
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
 from xpdist._run.driver import Driver, Operands
+from xpdist._run.filters import Filters
 from xpdist._run.search import Search, search_request
 
 
@@ -68,7 +69,8 @@ def explain(
     min_similarity: float | None = None,
     similarity: bool = False,
     mask: Any = None,
-    exclude: tuple[Any, Any] | None = None,
+    exclude: Any = None,
+    groups: Any = None,
     **params: Any,
 ) -> Explanation:
     """Which engine and plan ``cdist(x, y, metric, **params)`` would run on, and why. No distance is computed.
@@ -83,19 +85,19 @@ def explain(
     """
     similarity = flag("similarity", similarity) or min_similarity is not None
     reduction: Reduction = STORE
+    filters = Filters(mask, exclude, groups)
     if k is None and radius is None and min_similarity is None:
-        if mask is not None or exclude is not None:
-            raise TypeError("mask and exclude filter a search; pass k, radius or min_similarity with them")
+        if filters.is_active:
+            raise TypeError(
+                "mask, exclude and groups filter a search; pass k, radius or min_similarity with them"
+            )
         request = Request("explain", similarity=similarity, strided=True)
         driver, operands = Driver.start(request, x, y, metric, params)
-    elif k is not None and (radius is not None or min_similarity is not None):
-        raise TypeError("explain() takes k or a bound, not both, as knn() and within() do")
     else:
-        search = Search(
-            *Driver.start(search_request("explain", similarity), x, y, metric, params), mask, exclude
-        )
-        driver, operands = search.driver, search.operands
+        search = Search(*Driver.start(search_request("explain", similarity), x, y, metric, params), filters)
+        # A search for at most k within a bound is a search for k.
         reduction = (search.threshold(radius, min_similarity) if k is None else search.top_k(k, True))[1]
+        driver, operands = search.driver, search.operands
     return driver.call.guarded(_explained, driver, reduction, operands)
 
 

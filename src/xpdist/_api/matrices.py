@@ -13,6 +13,7 @@ from xpdist._engines.reductions.store import STORE
 from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
+from xpdist._run.listed import listed
 from xpdist._run.matrix import matrix
 from xpdist._run.paired import PairedDriver
 
@@ -82,19 +83,28 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
 
 
 @findable
-def paired(x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, **params: Any) -> Array:
+def paired(
+    x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, pairs: Any = None, **params: Any
+) -> Array:
     """The distance, or the `similarity`, of row i of `x` to row i of `y`.
 
     All axes but the last broadcast, and two vectors give a 0-d array. A measure that learns from data
     must be fitted first. The other arguments are as in `cdist`.
 
+    With ``pairs=(i, j)``, it gives row ``x[i]`` with row ``y[j]``, in the shape that the two arrays of row
+    numbers broadcast to, and copies no rows. Row number -1 gives NaN and no gradient.
+
     Examples
     --------
     >>> xd.paired([[0, 0], [1, 1]], [[3, 4], [1, 1]])
     array([5., 0.])
+    >>> xd.paired([[0, 0], [1, 1]], [[3, 4], [1, 1]], pairs=([0, 1, 0], [0, 1, -1]))
+    array([ 5.,  0., nan])
     """
     if is_symbolic(x):
-        return as_operator("paired", x=x, y=y, metric=metric, similarity=similarity, **params)
+        return as_operator("paired", x=x, y=y, metric=metric, similarity=similarity, pairs=pairs, **params)
+    if pairs is not None:
+        return listed(x, y, pairs, metric, flag("similarity", similarity), params)
     shapes, shape = (getattr(x, "shape", ()), getattr(y, "shape", ())), None
     if len(shapes[0]) < 2 or len(shapes[1]) < 2:
         given = read(x, "x", allow_vector=True), read(y, "y", allow_vector=True)

@@ -8,13 +8,13 @@ from typing import Any
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import is_symbolic
 from xpdist._base.handles import findable
-from xpdist._base.options import flag
 from xpdist._inputs.reading import is_lazy
 from xpdist._run.arguments import Metric
 from xpdist._run.driver import Driver
+from xpdist._run.filters import Filters
 from xpdist._run.limits import asks_similarity
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.search import Search, search_request
+from xpdist._run.search import Search, knn_request, search_request
 
 
 @findable
@@ -25,8 +25,13 @@ def knn(
     k: int,
     metric: Metric = None,
     similarity: bool = False,
+    farthest: bool = False,
+    radius: Any = None,
+    min_similarity: Any = None,
     mask: Any = None,
-    exclude: tuple[Any, Any] | None = None,
+    exclude: Any = None,
+    groups: Any = None,
+    candidates: Any = None,
     pad: bool = False,
     **params: Any,
 ) -> Neighbours:
@@ -43,10 +48,19 @@ def knn(
         As in `cdist`. A measure that learns from data learns from the corpus alone.
     similarity
         Return similarities, highest first. The default metric is then cosine.
+    farthest
+        Return the `k` farthest rows, farthest first.
+    radius, min_similarity
+        Return at most `k` rows within this bound, as in `within`, and fill with index -1 and NaN.
     mask
         Booleans that broadcast to ``(..., n, m)``, true where a row may be returned.
     exclude
-        ``(query_labels, corpus_labels)``. Pairs with equal labels are left out.
+        ``(query_labels, corpus_labels)``. Pairs with equal labels are left out. Rows that are searched
+        among themselves may have one list or array of labels.
+    groups
+        Labels as for `exclude`, but only pairs with equal labels count. Time follows the groups' sizes.
+    candidates
+        Integers ``(..., n, c)``: the only rows to compare each query with. -1 is none.
     pad
         Where fewer than `k` rows are eligible, fill with index -1 and NaN and do not raise.
 
@@ -56,14 +70,20 @@ def knn(
     Neighbours(values=array([[1., 2.]]), indices=array([[1, 2]]))
     """
     if is_symbolic(queries):
-        given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
-        return as_operator("knn", queries=queries, corpus=corpus, metric=metric, **given, **params)
-    request = search_request("knn", flag("similarity", similarity))
+        given = {"k": k, "similarity": similarity, "farthest": farthest, "pad": pad, "metric": metric}
+        given |= {"radius": radius, "min_similarity": min_similarity}
+        given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
+        return as_operator("knn", queries=queries, corpus=corpus, **given, **params)
+    request = knn_request(similarity, farthest, radius, min_similarity)
+    filters = Filters(mask, exclude, groups, candidates)
     if "dask.array" in sys.modules and (is_lazy(queries) or is_lazy(corpus)):
-        from xpdist._dask.search import lazy_knn
+        from xpdist._dask.search import LazySearch
 
-        return lazy_knn(request, queries, corpus, k, metric, mask, exclude, pad, params)
-    return Search(*Driver.start(request, queries, corpus, metric, params), mask, exclude).nearest(k, pad)
+        return LazySearch(request, queries, corpus, metric, params, filters).nearest(
+            k, pad, radius, min_similarity
+        )
+    search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
+    return search.nearest(k, pad, radius, min_similarity)
 
 
 @findable
@@ -71,17 +91,20 @@ def within(
     queries: Any,
     corpus: Any = None,
     *,
-    radius: float | None = None,
-    min_similarity: float | None = None,
+    radius: Any = None,
+    min_similarity: Any = None,
     metric: Metric = None,
     mask: Any = None,
-    exclude: tuple[Any, Any] | None = None,
+    exclude: Any = None,
+    groups: Any = None,
+    candidates: Any = None,
     **params: Any,
 ) -> Matches:
     """All rows of `corpus` within `radius` of each query, or with at least `min_similarity`, best first.
 
-    Give exactly one of the two bounds. It is inclusive, and is judged on the values returned, in their
-    dtype. The other arguments are as in `knn`, but rows have no leading axes.
+    Give exactly one of the two bounds, as a number or as one for each query. It is inclusive, and is judged
+    on the values returned, in their dtype. The other arguments are as in `knn`, but rows have no leading
+    axes: `groups` keeps batches apart.
 
     Examples
     --------
@@ -89,9 +112,14 @@ def within(
     Matches(values=array([1., 2.]), indices=array([1, 2]), offsets=array([0, 2, 2]))
     """
     if is_symbolic(queries):
-        given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
-        return as_operator("within", queries=queries, corpus=corpus, metric=metric, **given, **params)
+        given = {"radius": radius, "min_similarity": min_similarity, "metric": metric}
+        given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
+        return as_operator("within", queries=queries, corpus=corpus, **given, **params)
     request = search_request("within", asks_similarity(radius, min_similarity))
-    return Search(*Driver.start(request, queries, corpus, metric, params), mask, exclude).within(
-        radius, min_similarity
-    )
+    filters = Filters(mask, exclude, groups, candidates)
+    if "dask.array" in sys.modules and (is_lazy(queries) or is_lazy(corpus)):
+        from xpdist._dask.search import LazySearch
+
+        return LazySearch(request, queries, corpus, metric, params, filters).within(radius, min_similarity)
+    search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
+    return search.within(radius, min_similarity)

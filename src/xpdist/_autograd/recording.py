@@ -15,7 +15,7 @@ from xpdist._autograd.operations import Operation, with_columns
 from xpdist._base.arrays import Array
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Filter, Pairs
+from xpdist._engines.pairs import Pairs
 from xpdist._engines.portable import PORTABLE
 from xpdist._engines.reductions.base import Reduction
 from xpdist._engines.reductions.store import Store
@@ -27,10 +27,10 @@ from xpdist._ir.expressions import values_of
 def recorded(engine: Engine, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
     """What ``engine.run`` gives. Stored values carry gradients, and a search's are added by scoring it."""
     assert job.graph is not None
-    (kind, x, y, allow, numbers, _), columns = pairs, _columns(job)
+    (kind, x, y, _, numbers, _), columns = pairs, _columns(job)
     if not isinstance(reduction, Store):
         search = _Search(engine, job.untracked, reduction, pairs)
-        found = eagerly(_Searched.apply)(search, x, y, allow.mask, *(allow.labels or (None, None)), *columns)
+        found = eagerly(_Searched.apply)(search, x, y, *search.arrays(), *columns)
         return (Nearest if isinstance(reduction, TopK) else Inside)(*found)
     # Fused engines take no empty axis, and a result with no entries must still have its graph.
     if numbers is not None and not numbers[0].numel():
@@ -71,17 +71,24 @@ class _Search:
     reduction: Reduction
     pairs: Pairs
 
+    def arrays(self) -> list[Array]:
+        """Those of the filter, and then those of the reduction."""
+        found = list(self.pairs.allow.arrays)
+        self.reduction.converted(lambda array: found.append(array) or array)
+        return found
+
 
 class _Searched(torch.autograd.Function):
     """Kernels need plain tensors, which a transform hands only to a function such as this."""
 
     @staticmethod
-    def forward(search: _Search, x: Array, rows: Array, mask: Array, *rest: Array) -> Any:
-        given, y = search.pairs, rows.contiguous()
-        allow = Filter(mask, None if rest[0] is None else (rest[0], rest[1]), given.allow.diagonal)
+    def forward(search: _Search, x: Array, rows: Array, *arrays: Array) -> Any:
+        given, y, rest = search.pairs, rows.contiguous(), iter(arrays)
+        allow = given.allow.map(lambda _: next(rest))
+        reduction = search.reduction.converted(lambda _: next(rest))
         corpus = given.corpus if rows is given.y else None
         pairs = Pairs("all", y if given.x is given.y else x.contiguous(), y, allow, corpus=corpus)
-        return tuple(search.engine.run(with_columns(search.job, rest[2:]), pairs, search.reduction)[:-1])
+        return tuple(search.engine.run(with_columns(search.job, list(rest)), pairs, reduction)[:-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Sequence[Array]) -> None:
@@ -95,13 +102,13 @@ class _Searched(torch.autograd.Function):
                 "use knn(), or call it for each batch"
             )
         apply, axes, size = partial(_Searched.apply, search), axes[1:], info.batch_size
-        if any(axis is not None for axis in axes[5:]):
+        # Rows, masks and labels have an axis of batches. Groups, which come next, are the same in all.
+        batched = 2 + len(search.pairs.allow._replace(groups=None).arrays)
+        if any(axis is not None for axis in axes[batched:]):
             return one_by_one(apply, arrays, axes, size), (0, 0)
         batches = max(map(first_length, arrays[:2], axes))
         flat = [
-            array
-            if array is None or (place and axis is None and array.shape[0] == 1)
-            else merged(array, axis, size, batches)
-            for place, (array, axis) in enumerate(zip(arrays[:5], axes, strict=False))
+            array if place and axis is None and array.shape[0] == 1 else merged(array, axis, size, batches)
+            for place, (array, axis) in enumerate(zip(arrays[:batched], axes, strict=False))
         ]
-        return tuple(each.unflatten(0, (size, batches)) for each in apply(*flat, *arrays[5:])), (0, 0)
+        return tuple(each.unflatten(0, (size, batches)) for each in apply(*flat, *arrays[batched:])), (0, 0)

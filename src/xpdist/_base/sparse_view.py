@@ -44,9 +44,9 @@ class SparseView:
         return replace(self, ndim=len(shape))
 
     def __getitem__(self, key: tuple[Any, ...]) -> Self:
-        """Takes ``[None, ...]``, ``[0, ...]`` and ``[:, rows, :]``."""
+        """Takes ``[None, ...]``, ``[0, ...]``, ``[:, ...]`` and ``[:, rows, :]``."""
         if key[1] is Ellipsis:
-            return replace(self, ndim=3 if key[0] is None else 2)
+            return replace(self, ndim=2 if key[0] == 0 else 3)
         return replace(self, span=self.span[key[1]])
 
     def keeping(self, features: Array) -> Self:

@@ -88,16 +88,16 @@ class LazyCall:
         self.y = self.x if absent else Operand.of(second, names[1])
         self._empties = matched(*read_operands(call, names, self.x.empty, second if absent else self.y.empty))
         given, params = split_options(params)
-        self._measure = read_metric(metric, params, self._empties, similarity)
+        self.unfitted = read_metric(metric, params, self._empties, similarity)
         options = current_options(given)
-        trial = Call(request, self._measure, options._replace(device=None), self._empties)
-        self.symmetric = self._measure.info.symmetric
-        if self._measure.fitted:
+        trial = Call(request, self.unfitted, options._replace(device=None), self._empties)
+        self.symmetric = self.unfitted.info.symmetric
+        if self.unfitted.fitted:
             self.symmetric = trial.bind(self._empties, similarity).formula.symmetric
         # Dask runs one task on each core, and has progress bars of its own.
         self.options = options._replace(dtype=trial.dtype, threads=options.threads or 1, progress=False)
         self.graph: dict[Any, Any] = {}
-        self._identity = call, self.x, self.y, absent, similarity, self._measure, self.options
+        self._identity = call, self.x, self.y, absent, similarity, self.unfitted, self.options
 
     def token(self, *more: Any) -> str:
         call, x, y, *rest = self._identity
@@ -115,18 +115,21 @@ class LazyCall:
                 (f"xpdist-digest-{token}", name, place),
                 _digest,
                 operand.chunk(place),
-                measure=self._measure,
+                measure=self.unfitted,
                 name=name,
             )
             for name, operand in learn_from.items()
-            for place in range(0 if self._measure.fitted else len(operand.counts))
+            for place in range(0 if self.unfitted.fitted else len(operand.counts))
         ]
-        return self.add((f"xpdist-measure-{token}", 0), _fitted, digests, measure=self._measure)
+        return self.add((f"xpdist-measure-{token}", 0), _fitted, digests, measure=self.unfitted)
 
     def collect(self, name: str, chunks: Any, dtype: Any, *others: Any) -> Any:
         """The Dask array whose chunks are the tasks of that name. Tasks may read the Dask arrays `others`."""
-        graph = HighLevelGraph.from_collections(name, self.graph, [self.x.array, self.y.array, *others])
+        graph = self.layered(name, *others)
         return da.Array(graph, name, chunks, meta=self.meta(dtype))  # type: ignore[no-untyped-call]
+
+    def layered(self, name: str, *others: Any) -> HighLevelGraph:
+        return HighLevelGraph.from_collections(name, self.graph, [self.x.array, self.y.array, *others])
 
     def meta(self, dtype: Any) -> Array:
         return np.empty_like(self._empties[0].storage, shape=(0, 0), dtype=dtype)

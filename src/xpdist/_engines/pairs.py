@@ -71,12 +71,13 @@ class Filter(NamedTuple):
     groups: tuple[Array, Array] | None = None
     """Ascending int64 (1, n) and (1, m). Only equals are kept, so the pairs are a list of blocks, and an
     engine's work must follow the sizes of those. `spans` gives them."""
+    candidates: Array | None = None
+    """Integers (batches, n, c): each query's only rows. Those out of range stand for none. Engines never
+    meet this, as the pairs are then listed one by one, and any `groups` need not ascend."""
 
     @property
     def is_active(self) -> bool:
-        return not (
-            self.mask is None and self.labels is None and self.diagonal is None and self.groups is None
-        )
+        return not (self.mask is self.labels is self.diagonal is self.groups is self.candidates is None)
 
     @property
     def form(self) -> FilterForm:
@@ -86,15 +87,17 @@ class Filter(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        return (() if self.mask is None else (self.mask,)) + (self.labels or ()) + (self.groups or ())
+        each = self.mask, *(self.labels or ()), *(self.groups or ()), self.candidates
+        return tuple([array for array in each if array is not None])
 
     def map(self, convert: Callable[[Array], Array]) -> Filter:
-        """The filter with each of its arrays converted."""
-        mask, labels, diagonal, groups = self
-        if mask is None and labels is None and groups is None:
+        """The filter with each of its arrays converted, in the order of `arrays`."""
+        mask, labels, diagonal, groups, candidates = self
+        if mask is labels is groups is candidates is None:
             return self
+        mask = None if mask is None else convert(mask)
         labels, groups = (pair and (convert(pair[0]), convert(pair[1])) for pair in (labels, groups))
-        return Filter(None if mask is None else convert(mask), labels, diagonal, groups)
+        return Filter(mask, labels, diagonal, groups, None if candidates is None else convert(candidates))
 
     def spans(self) -> tuple[Array, Array]:
         """For each query, where the corpus rows of its group start and stop. Neither array ever falls."""
@@ -105,17 +108,19 @@ class Filter(NamedTuple):
 
     def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
         """The filter for some of the queries against some of the corpus, each counted from 0."""
-        mask, labels, diagonal, groups = self
+        mask, labels, diagonal, groups, candidates = self
         if mask is not None:
             mask = broadcast_window(mask, batches, queries, corpus)
-        if labels is not None:
-            labels = (
-                broadcast_window(labels[0], batches, queries),
-                broadcast_window(labels[1], batches, corpus),
-            )
+        labels, groups = (
+            pair and (broadcast_window(pair[0], batches, queries), broadcast_window(pair[1], batches, corpus))
+            for pair in (labels, groups)
+        )
         if diagonal is not None:
             diagonal += (queries.start or 0) - (corpus.start or 0)
-        return Filter(mask, labels, diagonal, groups and (groups[0][:, queries], groups[1][:, corpus]))
+        if candidates is not None:
+            candidates = broadcast_window(candidates, batches, queries)
+            candidates = candidates - corpus.start if corpus.start else candidates
+        return Filter(mask, labels, diagonal, groups, candidates)
 
     def allowed(self, job: Job, n: int, m: int) -> Array:
         """Booleans that broadcast to (batches, n, m)."""
@@ -129,6 +134,24 @@ class Filter(NamedTuple):
             own = xp.arange(n, device=job.device)[:, None] + self.diagonal
             allowed = allowed & (own != xp.arange(m, device=job.device))
         return allowed
+
+    def allowed_at(self, job: Job, counts: Array, rows: Array) -> Array:
+        """`counts`, less where a query may not return its `rows`. Both are (batches, n, c)."""
+        xp, (batches, n, _) = job.xp, rows.shape
+        if self.diagonal is not None:
+            counts = counts & (rows != xp.arange(n, device=job.device)[:, None] + self.diagonal)
+
+        def at_rows(array: Array) -> Array:
+            places = xp.clip(rows, 0, array.shape[2] - 1)
+            return xp.take_along_axis(xp.broadcast_to(array, (batches, n, array.shape[2])), places, axis=2)
+
+        if self.mask is not None:
+            counts = counts & at_rows(self.mask)
+        if self.labels is not None:
+            counts = counts & (self.labels[0][:, :, None] != at_rows(self.labels[1][:, None, :]))
+        if self.groups is not None:
+            counts = counts & (self.groups[0][:, :, None] == at_rows(self.groups[1][:, None, :]))
+        return counts
 
 
 NO_FILTER, NO_FILTER_FORM = Filter(), FilterForm()

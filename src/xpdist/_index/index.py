@@ -36,11 +36,12 @@ from xpdist._measures.integers import refuse_rounded_integers
 from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
 from xpdist._run.call import Call, Request
 from xpdist._run.driver import Driver, Operands
+from xpdist._run.filters import Filters
 from xpdist._run.keys import family_of, key_of
 from xpdist._run.limits import asks_similarity
 from xpdist._run.placement import on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.search import Search, search_request
+from xpdist._run.search import Search, knn_request, search_request
 from xpdist._run.segments import Segment, are_alike
 
 
@@ -236,38 +237,48 @@ class Index(Findable):
         *,
         k: int,
         similarity: bool = False,
+        farthest: bool = False,
+        radius: Any = None,
+        min_similarity: Any = None,
         mask: Any = None,
-        exclude: tuple[Any, Any] | None = None,
+        exclude: Any = None,
+        groups: Any = None,
+        candidates: Any = None,
         pad: bool = False,
         **options: Any,
     ) -> Neighbours:
         """As `xd.knn`. With no queries, the corpus is searched among itself."""
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
-            given = {"k": k, "similarity": similarity, "mask": mask, "exclude": exclude, "pad": pad}
+            given = {"k": k, "similarity": similarity, "farthest": farthest, "pad": pad}
+            given |= {"radius": radius, "min_similarity": min_similarity}
+            given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
             return as_operator("knn", index=self, queries=queries, **given, **options)
-        request = search_request("knn", flag("similarity", similarity))
-        return self._search(request, queries, mask, exclude, options).nearest(k, pad)
+        request = knn_request(similarity, farthest, radius, min_similarity)
+        search = self._search(request, queries, Filters(mask, exclude, groups, candidates), options)
+        return search.nearest(k, pad, radius, min_similarity)
 
     def within(
         self,
         queries: Any = None,
         *,
-        radius: float | None = None,
-        min_similarity: float | None = None,
+        radius: Any = None,
+        min_similarity: Any = None,
         mask: Any = None,
-        exclude: tuple[Any, Any] | None = None,
+        exclude: Any = None,
+        groups: Any = None,
+        candidates: Any = None,
         **options: Any,
     ) -> Matches:
         """As `xd.within`. With no queries, the corpus is searched among itself."""
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
-            given = {"radius": radius, "min_similarity": min_similarity, "mask": mask, "exclude": exclude}
+            given = {"radius": radius, "min_similarity": min_similarity}
+            given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
             return as_operator("within", index=self, queries=queries, **given, **options)
         request = search_request("within", asks_similarity(radius, min_similarity))
-        return self._search(request, queries, mask, exclude, options).within(radius, min_similarity)
+        search = self._search(request, queries, Filters(mask, exclude, groups, candidates), options)
+        return search.within(radius, min_similarity)
 
-    def _search(
-        self, request: Request, queries: Any, mask: Any, exclude: Any, given: dict[str, Any]
-    ) -> Search:
+    def _search(self, request: Request, queries: Any, filters: Filters, given: dict[str, Any]) -> Search:
         measure, store, kind = self._current()
         segments = store.segments
         key = key_of((request, kind), queries, None, None, given) if kind else None
@@ -280,7 +291,7 @@ class Index(Findable):
                 call, queries = self._read_call(request, measure, segments, queries, given, family_of(key))
             asked = [segment.rows for segment in segments] if queries is None else [queries]
             driver = Driver(call, asked, segments, sized)
-        return Search(driver, Operands(queries, segments), mask, exclude)
+        return Search(driver, Operands(queries, segments), filters)
 
     def _read_call(
         self,

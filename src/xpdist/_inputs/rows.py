@@ -74,6 +74,10 @@ class Rows:
     def window(self, rows: slice) -> Self:
         """Some consecutive rows, without a copy."""
 
+    def take(self, numbers: Array) -> Self:
+        """A copy of some rows. `numbers` is 1-D, in range, and in the library and on the device of these."""
+        return self._holding(self.xp.take(self.storage, numbers, axis=-2))
+
     def in_batches(self, index: Sequence[slice]) -> Self:
         """A part of the leading axes, without a copy. Axes of length 1 broadcast, and stay whole."""
         if len(self.shape) < 3:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from xpdist._base.arrays import Precision, anywhere
+from xpdist._base.arrays import Array, Precision, anywhere
 from xpdist._base.packing import BitOrder
 from xpdist._base.sparse_view import SparseView, csr
 from xpdist._inputs.rows import ArrayRows, Rows
@@ -48,6 +48,9 @@ class SparseRows(Rows):
 
     def window(self, rows: slice) -> Self:
         return type(self)(self.storage[rows], self.name)
+
+    def take(self, numbers: Array) -> Self:
+        return type(self)(self.storage[numbers], self.name)
 
     def joined(self, later: Sequence[Self] = ()) -> Self:
         parts = [rows.storage for rows in (self, *later)]

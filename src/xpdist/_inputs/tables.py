@@ -107,6 +107,10 @@ class Table(Rows):
         part.whole, part.span = self, slice(span.start, span.stop)
         return part.expecting(self.names, self._compared_with)
 
+    def take(self, numbers: Array) -> Self:
+        part = type(self)(self.name, len(numbers), self.held, lambda name: self.column(name).window(numbers))
+        return part.expecting(self.names, self._compared_with)
+
     def joined(self, later: Sequence[Self] = ()) -> Self:
         columns = [self.column(name).joined([rows.column(name) for rows in later]) for name in self.held]
         whole = self.of(self.name, self.count + sum(rows.count for rows in later), columns)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 from xpdist._base.arrays import Array
 
@@ -46,3 +47,19 @@ class Formula:
     double: bool = False
     """Whether rows, parameters and work are float64 even for a float32 result. Rows that a measure has
     transformed need that, as float32 would lose the differences between near-duplicates."""
+
+
+def negated(formula: Formula) -> Formula:
+    """The formula whose least values are this one's greatest. No prefilter can bound it."""
+    fast_path = formula.fast_path and _negating(formula.fast_path)
+    definition = _negating(formula.definition)
+    return replace(formula, definition=definition, fast_path=fast_path, monotone=False, surrogate_bound=None)
+
+
+@lru_cache(maxsize=512)
+def _negating(function: Callable[..., Any]) -> Callable[..., Any]:
+    def negative(*arguments: Any, **parameters: Any) -> Any:
+        found = function(*arguments, **parameters)
+        return (-found[0], found[1]) if isinstance(found, tuple) else -found
+
+    return negative

@@ -71,10 +71,10 @@ class BoundMeasure:
     def reporting(self, advance: Callable[[int], object]) -> BoundMeasure:
         return replace(self, job=replace(self.job, advance=advance))
 
-    def row_bytes(self, rows: Rows, encoded: bool = False) -> int:
+    def row_bytes(self, rows: Rows, encoded: bool = False, *, gathered: bool = False) -> int:
         """The scratch for encoding and sending one row of one batch, if it is not `encoded` already."""
         packing = 8 if self.job.formula.packed else 1
-        if not (encoded or self.ready or self.binding.is_ready(rows)):
+        if gathered or not (encoded or self.ready or self.binding.is_ready(rows)):
             return max(rows.row_bytes // max(math.prod(rows.shape[:-2]), 1) // packing, 1)
         if not self.remote:
             return 0
@@ -108,6 +108,8 @@ class BoundMeasure:
             )
         if reduction.is_empty or reduction.needs_tiles:
             return reduction.from_tiles(self.compute, job, pairs)
+        if pairs.allow.candidates is not None:
+            return reduction.from_candidates(self.compute, job, pairs)
         if job.tracked and job.graph is not None:
             # This imports torch, which only a tracked job is sure to have.
             from xpdist._autograd.recording import recorded

@@ -28,6 +28,7 @@ from xpdist._engines.job import Job
 from xpdist._engines.pairs import PairKind
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._ir.formula import negated
 from xpdist._ir.graph import graph_of
 from xpdist._measures.base import Binding, Measure, OwnValues, Setting, adapted
 from xpdist._measures.integers import may_round, refuse_rounded_integers
@@ -52,6 +53,8 @@ class Request(NamedTuple):
     """Whether pairs are ranked by distance. A measure then learns from the corpus alone."""
     strided: bool = False
     """Whether an engine that can convert rows as it reads them may be left to."""
+    farthest: bool = False
+    """Whether a search ranks by the negated distance."""
 
     @property
     def operand_names(self) -> tuple[str, str]:
@@ -144,10 +147,13 @@ class Call:
     def _bound(self, queries: Rows, segment: Segment, idle: bool) -> BoundMeasure:
         operands, similarity, search = [queries, segment.rows], self.request.similarity, self.request.search
         binding = segment.binding(self.bind, queries, similarity and not search)
-        bound = self._with_engine(binding, operands, idle, gradients=not search)
+        ranking = replace(binding, formula=negated(binding.formula)) if self.request.farthest else binding
+        bound = self._with_engine(ranking, operands, idle, gradients=not search)
         parameters = binding.formula.parameters.values()
         if search and (similarity or tracks_gradient(queries.storage, segment.rows.storage, *parameters)):
             scoring = segment.binding(self.bind, queries, True) if similarity else binding
+            if self.request.farthest:
+                scoring = replace(scoring, formula=replace(scoring.formula, from_distance=None))
             bound = replace(bound, scoring=self._with_engine(scoring, operands, idle, gradients=True))
         # A tensor that is made inside a transform of torch.func belongs to it.
         lasts = (

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from xpdist._base.arrays import Array, is_cuda, library, to_numpy
 from xpdist._base.cache import CACHE, keep
@@ -20,9 +21,11 @@ from xpdist._run.arguments import Metric, leading_shape
 from xpdist._run.batches import as_batches
 from xpdist._run.blocks import Cutter
 from xpdist._run.call import Call, Request, read_call
-from xpdist._run.filters import Coder, coded, filter_bytes
+from xpdist._run.filters import coded, filter_bytes
 from xpdist._run.keys import key_of
+from xpdist._run.labels import Coder
 from xpdist._run.segments import Segment
+from xpdist._run.selection import EVERY_ROW, Selection
 from xpdist._run.staging import Staged, sent
 
 T = TypeVar("T")
@@ -38,6 +41,7 @@ class Operands(NamedTuple):
     allow: Filter = NO_FILTER
     """Its arrays have as many leading axes as the call."""
     coder: Coder | None = None
+    selection: Selection = EVERY_ROW
 
 
 class Driver:
@@ -66,8 +70,8 @@ class Driver:
         self.lead, self.extent = self._shape(queries, segments)
         batches, n, m = self.extent
         self.count = batches * (math.comb(n, 2) if self.kind == "triangle" else n * m)
-        self._work, memory = self.count * first.width, call.memory_for(queries, segments, self.count)
-        self.measures = call.bound_to(queries, segments, idle=not self._work)
+        self.work, memory = self.count * first.width, call.memory_for(queries, segments, self.count)
+        self.measures = call.bound_to(queries, segments, idle=not self.work)
         """The measure, bound to each part of the queries and each segment."""
         if memory is not None:
             self.measures = [[bound.limited(memory) for bound in row] for row in self.measures]
@@ -85,7 +89,7 @@ class Driver:
         on_gpu = is_cuda(call.xp, call.device) and (call.request.search or library(call.xp) == "cupy")
         is_bare = self._as_given and not on_gpu
         self._needs_guard = not is_bare or call.options.progress or self._rounds
-        if key is not None and call.is_cached and self._work and memory is None and not call.options.progress:
+        if key is not None and call.is_cached and self.work and memory is None and not call.options.progress:
             keep(key, self)
 
     def _shape(self, queries: Sequence[Rows], segments: Sequence[Segment]) -> tuple[Shape, Extent]:
@@ -99,13 +103,20 @@ class Driver:
             return True
         return Cutter(self.measures, queries, segments, self.lead).fits_one_block()
 
+    def selecting(self, m: int) -> Self:
+        """The driver for operands with a `Selection` of `m` corpus rows, which blocks have to gather."""
+        driver = copy.copy(self)
+        driver.extent, driver._in_one_block, driver._needs_guard = self.extent._replace(m=m), False, True
+        driver.count, driver.work = (total // self.extent.m * m for total in (self.count, self.work))
+        return driver
+
     def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
         """``work(*arguments)`` under the call's options, with its progress bar if it has one."""
         if not self._needs_guard:
             return work(*arguments)
         call = self.call
         if self.bound.engine is PORTABLE:
-            warn_if_slow(self.bound.reason, call.options.engine, self._work)
+            warn_if_slow(self.bound.reason, call.options.engine, self.work)
         if not call.options.progress:
             return call.guarded(work, *arguments)
         from tqdm.auto import tqdm
@@ -135,7 +146,7 @@ class Driver:
 
     def one_block(self, reduction: Reduction, operands: Operands) -> Pairs | None:
         """All of the pairs, if they need no cutting."""
-        (x, y, allow, coder), bound, lead = operands, self.bound, self.lead
+        (x, y, allow, coder, _), bound, lead = operands, self.bound, self.lead
         if not self._in_one_block or not reduction.suits_one_block(self._rounds):
             return None
         if allow is not NO_FILTER:
@@ -158,7 +169,7 @@ class Driver:
         return sent(self.bound.job, staged) if self.bound.remote else staged
 
     def _cut(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
-        cutter = Cutter(self.measures, *self.rows(operands), self.lead, operands.allow, operands.coder)
+        cutter = Cutter(self.measures, *self.rows(operands), self.lead, *operands[2:])
         return cutter.blocks(self.whole, reduction, resident=self.call.options.device is not None)
 
     @property

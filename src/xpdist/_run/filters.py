@@ -1,12 +1,9 @@
-"""Reading the `mask` and `exclude` arguments of a search."""
+"""Reading the arguments that choose pairs: `mask`, `exclude`, `groups` and `candidates`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from xpdist._base.arrays import (
     Array,
@@ -15,56 +12,71 @@ from xpdist._base.arrays import (
     device_of,
     dtype_name,
     in_transform,
-    is_array,
     namespace,
+    readable_values,
     to_library,
-    to_numpy,
 )
-from xpdist._base.spans import spans
 from xpdist._engines.pairs import Filter, Shape
-from xpdist._inputs.columns import Column, column_of, comparable
-from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
-from xpdist._inputs.plain import plain_array, stacked
+from xpdist._inputs.plain import plain_array
 from xpdist._run.batches import repeated_bytes
-
-# Labels are coded this many at a time, as coding takes far more memory than the codes do.
-CODED_AT_ONCE = 2**12
+from xpdist._run.labels import Coder, coded_queries, label_pair
 
 
-Coder = Callable[[Array], Array]
-"""Turns some of the corpus's labels into int64 codes."""
+class Filters(NamedTuple):
+    """The arguments of a call that choose its pairs, as the user gave them. All of them must hold."""
+
+    mask: Any = None
+    exclude: Any = None
+    groups: Any = None
+    candidates: Any = None
+    rows: Array = None
+    """For an index: the ascending positions, as NumPy's int64, of the only corpus rows to search."""
+
+    @property
+    def is_active(self) -> bool:
+        return not (self.mask is self.exclude is self.groups is self.candidates is self.rows is None)
+
+
+NO_FILTERS = Filters()
 
 
 def read_filter(
-    xp: Namespace, device: Device, shape: tuple[int, ...], mask: Any, exclude: Any, leave_self_out: bool
+    xp: Namespace, device: Device, shape: Shape, given: Filters, leave_self_out: bool
 ) -> tuple[Filter, Coder | None]:
-    """The filter of a search whose matrix would have `shape`. Its arrays keep their leading axes.
+    """The filter of a call whose matrix would have `shape`. Its arrays keep their leading axes.
 
-    If there is a coder, the corpus's labels are still the user's own, to be coded a block at a time.
+    Its groups are still in the order of the rows. If there is a coder, the corpus's labels for `exclude` are
+    still the user's own, to be coded a block at a time.
     """
-    (*lead, n, m), diagonal = shape, 0 if leave_self_out else None
-    if mask is not None:
-        mask = to_library(check_mask(mask, shape), xp, device, xp.bool)
-    if exclude is None:
-        return Filter(mask, None, diagonal), None
-    sides = label_pair(exclude)
-    for position, count in enumerate((n, m)):
-        name, labels = f"exclude[{position}]", sides[position]
-        if labels.ndim == 0 or labels.shape[-1] != count:
-            raise ValueError(
-                f"{name} must hold one label for each of {count} rows, not shape {tuple(labels.shape)}"
-            )
-        sides[position] = _broadcastable(name, labels, (*lead, count))
 
     def placed(codes: Array) -> Array:
         return to_library(codes, xp, device, xp.int64)
 
-    queries, corpus = sides
-    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in sides):
-        is_ready = namespace(corpus) is xp and corpus.dtype == xp.int64 and device_of(corpus) == device
-        return Filter(mask, (placed(queries), corpus), diagonal), None if is_ready else placed
-    codes, code = _coder(to_numpy(queries), corpus := to_numpy(corpus))
-    return Filter(mask, (placed(codes), corpus), diagonal), lambda labels: placed(code(labels))
+    def read_labels(name: str, labels: Any) -> tuple[Array, Array, Coder | None]:
+        first, second = label_pair(name, labels, (n, m), one_operand=leave_self_out)
+        queries = _broadcastable(f"{name}[0]", first, (*lead, n))
+        corpus = queries if second is first else _broadcastable(f"{name}[1]", second, (*lead, m))
+        codes, code = coded_queries(name, queries, corpus)
+        return codes, corpus, code
+
+    (*lead, n, m), coder = shape, None
+    allow = Filter(diagonal=0 if leave_self_out else None)
+    if given.mask is not None:
+        allow = allow._replace(mask=to_library(check_mask(given.mask, shape), xp, device, xp.bool))
+    if given.exclude is not None:
+        codes, corpus, code = read_labels("exclude", given.exclude)
+        allow = allow._replace(labels=(placed(codes), corpus))
+        if code or not (namespace(corpus) is xp and corpus.dtype == xp.int64 and device_of(corpus) == device):
+            coder = placed if code is None else lambda labels: placed(code(labels))
+    if given.groups is not None:
+        codes, corpus, code_group = read_labels("groups", given.groups)
+        own = placed(codes)
+        other = own if corpus is codes else placed(code_group(corpus) if code_group else corpus)
+        allow = allow._replace(groups=(own, other))
+    if given.candidates is not None:
+        candidates = check_candidates(given.candidates, shape)
+        allow = allow._replace(candidates=to_library(candidates, xp, device))
+    return allow, coder
 
 
 def filter_bytes(allow: Filter, coder: Coder | None, block: Shape, room: int) -> int:
@@ -82,7 +94,7 @@ def coded(allow: Filter, coder: Coder | None) -> Filter:
     return allow._replace(labels=(allow.labels[0], coder(allow.labels[1])))
 
 
-def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+def check_mask(mask: Any, shape: Shape) -> Array:
     """`mask` with as many axes as `shape`, in its own library."""
     mask = plain_array(mask, "mask")
     if dtype_name(mask.dtype) != "bool" and math.prod(mask.shape):
@@ -92,69 +104,40 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     return _broadcastable("mask", mask, shape)
 
 
-def label_pair(exclude: Any) -> list[Array]:
-    if not isinstance(exclude, tuple) or len(exclude) != 2:
-        raise TypeError(
-            f"exclude must be a tuple (query_labels, corpus_labels), not {type(exclude).__name__}; "
-            "to leave out given rows, use mask="
+def check_candidates(candidates: Any, shape: Shape) -> Array:
+    """`candidates` with as many axes as `shape`, which is that of the matrix, in its own library."""
+    numbers = row_numbers("candidates", candidates, shape[-1])
+    if numbers.ndim < 2 or numbers.shape[-2] != shape[-2]:
+        raise ValueError(
+            f"candidates must have shape ({shape[-2]}, c), with a list of rows for each query, not "
+            f"{tuple(numbers.shape)}; pad short lists with -1, or use mask= for rows that all queries share"
         )
-    return [_labels(side, f"exclude[{position}]") for position, side in enumerate(exclude)]
+    return _broadcastable("candidates", numbers, (*shape[:-1], numbers.shape[-1]))
 
 
-def _labels(side: Any, name: str) -> Array:
-    joined = plain_array(side, name) if is_array(side) else stacked(side, name)
-    return exact_labels(side) if joined is None else joined
+def row_numbers(name: str, given: Any, count: int) -> Array:
+    """Signed integers in their own library. Their range is checked unless that would wait for a GPU."""
+    numbers = plain_array(given, name)
+    kind, xp = dtype_name(numbers.dtype), namespace(numbers)
+    if math.prod(numbers.shape):
+        if "int" not in kind and "long" not in kind:
+            raise TypeError(f"{name} must hold row numbers as integers, with -1 for none, not {kind}")
+        if (values := readable_values(numbers)) is not None:
+            for number in (int(values.min()), int(values.max())):
+                if not -1 <= number < count:
+                    raise ValueError(
+                        f"{name} holds {number}, but there are {count} rows; use numbers from 0 to "
+                        f"{count - 1}, and -1 for none"
+                    )
+    return numbers if kind in ("int32", "int64") else xp.astype(numbers, xp.int64)
 
 
-def _broadcastable(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+def _broadcastable(name: str, array: Array, shape: Shape) -> Array:
     """`array` with as many axes as `shape`."""
     own = (1,) * (len(shape) - array.ndim) + tuple(array.shape)
     if len(own) != len(shape) or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
         raise ValueError(f"{name} has shape {tuple(array.shape)}, which does not broadcast to {shape}")
     return namespace(array).reshape(array, own)
-
-
-def _coder(queries: HostArray, corpus: HostArray) -> tuple[HostArray, Coder]:
-    """The queries' codes, and a coder. Codes are equal where labels are, and a missing label equals none."""
-    # A label that no query has excludes nothing, so the queries' labels are the only ones to tell apart.
-    asked, contents = _label_column(queries.ravel()), set()
-    for _, part in _columns(corpus):
-        contents |= set() if part.is_blank() else {part.content}
-        if asked.is_blank() or len(contents) > 1 or any(comparable(asked.content, each) for each in contents):
-            break
-    else:
-        if contents:
-            raise TypeError(
-                f"exclude has {asked.content} for the queries but {contents.pop()} for the corpus, so none "
-                "would be equal; convert one of them"
-            )
-    vocabulary = Vocabulary(asked.distinct())
-
-    def code(labels: HostArray) -> HostArray:
-        codes = np.empty(labels.size, np.int64)
-        for span, part in _columns(labels):
-            codes[span] = _coded(part, vocabulary)
-        return codes.reshape(labels.shape)
-
-    own = _coded(asked, vocabulary)
-    return np.where(own == NO_CODE, NO_CODE - 1, own).reshape(queries.shape), code
-
-
-def _columns(labels: HostArray) -> Iterator[tuple[slice, Column]]:
-    flat = labels.reshape(-1)
-    return ((span, _label_column(flat[span])) for span in spans(flat.size, CODED_AT_ONCE))
-
-
-def _label_column(labels: HostArray) -> Column:
-    column = column_of("exclude", labels)
-    if column.content == "nested values":
-        raise TypeError("exclude must hold one label for each row, not a list or record")
-    return column
-
-
-def _coded(column: Column, vocabulary: Vocabulary) -> HostArray:
-    codes = vocabulary.codes(column.pool)
-    return codes if column.codes is None else np.append(codes, NO_CODE)[column.codes]
 
 
 def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:

@@ -2,18 +2,75 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import operator
+from typing import Any, NamedTuple, Self
 
-from xpdist._base.arrays import Array, to_numpy
+from xpdist._base.arrays import Array, namespace, to_numpy
 from xpdist._base.pickling import picklable
+from xpdist._engines.reductions.ranking import offsets_of, owners
 
 
-@picklable("Neighbours")
-class Neighbours(NamedTuple):
-    """The result of `knn`. Both arrays have shape ``(..., n, k)``, best first."""
+class _Found:
+    """What both kinds of search result can do. They are tuples of arrays, with attributes beside those."""
 
     values: Array
     indices: Array
+    corpus_size: int | None = None
+    """How many rows were searched. It is lost where a result is rebuilt from its arrays, as by vmap."""
+
+    @classmethod
+    def among(cls, corpus_size: int, *arrays: Array) -> Self:
+        found = cls(*arrays)
+        found.corpus_size = corpus_size
+        return found
+
+    def _replace(self, **fields: Array) -> Self:
+        found = super()._replace(**fields)  # type: ignore[misc]
+        vars(found).update(vars(self))
+        return found
+
+    def _hits(self) -> tuple[Array, Array, Array]:
+        """Flat values and corpus rows without padding, and where each query's start."""
+        raise NotImplementedError
+
+    def edges(self) -> Array:
+        """int64 ``(2, E)``, without padding: corpus rows over their queries, as in PyTorch Geometric."""
+        _, rows, offsets = self._hits()
+        xp = namespace(rows)
+        return xp.stack([rows, owners(xp, offsets, rows.shape[0])])
+
+    def to_scipy(self) -> Any:
+        """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
+        from scipy.sparse import csr_array
+
+        if self.corpus_size is None:
+            raise ValueError(
+                "this result was rebuilt from its arrays, and does not know how many rows were searched; "
+                "set its .corpus_size first"
+            )
+        values, rows, offsets = map(to_numpy, self._hits())
+        # SciPy sorts indices in place when it pleases, which must not reorder this result.
+        return csr_array((values, rows, offsets), shape=(len(offsets) - 1, self.corpus_size), copy=True)
+
+
+class _NeighbourFields(NamedTuple):
+    values: Array
+    indices: Array
+
+
+@picklable("Neighbours")
+class Neighbours(_Found, _NeighbourFields):
+    """The result of `knn`. Both arrays have shape ``(..., n, k)``, best first."""
+
+    def _hits(self) -> tuple[Array, Array, Array]:
+        if self.indices.ndim != 2:
+            raise ValueError(
+                f"a graph needs a result of shape (n, k), not {tuple(self.indices.shape)}; search rows "
+                "without leading axes, and pass groups= to keep batches apart"
+            )
+        xp, found = namespace(self.indices), self.indices >= 0
+        queries = xp.astype(xp.nonzero(found)[0], xp.int64, copy=False)
+        return self.values[found], self.indices[found], offsets_of(xp, queries, self.indices.shape[0])
 
 
 class _MatchFields(NamedTuple):
@@ -23,27 +80,19 @@ class _MatchFields(NamedTuple):
 
 
 @picklable("Matches")
-class Matches(_MatchFields):
+class Matches(_Found, _MatchFields):
     """The result of `within`. Query i owns ``offsets[i]:offsets[i + 1]`` of `values` and `indices`."""
 
-    corpus_size: int
+    def row(self, query: int) -> Neighbours:
+        """The matches of one query, best first."""
+        count, query = self.offsets.shape[0] - 1, operator.index(query)
+        if not -count <= query < count:
+            raise IndexError(f"query {query} is out of range for a search of {count} queries")
+        own = slice(int(self.offsets[query % count]), int(self.offsets[query % count + 1]))
+        return Neighbours(self.values[own], self.indices[own])
 
-    @classmethod
-    def among(cls, corpus_size: int, values: Array, indices: Array, offsets: Array) -> Matches:
-        matches = cls(values, indices, offsets)
-        matches.corpus_size = corpus_size
-        return matches
-
-    def _replace(self, **fields: Array) -> Matches:
-        return self.among(self.corpus_size, **(self._asdict() | fields))
-
-    def to_scipy(self) -> Any:
-        """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
-        from scipy.sparse import csr_array
-
-        shape = self.offsets.shape[0] - 1, self.corpus_size
-        # SciPy sorts indices in place when it pleases, which must not reorder this result.
-        return csr_array(tuple(map(to_numpy, self)), shape=shape, copy=True)
+    def _hits(self) -> tuple[Array, Array, Array]:
+        return self.values, self.indices, self.offsets
 
 
 @picklable("Contingency")

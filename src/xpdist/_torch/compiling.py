@@ -14,10 +14,11 @@ from xpdist._inputs.rows import ArrayRows
 from xpdist._measures.base import Measure
 from xpdist._measures.custom import Custom
 from xpdist._run.results import Contingency, Matches, Neighbours
-from xpdist._torch.operators import ROWS, call, eager_call
+from xpdist._torch.operators import PAIRS, ROWS, call, eager_call
 from xpdist._torch.shapes import CONVERSIONS
 
-_ARRAYS = ("w", "V", "VI", "mask", "exclude.0", "exclude.1")
+_REAL_ARRAYS = ("w", "V", "VI", "radius", "min_similarity")
+_ARRAYS = (*_REAL_ARRAYS, "mask", "candidates", *PAIRS, *(f"{key}.{side}" for key in PAIRS for side in "01"))
 
 
 def traced_call(name: str, given: dict[str, Any]) -> Any:
@@ -48,11 +49,11 @@ def traced_call(name: str, given: dict[str, Any]) -> Any:
             f"dtype=text:{'float32' if _precision(name, given['dtype'], ()) == torch.float32 else 'float64'}"
         )
     found = call("\n".join([name, *entries]), tensors, integers, reals, dtype)
-    if name == "knn":
-        return Neighbours(*found)
-    if name == "within":
+    if name in ("knn", "within"):
         corpus = _parts(given["index"]) if "index" in given else rows[-1:]
-        return Matches.among(sum([each.shape[-2] for each in corpus]), *found)
+        return (Neighbours if name == "knn" else Matches).among(
+            sum([each.shape[-2] for each in corpus]), *found
+        )
     if name == "contingency":
         return Contingency(*found)
     out = given.get("out")
@@ -76,12 +77,15 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
     }
     if not all(isinstance(value, torch.Tensor) for key, value in flat.items() if key in ROWS):
         return None
-    if isinstance(flat.get("exclude"), tuple) and len(flat["exclude"]) == 2:
-        flat["exclude.0"], flat["exclude.1"] = flat.pop("exclude")
+    for key in PAIRS:
+        if isinstance(flat.get(key), tuple) and len(flat[key]) == 2:
+            flat[f"{key}.0"], flat[f"{key}.1"] = flat.pop(key)
+        elif isinstance(flat.get(key), tuple):
+            return None
     for key in _ARRAYS:
         value = flat.get(key)
         if isinstance(value, (np.ndarray, list, tuple)):
-            flat[key] = torch.as_tensor(value, dtype=torch.float64 if key in _ARRAYS[:3] else None)
+            flat[key] = torch.as_tensor(value, dtype=torch.float64 if key in _REAL_ARRAYS else None)
     if "index" in given:
         # The backward pass builds its own index from these, as the caller's may be gone by then.
         options = {key: value for key, value in given["index"]._options.items() if key != "dtype"}

@@ -20,10 +20,13 @@ from xpdist._autograd.operations import KNOWN_VALUES
 from xpdist._base.handles import ALIVE, PUBLIC
 from xpdist._base.options import only_options
 from xpdist._run.driver import Driver
+from xpdist._run.filters import Filters
 from xpdist._run.search import Search, search_request
 from xpdist._torch.shapes import CONVERSIONS, empty_results
 
 ROWS = ("x", "y", "d", "s", "queries", "corpus")
+# These arguments may be a tuple with an array for each side.
+PAIRS = ("exclude", "groups", "pairs")
 # A backward pass may come after the caller has let go of its measure.
 _RECENT_MEASURES: deque[Any] = deque(maxlen=64)
 
@@ -51,8 +54,7 @@ def _described(description: str, *lists: Sequence[Any]) -> tuple[str, dict[str, 
 def _assembled(arguments: dict[str, Any], *, anew: bool) -> dict[str, Any]:
     """The arguments as the call takes them. `anew` builds objects again, around the tensors given."""
     whole = {key: value for key, value in arguments.items() if "." not in key}
-    if "exclude.0" in arguments:
-        whole["exclude"] = arguments["exclude.0"], arguments["exclude.1"]
+    whole |= {key: (arguments[f"{key}.0"], arguments[f"{key}.1"]) for key in PAIRS if f"{key}.0" in arguments}
     if whole.get("metric", "") is None:
         raise ValueError("the measure of a compiled call is gone; keep it until after the backward pass")
     held = {key.partition(".")[2]: value for key, value in arguments.items() if key.startswith("metric.")}
@@ -112,11 +114,12 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
     if name == "knn":
         similarity, index = arguments.pop("similarity", False), arguments.pop("index", None)
         queries, corpus, metric = (arguments.pop(key, None) for key in ("queries", "corpus", "metric"))
-        rest = {key: value for key, value in arguments.items() if key not in ("k", "pad", "mask", "exclude")}
-        request = search_request(name, similarity)
+        choices = "k", "pad", "farthest", "radius", "min_similarity", *Filters._fields
+        rest = {key: value for key, value in arguments.items() if key not in choices}
+        request = search_request(name, similarity or "min_similarity" in arguments)
         if index is None:
             return Search(*Driver.start(request, queries, corpus, metric, rest)).values_at(results[1])
-        return index._search(request, queries, None, None, rest).values_at(results[1])
+        return index._search(request, queries, Filters(), rest).values_at(results[1])
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:
         found = eager_call(name, arguments)

@@ -24,6 +24,9 @@ def empty_results(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> l
             f"{name}() takes rows of shape (rows, features) with the same features, not {tuple(x.shape)} "
             f"and {tuple(y.shape)}"
         )
+    if "pairs.0" in arguments:
+        shape = torch.broadcast_shapes(arguments["pairs.0"].shape, arguments["pairs.1"].shape)
+        return [x.new_empty(shape, dtype=dtype)]
     if name == "paired":
         return [x.new_empty(torch.broadcast_shapes(x.shape[:-1], y.shape[:-1]), dtype=dtype)]
     lead = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])

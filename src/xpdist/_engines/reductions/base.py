@@ -94,6 +94,10 @@ class Reduction(ABC):
         """The result by array operations on stored tiles, for an engine with no kernels of its own for it."""
         raise NotImplementedError
 
+    def from_candidates(self, compute: Compute, job: Job, pairs: Pairs) -> Any:
+        """The result by array operations on listed pairs, for a filter that names each query's candidates."""
+        raise NotImplementedError
+
     def suits_one_block(self, rounded: bool) -> bool:
         """Whether an engine's result, which may have to be `rounded` to float32, can be returned as it is."""
         return True

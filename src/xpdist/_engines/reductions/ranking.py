@@ -12,6 +12,7 @@ from xpdist._base.arrays import (
     Namespace,
     detached,
     device_of,
+    from_host,
     in_transform,
     is_cheap_to_read,
     is_cuda,
@@ -35,6 +36,22 @@ def best_first(xp: Namespace, values: Array, indices: Array) -> Array:
     tier = xp.astype(undefined, xp.int8) + xp.astype(indices < 0, xp.int8)
     by_tier = xp.argsort(xp.take_along_axis(tier, order, axis=-1), axis=-1, stable=True)
     return xp.take_along_axis(order, by_tier, axis=-1)
+
+
+def first_k(xp: Namespace, values: Array, indices: Array, k: int) -> Array:
+    """The first `k` of `best_first`. On the host, long lists are partitioned first and not sorted whole."""
+    if not 0 < 4 * k < values.shape[-1] or not is_host(xp, device_of(values)) or in_transform():
+        return best_first(xp, values, indices)[..., : min(k, values.shape[-1])]
+    values, indices = to_numpy(values), to_numpy(indices)
+    # NumPy partitions with SIMD only where there is no NaN.
+    keys = np.fmin(values, np.inf)
+    nearest = np.sort(np.argpartition(keys, k, axis=-1)[..., : k + 1], axis=-1)
+    (order,) = reordered(np, best_first(np, *reordered(np, nearest, values, indices)), nearest)
+    # If the next value equals the k-th, the partition may have left out one that should come before it.
+    last = np.take_along_axis(keys, order[..., k - 1 :], axis=-1)
+    tied = last[..., 0] == last[..., 1]
+    order[tied] = best_first(np, values[tied], indices[tied])[..., : k + 1]
+    return from_host(order[..., :k], xp)
 
 
 def reordered(xp: Namespace, order: Array, *arrays: Array) -> tuple[Array, ...]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
-from xpdist._base.arrays import Array, Namespace, contiguous, is_contiguous, is_writable
+from xpdist._base.arrays import Array, Namespace, is_contiguous, is_writable
 from xpdist._base.spans import concatenated, length
-from xpdist._engines.job import Job, ignore_progress
-from xpdist._engines.pairs import Extent, Pairs, Shape
-from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, stacked
+from xpdist._engines.job import Job
+from xpdist._engines.pairs import Extent, Shape
+from xpdist._engines.reductions.base import Block, Parts, Reduction, Whole, bands, stacked
 
 # A band of a triangle is held with the places of its entries, and the steps that lead to those.
 BYTES_A_CONDENSED_PAIR = 48
@@ -113,11 +112,3 @@ def _condensed(
 def _above(n: int, rows: int) -> int:
     """How many entries above the diagonal of an n by n matrix lie in its first `rows` rows."""
     return rows * (2 * n - rows - 1) // 2
-
-
-def listed_values(compute: Compute, job: Job, x: Array, y: Array, left: Array, right: Array) -> Array:
-    """The exact values of some rows of `x` with some of `y`. They do not count as progress."""
-    if left.shape[0] == 0 and not job.tracked:
-        return job.xp.empty((0,), dtype=job.real, device=job.device)
-    job = job if job.advance is ignore_progress else replace(job, advance=ignore_progress)
-    return compute(job, Pairs("listed", x, y, numbers=(contiguous(left), contiguous(right))), STORE)

@@ -15,8 +15,9 @@ from xpdist._base.spans import length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed
+from xpdist._engines.reductions.listed import candidate_values, listed_values
 from xpdist._engines.reductions.ranking import by_query_then_value, offsets_of, owners, reordered
-from xpdist._engines.reductions.store import STORE, listed_values
+from xpdist._engines.reductions.store import STORE
 from xpdist._engines.reductions.top_k import sorting_steps
 
 # This is ten times the error that a matrix is allowed, so that no pair within a bound is passed over.
@@ -35,6 +36,10 @@ class Inside(NamedTuple):
     def queries(self) -> Array:
         """For each hit, the query that owns it."""
         return owners(namespace(self.offsets), self.offsets, self.indices.shape[0])
+
+    def shifted(self, first: int) -> Inside:
+        """With the indices within a block as indices in the corpus."""
+        return self._replace(indices=self.indices + first) if first else self
 
     @staticmethod
     def ordered(n: int, queries: Array, distances: Array, indices: Array, *scores: Array) -> Inside:
@@ -71,11 +76,11 @@ class Threshold(Reduction):
             found = []
             for block, hits in same:
                 hits = Inside(*(array if array is None else whole.deliver(array) for array in hits))
-                found.append(hits._replace(indices=hits.indices + block.rows.start))
+                found.append(hits.shifted(block.rows.start))
                 count += hits.indices.shape[0]
                 searched = queries.start * whole.extent.m + length(queries) * block.rows.stop
                 check_hits(whole.job, count, max(searched, 1) / max(whole.extent.n * whole.extent.m, 1))
-            done.append(_interleaved(whole.job.xp, found, length(queries)))
+            done.append(interleaved(found))
         return one_after_another(done)
 
     def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Inside:
@@ -94,6 +99,15 @@ class Threshold(Reduction):
             return block, Inside.ordered(n, queries[inside], values[inside], indices[inside])
 
         return self.merge(whole, map(hits, needed(pairs.allow, whole.blocks(sorting_steps(whole, 1)))))
+
+    def from_candidates(self, compute: Compute, job: Job, pairs: Pairs) -> Inside:
+        def hits(block: Block, values: Array, rows: Array) -> tuple[Block, Inside]:
+            inside = values <= self.for_block(block).converted(lambda radii: radii[:, None]).radius
+            queries = job.xp.astype(job.xp.nonzero(inside)[1], job.xp.int64)
+            return block, Inside.ordered(length(block.queries), queries, values[inside], rows[inside])
+
+        parts = itertools.starmap(hits, candidate_values(compute, job, pairs))
+        return self.merge(Whole(job, "all", pairs.extent), parts)
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Inside) -> Array:
         """Another job's values of the pairs that were `found`."""
@@ -114,10 +128,11 @@ class Threshold(Reduction):
         return Inside.ordered(result.offsets.shape[0] - 1, *reordered(xp, xp.argsort(hits[2]), *hits))
 
 
-def _interleaved(xp: Namespace, parts: Sequence[Inside], n: int) -> Inside:
+def interleaved(parts: Sequence[Inside]) -> Inside:
     """The hits of the same queries in consecutive blocks of the corpus."""
     if len(parts) == 1:
         return parts[0]
+    xp, n = namespace(parts[0].offsets), parts[0].offsets.shape[0] - 1
     fields = zip(*((part.queries, part.distances, part.indices, part.scores) for part in parts), strict=True)
     return Inside.ordered(n, *(xp.concat(field) for field in fields if field[0] is not None))
 

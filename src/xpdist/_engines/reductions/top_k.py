@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xpdist._base.arrays import Array, Namespace, device_of, is_writable, namespace
-from xpdist._base.spans import length
+from xpdist._base.spans import concatenated, length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
-from xpdist._engines.reductions.ranking import best_first, reordered
-from xpdist._engines.reductions.store import STORE, listed_values
+from xpdist._engines.reductions.listed import candidate_values, values_at
+from xpdist._engines.reductions.ranking import best_first, first_k, reordered
+from xpdist._engines.reductions.store import STORE
 
 # Short lists wait for one another until they hold this many entries, as a merge has a fixed cost.
 MERGED_AT_ONCE = 2**10
@@ -69,9 +70,8 @@ class TopK(Reduction):
     def best_of(self, lists: Sequence[Nearest]) -> Nearest:
         """The k best of several lists for the same queries, which are given from lower indices to higher."""
         xp = namespace(lists[0].indices)
-        joined = [xp.concat(parts, axis=-1) for parts in zip(*map(Nearest.arrays, lists), strict=True)]
-        order = best_first(xp, joined[0], joined[1])
-        return Nearest(*reordered(xp, order[..., : min(self.k, order.shape[-1])], *joined))
+        joined = [concatenated(xp, parts, -1) for parts in zip(*map(Nearest.arrays, lists), strict=True)]
+        return Nearest(*reordered(xp, first_k(xp, joined[0], joined[1], self.k), *joined))
 
     def suits_one_block(self, rounded: bool) -> bool:
         return not rounded
@@ -132,6 +132,11 @@ class TopK(Reduction):
         blocks = needed(pairs.allow, whole.blocks(sorting_steps(whole, self.k)))
         return self.merge(whole, rescored(map(candidates, blocks)))
 
+    def from_candidates(self, compute: Compute, job: Job, pairs: Pairs) -> Nearest:
+        found = candidate_values(compute, job, pairs)
+        parts = ((block, self.best_of([Nearest(values, rows)])) for block, values, rows in found)
+        return self.merge(Whole(job, "all", pairs.extent), parts)
+
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
         """Another job's values of the pairs that were `found`."""
         return values_at(compute, job, pairs, found.indices, padded=pairs.allow.is_active)
@@ -148,25 +153,3 @@ def sorting_steps(whole: Whole, least_columns: int) -> Extent:
     (_, n, m), pairs = whole.extent, max(min(whole.job.max_memory // 2 // BYTES_A_SORTED_PAIR, 2**24), 1)
     columns = max(min(max(pairs // max(min(n, 256), 1), math.isqrt(pairs), least_columns), m), 1)
     return Extent(pairs // max(n * m, 1), pairs // columns, columns)
-
-
-def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array, *, padded: bool) -> Array:
-    """The exact values of each query with its `indices` (batches, n, k). If `padded`, -1 gives NaN."""
-    xp, x, y, (batches, n, _) = job.xp, pairs.x, pairs.y, indices.shape
-    batch = xp.arange(batches, dtype=xp.int64, device=job.device)[:, None, None]
-    query = xp.arange(n, dtype=xp.int64, device=job.device)[:, None] + batch * (n * (x.shape[0] > 1))
-    left = xp.reshape(xp.broadcast_to(query, indices.shape), (-1,))
-    right = xp.reshape(indices + batch * (y.shape[1] * (y.shape[0] > 1)), (-1,))
-    x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
-    if not padded:
-        return xp.reshape(listed_values(compute, job, x, y, left, right), indices.shape)
-    if (job.tracked or not is_writable(xp)) and job.graph is not None:
-        # No shape here depends on the rows, so this suits vmap and jit, and needs no wait for a GPU.
-        values = listed_values(compute, job, x, y, left, xp.clip(right, 0, None))
-        return xp.where(indices >= 0, xp.reshape(values, indices.shape), math.nan)
-    # A padded place is not computed at all: a stand-in row could carry NaN into torch's own gradient.
-    found = xp.reshape(indices >= 0, (-1,))
-    values = listed_values(compute, job, x, y, left[found], right[found])
-    values = xp.concat([xp.full((1,), math.nan, dtype=values.dtype, device=job.device), values])
-    places = xp.cumulative_sum(xp.astype(found, xp.int64)) * xp.astype(found, xp.int64)
-    return xp.reshape(xp.take(values, places), indices.shape)
