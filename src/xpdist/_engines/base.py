@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -70,6 +70,8 @@ class Engine:
     package: ClassVar[str]
     reducers: ClassVar[tuple[str, ...]]
     """The reductions for which its `package` has a `Reducer`. Only "store" is needed."""
+    probing: ClassVar[tuple[str, ...]] = ()
+    """Those of them whose kernels keep to a filter's probes."""
     backward: Backward | None = None
     """Its kernels for gradients. Without any, the library's operations evaluate them tile by tile."""
 
@@ -90,6 +92,7 @@ class Engine:
             None if numbers is None else numbers[0].shape[0],
             NO_FILTER_FORM if allow is NO_FILTER else allow.form,
             0 if corpus is None else self.reuse(corpus, x.shape[1]),
+            None if allow.groups is allow.probes is None else self.block_sizes(pairs),
         )  # fmt: skip
 
     def plan(self, problem: Problem) -> tuple[Plan, Mapping[Plan, float]]:
@@ -103,7 +106,10 @@ class Engine:
         return min(plans, key=estimates.__getitem__), estimates
 
     def reducer(self, problem: Problem) -> Reducer:
-        return _reducer(self.package, problem.reduction) if self.has_kernels(problem) else _Generic()
+        is_fused = self.has_kernels(problem) and (
+            not problem.filter.probed or problem.reduction in self.probing
+        )
+        return _reducer(self.package, problem.reduction) if is_fused else _Generic()
 
     def has_kernels(self, problem: Problem) -> bool:
         """Whether its reducer takes the problem. If not, the reduction is made from stored tiles."""
@@ -121,6 +127,10 @@ class Engine:
     def reuse(self, corpus: Corpus, n: int) -> int:
         """For a `Problem`: the grade, from 1 up, of a kept corpus that is being searched for `n` queries."""
         return 1
+
+    def block_sizes(self, pairs: Pairs) -> Hashable:
+        """For a `Problem`: a coarse grade of the blocks that the filter's groups or probes make."""
+        return None
 
     def check(self, problem: Problem) -> None:
         """Raises if its kernels would misread such rows."""

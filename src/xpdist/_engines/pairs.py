@@ -57,6 +57,7 @@ class FilterForm(NamedTuple):
     labels: tuple[Shape, Shape] | None = None
     diagonal: int | None = None
     grouped: bool = False
+    probed: bool = False
 
 
 class Filter(NamedTuple):
@@ -74,30 +75,36 @@ class Filter(NamedTuple):
     candidates: Array | None = None
     """Integers (batches, n, c): each query's only rows. Those out of range stand for none. Engines never
     meet this, as the pairs are then listed one by one, and any `groups` need not ascend."""
+    probes: tuple[Array, Array] | None = None
+    """int64 cells (1, n, p) and ascending edges (1, c + 1), by which cell j is the corpus rows from
+    ``edges[j]`` to ``edges[j + 1]``, as far as those exist. A query keeps the rows of its cells, which are
+    distinct, with -1 for none. A search is quickest if each query's first cell is its nearest."""
 
     @property
     def is_active(self) -> bool:
-        return not (self.mask is self.labels is self.diagonal is self.groups is self.candidates is None)
+        return any(condition is not None for condition in self)
 
     @property
     def form(self) -> FilterForm:
         mask = None if self.mask is None else self.mask.shape
         labels = self.labels and (self.labels[0].shape, self.labels[1].shape)
-        return FilterForm(mask, labels, self.diagonal, self.groups is not None)
+        return FilterForm(mask, labels, self.diagonal, self.groups is not None, self.probes is not None)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        each = self.mask, *(self.labels or ()), *(self.groups or ()), self.candidates
+        each = self.mask, *(self.labels or ()), *(self.groups or ()), self.candidates, *(self.probes or ())
         return tuple([array for array in each if array is not None])
 
     def map(self, convert: Callable[[Array], Array]) -> Filter:
         """The filter with each of its arrays converted, in the order of `arrays`."""
-        mask, labels, diagonal, groups, candidates = self
-        if mask is labels is groups is candidates is None:
+        mask, labels, diagonal, groups, candidates, probes = self
+        if mask is labels is groups is candidates is probes is None:
             return self
         mask = None if mask is None else convert(mask)
         labels, groups = (pair and (convert(pair[0]), convert(pair[1])) for pair in (labels, groups))
-        return Filter(mask, labels, diagonal, groups, None if candidates is None else convert(candidates))
+        candidates = None if candidates is None else convert(candidates)
+        probes = probes and (convert(probes[0]), convert(probes[1]))
+        return Filter(mask, labels, diagonal, groups, candidates, probes)
 
     def spans(self) -> tuple[Array, Array]:
         """For each query, where the corpus rows of its group start and stop. Neither array ever falls."""
@@ -108,7 +115,7 @@ class Filter(NamedTuple):
 
     def window(self, queries: slice, corpus: slice, batches: slice = slice(None)) -> Filter:
         """The filter for some of the queries against some of the corpus, each counted from 0."""
-        mask, labels, diagonal, groups, candidates = self
+        mask, labels, diagonal, groups, candidates, probes = self
         if mask is not None:
             mask = broadcast_window(mask, batches, queries, corpus)
         labels, groups = (
@@ -120,7 +127,8 @@ class Filter(NamedTuple):
         if candidates is not None:
             candidates = broadcast_window(candidates, batches, queries)
             candidates = candidates - corpus.start if corpus.start else candidates
-        return Filter(mask, labels, diagonal, groups, candidates)
+        probes = probes and (probes[0][:, queries, :], probes[1] - (corpus.start or 0))
+        return Filter(mask, labels, diagonal, groups, candidates, probes)
 
     def allowed(self, job: Job, n: int, m: int) -> Array:
         """Booleans that broadcast to (batches, n, m)."""
@@ -130,6 +138,13 @@ class Filter(NamedTuple):
             allowed = allowed & (self.labels[0][:, :, None] != self.labels[1][:, None, :])
         if self.groups is not None:
             allowed = allowed & (self.groups[0][:, :, None] == self.groups[1][:, None, :])
+        if self.probes is not None:
+            (cells, edges), rows = self.probes, xp.arange(m, dtype=xp.int64, device=job.device)
+            cell_of_row = xp.searchsorted(edges[0, :], rows, side="right") - 1
+            probed = xp.zeros((1, n, m), dtype=xp.bool, device=job.device)
+            for rank in range(cells.shape[2]):
+                probed = probed | (cells[:, :, rank : rank + 1] == cell_of_row)
+            allowed = allowed & probed & (cell_of_row >= 0)
         if self.diagonal is not None:
             own = xp.arange(n, device=job.device)[:, None] + self.diagonal
             allowed = allowed & (own != xp.arange(m, device=job.device))

@@ -42,6 +42,8 @@ class Problem(NamedTuple):
     filter: FilterForm
     reuse: int
     """0 if y is searched only this once, and otherwise the engine's grade of how much it has been so far."""
+    blocks: Any = None
+    """The engine's grade of the sizes of the blocks that the filter's groups or probes make."""
 
     @property
     def batches(self) -> int:

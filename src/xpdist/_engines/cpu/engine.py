@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from xpdist._base.arrays import Array, Namespace, Precision, dtype_name, from_host, to_numpy, tracks_gradient
-from xpdist._engines.base import Engine, Squareform
+from xpdist._engines.base import Engine, Reducer, Squareform
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.backward import CpuBackward
 from xpdist._engines.cpu.copying import converted
@@ -23,10 +24,12 @@ from xpdist._llvm.machine import Machine
 _SHARED_DTYPES = frozenset(
     ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 )
+_SEARCHES = "top_k", "threshold"
 
 
 class CpuEngine(Engine):
     name, package, reducers = "cpu", __package__, ("store", "top_k", "threshold", "aggregate")
+    probing = _SEARCHES
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -41,7 +44,21 @@ class CpuEngine(Engine):
         return from_host(result, job.xp)
 
     def has_kernels(self, problem: Problem) -> bool:
-        return problem.reduction == "aggregate" or super().has_kernels(problem)
+        return problem.reduction in self.reducers and not (problem.filter.grouped and problem.filter.probed)
+
+    def reducer(self, problem: Problem) -> Reducer:
+        if problem.blocks is not None and problem.reduction in _SEARCHES and not problem.filter.probed:
+            from xpdist._engines.cpu.search import large_groups
+
+            if large_groups.are_among(problem):
+                return large_groups
+        return super().reducer(problem)
+
+    def block_sizes(self, pairs: Pairs) -> Hashable:
+        from xpdist._engines.cpu.search.block_list import BlockList
+
+        _, n, m = pairs.extent
+        return BlockList.of(self.machine, pairs.allow, m, with_members=False).sizes(n)
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         kind, x, y, allow, numbers, corpus = pairs

@@ -27,7 +27,7 @@ from xpdist._engines.cpu.search.planner import (
 )
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
-from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task, scattered
+from xpdist._engines.cpu.search.streaming_tasks import Task, scattered, streaming_for
 from xpdist._engines.cpu.search.window import Window
 from xpdist._engines.cpu.tasks import threads_for
 from xpdist._engines.job import Job, ignore_progress
@@ -71,12 +71,14 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
 
     def run(job: Job, pairs: Pairs, threshold: Threshold) -> Inside:
         some = Pairs("all", np.ascontiguousarray(pairs.x[:, queries]), np.ascontiguousarray(pairs.y[:, rows]))
-        share_of_hits = len(try_sample(replace(job, advance=ignore_progress), some, threshold).indices) / (
-            n * m
-        )
-        return (many if share_of_hits * search.m >= hits else few)(job, pairs, threshold)
+        found = try_sample(replace(job, advance=ignore_progress), some, _of_queries(threshold, queries))
+        return (many if len(found.indices) / (n * m) * search.m >= hits else few)(job, pairs, threshold)
 
     return run
+
+
+def _of_queries(threshold: Threshold, queries: slice) -> Threshold:
+    return threshold.converted(lambda radii: radii[queries])
 
 
 def _break_even(search: SearchProblem, streaming: SearchPlan) -> tuple[SearchPlan, float] | None:
@@ -120,7 +122,8 @@ def _materialising(search: SearchProblem, plan: SearchPlan) -> Executable:
         for number in scattered(len(bands)):
             queries = bands[number]
             band = pairs._replace(x=pairs.x[:, queries], allow=pairs.allow.window(queries, slice(None)))
-            found[number] = _hits(by_size[length(queries)], job, band, threshold.radius, room)
+            radius = _of_queries(threshold, queries).radius
+            found[number] = _hits(by_size[length(queries)], job, band, radius, room)
             tally.add(len(found[number].indices), length(queries) * m)
         return one_after_another([found[number] for number in range(len(bands))])
 
@@ -128,13 +131,14 @@ def _materialising(search: SearchProblem, plan: SearchPlan) -> Executable:
 
 
 def _hits(
-    materialise: Materialise, job: Job, pairs: Pairs, radius: float, room: tuple[Array, Array]
+    materialise: Materialise, job: Job, pairs: Pairs, radius: float | Array, room: tuple[Array, Array]
 ) -> Inside:
     """`room` has a value and an index for each pair."""
     (values, indices), n, m, height = room, pairs.x.shape[1], pairs.y.shape[1], materialise.task_queries
-    offsets = np.zeros(n + 1, np.int64)
+    offsets, radii = np.zeros(n + 1, np.int64), np.empty(n, job.dtype)
+    radii[:] = radius
     materialise.fill(
-        job, pairs, address(values), address(indices), address(offsets) + offsets.itemsize, radius
+        job, pairs, address(values), address(indices), address(offsets) + offsets.itemsize, address(radii)
     )
     np.add.accumulate(offsets, out=offsets)
     if height >= n:
@@ -149,19 +153,17 @@ def _hits(
 
 
 def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
-    streaming = Streaming(search, plan)
+    streaming = streaming_for(search, plan)
     bands, apart = streaming.bands()
 
     def run(job: Job, pairs: Pairs, threshold: Threshold) -> Inside:
         stream, whole = Stream(streaming, job, pairs), Window.whole(pairs)
-        tally, found = _Tally(job, search.n * search.m), dict[int, Inside]()
+        tally, found = _Tally(job, streaming.pairs(whole)), dict[int, Inside]()
 
         def work(numbers: Iterator[int]) -> None:
             for number in numbers:
-                window = whole.part(*bands[number])
-                found[number] = _search_band(
-                    stream, window, streaming.threads // apart, threshold.radius, tally
-                )
+                window, radius = whole.part(*bands[number]), _of_queries(threshold, bands[number][1]).radius
+                found[number] = _search_band(stream, window, streaming.threads // apart, radius, tally)
 
         share(work, scattered(len(bands)), apart)
         return one_after_another([found[number] for number in range(len(bands))])
@@ -173,7 +175,9 @@ def _entries(count: int) -> Array:
     return np.empty((count, ENTRY.size), np.uint8)
 
 
-def _search_band(stream: Stream, window: Window, threads: int, radius: float, tally: _Tally) -> Inside:
+def _search_band(
+    stream: Stream, window: Window, threads: int, radius: float | Array, tally: _Tally
+) -> Inside:
     streaming, job, tasks = stream.streaming, stream.job, stream.streaming.tasks(window, threads)
     thresholds, threshold_indices = open_thresholds(window.n, job.dtype, radius)
     # The index of an entry has the query's number above this many bits.

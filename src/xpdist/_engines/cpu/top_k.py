@@ -15,11 +15,11 @@ from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.search.candidates import list_capacity, write_top_k_kernel
 from xpdist._engines.cpu.kernels.search.entries import ENTRY, MAX_INT64
 from xpdist._engines.cpu.search.cost import sample_for
-from xpdist._engines.cpu.search.materialise import Materialise
+from xpdist._engines.cpu.search.materialise import materialise_for
 from xpdist._engines.cpu.search.planner import SMALLEST_PLAN, all_estimates, quickest, search_estimates
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.streaming import Scanner, Stream, open_thresholds
-from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task
+from xpdist._engines.cpu.search.streaming_tasks import Task, streaming_for
 from xpdist._engines.cpu.search.window import Window
 from xpdist._engines.cpu.tasks import threads_for
 from xpdist._engines.job import Job, ignore_progress
@@ -43,7 +43,7 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
 
 
 def _materialising(search: SearchProblem, plan: SearchPlan) -> Executable:
-    problem, fill = search.problem, Materialise(search, plan).fill
+    problem, fill = search.problem, materialise_for(search, plan).fill
     shape, dtype = (search.batches, search.n, search.k), np.dtype(problem.dtype)
 
     def run(job: Job, pairs: Pairs, top_k: TopK) -> Nearest:
@@ -63,7 +63,7 @@ def _without_prefilter(search: SearchProblem) -> Executable:
 
 
 def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
-    streaming, shape = Streaming(search, plan), (search.batches, search.n, search.k)
+    streaming, shape = streaming_for(search, plan), (search.batches, search.n, search.k)
     bands, apart = streaming.bands()
 
     def run(job: Job, pairs: Pairs, top_k: TopK) -> Nearest:

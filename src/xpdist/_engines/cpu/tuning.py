@@ -121,6 +121,10 @@ MOST_LIST_BYTES = 2**25  # Larger lists cost more to fault in than the corpus do
 FIRST_HITS = 2**18  # A thread starts with room for this many hits.
 SORTING_WORK, SORTED_AT_ONCE = 2**12, 2**16  # The work of sorting an entry, and the entries in a task.
 
+# Lists of blocks: groups/
+ROWS_A_LIST = 64  # Starting a query on a block costs about as much as this many more rows.
+LARGE_GROUP_WORK, LARGE_GROUP_QUERIES = 2**30, 256  # A group with so much of both gets a plan of its own.
+
 # Samples and prefilters: search/k hard/
 SAMPLE_STRIDES = 127, 31  # In rows, for small and large k. They are primes, as data often has a round period.
 SAMPLE_DEVIATIONS = 3.5  # A sampled threshold is this many standard deviations looser than expected.

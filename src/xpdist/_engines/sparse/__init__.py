@@ -8,16 +8,21 @@ feature that both rows store (expansion.py). An inverted index of a panel of cor
 from functools import cache
 
 from xpdist._engines.base import Engine
+from xpdist._engines.problem import Problem
 
 
 class SparseEngine(Engine):
     """Rows are `SparseView`s, and a job's graph is for float64."""
 
     package, reducers = __package__, ("store", "top_k", "threshold")
+    probing = "top_k", "threshold"
 
     def __init__(self, dense: Engine) -> None:
         """It compiles kernels if the engine that was chosen for dense rows does, and otherwise uses NumPy."""
         self.name, self.machine = dense.name, getattr(dense, "machine", None)
+
+    def has_kernels(self, problem: Problem) -> bool:
+        return problem.reduction in self.reducers
 
 
 beside = cache(SparseEngine)

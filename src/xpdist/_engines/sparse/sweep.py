@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -71,20 +72,41 @@ class Sweep:
         self.job, self.pairs, self.producer = job, pairs, producer_for(problem, job)
         self._panel_rows, self._kept = plan.panel_rows, pairs.corpus is not None
         n, m, asked, stored = pairs.x.shape[-2], pairs.y.shape[-2], pairs.x.stored, pairs.y.stored
-        work = asked + (0 if self._kept else stored) + n * m // 2
+        self._spans = None if pairs.allow.groups is None else pairs.allow.spans()
+        count = n * m if self._spans is None else int(np.sum(self._spans[1] - self._spans[0]))
+        if self._spans is not None and not self._kept:
+            self._panel_rows = min(plan.panel_rows, max(count // max(2 * n, 1), tuning.GROUPED_PANEL_ROWS))
+        work = asked + (0 if self._kept else stored) + count // 2
         self.threads = min(usable_threads(job), work // tuning.WORK_A_THREAD + 1)
         # A thread has this much for each of a panel, a tile, the pairs to recompute, and its queries.
         self.room = job.max_memory // self.threads // 4
         self._panel_values = tuning.KEPT_PANEL_VALUES if self._kept else tuning.PANEL_VALUES
         if not self._kept and 4 * asked < stored:
             self.producer.only_for(pairs.x.features())
-        width = min(plan.panel_rows, m, self._panel_values * m // max(stored, 1))
+        width = min(self._panel_rows, m, self._panel_values * m // max(stored, 1))
         tallest = max(min(tuning.TILE_PAIRS, self.room // tuning.BYTES_A_PAIR) // max(width, 1), 1)
         # Each thread gets the same number of bands.
-        count = ceil_div(max(n, 1), tallest * self.threads) * self.threads
-        self.bands = list(row_spans(pairs.x.ends(), ceil_div(n, count), self.room)) or [slice(0, 0)]
+        height = ceil_div(n, ceil_div(max(n, 1), tallest * self.threads) * self.threads)
+        self.bands = list(self._bands(height, max(width, 1))) or [slice(0, 0)]
         self._queries: dict[int, Prepared] = {}
         self._keeps_queries = (asked + 2 * n) * tuning.BYTES_A_VALUE <= job.max_memory // 2
+
+    def _bands(self, height: int, width: int) -> Iterator[slice]:
+        """The groups of a band's queries start within one panel's `width`, so the band needs few panels."""
+        ends = self.pairs.x.ends()
+        cuts = [] if self._spans is None else (np.flatnonzero(np.diff(self._spans[0] // width)) + 1).tolist()
+        for top, bottom in itertools.pairwise([0, *cuts, len(ends) - 1]):
+            for rows in row_spans(ends[top : bottom + 1], height, self.room):
+                yield slice(top + rows.start, top + rows.stop)
+
+    def _bands_for(self, columns: slice) -> list[slice]:
+        """The bands whose groups may have any of these corpus rows."""
+        if self._spans is None:
+            return self.bands
+        top = self._spans[1].searchsorted(columns.start, "right")
+        bottom = self._spans[0].searchsorted(columns.stop, "left")
+        first = bisect.bisect_right(self.bands, top, key=lambda rows: rows.stop)
+        return self.bands[first : bisect.bisect_left(self.bands, bottom, key=lambda rows: rows.start)]
 
     def run(self, consume: Callable[[slice, slice, Array], None]) -> None:
         """Calls ``consume(rows, columns, tile)``. A tile has NaN for the pairs that must be recomputed."""
@@ -94,7 +116,7 @@ class Sweep:
         def panel_of(columns: slice) -> _Panel:
             return _Panel(columns, self._inverted(producer, columns))
 
-        def visit(rows: slice) -> None:
+        def visit(rows: slice, panels: list[_Panel]) -> None:
             queries = self._queries.get(rows.start) or self._prepared(producer, rows)
             if self._keeps_queries:
                 self._queries[rows.start] = queries
@@ -103,13 +125,20 @@ class Sweep:
                     consume(rows, panel.columns, self._tile(rows, queries, panel))
                     self.job.advance(length(rows) * length(panel.columns))
 
+        def visit_all(panels: list[_Panel]) -> None:
+            wanted: dict[int, tuple[slice, list[_Panel]]] = {}
+            for panel in panels:
+                for rows in self._bands_for(panel.columns):
+                    wanted.setdefault(rows.start, (rows, []))[1].append(panel)
+            parallel_map(lambda band: visit(*band), wanted.values(), self.threads)
+
         if self._kept and corpus is not None:
             key = type(producer).__name__, producer.expansion, self._panel_rows
-            panels = corpus.derived(key, lambda: parallel_map(panel_of, cuts, self.threads))
-            parallel_map(visit, self.bands, self.threads)
+            visit_all(corpus.derived(key, lambda: parallel_map(panel_of, cuts, self.threads)))
             return
-        while panels := parallel_map(panel_of, itertools.islice(cuts, self.threads), self.threads):
-            parallel_map(visit, self.bands, self.threads)
+        needed = filter(self._bands_for, cuts)
+        while panels := parallel_map(panel_of, itertools.islice(needed, self.threads), self.threads):
+            visit_all(panels)
             panels.clear()
 
     def _prepared(self, producer: Producer, rows: slice) -> Prepared:

@@ -23,15 +23,15 @@ def build(problem: Problem, plan: SparsePlan) -> Executable:
 
 
 def _search(problem: Problem, plan: SparsePlan, job: Job, pairs: Pairs, reduction: Threshold) -> Inside:
-    sweep, radius = Sweep(problem, plan, job, pairs), reduction.radius
+    sweep, radii = Sweep(problem, plan, job, pairs), np.full(problem.n, reduction.radius, job.dtype)
     no_hits = [np.empty(0, dtype) for dtype in ("int64", job.dtype, "int64")]
     found = {rows.start: [no_hits] for rows in sweep.bands}
     counts = dict.fromkeys(found, 0)
 
     def select(rows: slice, columns: slice, tile: Array) -> None:
-        chosen, allowed = ~(tile > radius), sweep.allowed(rows, columns)
+        chosen, allowed = ~(tile > radii[rows, None]), sweep.allowed(rows, columns)
         hits = sweep.hits(rows, columns, tile, chosen if allowed is None else chosen & allowed)
-        inside = hits.values <= radius
+        inside = hits.values <= radii[rows][hits.queries]
         found[rows.start].append([field[inside] for field in hits])
         counts[rows.start] += int(np.count_nonzero(inside))
         check_hits(job, sum(counts.values()))

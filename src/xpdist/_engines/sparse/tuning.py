@@ -9,6 +9,9 @@ TILE_PAIR_SECONDS, SINGLE_PAIR_COST = 1e-8, 500
 # Rows in a panel, at most 2**kernels.ROW_BITS, so that a query's accumulators stay in the L1 cache [cosine].
 # The second size is only ever forced, by tests that need several panels.
 PANEL_ROWS = (4096, 32)
+# Rows in a panel of a search within small groups. Fewer waste fewer pairs, and take more time in Python
+# [xd.knn with groups of 20 rows].
+GROUPED_PANEL_ROWS = 256
 # Stored values in a panel, which is inverted within the L2 cache [few-queries] or kept [one-query].
 PANEL_VALUES, KEPT_PANEL_VALUES = 2**18, 2**20
 # Pairs in a tile, enough to hide the time spent in Python [cosine].

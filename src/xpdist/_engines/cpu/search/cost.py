@@ -51,10 +51,13 @@ def nanoseconds(
     search: SearchProblem, plan: SearchPlan, hits: float, price: SearchCosts
 ) -> tuple[float, float]:
     """The time that more threads would not shorten, and the time that threads share."""
-    problem, program, batches, n, m, d, k = search
+    problem, program, batches, n, m, d, k = search = search.typical
     # A kept corpus is prepared once. As in the ski rental problem, a call is charged its share of the
     # queries so far, so that the corpus is prepared as soon as doing so at the start would have paid.
     charged = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
+    if search.is_listed and plan.keeps_prepared:
+        # The whole corpus is prepared, however little of it the blocks cover.
+        charged = min(problem.n / problem.reuse, 1) * problem.m / (batches * m)
     found, streams, is_int8 = k or hits, plan.selection != "materialise", plan.prefilter == "int8"
     serial = price.streaming if streams else price.materialising
     sorting = price.query + found * (price.entry + math.log2(found + 1) * price.comparison)
@@ -70,6 +73,8 @@ def nanoseconds(
     if (is_int8 or plan.tiles == "packed") and (plan.keeps_prepared or not (streams or is_one_band)):
         row += past_l2 * price.written_byte
     query, row = query + sorting, row * charged + past_l2 * price.l3_byte
+    if search.is_listed:
+        row += read * _beyond(problem.m * read, tuning.L3_BYTES) * price.memory_byte
     # A pair that passes the int8 prefilter is scored on its own, for which its row may have to be fetched.
     rescoring = fetching = 0.0
     if is_int8:

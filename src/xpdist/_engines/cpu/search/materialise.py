@@ -18,6 +18,7 @@ from xpdist._engines.cpu.kernels.prefilter.materialise import (
     list_pitch,
     prefiltered_materialise_kernel,
 )
+from xpdist._engines.cpu.kernels.search.block_list import materialise_blocks_kernel
 from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.kernels.search.filters import NO_DIAGONAL, FilterFields
 from xpdist._engines.cpu.kernels.search.materialise import (
@@ -28,6 +29,7 @@ from xpdist._engines.cpu.kernels.search.materialise import (
 )
 from xpdist._engines.cpu.kernels.search.selection import WORD, merge_top_k_kernel, row_pitch, workspace_size
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
+from xpdist._engines.cpu.search.block_list import QUERIES, BlockList
 from xpdist._engines.cpu.search.cost import work_of
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles, PanelReader, Prepared, prepare
@@ -38,7 +40,7 @@ from xpdist._engines.pairs import Pairs
 from xpdist._llvm.native import Kernel, Scratch, address
 from xpdist._llvm.schedule import Schedule, Task
 
-_pack, _pack_sizes = struct.Struct("8qd").pack, struct.Struct("6q").pack
+_pack, _pack_sizes = struct.Struct("9q").pack, struct.Struct("6q").pack
 _NO_FILTER, _NOTHING = bytes(FilterFields(diagonal=NO_DIAGONAL)), Prepared()
 
 
@@ -59,10 +61,10 @@ class Materialise:
             # Long rows that pass the prefilter come from memory, so many queries had better share them.
             self._least_band = min(d // tuning.FEATURES_A_BAND_ROW, MAX_PREFILTER_BAND - tuning.BAND_TILES)
         elif plan.tiles != "single pairs":
-            self._tiles = ExactTiles(search, plan, program.unguarded, problem.max_memory)
+            self._tiles = ExactTiles(search.typical, plan, program.unguarded, problem.max_memory)
         self._task_batches, self.task_queries, self._task_rows = self._task_extent()
         band, self._scratch = self._band(self.task_queries, self._task_rows)
-        self._parts = ceil_div(m, self._task_rows)
+        self._parts = 1 if search.is_listed else ceil_div(m, self._task_rows)
         """Each part of the corpus gives every query a list of its own."""
         places = self._parts * k
         self._lists = (places * n * program.real.size, places * n * 8, places * ENTRY.size) * (places > k)
@@ -144,13 +146,17 @@ class Materialise:
         self._schedule = scheduled(tasks, self._work, self._threads, self._scratch)
         return self._schedule
 
-    def fill(self, job: Job, pairs: Pairs, values: int, indices: int, counts: int, radius: float) -> bool:
+    def _schedule_for(self, pairs: Pairs) -> tuple[Schedule, object]:
+        """The schedule of a call, and whatever must live while that runs."""
+        return self._schedule or self._scheduled(), None
+
+    def fill(self, job: Job, pairs: Pairs, values: int, indices: int, counts: int, radii: int) -> bool:
         """Takes the addresses of the results, and tells whether it has filled them: a prefilter may give up.
 
         In a radius search each task lists its hits from the place where its first query has room, and
-        writes how many each query has to `counts`.
+        writes how many each query has to `counts`. `radii` is the address of a radius for each query.
         """
-        schedule, plan = self._schedule or self._scheduled(), self._plan
+        (schedule, _addressed), plan = self._schedule_for(pairs), self._plan
         filters, prepared, gave_up = _NO_FILTER, _NOTHING, 0
         if self._is_filtered:
             allow = aligned(pairs.allow)
@@ -161,9 +167,34 @@ class Materialise:
             gave_up = ctypes.addressof(flag)
         lists = Scratch(*self._lists) if self._lists else None
         targets = (values, indices) if lists is None else lists.parts[:2]
-        call = _pack(address(pairs.x), address(pairs.y), *targets, *prepared[:2], gave_up, counts, radius)
+        call = _pack(address(pairs.x), address(pairs.y), *targets, *prepared[:2], gave_up, counts, radii)
         if schedule.run(filters + call + self._sizes + kernel_parameters(job), job.advance):
             return False
         if lists is not None:
             self._merge.run(*lists.parts, values, indices, self._parts, self._search.n, self._search.k)
         return True
+
+
+class GroupedMaterialise(Materialise):
+    """A top-k search within groups. Each task is a run of blocks, and the scratch suits the largest."""
+
+    def _task_extent(self) -> tuple[int, int, int]:
+        search, sizes = self._search, self._search.problem.blocks
+        most = task_pairs(search.program, search.program.single_work(search.d)) // sizes.widest
+        even = task_size(search.n, self._threads, tuning.PACKED_BAND)
+        return search.batches, min(sizes.tallest, even, max(most // search.batches, 1)), sizes.widest
+
+    def _schedule_for(self, pairs: Pairs) -> tuple[Schedule, object]:
+        search, threads = self._search, self._threads
+        kernel = materialise_blocks_kernel(search.program.machine, self._kernel())
+        count = max(
+            ceil_div(self._work, tuning.LONGEST_TASK), (threads > 1) * threads * tuning.TASKS_A_THREAD
+        )
+        runs = BlockList.of_groups(pairs.allow).cut(QUERIES, self.task_queries).runs(count)
+        share = search.batches * search.n * search.m // len(runs)
+        tasks = [(kernel, (search.batches, address(run.table), len(run.table)), share) for run in runs]
+        return scheduled(tasks, self._work, threads, self._scratch), runs
+
+
+def materialise_for(search: SearchProblem, plan: SearchPlan) -> Materialise:
+    return (GroupedMaterialise if search.is_listed else Materialise)(search, plan)

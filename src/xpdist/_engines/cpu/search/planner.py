@@ -13,9 +13,9 @@ from xpdist._engines.cpu.kernels.search.kd_tree import supports_kd_tree
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.streaming import has_popcount_bound
 from xpdist._engines.cpu.search.cost import sample_for, seconds
-from xpdist._engines.cpu.search.materialise import Materialise
+from xpdist._engines.cpu.search.materialise import Materialise, materialise_for
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem, TileKind
-from xpdist._engines.cpu.search.streaming_tasks import Streaming
+from xpdist._engines.cpu.search.streaming_tasks import streaming_for
 from xpdist._engines.cpu.search.symmetry import rounds_symmetrically
 
 SMALLEST_PLAN = SearchPlan("streaming", "single pairs")
@@ -49,13 +49,26 @@ def all_estimates(search: SearchProblem) -> dict[SearchPlan, float]:
         rounded = search._replace(m=m)
         found = {plan: _estimate(rounded, plan) for plan in _materialising_plans(rounded)}
         # A search that is over before streaming is set up must not spend as long on counting its plans.
-        is_tiny = not problem.forced and min(found.values()) < tuning.SEARCH_COSTS.streaming * 1e-9
+        least = min(found.values(), default=math.inf)
+        is_tiny = not problem.forced and least < tuning.SEARCH_COSTS.streaming * 1e-9
         for plan in [SMALLEST_PLAN] if is_tiny else _streaming_plans(rounded):
             found[plan] = _estimate(rounded, plan)
         return found
 
     rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
-    return remembered(("search estimates", program, batches, n, m, d, k, problem.forced, *rest), estimated)
+    key = (
+        "search estimates",
+        program,
+        batches,
+        n,
+        m,
+        d,
+        k,
+        problem.blocks,
+        problem.filter.probed,
+        problem.forced,
+    )
+    return remembered((*key, *rest), estimated)
 
 
 def _estimate(search: SearchProblem, plan: SearchPlan) -> float:
@@ -71,7 +84,7 @@ def _tile_kinds(search: SearchProblem) -> tuple[TileKind, ...]:
     return "single pairs", "packed", "unpacked"
 
 
-def _has_int8(search: SearchProblem) -> bool:
+def has_int8(search: SearchProblem) -> bool:
     program, graph = search.program, search.program.graph
     if graph.packed or not graph.monotone or graph.surrogate_bound is None or graph.tiling is None:
         return False
@@ -88,16 +101,21 @@ def _may_keep_panels(search: SearchProblem) -> bool:
     if not _can_keep(search):
         return False
     is_small = search.m * search.row_bytes <= tuning.L3_BYTES
-    return is_small or not (_has_int8(search) or supports_kd_tree(search.program))
+    return is_small or not (has_int8(search) or supports_kd_tree(search.program))
 
 
 def _materialising_plans(search: SearchProblem) -> Iterator[SearchPlan]:
+    if search.is_listed:
+        # Each query must be in one block, and its values must fit in a task's scratch.
+        if search.k and search.problem.filter.grouped and search.problem.blocks.widest <= tuning.WIDEST_PART:
+            yield from (SearchPlan("materialise", tiles) for tiles in _tile_kinds(search))
+        return
     may_keep = _may_keep_panels(search)
     for tiles in _tile_kinds(search):
         yield SearchPlan("materialise", tiles)
         if may_keep and tiles != "single pairs":
             yield SearchPlan("materialise", tiles, None, True)
-    if search.k and search.batches == 1 and _has_int8(search):
+    if search.k and search.batches == 1 and has_int8(search):
         yield SearchPlan("materialise", "single pairs", "int8", _can_keep(search))
 
 
@@ -105,11 +123,14 @@ def _streaming_plans(search: SearchProblem) -> Iterator[SearchPlan]:
     program, kept = search.program, _can_keep(search)
     exact = [SearchPlan("streaming", tiles) for tiles in _tile_kinds(search)]
     fallback = min(exact, key=lambda plan: seconds(search, plan)).tiles
-    if has_popcount_bound(program):
+    if has_popcount_bound(program) and not search.is_listed:
         exact.append(SearchPlan("streaming", "packed", "popcount"))
     plans = exact + [plan._replace(keeps_prepared=True) for plan in exact[1:] if _may_keep_panels(search)]
-    if _has_int8(search):
+    if has_int8(search):
         plans.append(SearchPlan("streaming", fallback, "int8", kept))
+    if search.is_listed:
+        yield from plans
+        return
     if search.batches == 1 and supports_kd_tree(program):
         yield SearchPlan("streaming", fallback, "k-d tree", kept)
     is_symmetric = search.problem.same and search.batches == 1 and rounds_symmetrically(program.graph)
@@ -123,6 +144,7 @@ def _streaming_plans(search: SearchProblem) -> Iterator[SearchPlan]:
 
 def is_prudent(search: SearchProblem, plan: SearchPlan) -> bool:
     """Whether a plan may be chosen unasked, in view of what the cost model does not count."""
+    search = search.typical
     # Single pairs compile soonest, and for so few no other plan could be noticeably quicker.
     if search.batches * search.n * search.m * search.program.single_work(search.d) <= tuning.FEW_PAIRS:
         return plan.tiles == "single pairs" and plan.prefilter is None
@@ -130,7 +152,7 @@ def is_prudent(search: SearchProblem, plan: SearchPlan) -> bool:
     if plan.prefilter == "int8" and search.d < tuning.LEAST_INT8_FEATURES:
         return False
     is_exposed = plan.selection == "streaming" and plan.prefilter != "k-d tree" and not plan.each_pair_once
-    if not is_exposed or plan.sampled_thresholds or not search.k or search.batches > 1:
+    if not is_exposed or plan.sampled_thresholds or not search.k or search.batches > 1 or search.is_listed:
         return True
     # If rows come ever nearer, each is a candidate. Sampled thresholds prevent that at little cost.
     return (
@@ -148,12 +170,12 @@ def queries_with_room_for_hits(search: SearchProblem) -> int:
 def _fits(search: SearchProblem, plan: SearchPlan) -> bool:
     problem = search.problem
     if plan.selection == "streaming":
-        return Streaming(search, plan).fits
+        return streaming_for(search, plan).fits
     if search.k:
         # No thread needs many times the bytes of all rows and values, which spares a small search the count.
         sizes = (search.n + search.m + WORD) * (search.row_bytes + search.n * 8 + WORD)
         is_small = 16 * sizes * min(problem.threads, search.batches * search.n) <= problem.max_memory
-        return is_small or Materialise(search, plan).memory <= problem.max_memory
+        return is_small or materialise_for(search, plan).memory <= problem.max_memory
     queries = queries_with_room_for_hits(search)
     if queries < min(search.n, tuning.FEW_QUERIES):
         return False

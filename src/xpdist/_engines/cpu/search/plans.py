@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu.kernels.program import Program, program_for
 from xpdist._engines.pairs import Corpus, Pairs
 from xpdist._engines.problem import Problem
@@ -50,6 +51,19 @@ class SearchProblem(NamedTuple):
         program = program_for(problem.engine.machine, problem.graph, d)
         k = problem.setting if isinstance(problem.setting, int) else 0
         return SearchProblem(problem, program, max(x_batches, y_batches), n, m, d, k)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the pairs are a list of blocks."""
+        return self.problem.blocks is not None
+
+    @property
+    def typical(self) -> SearchProblem:
+        """A list of blocks as batches of equal size, with about as many queries, rows and pairs in all."""
+        if (sizes := self.problem.blocks) is None:
+            return self
+        batches = ceil_div(self.problem.batches * self.problem.n, sizes.queries)
+        return self._replace(batches=batches, n=sizes.queries, m=sizes.rows, k=min(self.k, sizes.rows))
 
     @property
     def row_bytes(self) -> int:

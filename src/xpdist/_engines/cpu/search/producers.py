@@ -51,11 +51,11 @@ class Producer(ABC):
 
 class SinglePairs(Producer):
     def __init__(self, search: SearchProblem) -> None:
-        self._program = search.program
+        self._program, self._is_listed = search.program, search.is_listed
         self.columns = WORD * ceil_div(tuning.BLOCK_BYTES, WORD * search.row_bytes)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return pairwise_stream_kernel(self._program)
+        return pairwise_stream_kernel(self._program, self._is_listed)
 
 
 class PanelReader(Producer):
@@ -141,7 +141,7 @@ class ExactTiles(PanelReader):
         return Prepared(panels.parts[0], 0, panels)
 
     def kernel(self, both_ways: bool) -> Kernel:
-        return tiled_stream_kernel(self.layout, self.shape, both_ways)
+        return tiled_stream_kernel(self.layout, self.shape, both_ways, self.search.is_listed)
 
     def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
         return self._with_scratch(panels, *(queries * size for size in self._query_bytes))
@@ -179,7 +179,7 @@ class Int8Tiles(PanelReader):
     def kernel(self, both_ways: bool) -> Kernel:
         program = self.search.program
         twice = codes.has_norms(program) and self.search.d >= tuning.SECOND_BOUND_FEATURES
-        return prefiltered_stream_kernel(program, self.shape, both_ways, twice)
+        return prefiltered_stream_kernel(program, self.shape, both_ways, twice, self.search.is_listed)
 
     def arguments(self, queries: int, panels: int, settings: int) -> tuple[list[int], Scratch | None]:
         metadata = (queries + 2 * codes.ENCODED_AT_ONCE) * self.metadata_bytes

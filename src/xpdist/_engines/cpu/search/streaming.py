@@ -9,10 +9,12 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.search.block_list import stream_blocks_kernel
 from xpdist._engines.cpu.kernels.search.entries import MAX_INT64
 from xpdist._engines.cpu.kernels.search.kd_tree import PAIR_WORK, tree_search_kernel
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.state import StreamState
+from xpdist._engines.cpu.search.block_list import BlockList
 from xpdist._engines.cpu.search.kd_tree import KdTree
 from xpdist._engines.cpu.search.producers import PanelReader, Prepared, Producer, prepare
 from xpdist._engines.cpu.search.streaming_tasks import Streaming, Task
@@ -66,20 +68,27 @@ class Scanner:
         streaming = self._stream.streaming
         if self._stream.tree is not None:
             self._through_tree(self._stream.tree, task)
-        elif streaming.first is not streaming.exact:
+        elif streaming.first is streaming.exact:
+            self._run(streaming.exact, task)
+        elif task.blocks is None:
             self._through_codes(streaming.first, task)
         else:
-            self._run(streaming.exact, task)
+            self._blocks_through_codes(streaming.first, task, task.blocks)
 
     def _run(self, producer: Producer, task: Task) -> int:
-        stream, window = self._stream, self._window
+        stream, window, (panels, settings, _) = self._stream, self._window, self._stream.prepared
+        # A sample of the rows cannot be read from the panels of them all.
+        panels *= producer is stream.streaming.first and window.stride == 1
         if producer not in self._arguments:
-            # A sample of the rows cannot be read from the panels of them all.
-            panels, settings, _ = stream.prepared
-            panels *= producer is stream.streaming.first and window.stride == 1
             self._arguments[producer] = producer.arguments(self._most_queries, panels, settings)
         kernel, (arguments, _) = producer.kernel(task.both_ways), self._arguments[producer]
-        return kernel.run(ctypes.addressof(self.state), window.batches, *task.ranges, *arguments)
+        if task.blocks is None:
+            return kernel.run(ctypes.addressof(self.state), window.batches, *task.ranges, *arguments)
+        machine, (table, members) = stream.streaming.search.program.machine, task.blocks
+        alignment = producer.shape.width if panels and isinstance(producer, PanelReader) else 1
+        kernel = stream_blocks_kernel(machine, kernel, producer is not stream.streaming.exact)
+        blocks = address(table), address(members), len(table), alignment
+        return kernel.run(ctypes.addressof(self.state), *blocks, *arguments)
 
     def _through_tree(self, tree: KdTree, task: Task) -> None:
         streaming, state = self._stream.streaming, self.state
@@ -106,13 +115,39 @@ class Scanner:
                 stop = min(left + codes.columns, task.right)
                 if state.stopped_at < task.bottom:
                     self._run(exact, task._replace(top=state.stopped_at, left=left, right=stop))
-                left, state.budget = (
-                    stop,
-                    self._most_queries * tuning.WARM_UP_PAIRS // 4 + tuning.SPARE_BUDGET,
-                )
-                self._columns_to_wait, self._next_wait = self._next_wait, 4 * self._next_wait
+                left = stop
+                self._rest_prefilter()
+
+    def _blocks_through_codes(self, codes: Producer, task: Task, blocks: BlockList) -> None:
+        exact, state, table = self._stream.streaming.exact, self.state, blocks.table
+
+        def run(producer: Producer, some: Array) -> int:
+            return self._run(producer, task._replace(blocks=blocks._replace(table=some)))
+
+        while len(table):
+            if self._columns_to_wait:
+                columns = np.cumsum(table[:, 3] - table[:, 2])
+                count = run(exact, table[: columns.searchsorted(self._columns_to_wait) + 1])
+                self._columns_to_wait = max(self._columns_to_wait - int(columns[count - 1]), 0)
+                table = table[count:]
+                continue
+            if (done := run(codes, table)) == len(table):
+                return
+            if np.sum(table[:done, 3] - table[:done, 2]) >= tuning.FIRST_WAIT:
+                self._next_wait = tuning.FIRST_WAIT
+            # Some queries remain of the columns in which the prefilter gave up, and all of those after them.
+            (first, last, left, right), table = table[done].tolist(), table[done + 1 :]
+            left, stop = max(state.stopped_column, left), min(state.stopped_column + codes.columns, right)
+            run(exact, np.array([[first + state.stopped_at, last, left, stop], [first, last, stop, right]]))
+            self._rest_prefilter()
+
+    def _rest_prefilter(self) -> None:
+        self.state.budget = self._most_queries * tuning.WARM_UP_PAIRS // 4 + tuning.SPARE_BUDGET
+        self._columns_to_wait, self._next_wait = self._next_wait, 4 * self._next_wait
 
 
-def open_thresholds(count: int, dtype: str, value: float = np.nan) -> tuple[Array, Array]:
+def open_thresholds(count: int, dtype: str, values: float | Array = np.nan) -> tuple[Array, Array]:
     """Thresholds, and indices that let every tie pass. Kernels read whole vectors, so some are spare."""
-    return np.full(count + WORD, value, dtype), np.full(count + WORD, MAX_INT64, np.int64)
+    thresholds = np.zeros(count + WORD, dtype)
+    thresholds[:count] = values
+    return thresholds, np.full(count + WORD, MAX_INT64, np.int64)

@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from xpdist._base.spans import ceil_div, even_step, spans
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.search.candidates import list_capacity
 from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.kernels.search.selection import WORD
+from xpdist._engines.cpu.search.block_list import QUERIES, ROWS, BlockList
 from xpdist._engines.cpu.search.cost import triangle_band, work_of
 from xpdist._engines.cpu.search.kd_tree import tree_bytes
 from xpdist._engines.cpu.search.plans import SearchPlan, SearchProblem
@@ -33,6 +36,8 @@ class Task(NamedTuple):
     right: int
     both_ways: bool = False
     """Whether those rows are queries too, so that each value is offered to both of its rows."""
+    blocks: BlockList | None = None
+    """If given, only these of its pairs are searched."""
 
     @property
     def ranges(self) -> tuple[int, ...]:
@@ -40,6 +45,8 @@ class Task(NamedTuple):
 
     @property
     def pairs(self) -> int:
+        if self.blocks is not None:
+            return self.blocks.pairs
         return (self.bottom - self.top) * (self.right - self.left) * (1 + self.both_ways)
 
 
@@ -74,8 +81,9 @@ class Streaming:
         """Each thread has so many bytes for its exact producer, again for a prefilter and for lists."""
         room = self.room * (1 if plan.prefilter in ("int8", "k-d tree") else 2)
         is_tiled = plan.tiles != "single pairs"
-        self.exact: Producer = ExactTiles(search, plan, program, room) if is_tiled else SinglePairs(search)
-        self.first = Int8Tiles(search, self.room) if plan.prefilter == "int8" else self.exact
+        typical = search.typical
+        self.exact: Producer = ExactTiles(typical, plan, program, room) if is_tiled else SinglePairs(typical)
+        self.first = Int8Tiles(typical, self.room) if plan.prefilter == "int8" else self.exact
         """The producer that sees the pairs first."""
         self.pair_work = program.work(search.d) if is_tiled else program.single_work(search.d)
         self._task_pairs = min(task_pairs(program, self.pair_work), tuning.MOST_STREAMED_PAIRS)
@@ -92,6 +100,14 @@ class Streaming:
             return self._most_queries >= WORD and search.n * self._query_bytes <= memory // 2
         return self._most_queries > 0
 
+    def pairs(self, window: Window) -> int:
+        """How many pairs the tasks of a window have in each batch."""
+        return window.n * window.m
+
+    @property
+    def _tallest_band(self) -> int:
+        return min(min(self.room, tuning.MOST_LIST_BYTES) // self._query_bytes, self._most_queries)
+
     def bands(self) -> tuple[list[tuple[slice, slice]], int]:
         """Ranges of batches and of queries, and the number of threads that each take ranges of their own.
 
@@ -101,8 +117,7 @@ class Streaming:
         batches, n, m, queries = search.batches, search.n, search.m, search.batches * search.n
         if self.plan.each_pair_once:
             return [(slice(0, 1), slice(0, n))], 1
-        listed = min(self.room, tuning.MOST_LIST_BYTES) // self._query_bytes
-        most = max(min(listed, self._most_queries, self._task_pairs // tuning.PACKED_BAND), 1)
+        most = max(min(self._tallest_band, self._task_pairs // tuning.PACKED_BAND), 1)
         # Lists that threads share pass from cache to cache. But each range packs the corpus again unless
         # that is kept, so threads take separate ranges only if the queries are many.
         enough = threads * tuning.TASKS_A_THREAD
@@ -155,3 +170,42 @@ class Streaming:
             return Task(top, bottom, left, min(left + width, n), both_ways=True)
 
         return Tasks(bands * (on_diagonal + ceil_div(n, width)), numbered, height, self.threads)
+
+
+class ListedStreaming(Streaming):
+    """Streams a list of blocks. A band's queries are prepared once, and keep their lists throughout."""
+
+    def _blocks(self, window: Window, *, with_members: bool = True) -> BlockList:
+        return BlockList.of(self.search.program.machine, window.allow, window.m, with_members=with_members)
+
+    def pairs(self, window: Window) -> int:
+        return self._blocks(window, with_members=False).pairs
+
+    def bands(self) -> tuple[list[tuple[slice, slice]], int]:
+        search, sizes, threads = self.search, self.search.problem.blocks, self.threads
+        queries, most = search.batches * search.n, max(self._tallest_band, 1)
+        # Threads that took separate queries would wait for one that has a large share of the pairs.
+        is_even = min(sizes.tallest, most) * sizes.widest * threads <= 2 * queries * sizes.rows
+        if apart := is_even and queries >= threads:
+            # Each band reads the cells that its queries probe, so those bands had better be few.
+            least = most if search.problem.filter.probed else tuning.PACKED_BAND
+            count = ceil_div(queries, min(most, task_size(queries, threads, least)) * threads) * threads
+            most = ceil_div(queries, count)
+        bands = itertools.product(spans(search.batches, 1), spans(search.n, even_step(search.n, most)))
+        return list(bands), threads if apart else 1
+
+    def tasks(self, window: Window, threads: int) -> Tasks:
+        blocks = self._blocks(window)
+        if blocks.members is None:
+            blocks = blocks._replace(members=np.arange(window.n, dtype=np.int64))
+        pairs = blocks.pairs
+        threads = threads_for(self._work * pairs // (self.search.typical.m * self.search.n), threads)
+        most = min(self._task_pairs, task_size(pairs, threads, 1))
+        if most < pairs:
+            blocks = blocks.cut(ROWS, np.maximum(most // blocks.lengths(QUERIES), WORD))
+        runs = [Task(0, window.n, 0, window.m, blocks=run) for run in blocks.runs(ceil_div(pairs, most or 1))]
+        return Tasks(len(runs) if pairs else 0, runs.__getitem__, window.n, threads)
+
+
+def streaming_for(search: SearchProblem, plan: SearchPlan) -> Streaming:
+    return (ListedStreaming if search.is_listed else Streaming)(search, plan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xpdist._engines.cpu.kernels.prefilter.bounds import BoundTest, estimated
@@ -39,14 +40,16 @@ MAX_TILE_HEIGHT = 8
 
 
 @cached
-def prefiltered_stream_kernel(program: Program, shape: TileShape, both_ways: bool, twice: bool) -> Kernel:
+def prefiltered_stream_kernel(
+    program: Program, shape: TileShape, both_ways: bool, twice: bool, is_listed: bool
+) -> Kernel:
     """Takes a `StreamTask` of one batch, a `PanelSource`, the quantiser, and scratch for `QueryCodes`.
 
     It returns the column at which it stopped. That is the end, unless the budget ran out. It is then the
     start of a block that the queries from ``stopped_at`` on have not searched.
     """
     builder, pack = Builder(program.machine, "prefiltered_stream"), code_pack_kernel(program)
-    task = StreamTask(builder, program)
+    task = StreamTask(builder, program, is_listed)
     source, state, d = PanelSource(task), task.state, task.d
     quantiser, codes, fields = builder.pointers(I8, I32, F32)
     with task.each_batch() as (x, y):
@@ -58,14 +61,24 @@ def prefiltered_stream_kernel(program: Program, shape: TileShape, both_ways: boo
             band.encode(quantiser, source.staging)
         with builder.loop(task.left, task.right, source.columns) as left:
             block = source.block(y, left, pack, quantiser, PANEL_ROWS, code_panel_size(program, d))
-            with builder.loop(0, count, shape.height) as top:
+            with builder.loop(0, task.members.count, shape.height) as top:
                 _BlockPass(task, shape, quantiser, band, top, block, left, both_ways, twice).run()
-                earned = (count - top).at_most(shape.height) * block.count // BREAK_EVEN
+                height = (task.members.count - top).at_most(shape.height)
+                earned = height * block.count // BREAK_EVEN
                 state["budget"] = (state["budget"] + earned).at_most(state["max_budget"])
                 with builder.when(state["budget"] < 0, rarely=True):
-                    state["stopped_at"] = task.bottom.at_most(task.top + top + shape.height)
+                    state["stopped_at"] = task.top + top + height
                     builder.early_return(left)
     return builder.finish(task.right)
+
+
+def _as_vector(scalars: Sequence[Value]) -> Value:
+    """Returns a vector with a lane for each query of the tallest tile, whose first lanes are these."""
+    vector = scalars[0].splat(MAX_TILE_HEIGHT)
+    for lane, scalar in enumerate(scalars[1:], 1):
+        order = [own + MAX_TILE_HEIGHT * (own == lane) for own in range(MAX_TILE_HEIGHT)]
+        vector = vector.shuffle(scalar.splat(MAX_TILE_HEIGHT), order)
+    return vector
 
 
 class _Survivors:
@@ -89,7 +102,7 @@ class _Survivors:
 
 @dataclass(frozen=True)
 class _BlockPass:
-    """Runs one tile's height of queries, from row `top` of the band, over the block from column `left`."""
+    """Runs one tile's height of the members, from place `top`, over the block from column `left`."""
 
     task: StreamTask
     shape: TileShape
@@ -103,14 +116,18 @@ class _BlockPass:
 
     def run(self) -> None:
         task, builder, band, words = self.task, self.task.builder, self.band, code_words(self.task.d)
-        codes = [
-            band.codes + (self.top + row).at_most(band.count - 1) * words for row in range(self.shape.height)
-        ]
+        queries = task.members.from_place(self.top, self.shape.height)
+        codes = [band.codes + query * words for query in queries]
         thresholds, column = task.thresholds(), builder.variable(0)
         tests, end = builder.stack(F32, MAX_TILE_HEIGHT * len(BoundTest._fields)), self.block.count
         with builder.repeat(lambda: column.value < end):
-            own = band.metadata.read(self.top, MAX_TILE_HEIGHT)
-            test = self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT))
+            if task.members.numbers is None:
+                own = band.metadata.read(self.top, MAX_TILE_HEIGHT)
+                test = self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT))
+            else:
+                fields = zip(*(band.metadata.read(query, 1) for query in queries), strict=True)
+                own = CodeInfo(*(None if field[0] is None else _as_vector(field) for field in fields))
+                test = self._test(own, _as_vector([thresholds[task.top + query] for query in queries]))
             test.write(tests, MAX_TILE_HEIGHT)
             survivors = _Survivors(builder)
             # The inner loop holds no call, which would spill its registers to the stack.
@@ -157,8 +174,9 @@ class _BlockPass:
         reductions = builder.stack(program.real, each * QUEUE_ROOM)
         with builder.loop(0, survivors.count.value) as number:
             word, column, row, flipped = survivors.read(number)
-            row, before, first = self.top + row, state["queued"], self.left + column
-            word = (row < self.band.count).select(word & builder.first_bits(self.block.count - column), 0)
+            exists, before, first = self.top + row < task.members.count, state["queued"], self.left + column
+            row = task.members.from_place(self.top + row, 1)[0]
+            word = exists.select(word & builder.first_bits(self.block.count - column), 0)
             queued = builder.call(enqueue, state.base, task.top + row, first, word, flipped, None, None)
             # The rows' own reductions are in their metadata, and spare scoring a pass over each row.
             if each:

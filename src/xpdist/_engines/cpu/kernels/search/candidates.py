@@ -42,6 +42,7 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     builder = Builder(machine, "enqueue")
     state, (row, column, word, flipped) = RecordView(StreamState, builder.pointer()), builder.integers(4)
     places, values = builder.pointers(I64, real)
+    word &= ~builder.first_bits(state["first_row"] - column)
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
     # A selective mask keeps the threshold loose and the candidates many, so it is applied a word at a time.
     contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)

@@ -47,8 +47,8 @@ class MaterialiseCall(FilterFields):
     gave_up: int
     """The address of an integer by which a task whose prefilter gives up stops the others."""
     counts: int
-    radius: int
-    """A radius search writes each query's number of hits to `counts`. `radius` holds a float64's bits."""
+    radii: int
+    """A radius search has a radius for each query, and writes its number of hits to `counts`."""
 
     x_batch_step: int
     y_batch_step: int
@@ -96,7 +96,7 @@ def materialise_kernel(
                     grid = TileGrid(printer, shape, layout, d, band, block, ahead)
                     _store_values(grid, rows + column, row_pitch(m), fallback, first - top, column)
             out = call.pointer("values", real) + place.value, call.pointer("indices", I64) + place.value
-            given = call.base, batch, first, band.count, left, m, call["radius"] if within else k
+            given = call.base, batch, first, band.count, left, m, call["radii"] if within else k
             select = selection_kernel(program.machine, real, filtered, within)
             counts = call.pointer("counts", I64)
             place.value += builder.call(select, *given, rows, workspace, *out, counts + first)

@@ -13,7 +13,7 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import F64, I64, LaneType, Pointer, Size, Value, Variable, integers
+from xpdist._llvm.values import I64, LaneType, Pointer, Size, Value, Variable, integers
 
 WORD = 64
 # The positions of this many set bits are written at a time, even if the word has fewer, to save branches.
@@ -34,9 +34,9 @@ def workspace_size(m: int) -> int:
 def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: bool) -> Kernel:
     """Writes the results of `count` queries from number `first`, given their values in m columns from `left`.
 
-    `bound` is k, or for a search `within` a radius that radius's float64 bits, in which case each query's
-    number of hits goes to `lengths`. The kernel overwrites the given values, and returns how many results
-    it wrote. Unless it is `filtered`, it ignores the mask and the labels.
+    `bound` is k, or for a search `within` radii the address of all queries' radii, in which case each
+    query's number of hits goes to `lengths`. The kernel overwrites the given values, and returns how many
+    results it wrote. Unless it is `filtered`, it ignores the mask and the labels.
     """
     builder = Builder(machine, "selection")
     filters = RecordView(FilterFields, builder.pointer())
@@ -54,7 +54,10 @@ def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: b
             _apply_filters(query_filter, row, left, m)
     with builder.loop(0, count) as number:
         row, k = rows + number * pitch, m if within else bound
-        threshold = bound.view(F64).to(real) if within else _threshold(row, m, k, columns.cast(real))
+        if within:
+            threshold = builder.at(bound, real)[first + number]
+        else:
+            threshold = _threshold(row, m, k, columns.cast(real))
         found = _gather(row, m, k, threshold, columns)
         with builder.loop(0, found.value) as place:
             entries[place] = entry_of(row[columns[place]], left + columns[place])

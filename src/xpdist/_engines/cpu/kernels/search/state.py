@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.filters import FilterFields
+from xpdist._engines.cpu.kernels.tiles.loops import Members
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.records import RecordView, record
 from xpdist._llvm.values import I64, LaneType, Pointer, Value
@@ -52,6 +53,11 @@ class StreamState(FilterFields):
     `hits` goes on counting when the list is full.
     """
 
+    members: int
+    member_count: int
+    first_row: int
+    """A kernel for listed blocks searches only for these queries, and ignores the columns before this row."""
+
     batch: int
     queued: int
     queued_queries: int
@@ -63,17 +69,24 @@ class StreamState(FilterFields):
     """The work that the prefilter or the tree may still waste before it gives up."""
     max_budget: int
     stopped_at: int
+    stopped_column: int
 
 
 class StreamTask:
-    """Declares the leading arguments of a streaming kernel: the state, batches, queries and columns."""
+    """Declares the leading arguments of a streaming kernel: the state, batches, queries and columns.
 
-    def __init__(self, builder: Builder, program: Program) -> None:
+    If it `is_listed`, it prepares all of those queries, but searches only for the state's `members`.
+    """
+
+    def __init__(self, builder: Builder, program: Program, is_listed: bool = False) -> None:
         self.builder, self.program = builder, program
         self.state = state = RecordView(StreamState, builder.pointer())
         self._batches = builder.integer()
         self.top, self.bottom, self.left, self.right = builder.integers(4)
         self.printer, self.d = Printer(program, state.pointer("parameters")), state["d"]
+        self.members = Members(self.bottom - self.top)
+        if is_listed:
+            self.members = Members(state["member_count"], state.pointer("members", I64))
         self.stride = state["stride"]
         self.step = self.d * self.stride
         for field in ("queued_queries", "queued_indices", "queued_values"):

@@ -47,16 +47,17 @@ def has_popcount_bound(program: Program) -> bool:
 
 
 @cached
-def pairwise_stream_kernel(program: Program) -> Kernel:
+def pairwise_stream_kernel(program: Program, is_listed: bool) -> Kernel:
     """Serves few queries, and formulas with no tiling. It takes a `StreamTask` and the columns in a block."""
     builder = Builder(program.machine, "pairwise_stream")
-    task, block_columns = StreamTask(builder, program), builder.integer()
+    task, block_columns = StreamTask(builder, program, is_listed), builder.integer()
     enqueue, rescore = enqueue_kernel(program.machine, program.real), rescore_kernel(program)
     values, state = builder.stack(program.real, 64), task.state.base
     with task.each_batch() as (x, y):
         with builder.loop(task.left, task.right, block_columns) as left:
             right = task.right.at_most(left + block_columns)
-            with builder.loop(task.top, task.bottom) as query, builder.loop(left, right, 64) as column:
+            with builder.loop(0, task.members.count) as place, builder.loop(left, right, 64) as column:
+                query = task.top + task.members.at(place)
                 word, unmasked = builder.first_bits(right - column), task.state["mask"].equals(0)
                 # Without a mask, pairs are scored before they are queued. With one, they are filtered first.
                 with builder.when(unmasked):
@@ -105,7 +106,7 @@ class PanelSource:
 
 
 @cached
-def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool) -> Kernel:
+def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool, is_listed: bool) -> Kernel:
     """Takes a `StreamTask`, a `PanelSource`, and scratch for a `QueryBand`.
 
     The tile sums in the order of a single pair, so its values are final and ties cost nothing extra.
@@ -113,12 +114,12 @@ def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool) 
     """
     program = layout.program
     builder = Builder(program.machine, "tiled_stream")
-    task = StreamTask(builder, program)
+    task = StreamTask(builder, program, is_listed)
     source, printer, d, pack = PanelSource(task), task.printer, task.d, pack_kernel(layout)
     vectors, scalars, places = builder.pointers(program.element, program.real, I64)
     with task.each_batch() as (x, y):
         order = places if layout.by_popcount else None
-        band = QueryBand(x + task.top * d, task.bottom - task.top, vectors, scalars, order)
+        band = QueryBand(x + task.top * d, task.bottom - task.top, vectors, scalars, order, task.members)
         with source.unless_prepared(band.rows):
             if layout.by_popcount:
                 builder.call(popcount_order_kernel(program.machine), d, band.count, band.rows, d, places)

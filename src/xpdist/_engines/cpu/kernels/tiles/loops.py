@@ -47,6 +47,21 @@ def shape_for(program: Program, columns: int, most_vectors: int = 4) -> TileShap
 
 
 @dataclass(frozen=True)
+class Members:
+    """The queries of a band that meet a block: those with these `numbers`, or else the first `count`."""
+
+    count: Value
+    numbers: Pointer | None = None
+
+    def at(self, place: Value) -> Value:
+        return place if self.numbers is None else self.numbers[place]
+
+    def from_place(self, top: Value, height: int) -> list[Value]:
+        """Returns the queries of a tile. Its spare rows repeat the last query."""
+        return [self.at((top + row).at_most(self.count - 1)) for row in range(height)]
+
+
+@dataclass(frozen=True)
 class QueryBand:
     """Consecutive queries, with their row vectors and row scalars as `prologue_kernel` lays them out."""
 
@@ -56,6 +71,11 @@ class QueryBand:
     scalars: Pointer
     places: Pointer | None = None
     """The query that each row vector and scalar belongs to, if they are sorted by popcount."""
+    chosen: Members | None = None
+
+    @property
+    def members(self) -> Members:
+        return self.chosen or Members(self.count)
 
     def run_prologue(self, printer: Printer, d: Value) -> None:
         program, side = printer.program, printer.program.tiling.a
@@ -108,9 +128,9 @@ class TileGrid:
         vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
         length = program.padded_length(self.d) * len(program.tiling.a.vectors)
         if self.prefetcher is not None and self.layout.unpacked:
-            self.prefetcher.spread_over(self.registers, band.count, self.block.count, self.d)
-        with builder.loop(*rows or (0, band.count), shape.height) as top:
-            queries = [vectors + (top + row).at_most(band.count - 1) * length for row in range(shape.height)]
+            self.prefetcher.spread_over(self.registers, band.members.count, self.block.count, self.d)
+        with builder.loop(*rows or (0, band.members.count), shape.height) as top:
+            queries = [vectors + query * length for query in band.members.from_place(top, shape.height)]
             first = (top + diagonal).at_least(0) & -shape.width
             with builder.loop(first, self.block.count, shape.width) as column:
                 yield TileSite(self, queries, top, column)
@@ -124,7 +144,7 @@ class TileSite:
     def __init__(self, grid: TileGrid, queries: Sequence[Pointer], top: Value, column: Value) -> None:
         self.grid, self._queries, self.top, self.column = grid, queries, top, column
         self.printer, self.program, self.shape = grid.printer, grid.printer.program, grid.shape
-        self.height = (grid.band.count - top).at_most(grid.shape.height)
+        self.height = (grid.band.members.count - top).at_most(grid.shape.height)
         self._panel = grid.block.panels + (column // grid.shape.width) * grid.layout.size(grid.d)
 
     def places(self) -> Pointer | None:
@@ -183,9 +203,10 @@ class TileSite:
         theirs = [self.corpus_scalars(vector) for vector in range(self.shape.vectors)]
         panel_is_guarded = self._guard(1, theirs)
         with self.printer.builder.loop(0, self.height) as row:
-            own = self.query_scalars(self.top + row)
+            query = self.grid.band.members.at(self.top + row)
+            own = self.query_scalars(query)
             known = [own | scalars | self.reduced(row, vector) for vector, scalars in enumerate(theirs)]
-            yield TileRow(self, self.top + row, known, panel_is_guarded | self._guard(0, [own]))
+            yield TileRow(self, query, known, panel_is_guarded | self._guard(0, [own]))
 
     def _guard(self, side: int, scalars: Sequence[dict[Node, Value]]) -> Value:
         """Evaluates one side's overflow guard. Without a guard, any pair may need recomputing."""

@@ -1,0 +1,125 @@
+"""Groups, probes and a radius for each query give, on every plan, what the equivalent mask does."""
+
+import numpy as np
+import pytest
+from support.processors import following, record_calls, use_processor
+from support.searches import check_knn, check_within
+
+import xpdist as xd
+from xpdist._engines.cpu.search.streaming import Scanner
+from xpdist._engines.pairs import Corpus, Filter, Pairs
+from xpdist._engines.reductions.threshold import Threshold
+from xpdist._engines.reductions.top_k import TopK
+from xpdist._run.driver import Driver
+from xpdist._run.results import Matches, Neighbours
+from xpdist._run.search import search_request
+
+STREAMING = [
+    {"selection": "streaming", "tiles": tiles, "prefilter": None}
+    for tiles in ("single pairs", "packed", "unpacked")
+] + [{"selection": "streaming", "prefilter": "int8"}]
+KEPT = [plan | {"keeps_prepared": True} for plan in STREAMING[1:]]
+MATERIALISING = [{"selection": "materialise", "tiles": plan["tiles"]} for plan in STREAMING[:3]]
+
+
+def named(plan):
+    return "-".join(map(str, plan.values()))
+
+
+def awkward_rows(count, d, seed):
+    """Ties, and a few undefined or tiny rows."""
+    rng = np.random.default_rng(seed)
+    rows = rng.standard_normal((count, d))
+    rows[::3] = np.round(rows[::3] / 2)
+    rows[5::41] *= 1e-25
+    rows[7::53, 0] = np.nan
+    return rows.astype("float32")
+
+
+def exact(x, y, metric="euclidean"):
+    return xd.paired(x[..., :, None, :], y[..., None, :, :], metric)
+
+
+def reduced(reduction, x, y, allow, metric="euclidean", kept=False):
+    """The engine's result for a filter that no public argument makes."""
+    bound = Driver.start(search_request("knn", False), x, y, metric, {})[0].bound
+    pairs = Pairs("all", x[None], y[None], allow.map(lambda array: array[None]))
+    return bound.engine.run(bound.job, pairs._replace(corpus=Corpus(pairs.y) if kept else None), reduction)
+
+
+def check_filter(x, y, allow, allowed, metric="euclidean", *, kept=False, within=True, ks=(1, 7, 40)):
+    values = exact(x, y, metric)
+    for k in ks:
+        found = reduced(TopK(k), x, y, allow, metric, kept)
+        check_knn(Neighbours(found.distances[0], found.indices[0]), values, allowed)
+    if within:
+        radii = np.nan_to_num(values[np.arange(len(x)), np.arange(len(x)) % len(y)], nan=np.inf)
+        found = reduced(Threshold(radii), x, y, allow, metric, kept)
+        check_within(Matches(*found[:3]), values, radii[:, None], allowed)
+
+
+def uneven_groups():
+    """Some have no queries and some no rows, at both ends too."""
+    heights, widths = [3, 0, 1, 70, 5, 9, 2, 30, 4], [0, 9, 130, 67, 1, 0, 15, 301, 0]
+    return tuple(np.repeat(np.arange(len(heights)), sizes) for sizes in (heights, widths))
+
+
+@pytest.mark.parametrize("plan", STREAMING + KEPT + MATERIALISING, ids=named)
+def test_groups_on_every_plan(plan):
+    groups = uneven_groups()
+    x, y = (awkward_rows(len(codes), 100, seed) for seed, codes in enumerate(groups))
+    allowed, rng = groups[0][:, None] == groups[1], np.random.default_rng(0)
+    mask, labels = rng.random(allowed.shape) < 0.7, (np.arange(len(x)) % 3, np.arange(len(y)) % 3)
+    filtered = allowed & mask & (labels[0][:, None] != labels[1]) & ~np.eye(*allowed.shape, 140, bool)
+    options = {"kept": plan in KEPT, "within": plan not in MATERIALISING}
+    with following(**plan):
+        check_filter(x, y, Filter(groups=groups), allowed, **options)
+        check_filter(x, y, Filter(mask, labels, 140, groups), filtered, **options)
+
+
+def probes_of(n, m, cells, seed=0):
+    """The probes, and the pairs that they allow. Some cells are empty, and some rows are in none."""
+    rng = np.random.default_rng(seed)
+    edges = np.sort(rng.integers(2, m - 2, cells + 1))
+    edges[3] = edges[4]
+    probed = rng.random((n, cells)).argsort(axis=1)[:, :5]
+    probed[rng.random(probed.shape) < 0.3] = -1
+    starts, stops = edges[probed, None], edges[probed + 1, None]
+    return (probed, edges), ((starts <= np.arange(m)) & (np.arange(m) < stops)).any(axis=1)
+
+
+@pytest.mark.parametrize("plan", STREAMING + KEPT, ids=named)
+def test_probes_on_every_plan(plan):
+    x, y = awkward_rows(90, 100, 0), awkward_rows(900, 100, 1)
+    (probes, allowed), mask = probes_of(90, 900, 12), np.arange(900) % 5 > 0
+    with following(**plan):
+        check_filter(x, y, Filter(probes=probes), allowed, kept=plan in KEPT)
+        check_filter(x, y, Filter(mask[None], probes=probes), allowed & mask, kept=plan in KEPT)
+
+
+@pytest.mark.parametrize("options", [{"engine": "portable"}, {"max_memory": 2**16}, {"threads": 1}], ids=str)
+def test_probes_from_tiles_and_in_little_memory(options):
+    x, y = awkward_rows(150, 20, 0), awkward_rows(700, 20, 1)
+    probes, allowed = probes_of(150, 700, 9)
+    with xd.config(**options):
+        check_filter(x, y, Filter(probes=probes), allowed, "cosine", ks=[7])
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_exact_tiles_take_over_from_codes_that_rule_nothing_out(kept, monkeypatch):
+    x, y = awkward_rows(400, 100, 0), awkward_rows(3000, 100, 1)
+    x[:, 1], y[:, 1] = 1e6, np.where(np.arange(3000) % 3, -1e6, 1e6)
+    probes, allowed = probes_of(400, 3000, 6)
+    rests = record_calls(monkeypatch, Scanner, "_rest_prefilter")
+    with following(prefilter="int8", keeps_prepared=kept):
+        check_filter(x, y, Filter(probes=probes), allowed, kept=kept, ks=[3])
+    assert rests
+
+
+@pytest.mark.parametrize("processor", ["avx2-vnni", "avx512"])
+def test_probes_on_other_processors(processor, monkeypatch):
+    use_processor(monkeypatch, processor)
+    x, y = awkward_rows(90, 100, 0), awkward_rows(900, 100, 1)
+    probes, allowed = probes_of(90, 900, 12)
+    with following(prefilter="int8", keeps_prepared=True):
+        check_filter(x, y, Filter(probes=probes), allowed, kept=True)
