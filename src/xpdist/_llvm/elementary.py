@@ -109,12 +109,16 @@ def _is_avx512(x: Value) -> bool:
     return x.builder.machine.vector_bytes == x.lanes * x.kind.size == 64
 
 
-def _scaled(x: Value, whole: Value) -> Value:
-    """Returns ``x * 2**whole``, computed in two steps so that it can overflow or become subnormal."""
+def _scaled(x: Value, whole: Value, exponent: Value | None = None) -> Value:
+    """Returns ``x * 2**whole``, computed in two steps so that it can overflow or become subnormal.
+
+    `exponent` is `whole` as an integer, if that is known to be within the format's limit.
+    """
     if _is_avx512(x):
         return _avx512("scalef", x, whole)
-    largest = _format(x).exponent_limit
-    _, exponent = _nearest_whole(whole.at_most(largest).at_least(-largest))
+    if exponent is None:
+        largest = _format(x).exponent_limit
+        _, exponent = _nearest_whole(whole.at_most(largest).at_least(-largest))
     half = exponent >> 1
     return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
 
@@ -165,17 +169,23 @@ def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
 
 def exp(x: Value) -> Value:
     edge = _format(x).exponent_limit * float(_LOG_2)
-    rest, whole, _ = _reduced_exp(x.at_most(edge).at_least(-edge))
-    return _scaled(rest + 1, whole)
+    rest, whole, exponent = _reduced_exp(x.at_most(edge).at_least(-edge))
+    return _scaled(rest + 1, whole, exponent)
 
 
-def normal_exp(x: Value) -> Value:
-    """A quicker `exp`, which gives 0 for a result that is subnormal, and inf from 0.7 of the largest on."""
-    form = _format(x)
-    rest, _, exponent = _reduced_exp(
-        x.at_most((form.bias + 1) * float(_LOG_2)).at_least(-form.bias * float(_LOG_2))
-    )
-    return (rest + 1) * _power_of_two(exponent, x)
+def quick_exp(x: Value) -> Value:
+    """An `exp` for terms of a sum, whose largest has x = 0. It takes half as many instructions.
+
+    The error grows by an ulp for every 2 of |x|. Subnormal results are 0, and those near the largest are inf.
+    """
+    form, log_2 = _format(x), float(_LOG_2)
+    x = x.at_most((form.bias + 1) * log_2).at_least(-form.bias * log_2)
+    # The sum's low bits are the biased exponent of the power of two.
+    shift = 1.5 * 2**form.mantissa + form.bias
+    shifted = x.fma(1 / log_2, shift)
+    rest = (shifted - shift).fma(-log_2, x)
+    series = _exp_series(form._replace(exp_terms=form.exp_terms - 1), 1.0)
+    return _polynomial(rest, [1, *series]) * (shifted.bits() << form.mantissa).view(x.kind)
 
 
 def tanh(x: Value) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._engines.base import Executable
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.aggregate_tasks import Aggregation, transposed
+from xpdist._engines.cpu.aggregate_tasks import Aggregation, Tasks, transposed
 from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall
 from xpdist._engines.cpu.search.window import aligned, set_filter
 from xpdist._engines.cpu.store_tasks import Matrix
@@ -53,7 +53,7 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
         name: labels * (aggregation.columns if name == "sums" else 1) for name in aggregation.fold.fields
     }
     is_fixed = not (problem.filter.grouped or aggregation.cuts_labels)
-    fixed = aggregation.tasks(*everything, None) if is_fixed else None
+    fixed = Tasks(aggregation, *everything, None) if is_fixed else None
 
     def run(job: Job, pairs: Pairs, aggregate: Aggregate) -> Partial:
         allow = aligned(pairs.allow)
@@ -70,8 +70,8 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
         set_filter(call, allow)
         for name, array in arrays.items():
             setattr(call, name, address(array))
-        tasks = fixed or aggregation.tasks(starts, stops, aggregate.by)
-        tasks(bytes(call) + kernel_parameters(job), job.advance)
+        tasks = fixed or Tasks(aggregation, starts, stops, aggregate.by)
+        tasks.run(bytes(call) + kernel_parameters(job), job.advance)
         return _slots_joined(form.op, Partial(**results), aggregation.slots)
 
     return run

@@ -6,11 +6,11 @@ in choosing those. They do decide the height of a band, on which no result depen
 
 from __future__ import annotations
 
-import bisect
-import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +19,15 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.aggregate.bands import aggregate_kernel
+from xpdist._engines.cpu.kernels.aggregate.call import MOST_FOLDED, StripScratch
 from xpdist._engines.cpu.kernels.aggregate.folds import Fold
+from xpdist._engines.cpu.kernels.aggregate.strips import StripTiles
 from xpdist._engines.cpu.kernels.printer import SUM_CHUNK
 from xpdist._engines.cpu.kernels.program import cost
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
-from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
 from xpdist._engines.cpu.store_tasks import Matrix
 from xpdist._engines.cpu.tasks import is_short, native_threads_for, scheduled, task_pairs, task_size
+from xpdist._engines.pairs import NO_FILTER_FORM
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.aggregate import AggregateForm
 from xpdist._engines.reductions.partial import Labels
@@ -56,11 +58,9 @@ def _swapped(graph: Graph) -> Graph:
     return replace(graph, definition=exact, fast_path=fast, recompute=flag, tiling=split(fast, flag))
 
 
-class _Task(NamedTuple):
-    """The leading arguments of `aggregate_kernel`."""
+class Part(NamedTuple):
+    """Some corpus rows, which have only some of the labels, and where their results go."""
 
-    first_band: int
-    last_band: int
     left: int
     right: int
     first_label: int
@@ -72,150 +72,171 @@ class Aggregation:
     """An aggregate of the values of a `transposed` matrix, which come from tiles or from vectors of pairs."""
 
     def __init__(self, matrix: Matrix, is_tiled: bool) -> None:
-        problem, program = matrix.problem, matrix.program
-        self._problem, self._program, self._form = problem, program, problem.setting
-        self._batches, self._m, self._n = batches, m, n = matrix.extent
-        self._shape = shape_for(program, n, 2) if is_tiled else None
-        self.columns: int = 1 if self._form.values is None else self._form.values[2]
-        self.fold = self._fold(self._form)
-        lanes = n + -n % self.fold.width
+        self.problem, self.program = problem, program = matrix.problem, matrix.program
+        self.batches, self.m, self.n = batches, m, n = matrix.extent
+        self.form: AggregateForm = problem.setting
+        self.columns, self.labels = (self.form.values or (1,))[-1], self.form.labels or 1
+        self.tiles = self._tiles() if is_tiled else None
+        self.fold = self._fold()
         values = matrix.tiled_work() if is_tiled else matrix.pairs * program.single_work(problem.d)
-        self.work = values + batches * lanes * m * self._fold_work()
-        height = 1 if self._shape is None else self._shape.height
+        self.work = values + batches * (n + -n % self.fold.width) * m * self._fold_work()
+        height = self.tiles.shape.height if self.tiles and not self.tiles.features else 1
         cached = tuning.STRIP_BLOCK_BYTES // (problem.d * program.stored.size)
         self.block_rows = min(max(cached, tuning.FEWEST_STRIP_ROWS), SUM_CHUNK) // height * height
         self._cut_corpus()
         self._cut_queries()
 
-    def _fold(self, form: AggregateForm) -> Fold:
-        program, allow = self._program, self._problem.filter
-        lanes = program.machine.vector_bytes // program.real.size
-        width = self._shape.width if self._shape else lanes * (1 + (self._n > lanes))
-        is_filtered = allow != type(allow)()
+    def _tiles(self) -> StripTiles:
+        program, d = self.program, self.problem.d
+        is_unrolled = not program.graph.packed and d * program.term_cost <= tuning.UNROLLED_COST
+        return StripTiles(program, shape_for(program, self.n, 2), d * is_unrolled)
+
+    def _fold(self) -> Fold:
+        form, machine = self.form, self.program.machine
+        lanes, is_filtered = (
+            machine.vector_bytes // self.program.real.size,
+            self.problem.filter != NO_FILTER_FORM,
+        )
+        width = self.tiles.shape.width if self.tiles else min(1 << (self.n - 1).bit_length(), 2 * lanes)
         # Besides the sums, registers hold a row of the strip, which of it is allowed, and a value.
-        most = (program.machine.registers - 2) // (width // lanes) - 1 - is_filtered
-        at_once = 0 if form.values is None else even_step(self.columns, min(most, tuning.COLUMNS_AT_ONCE))
+        fitting = (machine.registers - 2) // ceil_div(width, lanes) - 1 - is_filtered
+        columns = even_step(self.columns, min(fitting, tuning.COLUMNS_AT_ONCE)) if form.values else 0
+        rows = max(min(tuning.FOLDED_VECTORS * lanes, MOST_FOLDED) // width, 1)
+        if form.labels is not None and (not form.ascending or self.m < rows * form.labels):
+            rows = 1
         has = form.bias is not None, form.labels is not None
-        return Fold(form.op, form.kernel, form.scalars, *has, is_filtered, at_once, width)
+        return Fold(form.op, form.kernel, form.scalars, *has, is_filtered, columns, width, rows)
 
     def _fold_work(self) -> int:
         """For each lane of each row of a strip."""
         exponential = tuning.EXPONENTIAL_WORK * (self.fold.op in ("logsumexp", "softmax"))
-        return (
-            (cost([self.fold.kernel]) + exponential + self.columns + tuning.FOLD_WORK)
-            * self._program.real.size
-            // 4
-        )
+        work = cost([self.fold.kernel]) + exponential + self.columns + tuning.FOLD_WORK
+        return work * self.program.real.size // 4
 
     def _cut_corpus(self) -> None:
         """Few queries cannot occupy the threads, which then share out parts of the corpus.
 
         Each part has its own slot in the results, or else its own range of many ascending labels.
         """
-        bands, labels = self._batches * ceil_div(self._n, tuning.LOWEST_BAND), self._form.labels or 1
-        wanted = min(
-            tuning.AGGREGATE_TASKS // bands, self.work // tuning.PART_WORK, self._m // self.block_rows
-        )
-        self.cuts_labels = self._form.ascending and labels > tuning.LABELS_A_PART * max(wanted, 1)
-        if self.cuts_labels:
-            self.slots, self._labels = (
-                1,
-                even_step(labels, min(ceil_div(labels, max(wanted, 1)), tuning.MOST_LABELS)),
-            )
+        bands, labels = self.batches * ceil_div(self.n, tuning.LOWEST_BAND), self.labels
+        limits = tuning.AGGREGATE_TASKS // bands, self.work // tuning.PART_WORK, self.m // self.block_rows
+        wanted, self.slots, self._part_labels = max(min(limits), 1), 1, labels
+        if self.form.ascending and labels > tuning.LABELS_A_PART * wanted:
+            self._part_labels = even_step(labels, min(ceil_div(labels, wanted), tuning.MOST_LABELS))
             return
-        size = self._batches * self._n * labels * self.fold.totals(self.columns) * self._program.real.size
-        room = min(self._problem.max_memory // 8, self.work // tuning.WORK_A_JOINED_BYTE)
-        self.slots, self._labels = 1 << max(min(wanted, room // size), 1).bit_length() - 1, labels
+        size = self.batches * self.n * labels * self.fold.totals(self.columns) * self.program.real.size
+        room = min(self.problem.max_memory // 8, self.work // tuning.WORK_A_JOINED_BYTE)
+        self.slots = 1 << max(min(wanted, room // size), 1).bit_length() - 1
 
     def _cut_queries(self) -> None:
         """Chooses the height of a band, and so the scratch of a thread and how many threads fit."""
-        problem, program, width, rows = self._problem, self._program, self.fold.width, self.block_rows
-        strips = ((2 * width + 1) * rows + width) * program.real.size
-        totals, panel, staging, block = (
-            self._labels * self.fold.totals(self.columns) * width * F64.size,
-            0,
-            0,
-            (0, 0),
-        )
-        if self._shape is not None:
-            layout = PanelLayout(program.unguarded, width)
-            panel, staging = layout.size(problem.d), layout.staging_size(problem.d, 0)
-            block = band_bytes(program.unguarded, problem.d)
-        fixed, room = strips + staging + rows * sum(block), problem.max_memory // 2
+        problem, program, width, rows = self.problem, self.program, self.fold.width, self.block_rows
+        strip = StripScratch.size(width, program.real)
+        totals = self._part_labels * self.fold.totals(self.columns) * width * F64.size
+        panel = staging = vectors = scalars = 0
+        if self.tiles is not None:
+            panel, staging = self.tiles.layout.size(problem.d), self.tiles.layout.staging_size(problem.d, 0)
+            vectors, scalars = (rows * size for size in band_bytes(program.unguarded, problem.d))
+        fixed, room = strip + staging + vectors + scalars, problem.max_memory // 2
         threads = native_threads_for(self.work, problem.threads)
-        self._threads = max(min(threads, room // (fixed + totals + panel)), 1)
-        fitting = min(room // self._threads - fixed, tuning.BAND_BYTES) // (totals + panel)
-        parts = self.slots * ceil_div(self._form.labels or 1, self._labels)
-        share = task_size(self._batches * parts * self._n, self._threads, tuning.LOWEST_BAND)
-        self.band_queries = even_step(
-            self._n, max(min(fitting * width, tuning.BAND_ROWS, share), width), width
-        )
+        self.threads = max(min(threads, room // (fixed + totals + panel)), 1)
+        fitting = min(room // self.threads - fixed, tuning.BAND_BYTES) // (totals + panel) * width
+        parts = self.slots * ceil_div(self.labels, self._part_labels)
+        share = task_size(self.batches * parts * self.n, self.threads, tuning.LOWEST_BAND)
+        self.band_queries = even_step(self.n, max(min(fitting, tuning.BAND_ROWS, share), width), width)
         panels = self.band_queries // width
-        self._scratch = strips, panels * totals, rows * block[0], rows * block[1], panels * panel, staging
+        self.scratch = strip, panels * totals, vectors, scalars, panels * panel, staging
 
-    def tasks(self, starts: Array, stops: Array, by: Labels | None) -> Callable[[bytes, Advance], object]:
-        """Runs an `AggregateCall` with these spans, of which all queries may share one, and these labels."""
-        n, m, batches = self._n, self._m, self._batches
-        tops = np.arange(0, n, self.band_queries)
-        heights = np.minimum(n - tops, self.band_queries)
-        # A band computes whole panels, however few of their lanes a group fills.
-        lengths = np.broadcast_to(stops - starts, n)
-        pairs = np.add.reduceat(lengths, tops) + heights * self.fold.width
-        pair_work, total = ceil_div(self.work, batches * n * m), batches * int(pairs.sum())
-        threads = native_threads_for(total * pair_work, self._threads)
-        longest, parts = task_pairs(self._program, pair_work), self._parts(by)
-        most = min(longest, task_size(total, threads, 1)) * len(parts)
-        kernel = aggregate_kernel(self._program, self._shape, self.fold)
-        tasks = [_Task(*bands, *part) for bands in _cuts(pairs, batches, most) for part in parts]
+    @property
+    def cuts_labels(self) -> bool:
+        """Whether its `parts` depend on the labels."""
+        return self._part_labels < self.labels
 
-        def covered(task: _Task) -> int:
-            first, last = (band // len(tops) * n + band % len(tops) * self.band_queries for band in task[:2])
-            return (last - first) * (task.right - task.left)
+    def parts(self, by: Labels | None) -> list[Part]:
+        if by is None or not self.cuts_labels:
+            edges = [self.m * slot // self.slots for slot in range(self.slots + 1)]
+            return [Part(*rows, 0, self.labels, slot) for slot, rows in enumerate(pairwise(edges))]
+        cuts = [*range(0, self.labels, self._part_labels), self.labels]
+        edges = np.searchsorted(by, cuts).tolist()
+        return [Part(*rows, *own, 0) for rows, own in zip(pairwise(edges), pairwise(cuts), strict=True)]
 
-        if is_short(total * pair_work, min(threads, len(tasks))):
-            whole = [(kernel, (*task, task.left, task.right), covered(task)) for task in tasks]
-            return scheduled(whole, total * pair_work, threads, self._scratch).run
-        step = max(longest // (min(n, self.band_queries) * self.block_rows), 1) * self.block_rows
 
-        def run_each(call: bytes, advance: Advance, some: Iterator[_Task]) -> None:
-            scratch = Scratch(*self._scratch)
+class _Task(NamedTuple):
+    bands: tuple[int, int]
+    """They are numbered through all batches."""
+    part: Part
 
-            def run(task: _Task, rows: tuple[int, int]) -> None:
-                kernel.run(call, *task, *rows, *scratch.parts)
-                advance(covered(task._replace(left=rows[0], right=rows[1])))
 
-            for task in some:
-                inner = range(0)
-                if task.last_band - task.first_band == 1:
-                    top, bottom = (
-                        (band := task.first_band % len(tops)) * self.band_queries,
-                        tops[band] + heights[band],
-                    )
-                    start, stop = int(starts[top % len(starts)]), int(stops[(bottom - 1) % len(stops)])
-                    inner = range((max(start, task.left) // step + 1) * step, min(stop, task.right), step)
-                # This returns to Python between the steps of a long band, and stops if the call has.
-                parallel_map(partial(run, task), itertools.pairwise((task.left, *inner, task.right)), 1)
+class Tasks:
+    """The calls of `aggregate_kernel` for queries with these spans of rows, or with one that they share."""
 
-        return lambda call, advance: share(partial(run_each, call, advance), tasks, threads)
+    def __init__(self, aggregation: Aggregation, starts: Array, stops: Array, by: Labels | None) -> None:
+        batches, n, m, program = aggregation.batches, aggregation.n, aggregation.m, aggregation.program
+        self._aggregation, self._spans = aggregation, (starts, stops)
+        self._kernel = aggregate_kernel(program, aggregation.tiles, aggregation.fold)
+        # A panel meets the rows of all its queries, however small their groups are.
+        lengths = np.broadcast_to(stops - starts + aggregation.fold.width, n)
+        pairs = np.add.reduceat(lengths, np.arange(0, n, aggregation.band_queries))
+        pair_work, total = ceil_div(aggregation.work, batches * n * m), batches * int(pairs.sum())
+        self._bands, self._longest = len(pairs), task_pairs(program, pair_work)
+        self._threads, parts = (
+            native_threads_for(total * pair_work, aggregation.threads),
+            aggregation.parts(by),
+        )
+        most = min(self._longest, task_size(total, self._threads, 1)) * len(parts)
+        self._tasks = [_Task(bands, part) for bands in _cuts(pairs, batches, most) for part in parts]
+        self._schedule = None
+        if is_short(total * pair_work, min(self._threads, len(self._tasks))):
+            whole = [
+                (self._kernel, (*bands, *part, *part[:2]), self._pairs(bands, *part[:2]))
+                for bands, part in self._tasks
+            ]
+            self._schedule = scheduled(whole, total * pair_work, self._threads, aggregation.scratch)
 
-    def _parts(self, by: Labels | None) -> list[tuple[int, ...]]:
-        """The range of rows, the range of labels and the slot of each part."""
-        labels = self._form.labels or 1
-        if not self.cuts_labels:
-            edges = [self._m * slot // self.slots for slot in range(self.slots + 1)]
-            return [(*rows, 0, labels, slot) for slot, rows in enumerate(itertools.pairwise(edges))]
-        assert by is not None
-        cuts = [*range(0, labels, self._labels), labels]
-        rows = itertools.pairwise(np.searchsorted(by, cuts).tolist())
-        return [(*some, *own, 0) for some, own in zip(rows, itertools.pairwise(cuts), strict=True)]
+    def _first_query(self, band: int) -> int:
+        """Counted through all batches."""
+        batch, band = divmod(band, self._bands)
+        return batch * self._aggregation.n + band * self._aggregation.band_queries
+
+    def _pairs(self, bands: tuple[int, int], left: int, right: int) -> int:
+        return (self._first_query(bands[1]) - self._first_query(bands[0])) * (right - left)
+
+    def run(self, call: bytes, advance: Advance) -> None:
+        if self._schedule is None:
+            share(partial(self._run_each, call, advance), self._tasks, self._threads)
+        else:
+            self._schedule.run(call, advance)
+
+    def _run_each(self, call: bytes, advance: Advance, tasks: Iterator[_Task]) -> None:
+        scratch = Scratch(*self._aggregation.scratch)
+
+        def run(task: _Task, rows: tuple[int, int]) -> None:
+            self._kernel.run(call, *task.bands, *task.part, *rows, *scratch.parts)
+            advance(self._pairs(task.bands, *rows))
+
+        for task in tasks:
+            # This stops between steps if the call has been interrupted.
+            parallel_map(
+                partial(run, task), pairwise((task.part.left, *self._steps(task), task.part.right)), 1
+            )
+
+    def _steps(self, task: _Task) -> range:
+        """The rows at which a single band returns to Python. A task of several bands is short anyway."""
+        (first, last), part, n, block = *task, self._aggregation.n, self._aggregation.block_rows
+        if last > first + 1:
+            return range(0)
+        top, height = self._first_query(first) % n, self._pairs(task.bands, 0, 1)
+        starts, stops = (np.broadcast_to(edges, n) for edges in self._spans)
+        start, stop = max(int(starts[top]), part.left), min(int(stops[top + height - 1]), part.right)
+        step = max(self._longest // (height * block), 1) * block
+        return range(start - start % step + step, stop, step)
 
 
 def _cuts(pairs: Array, batches: int, most: int) -> Iterator[tuple[int, int]]:
     """Ranges of bands, numbered through all batches. Each is a single band, or has at most `most` pairs."""
-    before, count = [0, *itertools.accumulate(pairs.tolist())], len(pairs)
-    first = 0
+    before, count, first = [0, *accumulate(pairs.tolist())], len(pairs), 0
     while first < batches * count:
         batch, rest = divmod(first // count * before[-1] + before[first % count] + most, before[-1])
-        last = min(max(batch * count + bisect.bisect_right(before, rest) - 1, first + 1), batches * count)
+        last = min(max(batch * count + bisect_right(before, rest) - 1, first + 1), batches * count)
         yield first, last
         first = last

@@ -44,6 +44,8 @@ WORK_A_JOINED_BYTE = (
     2**11
 )  # The parts' results are joined on one thread, and must be this small beside the work.
 LABELS_A_PART, MOST_LABELS = 4, 256  # Parts end where ascending labels do, if each gets between so many.
+FOLDED_VECTORS = 4  # So many vectors are scored at a time, which hides the latency of an exponential.
+UNROLLED_COST = 24  # Rows whose terms take at most so many instructions in all are not worth a register tile.
 COLUMNS_AT_ONCE = 8  # At most so many columns of values are summed in registers.
 
 # Gradients: training/

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from xpdist._engines.cpu.kernels.printer import SUM_CHUNK
 from xpdist._engines.cpu.kernels.search.filters import FilterFields
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.records import record
-from xpdist._llvm.values import Value
+from xpdist._llvm.values import LaneType, Pointer, Value, integers
+
+# At most so many values are folded at a time, and so a strip may be overrun by as many.
+MOST_FOLDED = 64
 
 
 @record
@@ -43,6 +47,7 @@ class AggregateCall(FilterFields):
     """How many `values` has."""
     band_queries: int
     block_rows: int
+    """At most `SUM_CHUNK`."""
 
 
 class Strip(NamedTuple):
@@ -62,3 +67,19 @@ class Strip(NamedTuple):
     @staticmethod
     def declare(builder: Builder) -> Strip:
         return Strip(*builder.integers(len(Strip._fields)))
+
+
+class StripScratch:
+    """A strip's `values`, their `scores`, which of them are `allowed`, and the `guards` of its fallback."""
+
+    def __init__(self, start: Pointer, width: int) -> None:
+        self.values, self.scores, allowed, self.guards = (start + self._pitch(width) * i for i in range(4))
+        self.allowed = allowed.cast(integers(start.kind.bits))
+
+    @staticmethod
+    def _pitch(width: int) -> int:
+        return SUM_CHUNK * width + MOST_FOLDED
+
+    @classmethod
+    def size(cls, width: int, real: LaneType) -> int:
+        return (3 * cls._pitch(width) + SUM_CHUNK + width) * real.size

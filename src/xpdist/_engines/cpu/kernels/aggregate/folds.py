@@ -5,11 +5,16 @@ A strip's terms are added up in the working dtype, and those sums in float64.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall, Strip
+from xpdist._engines.cpu.kernels.aggregate.allowed import Allowed
+from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall, Strip, StripScratch
 from xpdist._engines.cpu.kernels.printer import Printer, maximum, minimum
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.reductions.aggregate import kernel_scalar
@@ -20,7 +25,7 @@ from xpdist._llvm import elementary
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import F64, I64, Pointer, Size, Value, Variable, integers
+from xpdist._llvm.values import BOOL, F64, I64, Pointer, Size, Value, Variable
 
 
 class Fold(NamedTuple):
@@ -35,7 +40,13 @@ class Fold(NamedTuple):
     columns_at_once: int
     """How many columns of `values` are summed in registers, or 0 if there are none."""
     width: int
-    """The lanes of a strip."""
+    """The queries in a strip."""
+    rows_at_once: int
+    """So many rows are scored together, which fills the vectors and hides the latency of a long kernel."""
+
+    @property
+    def lanes(self) -> int:
+        return self.rows_at_once * self.width
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -59,166 +70,172 @@ _FIELDS = {
 
 @cached
 def fold_kernel(program: Program, fold: Fold) -> Kernel:
-    """Takes a `Strip`, its values, which it overwrites, what `allowed_kernel` wrote, and a panel's totals.
+    """Takes a `Strip`, what `allowed_kernel` returned, a `StripScratch`, and the totals of the panel.
 
-    `allowed` is null if all pairs are. The totals are those of label 0, which need not exist.
+    The totals are addressed as if they began with label 0.
     """
-    builder, real = Builder(program.machine, "fold"), program.real
-    call, strip = RecordView(AggregateCall, builder.pointer()), Strip.declare(builder)
-    scores, allowed, totals = builder.pointers(real, integers(real.bits), F64)
-    printer = Printer(program, call.end())
-    for mask in (None, allowed) if fold.is_filtered else (None,):
-        with builder.when(allowed.exists().equals(mask is not None)):
-            if not fold.has_labels:
-                _Run(fold, printer, call, strip, scores, mask).add_to(totals)
-                continue
-            with _each_run(call.pointer("by", I64) + strip.row, strip) as (run, label):
-                _Run(fold, printer, call, run, scores, mask).add_to(
-                    totals + label * (fold.totals(1) * fold.width)
-                )
+    builder = Builder(program.machine, "fold")
+    call, strip, found = (
+        RecordView(AggregateCall, builder.pointer()),
+        Strip.declare(builder),
+        builder.integer(),
+    )
+    scratch, totals = StripScratch(builder.pointer(program.real), fold.width), builder.pointer(F64)
+    is_partial = found.equals(Allowed.SOME) if fold.is_filtered else builder.constant(0, BOOL)
+    run = partial(_Run, fold, Printer(program, call.end()), call, scratch, is_partial)
+    if fold.has_labels:
+        with _each_run(call.pointer("by", I64) + strip.row, strip) as (some, label):
+            run(some).add_to(totals + label * (fold.totals(1) * fold.width))
+    else:
+        run(strip).add_to(totals)
     return builder.finish()
 
 
 @contextmanager
 def _each_run(labels: Pointer, strip: Strip) -> Iterator[tuple[Strip, Value]]:
     """Loops over the runs of rows that have the same label."""
-    builder, row = labels.builder, Variable(strip.first)
-    with builder.repeat(lambda: row.value < strip.last):
+    builder, row, final = labels.builder, Variable(strip.first), strip.last - 1
+    with builder.repeat(lambda: row.value <= final):
         first, label = row.value, labels[row.value]
         row.value += 1
-        with builder.repeat(
-            lambda: (row.value < strip.last) & labels[row.value.at_most(strip.last - 1)].equals(label)
-        ):
+        with builder.repeat(lambda: (row.value <= final) & labels[row.value.at_most(final)].equals(label)):
             row.value += 1
         yield strip._replace(first=first, last=row.value), label
 
 
+@dataclass(frozen=True)
 class _Run:
     """Emits the fold of some rows of a strip that go to the same totals."""
 
-    def __init__(
-        self,
-        fold: Fold,
-        printer: Printer,
-        call: RecordView,
-        strip: Strip,
-        scores: Pointer,
-        allowed: Pointer | None,
-    ) -> None:
-        self._fold, self._printer, self._call, self._strip = fold, printer, call, strip
-        self._scores, self._allowed, self._builder, self._width = scores, allowed, printer.builder, fold.width
+    fold: Fold
+    printer: Printer
+    call: RecordView
+    scratch: StripScratch
+    is_partial: Value
+    """Whether the filter bars any pair. Only then does the scratch say which are allowed."""
+    strip: Strip
 
     def add_to(self, totals: Pointer) -> None:
-        op, width = self._fold.op, self._width
+        fold, op, width = self.fold, self.fold.op, self.fold.width
+        sums = totals + (len(fold.fields) - 1) * width
         if op in ("min", "max"):
             join, peak = minimum if op == "min" else maximum, self._running(no_peak(op))
-            with self._each_score(no_peak(op)) as (_, score):
-                peak.value = join(peak.value, score)
-            totals[0] = join(totals.load(0, width), peak.value.to(F64))
+            for _, scores in self._scores(no_peak(op)):
+                peak.value = join(peak.value, scores)
+            totals[0] = join(totals.load(0, width), self._merged(peak.value, join).to(F64))
         elif op in ("logsumexp", "softmax"):
             self._add_exponentials(totals)
-        elif self._fold.columns_at_once:
-            with self._each_score(0) as (row, score):
-                self._scores[row * width] = score
+        elif fold.columns_at_once:
+            for place, scores in self._scores(0):
+                self.scratch.scores[place] = scores
         else:
             total = self._running(0)
-            with self._each_score(0) as (_, score):
-                total.value += score
-            self._add(totals + self._fold.fields.index("sums") * width, total.value)
+            for _, scores in self._scores(0):
+                total.value += scores
+            self._add(sums, total.value)
         if op == "mean":
             self._add(totals, self._count())
-        if self._fold.columns_at_once:
-            self._add_values(totals + self._fold.fields.index("sums") * width)
+        if fold.columns_at_once:
+            for is_partial in (False, True)[: 1 + fold.is_filtered]:
+                with self.printer.builder.when(self.is_partial.equals(is_partial)):
+                    self._add_values(sums, is_partial)
 
-    def _running(self, initial: float) -> Variable:
-        return self._builder.variable(initial, self._scores.kind, self._width)
+    def _running(self, initial: float, lanes: int = 0) -> Variable:
+        return self.printer.builder.variable(initial, self.printer.program.real, lanes or self.fold.lanes)
+
+    def _merged(self, vector: Value, join: Callable[[Value, Value], Value]) -> Value:
+        """Joins the rows of a vector that holds several."""
+        return vector if vector.lanes <= self.fold.width else self._merged(join(*vector.halves()), join)
 
     def _add(self, total: Pointer, amount: Value) -> None:
-        total[0] = total.load(0, self._width) + amount.to(F64)
+        total[0] = total.load(0, self.fold.width) + self._merged(amount, operator.add).to(F64)
 
-    @contextmanager
-    def _each_score(self, barred: float) -> Iterator[tuple[Value, Value]]:
-        """Loops over the rows with their scores. A pair that is not allowed has the score `barred`."""
-        fold, call, strip, real = self._fold, self._call, self._strip, self._scores.kind
+    def _scores(self, barred: float) -> Iterator[tuple[Value, Value]]:
+        """Emits loops over the scores, a few rows at a time, and yields those with their place in the strip.
+
+        The body of the Python `for` runs twice. In the second loop, which takes the last rows or all of a
+        filtered strip, a pair that is barred or lies beyond the run has the score `barred`.
+        """
+        fold, call, strip, builder = self.fold, self.call, self.strip, self.printer.builder
+        real, rows, lanes = self.printer.program.real, fold.rows_at_once, fold.lanes
         known = {kernel_scalar(place): call.pointer("scalars", real)[place] for place in range(fold.scalars)}
         bias = call.pointer("bias", real) + (strip.batch * call["bias_batch_step"] + strip.row)
-        with self._builder.loop(strip.first, strip.last) as row:
-            (score,) = self._printer(
-                [fold.kernel], known | {VALUE: self._scores.load(row * fold.width, fold.width)}
-            )
-            score = (score + bias[row] if fold.has_bias else score).splat(fold.width)
-            if self._allowed is not None:
-                score = (self._allowed.load(row * fold.width, fold.width) < 0).select(score, barred)
-            yield row, score
+
+        def scores(row: Value, present: Value | None) -> Value:
+            values = self.scratch.values.load(row * fold.width, lanes)
+            (found,) = self.printer([fold.kernel], known | {VALUE: values})
+            if fold.has_bias:
+                found += _spread(bias.load(row, rows, present), [i // fold.width for i in range(lanes)])
+            return found.splat(lanes)
+
+        whole = self.is_partial.select(strip.first, strip.last - ((strip.last - strip.first) & (rows - 1)))
+        with builder.loop(strip.first, whole, rows) as row:
+            yield row * fold.width, scores(row, None)
+        with builder.loop(whole, strip.last, rows) as row:
+            kept = (self.scratch.allowed.load(row * fold.width, lanes) < 0) | ~self.is_partial
+            present = builder.first_lanes(strip.last - row, rows) if rows > 1 else None
+            if present is not None:
+                kept &= builder.first_lanes((strip.last - row) * fold.width, lanes)
+            yield row * fold.width, kept.select(scores(row, present), barred)
 
     def _count(self) -> Value:
-        first, last = self._strip.first, self._strip.last
-        if self._allowed is None:
-            return last - first
-        count = self._builder.variable(0, self._allowed.kind, self._width)
-        with self._builder.loop(first, last) as row:
-            count.value -= self._allowed.load(row * self._width, self._width)
+        """Returns how many pairs each query has."""
+        builder, allowed, width = self.printer.builder, self.scratch.allowed, self.fold.width
+        first, last = self.strip.first, self.strip.last
+        count = Variable(self.is_partial.select(0, last - first).to(allowed.kind).splat(width))
+        with builder.when(self.is_partial), builder.loop(first, last) as row:
+            count.value -= allowed.load(row * width, width)
         return count.value
 
     def _add_exponentials(self, totals: Pointer) -> None:
-        """Raises the peak, rescales the other totals to it, and leaves the weights in the strip."""
-        builder, width, scores = self._builder, self._width, self._scores
-        before = totals.load(0, width).to(scores.kind)
-        peak, weight = Variable(before), self._running(0)
-        with self._each_score(no_peak("max")) as (row, score):
-            scores[row * width], peak.value = score, peak.value.at_least(score)
-        shift = (abs(peak.value) < -no_peak("max")).select(peak.value, 0)
-        with builder.when((peak.value > before).any()):
-            totals[0], factor = peak.value.to(F64), elementary.normal_exp(before.to(F64) - shift.to(F64))
-            with builder.loop(1, self._fold.totals(self._call["columns"])) as place:
+        """Raises the peak, rescales the other totals to it, and leaves the weights in place of the scores."""
+        builder, fold, width, stored = self.printer.builder, self.fold, self.fold.width, self.scratch.scores
+        highest, weight = self._running(-math.inf), self._running(0)
+        for place, scores in self._scores(-math.inf):
+            stored[place], highest.value = scores, highest.value.at_least(scores)
+        before = totals.load(0, width).to(stored.kind)
+        peak = before.at_least(self._merged(highest.value, Value.at_least))
+        shift = (abs(peak) < math.inf).select(peak, 0)
+        with builder.when((peak > before).any()):
+            totals[0], factor = peak.to(F64), elementary.quick_exp(before.to(F64) - shift.to(F64))
+            with builder.loop(1, fold.totals(self.call["columns"])) as place:
                 totals[place * width] = totals.load(place * width, width) * factor
-        with builder.loop(self._strip.first, self._strip.last) as row:
-            term = elementary.normal_exp(scores.load(row * width, width) - shift)
-            weight.value += term
-            if self._fold.columns_at_once:
-                scores[row * width] = term
+        shift = _spread(shift, [lane % width for lane in range(fold.lanes)])
+        with builder.loop(self.strip.first * width, self.strip.last * width, fold.lanes) as place:
+            terms = elementary.quick_exp(stored.load(place, fold.lanes) - shift)
+            weight.value += terms
+            if fold.columns_at_once:
+                stored[place] = terms
         self._add(totals + width, weight.value)
 
-    def _add_values(self, sums: Pointer) -> None:
-        """Multiplies the strip by its rows of `values`, a few columns at a time."""
-        builder, call, strip, width = self._builder, self._call, self._strip, self._width
-        count, real, at_once = call["columns"], self._scores.kind, self._fold.columns_at_once
+    def _add_values(self, sums: Pointer, is_partial: bool) -> None:
+        """Multiplies the scores by their rows of `values`, a few columns at a time."""
+        builder, call, strip, width = self.printer.builder, self.call, self.strip, self.fold.width
+        count, real, at_once = call["columns"], self.printer.program.real, self.fold.columns_at_once
         values = call.pointer("values", real) + (strip.batch * call["values_batch_step"] + strip.row * count)
         with builder.loop(0, count, at_once) as column:
             # The last columns overlap those before them, whose sums are not added again.
-            left, running = column.at_most(count - at_once), [self._running(0) for _ in range(at_once)]
+            left, running = column.at_most(count - at_once), [self._running(0, width) for _ in range(at_once)]
             with builder.loop(strip.first, strip.last) as row:
-                weights, line = self._scores.load(row * width, width), values + (row * count + left)
+                weights, line = self.scratch.scores.load(row * width, width), values + (row * count + left)
                 for place, total in enumerate(running):
                     value = line[place].splat(width)
-                    if self._allowed is not None:
+                    if is_partial:
                         # A weight of 0 would not keep out a value that is NaN or infinite.
-                        value = (value.bits() & self._allowed.load(row * width, width)).view(real)
+                        value = (value.bits() & self.scratch.allowed.load(row * width, width)).view(real)
                     total.value = weights.fma(value, total.value)
             for place, total in enumerate(running):
                 with builder.when(left + place >= column):
                     self._add(sums + (left + place) * width, total.value)
 
 
-def clear_totals(fold: Fold, call: RecordView, totals: Pointer, count: Value) -> None:
-    """Sets the totals of `count` panels and labels to those over no pairs."""
-    builder, size = count.builder, fold.totals(call["columns"])
-    first = no_peak(fold.op) if fold.fields[0] == "peaks" else 0
-    with builder.loop(0, count * size, size) as start:
-        totals[start * fold.width] = builder.constant(first, F64, fold.width)
-        with builder.loop(start + 1, start + size) as place:
-            totals[place * fold.width] = builder.constant(0, F64, fold.width)
+def _spread(vector: Value, order: list[int]) -> Value:
+    return vector.splat(len(order)) if vector.lanes == 1 else vector.shuffle(vector, order)
 
 
-def write_totals(
-    fold: Fold, call: RecordView, totals: Pointer, out: dict[str, Pointer], query: Value, labels: list[Value]
-) -> None:
-    """Rounds the `totals` of one lane into row `query` of the results, for a range of labels."""
-    builder, size = query.builder, fold.totals(call["columns"])
-    for place, name in enumerate(fold.fields):
-        if name == "sums" and fold.columns_at_once:
-            count, step, start = call["columns"], builder.constant(1), query * call["columns"]
-        else:
-            count, step, start = labels[1] - labels[0], size, query * call["labels"] + labels[0]
-        with builder.loop(0, count) as column:
-            out[name][start + column] = totals[(column * step + place) * fold.width].to(out[name].kind)
+def clear_totals(fold: Fold, call: RecordView, totals: Pointer) -> None:
+    """Sets the totals of one panel and label to those over no pairs."""
+    builder = totals.builder
+    totals[0] = builder.constant(no_peak(fold.op) if fold.fields[0] == "peaks" else 0, F64, fold.width)
+    with builder.loop(1, fold.totals(call["columns"])) as place:
+        totals[place * fold.width] = builder.constant(0, F64, fold.width)

@@ -22,6 +22,7 @@ from xpdist._engines.cpu.kernels.tiles.microkernel import (
     PackedTile,
     PopcountStep,
     TileShape,
+    UnrolledTile,
 )
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout
 from xpdist._engines.cpu.kernels.tiles.unpacked import Prefetcher, UnpackedTile
@@ -135,11 +136,21 @@ class TileGrid:
             with builder.loop(first, self.block.count, shape.width) as column:
                 yield TileSite(self, queries, top, column)
 
+    def unrolled_site(self, features: int, top: Value, bottom: Value) -> TileSite:
+        """Returns one tile for a range of the band's rows with the first panel. It needs no `compute`."""
+        program, band = self.printer.program, self.band
+        vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
+        site = TileSite(self, (), top, top.builder.constant(0))
+        step, panel = FormulaStep(self.printer, None), self.block.panels.cast(program.element)
+        queries = vectors + top * (features * len(program.tiling.a.vectors))
+        site.height, site.tile = bottom - top, UnrolledTile(step, self.shape, queries, panel, features)
+        return site
+
 
 class TileSite:
     """The tile that starts at row `top` of the band and column `column` of the block."""
 
-    _tile: PackedTile | UnpackedTile
+    tile: PackedTile | UnpackedTile | UnrolledTile
 
     def __init__(self, grid: TileGrid, queries: Sequence[Pointer], top: Value, column: Value) -> None:
         self.grid, self._queries, self.top, self.column = grid, queries, top, column
@@ -181,7 +192,7 @@ class TileSite:
                 rows = block.rows + self.column * block.step, block.step, count
             else:
                 rows = panel, grid.d * len(side.vectors), count
-            self._tile = UnpackedTile(printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher)
+            self.tile = UnpackedTile(printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher)
             return
         if not program.graph.packed:
             step: InnerStep = FormulaStep(printer, prefetch)
@@ -189,11 +200,11 @@ class TileSite:
             step = PopcountStep()
         else:
             step, length = CarrySaveStep(), length >> 1
-        self._tile = PackedTile(Microkernel(step, self.shape, self._queries, panel, length), partials, span)
+        self.tile = PackedTile(Microkernel(step, self.shape, self._queries, panel, length), partials, span)
 
     def reduced(self, row: Value, vector: Integer) -> dict[Node, Value]:
         """Returns the accumulators that `compute` left for one query and one vector of corpus rows."""
-        sums = self._tile.sums(row, vector)
+        sums = self.tile.sums(row, vector)
         return {accumulator(i): value.to(self.program.real) for i, value in enumerate(sums)}
 
     @contextmanager

@@ -198,3 +198,27 @@ class PackedTile(TileSums):
             combiner.merge_vectors([start.load(offset, self._lanes) for offset in offsets])
             for combiner, start in zip(self._combiners, starts, strict=True)
         ]
+
+
+class UnrolledTile(NamedTuple):
+    """A tile of any height for rows so short that setting up a microkernel would take longer than running it.
+
+    Each pair's sums are computed when the epilogue asks for them, and the processor overlaps the rows.
+    """
+
+    step: InnerStep
+    shape: TileShape
+    queries: Pointer
+    panel: Pointer
+    features: int
+
+    def sums(self, row: Value, vector: Integer) -> list[Value]:
+        builder, step, d, lanes = row.builder, self.step, self.features, self.shape.lanes
+        query, panel = self.queries + row * (d * step.operands[0]), self.panel + vector * lanes
+        running = list(map(Variable, step.initial(builder, 0, lanes)))
+        for feature in range(d):
+            step.start_feature(builder.constant(feature))
+            a = [query[i * d + feature].splat(lanes) for i in range(step.operands[0])]
+            b = [panel.load((i * d + feature) * self.shape.width, lanes) for i in range(step.operands[1])]
+            step.add(running, a, b)
+        return step.results(running)
