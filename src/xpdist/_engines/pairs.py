@@ -157,7 +157,7 @@ class Filter(NamedTuple):
             counts = counts & (rows != xp.arange(n, device=job.device)[:, None] + self.diagonal)
 
         def at_rows(array: Array) -> Array:
-            places = xp.clip(rows, 0, array.shape[2] - 1)
+            places = xp.astype(xp.clip(rows, 0, array.shape[2] - 1), xp.int64)
             return xp.take_along_axis(xp.broadcast_to(array, (batches, n, array.shape[2])), places, axis=2)
 
         if self.mask is not None:

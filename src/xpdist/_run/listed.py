@@ -32,9 +32,12 @@ def listed(x: Any, y: Any, pairs: Any, metric: Metric, similarity: bool, params:
     xp, sides = call.xp, (rows[0], rows[-1])
     given = [to_library(each, xp, call.device, xp.int64) for each in _read_pairs(pairs, sides)]
     shape = np.broadcast_shapes(*(each.shape for each in given))
-    left, right = (xp.reshape(xp.broadcast_to(each, shape), (-1,)) for each in given)
     # Numbers that could not be checked without waiting for a GPU count as absent if they are out of range.
-    present = (left >= 0) & (left < sides[0].count) & (right >= 0) & (right < sides[1].count)
+    known = [(numbers >= 0) & (numbers < own.count) for numbers, own in zip(given, sides, strict=True)]
+    safe = [xp.where(flags, numbers, 0) for flags, numbers in zip(known, given, strict=True)]
+    present, left, right = (
+        xp.reshape(xp.broadcast_to(each, shape), (-1,)) for each in (known[0] & known[1], *safe)
+    )
 
     def values_of(left: Array, right: Array) -> Array:
         driver = ListedDriver(call, sides, left.shape[0])

@@ -16,8 +16,9 @@ from xpdist._engines.reductions.store import STORE
 
 # A candidate is held with its value, its two row numbers, and the steps that lead to those.
 BYTES_A_CANDIDATE = 96
-# With more candidates at a time than this, the arrays that describe them no longer stay in a CPU's cache.
-MOST_CANDIDATES = 2**22
+# Long lists of candidates ascend together, so the queries of a band take turns: each corpus row is then
+# still in the cache for the next query that needs it. These are the least such length and the band's height.
+LONG_LIST, QUERIES_IN_TURN = 128, 1024
 
 
 def listed_values(compute: Compute, job: Job, x: Array, y: Array, left: Array, right: Array) -> Array:
@@ -31,13 +32,17 @@ def listed_values(compute: Compute, job: Job, x: Array, y: Array, left: Array, r
 def where_present(
     present: Array, values_of: Callable[[Array, Array], Array], left: Array, right: Array, *, is_traced: bool
 ) -> Array:
-    """``values_of(left, right)`` for flat row numbers, with NaN and no gradient where not `present`."""
-    xp, is_readable = namespace(present), is_cheap_to_read(present)
-    if is_readable and xp.all(present):
+    """``values_of(left, right)`` for flat row numbers, with NaN and no gradient where not `present`.
+
+    The numbers of an absent pair must be in range too, as computing it may be quicker than leaving it out.
+    """
+    xp = namespace(present)
+    absent = present.shape[0] - int(xp.count_nonzero(present)) if is_cheap_to_read(present) else None
+    if absent == 0:
         return values_of(left, right)
-    if not is_readable and (is_traced or not is_writable(xp)):
+    if (is_traced or not is_writable(xp)) and (absent is None or 8 * absent < present.shape[0]):
         # No shape here depends on the rows, so this suits vmap and jit, and needs no wait for a GPU.
-        return xp.where(present, values_of(xp.where(present, left, 0), xp.where(present, right, 0)), math.nan)
+        return xp.where(present, values_of(left, right), math.nan)
     # An absent pair is not computed at all: a stand-in row could carry NaN into torch's own gradient.
     values = values_of(left[present], right[present])
     values = xp.concat([xp.full((1,), math.nan, dtype=values.dtype, device=device_of(present)), values])
@@ -47,34 +52,43 @@ def where_present(
 
 def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array, *, padded: bool) -> Array:
     """The exact values of each query with its `indices` (batches, n, k). If `padded`, -1 gives NaN."""
-    xp, x, y, (batches, n, _) = job.xp, pairs.x, pairs.y, indices.shape
+    xp, x, y, (batches, n, k) = job.xp, pairs.x, pairs.y, indices.shape
     batch = xp.arange(batches, dtype=xp.int64, device=job.device)[:, None, None]
     query = xp.arange(n, dtype=xp.int64, device=job.device)[:, None] + batch * (n * (x.shape[0] > 1))
-    left = xp.reshape(xp.broadcast_to(query, indices.shape), (-1,))
-    right = xp.reshape(indices + batch * y.shape[1] if y.shape[0] > 1 else indices, (-1,))
+    in_turn = k >= LONG_LIST and n <= QUERIES_IN_TURN
+
+    def flat(numbers: Array) -> Array:
+        numbers = xp.broadcast_to(numbers, indices.shape)
+        return xp.reshape(numbers.mT if in_turn else numbers, (-1,))
+
+    rows = xp.where(indices < 0, 0, indices) if padded else indices
+    left, right = flat(query), flat(rows + batch * y.shape[1] if y.shape[0] > 1 else rows)
     x, y = (xp.reshape(rows, (rows.shape[0] * rows.shape[1], rows.shape[2])) for rows in (x, y))
-    values_of = partial(listed_values, compute, job, x, y)
-    if not padded:
-        return xp.reshape(values_of(left, right), indices.shape)
-    present = xp.reshape(indices >= 0, (-1,))
-    values = where_present(present, values_of, left, right, is_traced=job.graph is not None)
-    return xp.reshape(values, indices.shape)
+    right, values_of = xp.astype(right, xp.int64, copy=False), partial(listed_values, compute, job, x, y)
+    if padded:
+        values = where_present(flat(indices >= 0), values_of, left, right, is_traced=job.graph is not None)
+    else:
+        values = values_of(left, right)
+    return (
+        contiguous(xp.reshape(values, (batches, k, n)).mT) if in_turn else xp.reshape(values, indices.shape)
+    )
 
 
 def candidate_values(compute: Compute, job: Job, pairs: Pairs) -> Iterator[tuple[Block, Array, Array]]:
     """For each band of queries, the values and the rows of their candidates, as (batches, n, c).
 
-    Rows ascend. A candidate that repeats another, is barred or is out of range is given as NaN and -1.
+    Rows ascend, and may be int32. A candidate that repeats another, is barred or is out of range is given as NaN and -1.
     """
     xp, (_, n, m), width = job.xp, pairs.extent, max(pairs.allow.candidates.shape[2], 1)
-    height = min(job.max_memory // 2 // BYTES_A_CANDIDATE, MOST_CANDIDATES) // width
+    height = job.max_memory // 2 // (BYTES_A_CANDIDATE * width)
+    height = min(height, QUERIES_IN_TURN) if width >= LONG_LIST else height
     for block in Whole(job, "all", pairs.extent).blocks(Extent(height // max(n, 1), height, m)):
         band = block.of(pairs)
-        rows = xp.sort(xp.astype(band.allow.candidates, xp.int64, copy=False), axis=-1, stable=False)
-        rows = xp.broadcast_to(rows, (length(block.batches), *rows.shape[1:]))
-        before = xp.concat([xp.full_like(rows[..., :1], -1), rows[..., :-1]], axis=-1)
-        rows = xp.where(
-            band.allow.allowed_at(job, (rows > before) & (rows >= 0) & (rows < m), rows), rows, -1
-        )
+        given = band.allow.candidates
+        # Narrow integers halve the time of all that follows. Whatever is out of range stays so.
+        rows = xp.astype(xp.clip(given, -1, m), xp.int32 if m < 2**31 else xp.int64)
+        rows = xp.broadcast_to(xp.sort(rows, axis=-1, stable=False), (length(block.batches), *rows.shape[1:]))
+        is_new = xp.concat([rows[..., :1] >= 0, rows[..., 1:] > rows[..., :-1]], axis=-1)
+        rows = xp.where(band.allow.allowed_at(job, is_new & (rows < m), rows), rows, -1)
         yield block, values_at(compute, job.halved(), band, rows, padded=True), rows
         job.advance(length(block.batches) * length(block.queries) * m)

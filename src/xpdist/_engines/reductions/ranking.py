@@ -45,13 +45,14 @@ def first_k(xp: Namespace, values: Array, indices: Array, k: int) -> Array:
     values, indices = to_numpy(values), to_numpy(indices)
     # NumPy partitions with SIMD only where there is no NaN.
     keys = np.fmin(values, np.inf)
-    nearest = np.sort(np.argpartition(keys, k, axis=-1)[..., : k + 1], axis=-1)
+    kept = keys <= np.partition(keys, k - 1, axis=-1)[..., k - 1 : k]
+    # A list with a tie for its last place keeps too many, and is sorted whole.
+    tied = np.count_nonzero(kept, axis=-1) > k
+    kept[tied] = np.arange(values.shape[-1]) < k
+    nearest = np.flatnonzero(kept).reshape(*values.shape[:-1], k) % values.shape[-1]
     (order,) = reordered(np, best_first(np, *reordered(np, nearest, values, indices)), nearest)
-    # If the next value equals the k-th, the partition may have left out one that should come before it.
-    last = np.take_along_axis(keys, order[..., k - 1 :], axis=-1)
-    tied = last[..., 0] == last[..., 1]
-    order[tied] = best_first(np, values[tied], indices[tied])[..., : k + 1]
-    return from_host(order[..., :k], xp)
+    order[tied] = best_first(np, values[tied], indices[tied])[..., :k]
+    return from_host(order, xp)
 
 
 def reordered(xp: Namespace, order: Array, *arrays: Array) -> tuple[Array, ...]:

@@ -103,8 +103,10 @@ class Threshold(Reduction):
     def from_candidates(self, compute: Compute, job: Job, pairs: Pairs) -> Inside:
         def hits(block: Block, values: Array, rows: Array) -> tuple[Block, Inside]:
             inside = values <= self.for_block(block).converted(lambda radii: radii[:, None]).radius
-            queries = job.xp.astype(job.xp.nonzero(inside)[1], job.xp.int64)
-            return block, Inside.ordered(length(block.queries), queries, values[inside], rows[inside])
+            queries, rows = (
+                job.xp.astype(each, job.xp.int64) for each in (job.xp.nonzero(inside)[1], rows[inside])
+            )
+            return block, Inside.ordered(length(block.queries), queries, values[inside], rows)
 
         parts = itertools.starmap(hits, candidate_values(compute, job, pairs))
         return self.merge(Whole(job, "all", pairs.extent), parts)

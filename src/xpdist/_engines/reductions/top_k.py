@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -133,8 +134,11 @@ class TopK(Reduction):
         return self.merge(whole, rescored(map(candidates, blocks)))
 
     def from_candidates(self, compute: Compute, job: Job, pairs: Pairs) -> Nearest:
-        found = candidate_values(compute, job, pairs)
-        parts = ((block, self.best_of([Nearest(values, rows)])) for block, values, rows in found)
+        def best(block: Block, values: Array, rows: Array) -> tuple[Block, Nearest]:
+            values, rows, _ = self.best_of([Nearest(values, rows)])
+            return block, Nearest(values, job.xp.astype(rows, job.xp.int64))
+
+        parts = itertools.starmap(best, candidate_values(compute, job, pairs))
         return self.merge(Whole(job, "all", pairs.extent), parts)
 
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
