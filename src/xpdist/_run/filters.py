@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpdist._base.arrays import (
     Array,
     Device,
@@ -75,6 +77,8 @@ def read_filter(
         allow = allow._replace(groups=(own, other))
     if given.candidates is not None:
         candidates = check_candidates(given.candidates, shape)
+        if not candidates.shape[-1]:
+            candidates = np.full((*candidates.shape[:-1], 1), -1)
         allow = allow._replace(candidates=to_library(candidates, xp, device))
     return allow, coder
 

@@ -79,7 +79,7 @@ def candidate_values(compute: Compute, job: Job, pairs: Pairs) -> Iterator[tuple
 
     Rows ascend, and may be int32. A candidate that repeats another, is barred or is out of range is given as NaN and -1.
     """
-    xp, (_, n, m), width = job.xp, pairs.extent, max(pairs.allow.candidates.shape[2], 1)
+    xp, (_, n, m), width = job.xp, pairs.extent, pairs.allow.candidates.shape[2]
     height = job.max_memory // 2 // (BYTES_A_CANDIDATE * width)
     height = min(height, QUERIES_IN_TURN) if width >= LONG_LIST else height
     for block in Whole(job, "all", pairs.extent).blocks(Extent(height // max(n, 1), height, m)):
