@@ -74,7 +74,12 @@ class _Search:
     def arrays(self) -> list[Array]:
         """Those of the filter, and then those of the reduction."""
         found = list(self.pairs.allow.arrays)
-        self.reduction.converted(lambda array: found.append(array) or array)
+
+        def noted(array: Array) -> Array:
+            found.append(array)
+            return array
+
+        self.reduction.converted(noted)
         return found
 
 

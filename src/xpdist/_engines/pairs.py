@@ -72,7 +72,7 @@ class Filter(NamedTuple):
     groups: tuple[Array, Array] | None = None
     """Ascending int64 (1, n) and (1, m). Only equals are kept, so the pairs are a list of blocks, and an
     engine's work must follow the sizes of those. `spans` gives them."""
-    candidates: Array | None = None
+    candidates: Array = None
     """Integers (batches, n, c): each query's only rows. Those out of range stand for none. Engines never
     meet this, as the pairs are then listed one by one, and any `groups` need not ascend."""
     probes: tuple[Array, Array] | None = None

@@ -122,8 +122,9 @@ def _by_group(
         codes = codes if order is None else xp.take_along_axis(codes, order, axis=-1)
         return to_library(codes, driver.call.xp, driver.call.device)
 
-    groups = in_order(queries, left), in_order(corpus, right)
-    return allow._replace(groups=groups), Selection(left, right, counts)
+    return allow._replace(groups=(in_order(queries, left), in_order(corpus, right))), Selection(
+        left, right, counts
+    )
 
 
 def _order(codes: Array, counts: Sequence[int]) -> Array:

@@ -169,7 +169,8 @@ class Driver:
         return sent(self.bound.job, staged) if self.bound.remote else staged
 
     def _cut(self, reduction: Reduction, operands: Operands) -> Iterator[Staged]:
-        cutter = Cutter(self.measures, *self.rows(operands), self.lead, *operands[2:])
+        _, _, allow, coder, selection = operands
+        cutter = Cutter(self.measures, *self.rows(operands), self.lead, allow, coder, selection)
         return cutter.blocks(self.whole, reduction, resident=self.call.options.device is not None)
 
     @property

@@ -77,7 +77,7 @@ def values_at(compute: Compute, job: Job, pairs: Pairs, indices: Array, *, padde
 def candidate_values(compute: Compute, job: Job, pairs: Pairs) -> Iterator[tuple[Block, Array, Array]]:
     """For each band of queries, the values and the rows of their candidates, as (batches, n, c).
 
-    Rows ascend, and may be int32. A candidate that repeats another, is barred or is out of range is given as NaN and -1.
+    Rows ascend, and may be int32. A candidate that is repeated, barred or out of range gives NaN and -1.
     """
     xp, (_, n, m), width = job.xp, pairs.extent, pairs.allow.candidates.shape[2]
     height = job.max_memory // 2 // (BYTES_A_CANDIDATE * width)
