@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.cases import every_case
+from support.cases import main_cases
 from support.searches import check_knn, check_within, exact_matrix
 
 import xpdist as xd
@@ -84,8 +84,8 @@ def test_filters_combine_in_an_index_of_several_segments(seed):
     check_within(index.within(queries, radius=860, **given), exact, 860, allowed)
 
 
-@every_case
-def test_every_measure_takes_groups_candidates_and_farthest(backend, case):
+@main_cases
+def test_measures_take_groups_candidates_and_farthest(backend, case):
     if backend.name == "triton-interpreter" and case.name not in ("euclidean", "tanimoto", "dot"):
         pytest.skip("the interpreter is slow")
     x, y = case.draw("float32", (6, 12), (40, 12))

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-MOST_KEPT = 512
+# Each shape of rows takes two or three small entries, and a loop over groups may come back to a thousand.
+MOST_KEPT = 4096
 
 CACHE: dict[Hashable, Any] = {}
 

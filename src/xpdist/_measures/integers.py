@@ -54,6 +54,8 @@ def _is_small(rows: Rows, limit: int) -> bool:
     """Whether all values are known to be less than `limit` in size, or cannot be looked at."""
     if isinstance(rows, Table) and rows.is_plain:
         return all(is_within(rows.window(span).floats(), limit) for span in window_spans(rows))
+    if type(rows.storage) is np.ndarray:
+        return is_within(rows.storage, limit)
     return all(is_within(values, limit) for _, values in _arrays(rows))
 
 
