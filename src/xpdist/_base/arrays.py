@@ -25,6 +25,10 @@ Signature: TypeAlias = tuple[Any, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
+# A search reads rows of these dtypes as they are. Both working dtypes hold all of their values.
+COMPACT_DTYPES = frozenset(("float16", "bfloat16", "int8", "uint8"))
+# NumPy has no bfloat16, so this stands for its bits.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 def is_array(x: object) -> bool:
@@ -256,6 +260,21 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
     if is_array(x) and library(xp := namespace(x)) == "array_api_strict":
         return np.from_dlpack(x.to_device(xp.Device("CPU_DEVICE")))
     return np.asarray(x)
+
+
+def viewed_bits(x: Array) -> np.ndarray[Any, Any]:
+    """As `to_numpy`, but a tensor of bfloat16 keeps its memory, and gets the dtype `BFLOAT16`."""
+    if isinstance(x, np.ndarray) or x.dtype is not (torch := sys.modules["torch"]).bfloat16:
+        return to_numpy(x)
+    return to_numpy(x.detach().view(torch.int16)).view(BFLOAT16)
+
+
+def compact_name(dtype: Any) -> str | None:
+    """The name of a dtype of any library, if it is one of the `COMPACT_DTYPES`."""
+    name = dtype_name(dtype)
+    if isinstance(dtype, np.dtype) and dtype.kind == "V":
+        return "bfloat16" if dtype == BFLOAT16 else None
+    return name if name in COMPACT_DTYPES else None
 
 
 def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Array:

@@ -35,6 +35,8 @@ class Job:
     """The caller's `plan` option."""
     advance: Callable[[int], object] = ignore_progress
     """It is told, from any thread, how many more pairs are finished."""
+    compact: bool = False
+    """Whether rows may come as float16, bfloat16, int8 or uint8, which stand for their values in `dtype`."""
 
     @property
     def real(self) -> Any:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from xpdist._base.arrays import Array, namespace
+from xpdist._base.arrays import Array, compact_name, namespace
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 from xpdist._engines.stored_codes import StoredCodes
@@ -48,6 +48,17 @@ class Corpus:
         The arrays may be read-only. An engine ignores those that it cannot use.
         """
         self.codes = StoredCodes.among(arrays, *self.rows.shape[-2:]) or self.codes
+
+
+def is_compact(job: Job, rows: Array) -> bool:
+    return job.compact and rows.dtype != job.real and compact_name(rows.dtype) is not None
+
+
+def widened(job: Job, rows: Array) -> Array:
+    """The rows in the dtype in which the formula is computed, if they are compact."""
+    if not is_compact(job, rows):
+        return rows
+    return job.xp.astype(rows, job.xp.float64 if job.formula.double else job.real)
 
 
 class FilterForm(NamedTuple):
@@ -183,7 +194,7 @@ class Extent(NamedTuple):
 class Pairs(NamedTuple):
     """Rows are contiguous arrays of the job's library, device and dtype, unless the engine `reads` others.
 
-    If the formula is packed, they are uint8 with zero padding.
+    If the formula is packed, they are uint8 with zero padding. The job says whether they may be `compact`.
 
     ========  ======================================  ====================================================
     kind      rows                                    pairs

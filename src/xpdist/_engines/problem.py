@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from xpdist._base.arrays import ITEM_BYTES, Namespace, Precision, dtype_name
+from xpdist._base.arrays import ITEM_BYTES, Namespace, Precision, compact_name, dtype_name
 from xpdist._base.options import PlanFields
 from xpdist._engines.pairs import FilterForm, PairKind, Shape
 from xpdist._ir.graph import Graph
@@ -66,12 +66,20 @@ class Problem(NamedTuple):
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether either operand is in one of the compact dtypes, which kernels convert as they read."""
+        is_packed = self.graph is not None and self.graph.packed
+        return not is_packed and bool(compact_name(self.x_dtype) or compact_name(self.y_dtype))
+
     def check(self, *, converts: bool) -> None:
         """Raises unless a kernel can read such rows. One that `converts` takes any real dtype and strides."""
         assert self.graph is not None
         wanted, x, y = "uint8" if self.graph.packed else self.dtype, self.x_shape, self.y_shape
-        is_plain = self.x_strides is self.y_strides is None and (
-            dtype_name(self.x_dtype) == dtype_name(self.y_dtype) == wanted
+        takes_compact = not self.graph.packed and self.reduction in ("store", "top_k", "threshold")
+        is_plain = self.x_strides is self.y_strides is None and all(
+            dtype_name(dtype) == wanted or (takes_compact and compact_name(dtype))
+            for dtype in (self.x_dtype, self.y_dtype)
         )
         if self.kind == "listed":
             agree = len(x) == len(y) == 2 and (self.listed is not None or x == y)

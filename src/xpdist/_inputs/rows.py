@@ -12,12 +12,14 @@ from xpdist._base.arrays import (
     Device,
     Namespace,
     Precision,
+    compact_name,
     contiguous,
     copied,
     device_of,
     dtype_name,
     is_contiguous,
     is_memory_mapped,
+    is_trained,
     namespace,
 )
 from xpdist._base.packing import BitOrder, reverse_bit_order
@@ -122,6 +124,11 @@ class Rows:
         """Whether `numbers` would copy nothing."""
         return False
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether they are a contiguous array of a narrow dtype that a search can read as it is."""
+        return False
+
     def presence(self, dtype: Precision) -> Array:
         """`present` as 0 and 1."""
         return contiguous(self.xp.astype(self.present(), getattr(self.xp, dtype)))
@@ -169,6 +176,13 @@ class ArrayRows(Rows):
 
     def is_numbers(self, dtype: Precision) -> bool:
         return self.dtype == dtype and is_contiguous(self.array)
+
+    @property
+    def is_compact(self) -> bool:
+        # The gradient of a row that is found many times must be added up in the working dtype.
+        return (
+            bool(compact_name(self.array.dtype)) and is_contiguous(self.array) and not is_trained(self.array)
+        )
 
     def present(self) -> Array:
         return self.array if self.binary else self.array != 0

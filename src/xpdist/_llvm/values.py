@@ -22,6 +22,8 @@ class LaneType(NamedTuple):
     name: str
     bits: int
     real: bool = False
+    on_load: Callable[[Value], Value] | None = None
+    """Converts whatever is loaded through a pointer to this type."""
 
     @property
     def size(self) -> int:
@@ -43,14 +45,14 @@ def integers(bits: int) -> LaneType:
 
 
 BOOL, I8, I16, I32, I64, I128 = map(integers, (1, 8, 16, 32, 64, 128))
-F32, F64 = LaneType("float", 32, True), LaneType("double", 64, True)
+F16, F32, F64 = LaneType("half", 16, True), LaneType("float", 32, True), LaneType("double", 64, True)
 
 
 def lane_type_of(dtype: np.dtype[Any]) -> LaneType:
     """Returns the lane type that holds a NumPy dtype. A NumPy boolean is a byte."""
     if dtype.kind != "f":
         return integers(8 * dtype.itemsize)
-    return {2: LaneType("half", 16, True), 4: F32, 8: F64}[dtype.itemsize]
+    return {2: F16, 4: F32, 8: F64}[dtype.itemsize]
 
 
 ValueOrNumber: TypeAlias = "Value | float"
@@ -234,6 +236,8 @@ class Pointer:
     def load(self, offset: Integer, lanes: int, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         source, builder = self + offset, self.builder
+        if self.kind.on_load is not None:
+            return self.kind.on_load(source.cast(self.kind._replace(on_load=None)).load(0, lanes, mask))
         if mask is None:
             return builder.value(f"load {self.kind.spelled(lanes)}, {source}, align 1", self.kind, lanes)
         zero = builder.constant(0, self.kind, lanes)

@@ -11,8 +11,9 @@ from xpdist._base.arrays import Array, contiguous, detached, is_cuda, to_library
 from xpdist._base.spans import ceil_div
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Pairs, Shape
+from xpdist._engines.pairs import Pairs, Shape, is_compact, widened
 from xpdist._engines.reductions.base import Reduction
+from xpdist._engines.reductions.store import Store
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._measures.base import Binding, OwnValues
 from xpdist._run.batches import as_batches
@@ -23,6 +24,8 @@ BLOCK_SHARE = 8
 STREAMED_BLOCK_BYTES = 2**28
 # Values that are computed in float64 are rounded in tiles of these sizes, which a CPU has in its cache.
 CPU_ROUNDED_TILE, GPU_ROUNDED_TILE = 2**20, 2**26
+# A compact corpus that is searched only once is converted if its copy is so small as to stay in the cache.
+MOST_WIDENED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,11 @@ class BoundMeasure:
     def encode(self, rows: Rows) -> Array:
         """An array (..., rows, features), in the library of the rows."""
         encode = self.binding.encode
-        if not isinstance(encode, OwnValues) or not isinstance(rows, ArrayRows) or self.remote:
+        if not isinstance(encode, OwnValues) or not isinstance(rows, ArrayRows):
             return encode(rows)
         if self.ready or self.binding.is_ready(rows):
             return rows.array
-        converted = self.engine.converted(self.job, rows.array, encode.dtype)
+        converted = None if self.remote else self.engine.converted(self.job, rows.array, encode.dtype)
         return encode(rows) if converted is None else converted
 
     def batches(self, encoded: Array, lead: Shape) -> Array:
@@ -114,12 +117,24 @@ class BoundMeasure:
             # This imports torch, which only a tracked job is sure to have.
             from xpdist._autograd.recording import recorded
 
-            return recorded(self.engine, job, pairs, reduction)
+            return recorded(self.engine, job, _differentiable(job, pairs, reduction), reduction)
         return self.engine.run(job, pairs, reduction)
+
+    def _with_few_rows_widened(self, pairs: Pairs) -> Pairs:
+        """Kernels are compiled for each compact dtype, which does not pay for rows that are few."""
+        x, y, job = pairs.x, pairs.y, self.job
+        x_bytes, y_bytes = (math.prod(rows.shape) * job.item_bytes for rows in (x, y))
+        if pairs.corpus is None and y_bytes <= min(self.block_bytes, MOST_WIDENED_BYTES):
+            y = widened(job, y)
+        if x is pairs.y:
+            return pairs._replace(x=y, y=y)
+        return pairs._replace(x=widened(job, x) if x_bytes <= self.block_bytes else x, y=y)
 
     def reduce(self, pairs: Pairs, reduction: Any) -> Any:
         """The result of one block."""
         scoring = self.scoring
+        if is_compact(self.job, pairs.x) or is_compact(self.job, pairs.y):
+            pairs = self._with_few_rows_widened(pairs)
         if self.remote:
             reduction = reduction.converted(lambda array: to_library(array, self.job.xp, self.job.device))
         if scoring is None:
@@ -134,3 +149,14 @@ class BoundMeasure:
         if from_distance is None or job.tracked or job.formula.double or job.formula.sparse:
             return found._replace(scores=reduction.scored(scoring.compute, job, pairs, found))
         return found._replace(scores=from_distance(found.distances))
+
+
+def _differentiable(job: Job, pairs: Pairs, reduction: Reduction) -> Pairs:
+    """The kernels for gradients read no compact rows, so the rows that stored values need are converted."""
+    x, y, numbers = pairs.x, pairs.y, pairs.numbers
+    if not isinstance(reduction, Store) or not (is_compact(job, x) or is_compact(job, y)):
+        return pairs
+    if numbers is not None and is_compact(job, y) and (count := numbers[1].shape[0]) < y.shape[0]:
+        y = job.xp.take(y, numbers[1], axis=0)
+        numbers = numbers[0], job.xp.arange(count, device=job.device)
+    return pairs._replace(x=widened(job, x), y=widened(job, y), numbers=numbers, corpus=None)

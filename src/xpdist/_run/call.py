@@ -6,6 +6,7 @@ import contextvars
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from xpdist._base.arrays import (
@@ -179,8 +180,11 @@ class Call:
         tracked = tracked or (in_transform() and library(self.xp) == "torch")
         traced = graph_of(formula, "float64" if formula.double or formula.sparse else self.dtype)
         graph, untraceable = (None, traced) if isinstance(traced, str) else (traced, None)
+        if compact := self.request.search and isinstance(binding.encode, OwnValues):
+            binding = replace(binding, is_ready=partial(_is_searchable, binding.is_ready))
         ready = all(map(binding.is_ready, operands))
         job = Job(formula, graph, *place, self.dtype, self.max_memory, options.cores, tracked, options.plan)
+        job = replace(job, compact=True) if compact else job
         # Blocks that have to be encoded take half of the memory, and sending them takes half of the rest.
         job = job if ready else job.halved()
         job = job.halved() if remote else job
@@ -215,6 +219,10 @@ class Call:
                 return work(*arguments)
             with plain_arithmetic(*self.remote):
                 return work(*arguments)
+
+
+def _is_searchable(is_ready: Callable[[Rows], bool], rows: Rows) -> bool:
+    return is_ready(rows) or rows.is_compact
 
 
 def _stored_values(rows: Rows) -> int:

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Namespace, Precision, dtype_name, from_host, to_numpy, tracks_gradient
+from xpdist._base.arrays import (
+    Array,
+    Namespace,
+    Precision,
+    dtype_name,
+    from_host,
+    to_numpy,
+    tracks_gradient,
+    viewed_bits,
+)
 from xpdist._engines.base import Engine, Reducer, Squareform
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.backward import CpuBackward
@@ -20,9 +29,9 @@ from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.base import Reduction
 from xpdist._llvm.machine import Machine
 
-# These are the dtypes of torch that NumPy can view.
+# These are the dtypes of torch whose memory NumPy can view.
 _SHARED_DTYPES = frozenset(
-    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 )
 _SEARCHES = "top_k", "threshold"
 
@@ -62,8 +71,8 @@ class CpuEngine(Engine):
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         kind, x, y, allow, numbers, corpus = pairs
-        left, numbers = to_numpy(x), numbers and (to_numpy(numbers[0]), to_numpy(numbers[1]))
-        return Pairs(kind, left, left if y is x else to_numpy(y), allow.map(to_numpy), numbers, corpus)
+        left, numbers = viewed_bits(x), numbers and (to_numpy(numbers[0]), to_numpy(numbers[1]))
+        return Pairs(kind, left, left if y is x else viewed_bits(y), allow.map(to_numpy), numbers, corpus)
 
     def strides(self, rows: Array) -> Shape | None:
         flags = rows.flags
@@ -80,20 +89,17 @@ class CpuEngine(Engine):
     def check(self, problem: Problem) -> None:
         dtypes = problem.x_dtype, problem.y_dtype
         converts = problem.reduction == "store" and problem.listed is None
-        problem.check(converts=converts and all(is_readable(self.machine, dtype) for dtype in dtypes))
+        problem.check(converts=converts and all(map(is_readable, dtypes)))
 
     def reads(self, job: Job, rows: Array) -> bool:
-        name = dtype_name(rows.dtype)
-        if job.xp is not np and name not in _SHARED_DTYPES:
-            return False
-        return is_readable(self.machine, rows.dtype if job.xp is np else np.dtype(name))
+        return is_readable(rows.dtype) if job.xp is np else dtype_name(rows.dtype) in _SHARED_DTYPES
 
     def converted(self, job: Job, rows: Array, dtype: Precision) -> Array | None:
         if rows.ndim != 2 or rows.shape[0] * rows.shape[1] < tuning.LEAST_CONVERTED or tracks_gradient(rows):
             return None
         if not self.reads(job, rows):
             return None
-        return from_host(converted(self.machine, to_numpy(rows), dtype, job.threads), job.xp)
+        return from_host(converted(self.machine, viewed_bits(rows), dtype, job.threads), job.xp)
 
     def squareform(
         self, xp: Namespace, lead: Shape, n: int, dtype: str, threads: int, *, square: bool

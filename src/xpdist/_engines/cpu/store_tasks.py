@@ -53,7 +53,12 @@ class Matrix:
 
     def __init__(self, problem: Problem) -> None:
         assert problem.graph is not None
-        self.problem, self.program = problem, program_for(problem.engine.machine, problem.graph, problem.d)
+        # Numbered rows are scattered, so they cannot be converted in runs.
+        dtypes = (None, None) if problem.listed is None else (problem.x_dtype, problem.y_dtype)
+        self.problem, self.program = (
+            problem,
+            program_for(problem.engine.machine, problem.graph, problem.d, dtypes),
+        )
         self.extent = batches, n, m = problem.batches, problem.n, problem.m
         self.layout = MatrixLayout.CONDENSED if problem.kind == "triangle" else MatrixLayout.FULL
         if problem.kind == "all" and problem.same and problem.symmetric:
@@ -66,7 +71,9 @@ class Matrix:
         self._read = self.sources[0].read_bytes, self.sources[1].read_bytes
 
     def _source(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None) -> Source:
-        in_place = strides is None and (self.program.graph.packed or dtype == self.problem.dtype)
+        in_place = strides is None and (
+            self.program.graph.packed or dtype == self.problem.dtype or self.problem.listed is not None
+        )
         row = shape[-1] * dtype.itemsize
         steps = strides or (shape[-2] * row, row, dtype.itemsize)
         batch_step = steps[0] if len(shape) == 3 and shape[0] > 1 else 0

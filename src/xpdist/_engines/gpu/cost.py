@@ -44,7 +44,9 @@ def kernel_costs(problem: Problem) -> dict[str, float]:
         return costs | {"float16": _prefilter(problem, costs, preparing)} if multiplies else costs
     shape = unpacked_shape(graph.tiling, problem.item_bytes, n, m)
     pairs = in_tiles(round_up(min(n, m), shape.held) * round_up(max(n, m), shape.spread))
-    costs["unpacked"] = pairs * graph.fast_path.depth * (d + tuning.SHORTEST_ROW) * tuning.UNPACKED_COST
+    # That kernel alone loads rows without converting them.
+    if not problem.is_compact:
+        costs["unpacked"] = pairs * graph.fast_path.depth * (d + tuning.SHORTEST_ROW) * tuning.UNPACKED_COST
     costs["simt"] = preparing + simt_pairs * (d + tuning.EPILOGUE_COST)
     has_float64 = problem.engine.gpu.capability in FLOAT64_CAPABILITIES and d <= MOST_FLOAT64_FEATURES
     if multiplies and (problem.dtype == "float32" or has_float64):

@@ -63,7 +63,7 @@ class Launcher:
         if self.graph.packed:
             return rows.view(self.job.xp.int32) if self.element_bytes == 4 else rows
         # Alignment decides how features are shared among threads, and so the last bits of their sums.
-        if self.row_settings["VECTOR"] == 1 or self.gpu.address(rows) % 16 == 0:
+        if self.gpu.address(rows) % (self.row_settings["VECTOR"] * rows.itemsize) == 0:
             return rows
         with plain_arithmetic(self.job.xp, self.job.device):
             return copied(rows)

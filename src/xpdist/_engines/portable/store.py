@@ -11,7 +11,7 @@ from xpdist._base.packing import unpack
 from xpdist._base.spans import broadcast_window, length
 from xpdist._engines.base import Executable
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.pairs import Extent, Pairs, widened
 from xpdist._engines.portable.jax_derivatives import differentiable, is_transformed
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.base import Block, Whole
@@ -97,6 +97,7 @@ def _values(job: Job, a: Array, b: Array) -> Array:
     """The definition on rows that broadcast together."""
     if job.formula.packed:
         a, b = _unpacked(job, a), _unpacked(job, b)
+    a, b = widened(job, a), widened(job, b)
     if job.graph is None:
         values = recomputed(partial(job.formula.definition, job.xp, **job.formula.parameters), a, b)
         return job.xp.astype(values[..., 0], job.real, copy=False)

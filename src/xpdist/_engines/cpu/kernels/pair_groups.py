@@ -51,7 +51,8 @@ class _GroupEvaluator(RowEvaluator):
 
     def _reduce(self, reductions: Sequence[Node], lanes: int, others: Sequence[RowEvaluator]) -> list[Value]:
         program, count, work = self.program, len(reductions), cost(reductions)
-        if program.partials == 1 and program.machine.masks_loads and not program.graph.packed:
+        are_floats = all(rows.rows.kind == program.real for rows in self._lists.values())
+        if program.partials == 1 and program.machine.masks_loads and are_floats:
             return self._reduce_transposed(reductions)
         buffers = [self.builder.stack(program.element, program.lanes * lanes) for _ in reductions]
         # A cheap term leaves the processor waiting for the last addition, so members are interleaved.
@@ -125,7 +126,7 @@ def prologue_kernel(program: Program, side: Side) -> Kernel:
         group.prepare([*side.scalars, *side.vectors])
         for position, values in enumerate(group.values(side.scalars)):
             group.write(scalars + (pitch * position + first), values.splat(lanes))
-        if not program.uses_rows(side):
+        if program.writes_vectors(side):
             with group.members(side.vectors) as (lane, (member,)):
                 ahead = rows.step * lanes
                 ahead = (first + lane + lanes < count).select(ahead, ahead.at_most(MAX_OVERRUN))

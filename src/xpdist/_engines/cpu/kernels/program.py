@@ -5,10 +5,15 @@ It also gives the types of the rows, and the rough costs from which plans are es
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
+
+from xpdist._base.arrays import compact_name
+from xpdist._engines.cpu.kernels.converting import converting
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, FUNCTIONS, ROW_A, ROW_B, Node, substitute, walk
 from xpdist._ir.tiling import Side, Tiling, split
@@ -28,6 +33,9 @@ class Program:
     graph: Graph
     partials: int
     """Feature j goes to partial accumulator ``j % partials``. For a single pair these are vector lanes."""
+    query_dtype: np.dtype[Any] | None = None
+    corpus_dtype: np.dtype[Any] | None = None
+    """Each is set if those rows are compact. Loading them converts them, so all arithmetic stays the same."""
 
     @cached_property
     def real(self) -> LaneType:
@@ -35,8 +43,21 @@ class Program:
 
     @cached_property
     def stored(self) -> LaneType:
-        """The element type of the input rows. The row length `d` counts these, so bytes for packed bits."""
+        """The element type of the corpus rows. The row length `d` counts these, so bytes for packed bits."""
+        if self.corpus_dtype is not None:
+            return converting(self.corpus_dtype, self.real)
         return I8 if self.graph.packed else self.real
+
+    @cached_property
+    def for_queries(self) -> Program:
+        """The program whose `stored` rows are the queries."""
+        is_same = self.query_dtype is self.corpus_dtype
+        return self if is_same else replace(self, corpus_dtype=self.query_dtype)
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of a row's element once it has been loaded."""
+        return 1 if self.graph.packed else self.real.size
 
     @cached_property
     def element(self) -> LaneType:
@@ -75,11 +96,14 @@ class Program:
         return (d + 7) >> 3 << 1 if self.graph.packed else d
 
     def uses_rows(self, side: Side) -> bool:
-        """Returns whether the input rows serve as the side's row vectors. Packed bits need padding first."""
-        return side.vectors == (ROW_A,) and not self.graph.packed
+        """Returns whether the input rows serve as the side's row vectors, with no padding or converting."""
+        return side.vectors == (ROW_A,) and self.stored == self.real
+
+    def writes_vectors(self, side: Side) -> bool:
+        return bool(side.vectors) and not self.uses_rows(side)
 
     def needs_prologue(self, side: Side) -> bool:
-        return bool(side.scalars) or not self.uses_rows(side)
+        return bool(side.scalars) or self.writes_vectors(side)
 
     def _reductions(self, rows: int) -> list[Node]:
         nodes = walk([self.graph.fast_path])
@@ -107,11 +131,11 @@ class Program:
 
     def work(self, d: int) -> int:
         """Estimates the 32-bit lane operations of one pair in a tile. This is the unit of work."""
-        return d * self.term_cost * self.stored.size // 4 + 32
+        return d * self.term_cost * self.item_bytes // 4 + 32
 
     def prologue_work(self, d: int) -> int:
         """Estimates the work of one row's prologue."""
-        return (10 * d * self.stored.size // 4 + 300) * len(self.row_reductions)
+        return (10 * d * self.item_bytes // 4 + 300) * len(self.row_reductions)
 
     def single_work(self, d: int) -> int:
         """Estimates the work of one pair outside any tile, which may use only a part of each vector."""
@@ -131,9 +155,12 @@ def cost(roots: Iterable[Node]) -> int:
 _program = cached(Program)
 
 
-def program_for(machine: Machine, graph: Graph, d: int) -> Program:
-    # Each partial accumulator costs a tile as much as a few features do, so short rows have few of them.
-    if graph.packed or d < SHORT_ROW:
-        return _program(machine, graph, 1)
+def program_for(machine: Machine, graph: Graph, d: int, dtypes: Sequence[Any] = (None, None)) -> Program:
+    """Given the `dtypes` of the queries and the corpus, its kernels read compact ones where they lie."""
     lanes = machine.vector_bytes // (4 if graph.dtype == "float32" else 8)
-    return _program(machine, graph, lanes if d >= LONG_ROW_VECTORS * lanes else min(lanes, 4))
+    # Each partial accumulator costs a tile as much as a few features do, so short rows have few of them.
+    partials = (
+        1 if graph.packed or d < SHORT_ROW else lanes if d >= LONG_ROW_VECTORS * lanes else min(lanes, 4)
+    )
+    compact = [dtype if compact_name(dtype) and not graph.packed else None for dtype in dtypes]
+    return _program(machine, graph, partials, *compact)

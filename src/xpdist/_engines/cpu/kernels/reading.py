@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.arrays import compact_name
+from xpdist._engines.cpu.kernels.converting import converting
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import LaneType, Value, lane_type_of
+from xpdist._llvm.values import LaneType
 
 # Column-major input is converted in runs of this many rows, which are then transposed.
 RUN = 256
 
 
-def is_readable(machine: Machine, dtype: np.dtype[Any]) -> bool:
-    # Without an instruction for it, half precision would need a function from the C compiler's library.
-    halves = "f16c" in machine.features or not machine.is_x86
-    return dtype.isnative and dtype.kind in "biuf" and dtype.itemsize <= 8 and (halves or dtype != "float16")
+def is_readable(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and dtype.itemsize <= 8 and (dtype.kind in "biuf" or bool(compact_name(dtype)))
 
 
 @cached
@@ -27,11 +27,7 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Ker
     """Converts `count` lines that are `length` long. The source's steps are in bytes."""
     builder, lanes = Builder(machine, "lines"), machine.vector_bytes // real.size
     source, (line_step, step, count, length) = builder.pointer(), builder.integers(4)
-    target, kind = builder.pointer(real), lane_type_of(dtype)
-
-    def converted(value: Value) -> Value:
-        return (value.differs(0) if dtype.kind == "b" else value).to(real, signed=dtype.kind == "i")
-
+    target, kind = builder.pointer(real), converting(dtype, real)
     with builder.loop(0, count) as number:
         line, copy = source + number * line_step, target + number * length
         following = source + (number + 1).at_most(count - 1) * line_step
@@ -39,9 +35,9 @@ def _lines_kernel(machine: Machine, dtype: np.dtype[Any], real: LaneType) -> Ker
             for place, mask in builder.vectors(0, length, lanes):
                 # Lines may be far apart, and too short for the hardware prefetcher to follow.
                 (following.cast(kind) + place).prefetch()
-                copy.store(place, converted(line.cast(kind).load(place, lanes, mask)), mask)
+                copy.store(place, line.cast(kind).load(place, lanes, mask), mask)
         with builder.when(step.differs(kind.size)), builder.loop(0, length) as place:
-            copy[place] = converted((line + place * step).cast(kind)[0])
+            copy[place] = (line + place * step).cast(kind)[0]
     return builder.finish()
 
 

@@ -136,7 +136,10 @@ class PairList:
 
     def __init__(self, builder: Builder, program: Program) -> None:
         parameters, (self.d, self.count) = builder.pointer(), builder.integers(2)
-        self.sides = {leaf: RowList.declare(builder, program) for leaf in (ROW_A, ROW_B)}
+        self.sides = {
+            ROW_A: RowList.declare(builder, program.for_queries),
+            ROW_B: RowList.declare(builder, program),
+        }
         self.out, self.out_step = builder.pointer(program.real), builder.integer()
         self.printer = Printer(program, parameters)
 

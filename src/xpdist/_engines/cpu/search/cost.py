@@ -67,7 +67,7 @@ def nanoseconds(
         return serial, n * query + charged * m * math.log2(m) * price.tree_row
 
     pair, query, row = _producing(search, plan, price)
-    vectors, read = search.row_bytes / program.machine.vector_bytes, d if is_int8 else search.row_bytes
+    vectors, read = search.row_bytes / program.machine.vector_bytes, d if is_int8 else search.stored_bytes
     past_l2, past_l3 = read * _beyond(m * read, L2_BYTES), read * _beyond(m * read, tuning.L3_BYTES)
     is_one_band = batches == 1 and k > 0 and n <= tuning.FEW_QUERIES
     if (is_int8 or plan.tiles == "packed") and (plan.keeps_prepared or not (streams or is_one_band)):
@@ -80,7 +80,8 @@ def nanoseconds(
     if is_int8:
         serial += charged * price.quantiser * (program.tiling.geometry == "difference")
         rescoring = price.rescored_pair + vectors * price.rescored_vector
-        fetching = vectors * _beyond(m * search.row_bytes, L2_BYTES) * price.fetched_vector
+        fetched = search.stored_bytes / program.machine.vector_bytes
+        fetching = fetched * _beyond(m * search.stored_bytes, L2_BYTES) * price.fetched_vector
 
     if not streams:
         value = 4 if is_int8 else program.real.size

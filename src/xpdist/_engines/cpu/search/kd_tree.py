@@ -9,6 +9,7 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.copying import converted
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.entries import ENTRY
 from xpdist._engines.cpu.kernels.search.kd_tree import (
@@ -25,12 +26,14 @@ from xpdist._llvm.parallel import share
 
 def tree_bytes(search: SearchProblem) -> int:
     """The memory that building a tree takes: for each row an entry, an index, a copy and a share of boxes."""
-    return search.m * (ENTRY.size + 8 + 2 * search.row_bytes)
+    return search.m * (ENTRY.size + 8 + (2 + (search.program.corpus_dtype is not None)) * search.row_bytes)
 
 
 class KdTree:
     def __init__(self, program: Program, y: Array, threads: int) -> None:
         m, d = y.shape
+        if program.corpus_dtype is not None:
+            y = converted(program.machine, y, program.graph.dtype, threads)
         self._indices = np.empty(m + FAN_OUT, np.int64)
         self._levels = [np.empty((ceil_div(m, FAN_OUT), 1, d, FAN_OUT), y.dtype)]
         self._fill_leaves(program, y, threads_for(m * tuning.SORTING_WORK, threads))

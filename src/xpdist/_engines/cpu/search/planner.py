@@ -97,8 +97,11 @@ def _can_keep(search: SearchProblem) -> bool:
 
 
 def _may_keep_panels(search: SearchProblem) -> bool:
-    """Panels double a corpus, so a large one keeps them only if it has no use for codes or a tree."""
-    if not _can_keep(search):
+    """Panels double a corpus, so a large one keeps them only if it has no use for codes or a tree.
+
+    They would be several times the size of compact rows, which never keep them.
+    """
+    if not _can_keep(search) or search.stored_bytes < search.row_bytes:
         return False
     is_small = search.m * search.row_bytes <= tuning.L3_BYTES
     return is_small or not (has_int8(search) or supports_kd_tree(search.program))

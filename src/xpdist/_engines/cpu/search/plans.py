@@ -48,7 +48,7 @@ class SearchProblem(NamedTuple):
     def of(problem: Problem) -> SearchProblem:
         assert problem.graph is not None
         (x_batches, n, _), (y_batches, m, d) = problem.x_shape, problem.y_shape
-        program = program_for(problem.engine.machine, problem.graph, d)
+        program = program_for(problem.engine.machine, problem.graph, d, (problem.x_dtype, problem.y_dtype))
         k = problem.setting if isinstance(problem.setting, int) else 0
         return SearchProblem(problem, program, max(x_batches, y_batches), n, m, d, k)
 
@@ -67,4 +67,10 @@ class SearchProblem(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """The size of a row once it has been loaded."""
+        return self.d * self.program.item_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of a corpus row in memory, which is less if it is compact."""
         return self.d * self.program.stored.size

@@ -13,7 +13,7 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.prefilter import codes, own_codes
 from xpdist._engines.cpu.kernels.prefilter.streaming import prefiltered_stream_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.selection import WORD
@@ -85,7 +85,7 @@ class PanelReader(Producer):
 
     def read_size(self, rows: int) -> int:
         """The bytes that tiles read for so many rows."""
-        return self.size(rows)
+        return ceil_div(rows, self.shape.width) * self._panel
 
     def pack(self, y: Array, settings: bytes, panels: int) -> None:
         """Packs a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
@@ -154,15 +154,22 @@ class Int8Tiles(PanelReader):
         self.code_bytes, self.metadata_bytes = 4 * codes.code_words(d), 4 * codes.metadata_words(program)
         room -= self.staging + 2 * codes.ENCODED_AT_ONCE * self.metadata_bytes
         shape = int8_shape(search)
-        panel = codes.code_panel_size(program, d) * (shape.width // PANEL_ROWS)
+        panel = shape.width * (self.code_bytes + self.metadata_bytes)
         super().__init__(search, shape, panel, self.code_bytes + self.metadata_bytes, room)
+        if own_codes.has_own_codes(program):
+            # The codes of a block are then in the staging, which is free once its metadata has been made.
+            self.staging = max(self.staging, self.columns * self.code_bytes + own_codes.OVERRUN)
+
+    def size(self, rows: int) -> int:
+        panels = ceil_div(rows, self.shape.width) * (self.shape.width // PANEL_ROWS)
+        return panels * codes.code_panel_size(self.search.program, self.search.d)
 
     def _pack_kernel(self) -> Kernel:
         return codes.code_pack_kernel(self.search.program)
 
     def prepared(self, job: Job, corpus: Corpus, y: Array, packs: bool) -> Prepared:
         program, stored = self.search.program, corpus.codes
-        words = self.code_bytes // 4, codes.metadata_words(program) - BOUND_WORDS
+        words = codes.kept_code_words(program, self.search.d), codes.metadata_words(program) - BOUND_WORDS
         # Only the codes of a kept corpus can be exported, and the digest would slow a single small search.
         form = [*words, digest(program, job) if self.search.problem.reuse else 0]
         if stored is not None and stored.form.tolist() == form and stored.centre.dtype == job.dtype:

@@ -11,10 +11,11 @@ import numpy as np
 from xpdist._base.arrays import Array, to_numpy
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
+from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters
 from xpdist._engines.job import Job
-from xpdist._ir.nodes import walk
+from xpdist._ir.nodes import ROW_A, walk
 from xpdist._ir.tiling import Side
 from xpdist._llvm.native import address
 
@@ -37,7 +38,8 @@ def fit_quantiser(program: Program, job: Job, y: Array) -> Quantiser:
     """For a corpus (m, d). Only a measure of differences allows an offset or scales."""
     tiling, common_scale = program.tiling, 1.0
     offset, scales = np.zeros(y.shape[1], job.dtype), np.ones(y.shape[1], job.dtype)
-    if tiling.geometry == "difference":
+    # A row that is its own code can take off only a centre in its own units.
+    if tiling.geometry == "difference" and (tiling.b.vectors == (ROW_A,) or not has_own_codes(program)):
         sample = _sample(program, kernel_parameters(job), y, job.max_memory)
         offset = _median_of_medians(sample)
         if tiling.weight is not None:
@@ -64,14 +66,14 @@ def digest(program: Program, job: Job) -> int:
 
 def _sample(program: Program, parameters: bytes, y: Array, memory: int) -> Array:
     """Evenly spaced rows, as the measure prepares them. Their number is a power of three."""
-    (m, d), count = y.shape, tuning.QUANTISER_SAMPLE
+    (m, d), count, dtype = y.shape, tuning.QUANTISER_SAMPLE, program.graph.dtype
     # The medians make several copies of the sample.
-    while count > max(min(memory // (8 * y[0].nbytes), m), 1):
+    while count > max(min(memory // (8 * d * program.real.size), m), 1):
         count //= 3
     stride = m // count
     if program.uses_rows(program.tiling.b):
         return y[::stride][:count]
-    sample, scalars = np.empty((count, d), y.dtype), np.empty(len(program.row_reductions) * count, y.dtype)
+    sample, scalars = np.empty((count, d), dtype), np.empty(len(program.row_reductions) * count, dtype)
     prologue = prologue_kernel(program, Side(program.tiling.b.vectors, program.row_reductions))
     prologue.run(parameters, d, count, address(y), stride * d, 0, address(sample), address(scalars), count)
     return sample

@@ -37,7 +37,7 @@ def prologue_functions(graph: Graph, side: Side) -> DeviceFunctions:
 
     vectors = TritonPrinter(graph, "a, at, inside, reduced, params")
     vectors.bind("reduced", reduced)
-    row = vectors.known[ROW_A] = vectors.let("tl.load(a + at, inside, 0)")
+    row = vectors.known[ROW_A] = vectors.load_row("a")
 
     scalars = TritonPrinter(graph, "out, stride, reduced, params")
     scalars.bind("reduced", reduced)

@@ -101,13 +101,18 @@ class TritonPrinter:
     def value(self, root: Node, shape: str | None = None) -> str:
         return self.values([root], shape)[0]
 
+    def load_row(self, pointer: str) -> str:
+        """Prints a load of the features `at`, which converts compact rows and leaves others as they are."""
+        conversion = "" if self.graph.packed else f".to({self.dtype})"
+        return self.let(f"tl.load({pointer} + at, inside, 0){conversion}")
+
     def load_rows(self, roots: Sequence[Node], rows: Mapping[Node, str], first: str) -> None:
         """Prints loads of ``WIDTH`` features, from `first` on, of those `rows` that `roots` need."""
         self.line(f"at = {first} + tl.arange(0, WIDTH)[None, :]")
         self.line("inside = at < d")
         for row in walk(roots, self.known):
             if row in rows:
-                self.known[row] = self.let(f"tl.load({rows[row]} + at, inside, 0)")
+                self.known[row] = self.load_row(rows[row])
 
     def reduce(self, roots: Sequence[Node], rows: Mapping[Node, str] = ROWS) -> None:
         """Prints a loop over the features for each pass that `roots` need. `rows` names the pointers.

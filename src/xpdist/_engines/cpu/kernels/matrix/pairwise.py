@@ -61,14 +61,16 @@ def listed_kernel(program: Program, grouped: bool) -> Kernel:
     """Scores a range of listed pairs, converting `step` at a time, and counts those that fell back."""
     builder = Builder(program.machine, "listed")
     call, (start, stop, step) = RecordView(MatrixCall, builder.pointer()), builder.integers(3)
-    operands, d = {name: MatrixOperand(call, name, program.stored) for name in "xy"}, call["d"]
-    fallbacks, shift = builder.variable(0), program.stored.size.bit_length() - 1
+    kinds = {"x": program.for_queries.stored, "y": program.stored}
+    operands = {name: MatrixOperand(call, name, kind) for name, kind in kinds.items()}
+    fallbacks, d = builder.variable(0), call["d"]
     with builder.loop(start, stop, step) as first:
         count = (stop - first).at_most(step)
 
         def listed(name: str) -> tuple[Pointer, Value, Pointer]:
             rows, numbers = operands[name], call.pointer(f"{name}_numbers", I64)
             skipped = numbers.exists().select(first, 0)
+            shift = kinds[name].size.bit_length() - 1
             row_step = rows.field("reader").differs(0).select(d, rows.field("row_step") >> shift)
             return rows.rows(0, first - skipped, count), row_step, numbers + skipped
 

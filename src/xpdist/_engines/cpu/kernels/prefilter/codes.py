@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
+from xpdist._engines.cpu.kernels.prefilter import own_codes
+from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
 from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
@@ -101,9 +103,13 @@ def code_words(d: Size) -> Size:
     return (d + 3) >> 2
 
 
+def kept_code_words(program: Program, d: Size) -> Size:
+    return code_words(d) * (not has_own_codes(program))
+
+
 def code_panel_size(program: Program, d: Size) -> Size:
     """Returns the bytes of a panel: (words, rows) words of four codes each, and then its metadata."""
-    return (code_words(d) + metadata_words(program)) * (4 * PANEL_ROWS)
+    return (kept_code_words(program, d) + metadata_words(program)) * (4 * PANEL_ROWS)
 
 
 def code_staging_size(program: Program, d: int) -> int:
@@ -141,6 +147,12 @@ def _dot(total: Value, unsigned: Value, signed: Value) -> Value:
     return total + builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
 
 
+class QueryCode(NamedTuple):
+    words: Pointer
+    shift: Pointer
+    """What is added to its products with rows that are their own codes."""
+
+
 @dataclass(frozen=True)
 class CodePanels:
     """Consecutive panels of a corpus."""
@@ -148,16 +160,30 @@ class CodePanels:
     program: Program
     start: Pointer
     d: Value
+    own: Pointer | None = None
+    """The transposed rows, if they are their own codes. The panels then hold only the metadata."""
 
     def at(self, column: Integer) -> CodePanels:
         """Returns the panels from the one that starts at this column."""
         size = code_panel_size(self.program, self.d) // PANEL_ROWS
-        return replace(self, start=self.start.cast(I8) + size * column)
+        own = self.own and self.own + code_words(self.d) * column
+        return replace(self, start=self.start.cast(I8) + size * column, own=own)
+
+    def with_codes(
+        self, rows: Pointer, step: Value, count: Value, last: Value, staging: Pointer
+    ) -> CodePanels:
+        """Transposes `count` rows if they are their own codes. `own_panels_kernel` explains the arguments."""
+        if not has_own_codes(self.program):
+            return self
+        kernel = own_codes.own_panels_kernel(self.program.machine, own_codes.sign_offset(self.program))
+        rows.builder.call(kernel, rows, step, self.d, count, last, staging)
+        return replace(self, own=staging.cast(I32))
 
     @property
     def metadata(self) -> CodeMetadata:
         """That of the first panel."""
-        return CodeMetadata(self.program, self.start.cast(F32) + code_words(self.d) * PANEL_ROWS, PANEL_ROWS)
+        fields = self.start.cast(F32) + kept_code_words(self.program, self.d) * PANEL_ROWS
+        return CodeMetadata(self.program, fields, PANEL_ROWS)
 
     def read(self, column: int, lanes: int) -> CodeInfo:
         return self.at(column & -PANEL_ROWS).metadata.read(column % PANEL_ROWS, lanes)
@@ -165,38 +191,49 @@ class CodePanels:
     def copy_reductions(self, column: Value, target: Pointer) -> None:
         self.at(column & -PANEL_ROWS).metadata.copy_reductions(column % PANEL_ROWS, target)
 
-    def products(self, shape: TileShape, queries: Sequence[Pointer]) -> list[list[Value]]:
+    def products(self, shape: TileShape, queries: Sequence[QueryCode]) -> list[list[Value]]:
         """Returns the exact dot products (D) of some queries' codes with a tile's, as [query][vector]."""
         words, narrow = code_words(self.d), shape._replace(vectors=PANEL_ROWS // shape.lanes)
         panels = [self.at(column).metadata.start for column in range(0, shape.width, PANEL_ROWS)]
         step = Int8DotStep([fields.cast(I32) + 3 * PANEL_ROWS for fields in panels])
+        length = words if self.own else words + metadata_words(self.program)
         kernel = Microkernel(
-            step, narrow, queries, self.start.cast(I32), words + metadata_words(self.program)
+            step, narrow, [query.words for query in queries], self.own or self.start.cast(I32), length
         )
-        tile = kernel.run((0, words), narrow.vectors)
-        return [[vector for panel in zip(*row, strict=True) for vector in panel] for row in tile]
+        tile = [
+            [vector for panel in zip(*row, strict=True) for vector in panel]
+            for row in kernel.run((0, words), narrow.vectors)
+        ]
+        if self.own is None:
+            return tile
+        shifts = [query.shift.load_volatile(0, 1) for query in queries]
+        return [[products + shift for products in row] for row, shift in zip(tile, shifts, strict=True)]
 
 
 @cached
-def encode_kernel(program: Program) -> Kernel:
+def encode_kernel(program: Program, own: bool) -> Kernel:
     """Writes the codes, plus `offset`, and the metadata of `count` row vectors that are `step` apart.
 
     `quantiser` holds the addresses of the formula's parameters, of a centre (c) and of a factor for each
-    feature, and then as a float64 the scale (lambda) that those factors include.
+    feature, and then as a float64 the scale (lambda) that those factors include. Codes are `code_step` apart.
+    For rows that are their `own` codes it writes only the metadata, and reads those rows from `codes`.
     """
     builder, machine = Builder(program.machine, "encode"), program.machine
     quantiser, (d, count, offset) = builder.pointer(I64), builder.integers(3)
     rows, step = builder.pointer(program.real), builder.integer()
-    (codes, fields), pitch = builder.pointers(I32, F32), builder.integer()
+    codes, code_step = builder.pointer(program.stored if own else I32), builder.integer()
+    fields, pitch = builder.pointer(F32), builder.integer()
     centre, factors = builder.at(quantiser[1], program.real), builder.at(quantiser[2], program.real)
     lanes, largest = machine.vector_bytes // 4, Combiner(is_sum=False, nonnegative=True)
-    levels = offset.equals(64).select(builder.constant(63, F32), 127)
 
     def centred(number: Value, at: Value, mask: Value | None) -> Value:
         value = rows.load(number * step + at, lanes, mask)
         if program.tiling.geometry == "difference":
             value = (value - centre.load(at, lanes, mask)) * factors.load(at, lanes, mask)
         return value.to(F32)
+
+    def own_level(number: Value, at: Value, mask: Value | None) -> Value:
+        return (codes.load(number * code_step + at, lanes, mask) - centre.load(at, lanes, mask)).to(F32)
 
     def prefetch(number: Value, at: Value) -> None:
         """Each of the two passes over a row prefetches half of a later row, so that memory never idles."""
@@ -205,25 +242,36 @@ def encode_kernel(program: Program) -> Kernel:
     # Each stage has its own loop over the rows, so that the processor can overlap their long latencies.
     # Until the last stage, the fields after the scale hold intermediate results.
     with builder.loop(0, count) as number:
-        peak = builder.variable(LEAST_ERROR, F32, lanes)
+        peak, most = builder.variable(LEAST_ERROR, F32, lanes), builder.variable(1, F32, lanes)
         for at, mask in builder.vectors(0, d, lanes):
             prefetch(number, at)
             peak.value = largest.add(peak.value, centred(number, at, mask))
+            if own:
+                most.value = largest.add(most.value, own_level(number, at, mask))
         top = largest.merge_lanes(peak.value)
+        levels = (
+            largest.merge_lanes(most.value)
+            if own
+            else offset.equals(64).select(builder.constant(63, F32), 127)
+        )
         fields[number] = (top < LARGEST_ENTRY).select(top / levels, math.nan)
         fields[pitch + number] = levels / top
     with builder.loop(0, count) as number:
-        scale, inverse, code = fields[number], fields[pitch + number], codes + number * code_words(d)
+        scale, inverse, code = fields[number], fields[pitch + number], codes + number * code_step
         sums = [builder.variable(0, F32, lanes) for _ in range(3 + has_norms(program))]
         lost, squares, plain, *norm = sums
-        code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
+        if not own:
+            code[code_words(d) - 1] = (offset * 0x01010101).to(I32)
         for at, mask in builder.vectors(0, d, lanes):
-            # Adding the large shift rounds to an integer, and leaves that in the lowest byte.
-            value, shift = centred(number, at, mask), 1.5 * 2**23 + offset.to(F32)
+            value = centred(number, at, mask)
             prefetch(number, at + d)
-            shifted = value.fma(inverse, shift)
-            level = shifted - shift
-            code.cast(I8).store(at, shifted.bits().to(I8), mask)
+            if own:
+                level = own_level(number, at, mask)
+            else:
+                # Adding the large shift rounds to an integer, and leaves that in the lowest byte.
+                shifted = value.fma(inverse, shift := 1.5 * 2**23 + offset.to(F32))
+                level = shifted - shift
+                code.cast(I8).store(at, shifted.bits().to(I8), mask)
             rest = level.fma(-scale, value)
             lost.value, squares.value = rest.fma(rest, lost.value), level.fma(level, squares.value)
             plain.value += level
@@ -253,7 +301,7 @@ def _finish_metadata(program: Program, fields: Pointer, pitch: Value, slack: Val
 
 
 @cached
-def _encode_rows_kernel(program: Program, vectors: tuple[Node, ...]) -> Kernel:
+def _encode_rows_kernel(program: Program, vectors: tuple[Node, ...], own: bool) -> Kernel:
     """Runs the prologue and `encode_kernel` on a few rows, whose metadata start at place `first`."""
     builder, side = Builder(program.machine, "encode_rows"), Side(vectors, program.row_reductions)
     quantiser, (d, count, offset) = builder.pointer(I64), builder.integers(3)
@@ -264,7 +312,8 @@ def _encode_rows_kernel(program: Program, vectors: tuple[Node, ...]) -> Kernel:
         arguments = parameters, d, count, rows, step, None, staging, scalars + first, pitch
         builder.call(prologue_kernel(program, side), *arguments)
     source = (rows, step) if program.uses_rows(side) else (staging, d)
-    builder.call(encode_kernel(program), quantiser, d, count, offset, *source, codes, fields + first, pitch)
+    target = *((rows, step) if own else (codes, code_words(d))), fields + first, pitch
+    builder.call(encode_kernel(program, own), quantiser, d, count, offset, *source, *target)
     return builder.finish()
 
 
@@ -280,11 +329,22 @@ class QueryCodes:
 
     def encode(self, quantiser: Pointer, staging: Pointer) -> None:
         builder, d, (program, fields, pitch) = quantiser.builder, self.d, self.metadata
-        kernel, offset = _encode_rows_kernel(program, program.tiling.a.vectors), query_offset(program.machine)
+        kernel = _encode_rows_kernel(program.for_queries, program.tiling.a.vectors, False)
+        offset = query_offset(program.machine)
         with builder.loop(0, self.count, ENCODED_AT_ONCE) as first:
             rows = d, (self.count - first).at_most(ENCODED_AT_ONCE), offset, self.rows + first * d, d
             codes = self.codes + first * code_words(d)
             builder.call(kernel, quantiser, *rows, staging, codes, fields, pitch, first)
+        if has_own_codes(program):
+            centre = builder.at(quantiser.cast(I64)[1], program.real)
+            with builder.loop(0, self.count) as query:
+                code = self.code(query)
+                code.shift[0] = own_codes.query_shift(program, code.words, centre, d)
+
+    def code(self, query: Value) -> QueryCode:
+        """No tile needs the sum of a query's code, so its shift takes that place."""
+        sums = self.metadata.start.cast(I32) + self.metadata.pitch * 3
+        return QueryCode(self.codes + query * code_words(self.d), sums + query)
 
 
 @cached
@@ -292,9 +352,13 @@ def code_pack_kernel(program: Program) -> Kernel:
     """Packs corpus rows into panels of codes. It takes the quantiser, and the rest as `pack_kernel` does."""
     builder, width = Builder(program.machine, "code_pack"), PANEL_ROWS
     quantiser, (d, count) = builder.pointer(), builder.integers(2)
-    rows, step, (panels, staging) = builder.pointer(program.real), builder.integer(), builder.pointers(I8, I8)
-    codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), code_words(d)
-    encode = _encode_rows_kernel(program, program.tiling.b.vectors)
+    rows, step, (panels, staging) = (
+        builder.pointer(program.stored),
+        builder.integer(),
+        builder.pointers(I8, I8),
+    )
+    codes, words = staging + d * (ENCODED_AT_ONCE * program.real.size), kept_code_words(program, d)
+    encode = _encode_rows_kernel(program, program.tiling.b.vectors, has_own_codes(program))
     transpose = transpose_kernel(program.machine, I32)
     with builder.loop(0, count, ENCODED_AT_ONCE) as first:
         panel = (panels + (first // width) * code_panel_size(program, d)).cast(I32)

@@ -16,7 +16,6 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     CodePanels,
     QueryCodes,
     code_shape,
-    code_words,
     has_norms,
 )
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -81,12 +80,12 @@ def prefiltered_materialise_kernel(program: Program, shape: TileShape, filtered:
     with builder.loop(top, bottom, height) as first:
         with builder.when(call.pointer("gave_up", I64).atomic_load().differs(0)):
             builder.early_return(builder.constant(1))
-        x, count = call.pointer("x", program.real) + first * d, (bottom - first).at_most(height)
+        x, count = call.pointer("x", program.for_queries.stored) + first * d, (bottom - first).at_most(height)
         metadata = CodeMetadata(program, fields, count.rounded_up(ENCODED_AT_ONCE))
         band = QueryCodes(x, count, d, codes, metadata)
         search = _BandSearch(Printer(program, call.end()), call, band, left, m, rows, lists)
         band.encode(call.pointer("quantiser"), staging)
-        search.estimate(shape)
+        search.estimate(shape, staging)
         place = (first_list + first) * k
         values, indices = call.pointer("values", program.real) + place, call.pointer("indices", I64) + place
         builder.call(select, call.base, 0, first, count, left, m, k, rows, workspace, values, indices, None)
@@ -120,19 +119,27 @@ class _BandSearch:
             (line + ahead).prefetch()
         return line
 
-    def estimate(self, shape: TileShape) -> None:
+    def estimate(self, shape: TileShape, staging: Pointer) -> None:
         builder, program, band = self.printer.builder, self.printer.program, self.band
-        words = code_words(self.call["d"])
-        with builder.loop(0, self.m, shape.width) as column, builder.loop(0, band.count, shape.height) as top:
-            panels = self._panels(column)
-            queries = [(top + row).at_most(band.count - 1) for row in range(shape.height)]
-            tile = panels.products(shape, [band.codes + query * words for query in queries])
-            for query, products in zip(queries, tile, strict=True):
-                factor = estimate_factor(program, band.metadata.start[query])
-                line = self._line(query, column, shape.width)
-                for lane, product in zip(range(0, shape.width, shape.lanes), products, strict=True):
-                    estimate = estimated(program, factor, panels.read(lane, shape.lanes), product)
-                    line[lane] = (estimate < math.inf).select(estimate, math.inf)
+        with builder.loop(0, self.m, shape.width) as column:
+            rows = self.call.pointer("y", program.stored) + (self.left + column) * band.d
+            extent = (self.m - column).at_most(shape.width), self.m - 1 - column
+            panels = self._panels(column).with_codes(rows, band.d, *extent, staging)
+            with builder.loop(0, band.count, shape.height) as top:
+                queries = [(top + row).at_most(band.count - 1) for row in range(shape.height)]
+                self._store_estimates(shape, panels, queries, column)
+
+    def _store_estimates(
+        self, shape: TileShape, panels: CodePanels, queries: list[Value], column: Value
+    ) -> None:
+        program, band = self.printer.program, self.band
+        tile = panels.products(shape, list(map(band.code, queries)))
+        for query, products in zip(queries, tile, strict=True):
+            factor = estimate_factor(program, band.metadata.start[query])
+            line = self._line(query, column, shape.width)
+            for lane, product in zip(range(0, shape.width, shape.lanes), products, strict=True):
+                estimate = estimated(program, factor, panels.read(lane, shape.lanes), product)
+                line[lane] = (estimate < math.inf).select(estimate, math.inf)
 
     def _score(self, pairs: Pointer, count: Value) -> None:
         program, fields, pitch = self.band.metadata

@@ -11,10 +11,10 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     CodeInfo,
     CodeMetadata,
     CodePanels,
+    QueryCode,
     QueryCodes,
     code_pack_kernel,
     code_panel_size,
-    code_words,
 )
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.candidates import (
@@ -61,8 +61,10 @@ def prefiltered_stream_kernel(
             band.encode(quantiser, source.staging)
         with builder.loop(task.left, task.right, source.columns) as left:
             block = source.block(y, left, pack, quantiser, PANEL_ROWS, code_panel_size(program, d))
+            rows_ahead = block.rows, block.step, block.count, task.right - 1 - left
+            panels = CodePanels(program, block.panels, d).with_codes(*rows_ahead, source.staging)
             with builder.loop(0, task.members.count, shape.height) as top:
-                _BlockPass(task, shape, quantiser, band, top, block, left, both_ways, twice).run()
+                _BlockPass(task, shape, quantiser, band, top, block, panels, left, both_ways, twice).run()
                 height = (task.members.count - top).at_most(shape.height)
                 earned = height * block.count // BREAK_EVEN
                 state["budget"] = (state["budget"] + earned).at_most(state["max_budget"])
@@ -110,14 +112,15 @@ class _BlockPass:
     band: QueryCodes
     top: Value
     block: CorpusBlock
+    panels: CodePanels
     left: Value
     both_ways: bool
     twice: bool
 
     def run(self) -> None:
-        task, builder, band, words = self.task, self.task.builder, self.band, code_words(self.task.d)
+        task, builder, band = self.task, self.task.builder, self.band
         queries = task.members.from_place(self.top, self.shape.height)
-        codes = [band.codes + query * words for query in queries]
+        codes = list(map(band.code, queries))
         thresholds, column = task.thresholds(), builder.variable(0)
         tests, end = builder.stack(F32, MAX_TILE_HEIGHT * len(BoundTest._fields)), self.block.count
         with builder.repeat(lambda: column.value < end):
@@ -136,17 +139,18 @@ class _BlockPass:
                 column.value += self.shape.width
             self._score(survivors)
 
-    @property
-    def _panels(self) -> CodePanels:
-        return CodePanels(self.task.program, self.block.panels, self.task.d)
-
     def _test(self, own: CodeInfo, thresholds: Value) -> BoundTest:
         return BoundTest.of(self.task.printer, self.task.d, self.quantiser, own, thresholds, self.twice)
 
     def _filter_tile(
-        self, codes: list[Pointer], column: Value, tests: Pointer, thresholds: Pointer, survivors: _Survivors
+        self,
+        codes: list[QueryCode],
+        column: Value,
+        tests: Pointer,
+        thresholds: Pointer,
+        survivors: _Survivors,
     ) -> None:
-        shape, program, panels = self.shape, self.task.program, self._panels.at(column)
+        shape, program, panels = self.shape, self.task.program, self.panels.at(column)
         tile = panels.products(shape, codes)
 
         def passes(test: BoundTest, other: CodeInfo, product: Value) -> Value:
@@ -185,7 +189,7 @@ class _BlockPass:
                     index = state.pointer("queued_indices", I64)[place]
                     lane, target = flipped.equals(0).select(index // task.stride, query) - first, place * each
                     self.band.metadata.copy_reductions(row, reductions + (target + flipped))
-                    self._panels.copy_reductions(column + lane, reductions + (target + 1 - flipped))
+                    self.panels.copy_reductions(column + lane, reductions + (target + 1 - flipped))
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
                 drain = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
                 if each:

@@ -17,7 +17,6 @@ from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel
 from xpdist._engines.cpu.kernels.tiles.unpacked import Prefetcher
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE
-from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
@@ -75,8 +74,8 @@ def materialise_kernel(
     panels, staging, guards = builder.pointers(I8, I8, real)
     d, k, m, height = call["d"], call["k"], right - left, call["band_rows"]
     with builder.loop(first_batch, last_batch) as batch:
-        x, y = (call.pointer(name, program.stored) + batch * call[f"{name}_batch_step"] for name in "xy")
-        y += left * d
+        x = call.pointer("x", program.for_queries.stored) + batch * call["x_batch_step"]
+        y = call.pointer("y", program.stored) + (batch * call["y_batch_step"] + left * d)
         queries = QueryBand(x + top * d, bottom - top, vectors, scalars)
         fallback = LazyFallback(Printer(program, call.end()), d, queries, guards)
         fallback.start(CorpusBlock(y, d, m, panels))
@@ -117,8 +116,8 @@ def _next_rows(
     is_cold = (following > 0) & (is_new | (m * d > L2_BYTES // block.rows.kind.size))
     share = (n - band.count).at_most(band.count) * d // m
     rows, queries = block.rows + block.count * d, band.rows + (band.count * d + column * share)
-    start = is_cold.select_pointer(rows, queries)
-    return Prefetcher(start, is_cold.select(following * d, share * block.count))
+    size = is_cold.select(following * d * rows.kind.size, share * block.count * queries.kind.size)
+    return Prefetcher(is_cold.select_pointer(rows, queries).cast(I8), size)
 
 
 def _score_pairs(
@@ -133,7 +132,7 @@ def _score_pairs(
     interleaves = program.partials == program.lanes and program.term_cost <= 12
     if interleaves and reductions:
         arguments = call.end(), d, band.count, band.rows, d, None, None, known, MAX_PAIRWISE_BAND
-        builder.call(prologue_kernel(program, Side((ROW_A,), reductions)), *arguments)
+        builder.call(prologue_kernel(program.for_queries, Side((), reductions)), *arguments)
     score = interleaved_score_kernel(program, True) if interleaves else score_kernel(program)
     with builder.loop(0, m, step) as column:
         some, count = y + column * d, (m - column).at_most(step)

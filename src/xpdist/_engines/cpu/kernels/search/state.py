@@ -111,8 +111,10 @@ class StreamTask:
 
 
 def operands(state: RecordView, program: Program) -> list[Pointer]:
+    kinds = {"x": program.for_queries.stored, "y": program.stored}
     return [
-        state.pointer(side, program.stored) + state["batch"] * state[f"{side}_batch_step"] for side in "xy"
+        state.pointer(side, kind) + state["batch"] * state[f"{side}_batch_step"]
+        for side, kind in kinds.items()
     ]
 
 

@@ -61,8 +61,12 @@ class LazyFallback:
 
     def _guarded(self, row: Value, column: Value, lanes: int) -> Value:
         builder, ours, theirs = row.builder, self._guards, self._guards + self._band.count
-        for found, side, guards in (self._in_band, self._band, ours), (self._in_block, self._block, theirs):
+        program = self._printer.program
+        for found, side, guards, reading in (
+            (self._in_band, self._band, ours, program.for_queries),
+            (self._in_block, self._block, theirs, program),
+        ):
             with builder.when(found.value.equals(_UNKNOWN)):
                 arguments = self._printer.parameters, self._d, side.count, side.rows, guards
-                found.value = builder.call(_guard_kernel(self._printer.program), *arguments)
+                found.value = builder.call(_guard_kernel(reading), *arguments)
         return (theirs.load(column, lanes).differs(0) | ours[row].differs(0)).bitmask()

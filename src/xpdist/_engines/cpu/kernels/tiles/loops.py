@@ -79,7 +79,7 @@ class QueryBand:
         return self.chosen or Members(self.count)
 
     def run_prologue(self, printer: Printer, d: Value) -> None:
-        program, side = printer.program, printer.program.tiling.a
+        program, side = printer.program.for_queries, printer.program.tiling.a
         if program.needs_prologue(side):
             arguments = d, self.count, self.rows, d, self.places, self.vectors, self.scalars, self.count
             printer.builder.call(prologue_kernel(program, side), printer.parameters, *arguments)
@@ -88,7 +88,7 @@ class QueryBand:
 def band_bytes(program: Program, d: int) -> tuple[int, int]:
     """Returns the bytes that the row vectors and the row scalars of one query take."""
     side = program.tiling.a
-    elements = 0 if program.uses_rows(side) else len(side.vectors) * program.padded_length(d)
+    elements = 0 if program.for_queries.uses_rows(side) else len(side.vectors) * program.padded_length(d)
     return elements * program.element.size, len(side.scalars) * program.real.size
 
 
@@ -126,7 +126,7 @@ class TileGrid:
         Given a range of the band's `rows`, it covers only those.
         """
         builder, program, band, shape = self.printer.builder, self.printer.program, self.band, self.shape
-        vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
+        vectors = band.rows if program.for_queries.uses_rows(program.tiling.a) else band.vectors
         length = program.padded_length(self.d) * len(program.tiling.a.vectors)
         if self.prefetcher is not None and self.layout.unpacked:
             self.prefetcher.spread_over(self.registers, band.members.count, self.block.count, self.d)
@@ -188,7 +188,7 @@ class TileSite:
             assert grid.prefetcher is not None
             block, side = grid.block, program.tiling.b
             count = (block.count - self.column).at_most(self.shape.width)
-            if program.uses_rows(side):
+            if grid.layout.in_place:
                 rows = block.rows + self.column * block.step, block.step, count
             else:
                 rows = panel, grid.d * len(side.vectors), count

@@ -8,6 +8,8 @@ from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.printer import SUM
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
+from xpdist._ir.nodes import ROW_A
+from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
@@ -26,12 +28,17 @@ class PanelLayout(NamedTuple):
     unpacked: bool = False
     """The row vectors are not transposed, and are left out if the input rows serve as they are."""
 
+    @property
+    def in_place(self) -> bool:
+        """Whether tiles read the input rows, which an unpacked one can do even if they are compact."""
+        return self.unpacked and self.program.tiling.b.vectors == (ROW_A,)
+
     def vectors_size(self, d: Size) -> Size:
         program = self.program
         return program.padded_length(d) * (len(program.tiling.b.vectors) * self.width * program.element.size)
 
     def scalars_offset(self, d: Size) -> Size:
-        return self.vectors_size(d) * (not (self.unpacked and self.program.uses_rows(self.program.tiling.b)))
+        return self.vectors_size(d) * (not self.in_place)
 
     def places_offset(self, d: Size) -> Size:
         scalars = len(self.program.tiling.b.scalars) * self.width
@@ -55,6 +62,7 @@ def pack_kernel(layout: PanelLayout) -> Kernel:
     rows, step = builder.pointer(program.stored), builder.integer()
     panels, staging = builder.pointers(I8, I8)
     length = program.padded_length(d) * len(side.vectors)
+    side = Side((), side.scalars) if layout.in_place else side
     order = (staging + layout.scalars_offset(d)).cast(I64)
     if layout.by_popcount:
         builder.call(popcount_order_kernel(program.machine), d, count, rows, step, order)
