@@ -76,6 +76,7 @@ def gradients(call, n, d, dtype="float32", weighted=False, **params):
 
 BACKWARD = ".*_gradients"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
+GROUPS = np.arange(30_000) // 1000
 # Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
 CALLS = {
     "pairs": (
@@ -114,6 +115,19 @@ CALLS = {
         "tensor_core_keys",
     ),
     "filtered fold": (lambda: xd.knn(rows(30_000, 3), k=100, **FILTERS), "simt_keys|recompute_keys"),
+    "grouped points": (
+        lambda: xd.knn(rows(30_000, 3), k=16, groups=GROUPS, **FILTERS),
+        "best_in_spans|rescore",
+    ),
+    "grouped bits": (
+        lambda: xd.knn(bits(9, 1024), bits(30_000, 1024), k=200, groups=(GROUPS[:9], GROUPS), pad=True),
+        "best_in_spans",
+    ),
+    "grouped hits": (
+        lambda: xd.within(rows(30_000, 40, "float64"), radius=np.ones(30_000), groups=GROUPS),
+        "within_spans",
+    ),
+    "own radii": (lambda: xd.within(rows(9, 3), radius=np.ones(9)), "append_candidates|count_hits"),
     "folded gradients": (lambda: gradients(xd.cdist, 99, 3, "float64", weighted=True, p=3), BACKWARD),
     "product gradients": (lambda: gradients(xd.cdist, 512, 128, metric="cosine"), BACKWARD),
     "listed gradients": (lambda: gradients(xd.paired, 9, 2000, metric="chebyshev"), BACKWARD),

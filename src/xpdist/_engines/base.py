@@ -113,8 +113,7 @@ class Engine:
 
     def has_kernels(self, problem: Problem) -> bool:
         """Whether its reducer takes the problem. If not, the reduction is made from stored tiles."""
-        is_plain = not problem.filter.grouped and not (problem.reduction == "threshold" and problem.setting)
-        return problem.reduction in self.reducers and is_plain
+        return problem.reduction in self.reducers
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         """The pairs in the arrays that its executables take."""

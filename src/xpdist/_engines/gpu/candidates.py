@@ -13,11 +13,42 @@ from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.codegen.forward import surrogate_functions
 from xpdist._engines.gpu.compiling import Kernel
 from xpdist._engines.gpu.kernels import candidates
+from xpdist._engines.gpu.kernels.arguments import Radius
 from xpdist._engines.gpu.kernels.pairwise import rescore
 from xpdist._engines.gpu.launcher import raw_rows
 from xpdist._engines.gpu.search_rows import SearchRows
 from xpdist._engines.gpu.sorting import KeyLists, lists_in_tile, persistent_programs
 from xpdist._engines.gpu.tile_shapes import power_of_two
+
+
+def rescored(
+    search: SearchRows, entries: Array, group: int, owners: Array | None = None, used: Array | None = None
+) -> tuple[Array, Array]:
+    """The exact keys and the indices of the rows in the groups `entries`.
+
+    Each query has a row of entries, unless `owners` give the query of each entry.
+    """
+    launcher, each = search.launcher, entries.shape[-1]
+    shape = (*entries.shape[:-1], each * group)
+    keys, count = launcher.empty(shape, launcher.key_dtype), math.prod(shape)
+    indices = None if group == 1 else launcher.empty(shape, "int64")
+    launcher.launch_pairwise(
+        rescore,
+        persistent_programs(launcher, launcher.programs_for(count), used),
+        *(raw_rows(search.x), raw_rows(search.y), owners, entries, used, keys, indices),
+        *(search.kernel_filter, count, each, group.bit_length() - 1),
+    )
+    return keys, entries if indices is None else indices
+
+
+def fitting(counts: np.ndarray[Any, Any], room: int) -> Iterator[slice]:
+    """Consecutive queries with at most that many candidates together, or just one query."""
+    ends, first = np.cumsum(counts), 0
+    while first < len(ends):
+        before = ends[first] - counts[first]
+        stop = max(int(np.searchsorted(ends, before + room, side="right")), first + 1)
+        yield slice(first, stop)
+        first = stop
 
 
 class GroupKeys(NamedTuple):
@@ -31,25 +62,6 @@ class GroupKeys(NamedTuple):
     """Whether a key holds the two best bounds of its group. Otherwise it is the group's best value."""
     scale: Array | None
     """The quantiser's, if the rows were scaled."""
-
-    def rescored(
-        self, entries: Array, group: int, owners: Array | None = None, used: Array | None = None
-    ) -> tuple[Array, Array]:
-        """The exact keys and the indices of the rows in the groups `entries`.
-
-        Each query has a row of entries, unless `owners` give the query of each entry.
-        """
-        search, launcher, each = self.search, self.search.launcher, entries.shape[-1]
-        shape = (*entries.shape[:-1], each * group)
-        keys, count = launcher.empty(shape, launcher.key_dtype), math.prod(shape)
-        indices = None if group == 1 else launcher.empty(shape, "int64")
-        launcher.launch_pairwise(
-            rescore,
-            persistent_programs(launcher, launcher.programs_for(count), used),
-            *(raw_rows(search.x), raw_rows(search.y), owners, entries, used, keys, indices),
-            *(search.kernel_filter, count, each, group.bit_length() - 1),
-        )
-        return keys, entries if indices is None else indices
 
     @property
     def tile(self) -> dict[str, Any]:
@@ -65,7 +77,7 @@ class GroupKeys(NamedTuple):
         descending = graph.surrogate_bound is not None and graph.tiling and graph.tiling.geometry == "product"
         return {"SURROGATE": surrogate_functions(graph), "DESCENDING": bool(descending)}
 
-    def appended(self, winners: Array | None, radius: float, used: Array, most: int, room: int) -> KeyLists:
+    def appended(self, winners: Array | None, radius: Radius, used: Array, most: int, room: int) -> KeyLists:
         """What `CountedCandidates` lists, but by atomic appends, so that the host need not wait.
 
         Keys must be bounds or those of single rows. The lists are complete if `used` ends at most `room`.
@@ -82,13 +94,13 @@ class GroupKeys(NamedTuple):
             **self.surrogate,
             **tile,
         )
-        return KeyLists(*self.rescored(entries, 1, owners, used), most, owners, starts, stops, used)
+        return KeyLists(*rescored(self.search, entries, 1, owners, used), most, owners, starts, stops, used)
 
 
 class CountedCandidates:
     """The rows whose keys allow a value within `radius`, or as good as the worst of a query's `winners`."""
 
-    def __init__(self, found: GroupKeys, winners: Array | None, radius: float, most: float) -> None:
+    def __init__(self, found: GroupKeys, winners: Array | None, radius: Radius, most: float) -> None:
         """It waits for the GPU to count them, and leaves out the queries that have more than `most`."""
         launcher, (count, groups), tile = found.search.launcher, found.keys.shape, found.tile
         self._found, self.rows_an_entry = found, 1 if found.are_bounds else found.group
@@ -116,13 +128,7 @@ class CountedCandidates:
         found.search.launcher.launch(kernel, programs, *arguments, **tile)
 
     def spans(self, room: int) -> Iterator[slice]:
-        """Consecutive queries with at most that many candidates together, or just one query."""
-        ends, first = np.cumsum(self._counts), 0
-        while first < len(ends):
-            before = ends[first] - self._counts[first]
-            stop = max(int(np.searchsorted(ends, before + room, side="right")), first + 1)
-            yield slice(first, stop)
-            first = stop
+        return fitting(self._counts, room)
 
     def listed(self, queries: slice) -> KeyLists | None:
         """The exact keys of their candidates in the order of their indices, or None if they have none.
@@ -137,5 +143,5 @@ class CountedCandidates:
         starts = launcher.job.xp.asarray(offsets, device=launcher.job.device)
         owners, entries = launcher.empty((total,), "int64"), launcher.empty((total,), "int64")
         self._launch(candidates.list_candidates, queries.stop, starts, owners, entries)
-        exact = self._found.rescored(entries, self.rows_an_entry, owners)
+        exact = rescored(self._found.search, entries, self.rows_an_entry, owners)
         return KeyLists(*exact, int(self._counts[queries].max()), owners, starts, starts[1:])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from xpdist._engines.gpu import tuning
-from xpdist._engines.gpu.tile_shapes import round_up, unpacked_shape
+from xpdist._engines.gpu.tile_shapes import ScanKernel, round_up, unpacked_shape
 from xpdist._engines.problem import Problem
 
 # GPUs of these compute capabilities have float64 tensor cores.
@@ -54,6 +54,16 @@ def kernel_costs(problem: Problem) -> dict[str, float]:
         costs["float"] = preparing + in_tiles(round_up(n, 128) * round_up(m, 128)) * each_pair
         # Which of the two tile kernels is quicker depends on the length of the rows alone.
         costs["float" if d < tuning.FEWEST_FEATURES[problem.dtype] else "simt"] = math.inf
+    return costs
+
+
+def scan_costs(problem: Problem) -> dict[ScanKernel, float]:
+    """The cost of each way to scan all pairs. Only the GPU knows how many of them any groups leave."""
+    graph, pairs = problem.graph, problem.batches * round_up(problem.n, 32) * problem.m
+    assert graph is not None
+    costs: dict[ScanKernel, float] = {"pairs": kernel_costs(problem)["pairwise"]}
+    if graph.tiling is not None and not graph.packed:
+        costs["unpacked"] = pairs * graph.fast_path.depth * problem.d * tuning.UNPACKED_COST
     return costs
 
 

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from xpdist._base.arrays import Array, Namespace, contiguous, is_contiguous, tracks_gradient
-from xpdist._engines.base import Engine, Squareform
+from xpdist._engines.base import Engine, Reducer, Squareform
 from xpdist._engines.gpu.backward import GpuBackward
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.squareform import to_condensed, to_square
 from xpdist._engines.gpu.launcher import Launcher
 from xpdist._engines.gpu.sorting import order_similarities
 from xpdist._engines.gpu.tile_shapes import triangle_tiles
+from xpdist._engines.gpu.tuning import MOST_GROUPED_NEIGHBOURS
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Shape
 from xpdist._engines.problem import Problem
 
 
 class GpuEngine(Engine):
-    name, package, reducers = "gpu", __package__, ("store", "top_k", "threshold")
+    name, package = "gpu", __package__
+    reducers = ("store", "top_k", "threshold", "grouped_top_k", "grouped_threshold")
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.backward = GpuBackward(self, gpu)
+
+    def reducer(self, problem: Problem) -> Reducer:
+        """A search within groups has kernels of its own."""
+        if problem.filter.grouped and (name := f"grouped_{problem.reduction}") in self.reducers:
+            problem = problem._replace(reduction=name)
+        return super().reducer(problem)
+
+    def has_kernels(self, problem: Problem) -> bool:
+        too_long = (
+            problem.reduction == "grouped_top_k" and cast(int, problem.setting) > MOST_GROUPED_NEIGHBOURS
+        )
+        return problem.reduction in self.reducers and not too_long
 
     def strides(self, rows: Array) -> Shape | None:
         return None if is_contiguous(rows) else tuple(rows.itemsize * step for step in self.gpu.strides(rows))

@@ -145,9 +145,10 @@ class FirstPass:
     ) -> None:
         """Has `finish` fill the `results` from the keys of all queries, as captured launches."""
         launcher, filters, kept = search.launcher, search.allow.arrays, self._kept(search)
+        radii = () if search.radii is None else (search.radii,)
         launcher.captured(
             (self, key, *map(launcher.gpu.strides, filters)),
-            (search.x, search.y, *filters, *results, *(kept.arrays if kept else ())),
+            (search.x, search.y, *filters, *radii, *results, *(kept.arrays if kept else ())),
             lambda: finish(self._keys(search, kept or self._prepare(search))),
         )
         _release(launcher, kept)

@@ -62,11 +62,16 @@ def pairwise(launcher: Launcher, block: MatrixBlock) -> None:
         )
 
 
+def unpacked_chunk(d: int) -> int | None:
+    """How many features the unpacked kernel sums apart, if it must."""
+    return None if d <= UNPACKED_SUM else max(UNPACKED_SUM, power_of_two(math.isqrt(d)))
+
+
 def unpacked(launcher: Launcher, block: MatrixBlock) -> None:
     graph, d, item_bytes = launcher.graph, launcher.d, launcher.job.item_bytes
     shape = tile_shapes.unpacked_shape(launcher.tiling, item_bytes, block.x.shape[1], block.y.shape[1])
     sides, vector = (shape.held, shape.spread), launcher.row_settings["VECTOR"]
-    features = None if d <= UNPACKED_SUM else max(UNPACKED_SUM, power_of_two(math.isqrt(d)))
+    features = unpacked_chunk(d)
     launcher.launch(
         unpacked_matrix,
         block.tiles(*(sides[::-1] if shape.tall else sides)),

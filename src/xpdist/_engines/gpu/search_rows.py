@@ -10,6 +10,7 @@ from xpdist._engines.gpu.kernels.arguments import KernelFilter
 from xpdist._engines.gpu.launcher import Launcher
 from xpdist._engines.pairs import Corpus, Extent, Filter
 from xpdist._engines.reductions.base import Block
+from xpdist._engines.reductions.threshold import Threshold
 
 ALL = slice(None)
 UNFILTERED = KernelFilter._make([None] * len(KernelFilter._fields))
@@ -24,6 +25,11 @@ class SearchRows(NamedTuple):
     """Where `y` is kept prepared, if it is."""
     places: Array | None = None
     """The place of each query in the filter, if that is not its own."""
+    radii: Array | None = None
+    """The radius of each query, if they have their own."""
+
+    def bounded(self, reduction: Threshold) -> SearchRows:
+        return self if reduction.setting is None else self._replace(radii=reduction.radius)
 
     @property
     def extent(self) -> Extent:
@@ -38,14 +44,20 @@ class SearchRows(NamedTuple):
         """Consecutive queries, which are all of them if there are several batches."""
         if length(queries) == self.x.shape[1]:
             return self
+        some = self._replace(x=self.x[:, queries], radii=self._radii_at(queries))
         if self.places is None:
-            return self._replace(x=self.x[:, queries], allow=self.allow.window(queries, ALL))
-        return self._replace(x=self.x[:, queries], places=self.places[queries])
+            return some._replace(allow=self.allow.window(queries, ALL))
+        return some._replace(places=self.places[queries])
 
     def chosen(self, queries: Array) -> SearchRows:
         """A copy of some queries of the only batch, for another first pass."""
         places = queries if self.places is None else self.places[queries]
-        return self._replace(x=self.x[0][queries][None], places=places, corpus=None)
+        return self._replace(
+            x=self.x[0][queries][None], places=places, radii=self._radii_at(queries), corpus=None
+        )
+
+    def _radii_at(self, queries: slice | Array) -> Array | None:
+        return None if self.radii is None else self.radii[queries]
 
     @property
     def kernel_filter(self) -> KernelFilter:
@@ -62,4 +74,5 @@ class SearchRows(NamedTuple):
         # A mask that is the same for all queries is read once for a whole tile.
         mask[2] = mask[2] or None
         own, others = (strided(side, 2) for side in labels)
-        return KernelFilter._make([1, *mask, *own, *others, self.allow.diagonal, self.places])
+        groups = self.allow.groups or (None, None)
+        return KernelFilter._make([1, *mask, *own, *others, self.allow.diagonal, self.places, *groups])

@@ -48,12 +48,12 @@ def persistent_programs(launcher: Launcher, blocks: int, used: Array | None) -> 
     return blocks if used is None else min(blocks, 64 * launcher.gpu.processors)
 
 
-def least(launcher: Launcher, keys: Array, k: int, bounds_group: int = 0) -> Array:
-    """The places of the k least in each row of `keys` (queries, count), in ascending order.
+def least(launcher: Launcher, keys: Array, k: int, bounds_group: int = 0, labels: Array = None) -> Array:
+    """The places, or the `labels`, of the k least in each row of `keys` (queries, count), in their order.
 
     Keys that `store_two_bounds` made for groups of `bounds_group` rows give the index of their row.
     """
-    lists = _selected(launcher, keys, None, k, bounds_group)
+    lists = _selected(launcher, keys, labels, k, bounds_group)
     while lists.longest > k:
         lists = _selected(launcher, lists.keys, lists.indices, k)
     return lists.indices

@@ -9,12 +9,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from xpdist._base.arrays import copied
+from xpdist._base.arrays import Array, Namespace, copied
 from xpdist._base.spans import ceil_div, concatenated, length
 from xpdist._engines.base import Executable
 from xpdist._engines.gpu import cost, tuning
 from xpdist._engines.gpu.candidates import CountedCandidates, GroupKeys
 from xpdist._engines.gpu.first_pass import FirstPass, SearchPlan, groups_up_to, search_estimates
+from xpdist._engines.gpu.kernels.arguments import Radius
 from xpdist._engines.gpu.kernels.candidates import count_hits, prefix_sum
 from xpdist._engines.gpu.search_rows import SearchRows
 from xpdist._engines.gpu.sorting import KeyLists, in_order, persistent_programs
@@ -58,7 +59,10 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
     passes += [FirstPass(problem, SearchPlan(plan.kernel), _lower_bound)] if plan.group > 1 else []
 
     def run(job: Job, pairs: Pairs, reduction: Threshold) -> Inside:
-        search, finder = passes[0].search_rows(job, pairs), _HitFinder(job, problem, float(reduction.radius))
+        search, finder = (
+            passes[0].search_rows(job, pairs).bounded(reduction),
+            HitFinder(job, problem, reduction),
+        )
         if plan.one_piece and search.corpus is pairs.corpus:
             found = finder.in_one_piece(passes[0 if plan.prefilter else -1], search)
             if found is not None:
@@ -75,11 +79,13 @@ def build(problem: Problem, plan: SearchPlan) -> Executable:
     return run
 
 
-class _HitFinder:
+class HitFinder:
     """One search. It counts its hits, to refuse early a result that cannot be held."""
 
-    def __init__(self, job: Job, problem: Problem, radius: float) -> None:
-        self.job, self.radius, self.pairs = job, radius, problem.n * problem.m
+    def __init__(self, job: Job, problem: Problem, reduction: Threshold) -> None:
+        self.job, self.pairs = job, problem.n * problem.m
+        self.radius = float(reduction.radius) if reduction.setting is None else None
+        """None if each query has its own, which then stays with it in `SearchRows`."""
         self.found = self.finished = 0
 
     def in_one_piece(self, first: FirstPass, search: SearchRows) -> Inside | None:
@@ -91,10 +97,10 @@ class _HitFinder:
         offsets, used = launcher.empty((n + 1,), "int64"), launcher.empty((2,), "int64")
 
         def finish(found: GroupKeys) -> None:
-            lists = found.appended(None, self._radius_for(first), used, most, room)
-            arguments = lists.keys, lists.owners, used, launcher.clear(offsets), room, self._radius_key
+            lists = found.appended(None, self._radius_for(first, search), used, most, room)
+            arguments = lists.keys, lists.owners, used, launcher.clear(offsets), room
             programs = persistent_programs(launcher, ceil_div(room, 1024), used)
-            launcher.launch(count_hits, programs, *arguments, BLOCK=1024)
+            launcher.launch(count_hits, programs, *arguments, self._radius_key, search.radii, BLOCK=1024)
             launcher.launch(prefix_sum, 1, offsets, used, n + 1, BLOCK=4096, num_warps=8)
             in_order(launcher, lists, out, offsets=offsets)
 
@@ -102,12 +108,14 @@ class _HitFinder:
         needed, hits = used.tolist()
         if needed > room:
             return None
-        self._count(hits, self.pairs)
+        self.count(hits, self.pairs)
         return Inside(copied(out[0][:hits]), copied(out[1][:hits]), offsets)
 
     def in_steps(self, passes: Sequence[FirstPass], search: SearchRows) -> Inside:
-        xp, n, empty = self.job.xp, search.x.shape[1], search.launcher.empty
-        parts = list(self._hits(passes, search))
+        return self.gathered(search, self._hits(passes, search))
+
+    def gathered(self, search: SearchRows, hits: Iterator[Hits]) -> Inside:
+        xp, n, empty, parts = self.job.xp, search.x.shape[1], search.launcher.empty, list(hits)
         parts = parts or [Hits(empty((0,), "int64"), empty((0,), "int64"), empty((0,), self.job.dtype))]
         queries, indices, values = (concatenated(xp, field) for field in zip(*parts, strict=True))
         if len(parts) > 1 and xp.any(queries[1:] < queries[:-1]):
@@ -121,12 +129,12 @@ class _HitFinder:
         most = 2 * cost.most_candidates(m, search.launcher.d) if others else math.inf
         step = first.block_size(search.extent, search.corpus is not None, QUERY_BYTES).n
         for block, found in first.in_steps(search, step):
-            candidates = CountedCandidates(found, None, self._radius_for(first), most)
+            candidates = CountedCandidates(found, None, self._radius_for(first, found.search), most)
             left_out.append((left := candidates.left_out) + block.start)
             for some in candidates.spans(cost.candidate_room(self.job.max_memory)):
-                hits = self._inside(found.search, candidates.listed(some), candidates.rows_an_entry)
+                hits = self.inside(found.search, candidates.listed(some), candidates.rows_an_entry)
                 finished = length(some) - int(np.count_nonzero((left >= some.start) & (left < some.stop)))
-                self._count(0 if hits is None else hits.values.shape[0], finished * m)
+                self.count(0 if hits is None else hits.values.shape[0], finished * m)
                 if hits is not None:
                     yield hits._replace(queries=hits.queries + block.start) if block.start else hits
             del candidates, found
@@ -135,11 +143,12 @@ class _HitFinder:
             for hits in self._hits(others, search.chosen(places)):
                 yield hits._replace(queries=places[hits.queries])
 
-    def _inside(self, search: SearchRows, lists: KeyLists | None, rows_an_entry: int) -> Hits | None:
+    def inside(self, search: SearchRows, lists: KeyLists | None, rows_an_entry: int) -> Hits | None:
         if lists is None or lists.owners is None:
             return None
         launcher, xp = search.launcher, self.job.xp
-        (places,) = xp.nonzero(lists.keys <= self._radius_key)
+        last = self._radius_key if search.radii is None else _keys_of(xp, search.radii)[lists.owners][:, None]
+        (places,) = xp.nonzero(xp.reshape(xp.reshape(lists.keys, (-1, rows_an_entry)) <= last, (-1,)))
         if not places.shape[0]:
             return None
         owners = lists.owners[places if rows_an_entry == 1 else places // rows_an_entry]
@@ -151,31 +160,50 @@ class _HitFinder:
         return Hits(owners, out[1], out[0])
 
     @property
-    def _radius_key(self) -> int:
+    def _radius_key(self) -> int | None:
+        if self.radius is None:
+            return None
         size = np.dtype(self.job.dtype).type(abs(self.radius))
         return int(size.view(f"i{size.itemsize}")) * (-1 if self.radius < 0 else 1)
 
-    def _radius_for(self, first: FirstPass) -> float:
-        """The radius, widened if the first pass rounds its values otherwise than those that are returned."""
-        if first.is_exact or first.is_prefilter or not math.isfinite(self.radius):
-            return self.radius
+    def _radius_for(self, first: FirstPass, search: SearchRows) -> Radius:
+        return self.widened(search, 0.0 if first.is_exact or first.is_prefilter else 1.0)
+
+    def widened(self, search: SearchRows, errors: float = 1.0) -> Radius:
+        """The radius for a first pass whose values may be off by that many times the error of a tile."""
         assert self.job.graph is not None
         # A formula with a surrogate bound keeps its relative accuracy near 0.
         floor = 0.01 if self.job.graph.surrogate_bound is None else 0.0
-        return self.radius + TILE_ERROR[self.job.dtype] * (abs(self.radius) + floor)
+        tolerance = errors * TILE_ERROR[self.job.dtype]
+        if self.radius is None:
+            return Radius(None, search.radii, tolerance, floor)
+        margin = tolerance * (abs(self.radius) + floor) if math.isfinite(self.radius) else 0.0
+        return Radius(self.radius + margin)
 
-    def _count(self, hits: int, pairs: int) -> None:
+    def count(self, hits: int, pairs: int) -> None:
         self.found, self.finished = self.found + hits, self.finished + pairs
         self.job.advance(pairs)
         check_hits(self.job, self.found, max(self.finished, 1) / self.pairs)
 
 
+def _keys_of(xp: Namespace, values: Array) -> Array:
+    """As `keys.to_key`, for values that are not NaN."""
+    bits = values.view(xp.int64 if values.dtype == xp.float64 else xp.int32)
+    return xp.where(bits < 0, -(bits & xp.iinfo(bits.dtype).max), bits)
+
+
+def may_cancel(tiling: Tiling) -> bool:
+    """Whether it has one sum, whose terms may differ in sign."""
+    total, *others = tiling.accumulators
+    return not (others or total.op != "sum" or tiling.geometry == "difference" or is_nonnegative(total))
+
+
 @lru_cache(maxsize=512)
 def _lower_bound(tiling: Tiling, dtype: str) -> Tiling:
     """The tiling, or if its one sum may cancel, one whose value allows for the rounding of its terms."""
-    total, *others = tiling.accumulators
-    if others or total.op != "sum" or tiling.geometry == "difference" or is_nonnegative(total):
+    if not may_cancel(tiling):
         return tiling
+    (total,) = tiling.accumulators
     slack, value = node("mul", accumulator(1), constant(TILE_ERROR[dtype] / 10)), tiling.value
     for op in ("add", "sub"):
         end = substitute(tiling.value, {accumulator(): node(op, accumulator(), slack)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.devices import Gpu
@@ -20,6 +20,8 @@ ROUNDINGS_PER_TRUNCATION = 9
 LARGEST_TENSOR_CORE_TILE = 256
 # The interpreter spends its time on each operation and hardly on its size, so it gets few, large programs.
 INTERPRETED_VALUES = 2**16
+
+ScanKernel = Literal["pairs", "unpacked"]
 
 
 def round_up(count: int, step: int) -> int:
@@ -119,6 +121,35 @@ def unpacked_shape(tiling: Tiling, item_bytes: int, n: int, m: int) -> UnpackedS
         most, unroll = 4, 1
     held = min(max(power_of_two(min(n, m)), 4), most)
     return UnpackedShape(held, 32 if max(n, m) <= 32 else 64, n > m, unroll)
+
+
+@dataclass(frozen=True)
+class ScanShape(UnpackedShape):
+    """It is always tall: corpus rows are held, and queries are spread."""
+
+    warps: int = 1
+    vector: int | None = None
+    width: int | None = None
+    """These two are the `row_settings` of a pairwise scan, and None for an unpacked one."""
+
+
+@lru_cache(maxsize=1024)
+def unpacked_scan_shape(tiling: Tiling, item_bytes: int) -> ScanShape:
+    """A thread has one query, so that it reduces a tile without talking to other threads."""
+    shape = unpacked_shape(tiling, item_bytes, 32, 32)
+    return ScanShape(shape.held, shape.spread, True, shape.unroll)
+
+
+@lru_cache(maxsize=1024)
+def pairwise_scan_shape(d: int, item_bytes: int) -> ScanShape:
+    """One query, with as many rows as one warp of a pairwise kernel takes. It adds in the same order."""
+    settings = row_settings(d, item_bytes)
+    rows, warps, queries = settings["ROWS"], settings["num_warps"], 1
+    if INTERPRETED:
+        rows = rows // (queries := min(rows, 64))
+    elif rows >= warps:
+        rows, warps = rows // warps, 1
+    return ScanShape(rows, queries, True, 1, warps, settings["VECTOR"], settings["WIDTH"])
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import length
 from xpdist._engines.base import Executable
 from xpdist._engines.gpu import cost, tuning
-from xpdist._engines.gpu.candidates import CountedCandidates, GroupKeys
+from xpdist._engines.gpu.candidates import CountedCandidates, GroupKeys, rescored
 from xpdist._engines.gpu.first_pass import FirstPass, SearchPlan, groups_up_to, search_estimates
+from xpdist._engines.gpu.kernels.arguments import Radius
 from xpdist._engines.gpu.search_rows import SearchRows
 from xpdist._engines.gpu.sorting import Output, in_order, least, least_in_order
 from xpdist._engines.job import Job
@@ -24,6 +25,7 @@ from xpdist._engines.reductions.top_k import Nearest, TopK
 
 # The SIMT kernel rounds otherwise than the pairwise one, so groups that nearly tie with the k-th count too.
 SPARE_GROUPS = 2
+NO_RADIUS = Radius(0.0)
 
 
 def estimates(problem: Problem) -> dict[SearchPlan, float]:
@@ -127,12 +129,12 @@ def _from_values(found: GroupKeys, exact: bool, k: int, out: Output) -> None:
         least_in_order(launcher, found.keys, None, k, out)
     else:
         best = least(launcher, found.keys, min(k + (0 if exact else SPARE_GROUPS), found.keys.shape[1]))
-        least_in_order(launcher, *found.rescored(best, found.group), k, out)
+        least_in_order(launcher, *rescored(found.search, best, found.group), k, out)
 
 
 def _winners(found: GroupKeys, k: int) -> Array:
     """The exact keys of k rows with the best bounds. No neighbour is worse than the worst of these."""
-    return found.rescored(least(found.search.launcher, found.keys, k, found.group), 1)[0]
+    return rescored(found.search, least(found.search.launcher, found.keys, k, found.group), 1)[0]
 
 
 def _most_candidates(found: GroupKeys, k: int) -> int:
@@ -143,7 +145,7 @@ def _by_appending(found: GroupKeys, winners: Array, out: Output, used: Array, ro
     """Queues the rest of the search without waiting. It has filled `out` unless `used` ends over `room`."""
     k = winners.shape[1]
     most = min(_most_candidates(found, k), tuning.LONGEST_APPEND)
-    in_order(found.search.launcher, found.appended(winners, 0.0, used, most, room), out, k)
+    in_order(found.search.launcher, found.appended(winners, NO_RADIUS, used, most, room), out, k)
 
 
 def _from_bounds(found: GroupKeys, k: int, out: Output) -> np.ndarray[Any, Any]:
@@ -156,7 +158,7 @@ def _from_bounds(found: GroupKeys, k: int, out: Output) -> np.ndarray[Any, Any]:
     if found.search.allow.is_active:
         out[0][...], out[1][...] = math.nan, -1
     room = cost.candidate_room(launcher.job.max_memory)
-    candidates = CountedCandidates(found, winners, 0.0, min(_most_candidates(found, k), room))
+    candidates = CountedCandidates(found, winners, NO_RADIUS, min(_most_candidates(found, k), room))
     del winners
     for queries in candidates.spans(room):
         if (lists := candidates.listed(queries)) is not None:

@@ -42,6 +42,13 @@ LONGEST_APPEND = 2048  # For one query. Its list is sorted by comparing all of i
 PLACES_A_NEIGHBOUR, PLACES_A_QUERY, SPARE_PLACES = 6, 64, 2**17  # For `knn`.
 HITS_A_QUERY, SPARE_HITS = 256, 2**18  # For `within`.
 
+# Scans. These are estimates from counts of instructions and registers, and have not been timed.
+WARPS_A_PROCESSOR, MOST_PARTS = 32, 2048  # Spans are cut into parts until there are so many warps or parts.
+GROUPS_A_KEPT_GROUP = 8  # The fewest groups that a part of the whole corpus has for each one that it keeps.
+SCAN_GROUP = 4  # Rows for each key if they are short. Time `knn` of point clouds with 1 and with 4.
+LIST_BYTES_A_THREAD = 512  # Keys and indices that an unpacked scan keeps. Look for spills in `ptxas -v`.
+MOST_GROUPED_NEIGHBOURS = 2046  # With the spare ones, these fill the registers of a pairwise scan's warp.
+
 # Shares of `max_memory`. Check them against the allocator's peak. The rest is for candidates.
 CORPUS_SHARE, KEY_SHARE = 0.55, 0.3
 BYTES_A_CANDIDATE = 80  # Its query, index and key, and their copies while they are filtered and sorted.

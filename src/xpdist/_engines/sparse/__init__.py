@@ -8,7 +8,6 @@ feature that both rows store (expansion.py). An inverted index of a panel of cor
 from functools import cache
 
 from xpdist._engines.base import Engine
-from xpdist._engines.problem import Problem
 
 
 class SparseEngine(Engine):
@@ -20,9 +19,6 @@ class SparseEngine(Engine):
     def __init__(self, dense: Engine) -> None:
         """It compiles kernels if the engine that was chosen for dense rows does, and otherwise uses NumPy."""
         self.name, self.machine = dense.name, getattr(dense, "machine", None)
-
-    def has_kernels(self, problem: Problem) -> bool:
-        return problem.reduction in self.reducers
 
 
 beside = cache(SparseEngine)

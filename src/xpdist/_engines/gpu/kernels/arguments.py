@@ -61,3 +61,22 @@ class KernelFilter(NamedTuple):
     diagonal: int | None
     numbers: Any
     """If only some of the filter's queries are searched, this holds the number of each."""
+    query_groups: Any = None
+    row_groups: Any = None
+
+
+class Spans(NamedTuple):
+    """Where the corpus rows of each query's group start and stop. Both are None if there are no groups."""
+
+    starts: Any = None
+    stops: Any = None
+
+
+class Radius(NamedTuple):
+    """One radius for all queries, or else one for each, which the kernel widens."""
+
+    shared: float | None
+    each: Any = None
+    tolerance: float | None = None
+    floor: float | None = None
+    """A query's own radius r becomes ``r + tolerance * (abs(r) + floor)``."""

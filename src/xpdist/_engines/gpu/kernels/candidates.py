@@ -9,8 +9,8 @@ global scale of the prefilter's operands, if any. `DESCENDING` means that greate
 import triton
 import triton.language as tl
 
-from xpdist._engines.gpu.kernels.common import float_argument, program
-from xpdist._engines.gpu.kernels.keys import filled_length, scatter, sentinel, to_key, to_value
+from xpdist._engines.gpu.kernels.common import program
+from xpdist._engines.gpu.kernels.keys import filled_length, radius_of, scatter, sentinel, to_key, to_value
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _threshold(
 ):  # fmt: skip
     """Finds the greatest key that a query must accept, from the `radius` or from its k `best` keys so far."""
     if best is None:
-        value = tl.broadcast_to(float_argument(radius, SURROGATE.dtype), query.shape)
+        value = radius_of(radius, query, SURROGATE.dtype)
     else:
         worst = tl.load(best + query * k)
         for start in range(0, k, BLOCK):
@@ -168,12 +168,13 @@ def append_candidates(
 
 
 @triton.jit
-def count_hits(keys, owners, used, offsets, capacity, last_key, BLOCK: tl.constexpr):
-    """Counts each query's rescored keys up to `last_key`, in ``offsets[query + 1]``."""
+def count_hits(keys, owners, used, offsets, capacity, last_key, radii, BLOCK: tl.constexpr):
+    """Counts each query's rescored keys up to `last_key` or its own of `radii`, in ``offsets[query + 1]``."""
     total = filled_length(capacity, used)
     for block in range(tl.program_id(0), tl.cdiv(total, BLOCK), tl.num_programs(0)):
         at = tl.cast(block, total.dtype) * BLOCK + tl.arange(0, BLOCK)
-        is_hit = (at < total) & (tl.load(keys + at, at < total, 0) <= last_key)
+        last = last_key if radii is None else to_key(tl.load(radii + tl.load(owners + at, at < total, 0)))
+        is_hit = (at < total) & (tl.load(keys + at, at < total, 0) <= last)
         tl.atomic_add(offsets + 1 + tl.load(owners + at, is_hit, 0), 1, is_hit, sem="relaxed")
 
 

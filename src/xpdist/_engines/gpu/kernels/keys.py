@@ -6,6 +6,7 @@ The largest integer is the sentinel, which means that there is no pair. The one 
 import triton
 import triton.language as tl
 
+from xpdist._engines.gpu.kernels.common import float_argument
 from xpdist._engines.gpu.kernels.loads import ldg
 
 
@@ -62,4 +63,19 @@ def is_allowed(allow, batch, query, first, lane):
         label = ldg(allow.query_labels + batch * allow.query_batch_stride + query * allow.query_stride)
         others = allow.row_labels + batch * allow.row_batch_stride + first * allow.row_stride
         allowed = allowed & (label != ldg(others + lane.to(tl.int64) * allow.row_stride))
+    if allow.query_groups is not None:
+        allowed = allowed & (ldg(allow.query_groups + query) == ldg(allow.row_groups + first + lane))
     return allowed
+
+
+@triton.jit
+def radius_of(radius, query, dtype: tl.constexpr):
+    if radius.each is None:
+        value = tl.broadcast_to(float_argument(radius.shared, dtype), query.shape)
+    else:
+        value = tl.load(radius.each + query)
+        margin = float_argument(radius.tolerance, dtype) * (
+            tl.abs(value) + float_argument(radius.floor, dtype)
+        )
+        value = tl.where(tl.abs(value) < float("inf"), value + margin, value)
+    return value

@@ -121,7 +121,7 @@ def recompute_tiles(
 
 
 @triton.jit
-def _best_keys(value, allowed, ROWS: tl.constexpr):
+def best_keys(value, allowed, ROWS: tl.constexpr):
     """Finds the least allowed key of each `ROWS` rows. The minimum ignores NaN, unless all values are NaN."""
     tile = value if allowed is None else tl.where(allowed, to_key(value), sentinel(value.dtype))
     if tile.shape[0] == ROWS:
@@ -156,10 +156,10 @@ def simt_keys(
             value, allowed = acc[0] if BY_ACCUMULATOR else TILE.epilogue(acc, a, b, 0, params), None
             if allow.active is not None:
                 allowed = epilogues.allowed_in_tile(allow, x, y, batch, query + across, other, down)
-            key = _best_keys(value, allowed, ROWS)
+            key = best_keys(value, allowed, ROWS)
             if TILE.has_flags and (guard | TILE.b_guard(b, 0, params)) != 0:
                 flagged = TILE.recompute(acc, a, b, 0, params)
-                key = _best_keys(tl.where(flagged, float("-inf"), value), allowed, ROWS)
+                key = best_keys(tl.where(flagged, float("-inf"), value), allowed, ROWS)
             best = tl.minimum(best, key)
         if BY_ACCUMULATOR:
             least = to_value(best)
