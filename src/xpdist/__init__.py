@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from xpdist._api.contingency import contingency
 from xpdist._api.explain import Explanation, explain
 from xpdist._api.matrices import cdist, paired, pdist, similarity
+from xpdist._api.reduce import reduce
 from xpdist._api.search import knn, within
 from xpdist._api.squareform import squareform
 from xpdist._base.options import config
@@ -48,6 +49,7 @@ __all__ = [
     "plot",
     "prepare",
     "read_fps",
+    "reduce",
     "similarity",
     "squareform",
     "stats",

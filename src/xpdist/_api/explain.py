@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 from xpdist._base.options import flag
 from xpdist._base.pickling import picklable
-from xpdist._engines.base import Plan
+from xpdist._engines.base import GenericPlan, Plan
 from xpdist._engines.reductions.base import Reduction
+from xpdist._engines.reductions.partial import Op
 from xpdist._engines.reductions.store import STORE
+from xpdist._run.aggregation import Aggregation, reduce_request
 from xpdist._run.arguments import Metric
 from xpdist._run.call import Request
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.search import Search, search_request
+from xpdist._run.terms import read_terms
 
 
 class _Fields(NamedTuple):
@@ -71,12 +74,14 @@ def explain(
     mask: Any = None,
     exclude: Any = None,
     groups: Any = None,
+    op: Op | None = None,
     **params: Any,
 ) -> Explanation:
     """Which engine and plan ``cdist(x, y, metric, **params)`` would run on, and why. No distance is computed.
 
-    With `k` it explains `knn`, and with `radius` or `min_similarity` it explains `within`. A call that is cut
-    into blocks plans each, and the plan shown is that of the first.
+    With `k` it explains `knn`, and with `radius` or `min_similarity` it explains `within`. With `op`, and any
+    of `kernel`, `bias`, `values` and `by`, it explains `reduce`. A call that is cut into blocks plans each,
+    and the plan shown is that of the first.
 
     Examples
     --------
@@ -86,7 +91,14 @@ def explain(
     similarity = flag("similarity", similarity) or min_similarity is not None
     reduction: Reduction = STORE
     filters = Filters(mask, exclude, groups)
-    if k is None and radius is None and min_similarity is None:
+    if op is not None:
+        if not k is radius is min_similarity is None:
+            raise TypeError("explain() takes op for reduce(), or k or a bound for a search, not both")
+        given = (params.pop(name, None) for name in ("kernel", "bias", "values", "by"))
+        terms = read_terms(op, *given, similarity=similarity)
+        call = Aggregation(*Driver.start(reduce_request(similarity), x, y, metric, params), terms, filters)
+        driver, operands, reduction = call.driver, call.operands, call.reduction()
+    elif k is None and radius is None and min_similarity is None:
         if filters.is_active:
             raise TypeError(
                 "mask, exclude and groups filter a search; pass k, radius or min_similarity with them"
@@ -108,6 +120,9 @@ def _explained(driver: Driver, reduction: Reduction, operands: Operands) -> Expl
         reduction = reduction.for_block(block)
     job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
     found = Explanation(bound.engine.name, bound.reason, call.measure.info.name, call.dtype)
+    if reduction.needs_tiles:
+        found.plan = GenericPlan()
+        return found
     found.plan, estimates = bound.engine.plan(
         bound.engine.describe(job, bound.engine.viewed(job, pairs), reduction)
     )

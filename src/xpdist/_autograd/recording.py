@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from xpdist._autograd.aggregate import aggregated
 from xpdist._autograd.batching import first_length, merged, one_by_one
 from xpdist._autograd.functions import eagerly, record
 from xpdist._autograd.operations import Operation, with_columns
@@ -17,6 +18,7 @@ from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
 from xpdist._engines.portable import PORTABLE
+from xpdist._engines.reductions.aggregate import Aggregate
 from xpdist._engines.reductions.base import Reduction
 from xpdist._engines.reductions.store import Store
 from xpdist._engines.reductions.threshold import Inside, Threshold
@@ -27,6 +29,8 @@ from xpdist._ir.expressions import values_of
 def recorded(engine: Engine, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
     """What ``engine.run`` gives. Stored values carry gradients, and a search's are added by scoring it."""
     assert job.graph is not None
+    if isinstance(reduction, Aggregate):
+        return aggregated(engine, job, pairs, reduction)
     (kind, x, y, _, numbers, _), columns = pairs, _columns(job)
     if not isinstance(reduction, Store):
         search = _Search(engine, job.untracked, reduction, pairs)

@@ -22,6 +22,8 @@ from xpdist._run.arguments import Metric, matched, read_metric, read_operands
 from xpdist._run.call import Call, Request
 
 Key = tuple[Any, ...]
+# How many results one task merges.
+FAN_IN = 8
 
 
 def chunked(array: Array, chunks: Any) -> Any:
@@ -107,6 +109,13 @@ class LazyCall:
         """A task. Dask replaces keys among its `arguments` by their values, and leaves `constants` alone."""
         self.graph[key] = (partial(function, **constants), *arguments)
         return key
+
+    def merged(self, key: Key, merge: Callable[[Any], Any], parts: list[Key]) -> Key:
+        """The root of a tree of tasks, each of which merges a list of consecutive results."""
+        while len(parts) > 1:
+            starts = range(0, len(parts), FAN_IN)
+            parts = [self.add((*key, len(parts), at), merge, parts[at : at + FAN_IN]) for at in starts]
+        return parts[0]
 
     def measure(self, token: str, learn_from: dict[str, Operand]) -> Key:
         """The task whose value is the measure, fitted once over all chunks if it learns from data."""

@@ -26,9 +26,6 @@ from xpdist._run.limits import Bound, checked_k, read_bound
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, bounded, finished, matched_by
 
-# How many results one task merges.
-FAN_IN = 8
-
 
 class LazySearch:
     """As `Search`, where an operand is a Dask array."""
@@ -104,12 +101,7 @@ class LazySearch:
                 )
                 for j, rows in enumerate(chunk_spans(y.counts))
             ]
-            while len(parts) > 1:
-                parts = [
-                    lazy.add((f"xpdist-merge-{token}", i, len(parts), at), merge, parts[at : at + FAN_IN])
-                    for at in range(0, len(parts), FAN_IN)
-                ]
-            found.append((queries, parts[0]))
+            found.append((queries, lazy.merged((f"xpdist-merge-{token}", i), merge, parts)))
         return found
 
 

@@ -19,6 +19,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from xpdist._base.forking import held_across_forks
@@ -46,6 +47,9 @@ class Node:
         """Which of the rows "a" and "b" the value depends on."""
         self.depth: int = max((a.depth for a in args), default=0) + (op in FEATURE_REDUCTIONS)
         """How many passes over the features, one after another, the value needs."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(node, label=self.label), (self.op, *self.args)
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.args)) if self.args else self.label})"

@@ -49,11 +49,15 @@ def traced_formula(graph_of: Callable[[Tracer], Node], setting: Setting) -> Form
     return replace(formula, parameters=parameters | numbers)
 
 
+def numbers_in(graph: Node) -> list[Node]:
+    """The constants that are to become parameters."""
+    return [n for n in walk([graph]) if n.op == "constant" and n.label not in _LITERAL]
+
+
 @lru_cache(maxsize=256)
 def _with_scalars(graph: Node) -> tuple[Formula, dict[str, float]]:
     """The formula in which the graph's numbers are parameters, and their values."""
-    numbers = [n for n in walk([graph]) if n.op == "constant" and n.label not in _LITERAL]
-    scalars = {number: node("scalar", label=f"number{place}") for place, number in enumerate(numbers)}
+    scalars = {number: node("scalar", label=f"number{at}") for at, number in enumerate(numbers_in(graph))}
     formula = _formula(substitute(graph, scalars), _last_step(graph))
     return formula, {scalar.label: number.label for number, scalar in scalars.items()}
 

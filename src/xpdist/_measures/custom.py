@@ -59,15 +59,15 @@ def custom(
     >>> xd.cdist([[0, 0]], [[0, 0], [1, 3]], lorentzian).round(3)
     array([[0.   , 2.079]])
     """
-    _check_function("term", term, "xp", "a", "b")
+    check_function("term", term, "xp", "a", "b")
     if finish is not None:
-        _check_function("finish", finish, "xp", "total")
+        check_function("finish", finish, "xp", "total")
     if not isinstance(fold, str) or fold not in FEATURE_REDUCTIONS:
         raise ValueError(f"fold must be 'sum' or 'max', not {fold!r}; for a mean, divide the sum in finish")
     return Custom(term, finish, fold)
 
 
-def _check_function(name: str, function: Any, *arguments: str) -> None:
+def check_function(name: str, function: Any, *arguments: str) -> None:
     form = f"{name} must be a function {name}({', '.join(arguments)})"
     # A ufunc would take its last argument for the array to write into.
     if not callable(function) or isinstance(function, np.ufunc):

@@ -113,7 +113,7 @@ class BoundMeasure:
             return reduction.from_tiles(self.compute, job, pairs)
         if pairs.allow.candidates is not None:
             return reduction.from_candidates(self.compute, job, pairs)
-        if job.tracked and job.graph is not None:
+        if (job.tracked or reduction.tracked) and job.graph is not None:
             # This imports torch, which only a tracked job is sure to have.
             from xpdist._autograd.recording import recorded
 

@@ -56,6 +56,8 @@ class Request(NamedTuple):
     """Whether an engine that can convert rows as it reads them may be left to."""
     farthest: bool = False
     """Whether a search ranks by the negated distance."""
+    mirrors: bool = True
+    """Whether, outside a search, the blocks above the diagonal of a symmetric matrix give those below it."""
 
     @property
     def operand_names(self) -> tuple[str, str]:

@@ -24,6 +24,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.spans import concatenated
 from xpdist._engines.pairs import NO_FILTER, Filter
+from xpdist._engines.portable.jax_derivatives import is_transformed
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters, read_filter
 from xpdist._run.selection import Selection, taken
@@ -43,6 +44,10 @@ def choose_pairs(
     operands = Operands(operands.queries, operands.corpus, allow if driver.count else NO_FILTER, coder)
     if not driver.count or not given.is_active:
         return driver, operands
+    if allow.groups and allow.candidates is None and is_transformed(*allow.groups):
+        # Under jax.jit no shape may depend on the groups. Its compiler fuses this mask into the tiles.
+        same = allow.groups[0][..., :, None] == allow.groups[1][..., None, :]
+        allow = allow._replace(mask=same if allow.mask is None else same & allow.mask, groups=None)
     corpus = operands.corpus
     counts = [segment.rows.count for segment in corpus] if type(corpus) is list else [m]
     if allow.candidates is not None:
@@ -131,7 +136,8 @@ def _order(codes: Array, counts: Sequence[int]) -> Array:
     """The stable order that sorts each of some consecutive parts, or None if they are known to be sorted."""
     xp, ends = namespace(codes), list(itertools.pairwise([0, *itertools.accumulate(counts)]))
     if xp is np:
-        if all(_ascends(codes[..., start:stop]) for start, stop in ends):
+        # Engines take the groups of one batch, and it is an order for each batch that has those cut apart.
+        if codes.size == codes.shape[-1] and all(_ascends(codes[..., start:stop]) for start, stop in ends):
             return None
         # NumPy sorts 16-bit keys by radix, which is several times as quick.
         if int(codes.max()) - int(lowest := codes.min()) < 2**16:

@@ -76,7 +76,8 @@ class Driver:
         if memory is not None:
             self.measures = [[bound.limited(memory) for bound in row] for row in self.measures]
         self.bound = bound = self.measures[0][0]
-        self._symmetric = first is corpus and not call.request.search and bound.job.formula.symmetric
+        mirrors = call.request.mirrors and not call.request.search
+        self._symmetric = first is corpus and mirrors and bound.job.formula.symmetric
         self._rounds, self._queries_kind = bound.rounds, (first.binary, first.sparse)
         self._in_one_block = len(segments) == 1 and not bound.remote and self._fits(queries, segments)
         is_plain = isinstance(bound.binding.encode, OwnValues) and bound.ready and not bound.strided

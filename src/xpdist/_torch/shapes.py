@@ -30,6 +30,11 @@ def empty_results(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> l
     if name == "paired":
         return [x.new_empty(torch.broadcast_shapes(x.shape[:-1], y.shape[:-1]), dtype=dtype)]
     lead = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    if name == "recorded_reduce":
+        # The number of labels depends on their values.
+        tail = [torch.library.get_ctx().new_dynamic_size()] if "by" in arguments else []
+        tail += arguments["values"].shape[-1:] if "values" in arguments else []
+        return [x.new_empty((*lead, x.shape[-2], *tail), dtype=dtype)]
     if name == "contingency":
         return [x.new_empty((*lead, *x.shape[-2:-1], *y.shape[-2:-1]), dtype=torch.int64) for _ in range(4)]
     n = sum(each.shape[-2] for each in parts) if parts and "queries" not in arguments else x.shape[-2]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -20,10 +21,13 @@ from xpdist._base.arrays import (
     is_writable,
     namespace,
     recomputed,
+    to_library,
+    tracks_gradient,
 )
-from xpdist._base.spans import broadcast_window, length
+from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Extent, Pairs
+from xpdist._engines.pairs import Extent, Filter, Pairs
+from xpdist._engines.portable.jax_derivatives import is_transformed
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
 from xpdist._engines.reductions.partial import (
     Labelled,
@@ -95,13 +99,15 @@ class Aggregate(Reduction):
     """(batches or 1, m, c). "softmax" has them, "sum" may, and neither has `by` with them."""
     by: Labels | None = None
     """NumPy's int64 (m,), in any order, from 0 to below `count`. A label may have no rows. They are on the
-    host even for a GPU, as they had to be read to count them."""
+    host even for a GPU, as they had to be read to count them. If each batch takes its rows in an order of
+    its own, they are (batches, m) until `for_block` has cut out one batch."""
     count: int = 1
     untraced: Callable[[Namespace, Array], Array] | None = None
     """A kernel that runs only on arrays, in place of `kernel`. No engine's reducer is given one."""
 
     def __post_init__(self) -> None:
         self.needs_tiles = self.untraced is not None or not self.columns
+        self.tracked = tracks_gradient(*self.arrays)
 
     @cached_property
     def setting(self) -> AggregateForm:  # type: ignore[override]
@@ -140,8 +146,12 @@ class Aggregate(Reduction):
         )
         if self.by is None:
             return replace(self, bias=bias, values=values)
-        present, by = np.unique(self.by[block.rows], return_inverse=True)
+        present, by = np.unique(self._labels(block), return_inverse=True)
         return replace(self, bias=bias, by=by.astype(np.int64, copy=False), count=len(present))
+
+    def _labels(self, block: Block) -> Labels:
+        assert self.by is not None
+        return (self.by if self.by.ndim == 1 else self.by[block.batches.start])[block.rows]
 
     def batch_bytes(self, whole: Whole) -> int:
         return whole.extent.n * self._query_bytes(whole)
@@ -155,7 +165,7 @@ class Aggregate(Reduction):
     def merge(self, whole: Whole, parts: Parts) -> Partial:
         job, size, out = whole.job, whole.extent[:2], None
         done = ((band, self._band(same).map(whole.deliver)) for band, same in bands(parts))
-        if job.tracked or self.untraced is not None or not is_writable(job.xp):
+        if job.tracked or self.tracked or not is_writable(job.xp):
             places, results = zip(*done, strict=True)
             fields = zip(*results, strict=True)
             return Partial(
@@ -172,8 +182,10 @@ class Aggregate(Reduction):
         return out
 
     def _band(self, parts: Parts) -> Partial:
-        by = self.by
-        labelled = (Labelled(by if by is None else np.unique(by[b.rows]), result) for b, result in parts)
+        labelled = (
+            Labelled(None if self.by is None else np.unique(self._labels(block)), result)
+            for block, result in parts
+        )
         return all_joined(self.op, labelled).spread(self.op, np.arange(self.count))
 
     def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Partial:
@@ -185,40 +197,46 @@ class Aggregate(Reduction):
             tile = block.of(pairs._replace(x=x, y=y))
             own = self.with_arrays(*arrays).for_block(block)
             values = compute(half, Pairs("all", tile.x, tile.y), STORE)
-            n, m = length(block.queries), length(block.rows)
-            allowed = tile.allow.allowed(job, n, m) if pairs.allow.is_active else None
-            return own._reduced(job, own.scores(job, values, allowed), allowed, multiplies)
+            allowed = tile_allowed(job, tile)
+            return own.reduced(job, own.scores(job, values, allowed), allowed, multiplies)
 
-        blocks = needed(pairs.allow, whole.blocks(self.tile_steps(whole, depth)))
-        run = recomputed if job.tracked or self.untraced is not None else lambda f, *arrays: f(*arrays)
-        parts = ((block, run(partial(reduced, block), pairs.x, pairs.y, *self.arrays)) for block in blocks)
-        return self.merge(whole, parts)
+        blocks = self.tiles(whole, pairs.allow, depth)
+        inputs = pairs.x, pairs.y, *self.arrays
+        run = _recomputed_by_jax if is_transformed(*inputs, *job.formula.parameters.values()) else recomputed
+        return self.merge(whole, ((block, run(partial(reduced, block), *inputs)) for block in blocks))
 
-    def tile_steps(self, whole: Whole, depth: int = 1) -> Extent:
-        """The size of tiles, with `depth` values for each pair, that fit in half of the job's memory."""
+    def tiles(self, whole: Whole, allow: Filter, depth: int = 1, cpu: int = CPU_TILE) -> Iterator[Block]:
+        """Tiles with `depth` values for each pair that fit in half of the job's memory."""
         job, (_, n, m), room = whole.job, whole.extent, whole.job.max_memory // 4
-        preferred = GPU_TILE if is_cuda(job.xp, job.device) or not is_writable(job.xp) else CPU_TILE
+        preferred = GPU_TILE if is_cuda(job.xp, job.device) or not is_writable(job.xp) else cpu
         pairs = max(min(room // (LIVE_TILES * job.item_bytes), preferred) // depth, 1)
         queries = max(room // self._query_bytes(whole), 1)
         height = max(min(n, queries, max(math.isqrt(pairs), pairs // max(m, 1))), 1)
-        return Extent(min(pairs // max(n * m, 1), queries // max(n, 1)), height, pairs // height)
+        # A band meets the groups of all of its queries, so a low band computes fewer pairs in vain.
+        height = height if allow.groups is None else min(height, math.isqrt(preferred) // 4)
+        steps = Extent(min(pairs // max(n * m, 1), queries // max(n, 1)), height, pairs // height)
+        return needed(allow, whole.blocks(steps))
+
+    def leaves(self, values: Array) -> dict[Node, Array]:
+        """What each leaf of the kernel stands for, given some pairs' `values`."""
+        if (scalars := self.scalars) is None:
+            return {VALUE: values}
+        return {VALUE: values} | {kernel_scalar(place): scalars[place] for place in range(scalars.shape[0])}
 
     def scores(self, job: Job, values: Array, allowed: Array | None = None) -> Array:
         """Those of a tile of `values`. A pair that is not `allowed` may have any score."""
-        xp, leaves = job.xp, {VALUE: values}
-        if self.scalars is not None:
-            leaves |= {kernel_scalar(place): self.scalars[place] for place in range(self.scalars.shape[0])}
-        if allowed is not None and (job.tracked or not is_writable(xp)):
+        xp, leaves = job.xp, self.leaves(values)
+        if allowed is not None and (job.tracked or self.tracked or self.untraced or not is_writable(xp)):
             # The library would multiply a barred pair's cotangent of 0 by a slope that may be NaN.
             leaves = {leaf: xp.where(allowed, array, 1.0) for leaf, array in leaves.items()}
         if self.untraced is not None:
-            scores = self.untraced(xp, leaves[VALUE])
+            scores = to_library(self.untraced(xp, leaves[VALUE]), xp, job.device, values.dtype)
         else:
             scores = Evaluator(xp, values.dtype, job.device, {})([self.kernel], leaves)[0]
         return xp.broadcast_to(scores if self.bias is None else scores + self.bias[:, None, :], values.shape)
 
-    def _reduced(self, job: Job, scores: Array, allowed: Array | None, multiplies: bool) -> Partial:
-        """The result of one tile."""
+    def reduced(self, job: Job, scores: Array, allowed: Array | None, multiplies: bool = False) -> Partial:
+        """The result of one tile. If it `multiplies`, the sums over `values` are a product of matrices."""
         xp, op, by = job.xp, self.op, self.by
 
         def folded(terms: Array, fold: str, empty: float) -> Array:
@@ -250,6 +268,18 @@ class Aggregate(Reduction):
         if allowed is not None:
             vectors = xp.where(allowed[:, :, None, :], vectors, 0.0)
         return Partial(xp.sum(terms[:, :, None, :] * vectors, axis=-1), weights, peaks)
+
+
+def tile_allowed(job: Job, tile: Pairs) -> Array | None:
+    """As `Filter.allowed`, or None if the filter bars no pair of the tile."""
+    allow, (_, n, m) = tile.allow, tile.extent
+    if allow.diagonal is not None and not -n < allow.diagonal < m:
+        allow = allow._replace(diagonal=None)
+    return allow.allowed(job, n, m) if allow.is_active else None
+
+
+def _recomputed_by_jax(function: Callable[..., Partial], *arrays: Array) -> Partial:
+    return sys.modules["jax"].checkpoint(function)(*arrays)
 
 
 def _may_multiply(values: Array, is_filtered: bool) -> bool:

@@ -85,6 +85,8 @@ class Reduction(ABC):
     """Whether it keeps nothing, so that no pair need be computed."""
     needs_tiles = False
     """Whether no engine's kernels can compute it, so that `from_tiles` must."""
+    tracked = False
+    """Whether the result must carry gradients back to arrays of the reduction's own."""
 
     @abstractmethod
     def merge(self, whole: Whole, parts: Parts) -> Any:

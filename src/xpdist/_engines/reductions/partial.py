@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, namespace, to_library
+from xpdist._base.arrays import Array, Precision, device_of, namespace, to_library
 
 Op: TypeAlias = Literal["sum", "mean", "min", "max", "logsumexp", "softmax"]
 Labels: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
@@ -42,6 +42,16 @@ class Partial(NamedTuple):
         return Partial(*(field if field is None else convert(field) for field in self))
 
 
+FIELDS: dict[Op, tuple[str, ...]] = {
+    "sum": ("sums",),
+    "mean": ("sums", "weights"),
+    "min": ("peaks",),
+    "max": ("peaks",),
+    "logsumexp": ("weights", "peaks"),
+    "softmax": ("sums", "weights", "peaks"),
+}
+
+
 def no_peak(op: Op) -> float:
     return math.inf if op == "min" else -math.inf
 
@@ -64,16 +74,18 @@ def joined(op: Op, first: Partial, second: Partial) -> Partial:
     return Partial(sums, weights, peaks)
 
 
-def finished(op: Op, result: Partial) -> Array:
+def finished(op: Op, result: Partial, dtype: Precision | None = None) -> Array:
+    """The array (batches, n, columns) that the caller is given, rounded to any `dtype`."""
     sums, weights, peaks = result
-    if weights is None:
-        return peaks if sums is None else sums
-    # The stand-in for a weight of 0 keeps NaN out of the gradients.
-    xp, empty = namespace(weights), weights == 0
-    weights = xp.where(empty, 1.0, weights)
-    if op == "logsumexp":
-        return xp.where(empty, -math.inf, xp.log(weights) + shift_of(peaks))
-    return xp.where(empty, math.nan, sums / weights)
+    found = peaks if sums is None else sums
+    xp = namespace(found)
+    if weights is not None:
+        # The stand-in for a weight of 0 keeps NaN out of the gradients.
+        empty = weights == 0
+        weights = xp.where(empty, 1.0, weights)
+        found = xp.log(weights) + shift_of(peaks) if op == "logsumexp" else sums / weights
+        found = xp.where(empty, -math.inf if op == "logsumexp" else math.nan, found)
+    return found if dtype is None else xp.astype(found, getattr(xp, dtype), copy=False)
 
 
 def columns_at(array: Array, places: Labels, empty: float) -> Array:
