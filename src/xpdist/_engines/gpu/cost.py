@@ -62,7 +62,7 @@ def scan_costs(problem: Problem) -> dict[ScanKernel, float]:
     graph, pairs = problem.graph, problem.batches * round_up(problem.n, 32) * problem.m
     assert graph is not None
     costs: dict[ScanKernel, float] = {"pairs": kernel_costs(problem)["pairwise"]}
-    if graph.tiling is not None and not graph.packed:
+    if graph.tiling is not None and not graph.packed and not problem.is_compact:
         costs["unpacked"] = pairs * graph.fast_path.depth * problem.d * tuning.UNPACKED_COST
     return costs
 
