@@ -93,7 +93,8 @@ def materialise_kernel(
                     block = _with_panel(call, layout, block, left + column, first.equals(top), staging)
                     ahead = _next_rows(band, bottom - first, block, column, m, first.equals(top))
                     grid = TileGrid(printer, shape, layout, d, band, block, ahead)
-                    _store_values(grid, rows + column, row_pitch(m), fallback, first - top, column)
+                    diagonal = call["diagonal"] + (first - left - column)
+                    _store_values(grid, rows + column, row_pitch(m), fallback, first - top, column, diagonal)
             out = call.pointer("values", real) + place.value, call.pointer("indices", I64) + place.value
             given = call.base, batch, first, band.count, left, m, call["radii"] if within else k
             select = selection_kernel(program.machine, real, filtered, within)
@@ -158,13 +159,27 @@ def _with_panel(
 
 
 def _store_values(
-    grid: TileGrid, rows: Pointer, pitch: Value, fallback: LazyFallback, top: Value, left: Value
+    grid: TileGrid,
+    rows: Pointer,
+    pitch: Value,
+    fallback: LazyFallback,
+    top: Value,
+    left: Value,
+    diagonal: Value,
 ) -> None:
-    """Stores the grid's values. For the `fallback`, the grid starts at row `top` and column `left`."""
+    """Stores the grid's values. For the `fallback`, the grid starts at row `top` and column `left`.
+
+    A row is flagged against itself, but the pairs on the excluded `diagonal` are not worth recomputing.
+    """
     with grid.sites(NO_TRIANGLE) as site, site.rows() as row:
         target = rows + row.row * pitch
         for vector, value in enumerate(row.values()):
             target[vector * grid.shape.lanes] = value
         if site.program.tiling.recompute is not None:
             flags = row.flags() & pitch.builder.first_bits(grid.block.count)
-            fallback.recompute(flags.to(integers(grid.shape.width)).view(BOOL), top + row.row, left, target)
+            with pitch.builder.when(flags.differs(0), rarely=True):
+                own = row.row + diagonal
+                flags &= pitch.builder.first_bits(own) | ~pitch.builder.first_bits(own + 1)
+                fallback.recompute(
+                    flags.to(integers(grid.shape.width)).view(BOOL), top + row.row, left, target
+                )

@@ -13,11 +13,13 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import I64, LaneType, Pointer, Size, Value, Variable, integers
+from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Size, Value, Variable, integers
 
 WORD = 64
 # The positions of this many set bits are written at a time, even if the word has fewer, to save branches.
 BITS_AT_ONCE = 3
+# Up to this many values are ordered by counting, and a row of up to that many needs no threshold first.
+MOST_RANKED, RANKED_ROW = 64, 32
 
 
 def row_pitch(m: Size) -> Size:
@@ -54,23 +56,30 @@ def selection_kernel(machine: Machine, real: LaneType, filtered: bool, within: b
             _apply_filters(query_filter, row, left, m)
     with builder.loop(0, count) as number:
         row, k = rows + number * pitch, m if within else bound
+        out, found = (values + written.value, indices + written.value), builder.variable(0)
         if within:
-            threshold = builder.at(bound, real)[first + number]
-        else:
-            threshold = _threshold(row, m, k, columns.cast(real))
-        found = _gather(row, m, k, threshold, columns)
-        with builder.loop(0, found.value) as place:
-            entries[place] = entry_of(row[columns[place]], left + columns[place])
-        if within:
+            found.value = _gather(row, m, k, builder.at(bound, real)[first + number], columns).value
             lengths[number] = k = found.value
+            is_whole = builder.constant(0, BOOL)
         else:
+            # A very short row is ranked as it stands, unless NaN is among its k least values.
+            numbers = (~row.load(0, RANKED_ROW).is_nan()).bitmask().apply("ctpop")
+            is_whole, found.value = (m <= RANKED_ROW) & (numbers >= k), m
+            with builder.when(~is_whole):
+                found.value = _gather(row, m, k, _threshold(row, m, k, columns.cast(real)), columns).value
+        is_few = (found.value >= k) & (found.value <= MOST_RANKED)
+        with builder.when(is_few):
+            _write_by_rank(row, is_whole, columns, found.value, k, left, *out)
+        with builder.when(~is_few):
+            with builder.loop(0, found.value) as place:
+                entries[place] = entry_of(row[columns[place]], left + columns[place])
             # Allowed rows whose value really is NaN come last in a list that would otherwise be short.
             with builder.when(found.value < k, rarely=True):
                 query_filter = QueryFilter(filters, batch, first + number)
                 with builder.loop(0, m) as index, builder.when(row[index].is_nan() & (found.value < k)):
                     entries[found.value] = entry_of(row[index], left + index)
                     found.value += query_filter.allows(left + index).to(I64)
-        write_top_k(entries, found.value, k, values + written.value, indices + written.value, found.value > 1)
+            write_top_k(entries, found.value, k, *out, found.value > 1)
         written.value += k
     return builder.finish(written.value)
 
@@ -139,6 +148,34 @@ def _gather(row: Pointer, m: Value, k: Value, threshold: Value, columns: Pointer
     with builder.loop(column.value, m, WORD) as start:
         list_bits((row.load(start, WORD) < threshold).bitmask(), start, columns, count)
     return count
+
+
+def _write_by_rank(
+    row: Pointer, is_whole: Value, columns: Pointer, count: Value, k: Value, left: Value, *out: Pointer
+) -> None:
+    """Writes the k least values of `count` ascending columns, or of the first so many if it `is_whole`.
+
+    Each value's place is the number of smaller ones, which takes no branch on the data.
+    """
+    builder, real, (values, indices) = count.builder, row.kind, out
+    kind, lanes, gathered = integers(real.bits), 64 // real.size, builder.stack(real, MOST_RANKED)
+    ranks, ties, order = (builder.stack(kind, size * MOST_RANKED) for size in (1, 1, 2))
+    with builder.when(~is_whole), builder.loop(0, count) as place:
+        gathered[place] = row[columns[place]]
+    source = is_whole.select_pointer(row, gathered)
+    with builder.loop(0, count, lanes) as first:
+        some, smaller = source.load(first, lanes), builder.variable(0, kind, lanes)
+        with builder.loop(0, count) as place:
+            smaller.value += (some > source[place]).to(kind)
+        ranks[first] = some.is_nan().select((count - 1).to(kind), smaller.value)
+        ties[first] = builder.constant(0, kind, lanes)
+    with builder.loop(0, count) as place:
+        rank = ranks[place].to(I64)
+        earlier = ties[rank]
+        order[rank + earlier.to(I64)], ties[rank] = place.to(kind), earlier + 1
+    with builder.loop(0, k) as place:
+        chosen = order[place].to(I64)
+        values[place], indices[place] = source[chosen], left + is_whole.select(chosen, columns[chosen])
 
 
 def list_bits(bits: Value, column: Value, places: Pointer, count: Variable) -> None:
