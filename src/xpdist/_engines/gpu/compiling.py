@@ -3,7 +3,7 @@
 ======================== =====================================================================
 Argument                 What the kernel receives
 ======================== =====================================================================
-array                    a pointer, known to be aligned if it is a multiple of 16
+array                    a pointer, known to be aligned if it is a multiple of 16, or to compact rows
 int                      int32 up to 2**30, else int64. Its value compiles nothing
 float                    the bits of a float64, for `common.real` to read
 None                     None, known when compiling
@@ -30,7 +30,7 @@ from xpdist._engines.gpu.cuda import TENSOR_MAP_BYTES
 
 Kernel: TypeAlias = Any
 ArgumentType: TypeAlias = Any
-"""None, a type of Triton's, ("pointer", dtype, aligned), ("tiles", dtype, shape) or (tuple type, types)."""
+"""None, a type of Triton's, ("pointer", dtype, alignment), ("tiles", dtype, shape) or (tuple type, types)."""
 Path: TypeAlias = tuple[int, ...]
 
 # Triton's names for dtypes. Booleans are read as bytes.
@@ -92,9 +92,9 @@ def compile_kernel(
     leaves = dict(_leaves(kinds))
     absent = {path: tl.constexpr(None) for path, kind in leaves.items() if kind is None}
     aligned = {
-        path: [["tt.divisibility", 16]]
+        path: [["tt.divisibility", kind[2]]]
         for path, kind in leaves.items()
-        if isinstance(kind, tuple) and kind[0] == "pointer" and kind[2]
+        if isinstance(kind, tuple) and kind[0] == "pointer" and kind[2] > 1
     }
     options = {name: value for name, value in settings.items() if name not in constants}
     # Fusing a * s - b * s would round one product and not the other, so equal rows would not give 0.

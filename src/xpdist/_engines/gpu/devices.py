@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, compact_name
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import ArgumentType, Kernel, TmaMatrix, compile_kernel, formats
 from xpdist._engines.gpu.kernels.common import INTERPRETED
@@ -86,7 +87,12 @@ class Gpu(ABC):
                 kinds.append(("tiles", arg.array.dtype, arg.tile))
                 values += (arg, *arg.shape, arg.shape[1], 1)
             else:
-                kinds.append(("pointer", arg.dtype, self.address(arg) % 16 == 0))
+                # Each thread must load as many compact features as it would floats, or their sum would round
+                # differently. Such rows are aligned to that many, even where they are not to 16 bytes.
+                aligned = math.gcd(self.address(arg), 16)
+                kinds.append(
+                    ("pointer", arg.dtype, aligned if aligned == 16 or compact_name(arg.dtype) else 1)
+                )
                 values.append(arg)
         return tuple(kinds)
 

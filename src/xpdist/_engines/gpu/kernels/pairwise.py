@@ -9,13 +9,7 @@ from xpdist._engines.gpu.kernels.keys import filled_length, is_allowed, sentinel
 
 @triton.jit
 def row_pointers(rows, batch, row, d, VECTOR: tl.constexpr):
-    pointers = rows.data + (tl.cast(batch, tl.int64) * rows.batch_stride + row) * multiple(d, VECTOR)
-    BYTES: tl.constexpr = rows.data.dtype.element_ty.primitive_bitwidth // 8
-    if BYTES < 4 and VECTOR <= 4:
-        # Each thread must load as many compact features as it would floats, or their sum would round
-        # differently. Such rows are aligned to that many, even where a block of them is not to 16 bytes.
-        pointers = tl.multiple_of(pointers, (VECTOR * BYTES, VECTOR * BYTES))
-    return pointers
+    return rows.data + (tl.cast(batch, tl.int64) * rows.batch_stride + row) * multiple(d, VECTOR)
 
 
 @triton.jit
