@@ -144,7 +144,7 @@ def test_copies_print_the_same(name):
 def test_a_pickle_from_a_later_release_is_refused():
     current = pickle.dumps(xd.measure("cosine"), 0)
     with pytest.raises(ValueError, match=r"format version 99.*upgrade xpdist"):
-        pickle.loads(current.replace(b"(I1\n", b"(I99\n"))
+        pickle.loads(current.replace(b"(I2\n", b"(I99\n"))
 
 
 class OwnIndex(xd.Index):

@@ -79,6 +79,33 @@ def test_an_index_and_its_weights(backend):
 
 
 @on_fused_torch
+def test_one_graph_follows_the_ids_groups_and_removals_of_an_index(backend):
+    x, y = gaussian(backend, "float32", (4, 5), (30, 5))
+    index = xd.Index(y, ids=range(100, 40, -2), groups=np.arange(30) % 3, copy=False)
+    index.remove([100, 98])
+
+    def search(x, _):
+        near, inside = (
+            index.knn(x, k=2, groups=labels(x)),
+            index.within(x, radius=3, exclude=0, only=[50, 52, 54]),
+        )
+        return near, near.values + inside.values.sum() + near.ids
+
+    function = compiled(search, dynamic=True)
+    for stance, id in ("default", 96), ("default", 94), ("fail_on_recompile", 60):
+        index.remove(id)
+        with torch.compiler.set_stance(stance):
+            assert_same(lambda *rows: function(*rows)[1], lambda *rows: search(*rows)[1], x, y)
+            found, expected = function(x, y)[0], search(x, y)[0]
+        assert torch.equal(found.edges(), expected.edges())
+        assert found.corpus_size == len(index)
+    mapped = torch.vmap(lambda query: index.knn(query[None], k=2, groups=False).ids[0])(x)
+    assert torch.equal(mapped, index.knn(x, k=2, groups=False).ids)
+    named = xd.Index(y[:2], ids=["a", "b"])
+    assert compiled(lambda x: named.knn(x, k=1), fullgraph=False)(y[1:2]).ids.tolist() == [["b"]]
+
+
+@on_fused_torch
 def test_what_cannot_be_an_operator_leaves_the_graph_with_its_gradients(backend):
     x, y, scale = gaussian(backend, "float32", (6, 5), (9, 5), (5,))
     measure = xd.custom(lambda xp, a, b: xp.abs(a - b) * scale)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T", bound=type)
 
 # Raise this when the attributes of a picklable class change, and convert the old ones in its __setstate__.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CLASSES: dict[str, type] = {}
 

@@ -25,20 +25,33 @@ from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
 from xpdist._base.options import current_options, flag, only_options, split_options
 from xpdist._base.pickling import picklable
+from xpdist._index.arguments import id_array, id_list
+from xpdist._index.changes import entered, purged, tidied
+from xpdist._index.contents import frame_library, rows_at
 from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned
 from xpdist._index.store import Store
+from xpdist._index.translating import in_slots, with_ids
+from xpdist._index.warming import Rehearsal, build_lookups, is_long
+from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure, OwnValues, Setting, adapted
 from xpdist._measures.gower.measure import Gower
 from xpdist._measures.integers import refuse_rounded_integers
-from xpdist._run.arguments import Metric, check_rows, learnt, matched, read_metric, require_similarity
+from xpdist._run.arguments import (
+    Metric,
+    check_rows,
+    learnt,
+    matched,
+    read_metric,
+    require_similarity,
+)
 from xpdist._run.call import Call, Request
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.keys import family_of, key_of
-from xpdist._run.limits import asks_similarity
+from xpdist._run.limits import asks_similarity, checked_k
 from xpdist._run.placement import on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
@@ -46,7 +59,7 @@ from xpdist._run.segments import Segment, are_alike
 
 
 class State(NamedTuple):
-    """All that `add` changes. It is replaced whole, so no search, fork or interrupt meets half an add."""
+    """All that can change. It is replaced whole, so no search, fork or interrupt meets half a change."""
 
     measure: Measure
     store: Store
@@ -57,7 +70,7 @@ class State(NamedTuple):
 @picklable("Index")
 @findable
 class Index(Findable):
-    """An exact search index. Several threads may query it, and add to it, at once.
+    """An exact search index. Several threads may query it, add to it and remove from it at once.
 
     Parameters
     ----------
@@ -66,6 +79,12 @@ class Index(Findable):
     metric, **params
         As in `cdist`. The measure is fitted on `corpus`, and `add` changes nothing that it has learnt.
         Options given here are the defaults of each search.
+    ids
+        Distinct strings, or integers from 0 up. By default rows are numbered as they arrive, and no number
+        is reused or shifted.
+    groups
+        A label for each row, such as its tenant, or one for all. Every search must then say whose rows it
+        may see.
     copy
         Whether the index keeps its own copy. Without one, each search reads `corpus` as it is then, and
         nothing is prepared ahead. A memory-mapped corpus is never copied.
@@ -76,11 +95,26 @@ class Index(Findable):
     >>> index.add([[-2]])
     >>> index.knn([[0]], k=2).indices
     array([[1, 2]])
+    >>> index.remove(1)
+    >>> index.knn([[0]], k=2).ids
+    array([[2, 0]])
     """
 
+    _rehearsals: tuple[Rehearsal, ...] = ()
+
     @untraced
-    def __init__(self, corpus: Any, metric: Metric = None, *, copy: bool = True, **params: Any) -> None:
+    def __init__(
+        self,
+        corpus: Any,
+        metric: Metric = None,
+        *,
+        ids: Any = None,
+        groups: Any = None,
+        copy: bool = True,
+        **params: Any,
+    ) -> None:
         rows = read(corpus, "corpus")
+        store = entered(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
         options, params = split_options(params)
         # Only a parameter that is being trained is followed.
         params = {
@@ -93,9 +127,10 @@ class Index(Findable):
         borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
         if copy and not borrows:
             rows = owned(_trimmed(measure, rows), settings)
-        self._start(measure, Store.of([Segment(rows, keep=True)], fixed=borrows), corpus if borrows else None)
+        store = store._replace(segments=[Segment(rows, keep=True)], fixed=int(borrows))
+        self._start(measure, store, corpus if borrows else None)
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
-        self.knn(rows.window(slice(0, 0)).source, k=0, progress=False)
+        self.knn(rows.window(slice(0, 0)).source, k=0, groups=False, progress=False)
 
     @classmethod
     def _of(cls, measure: Measure, options: dict[str, Any], store: Store, *, learns: bool) -> Index:
@@ -111,7 +146,7 @@ class Index(Findable):
 
     def _start(self, measure: Measure, store: Store, borrowed: Any) -> None:
         """`borrowed` is the caller's own object from which the first segment was read, or None."""
-        self._borrowed, self._adding = borrowed, ProcessLock()
+        self._borrowed, self._changing = borrowed, ProcessLock()
         # A tensor can be changed with no trace, as through `.data`, so nothing made from one stays valid.
         self._keep = not any(_is_tensor(getattr(measure, name, None)) for name in measure.info.parameters)
         for segment in store.segments:
@@ -129,7 +164,44 @@ class Index(Findable):
         return self._state.store.segments
 
     def __len__(self) -> int:
-        return sum(rows.count for rows in self._parts(self._state))
+        state = self._state
+        return sum(rows.count for rows in self._parts(state)) - state.store.removed.count
+
+    @untraced
+    def __contains__(self, id: object) -> bool:
+        try:
+            ids = id_array(id, "id")
+        except (TypeError, ValueError):
+            return False
+        return not ids.ndim and bool(self._current().store.find(ids.reshape(1))[0] >= 0)
+
+    @property
+    @untraced
+    def ids(self) -> HostArray:
+        """The ids of the live rows in order of arrival, as a new NumPy array of int64 or of strings."""
+        store = self._current().store
+        return store.ids.at(store.live_slots())
+
+    @property
+    @untraced
+    def groups(self) -> HostArray | None:
+        """The stored label of each of `ids`, as a new NumPy array of objects. None if it stores no groups."""
+        store = self._current().store
+        if store.groups is None:
+            return None
+        return np.append(store.groups.labels.array, [None])[store.groups.codes.at(store.live_slots())]
+
+    @untraced
+    def rows(self, ids: Any = None) -> Any:
+        """A copy of the rows with these `ids`, in their order, or of all live rows in order of arrival.
+
+        They are of the kind that was given: an array, `Bits`, a sparse matrix or a data frame. Columns that
+        the measure ignores are left out of a frame, and blank in an array.
+        """
+        measure, store, _ = self._current()
+        return rows_at(
+            store, store.live_slots() if ids is None else store.slots_of(id_list(ids, "ids"), "ids"), measure
+        )
 
     def __repr__(self) -> str:
         first = self._parts(self._state)[0]
@@ -148,11 +220,8 @@ class Index(Findable):
         state = self._state
         if self._borrowed is None:
             return state
-        built, (rows, *later), dtype = (
-            state.store.segments[0].rows,
-            self._parts(state),
-            self._options["dtype"],
-        )
+        store, dtype = state.store, self._options["dtype"]
+        built, (rows, *later) = store.segments[0].rows, self._parts(state)
         if dtype == built.precision == "float32" != rows.precision:
             raise ValueError(
                 f"corpus has changed to dtype {rows.storage.dtype} since this Index was built with "
@@ -163,13 +232,19 @@ class Index(Findable):
                 f"corpus has changed from shape {built.shape} on {built.device} to {rows.shape} on "
                 f"{rows.device}, which no longer suits the rows that were added to this Index; build it again"
             )
+        if rows.count != built.count:
+            if not store.is_plain or store.groups is not None:
+                raise ValueError(
+                    f"corpus has changed from {built.count} rows to {rows.count}, which no longer suits the "
+                    "ids, groups or removals of this Index; build it again"
+                )
+            store = Store.of([Segment(rows, keep=False)], fixed=1, frames=store.frames)
         if isinstance(rows, Table):
             rows = rows.aligned_with(built)
         check_rows(state.measure, rows)
         segments = [Segment(rows, keep=False), *state.store.segments[1:]]
         form = key_of(tuple(self._options.items()), self._borrowed, None, state.measure, {})
-        store = state.store._replace(segments=segments) if later else Store.of(segments, fixed=1)
-        return State(state.measure, store, None if later else form)
+        return State(state.measure, store._replace(segments=segments), None if later else form)
 
     @cached_property
     def _plain_dtype(self) -> Precision | None:
@@ -180,11 +255,23 @@ class Index(Findable):
         return encode.dtype if isinstance(encode, OwnValues) else None
 
     @untraced
-    def add(self, rows: Any) -> None:
-        """Appends a copy of `rows`, which take the next indices. If it raises, no row has been added."""
-        self._adding.run(partial(self._add, read(rows, "rows")))
+    def add(self, rows: Any, *, ids: Any = None, groups: Any = None, replace: bool = False) -> None:
+        """Appends a copy of `rows`. If it raises, nothing has changed.
 
-    def _add(self, rows: Rows) -> None:
+        Parameters
+        ----------
+        ids
+            One for each row. By default, the numbers after the greatest that the index has had.
+        groups
+            A label for each row, or one for all. An index that stores groups needs them.
+        replace
+            Whether a row takes the place of one with the same id, which otherwise raises. It then counts as
+            having just arrived.
+        """
+        given = ids, groups, flag("replace", replace), frame_library(rows)
+        self._changing.run(partial(self._add, read(rows, "rows"), *given))
+
+    def _add(self, rows: Rows, ids: Any, groups: Any, replace: bool, frames: str | None) -> None:
         state = self._current()
         measure, segments, first = state.measure, state.store.segments, state.store.segments[0].rows
         check_rows(measure, rows)
@@ -195,10 +282,10 @@ class Index(Findable):
             )
         refuse_rounded_integers(measure, [rows], self._options["dtype"])
         rows = comparable_with(measure, rows, segments)
+        store, dtype = entered(state.store, rows.count, ids, groups, replace), self._plain_dtype
         if not rows.count:
             return
-        dtype, store = self._plain_dtype, state.store
-        if not (first.count or store.fixed or isinstance(first, Table)):
+        if not (state.store.next_id or store.fixed or isinstance(first, Table)):
             # An empty array has nothing to say about the types or names of the columns.
             segments = segments[1:]
         if self._learns and isinstance(measure, Gower):
@@ -213,12 +300,38 @@ class Index(Findable):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
         else:
             segments = [*segments, self._accepted(measure, rows, first)]
-        segments = compacted(segments, store.fixed)
-        lasts = state.kind and measure is state.measure and are_alike([state.store.segments[0], *segments])
-        store = Store.of(segments, fixed=store.fixed)
-        self._state = State(
-            measure, store, state.kind if lasts else object() if are_alike(segments) else None
+        self._publish(
+            state,
+            measure,
+            store._replace(segments=compacted(segments, store.fixed), frames=store.frames or frames),
         )
+
+    @untraced
+    def remove(self, ids: Any) -> None:
+        """Removes the rows with these ids, or with this one. An unknown id raises, and none is removed."""
+        self._changing.run(partial(self._remove, id_list(ids, "ids")))
+
+    def _remove(self, ids: HostArray) -> None:
+        measure, store, _ = state = self._current()
+        slots = store.slots_of(ids, "ids")
+        removed = store.removed.plus(np.unique(slots) if len(slots) > 1 else slots)
+        self._publish(state, measure, store._replace(removed=removed))
+
+    def _publish(self, before: State, measure: Measure, changed: Store) -> None:
+        """Makes a change visible. In a warm index, its long segments are first prepared for searches."""
+        store, old = tidied(changed), before.store.segments
+        segments, kind = store.segments, before.kind
+        if segments is not old and not (
+            kind and measure is before.measure and are_alike([old[0], *segments])
+        ):
+            kind = object() if are_alike(segments) else None
+        if self._rehearsals:
+            for segment in [each for each in segments if each not in old and is_long(each)]:
+                for rehearsal in self._rehearsals:
+                    rehearsal.for_segment(partial(self._rehearse, measure), segment)
+            if store is not changed:
+                build_lookups(store)
+        self._state = State(measure, store, kind)
 
     def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
         """A copy of `rows`. If the measure refuses them, it must do so before they are part of the corpus."""
@@ -244,18 +357,28 @@ class Index(Findable):
         exclude: Any = None,
         groups: Any = None,
         candidates: Any = None,
+        only: Any = None,
         pad: bool = False,
         **options: Any,
     ) -> Neighbours:
-        """As `xd.knn`. With no queries, the corpus is searched among itself."""
+        """As `xd.knn`. With no queries, the corpus is searched among itself.
+
+        The result has `.ids`. `only` holds the ids of the only rows to search. `candidates` holds ids too,
+        but `mask` goes by position in `ids`. If the index stores groups, `groups` and `exclude` take the
+        queries' labels, or one for all, and a search needs one of them or ``groups=False``.
+        """
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             given = {"k": k, "similarity": similarity, "farthest": farthest, "pad": pad}
             given |= {"radius": radius, "min_similarity": min_similarity}
             given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
-            return as_operator("knn", index=self, queries=queries, **given, **options)
+            return as_operator("knn", index=self, queries=queries, only=only, **given, **options)
         request = knn_request(similarity, farthest, radius, min_similarity)
-        search = self._search(request, queries, Filters(mask, exclude, groups, candidates), options)
-        return search.nearest(k, pad, radius, min_similarity)
+        store, search = self._search(
+            request, queries, Filters(mask, exclude, groups, candidates, only), options
+        )
+        if store.removed.count and radius is min_similarity is None:
+            checked_k(k, pad, store.count, False)
+        return with_ids(store, search.nearest(k, pad, radius, min_similarity))
 
     def within(
         self,
@@ -267,20 +390,82 @@ class Index(Findable):
         exclude: Any = None,
         groups: Any = None,
         candidates: Any = None,
+        only: Any = None,
         **options: Any,
     ) -> Matches:
-        """As `xd.within`. With no queries, the corpus is searched among itself."""
+        """As `xd.within`, with ids, filters and groups as in `knn`."""
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             given = {"radius": radius, "min_similarity": min_similarity}
             given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
-            return as_operator("within", index=self, queries=queries, **given, **options)
+            return as_operator("within", index=self, queries=queries, only=only, **given, **options)
         request = search_request("within", asks_similarity(radius, min_similarity))
-        search = self._search(request, queries, Filters(mask, exclude, groups, candidates), options)
-        return search.within(radius, min_similarity)
+        store, search = self._search(
+            request, queries, Filters(mask, exclude, groups, candidates, only), options
+        )
+        return with_ids(store, search.within(radius, min_similarity))
 
-    def _search(self, request: Request, queries: Any, filters: Filters, given: dict[str, Any]) -> Search:
-        measure, store, kind = self._current()
-        segments = store.segments
+    @untraced
+    def warm_up(self, queries: Any, **search: Any) -> None:
+        """Does now all of the compiling and preparing that later searches would otherwise stall for.
+
+        From then on, `add` and `remove` prepare any long segment that they make before searches can see it.
+
+        Parameters
+        ----------
+        queries
+            Rows like the coming queries, and as many as one call will bring at most.
+        **search
+            The arguments of `knn`, or with no `k` those of `within`. Call it for each kind of search. Stored
+            groups need no label here.
+        """
+        if not (rows := read(queries, "queries")).count:
+            raise ValueError("queries has no rows; warm_up() needs at least one like those to come")
+        if search.get("groups") is None:
+            search["groups"] = False
+        (self.knn if "k" in search else self.within)(
+            queries, **search | ({"pad": True} if "k" in search else {})
+        )
+        self._changing.run(partial(self._warm_up, Rehearsal.of(rows, search)))
+
+    def _warm_up(self, rehearsal: Rehearsal) -> None:
+        measure, store, _ = self._current()
+        rehearsal.for_store(partial(self._rehearse, measure), store)
+        build_lookups(store)
+        self._rehearsals = (*self._rehearsals, rehearsal)
+
+    def _rehearse(
+        self, measure: Measure, store: Store, queries: Any, filters: Filters, given: dict[str, Any]
+    ) -> None:
+        options = dict(given)
+        k, pad, similarity, farthest = (
+            options.pop(name, False) for name in ("k", "pad", "similarity", "farthest")
+        )
+        bounds = options.pop("radius", None), options.pop("min_similarity", None)
+        request = (
+            knn_request(similarity, farthest, *bounds)
+            if pad
+            else search_request("within", asks_similarity(*bounds))
+        )
+        search = Search(*self._start_search(request, State(measure, store), queries, options), filters)
+        search.nearest(k, pad, *bounds) if pad else search.within(*bounds)
+
+    def _search(
+        self, request: Request, queries: Any, filters: Filters, given: dict[str, Any]
+    ) -> tuple[Store, Search]:
+        """The store as it is now, and a search that counts rows by slot. `filters` are the user's."""
+        state = self._current()
+        if queries is None and state.store.removed.count:
+            # Removed rows must not be queries. Copying the others takes little time beside such a search.
+            state = State(state.measure, purged(state.store))
+        store, (driver, operands) = state.store, self._start_search(request, state, queries, given)
+        if filters.is_active or store.removed.count or store.groups:
+            filters = in_slots(store, filters, (*driver.lead, driver.extent.n, store.count))
+        return store, Search(driver, operands, filters)
+
+    def _start_search(
+        self, request: Request, state: State, queries: Any, given: dict[str, Any]
+    ) -> tuple[Driver, Operands]:
+        measure, segments, kind = state.measure, state.store.segments, state.kind
         key = key_of((request, kind), queries, None, None, given) if kind else None
         # A driver depends on the size of each segment, and a call does not.
         sized = key and (key, *[segment.rows.shape for segment in segments])
@@ -291,7 +476,7 @@ class Index(Findable):
                 call, queries = self._read_call(request, measure, segments, queries, given, family_of(key))
             asked = [segment.rows for segment in segments] if queries is None else [queries]
             driver = Driver(call, asked, segments, sized)
-        return Search(driver, Operands(queries, segments), filters)
+        return driver, Operands(queries, segments)
 
     def _read_call(
         self,
@@ -321,24 +506,35 @@ class Index(Findable):
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
-        state = self._current()
-        parts = [segment.rows for segment in state.store.segments]
-        if isinstance(state.measure, Gower):
-            parts = [state.measure.without_ignored(rows) for rows in parts]
+        measure, store, _ = self._current()
+        # A model that is copied together with its index still shares its weights with it.
+        borrows = self._borrowed is not None and not store.segments[0].rows.memory_mapped
+        store = purged(store, int(borrows))
+        parts, groups = [segment.rows for segment in store.segments], store.groups
+        if isinstance(measure, Gower):
+            parts = [measure.without_ignored(rows) for rows in parts]
         return {
             "parts": [rows.source for rows in parts],
-            "measure": state.measure,
+            "measure": measure,
             "options": self._options,
             "learns": self._learns,
-            # A model that is copied together with its index still shares its weights with it.
-            "borrows": self._borrowed is not None and not parts[0].memory_mapped,
+            "borrows": borrows,
+            "store": {
+                "ids": None if type(store.ids.values) is range else store.ids.array,
+                "next_id": store.next_id,
+                "removed": store.removed.slots,
+                "codes": groups and groups.codes.array,
+                "labels": groups and groups.labels.array,
+                "frames": store.frames,
+            },
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._options, self._learns = state["options"], state.get("learns", True)
         parts = [read(part, "corpus") for part in state["parts"]]
         borrows = state.get("borrows") or parts[0].memory_mapped
-        store = Store.of([Segment(rows, keep=True) for rows in parts], fixed=int(borrows))
+        segments = [Segment(rows, keep=True) for rows in parts]
+        store = Store.of(segments, fixed=int(borrows), **state.get("store", {}))
         self._start(state["measure"], store, state["parts"][0] if borrows else None)
 
 

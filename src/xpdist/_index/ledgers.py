@@ -20,6 +20,8 @@ from xpdist._inputs.labels import NO_CODE, HostArray
 MOST_UNSORTED = 2**12
 # Up to this many numbers are looked for among those by a scan each.
 FEW_WANTED = 8
+# Names enter a dictionary this many at a time, as no other thread can run until such a step is over.
+LEARNT_AT_ONCE = 2**13
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class Ledger:
     def last(self, wanted: HostArray) -> HostArray:
         """The last place of each of the 1-D `wanted`, or `NO_CODE`."""
         raise NotImplementedError
+
+    def taken(self, places: HostArray) -> Self:
+        """A new ledger of the values at `places`."""
+        return type(self)(self.at(places))
 
     def appended(self, more: HostArray) -> Self:
         start, stop = len(self), len(self) + len(more)
@@ -196,6 +202,7 @@ class Names(Ledger):
 
     def _learn(self) -> None:
         shared = self._shared
-        if (known := shared.known) < len(self):
-            shared.latest.update(zip(self.values[known:].tolist(), itertools.count(known)))
-            shared.known = len(self)
+        while (known := shared.known) < len(self):
+            names = self.values[known : known + LEARNT_AT_ONCE].tolist()
+            shared.latest.update(zip(names, itertools.count(known)))
+            shared.known = known + len(names)

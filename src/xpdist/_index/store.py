@@ -6,14 +6,15 @@ arrival. A row's *position* is its number among the live rows alone.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from xpdist._base.arrays import Array, Device, Namespace, in_inference_mode, in_transform, to_library
 from xpdist._index.ledgers import Ledger, Names, Numbers, PackedText
-from xpdist._inputs.labels import HostArray
+from xpdist._inputs.labels import NO_CODE, HostArray
 from xpdist._run.segments import Segment
 
 # Up to this many of the latest removals are kept apart, so that one more need not copy all the others.
@@ -27,6 +28,7 @@ class Removed:
 
     def __init__(self, older: HostArray = NO_SLOTS, recent: HostArray = NO_SLOTS) -> None:
         self._older, self._recent, self.count = older, recent, len(older) + len(recent)
+        self._mask: tuple[Hashable, Array] = None, None
 
     @cached_property
     def slots(self) -> HostArray:
@@ -47,7 +49,22 @@ class Removed:
         return self._older.searchsorted(slots) + self._recent.searchsorted(slots)
 
     def has(self, slots: HostArray) -> HostArray:
-        return self.before(slots + 1) != self.before(slots)
+        return self.before(slots + 1) != self.before(slots) if self.count else np.zeros(slots.shape, bool)
+
+    def live(self, size: int) -> HostArray:
+        """A boolean for each of `size` slots, true unless its row has been removed."""
+        flags = np.ones(size, bool)
+        flags[self._older] = flags[self._recent] = False
+        return flags
+
+    def mask(self, size: int, xp: Namespace, device: Device) -> Array:
+        """`live` in a library. The last one is kept, so that a search need not send it to a GPU."""
+        key, (kept_for, mask) = (size, xp, str(device), in_inference_mode()), self._mask
+        if key != kept_for:
+            mask = to_library(self.live(size), xp, device)
+            if not in_transform():
+                self._mask = key, mask
+        return mask
 
 
 def _merged(first: HostArray, second: HostArray) -> HostArray:
@@ -64,6 +81,21 @@ class Groups(NamedTuple):
     labels: Names
     """Distinct Python values, none of them missing."""
 
+    def appended(self, codes: HostArray, labels: HostArray) -> Groups:
+        """With further rows, whose `codes` count their own distinct `labels`."""
+        known, places = self.labels, self.labels.last(labels)
+        if len(unseen := (places < 0).nonzero()[0]):
+            places[unseen] = np.arange(len(known), len(known) + len(unseen))
+            known = known.appended(labels[unseen])
+        return Groups(self.codes.appended(np.concatenate([places, [NO_CODE]])[codes]), known)
+
+    def taken(self, slots: HostArray) -> Groups:
+        """Those of some rows alone, without the labels that none of them has."""
+        codes = self.codes.at(slots)
+        used = np.bincount(codes + 1, minlength=len(self.labels) + 1)[1:] > 0
+        renumbered = np.append(used.cumsum() - 1, NO_CODE)[codes]
+        return Groups(Numbers(renumbered), Names(self.labels.at(used.nonzero()[0])))
+
 
 class Store(NamedTuple):
     """Its arrays hold no addresses, and any of them may be a read-only memory map. Make one with `of`."""
@@ -76,9 +108,12 @@ class Store(NamedTuple):
     """For each slot, on the host: `Numbers`, or `Names` that are strings. No live row shares its id with a
     later slot."""
     next_id: int
-    """The next default id, which is above every integer id that the index has had."""
+    """The next default id, which is above every integer id that the index has had. With string ids it
+    counts the rows that have arrived. So it is 0 only if the index has never had a row."""
     removed: Removed
     groups: Groups | None
+    frames: str | None = None
+    """The library of the data frames that it was given, if any: "pandas", "polars" or "pyarrow"."""
 
     @classmethod
     def of(
@@ -91,6 +126,7 @@ class Store(NamedTuple):
         removed: HostArray = NO_SLOTS,
         codes: HostArray | None = None,
         labels: HostArray | PackedText | None = None,
+        frames: str | None = None,
     ) -> Store:
         """A store of arrays that are taken on trust, and neither read nor copied.
 
@@ -108,6 +144,7 @@ class Store(NamedTuple):
             size if next_id is None else next_id,
             Removed(removed),
             None if codes is None else Groups(Numbers(codes), Names(labels)),
+            frames,
         )
 
     @property
@@ -122,6 +159,38 @@ class Store(NamedTuple):
 
     def live(self) -> HostArray:
         """A boolean for each slot, true unless its row has been removed."""
-        flags = np.ones(self.size, bool)
-        flags[self.removed.slots] = False
-        return flags
+        return self.removed.live(self.size)
+
+    @property
+    def has_names(self) -> bool:
+        """Whether its ids are strings."""
+        return type(self.ids) is Names
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row's id and position are simply its slot."""
+        return type(self.ids.values) is range and not self.removed.count
+
+    def live_slots(self) -> HostArray:
+        return self.live().nonzero()[0]
+
+    def find(self, ids: HostArray) -> HostArray:
+        """The slot of the live row with each of the 1-D `ids`, or -1."""
+        if (ids.dtype == object) != self.has_names:
+            return np.full(len(ids), NO_CODE)
+        slots = self.ids.last(ids)
+        if self.removed.count:
+            slots[self.removed.has(slots)] = NO_CODE
+        return slots
+
+    def slots_of(self, ids: HostArray, name: str) -> HostArray:
+        """As `find`, but it raises for an id that no live row has. `name` is the argument."""
+        slots = self.find(ids)
+        if len(slots) and slots[first := slots.argmin()] < 0:
+            kind = "strings" if self.has_names else "integers"
+            hint = "" if (ids.dtype == object) == self.has_names else f", whose ids are {kind}"
+            raise KeyError(
+                f"{name} holds {ids.item(first)!r}, which is not in this Index{hint}; "
+                "`id in index` tells which are"
+            )
+        return slots

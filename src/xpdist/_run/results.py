@@ -17,6 +17,28 @@ class _Found:
     indices: Array
     corpus_size: int | None = None
     """How many rows were searched. It is lost where a result is rebuilt from its arrays, as by vmap."""
+    # An index sets these, in the shape of `indices`, unless each of its rows has one number for all purposes.
+    _names: Array = None
+    _positions: Array = None
+    _slots: Array = None
+
+    @property
+    def ids(self) -> Array:
+        """The ids of an `Index`'s rows: `indices`, or a NumPy array of strings with None for padding."""
+        return self.indices if self._names is None else self._names
+
+    @property
+    def _columns(self) -> Array:
+        """The rows by their positions among those that were searched."""
+        return self.indices if self._positions is None else self._positions
+
+    def _labelled(
+        self, corpus_size: int, indices: Array, names: Array, positions: Array, slots: Array
+    ) -> Self:
+        """These values with the rows numbered in each of an index's ways."""
+        found = self.among(corpus_size, self.values, indices, *self[2:])  # type: ignore[index]
+        found._names, found._positions, found._slots = names, positions, slots
+        return found
 
     @classmethod
     def among(cls, corpus_size: int, *arrays: Array) -> Self:
@@ -70,7 +92,7 @@ class Neighbours(_Found, _NeighbourFields):
             )
         xp, found = namespace(self.indices), self.indices >= 0
         queries = xp.astype(xp.nonzero(found)[0], xp.int64, copy=False)
-        return self.values[found], self.indices[found], offsets_of(xp, queries, self.indices.shape[0])
+        return self.values[found], self._columns[found], offsets_of(xp, queries, self.indices.shape[0])
 
 
 class _MatchFields(NamedTuple):
@@ -89,10 +111,12 @@ class Matches(_Found, _MatchFields):
         if not -count <= query < count:
             raise IndexError(f"query {query} is out of range for a search of {count} queries")
         own = slice(int(self.offsets[query % count]), int(self.offsets[query % count + 1]))
-        return Neighbours(self.values[own], self.indices[own])
+        found = Neighbours(self.values[own], self.indices[own])
+        found._names = None if self._names is None else self._names[own]
+        return found
 
     def _hits(self) -> tuple[Array, Array, Array]:
-        return self.values, self.indices, self.offsets
+        return self.values, self._columns, self.offsets
 
 
 @picklable("Contingency")

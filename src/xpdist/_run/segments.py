@@ -17,6 +17,9 @@ from xpdist._measures.base import Binding, OwnValues
 from xpdist._run.batches import as_batches
 from xpdist._run.bound import BoundMeasure
 
+# This is more than any engine waits for before it derives something from a corpus.
+MANY_READS = 2**30
+
 
 class Segment:
     """Consecutive rows of a corpus. If they are to be searched again, it keeps what was made of them."""
@@ -66,6 +69,12 @@ class Segment:
                 self._storable.append(corpus)
             self._kept.setdefault(key, corpus)
         return self._kept[key]
+
+    def expect_searches(self) -> None:
+        """Makes engines derive all that would repay many searches, for each kind of queries seen so far."""
+        for kept in list(self._kept.values()):
+            if isinstance(kept, Corpus):
+                kept.reads += MANY_READS
 
     def exported(self) -> dict[str, Array]:
         """As `Corpus.exported`, for the searches so far."""

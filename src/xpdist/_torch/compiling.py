@@ -18,7 +18,14 @@ from xpdist._torch.operators import PAIRS, ROWS, call, eager_call
 from xpdist._torch.shapes import CONVERSIONS
 
 _REAL_ARRAYS = ("w", "V", "VI", "radius", "min_similarity")
-_ARRAYS = (*_REAL_ARRAYS, "mask", "candidates", *PAIRS, *(f"{key}.{side}" for key in PAIRS for side in "01"))
+_ARRAYS = (
+    *_REAL_ARRAYS,
+    "mask",
+    "candidates",
+    "only",
+    *PAIRS,
+    *(f"{key}.{side}" for key in PAIRS for side in "01"),
+)
 
 
 def traced_call(name: str, given: dict[str, Any]) -> Any:
@@ -50,10 +57,14 @@ def traced_call(name: str, given: dict[str, Any]) -> Any:
         )
     found = call("\n".join([name, *entries]), tensors, integers, reals, dtype)
     if name in ("knn", "within"):
-        corpus = _parts(given["index"]) if "index" in given else rows[-1:]
-        return (Neighbours if name == "knn" else Matches).among(
-            sum([each.shape[-2] for each in corpus]), *found
+        kind = Neighbours if name == "knn" else Matches
+        if "index" not in given:
+            return kind.among(rows[-1].shape[-2], *found)
+        count = (
+            sum([each.shape[-2] for each in _parts(given["index"])])
+            - given["index"]._state.store.removed.count
         )
+        return kind(*found[:-2])._labelled(count, found[1], None, *found[-2:])
     if name == "contingency":
         return Contingency(*found)
     out = given.get("out")
@@ -84,9 +95,15 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
             return None
     for key in _ARRAYS:
         value = flat.get(key)
+        if isinstance(value, (list, tuple)) and any(isinstance(each, str) for each in value[:1]):
+            return None
         if isinstance(value, (np.ndarray, list, tuple)):
             flat[key] = torch.as_tensor(value, dtype=torch.float64 if key in _REAL_ARRAYS else None)
     if "index" in given:
+        store = given["index"]._state.store
+        # A graph holds no strings, and the queries of a search among the live rows would have no fixed shape.
+        if store.has_names or ("queries" not in flat and store.removed.count):
+            return None
         # The backward pass builds its own index from these, as the caller's may be gone by then.
         options = {key: value for key, value in given["index"]._options.items() if key != "dtype"}
         flat = {**options, **flat, "index": given["index"], "metric": given["index"].measure}
@@ -102,6 +119,9 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any] | None:
         for key in ("w", "V"):
             if isinstance(getattr(measure, key, None), torch.Tensor):
                 flat[f"metric.{key}"] = getattr(measure, key)
+    # A line break in a group's label would be taken for the start of another argument.
+    if any(isinstance(value, str) and "\n" in value for value in flat.values()):
+        return None
     kinds = (torch.Tensor, Findable, str, int, float, torch.SymInt, torch.SymFloat)
     return flat if all(isinstance(value, kinds) for value in flat.values()) else None
 

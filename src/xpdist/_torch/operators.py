@@ -83,6 +83,9 @@ def call(
     _RECENT_MEASURES.append(arguments.get("metric"))
     with torch.no_grad():
         found = eager_call(name, _assembled(arguments, anew=False))
+    if "index" in arguments:
+        slots = found.indices if found._slots is None else found._slots
+        found = (*found, found._columns.clone(), slots.clone())
     results = [as_output(each.contiguous()) for each in (found if isinstance(found, tuple) else (found,))]
     if results[0].dtype != dtype and name != "contingency":
         raise ValueError(
@@ -111,15 +114,23 @@ def _recording() -> Iterator[None]:
 
 def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) -> Tensor:
     """The values with their graph, for as little more work as can be."""
-    if name == "knn":
+    if name == "knn" or "index" in arguments:
         similarity, index = arguments.pop("similarity", False), arguments.pop("index", None)
         queries, corpus, metric = (arguments.pop(key, None) for key in ("queries", "corpus", "metric"))
-        choices = "k", "pad", "farthest", "radius", "min_similarity", *Filters._fields
+        choices = "k", "pad", "farthest", "radius", "min_similarity", "only", *Filters._fields
         rest = {key: value for key, value in arguments.items() if key not in choices}
         request = search_request(name, similarity or "min_similarity" in arguments)
         if index is None:
             return Search(*Driver.start(request, queries, corpus, metric, rest)).values_at(results[1])
-        return index._search(request, queries, Filters(), rest).values_at(results[1])
+        # This index was built again from the segments alone, so it knows its rows by their slots.
+        if name == "knn":
+            return index._search(request, queries, Filters(), rest)[1].values_at(results[-1])
+        corpus = torch.cat([segment.rows.storage for segment in index._segments])
+        pairs = torch.repeat_interleave(results[2].diff()), results[-1]
+        queries = corpus if queries is None else queries
+        return PUBLIC["paired"](
+            queries, corpus, index.measure, similarity=request.similarity, pairs=pairs, **rest
+        )
     token = KNOWN_VALUES.set(results[0] if name in ("cdist", "similarity", "pdist") else None)
     try:
         found = eager_call(name, arguments)

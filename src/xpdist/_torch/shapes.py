@@ -46,7 +46,9 @@ def empty_results(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> l
         ]
     shape = (*lead, n, arguments["k"]) if name == "knn" else (torch.library.get_ctx().new_dynamic_size(),)
     found = [x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int64)]
-    return found if name == "knn" else [*found, x.new_empty((n + 1,), dtype=torch.int64)]
+    offsets = [] if name == "knn" else [x.new_empty((n + 1,), dtype=torch.int64)]
+    # A search of an index also gives the positions and the slots of its rows.
+    return [*found, *offsets, *(torch.empty_like(found[1]) for _ in range(2 if parts else 0))]
 
 
 def _other_form(shape: torch.Size, to: str | None) -> tuple[int, ...]:
