@@ -22,9 +22,10 @@ from xpdist._engines.cpu.kernels.aggregate.bands import aggregate_kernel
 from xpdist._engines.cpu.kernels.aggregate.call import MOST_FOLDED, StripScratch
 from xpdist._engines.cpu.kernels.aggregate.folds import Fold
 from xpdist._engines.cpu.kernels.aggregate.strips import StripTiles
+from xpdist._engines.cpu.kernels.matrix.tiled import tile_shape
 from xpdist._engines.cpu.kernels.printer import SUM_CHUNK
 from xpdist._engines.cpu.kernels.program import cost
-from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
+from xpdist._engines.cpu.kernels.tiles.loops import band_bytes
 from xpdist._engines.cpu.store_tasks import Matrix
 from xpdist._engines.cpu.tasks import is_short, native_threads_for, scheduled, task_pairs, task_size
 from xpdist._engines.pairs import NO_FILTER_FORM
@@ -89,7 +90,7 @@ class Aggregation:
     def _tiles(self) -> StripTiles:
         program, d = self.program, self.problem.d
         is_unrolled = not program.graph.packed and d * program.term_cost <= tuning.UNROLLED_COST
-        return StripTiles(program, shape_for(program, self.n, 2), d * is_unrolled)
+        return StripTiles(program, tile_shape(program, min(self.n, 2 * program.lanes)), d * is_unrolled)
 
     def _fold(self) -> Fold:
         form, machine = self.form, self.program.machine

@@ -25,9 +25,12 @@ from xpdist._llvm.values import I8, I32, Integer, LaneType, Pointer, Value, Vari
 
 
 @lru_cache(maxsize=256)
-def tile_shape(program: Program) -> TileShape:
+def tile_shape(program: Program, columns: int = 2**31) -> TileShape:
     """Matrices use narrow panels, which waste little at an edge and fit in the cache even for long rows."""
-    return shape_for(program, 2 * program.lanes, 2)
+    shape, tiling = shape_for(program, columns, 2), program.tiling
+    # A plain product or squared difference needs only one register besides its operands and sums.
+    is_lean = tiling.geometry and not tiling.weight and program.machine.has_fma and not program.graph.packed
+    return shape._replace(height=max(shape.height, 6)) if is_lean else shape
 
 
 @cached

@@ -15,6 +15,9 @@ from xpdist._ir.tiling import row_vector
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.values import F64, I32, Integer, Pointer, Value, Variable
 
+# A matrix adds up so many chunks in the working dtype. Widening each would take a tenth of its time.
+CHUNKS_IN_PLACE = 8
+
 
 class TileShape(NamedTuple):
     """A tile covers `height` queries by `vectors` SIMD vectors of corpus rows."""
@@ -135,13 +138,13 @@ class TileSums:
         self._buffers = [builder.stack(step.kind, size) for _ in step.combiners]
 
     @contextmanager
-    def _each_chunk(self, length: Value, partials: int) -> Iterator[tuple[Value, Value]]:
+    def _each_chunk(self, length: Value, chunks: int) -> Iterator[tuple[Value, Value]]:
         """Loops over ranges of features, whose sums the body leaves in the buffers, and adds those up."""
         builder, lanes = length.builder, self._lanes
-        with builder.loop(0, length, SUM_CHUNK * partials) as first:
-            stop = length.at_most(first + SUM_CHUNK * partials)
+        with builder.loop(0, length, SUM_CHUNK * chunks) as first:
+            stop = length.at_most(first + SUM_CHUNK * chunks)
             yield first, stop
-            with builder.when(length > SUM_CHUNK * partials):
+            with builder.when(length > SUM_CHUNK * chunks):
                 is_first, is_last = first.equals(0), stop.equals(length)
                 for combiner, buffer in zip(self._combiners, self._buffers, strict=True):
                     overall = builder.stack(F64, self._size)
@@ -156,39 +159,67 @@ class PackedTile(TileSums):
     """Runs a microkernel over all features, once for each partial accumulator.
 
     With the program's `partials`, the sums are bit for bit those of a single pair. Given a `span` of the
-    panel's vectors, as at the edge of a matrix, it leaves the other vectors undefined.
+    panel's vectors, as at the edge of a matrix, it leaves the other vectors undefined. The
+    sums of such a tile need not match a single pair's, so it goes to float64 less often.
     """
 
     def __init__(self, kernel: Microkernel, partials: int, span: tuple[Value, Value] | None) -> None:
         builder, self._area = kernel.panel.builder, kernel.shape.height * kernel.shape.width
         super().__init__(builder, kernel.step, partials * self._area, kernel.shape.lanes)
         self._kernel, self._partials, self._span = kernel, partials, span
+        assert span is None or partials == 1
         if not kernel.step.kind.real:
             self._add_up(0, (0, kernel.length))
-            return
-        with self._each_chunk(kernel.length, partials) as (first, stop), builder.loop(0, partials) as partial:
-            self._add_up(partial, (first + partial, stop, partials))
+        elif span is None:
+            with (
+                self._each_chunk(kernel.length, partials) as (first, stop),
+                builder.loop(0, partials) as partial,
+            ):
+                self._add_up(partial, (first + partial, stop, partials))
+        else:
+            with (
+                self._each_chunk(kernel.length, CHUNKS_IN_PLACE) as chunk,
+                builder.loop(*chunk, SUM_CHUNK) as first,
+            ):
+                self._add_up(0, (first, chunk[1].at_most(first + SUM_CHUNK)), first > chunk[0])
 
-    def _add_up(self, partial: Integer, features: Sequence[Integer]) -> None:
+    def _add_up(self, partial: Integer, features: Sequence[Integer], continues: Value | None = None) -> None:
+        """Leaves the sums over some features in the buffers, or if it `continues`, adds them to those."""
         count = self._kernel.shape.vectors
         if self._span is None:
-            self._spill(partial, features, 0, count)
+            self._spill(partial, features, (0, count), continues)
             return
         # A span of any length is covered by microkernels whose widths are powers of two.
         first, last = self._span
         while count:
             taken = (last - first) & count
             with first.builder.when(taken.differs(0)):
-                self._spill(partial, features, first, count)
+                self._spill(partial, features, (first, count), continues)
             first, count = first + taken, count // 2
 
-    def _spill(self, partial: Integer, features: Sequence[Integer], first: Integer, count: int) -> None:
-        kernel, skipped = self._kernel, first * self._lanes
+    def _spill(
+        self,
+        partial: Integer,
+        features: Sequence[Integer],
+        vectors: tuple[Integer, int],
+        continues: Value | None,
+    ) -> None:
+        kernel, lanes, skipped = self._kernel, self._lanes, vectors[0] * self._lanes
         targets = [buffer + (partial * self._area + skipped) for buffer in self._buffers]
-        for row, vectors in enumerate(kernel._replace(panel=kernel.panel + skipped).run(features, count)):
-            for vector, results in enumerate(vectors):
-                for target, result in zip(targets, results, strict=True):
-                    target.store(row * kernel.shape.width + vector * self._lanes, result)
+        sums = [
+            (target + (row * kernel.shape.width + vector * lanes), combiner, Variable(result))
+            for row, line in enumerate(
+                kernel._replace(panel=kernel.panel + skipped).run(features, vectors[1])
+            )
+            for vector, results in enumerate(line)
+            for target, combiner, result in zip(targets, self._combiners, results, strict=True)
+        ]
+        if continues is not None:
+            with continues.builder.when(continues):
+                for place, combiner, result in sums:
+                    result.value = combiner.merge(place.load(0, lanes), result.value)
+        for place, _, result in sums:
+            place.store(0, result.value)
 
     def sums(self, row: Value, vector: Integer) -> list[Value]:
         """Returns each feature reduction for one query and one vector of corpus rows."""
