@@ -9,10 +9,9 @@ import numpy as np
 from xpdist._base.arrays import Array
 from xpdist._engines.base import Executable
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.aggregate_tasks import Aggregation, Tasks, transposed
+from xpdist._engines.cpu.aggregate_tasks import Aggregation, Tasks
 from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall
 from xpdist._engines.cpu.search.window import aligned, set_filter
-from xpdist._engines.cpu.store_tasks import Matrix
 from xpdist._engines.cpu.tasks import kernel_parameters
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
@@ -28,13 +27,12 @@ class AggregatePlan(NamedTuple):
 
 
 def estimates(problem: Problem) -> dict[AggregatePlan, float]:
-    matrix, seconds = Matrix(transposed(problem)), 1e-9 / tuning.WORK_A_NANOSECOND
-    plans = [AggregatePlan("vectors of pairs")] + [AggregatePlan("tiles")] * ("tiles" in matrix.work())
-    return {plan: Aggregation(matrix, plan.kernel == "tiles").work * seconds for plan in plans}
+    seconds, each = 1e-9 / tuning.WORK_A_NANOSECOND, [Aggregation(problem, tiles) for tiles in (False, True)]
+    return {AggregatePlan("tiles" if one.tiles else "vectors of pairs"): one.work * seconds for one in each}
 
 
 def build(problem: Problem, plan: AggregatePlan) -> Executable:
-    aggregation = Aggregation(Matrix(transposed(problem)), plan.kernel == "tiles")
+    aggregation = Aggregation(problem, plan.kernel == "tiles")
     form, (batches, n, m, d) = problem.setting, (problem.batches, problem.n, problem.m, problem.d)
     everything, labels = np.array([[0], [m]], np.int64), form.labels or 1
     sizes = bytes(

@@ -20,7 +20,7 @@ from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.aggregate.bands import aggregate_kernel
 from xpdist._engines.cpu.kernels.aggregate.call import MOST_FOLDED, StripScratch
-from xpdist._engines.cpu.kernels.aggregate.folds import Fold
+from xpdist._engines.cpu.kernels.aggregate.folds import Fold, totals_of
 from xpdist._engines.cpu.kernels.aggregate.strips import StripTiles
 from xpdist._engines.cpu.kernels.matrix.tiled import tile_shape
 from xpdist._engines.cpu.kernels.printer import SUM_CHUNK
@@ -42,11 +42,14 @@ from xpdist._llvm.values import F64
 Advance = Callable[[int], object]
 
 
-def transposed(problem: Problem) -> Problem:
-    """The matrix of the corpus with the queries, which is what the strips are parts of."""
+def _typical_matrix(problem: Problem) -> Matrix:
+    """The corpus rows of a typical group with its queries, in the order in which a strip has them."""
     assert problem.graph is not None
-    graph = problem.graph if problem.symmetric else _swapped(problem.graph)
-    return problem._replace(graph=graph, x_shape=problem.y_shape, y_shape=problem.x_shape, same=False)
+    graph, sizes = problem.graph if problem.symmetric else _swapped(problem.graph), problem.blocks
+    n, m = (problem.n, problem.m) if sizes is None else (min(sizes.queries, problem.n), sizes.rows)
+    return Matrix(
+        problem._replace(graph=graph, x_shape=(1, m, problem.d), y_shape=(1, n, problem.d), same=False)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -70,35 +73,44 @@ class Part(NamedTuple):
 
 
 class Aggregation:
-    """An aggregate of the values of a `transposed` matrix, which come from tiles or from vectors of pairs."""
+    """An aggregate whose values come from tiles, if it wants those and can have them, or else from pairs."""
 
-    def __init__(self, matrix: Matrix, is_tiled: bool) -> None:
-        self.problem, self.program = problem, program = matrix.problem, matrix.program
-        self.batches, self.m, self.n = batches, m, n = matrix.extent
+    def __init__(self, problem: Problem, wants_tiles: bool) -> None:
+        matrix = _typical_matrix(problem)
+        self.problem, self.program, (_, self._reach, self._together) = problem, matrix.program, matrix.extent
+        self.batches, self.n, self.m = problem.batches, problem.n, problem.m
         self.form: AggregateForm = problem.setting
         self.columns, self.labels = (self.form.values or (1,))[-1], self.form.labels or 1
-        self.tiles = self._tiles() if is_tiled else None
+        self.tiles = self._tiles() if wants_tiles and "tiles" in matrix.work() else None
         self.fold = self._fold()
-        values = matrix.tiled_work() if is_tiled else matrix.pairs * program.single_work(problem.d)
-        self.work = values + batches * (n + -n % self.fold.width) * m * self._fold_work()
         height = self.tiles.shape.height if self.tiles and not self.tiles.features else 1
-        cached = tuning.STRIP_BLOCK_BYTES // (problem.d * program.stored.size)
+        cached = tuning.STRIP_BLOCK_BYTES // (problem.d * self.program.stored.size)
         self.block_rows = min(max(cached, tuning.FEWEST_STRIP_ROWS), SUM_CHUNK) // height * height
+        self.work = self._work(matrix) * self.batches * self.n // self._together
+        self.pair_work = ceil_div(self.work, self.batches * self.n * (self._reach + self.fold.width))
         self._cut_corpus()
         self._cut_queries()
 
-    def _tiles(self) -> StripTiles:
+    def _widest(self) -> int:
+        """The most queries in a strip, as a power of two, for whose totals there is room."""
+        labels = min(self.labels, tuning.MOST_LABELS) if self.form.ascending else self.labels
+        fitting = self.problem.max_memory // 4 // (labels * totals_of(self.form.op, self.columns) * F64.size)
+        return 1 << max(fitting.bit_length() - 1, 0)
+
+    def _tiles(self) -> StripTiles | None:
         program, d = self.program, self.problem.d
+        shape = tile_shape(program, min(self._together, self._widest(), 2 * program.lanes))
         is_unrolled = not program.graph.packed and d * program.term_cost <= tuning.UNROLLED_COST
-        return StripTiles(program, tile_shape(program, min(self.n, 2 * program.lanes)), d * is_unrolled)
+        return StripTiles(program, shape, d * is_unrolled) if shape.width <= self._widest() else None
 
     def _fold(self) -> Fold:
         form, machine = self.form, self.program.machine
-        lanes, is_filtered = (
-            machine.vector_bytes // self.program.real.size,
+        lanes = machine.vector_bytes // self.program.real.size
+        width = min(1 << (self._together - 1).bit_length(), 2 * lanes, self._widest())
+        width, is_filtered = (
+            self.tiles.shape.width if self.tiles else width,
             self.problem.filter != NO_FILTER_FORM,
         )
-        width = self.tiles.shape.width if self.tiles else min(1 << (self.n - 1).bit_length(), 2 * lanes)
         # Besides the sums, registers hold a row of the strip, which of it is allowed, and a value.
         fitting = (machine.registers - 2) // ceil_div(width, lanes) - 1 - is_filtered
         columns = even_step(self.columns, min(fitting, tuning.COLUMNS_AT_ONCE)) if form.values else 0
@@ -108,11 +120,20 @@ class Aggregation:
         has = form.bias is not None, form.labels is not None
         return Fold(form.op, form.kernel, form.scalars, *has, is_filtered, columns, width, rows)
 
-    def _fold_work(self) -> int:
-        """For each lane of each row of a strip."""
-        exponential = tuning.EXPONENTIAL_WORK * (self.fold.op in ("logsumexp", "softmax"))
-        work = cost([self.fold.kernel]) + exponential + self.columns + tuning.FOLD_WORK
-        return work * self.program.real.size // 4
+    def _work(self, matrix: Matrix) -> int:
+        """For the queries and rows of the typical matrix."""
+        fold, program, blocks = self.fold, self.program, ceil_div(self._reach, self.block_rows)
+        if self.tiles is None:
+            waiting = self._reach * self.problem.d * program.stored.size * tuning.UNFETCHED_BYTE_WORK
+            lines = self._together * blocks * tuning.LINE_WORK
+            values = matrix.pairs * program.single_work(self.problem.d) + lines + waiting
+        else:
+            values = matrix.tiled_work()
+        exponential = tuning.EXPONENTIAL_WORK * (fold.op in ("logsumexp", "softmax"))
+        score = (cost([fold.kernel]) + exponential + tuning.FOLD_WORK) * max(fold.lanes, program.lanes)
+        row = score // fold.rows_at_once + self.columns * max(fold.width, program.lanes)
+        panel = self._reach * row * program.real.size // 4 + blocks * tuning.STRIP_WORK
+        return values + ceil_div(self._together, fold.width) * panel
 
     def _cut_corpus(self) -> None:
         """Few queries cannot occupy the threads, which then share out parts of the corpus.
@@ -122,10 +143,10 @@ class Aggregation:
         bands, labels = self.batches * ceil_div(self.n, tuning.LOWEST_BAND), self.labels
         limits = tuning.AGGREGATE_TASKS // bands, self.work // tuning.PART_WORK, self.m // self.block_rows
         wanted, self.slots, self._part_labels = max(min(limits), 1), 1, labels
-        if self.form.ascending and labels > tuning.LABELS_A_PART * wanted:
+        if self.form.ascending and labels > min(tuning.LABELS_A_PART * wanted, tuning.MOST_LABELS):
             self._part_labels = even_step(labels, min(ceil_div(labels, wanted), tuning.MOST_LABELS))
             return
-        size = self.batches * self.n * labels * self.fold.totals(self.columns) * self.program.real.size
+        size = self.batches * self.n * labels * totals_of(self.form.op, self.columns) * self.program.real.size
         room = min(self.problem.max_memory // 8, self.work // tuning.WORK_A_JOINED_BYTE)
         self.slots = 1 << max(min(wanted, room // size), 1).bit_length() - 1
 
@@ -133,7 +154,7 @@ class Aggregation:
         """Chooses the height of a band, and so the scratch of a thread and how many threads fit."""
         problem, program, width, rows = self.problem, self.program, self.fold.width, self.block_rows
         strip = StripScratch.size(width, program.real)
-        totals = self._part_labels * self.fold.totals(self.columns) * width * F64.size
+        totals = self._part_labels * totals_of(self.form.op, self.columns) * width * F64.size
         panel = staging = vectors = scalars = 0
         if self.tiles is not None:
             panel, staging = self.tiles.layout.size(problem.d), self.tiles.layout.staging_size(problem.d, 0)
@@ -172,13 +193,13 @@ class Tasks:
     """The calls of `aggregate_kernel` for queries with these spans of rows, or with one that they share."""
 
     def __init__(self, aggregation: Aggregation, starts: Array, stops: Array, by: Labels | None) -> None:
-        batches, n, m, program = aggregation.batches, aggregation.n, aggregation.m, aggregation.program
+        batches, n, program = aggregation.batches, aggregation.n, aggregation.program
         self._aggregation, self._spans = aggregation, (starts, stops)
         self._kernel = aggregate_kernel(program, aggregation.tiles, aggregation.fold)
         # A panel meets the rows of all its queries, however small their groups are.
         lengths = np.broadcast_to(stops - starts + aggregation.fold.width, n)
         pairs = np.add.reduceat(lengths, np.arange(0, n, aggregation.band_queries))
-        pair_work, total = ceil_div(aggregation.work, batches * n * m), batches * int(pairs.sum())
+        pair_work, total = aggregation.pair_work, batches * int(pairs.sum())
         self._bands, self._longest = len(pairs), task_pairs(program, pair_work)
         self._threads, parts = (
             native_threads_for(total * pair_work, aggregation.threads),

@@ -34,6 +34,8 @@ recomputing them would take longer than float64 does, and so it is computed in f
 
 # Sums, extremes and log-sum-exps: reduce/
 FOLD_WORK, EXPONENTIAL_WORK = 8, 24  # The work of adding a score to its total, and more for its exponential.
+STRIP_WORK = 2**12  # The work of starting on a strip, and of adding its sums to the totals.
+UNFETCHED_BYTE_WORK = 4  # The work of waiting for a byte of the corpus, which only tiles prefetch.
 STRIP_BLOCK_BYTES = 2**17  # A block of this size stays in the second-level cache while the next one arrives.
 FEWEST_STRIP_ROWS = 32  # So many rows repay fetching a panel and its totals.
 BAND_BYTES = 2**21  # A band's panels and totals are read again for each block, and take at most this much.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xpdist._engines.cpu.kernels.aggregate.allowed import Allowed, allowed_kernel, span_of
 from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall, Strip, StripScratch
-from xpdist._engines.cpu.kernels.aggregate.folds import Fold, clear_totals, fold_kernel
+from xpdist._engines.cpu.kernels.aggregate.folds import Fold, clear_totals, fold_kernel, totals_of
 from xpdist._engines.cpu.kernels.aggregate.strips import StripTiles, tiled_strip_kernel
 from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
@@ -88,7 +88,7 @@ class _Band:
     def _totals(self, query: Value, label: Integer) -> Pointer:
         """Returns those of the panel that holds the query."""
         panel, (first, last) = (query - self.queries.start) // self.fold.width, self.labels
-        size = self.fold.totals(self.call["columns"]) * self.fold.width
+        size = totals_of(self.fold.op, self.call["columns"]) * self.fold.width
         return self.scratch.totals + (panel * (last - first) + (label - first)) * size
 
     def start(self) -> None:
@@ -102,7 +102,7 @@ class _Band:
     def finish(self, slot: Value) -> None:
         """Rounds the totals into the results."""
         builder, call, fold, real = self.batch.builder, self.call, self.fold, self.program.real
-        size, first = fold.totals(call["columns"]), self.labels.start
+        size, first = totals_of(fold.op, call["columns"]), self.labels.start
         with builder.loop(*self.queries) as query:
             totals = self._totals(query, first) + query % fold.width
             row = (slot * call["batches"] + self.batch) * call["n"] + query

@@ -53,10 +53,6 @@ class Fold(NamedTuple):
         """Those of the `Partial`. A panel's totals are (labels, fields, lanes), with sums last."""
         return _FIELDS[self.op]
 
-    def totals(self, columns: Size) -> Size:
-        """Returns how many totals a query has for each label, given the columns of `values`, or else 1."""
-        return columns + (len(self.fields) - 1)
-
 
 _FIELDS = {
     "sum": ("sums",),
@@ -66,6 +62,11 @@ _FIELDS = {
     "logsumexp": ("peaks", "weights"),
     "softmax": ("peaks", "weights", "sums"),
 }
+
+
+def totals_of(op: Op, columns: Size) -> Size:
+    """Returns how many totals a query has for each label, given the columns of `values`, or else 1."""
+    return columns + (len(_FIELDS[op]) - 1)
 
 
 @cached
@@ -85,7 +86,7 @@ def fold_kernel(program: Program, fold: Fold) -> Kernel:
     run = partial(_Run, fold, Printer(program, call.end()), call, scratch, is_partial)
     if fold.has_labels:
         with _each_run(call.pointer("by", I64) + strip.row, strip) as (some, label):
-            run(some).add_to(totals + label * (fold.totals(1) * fold.width))
+            run(some).add_to(totals + label * (totals_of(fold.op, 1) * fold.width))
     else:
         run(strip).add_to(totals)
     return builder.finish()
@@ -198,7 +199,7 @@ class _Run:
         shift = (abs(peak) < math.inf).select(peak, 0)
         with builder.when((peak > before).any()):
             totals[0], factor = peak.to(F64), elementary.quick_exp(before.to(F64) - shift.to(F64))
-            with builder.loop(1, fold.totals(self.call["columns"])) as place:
+            with builder.loop(1, totals_of(fold.op, self.call["columns"])) as place:
                 totals[place * width] = totals.load(place * width, width) * factor
         shift = _spread(shift, [lane % width for lane in range(fold.lanes)])
         with builder.loop(self.strip.first * width, self.strip.last * width, fold.lanes) as place:
@@ -237,5 +238,5 @@ def clear_totals(fold: Fold, call: RecordView, totals: Pointer) -> None:
     """Sets the totals of one panel and label to those over no pairs."""
     builder = totals.builder
     totals[0] = builder.constant(no_peak(fold.op) if fold.fields[0] == "peaks" else 0, F64, fold.width)
-    with builder.loop(1, fold.totals(call["columns"])) as place:
+    with builder.loop(1, totals_of(fold.op, call["columns"])) as place:
         totals[place * fold.width] = builder.constant(0, F64, fold.width)
