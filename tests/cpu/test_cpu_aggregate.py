@@ -28,7 +28,9 @@ def reduced(scores, allowed, op, values=None):
             return total, 1 + abs(total)
         terms = np.exp(terms - total[..., None])
     if values is not None:
-        terms = terms[..., None, :] * np.where(allowed[..., None, :], values.swapaxes(-1, -2)[..., None, :, :], 0)
+        terms = terms[..., None, :] * np.where(
+            allowed[..., None, :], values.swapaxes(-1, -2)[..., None, :, :], 0
+        )
     count = allowed.sum(-1) if op == "mean" else 1
     return terms.sum(-1) / count, abs(terms).sum(-1) / count
 
@@ -140,7 +142,9 @@ def test_a_million_terms_are_summed_accurately_and_alike_on_any_threads(op):
     check(x, y, op=op)
     groups = np.arange(700) // 90, np.arange(20_000) // 2_600
     for operands, given in [((x, y), {}), ((rows(700, 3), y[:20_000]), {"groups": groups})]:
-        found = [xd.reduce(*operands, "sqeuclidean", op=op, kernel=falling, threads=t, **given) for t in (1, 7)]
+        found = [
+            xd.reduce(*operands, "sqeuclidean", op=op, kernel=falling, threads=t, **given) for t in (1, 7)
+        ]
         assert found[0].tobytes() == found[1].tobytes()
 
 
@@ -148,7 +152,9 @@ def test_a_long_band_is_done_in_steps():
     by = np.arange(600_000) // 7 % 5
     x, y = rows(20, 3), rows(600_000, 3, seed=1)
     found = xd.reduce(x, y, "sqeuclidean", op="mean", by=by, max_memory=2**12, threads=1)
-    expected = [xd.cdist(x, y[by == label], "sqeuclidean").mean(axis=1, dtype="float64") for label in range(5)]
+    expected = [
+        xd.cdist(x, y[by == label], "sqeuclidean").mean(axis=1, dtype="float64") for label in range(5)
+    ]
     np.testing.assert_allclose(found, np.stack(expected, 1), rtol=1e-5)
 
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array
 from xpdist._engines.base import Executable
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.aggregate_tasks import Aggregation, Tasks
@@ -50,6 +49,13 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
     widths = {
         name: labels * (aggregation.columns if name == "sums" else 1) for name in aggregation.fold.fields
     }
+    given = {
+        "scalars": form.scalars and (form.scalars,),
+        "bias": form.bias,
+        "values": form.values,
+        "by": form.labels and (m,),
+    }
+    shapes = {name: shape for name, shape in given.items() if shape}
     is_fixed = not (problem.filter.grouped or aggregation.cuts_labels)
     fixed = Tasks(aggregation, *everything, None) if is_fixed else None
 
@@ -61,9 +67,11 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
             for name, width in widths.items()
         }
         arrays = results | {"x": pairs.x, "y": pairs.y, "starts": starts, "stops": stops}
-        for name in ("scalars", "bias", "values", "by"):
-            if (array := getattr(aggregate, name)) is not None:
-                arrays[name] = _readable(array, "int64" if name == "by" else problem.dtype)
+        for name, shape in shapes.items():
+            arrays[name] = np.ascontiguousarray(
+                getattr(aggregate, name), np.int64 if name == "by" else problem.dtype
+            )
+            assert arrays[name].shape == shape
         call = AggregateCall.from_buffer_copy(sizes)
         set_filter(call, allow)
         for name, array in arrays.items():
@@ -73,10 +81,6 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
         return _slots_joined(form.op, Partial(**results), aggregation.slots)
 
     return run
-
-
-def _readable(array: Array, dtype: str) -> Array:
-    return array if array.dtype == dtype and array.flags.c_contiguous else np.ascontiguousarray(array, dtype)
 
 
 def _slots_joined(op: Op, result: Partial, slots: int) -> Partial:

@@ -18,7 +18,7 @@ from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall, Strip, Str
 from xpdist._engines.cpu.kernels.printer import Printer, maximum, minimum
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.reductions.aggregate import kernel_scalar
-from xpdist._engines.reductions.partial import Op, no_peak
+from xpdist._engines.reductions.partial import FIELDS, Op, no_peak
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiled_vjp import VALUE
 from xpdist._llvm import elementary
@@ -51,22 +51,12 @@ class Fold(NamedTuple):
     @property
     def fields(self) -> tuple[str, ...]:
         """Those of the `Partial`. A panel's totals are (labels, fields, lanes), with sums last."""
-        return _FIELDS[self.op]
-
-
-_FIELDS = {
-    "sum": ("sums",),
-    "mean": ("weights", "sums"),
-    "min": ("peaks",),
-    "max": ("peaks",),
-    "logsumexp": ("peaks", "weights"),
-    "softmax": ("peaks", "weights", "sums"),
-}
+        return FIELDS[self.op][::-1]
 
 
 def totals_of(op: Op, columns: Size) -> Size:
     """Returns how many totals a query has for each label, given the columns of `values`, or else 1."""
-    return columns + (len(_FIELDS[op]) - 1)
+    return columns + (len(FIELDS[op]) - 1)
 
 
 @cached
