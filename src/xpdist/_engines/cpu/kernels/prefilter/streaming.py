@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xpdist._engines.cpu.kernels.prefilter.bounds import BoundTest, estimated
+from xpdist._engines.cpu.kernels.prefilter.bounds import BoundTest, estimate_factor, estimated
 from xpdist._engines.cpu.kernels.prefilter.codes import (
     ENCODED_AT_ONCE,
     CodeInfo,
@@ -16,6 +17,7 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     code_pack_kernel,
     code_panel_size,
 )
+from xpdist._engines.cpu.kernels.prefilter.seeds import MOST_SEEDING_ROWS, Seeds
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.candidates import (
     accept_kernel,
@@ -26,7 +28,7 @@ from xpdist._engines.cpu.kernels.search.candidates import (
 from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, QUEUE_ROOM, StreamTask
 from xpdist._engines.cpu.kernels.search.streaming import PanelSource
 from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
-from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, joined
+from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, either, joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.stored_codes import PANEL_ROWS
 from xpdist._llvm.builder import Builder
@@ -123,8 +125,14 @@ class _BlockPass:
         codes = list(map(band.code, queries))
         thresholds, column = task.thresholds(), builder.variable(0)
         tests, end = builder.stack(F32, MAX_TILE_HEIGHT * len(BoundTest._fields)), self.block.count
+        reductions = builder.stack(task.program.real, 2 * len(task.program.row_reductions) * QUEUE_ROOM)
+        seeds = Seeds(builder, self.shape) if task.is_listed else None
+        if seeds is not None:
+            k, is_open = task.state["k"], either([thresholds[task.top + query].is_nan() for query in queries])
+            with builder.when(is_open & (k > 0) & (k <= self.shape.width), rarely=True):
+                self._score_seeds(queries, codes, seeds, reductions)
         with builder.repeat(lambda: column.value < end):
-            if task.members.numbers is None:
+            if not task.is_listed:
                 own = band.metadata.read(self.top, MAX_TILE_HEIGHT)
                 test = self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT))
             else:
@@ -137,7 +145,7 @@ class _BlockPass:
             with builder.repeat(lambda: (column.value < end) & (survivors.pairs.value < QUEUE_LENGTH)):
                 self._filter_tile(codes, column.value, tests, thresholds, survivors)
                 column.value += self.shape.width
-            self._score(survivors)
+            self._score(survivors, seeds, reductions)
 
     def _test(self, own: CodeInfo, thresholds: Value) -> BoundTest:
         return BoundTest.of(self.task.printer, self.task.d, self.quantiser, own, thresholds, self.twice)
@@ -171,28 +179,76 @@ class _BlockPass:
             for flipped, masks in enumerate(ways):
                 survivors.add(joined(masks), column, row, flipped)
 
-    def _score(self, survivors: _Survivors) -> None:
-        """Queues and scores the survivors that exist, and charges the rejected ones to the budget."""
-        task, builder, state, program = self.task, self.task.builder, self.task.state, self.task.program
-        enqueue, each = enqueue_kernel(program.machine, program.real), 2 * len(program.row_reductions)
-        reductions = builder.stack(program.real, each * QUEUE_ROOM)
+    def _score_seeds(
+        self, queries: list[Value], codes: list[QueryCode], seeds: Seeds, reductions: Pointer
+    ) -> None:
+        task, builder, shape, program = self.task, self.task.builder, self.shape, self.task.program
+        start, stop = task.state["first_row"] - self.left, self.block.count.at_most(MOST_SEEDING_ROWS)
+        seeds.start()
+        with builder.loop(0, stop, shape.width) as column:
+            panels = self.panels.at(column)
+            tile = panels.products(shape, codes)
+            for vector, lane in enumerate(range(0, shape.width, shape.lanes)):
+                columns = builder.lane_numbers(shape.lanes) + (column + lane).to(I32)
+                exists = (columns >= start.at_least(0).to(I32)) & (columns < stop.to(I32))
+                others = panels.read(lane, shape.lanes)
+                for row, (query, products) in enumerate(zip(queries, tile, strict=True)):
+                    factor = estimate_factor(program, self.band.metadata.read(query, 1).scale)
+                    estimates = estimated(program, factor, others, products[vector])
+                    seeds.offer(row, lane, exists.select(estimates, math.inf), columns)
+        places = builder.stack(I64, shape.width)
+        with builder.loop(0, (task.members.count - self.top).at_most(shape.height)) as row:
+            query, word = task.members.at(self.top + row), seeds.choose(row, task.state["k"])
+            places[0] = seeds.columns(row).to(I64) - start
+            self._enqueue(query, self.left + start, word, builder.constant(0), places, reductions)
+            self._drain(reductions)
+
+    def _score(self, survivors: _Survivors, seeds: Seeds | None, reductions: Pointer) -> None:
+        """Queues and scores the survivors that exist, unless they were seeds."""
+        builder, members = self.task.builder, self.task.members
         with builder.loop(0, survivors.count.value) as number:
             word, column, row, flipped = survivors.read(number)
-            exists, before, first = self.top + row < task.members.count, state["queued"], self.left + column
-            row = task.members.from_place(self.top + row, 1)[0]
-            word = exists.select(word & builder.first_bits(self.block.count - column), 0)
-            queued = builder.call(enqueue, state.base, task.top + row, first, word, flipped, None, None)
-            # The rows' own reductions are in their metadata, and spare scoring a pass over each row.
-            if each:
-                with builder.loop(before, queued) as place:
-                    query = state.pointer("queued_queries", I64)[place]
-                    index = state.pointer("queued_indices", I64)[place]
-                    lane, target = flipped.equals(0).select(index // task.stride, query) - first, place * each
-                    self.band.metadata.copy_reductions(row, reductions + (target + flipped))
-                    self.panels.copy_reductions(column + lane, reductions + (target + 1 - flipped))
+            word &= builder.first_bits((self.top + row < members.count).select(self.block.count - column, 0))
+            if seeds is not None:
+                word &= ~seeds.in_tile(row, column)
+            (query,) = members.from_place(self.top + row, 1)
+            queued = self._enqueue(query, self.left + column, word, flipped, None, reductions)
             with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
-                drain = accept_kernel(program.machine, program.real) if each else rescore_kernel(program)
-                if each:
-                    score = interleaved_score_kernel(program, False)
-                    builder.call(score, *queued_pairs(state, program), reductions, 0)
-                state["budget"] -= builder.call(drain, state.base)
+                self._drain(reductions)
+
+    def _enqueue(
+        self,
+        row: Value,
+        first: Value,
+        word: Value,
+        flipped: Value,
+        places: Pointer | None,
+        reductions: Pointer,
+    ) -> Value:
+        """Runs `enqueue_kernel` for a row of the band, and notes the `reductions` of each pair's rows."""
+        task, builder, state, program = self.task, self.task.builder, self.task.state, self.task.program
+        enqueue, before = enqueue_kernel(program.machine, program.real), state["queued"]
+        queued = builder.call(enqueue, state.base, task.top + row, first, word, flipped, places, None)
+        # The rows' own reductions are in their metadata, and spare scoring a pass over each row.
+        if each := 2 * len(program.row_reductions):
+            with builder.loop(before, queued) as place:
+                query = state.pointer("queued_queries", I64)[place]
+                index = state.pointer("queued_indices", I64)[place]
+                column = flipped.equals(0).select(index // task.stride, query) - self.left
+                self.band.metadata.copy_reductions(row, reductions + (place * each + flipped))
+                self.panels.copy_reductions(column, reductions + (place * each + 1 - flipped))
+        return queued
+
+    def _drain(self, reductions: Pointer) -> None:
+        """Scores the queued pairs, and charges the rejected ones to the budget."""
+        builder, state, program = self.task.builder, self.task.state, self.task.program
+        if program.row_reductions:
+            builder.call(
+                interleaved_score_kernel(program, False), *queued_pairs(state, program), reductions, 0
+            )
+        drain = (
+            accept_kernel(program.machine, program.real)
+            if program.row_reductions
+            else rescore_kernel(program)
+        )
+        state["budget"] -= builder.call(drain, state.base)

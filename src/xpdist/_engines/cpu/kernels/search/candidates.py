@@ -25,7 +25,7 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import BOOL, I64, Integer, LaneType, Pointer, Value, Variable
+from xpdist._llvm.values import BOOL, I64, Integer, LaneType, Pointer, Value, Variable, integers
 
 # A list for up to this many neighbours is kept sorted. A longer one fills up and is then cut back to k.
 SHORT_LIST = 32
@@ -55,7 +55,7 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     filters = state["mask"] | state["row_labels"]
     crowded = (state["k"] > 0) & (word.apply("ctpop") > enough + 3)
     with builder.when(crowded & values.exists() & (flipped | filters).equals(0)):
-        bits.value = _least(values.load(0, 64), values, word, enough)
+        bits.value = among_least(values.load(0, 64), values, word, enough)
     with builder.each_bit(bits.value) as bit:
         other = column + listed(places, bit)
         query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(other * stride, row)
@@ -71,11 +71,12 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     return builder.finish(count.value)
 
 
-def _least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
+def among_least(vector: Value, values: Pointer, word: Value, count: Value) -> Value:
     """Keeps the bits of the `count` least values and of their ties, by a quickselect on the bitmask."""
     builder, kept, pivots = word.builder, Variable(word), Variable(word & (~vector.is_nan()).bitmask())
     with builder.when(count.equals(1)):
-        pivots.value &= vector.equals(pivots.value.view(BOOL).select(vector, math.inf).least()).bitmask()
+        numbers = pivots.value.to(integers(vector.lanes)).view(BOOL)
+        pivots.value &= vector.equals(numbers.select(vector, math.inf).least()).bitmask()
     with builder.repeat(lambda: pivots.value.differs(0)):
         pivot = values[pivots.value.lowest_bit()]
         below, up_to = (vector < pivot).bitmask(), (vector <= pivot).bitmask() & word

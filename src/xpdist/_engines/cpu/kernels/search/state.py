@@ -79,7 +79,7 @@ class StreamTask:
     """
 
     def __init__(self, builder: Builder, program: Program, is_listed: bool = False) -> None:
-        self.builder, self.program = builder, program
+        self.builder, self.program, self.is_listed = builder, program, is_listed
         self.state = state = RecordView(StreamState, builder.pointer())
         self._batches = builder.integer()
         self.top, self.bottom, self.left, self.right = builder.integers(4)
