@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from xpdist._api.matrices import cdist
-from xpdist._base.arrays import Array, Namespace, detached, device_of, namespace, plain_arithmetic, to_numpy
+from xpdist._base.arrays import Array, detached, device_of, namespace, plain_arithmetic, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._measures.base import real_parameter
 from xpdist._measures.custom import custom
 from xpdist._statistics.data import read_square
+
+_LARGEST_DIFFERENCE = custom(lambda xp, a, b: xp.where(a - b > -math.inf, a - b, -math.inf), fold="max")
 
 
 @picklable("check_metric")
@@ -90,13 +92,6 @@ def check_metric(d: Any, *, tolerance: float | None = None) -> MetricCheck:
             violations.append(f"{entry(i, k)} exceeds d[{i}, {j}] + d[{j}, {k}] = {legs}")
         missing = int(xp.count_nonzero(xp.isnan(d)))
     return MetricCheck(not (negative or apart), not uneven, not pair, triple, tuple(violations), missing)
-
-
-def _difference(xp: Namespace, a: Array, b: Array) -> Array:
-    return xp.where(a - b > -math.inf, a - b, -math.inf)
-
-
-_LARGEST_DIFFERENCE = custom(_difference, fold="max")
 
 
 def _worst(excess: Array, slack: float) -> tuple[int, int] | None:

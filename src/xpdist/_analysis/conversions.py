@@ -6,22 +6,14 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from xpdist._api.symbolic import as_operator
-from xpdist._base.arrays import (
-    Array,
-    Namespace,
-    detached,
-    device_of,
-    is_cheap_to_read,
-    is_symbolic,
-    namespace,
-    plain_arithmetic,
-)
+from xpdist._base.arrays import Array, device_of, is_cheap_to_read, is_symbolic, namespace, plain_arithmetic
 from xpdist._base.handles import findable
+from xpdist._measures.arithmetic import value_below
 from xpdist._statistics.data import one_of, read_floats
 from xpdist._statistics.moments import extremes
 
 Method: TypeAlias = Literal["complement", "reciprocal", "exponential", "minmax"]
-_Formulas: TypeAlias = dict[str, Callable[[Namespace, Array], Array]]
+_Formulas: TypeAlias = dict[str, Callable[..., Array]]
 
 _TO_SIMILARITY: _Formulas = {
     "complement": lambda xp, d: 1 - d,
@@ -81,9 +73,9 @@ def _converted(given: Any, name: str, method: str, formulas: _Formulas) -> Array
         if method in ("reciprocal", "exponential"):
             if not is_cheap_to_read(values):
                 values = xp.where(values < 0, xp.nan, values)
-            elif xp.any(negative := values < 0):
+            elif (lowest := value_below(values, 0)) is not None:
                 raise ValueError(
-                    f"{name} holds {float(xp.min(detached(values)[negative])):g}, but method {method!r} "
+                    f"{name} holds {lowest:g}, but method {method!r} "
                     "needs values of at least 0; use 'minmax' or 'complement'"
                 )
         return formula(xp, values)

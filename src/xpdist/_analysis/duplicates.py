@@ -22,7 +22,7 @@ from xpdist._measures.gower import Gower
 from xpdist._measures.gower.formula import distance_with_gaps
 from xpdist._measures.nominal import Nominal
 from xpdist._run.arguments import Metric, learnt, read_metric
-from xpdist._statistics.data import coded, picked, taken
+from xpdist._statistics.data import coded, taken
 from xpdist._statistics.quantiles import split
 
 # These measures depend only on differences, so any value can stand in for two that are both missing.
@@ -142,7 +142,7 @@ def _first_equal(columns: list[Column], count: int) -> HostArray:
     for column in columns:
         if not len(tied) and column.content != "nested values":
             continue
-        codes, labels = coded(column if len(tied) == count else picked(column, tied))
+        codes, labels = coded(column if len(tied) == count else column.picked(tied))
         groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
         # Rows that are alone in their group are dropped, once there can be more groups than rows.
         if kinds > len(tied):

@@ -27,6 +27,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 ITEM_BYTES: dict[str, int] = {"float32": 4, "float64": 8}
 
 
+def is_instance(x: object, module: str, name: str) -> bool:
+    """Whether `x` is of that class of a module, which is not imported to find out."""
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
 def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or compat.is_array_api_obj(x)
 
@@ -87,9 +92,7 @@ def is_memory_mapped(x: object) -> bool:
 
 def tracks_gradient(*arrays: object) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    return any(_is_tracked(torch, x) for x in arrays if isinstance(x, torch.Tensor))
+    return torch is not None and any(_is_tracked(torch, x) for x in arrays if isinstance(x, torch.Tensor))
 
 
 def is_trained(x: object) -> bool:
@@ -315,15 +318,11 @@ def may_overlap(first: Array, second: Array) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return bool(np.shares_memory(first, second))
     if compat.is_torch_array(first) and compat.is_torch_array(second):
-        (low, high), (other_low, other_high) = _torch_span(first), _torch_span(second)
-        return low < other_high and other_low < high
+        ends = [x.data_ptr() + _extent(x) * (x.numel() > 0) for x in (first, second)]
+        return first.data_ptr() < ends[1] and second.data_ptr() < ends[0]
     if compat.is_cupy_array(first) and compat.is_cupy_array(second):
         return bool(sys.modules["cupy"].may_share_memory(first, second))
     return first is second
-
-
-def _torch_span(x: Array) -> tuple[int, int]:
-    return x.data_ptr(), x.data_ptr() + _extent(x) * (x.numel() > 0)
 
 
 def _extent(tensor: Array) -> int:
@@ -354,6 +353,5 @@ def free_memory(xp: Namespace, device: Device, enough: float = float("inf")) -> 
     cuda = sys.modules["torch"].cuda
     free = int(cuda.mem_get_info(device)[0])
     # Reading torch's statistics takes as long as a search for one query.
-    return (
-        free if free >= enough else free + int(cuda.memory_reserved(device) - cuda.memory_allocated(device))
-    )
+    reserve = 0 if free >= enough else cuda.memory_reserved(device) - cuda.memory_allocated(device)
+    return free + int(reserve)

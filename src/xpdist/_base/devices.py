@@ -16,9 +16,7 @@ def find_gpu(index: int | None = None, prefer: Namespace = np) -> tuple[Namespac
     """A namespace and its device for a GPU, by default the current one. An imported library goes first."""
     names = sorted(("torch", "cupy"), key=lambda name: (name != library(prefer), name not in sys.modules))
     for name in names:
-        if sys.modules.get(name, ...) is None or (
-            name not in sys.modules and not importlib.util.find_spec(name)
-        ):
+        if (sys.modules[name] if name in sys.modules else importlib.util.find_spec(name)) is None:
             continue
         module = importlib.import_module(name)
         if not module.cuda.is_available():

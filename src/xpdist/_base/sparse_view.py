@@ -49,9 +49,6 @@ class SparseView:
             return replace(self, ndim=3 if key[0] is None else 2)
         return replace(self, span=self.span[key[1]])
 
-    def keeping(self, features: Array) -> Self:
-        return replace(self, kept=features)
-
     def ends(self) -> Array:
         """The CSR ``indptr`` of these rows, which need not start at 0."""
         return self.matrix.indptr[self.span.start : self.span.start + len(self.span) + 1]

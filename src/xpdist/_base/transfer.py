@@ -6,13 +6,10 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from xpdist._base.arrays import Array, Device, Namespace, is_cuda, library, to_library
-
-HostArray = np.ndarray[Any, Any]
 
 # One core cannot fill pinned memory as fast as the bus empties it.
 COPYING_THREADS = 4
@@ -38,15 +35,13 @@ def uploads(blocks: Iterable[Array], xp: Namespace, device: Device) -> Iterator[
             yield arriving.result()
 
 
-def _upload(
-    pool: ThreadPoolExecutor, block: HostArray, pinned: HostArray, send: Callable[[], Array]
-) -> Array:
+def _upload(pool: ThreadPoolExecutor, block: Array, pinned: Array, send: Callable[[], Array]) -> Array:
     shares = (np.array_split(array, COPYING_THREADS, axis=-2) for array in (pinned, block))
     list(pool.map(np.copyto, *shares))
     return send()
 
 
-def _reserve_with_torch(block: HostArray, device: Device) -> tuple[HostArray, Callable[[], Array]]:
+def _reserve_with_torch(block: Array, device: Device) -> tuple[Array, Callable[[], Array]]:
     """Pinned memory for `block`, and a function that sends it on a stream of its own and waits."""
     torch = sys.modules["torch"]
     dtype = getattr(torch, block.dtype.name)
@@ -66,7 +61,7 @@ def _reserve_with_torch(block: HostArray, device: Device) -> tuple[HostArray, Ca
     return pinned.numpy(), send
 
 
-def _reserve_with_cupy(block: HostArray, device: Device) -> tuple[HostArray, Callable[[], Array]]:
+def _reserve_with_cupy(block: Array, device: Device) -> tuple[Array, Callable[[], Array]]:
     cupy = sys.modules["cupy"]
     with device:
         pinned = importlib.import_module("cupyx").empty_pinned(block.shape, block.dtype)

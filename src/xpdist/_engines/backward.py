@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.cache import remembered
@@ -19,9 +19,6 @@ from xpdist._engines.reductions.store import STORE
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
 from xpdist._ir.tiled_vjp import VALUE
 from xpdist._ir.vjp import VJP, Derivative
-
-if TYPE_CHECKING:
-    from xpdist._engines.base import Engine
 
 Gradients = dict[Node, Array]
 RowNumbers = tuple[Array, Array]
@@ -45,7 +42,7 @@ class Backward(ABC):
     records = 1
     """How many partial sums a row of such a block may have."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Any) -> None:
         self.engine = engine
 
     def reads(self, cotangent: Array) -> bool:

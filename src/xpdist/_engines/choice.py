@@ -8,13 +8,7 @@ import traceback
 import warnings
 from typing import NamedTuple
 
-from xpdist._base.arrays import (
-    Device,
-    Namespace,
-    is_cuda,
-    is_host,
-    library,
-)
+from xpdist._base.arrays import Device, Namespace, is_cuda, is_host, library
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
 from xpdist._engines.portable import PORTABLE

@@ -66,6 +66,10 @@ class Column:
         """Whether every value is missing, so that the column's type says nothing."""
         return not len(self.pool) or bool(self.pool[0] != self.pool[0] and np.isnan(self.pool).all())
 
+    def per_row_codes(self, codes: HostArray) -> HostArray:
+        """Codes for the entries of the pool as codes for the rows."""
+        return codes if self.codes is None else np.append(codes, NO_CODE)[self.codes]
+
     def per_row(self, results: HostArray) -> HostArray:
         """Floats for the entries of the pool as floats for the rows, with NaN where a value is missing."""
         if self.pool.dtype.kind == "f":
@@ -93,7 +97,7 @@ class Column:
             return int(low.astype(np.int64)) * tick, int(high.astype(np.int64)) * tick
         return _exact(low), _exact(high)
 
-    def window(self, rows: slice) -> Column:
+    def picked(self, rows: slice | HostArray) -> Column:
         if self.codes is None:
             return replace(self, pool=self.pool[rows])
         return self.recoded(self.codes[rows])
@@ -117,10 +121,7 @@ class Column:
         if later and pool.dtype == object:
             places, pool = factorize(pool)
         own = np.split(places, np.cumsum([len(part.pool) for part in parts[:-1]], dtype=np.int64))
-        codes = [
-            new if part.codes is None else np.append(new, NO_CODE)[part.codes]
-            for part, new in zip(parts, own, strict=True)
-        ]
+        codes = [part.per_row_codes(new) for part, new in zip(parts, own, strict=True)]
         return replace(self, pool=pool, codes=np.concatenate(codes))
 
 
@@ -204,7 +205,8 @@ def _typed(labels: HostArray) -> tuple[Content, HostArray]:
     if all_are(dt.date, np.datetime64, dt.time):
         zoned = {getattr(label, "tzinfo", None) is not None for label in labels}
         if all_are(dt.time) and zoned == {False}:
-            return "times of day", each(_since_midnight)
+            day = dt.datetime.min
+            return "times of day", each(lambda time: np.timedelta64(dt.datetime.combine(day, time) - day))
         if all_are(dt.date, np.datetime64) and len(zoned) == 1:
             return "dates with a time zone" if zoned.pop() else "dates", each(_instant)
     return "mixed values", labels
@@ -221,10 +223,6 @@ def _narrowest(labels: HostArray, whole: bool) -> HostArray:
 
 def _duration(value: Any) -> Any:
     return value.to_timedelta64() if hasattr(value, "to_timedelta64") else np.timedelta64(value)
-
-
-def _since_midnight(time: dt.time) -> Any:
-    return np.timedelta64(dt.datetime.combine(dt.date.min, time) - dt.datetime.min)
 
 
 def _instant(value: Any) -> Any:

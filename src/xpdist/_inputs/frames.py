@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.arrays import is_instance
 from xpdist._inputs.columns import Column, blank_column, column_of, listed
 from xpdist._inputs.labels import NO_CODE, HostArray, column_name
 from xpdist._inputs.rows import ArrayRows, Rows
@@ -28,9 +29,8 @@ def read_frame(data: Any, name: str) -> Rows:
 
     if hasattr(type(data), "compute"):
         raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.compute()")
-    arrow = sys.modules.get("pyarrow")
-    if arrow is not None and isinstance(data, arrow.RecordBatch):
-        data = arrow.Table.from_batches([data])
+    if is_instance(data, "pyarrow", "RecordBatch"):
+        data = sys.modules["pyarrow"].Table.from_batches([data])
     try:
         frame = nw.from_native(data, pass_through=True)
     except nw.exceptions.DuplicateError:
@@ -111,7 +111,9 @@ def _from_series(name: Hashable, series: Any) -> Column:
     if dtype.is_nested():
         return blank_column(name, len(series), "nested values")
     if series.implementation.is_pyarrow() and dtype == nw.Categorical:
-        return _from_dictionary(name, series.to_native())
+        # narwhals shows neither the codes nor the order of Arrow's categories.
+        coded = series.to_native().combine_chunks()
+        return _of_categories(_from_arrow(name, coded.dictionary), _indices(coded), coded.type.ordered)
     if dtype == nw.String:
         return _from_text(name, series)
     if dtype in (nw.Enum, nw.Categorical):
@@ -144,12 +146,6 @@ def _from_text(name: Hashable, series: Any) -> Column:
     else:
         return column_of(name, series.to_numpy())
     return Column(name, "text" if len(labels) else "nothing", np.asarray(labels, dtype=object), codes)
-
-
-def _from_dictionary(name: Hashable, chunks: Any) -> Column:
-    """Arrow's categories, whose codes and order narwhals does not show."""
-    coded = chunks.combine_chunks()
-    return _of_categories(_from_arrow(name, coded.dictionary), _indices(coded), coded.type.ordered)
 
 
 def _indices(coded: Any) -> HostArray:

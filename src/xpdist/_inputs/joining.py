@@ -15,7 +15,7 @@ from xpdist._inputs.offsets import LONG_INTEGERS
 from xpdist._inputs.plain import is_real
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.sparse import SparseRows
-from xpdist._inputs.tables import Table, as_table
+from xpdist._inputs.tables import Table, as_table, stored_values
 
 
 def is_numeric(rows: Rows) -> bool:
@@ -55,8 +55,8 @@ def joined_exactly(first: Rows, second: Rows) -> Rows | None:
         if any(column is None for column in columns):
             return None
         return Table.of(first.name, first.count + second.count, [c for c in columns if c is not None])
-    arrays = [rows.storage if isinstance(rows, ArrayRows) else rows.present() for rows in parts]
-    if all(map(_fits_floats, parts)):
+    arrays = [stored_values(rows) for rows in parts]
+    if all(is_numeric(rows) and _fits_float64(rows) for rows in parts):
         dtype = xp.bool if first.binary and second.binary else getattr(xp, max(r.precision for r in parts))
         return ArrayRows(xp.concat([xp.astype(array, dtype) for array in arrays], axis=-2), first.name)
     if xp is np and all(array.dtype.kind in "biufOUST" for array in arrays):
@@ -64,10 +64,9 @@ def joined_exactly(first: Rows, second: Rows) -> Rows | None:
     return None
 
 
-def _fits_floats(rows: Rows) -> bool:
-    if not is_numeric(rows) or always_fits(rows, "float64"):
-        return is_numeric(rows)
-    return is_wide_integer(rows.storage.dtype) and is_within(to_numpy(rows.storage), 2**53)
+def _fits_float64(rows: Rows) -> bool:
+    is_integer = is_wide_integer(rows.storage.dtype)
+    return always_fits(rows, "float64") or (is_integer and is_within(to_numpy(rows.storage), 2**53))
 
 
 def _joined_columns(name: Hashable, first: Column, second: Column) -> Column | None:

@@ -6,14 +6,11 @@ import datetime as dt
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from xpdist._inputs.columns import MAY_BE_SPELLED, TEMPORAL, Column, listed
-from xpdist._inputs.labels import NO_CODE
-
-Kind: TypeAlias = Literal["numeric", "ordinal", "nominal"]
 
 # As people write numbers: with either decimal mark, groups of digits, a currency or a percent sign.
 _NUMERAL = r"\s*[-+\N{MINUS SIGN}]?[$€£¥]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£¥]?\s*"
@@ -49,7 +46,7 @@ _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|row\.?names|\.\.\.1|__index_level_0_
 _LEAST_SHUFFLED = 20
 
 
-def kind_of(column: Column) -> Kind:
+def kind_of(column: Column) -> Literal["numeric", "ordinal", "nominal"]:
     """Numbers and times are numeric, ordered categories are ordinal, and the rest is nominal."""
     if column.categorical:
         return "nominal" if column.levels is None else "ordinal"
@@ -136,10 +133,9 @@ def parsed(column: Column) -> Column:
 
 
 def _converted(column: Column, convert: Callable[[Any], Any]) -> Column:
-    assert column.codes is not None
     values = listed(column.name, [convert(label) for label in column.pool])
     assert values.codes is not None
-    return replace(values, codes=np.append(values.codes, NO_CODE)[column.codes])
+    return replace(values, codes=column.per_row_codes(values.codes))
 
 
 def _date(label: Any) -> Any:

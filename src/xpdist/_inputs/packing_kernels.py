@@ -9,7 +9,7 @@ from xpdist._base.spans import ceil_div
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, address, cached
-from xpdist._llvm.parallel import parallel_map, sharing
+from xpdist._llvm.parallel import copy_in_parts
 from xpdist._llvm.values import I8, LaneType, Value, lane_type_of
 
 WORD = 64
@@ -46,11 +46,10 @@ def packed_bits(machine: Machine, values: Array, big: bool, threads: int) -> Arr
     """Packs contiguous booleans, integers or floats of the kernels' own types."""
     kernel, d = packing_kernel(machine, lane_type_of(values.dtype), big), values.shape[-1]
     bits, count = np.empty((*values.shape[:-1], ceil_div(d, 8)), np.uint8), values.size // d
-    step, threads = sharing(count, values.nbytes, threads, 1)
 
-    def run(start: int) -> None:
+    def run(start: int, stop: int) -> None:
         places = address(values) + start * d * values.itemsize, address(bits) + start * bits.shape[-1]
-        kernel.run(*places, d, min(step, count - start))
+        kernel.run(*places, d, stop - start)
 
-    parallel_map(run, range(0, count, step), threads)
+    copy_in_parts(run, count, values.nbytes, threads, 1)
     return bits

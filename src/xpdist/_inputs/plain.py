@@ -13,6 +13,7 @@ from xpdist._base.arrays import (
     device_of,
     dtype_name,
     is_array,
+    is_instance,
     is_symbolic,
     library,
     memory_fault,
@@ -26,8 +27,7 @@ def is_sparse(data: object) -> bool:
 
 
 def is_series(data: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(data, pandas.Series)
+    return is_instance(data, "pandas", "Series")
 
 
 def is_real(dtype: Any) -> bool:
@@ -84,8 +84,7 @@ def stacked(items: Any, name: str) -> Array | None:
 
 
 def _refuse_masked(value: Any, subject: str, name: str) -> None:
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+    if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
         raise TypeError(
             f"{subject} is a masked array, whose mask would be ignored; pass {name}.filled(value), where "
             "np.nan is a missing number"

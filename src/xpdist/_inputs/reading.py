@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import is_array, is_symbolic, library
+from xpdist._base.arrays import is_array, is_instance, is_symbolic, library
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.columns import column_of
 from xpdist._inputs.frames import is_frame, read_frame, read_records
@@ -23,10 +23,6 @@ class NamedVector(ArrayRows):
     """A pandas Series that is indexed by names, as a row of a frame is."""
 
     names: tuple[str, ...]
-
-    def as_row(self) -> Table:
-        cells = [column_of(name, self.array[place : place + 1]) for place, name in enumerate(self.names)]
-        return Table.of(self.name, 1, cells)
 
 
 class StackedRows(ArrayRows):
@@ -56,7 +52,8 @@ def with_row_axis(rows: Rows) -> Rows:
     if len(rows.shape) > 1:
         return rows
     if isinstance(rows, NamedVector):
-        return rows.as_row()
+        cells = [column_of(name, rows.array[place : place + 1]) for place, name in enumerate(rows.names)]
+        return Table.of(rows.name, 1, cells)
     return read(rows.storage if rows.sparse else rows.source[None, ...], rows.name)
 
 
@@ -191,8 +188,7 @@ def _is_vector(cell: Any) -> bool:
 
 
 def _is_fingerprint(value: Any) -> bool:
-    rdkit = sys.modules.get("rdkit.DataStructs")
-    return rdkit is not None and isinstance(value, rdkit.ExplicitBitVect)
+    return is_instance(value, "rdkit.DataStructs", "ExplicitBitVect")
 
 
 def _is_named(value: Any) -> bool:

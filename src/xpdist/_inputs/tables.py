@@ -103,7 +103,7 @@ class Table(Rows):
     def window(self, rows: slice) -> Self:
         span, fetch, read = range(self.count)[rows], self.column, self._read_block
         read_part = None if read is None else lambda some: read(span[some.start : some.stop])
-        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), read_part)
+        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).picked(rows), read_part)
         part.whole, part.span = self, slice(span.start, span.stop)
         return part.expecting(self.names, self._compared_with)
 
@@ -160,10 +160,15 @@ def side_by_side(columns: Sequence[Array], count: int, dtype: Precision) -> Arra
     return result
 
 
+def stored_values(rows: Rows) -> Array:
+    """The array of rows that are neither a table nor sparse, with any bits unpacked."""
+    return rows.storage if isinstance(rows, ArrayRows) else rows.present()
+
+
 def as_table(rows: Rows) -> Table:
     """Any rows as a table on the host. An array's columns are named by position, and its batches joined."""
     if isinstance(rows, Table):
         return rows
-    array = to_numpy(rows.storage if isinstance(rows, ArrayRows) else rows.present())
+    array = to_numpy(stored_values(rows))
     array = array.reshape(int(np.prod(array.shape[:-1])), rows.width)
     return Table(rows.name, len(array), range(rows.width), lambda place: column_of(place, array[:, place]))

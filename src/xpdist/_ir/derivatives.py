@@ -35,9 +35,9 @@ def _is_zero(value: Node) -> Node:
     return node("eq", value, ZERO)
 
 
-def _times_sign(change: Node, value: Node) -> Node:
+def _through_abs(current: Node, position: int, change: Node) -> Node:
     # Comparing the two sides of a difference saves taking it.
-    high, low = value.args if value.op == "sub" else (value, ZERO)
+    high, low = current.args[0].args if current.args[0].op == "sub" else (current.args[0], ZERO)
     return where(node("lt", low, high), change, where(node("lt", high, low), negated(change), ZERO))
 
 
@@ -73,7 +73,7 @@ _RULES: dict[str, Callable[[Node, int, Node], Node]] = {
     **dict.fromkeys(("add", "sum"), lambda v, i, c: c),
     "sub": lambda v, i, c: negated(c) if i else c,
     "neg": lambda v, i, c: negated(c),
-    "abs": lambda v, i, c: _times_sign(c, v.args[0]),
+    "abs": _through_abs,
     "div": lambda v, i, c: _divided(negated(scaled(c, v)) if i else c, v.args[1]),
     "where": lambda v, i, c: where(v.args[0], *((c, ZERO) if i == 1 else (ZERO, c))),
     "sqrt": lambda v, i, c: where(_is_zero(v), ZERO, _divided(scaled(c, constant(0.5)), v)),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from xpdist._base.arrays import Array, Device, Namespace, detached
 from xpdist._ir.nodes import Node, walk
 
-_OPERATORS: dict[str, Callable[..., Array]] = {
+OPERATORS: dict[str, Callable[..., Array]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "xor")},
     "div": operator.truediv,
     "and": operator.and_,
@@ -43,8 +43,8 @@ class Evaluator:
 
     def _apply(self, current: Node, *args: Array) -> Array:
         xp, op = self.xp, current.op
-        if op in _OPERATORS:
-            return _OPERATORS[op](*args)
+        if op in OPERATORS:
+            return OPERATORS[op](*args)
         if op == "feature_param":
             return self.parameters[current.label]
         if op in ("constant", "scalar"):

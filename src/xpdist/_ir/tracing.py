@@ -7,15 +7,47 @@ import numbers
 import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Precision, detached, is_array
-from xpdist._ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, name_of
+from xpdist._base.arrays import Array, Precision, detached, dtype_name, is_array
+from xpdist._ir.algebra import power, product
 from xpdist._ir.nodes import FUNCTIONS, Node, constant, is_nonnegative, node
-from xpdist._ir.powers import power, product
+
+_BUILT_IN = {"int": "int64", "float": "float64", "longlong": "int64"}
+
+
+def name_of(dtype: object) -> str:
+    """NumPy's name for a dtype of any library, a Python type, or a text such as "f4"."""
+    if isinstance(dtype, DType):
+        return dtype.name
+    name = dtype_name(np.dtype(dtype) if isinstance(dtype, str) else dtype)
+    return _BUILT_IN.get(name, name)
+
+
+class DType:
+    """A dtype that equals its counterpart in every library, as one trace serves all. NumPy accepts it."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.dtype = name, np.dtype(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "dtype"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return name_of(other) == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+BOOL, INT64, FLOAT32, FLOAT64 = map(DType, ("bool", "int64", "float32", "float64"))
+
 
 _DTYPES = {repr(dtype): dtype for dtype in (BOOL, INT64, FLOAT32, FLOAT64)}
 
@@ -100,6 +132,18 @@ _BINARY: dict[str, Callable[..., Node]] = {
     "equal": _on_reals("eq"),
     "not_equal": _on_reals("ne"),
 }
+# These are written in terms of the others, and so take symbols and not nodes.
+_COMPOSITE: dict[str, Callable[[Tracer, Any], Symbol]] = {
+    "square": lambda xp, x: x**2,
+    "sign": lambda xp, x: xp.where(x > 0, 1, xp.where(x < 0, -1, abs(frozen(x)))),
+    "ceil": lambda xp, x: -xp.floor(-x) if _kind(x) == "f" else xp.floor(x),
+    "trunc": lambda xp, x: xp.where(x < 0, xp.ceil(x), xp.floor(x)),
+    "log2": lambda xp, x: xp.log(x) * (1 / math.log(2)),
+    "log10": lambda xp, x: xp.log(x) * (1 / math.log(10)),
+    "isnan": lambda xp, x: x != x,
+    "isinf": lambda xp, x: abs(x) == math.inf,
+    "isfinite": lambda xp, x: abs(x) < math.inf,
+}
 # Both groups give integers from integers. From booleans, the first gives booleans and the second integers.
 _KEEP_DTYPE = ("abs", "floor", "maximum", "minimum", "multiply")
 _KEEP_INTEGERS = ("add", "subtract", "negative", "positive", "pow")
@@ -169,6 +213,8 @@ class Tracer:
     def __getattr__(self, name: str) -> Any:
         if name in _DTYPES:
             return _DTYPES[name]
+        if name in _COMPOSITE:
+            return partial(_COMPOSITE[name], self)
         if name not in _UNARY and name not in _BINARY:
             raise TraceError(f"it uses xp.{name}, which cannot be traced")
         return partial(self.apply, name)
@@ -238,48 +284,17 @@ class Tracer:
     def full_like(self, x: object, fill_value: object, *, dtype: object = None) -> Symbol:
         return self.astype(fill_value, self._promoted(x) if dtype is None else dtype)
 
-    def zeros_like(self, x: Symbol, *, dtype: object = None) -> Symbol:
-        return self.full_like(x, 0, dtype=dtype)
-
-    def ones_like(self, x: Symbol, *, dtype: object = None) -> Symbol:
-        return self.full_like(x, 1, dtype=dtype)
+    zeros_like, ones_like = partialmethod(full_like, fill_value=0), partialmethod(full_like, fill_value=1)
 
     def where(self, condition: object, yes: object, no: object) -> Symbol:
         chosen = node("where", _as_boolean(condition), as_real(yes), as_real(no))
         dtype = self._promoted(yes, no)
         return Symbol(self, node("ne", chosen, constant(0)) if dtype is BOOL else chosen, dtype)
 
-    def square(self, x: Symbol) -> Symbol:
-        return x**2
-
     def reciprocal(self, x: Symbol) -> Symbol:
         if _kind(x) != "f":
             raise TraceError("it takes xp.reciprocal of integers or booleans")
         return 1 / x
-
-    def sign(self, x: Symbol) -> Symbol:
-        return self.where(x > 0, 1, self.where(x < 0, -1, abs(frozen(x))))
-
-    def ceil(self, x: Symbol) -> Symbol:
-        return -self.floor(-x) if _kind(x) == "f" else self.floor(x)
-
-    def trunc(self, x: Symbol) -> Symbol:
-        return self.where(x < 0, self.ceil(x), self.floor(x))
-
-    def log2(self, x: Symbol) -> Symbol:
-        return self.log(x) * (1 / math.log(2))
-
-    def log10(self, x: Symbol) -> Symbol:
-        return self.log(x) * (1 / math.log(10))
-
-    def isnan(self, x: Symbol) -> Symbol:
-        return x != x
-
-    def isinf(self, x: Symbol) -> Symbol:
-        return abs(x) == math.inf
-
-    def isfinite(self, x: Symbol) -> Symbol:
-        return abs(x) < math.inf
 
     def clip(self, x: Symbol, min: Any = None, max: Any = None) -> Symbol:
         for bound, is_beyond in ((min, operator.lt), (max, operator.gt)):
@@ -289,17 +304,13 @@ class Tracer:
                 x = self.where(beyond if missing is False else beyond | missing, bound, x)
         return x
 
-    def sum(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self._reduce("sum", x, axis, keepdims)
-
-    def max(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self._reduce("max", x, axis, keepdims)
-
     def min(self, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
-        return self.astype(-self._reduce("max", -x, axis, keepdims), self._promoted(x))
+        return self.astype(-self.max(-x, axis=axis, keepdims=keepdims), self._promoted(x))
 
-    def _reduce(self, op: str, x: Symbol, axis: object, keepdims: object) -> Symbol:
+    def _reduce(self, op: str, x: Symbol, *, axis: object = None, keepdims: object = False) -> Symbol:
         if axis != -1 or not keepdims or not as_node(x).wide:
             raise TraceError(f"xp.{op} can be traced only over the features, with axis=-1, keepdims=True")
         dtype = self._promoted(x)
         return Symbol(self, node(op, as_real(x)), INT64 if dtype is BOOL and op == "sum" else dtype)
+
+    sum, max = partialmethod(_reduce, "sum"), partialmethod(_reduce, "max")

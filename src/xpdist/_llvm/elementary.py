@@ -39,7 +39,8 @@ def _format(x: Value) -> _Format:
     return _Format(23, 127, 6, 3, 5, 5) if x.kind.bits == 32 else _Format(52, 1023, 11, 7, 9, 13)
 
 
-def _economised(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+@cache
+def _economised(series: tuple[float, ...], low: float, high: float, terms: int) -> list[float]:
     """Shortens a power series to `terms` coefficients by Chebyshev economisation from `low` to `high`."""
     kept = np.array(series)
     while (degree := len(kept) - 1) >= terms:
@@ -48,24 +49,10 @@ def _economised(series: Sequence[float], low: float, high: float, terms: int) ->
     return kept.tolist()
 
 
-@cache
-def _log_series(form: _Format) -> list[float]:
-    """Returns the coefficients of (2 - 2 atanh(s) / s) / s**2, in s**2."""
-    return _economised([-2 / (2 * n + 3) for n in range(form.log_terms + 5)], 0, 0.04, form.log_terms)
-
-
-@cache
 def _exp_series(form: _Format, rate: float) -> list[float]:
     """Returns the coefficients of (exp(rate x) - 1) / x, for exp(rate x) within a factor of sqrt(2) of 1."""
     series, edge = [rate**n / math.factorial(n) for n in range(1, form.exp_terms + 4)], 0.35 / rate
-    return _economised(series, -edge, edge, form.exp_terms)
-
-
-@cache
-def _asin_series(form: _Format) -> list[float]:
-    """Returns the coefficients of (asin(x) / x - 1) / x**2, in x**2."""
-    series = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, 2 * form.asin_terms + 2)]
-    return _economised(series, 0, 0.25, form.asin_terms)
+    return _economised(tuple(series), -edge, edge, form.exp_terms)
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
@@ -137,10 +124,12 @@ def _decomposed(x: Value) -> tuple[Value, Value]:
 
 def _log_near_one(m: Value) -> Value:
     # With s = f / (2 + f), log(1 + f) = 2 atanh(s), and 2 s = f - s f keeps the leading term exact.
-    f = m - 1
+    f, terms = m - 1, _format(m).log_terms
     s = f / (m + 1)
     square = s * s
-    return (-s).fma(_polynomial(square, _log_series(_format(m))).fma(square, f), f)
+    # This is the series of (2 - 2 atanh(s) / s) / s**2, in s**2.
+    series = _economised(tuple(-2 / (2 * n + 3) for n in range(terms + 5)), 0, 0.04, terms)
+    return (-s).fma(_polynomial(square, series).fma(square, f), f)
 
 
 def log(x: Value) -> Value:
@@ -227,9 +216,11 @@ def cos(x: Value) -> Value:
 
 def asin(x: Value) -> Value:
     # Above a half, asin(x) = pi / 2 - 2 asin(sqrt((1 - x) / 2)).
-    size = abs(x)
+    size, terms = abs(x), _format(x).asin_terms
     small = size <= 0.5
     square = small.select(x * x, (1 - size) * 0.5)
     root = small.select(size, square.sqrt())
-    angle = (root * square).fma(_polynomial(square, _asin_series(_format(x))), root)
+    # This is the series of (asin(x) / x - 1) / x**2, in x**2.
+    series = tuple(math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(1, 2 * terms + 2))
+    angle = (root * square).fma(_polynomial(square, _economised(series, 0, 0.25, terms)), root)
     return small.select(angle, angle.fma(-2, float(_HALF_PI))).apply("copysign", x)

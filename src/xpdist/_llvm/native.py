@@ -59,14 +59,11 @@ class Kernel:
             module.triple, module.data_layout = machine.triple, str(target.target_data)
             module.verify()
             _optimise(module, target)
-            self.address = self._load(module, target, name)
+            self._code = llvm.create_mcjit_compiler(module, target)
+            self._code.finalize_object()
+            self.address = int(self._code.get_function_address(name))
         self.run: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int64, *argument_types)(self.address)
         self.run.code = self._code, callees  # type: ignore[attr-defined]
-
-    def _load(self, module: llvm.ModuleRef, target: llvm.TargetMachine, name: str) -> int:
-        self._code = llvm.create_mcjit_compiler(module, target)
-        self._code.finalize_object()
-        return int(self._code.get_function_address(name))
 
 
 def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:

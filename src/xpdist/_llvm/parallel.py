@@ -77,8 +77,8 @@ def parallel_map(function: Callable[[Task], T], tasks: Iterable[Task], threads: 
     return [done[place] for place in range(len(done))]
 
 
-def sharing(rows: int, size: int, threads: int, multiple: int) -> tuple[int, int]:
-    """How many of these rows, which together take `size` bytes, make a task, and on how many threads."""
+def copy_in_parts(run: Callable[[int, int], T], rows: int, size: int, threads: int, multiple: int) -> list[T]:
+    """``run(start, stop)`` for parts of so many rows, which together take `size` bytes."""
     threads = max(min(threads, size // BYTES_A_THREAD), 1)
-    tasks = ceil_div(size, BYTES_A_TASK * threads) * threads
-    return ceil_div(rows, tasks * multiple) * multiple, threads
+    step = ceil_div(rows, ceil_div(size, BYTES_A_TASK * threads) * threads * multiple) * multiple
+    return parallel_map(lambda start: run(start, min(start + step, rows)), range(0, rows, step), threads)

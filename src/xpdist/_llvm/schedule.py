@@ -55,9 +55,8 @@ class Schedule:
         """The sum of what the kernels return. `advance` is told how many more pairs are finished."""
         pool, threads, woken = self._pool, self.threads, 0
         if not self._is_short:
-            return sum(
-                share(lambda some: self._run_each(some, call, advance), range(len(self._tasks)), threads)
-            )
+            numbers = range(len(self._tasks))
+            return sum(share(lambda some: self._run_each(some, call, advance), numbers, threads))
         if threads > 1:
             in_a_loop = perf_counter() - _last_finished[0] < LOOP_SECONDS
             woken = threads - 1 if in_a_loop else min(self._worth_waking, threads - 1)

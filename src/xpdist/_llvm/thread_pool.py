@@ -97,11 +97,8 @@ def _task_loop_kernel(machine: Machine) -> Kernel:
     scratch = listed["scratch"].rounded_up(CACHE_LINE) + thread * listed["scratch_size"]
     with builder.loop(0, MOST_ARGUMENTS) as place:
         arguments[place] = 0
-    total, number, call = (
-        builder.variable(0),
-        builder.variable(job.place("next_task").atomic_add(1)),
-        listed.end(),
-    )
+    total, number = builder.variable(0), builder.variable(job.place("next_task").atomic_add(1))
+    call = listed.end()
     with builder.repeat(lambda: number.value < listed["count"]):
         task = listed.pointer("tasks", I64) + number.value * listed["task_size"]
         with builder.loop(1, listed["task_size"]) as place:
@@ -124,9 +121,8 @@ def _worker_kernel(machine: Machine) -> Kernel:
         state = slot.atomic_load()
         with builder.when(state > _WORKING), builder.when(slot.compare_exchange(state, _WORKING)):
             job = RecordView(_Job, builder.at(state, I64))
-            job.place("total").atomic_add(
-                builder.call(_task_loop_kernel(machine), job.base, job.place("joined").atomic_add(1))
-            )
+            thread = job.place("joined").atomic_add(1)
+            job.place("total").atomic_add(builder.call(_task_loop_kernel(machine), job.base, thread))
             slot.compare_exchange(_WORKING, _SPINNING)
             with builder.when(job.place("pending").atomic_add(-1).equals(_CALLER_ASLEEP + 1)):
                 _c_call(builder, "PyThread_release_lock", job["lock"])
@@ -198,9 +194,8 @@ class ThreadPool:
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self._kernels = machine, (_worker_kernel(machine), _run_kernel(machine))
-        self.run: Callable[[bytes], int] = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(
-            self._kernels[1].address
-        )
+        holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+        self.run: Callable[[bytes], int] = holding_the_gil(self._kernels[1].address)
         # This memory is never freed, as a worker may still be spinning while the interpreter shuts down.
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self.slots = allocate(("PyMem_Calloc", ctypes.pythonapi))((MOST_WORKERS + 1) * _SLOT, I64.size)
@@ -248,9 +243,7 @@ class ThreadPool:
         self._kernels[0].run(self.slots + number * _SLOT * I64.size)
 
 
-@cached
-def _pool_for(machine: Machine) -> ThreadPool:
-    return ThreadPool(machine)
+_pool_for = cached(ThreadPool)
 
 
 def thread_pool() -> ThreadPool:

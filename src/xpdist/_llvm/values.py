@@ -191,7 +191,11 @@ class Value:
 
     def least(self) -> Value:
         """Returns the minimum across the lanes, none of which may be NaN."""
-        return self if self.lanes == 1 else Value.at_most(*self.halves()).least()
+        return self.across_lanes(Value.at_most)
+
+    def across_lanes(self, merge: Callable[[Value, Value], Value]) -> Value:
+        """Merges the two halves of the vector, and so on until one lane is left."""
+        return self if self.lanes == 1 else merge(*self.halves()).across_lanes(merge)
 
     def halves(self) -> tuple[Value, Value]:
         half = self.lanes // 2

@@ -81,11 +81,8 @@ class Binary(WithEmptyRows):
 
     empty_by_default: ClassVar[float] = 1.0
     """The similarity where that is 0 / 0."""
-
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        """What counts as alike, and what as unlike."""
-        raise NotImplementedError
+    parts: ClassVar[Callable[..., tuple[Array, Array]]]
+    """From the `Counts` and any `coefficients`: what counts as alike, and what as unlike."""
 
     def coefficients(self) -> dict[str, float]:
         """The further arguments of `parts`. The measure is symmetric unless they differ."""
@@ -109,18 +106,13 @@ _SHARE: dict[str, Any] = {"range": (0, 1), "has_similarity": True, "sparse": Tru
 
 @register("jaccard", formula="(b + c) / (a + b + c)", true_metric=True, **_SHARE)
 class Jaccard(Binary):
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return count.both, count.only_x + count.only_y
+    parts = staticmethod(lambda count: (count.both, count.only_x + count.only_y))
 
 
 @register("dice", formula="(b + c) / (2a + b + c)", **_SHARE)
 class Dice(Binary):
     empty_by_default = 0.0
-
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return 2 * count.both, count.only_x + count.only_y
+    parts = staticmethod(lambda count: (2 * count.both, count.only_x + count.only_y))
 
 
 @register("tversky", formula="1 - a / (a + alpha b + beta c)", symmetric=False, **_SHARE)
@@ -141,9 +133,7 @@ class Tversky(Binary):
                     f"{name} must be finite and not negative, not {value!r}; alpha=1, beta=1 is Tanimoto"
                 )
 
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return count.both, coefficients["alpha"] * count.only_x + coefficients["beta"] * count.only_y
+    parts = staticmethod(lambda count, alpha, beta: (count.both, alpha * count.only_x + beta * count.only_y))
 
     def coefficients(self) -> dict[str, float]:
         return {"alpha": real_parameter("alpha", self.alpha), "beta": real_parameter("beta", self.beta)}
@@ -159,23 +149,17 @@ class Tversky(Binary):
 
 @register("rogerstanimoto", formula="2(b + c) / (a + d + 2(b + c))", true_metric=True, **_SHARE)
 class RogersTanimoto(Binary):
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return count.both + count.neither, 2 * (count.only_x + count.only_y)
+    parts = staticmethod(lambda count: (count.both + count.neither, 2 * (count.only_x + count.only_y)))
 
 
 @register("russellrao", formula="(b + c + d) / (a + b + c + d)", **_SHARE)
 class RussellRao(Binary):
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return count.both, count.only_x + count.only_y + count.neither
+    parts = staticmethod(lambda count: (count.both, count.only_x + count.only_y + count.neither))
 
 
 @register("sokalsneath", formula="2(b + c) / (a + 2(b + c))", true_metric=True, **_SHARE)
 class SokalSneath(Binary):
-    @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
-        return count.both, 2 * (count.only_x + count.only_y)
+    parts = staticmethod(lambda count: (count.both, 2 * (count.only_x + count.only_y)))
 
 
 @register("yule", formula="2bc / (ad + bc)", range=(0, 2), has_similarity=True, sparse=True)
@@ -183,7 +167,7 @@ class Yule(Binary):
     """Its similarity is Yule's Q."""
 
     @staticmethod
-    def parts(count: Counts, **coefficients: Any) -> tuple[Array, Array]:
+    def parts(count: Counts) -> tuple[Array, Array]:
         # A search may try a shared count too low to be possible, which makes `neither` negative.
         agreeing, crossed = count.both * count.neither * (count.neither > 0), count.only_x * count.only_y
         return agreeing - crossed, 2 * crossed

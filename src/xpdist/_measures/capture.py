@@ -16,9 +16,9 @@ from typing import Any
 
 from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._ir import nodes
+from xpdist._ir.algebra import is_symmetric
 from xpdist._ir.formula import Formula
 from xpdist._ir.nodes import ROW_A, ROW_B, Node, constant, is_nonnegative, node, substitute, walk
-from xpdist._ir.symmetry import is_symmetric
 from xpdist._ir.tiling import split
 from xpdist._ir.tracing import CAPTURE, TraceError, Tracer
 from xpdist._measures.base import Setting

@@ -27,10 +27,9 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.pickling import picklable
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._ir.dtypes import name_of
 from xpdist._ir.formula import Formula
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node
-from xpdist._ir.tracing import AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real
+from xpdist._ir.tracing import AmbiguousError, BitsOfFloatsError, TraceError, Tracer, as_real, name_of
 from xpdist._measures.base import Binding, Measure, MeasureInfo, Setting, on_numbers
 from xpdist._measures.capture import traced, traced_formula
 

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from xpdist._base.arrays import Array, Namespace
+from xpdist._ir.algebra import LARGEST_EXPANDED_POWER
 from xpdist._ir.formula import Formula
-from xpdist._ir.powers import LARGEST_EXPANDED_POWER
 from xpdist._ir.tracing import frozen
 from xpdist._measures.arithmetic import inner, largest, squared_distance, summed
 from xpdist._measures.base import Binding, Setting, real_parameter
@@ -63,7 +63,7 @@ def _power_sum(fixed: float | None) -> Formula:
         # A large weight magnifies what underflowed, and a zero weight makes NaN of an overflow.
         return total ** (1 / p), (total < low * (1 + largest(xp, w))) | ~(total < math.inf)
 
-    def overflow_guard(xp: Namespace, a: Array, w: Array | None = None, p: Any = fixed) -> Array:
+    def overflow_guard(xp: Namespace, a: Array, p: Any = fixed, **_: Any) -> Array:
         # Two different numbers differ by at least eps / 2 of the smaller one.
         low, high = _safe_totals(xp, a)
         size, eps = xp.abs(a), float(xp.finfo(a.dtype).eps)

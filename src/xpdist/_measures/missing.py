@@ -22,9 +22,8 @@ def _known_differences(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]
 
 
 def _scaled_up(xp: Namespace, distance: Array, known: Array, width: Any) -> Array:
-    return xp.where(
-        (known == 0) & (width > 0), math.nan, distance * xp.sqrt(width / xp.clip(known, 1.0, None))
-    )
+    scaled = distance * xp.sqrt(width / xp.clip(known, 1.0, None))
+    return xp.where((known == 0) & (width > 0), math.nan, scaled)
 
 
 def _definition(xp: Namespace, a: Array, b: Array, width: Any) -> Array:
@@ -38,14 +37,10 @@ def _fast_path(xp: Namespace, a: Array, b: Array, width: Any) -> tuple[Array, Ar
     return _scaled_up(xp, distance, known, width), recompute
 
 
-def _overflow_guard(xp: Namespace, a: Array, width: Any) -> Array:
-    return _EUCLIDEAN.overflow_guard(xp, a)
-
-
 @register("nan_euclidean", formula="√(d / present · Σ (x - y)²) over the features present in both")
 class NanEuclidean(Measure):
     """NaN marks a missing value. Rows with no feature in common give NaN."""
 
     def bind(self, setting: Setting) -> Binding:
-        formula = Formula(_definition, {"width": float(setting.width)}, _fast_path, _overflow_guard)
+        formula = Formula(_definition, {"width": float(setting.width)}, _fast_path, _EUCLIDEAN.overflow_guard)
         return on_numbers(formula, setting)

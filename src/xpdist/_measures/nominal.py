@@ -101,9 +101,8 @@ class Nominal(Weighted):
             return on_sets(setting, Formula(definition, monotone=True), weights)
         formula = Formula(definition, weights | {"width": float(setting.width)})
         # An index binds with none of its queries, which may later be labels of any kind.
-        if all(
-            rows.count and is_numeric(rows) and always_fits(rows, setting.dtype) for rows in setting.operands
-        ):
+        fitting = (is_numeric(rows) and always_fits(rows, setting.dtype) for rows in setting.operands)
+        if all(rows.count for rows in setting.operands) and all(fitting):
             return on_numbers(formula, setting)
         return _label_binding(formula, setting)
 

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from xpdist._base.arrays import Array, is_cheap_to_read, to_numpy, tracks_gradient
+from xpdist._base.arrays import (
+    Array,
+    Namespace,
+    contiguous,
+    detached,
+    is_cheap_to_read,
+    to_library,
+    to_numpy,
+    tracks_gradient,
+)
+from xpdist._base.spans import concatenated
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Binding, Setting, on_numbers
 from xpdist._measures.minkowski import Euclidean, minkowski_formula
-from xpdist._measures.moments import Moments, merged, moments
+from xpdist._measures.moments import Moments, cached_windows, flat_table, merged, moments
 from xpdist._measures.registry import register
 from xpdist._measures.weights import PerFeature, is_extreme
-from xpdist._measures.whitening import factorised, whitener
 
 # At most this share of a variance is put down to rounding. A coarse feature alone is then never singular.
 _MOST_NOISE = 0.01
+SLICES = 3
+SAMPLE_ROWS = 64
 
 
 def _check_learned(name: str, variances: Array, counts: Array, least: int) -> None:
@@ -128,7 +140,7 @@ class Mahalanobis(Standardised):
         VI = to_numpy(self.read_parameter(2, "a square matrix of numbers")).astype(np.float64)
         if not np.isfinite(VI).all():
             raise ValueError("VI holds NaN or inf; pass the inverse of a covariance matrix, or leave VI out")
-        vars(self).update(VI=VI, _factors=factorised(VI))
+        vars(self).update(VI=VI, _factors=_factorised(VI))
 
     def from_moments(self, found: Moments) -> Array:
         covariance = found.variance()
@@ -156,4 +168,62 @@ class Mahalanobis(Standardised):
         formula = minkowski_formula(2)
         if not setting.width:
             return on_numbers(formula, setting)
-        return Binding(replace(formula, double=True), whitener(setting, *vars(self)["_factors"]))
+        return Binding(replace(formula, double=True), _whitener(setting, *vars(self)["_factors"]))
+
+
+def _factorised(VI: Array) -> tuple[Array, Array]:
+    """Powers of two s and a matrix L of modest entries, so that g VI gᵀ is the squared length of (s g) L."""
+    scales = np.ldexp(1.0, np.frexp(np.abs(np.diagonal(VI)))[1] // 2)
+    balanced = VI / scales / scales[:, None]
+    # Only the symmetric part of a matrix reaches its quadratic form.
+    balanced = (balanced + balanced.T) / 2
+    try:
+        return scales, np.linalg.cholesky(balanced)
+    except np.linalg.LinAlgError:
+        sizes, axes = np.linalg.eigh(balanced)
+    # A singular matrix that was computed in float32 is negative by about this much.
+    if sizes[0] < -1e-6 * sizes[-1]:
+        raise ValueError(
+            "VI has a negative eigenvalue, so some squared distances would be negative; "
+            "pass the inverse of a covariance matrix, or leave VI out to have it learned"
+        )
+    return scales, axes * np.sqrt(np.maximum(sizes, 0))
+
+
+def _slices(xp: Namespace, columns: Array) -> list[Array]:
+    """Parts that add up to `columns`, each with so few bits that a product of two such matrices is exact."""
+    bits = (53 - columns.shape[-2].bit_length()) // 2 - 2
+    shifter = xp.max(xp.abs(columns), axis=-2, keepdims=True) * 2.0 ** (53 - bits)
+    parts = [(columns + shifter) - shifter]
+    for _ in range(SLICES - 1):
+        columns, shifter = columns - parts[-1], shifter * 2.0 ** (1 - bits)
+        parts.append((columns + shifter) - shifter)
+    return parts
+
+
+def _offset(corpus: Rows) -> Array | float:
+    """A value near the rows in each feature that lies far from 0, and 0 in the others."""
+    xp, sample = corpus.xp, flat_table(corpus.window(slice(0, min(corpus.count, SAMPLE_ROWS))))
+    if not sample.shape[0]:
+        return 0.0
+    ordered = xp.sort(sample, axis=0)
+    low, middle, high = (ordered[quarter * (sample.shape[0] - 1) // 4, :] for quarter in (1, 2, 3))
+    # An offset that is not needed would only make the last digit depend on the other rows of the call.
+    return xp.where(xp.abs(middle) > 16 * (high - low), middle, 0.0)
+
+
+def _whitener(setting: Setting, scales: Array, factor: Array) -> Callable[[Rows], Array]:
+    """Maps rows in float64, by the result of `_factorised`, to where their distances are Euclidean."""
+    xp, offset = setting.xp, _offset(setting.operands[-1])
+    scales, factor = (to_library(array, xp, setting.device) for array in (scales, factor))
+    right, dtype = _slices(xp, factor), setting.dtype
+
+    def whitened(rows: Rows) -> Array:
+        values = (xp.astype(rows.numbers(dtype), xp.float64, copy=False) - offset) * scales
+        # A rounded product depends on a row's place in the matrix, so equal rows would differ.
+        left = [part.mT for part in _slices(xp, contiguous(detached(values).mT))]
+        terms = (left[i] @ right[order - i] for order in reversed(range(SLICES)) for i in range(order + 1))
+        places = reduce(operator.add, terms)
+        return places + (values - detached(values)) @ factor if tracks_gradient(values) else places
+
+    return lambda rows: contiguous(concatenated(xp, list(map(whitened, cached_windows(rows))), axis=-2))

@@ -162,7 +162,7 @@ class Weighted(PerFeature):
             # 0 * inf and 0 * NaN are not 0. Finite values stay if the weight needs its derivative.
             values, kept = rows.numbers(dtype), weights["w"] != 0
             if rows.sparse:
-                return values.keeping(kept)
+                return replace(values, kept=kept)
             return xp.where(kept | xp.isfinite(values) if tracks_gradient(self.w) else kept, values, 0.0)
 
         return Binding(formula, encode, general=True)

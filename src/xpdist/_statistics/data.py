@@ -5,22 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpdist._api.squareform import squareform
-from xpdist._base.arrays import Array, contiguous, plain_arithmetic, to_library, to_numpy
+from xpdist._base.arrays import Array, contiguous, is_instance, plain_arithmetic, to_library, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.frames import is_frame
-from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, may_be_rounded
+from xpdist._inputs.labels import HostArray, Vocabulary, factorize, may_be_rounded
 from xpdist._inputs.offsets import LONG_INTEGERS, offsets
 from xpdist._inputs.reading import recognise
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
-from xpdist._inputs.tables import Table, as_table
+from xpdist._inputs.tables import Table, as_table, stored_values
 from xpdist._measures.gower.schema import is_numeric_array
 from xpdist._run.results import Matches, Neighbours
 
@@ -181,11 +180,10 @@ def as_frame(data: Any) -> Any:
     """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
     if isinstance(data, np.ndarray) or is_frame(data):
         return None
-    arrow, pandas = sys.modules.get("pyarrow"), sys.modules.get("pandas")
-    if arrow is not None and isinstance(data, arrow.Array | arrow.ChunkedArray):
-        return arrow.table([data], names=[""])
-    if pandas is not None and isinstance(data, pandas.api.extensions.ExtensionArray):
-        data = pandas.Series(data)
+    if is_instance(data, "pyarrow", "Array") or is_instance(data, "pyarrow", "ChunkedArray"):
+        return sys.modules["pyarrow"].table([data], names=[""])
+    if is_instance(data, "pandas.api.extensions", "ExtensionArray"):
+        data = sys.modules["pandas"].Series(data)
     return data.to_frame() if hasattr(type(data), "to_frame") else None
 
 
@@ -198,7 +196,7 @@ def read_data(data: Any, name: str = "x") -> Data:
     if rows.sparse:
         raise TypeError(f"{name} is sparse; pass {name}.toarray() if that fits in memory")
     if len(rows.shape) == 1:
-        values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+        values = stored_values(rows)
         if isinstance(data, list | tuple) and may_be_rounded(values):
             values = np.asarray(data, dtype=object)
         return Data(ArrayRows(values[:, None], name), vector=True)
@@ -265,7 +263,7 @@ def coded(column: Column) -> tuple[HostArray, HostArray]:
     if labels is None:
         labels = column.distinct()
         labels = labels[in_order(labels)]
-    return codes_in(Vocabulary(labels), column), labels
+    return column.per_row_codes(Vocabulary(labels).codes(column.pool)), labels
 
 
 def label_counts(codes: HostArray, labels: HostArray) -> HostArray:
@@ -273,26 +271,15 @@ def label_counts(codes: HostArray, labels: HostArray) -> HostArray:
     return np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
 
 
-def codes_in(known: Vocabulary, column: Column) -> HostArray:
-    codes = known.codes(column.pool)
-    return codes if column.codes is None else np.append(codes, NO_CODE)[column.codes]
-
-
 def taken(rows: Rows, positions: HostArray) -> Any:
     """The rows at `positions`, in a form that any call accepts."""
     if isinstance(rows, Table):
-        return Table.of(rows.name, len(positions), [picked(column, positions) for column in rows.columns()])
+        return Table.of(rows.name, len(positions), [column.picked(positions) for column in rows.columns()])
     if rows.sparse:
         return rows.storage[positions]
     with plain_arithmetic(rows.xp, rows.device):
         some = rows.xp.take(rows.storage, to_library(positions, rows.xp, rows.device), axis=0)
     return rows.bits.like(some) if isinstance(rows, BitRows) else some
-
-
-def picked(column: Column, positions: HostArray) -> Column:
-    if column.codes is None:
-        return replace(column, pool=column.pool[positions])
-    return column.recoded(column.codes[positions])
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

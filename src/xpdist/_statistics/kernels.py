@@ -105,10 +105,7 @@ class _Chunk:
                 for kind, whole, part in zip(kinds, overall, running, strict=True):
                     whole.value = kind.merge(whole.value, part.value)
             for kind, total, whole in zip(kinds, totals, overall, strict=True):
-                vector = whole.value
-                while vector.lanes > 1:
-                    vector = kind.merge(*vector.halves())
-                total[column] = vector
+                total[column] = whole.value.across_lanes(kind.merge)
 
     def _across(self, kinds: Accumulators, add: Callable[..., None], totals: Arrays, lanes: int) -> None:
         """Emits a pass in which a vector holds neighbouring columns of one row."""

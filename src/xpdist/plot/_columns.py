@@ -9,7 +9,7 @@ import numpy as np
 from xpdist._inputs.labels import HostArray
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks
 from xpdist.plot._points import cells_of, padded
-from xpdist.plot._variables import Variable, read_one, read_table
+from xpdist.plot._variables import Plotted, read_one, read_table
 
 _MOST_BARS, _MOST_BINS, _MOST_MARKS = 30, 100, 2000
 
@@ -72,7 +72,7 @@ def histogram(x: Any, *, bins: Any = None, ax: Axes | None = None) -> Axes:
 
 
 def draw_histogram(
-    ax: Axes, own: Variable, bins: Any = None, by_frequency: bool = True, colour: Any = None
+    ax: Axes, own: Plotted, bins: Any = None, by_frequency: bool = True, colour: Any = None
 ) -> str:
     """Returns what the heights of the bars measure."""
     values = own.present()

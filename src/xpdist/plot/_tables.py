@@ -13,7 +13,7 @@ from xpdist._statistics.data import read_data, read_labels
 from xpdist.plot._canvas import Axes, Figure, axes_or_new, figure_or_new, module, name_ticks, plain
 from xpdist.plot._columns import draw_histogram
 from xpdist.plot._points import GREY, Groups, cells_of, colour_cycle, points, read_groups, shade
-from xpdist.plot._variables import Variable, read_one, read_table, variable
+from xpdist.plot._variables import Plotted, read_one, read_table, variable
 
 _MOST_LINES = 2000
 _HEIGHTS, _STEPS = 200, 80
@@ -109,7 +109,7 @@ def parallel_coordinates(x: Any, *, by: Any = None, ax: Axes | None = None) -> A
     return ax
 
 
-def _heights(own: Variable) -> tuple[HostArray, list[tuple[Any, str]]]:
+def _heights(own: Plotted) -> tuple[HostArray, list[tuple[Any, str]]]:
     """The values from 0 to 1, and the texts to put at some heights."""
     if not len(present := own.present()):
         return own.values, []

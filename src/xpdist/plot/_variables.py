@@ -17,7 +17,7 @@ from xpdist.plot._points import Groups, padded, read_groups
 _MICROSECONDS = {"d": 86400e6, "h": 3600e6, "min": 60e6, "s": 1e6}
 
 
-class Variable(NamedTuple):
+class Plotted(NamedTuple):
     name: str
     values: HostArray
     """Positions in float64, with NaN for what cannot be drawn."""
@@ -53,16 +53,16 @@ class Variable(NamedTuple):
         return self.values + np.random.default_rng(seed).uniform(-0.2, 0.2, len(self.values))
 
 
-def variable(column: Column, name: str) -> Variable:
+def variable(column: Column, name: str) -> Plotted:
     column = dated(column)
     if (kind := kind_of(column)) != "numeric":
         codes, labels = coded(column)
-        return Variable(name, np.where(codes < 0, np.nan, codes), labels, ordered=kind == "ordinal")
+        return Plotted(name, np.where(codes < 0, np.nan, codes), labels, ordered=kind == "ordinal")
     values = np.ascontiguousarray(column.floats())
     if column.content.startswith("dates"):
         start = module("matplotlib.dates").date2num(np.datetime64(0, "us"))
         zone = " (UTC)" * (column.content != "dates")
-        return Variable(name + zone, start + values / _MICROSECONDS["d"], dates=True)
+        return Plotted(name + zone, start + values / _MICROSECONDS["d"], dates=True)
     if column.content == "numbers":
         if holds_long_integers(column):
             low, high = column.bounds()
@@ -72,10 +72,10 @@ def variable(column: Column, name: str) -> Variable:
                     f"{name or 'x'} holds integers from {low} to {high}, which the floats of an axis "
                     f"cannot tell apart; subtract {low} first"
                 )
-        return Variable(name, np.where(np.isinf(values), np.nan, values))
+        return Plotted(name, np.where(np.isinf(values), np.nan, values))
     longest = np.fmax.reduce(abs(values), initial=0)
     unit = next((unit for unit, size in _MICROSECONDS.items() if longest >= 3 * size), "s")
-    return Variable(f"{name} ({unit})", values / _MICROSECONDS[unit])
+    return Plotted(f"{name} ({unit})", values / _MICROSECONDS[unit])
 
 
 def _title(data: Data, column: Column) -> str:
@@ -84,7 +84,7 @@ def _title(data: Data, column: Column) -> str:
     return plain(column.name) if data.layout.named else f"column {column.name}"
 
 
-def read_one(x: Any, name: str, amounts: bool = False) -> Variable:
+def read_one(x: Any, name: str, amounts: bool = False) -> Plotted:
     data = read_data(x, name)
     if data.width != 1:
         raise ValueError(
@@ -96,7 +96,7 @@ def read_one(x: Any, name: str, amounts: bool = False) -> Variable:
     return found
 
 
-def read_table(x: Any, by: Any, most: int) -> tuple[list[Variable], Groups]:
+def read_table(x: Any, by: Any, most: int) -> tuple[list[Plotted], Groups]:
     """The columns of `x`, other than one that `by` names."""
     data = read_data(x)
     groups = read_groups(by, data, data.count)

@@ -13,7 +13,7 @@ from xpdist._base.capacity import check_fits
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Content, comparable
 from xpdist._inputs.labels import NO_CODE, Vocabulary
-from xpdist._statistics.data import Data, coded, codes_in
+from xpdist._statistics.data import Data, coded
 from xpdist.prepare._transform import Fitted, transform
 
 
@@ -39,7 +39,7 @@ class Indicators(Fitted):
                     f"{data.title(column.name)} holds {column.content}, but the fitted data held {content}; "
                     "give the column one type throughout"
                 )
-            codes = codes_in(known, column)
+            codes = column.per_row_codes(known.codes(column.pool))
             result[(places + codes)[codes != NO_CODE]] = True
             places += len(known)
         return data.here(result.reshape(data.count, width))

@@ -51,9 +51,8 @@ def _centred_blocks(x: Array, centre: Array, at_least: int = 1) -> Iterator[Arra
     """The rows in float64, less any `centre`, as many at a time as stay in the cache."""
     for span in window_spans(ArrayRows(x, "x"), CACHED_BYTES, at_least):
         block = namespace(x).astype(x[span, :], namespace(x).float64, copy=False)
-        yield (
-            block if centre is None else broadcast_rows(block, "sub", centre, in_place=x.dtype != block.dtype)
-        )
+        is_copy = x.dtype != block.dtype
+        yield block if centre is None else broadcast_rows(block, "sub", centre, in_place=is_copy)
 
 
 @transform()

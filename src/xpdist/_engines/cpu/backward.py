@@ -9,17 +9,19 @@ from xpdist._base.arrays import Array
 from xpdist._base.cache import remembered
 from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
-from xpdist._engines.base import Engine
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.gradients.pairwise import listed_gradient_kernel
-from xpdist._engines.cpu.kernels.gradients.tiled import COEFFICIENT_BLOCK, band_gradient_kernel, scratch_sizes
+from xpdist._engines.cpu.kernels.gradients import (
+    COEFFICIENT_BLOCK,
+    band_gradient_kernel,
+    listed_gradient_kernel,
+    scratch_sizes,
+)
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program, program_for
 from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
 from xpdist._ir.tiling import Side
 from xpdist._ir.vjp import VJP, Derivative
-from xpdist._llvm.machine import Machine
 from xpdist._llvm.schedule import Schedule
 
 # Whole vectors of coefficients, and whole groups of rows whatever their height.
@@ -29,15 +31,11 @@ FEWEST_ROWS = 48
 class CpuBackward(Backward):
     most_pairs = tuning.GRADIENT_PAIRS
 
-    def __init__(self, engine: Engine, machine: Machine) -> None:
-        super().__init__(engine)
-        self._machine = machine
-
     def _program(self, job: Job, d: int) -> Program:
         """Gradients need not round as values do, so all but the shortest rows use whole vectors."""
         assert job.graph is not None
-        long_row = LONG_ROW_VECTORS * self._machine.vector_bytes
-        return program_for(self._machine, job.graph, d if d < tuning.GRADIENT_VECTOR_ROW else long_row)
+        long_row = LONG_ROW_VECTORS * self.engine.machine.vector_bytes
+        return program_for(self.engine.machine, job.graph, d if d < tuning.GRADIENT_VECTOR_ROW else long_row)
 
     def reads(self, seed: Array) -> bool:
         return seed.stride(2) <= 1
@@ -49,18 +47,15 @@ class CpuBackward(Backward):
         program, parameters = self._program(job, d), kernel_parameters(job)
         kept: list[Array] = []
         fields = _operand(parameters, program, derivative.a, x, kept)
-        fields += (
-            fields
-            if x is y and derivative.a == derivative.b
-            else _operand(parameters, program, derivative.b, y, kept)
-        )
+        shared = x is y and derivative.a == derivative.b
+        fields += fields if shared else _operand(parameters, program, derivative.b, y, kept)
         for each in inputs:
             fields += (each.data_ptr(), *each.stride())
         results, outs = [], {"a": (0, 0), "b": (0, 0)}
-        for pull in derivative.vjps:
-            count = n if pull.side == "a" else m
-            results.append(x.new_empty((len(pull.targets) * batches, count, d)))
-            outs[pull.side] = results[-1].data_ptr(), batches * count * d
+        for vjp in derivative.vjps:
+            count = n if vjp.side == "a" else m
+            results.append(x.new_empty((len(vjp.targets) * batches, count, d)))
+            outs[vjp.side] = results[-1].data_ptr(), batches * count * d
         call = struct.pack(f"{5 + len(fields)}q", d, *outs["a"], *outs["b"], *fields)
         schedule = remembered(
             ("backward", program, derivative, batches, n, m, d, job.threads, job.max_memory),
@@ -70,18 +65,18 @@ class CpuBackward(Backward):
         return results
 
     def listed(
-        self, job: Job, pull: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
+        self, job: Job, vjp: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
         count, d = own.shape
         program, parameters = self._program(job, d), kernel_parameters(job)
-        kernel, out = listed_gradient_kernel(program, pull), own.new_empty((len(pull.targets), count, d))
+        kernel, out = listed_gradient_kernel(program, vjp), own.new_empty((len(vjp.targets), count, d))
         lists = (0, 0, 0) if listing is None else (each.data_ptr() for each in listing)
         arguments = own.data_ptr(), other.data_ptr(), *lists, seed.data_ptr(), seed.stride(0), out.data_ptr()
         total = (seed.shape[0] + count) * program.work(d) * tuning.UNTILED_GRADIENT
         threads = native_threads_for(total, job.threads)
         step = min(ceil_div(count, ceil_div(total, tuning.LONGEST_TASK)), task_size(count, threads, 1))
         tasks = [(kernel, (top, min(top + step, count)), 0) for top in range(0, count, step)]
-        schedule = scheduled(tasks, total, threads, [8 * d * len(pull.targets)])
+        schedule = scheduled(tasks, total, threads, [8 * d * len(vjp.targets)])
         schedule.run(struct.pack("10q", d, *arguments, count * d) + parameters)
         return out
 
@@ -92,12 +87,12 @@ def _schedule(
     pair_work = program.work(d) * (1 if derivative.vjps[0].tiled else tuning.UNTILED_GRADIENT)
     work = batches * n * m * pair_work * len(derivative.vjps)
     tasks, sizes, threads = [], [], native_threads_for(work, job.threads)
-    for pull in derivative.vjps:
-        count, others = (n, m) if pull.side == "a" else (m, n)
-        kernel = band_gradient_kernel(program, derivative, pull, 1 if d <= program.lanes else 2)
+    for vjp in derivative.vjps:
+        count, others = (n, m) if vjp.side == "a" else (m, n)
+        kernel = band_gradient_kernel(program, derivative, vjp, 1 if d <= program.lanes else 2)
         rows = max(min(tuning.LONGEST_TASK // (others * pair_work), batches * count // (2 * threads - 1)), 1)
-        if pull.tiled is not None:
-            band = COEFFICIENT_BLOCK[pull.side][pull.side == "b"]
+        if vjp.tiled is not None:
+            band = COEFFICIENT_BLOCK[vjp.side][vjp.side == "b"]
             grain = band if 2 * rows > band else FEWEST_ROWS
             rows = ceil_div(rows, grain) * grain
         together = max(rows // count, 1)
@@ -106,7 +101,7 @@ def _schedule(
             for batch in range(0, batches, together)
             for top in range(0, count, rows)
         ]
-        sizes.append(scratch_sizes(program, pull, n, m, d))
+        sizes.append(scratch_sizes(program, vjp, n, m, d))
     scratch = list(map(max, zip(*sizes, strict=True)))
     return scheduled(tasks, work, min(threads, job.max_memory // 2 // sum(scratch)), scratch)
 

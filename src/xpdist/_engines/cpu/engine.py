@@ -11,7 +11,7 @@ from xpdist._base.arrays import Array, Namespace, Precision, dtype_name, from_ho
 from xpdist._engines.base import Engine, Squareform
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.backward import CpuBackward
-from xpdist._engines.cpu.copying import converted
+from xpdist._engines.cpu.copying import converted, squareform
 from xpdist._engines.cpu.kernels.reading import is_readable
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Corpus, Pairs, Shape
@@ -30,7 +30,7 @@ class CpuEngine(Engine):
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.backward = CpuBackward(self, machine)
+        self.backward = CpuBackward(self)
 
     def run(self, job: Job, pairs: Pairs, reduction: Reduction) -> Any:
         if job.xp is np:
@@ -75,9 +75,7 @@ class CpuEngine(Engine):
     def squareform(
         self, xp: Namespace, lead: Shape, n: int, dtype: str, threads: int, *, square: bool
     ) -> Squareform:
-        from xpdist._engines.cpu.triangles import condensing, squaring
-
-        convert = (squaring if square else condensing)(self.machine, lead, n, np.dtype(dtype), threads)
+        convert = squareform(self.machine, lead, n, np.dtype(dtype), threads, square)
         if xp is np:
             return convert
         return lambda d: None if (result := convert(to_numpy(d))) is None else from_host(result, xp)

@@ -93,9 +93,6 @@ def pairs_in(part: Part, layout: MatrixLayout) -> int:
             for column, column_sign in ((part.right, 1), (part.left, -1))
         )
 
-    count = (
-        height * width
-        if layout is MatrixLayout.FULL
-        else above(1) + above(0) * (layout is MatrixLayout.MIRRORED)
-    )
+    mirrored = layout is MatrixLayout.MIRRORED
+    count = height * width if layout is MatrixLayout.FULL else above(1) + above(0) * mirrored
     return count * (part.last_batch - part.first_batch)

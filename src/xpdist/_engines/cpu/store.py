@@ -55,12 +55,9 @@ def build(problem: Problem, plan: StorePlan) -> Executable:
 
     def run(job: Job, pairs: Pairs, store: Store) -> Array:
         out = allocate() if store.out is None else _checked(to_numpy(store.out), shape, problem.dtype)
-        x, y, numbers = address(pairs.x), address(pairs.y), (0, 0)
+        x, y, numbers = address(pairs.x), address(pairs.y), [0, 0]
         if pairs.numbers is not None:
-            numbers = (
-                address(_checked(pairs.numbers[0], shape, "int64")),
-                address(_checked(pairs.numbers[1], shape, "int64")),
-            )
+            numbers = [address(_checked(each, shape, "int64")) for each in pairs.numbers]
         if sample is not None and sample(job, x, y) and _fill_in_float64(problem, job, x, y, out):
             return out
         if shared is problem:
@@ -85,9 +82,8 @@ def _size_class(problem: Problem) -> Problem:
         return problem
     n, m = (count + -count % (1 << max(count.bit_length() - 2, 0)) for count in (n, m))
     # A matrix that is sampled must keep its own size, by which the rows of the sample are spaced.
-    return (
-        problem if n * m >= tuning.WORTH_A_SAMPLE else problem._replace(x_shape=(1, n, d), y_shape=(1, m, d))
-    )
+    rounded = problem._replace(x_shape=(1, n, d), y_shape=(1, m, d))
+    return problem if n * m >= tuning.WORTH_A_SAMPLE else rounded
 
 
 def _result_shape(problem: Problem) -> Shape:

@@ -29,7 +29,7 @@ StoreKernel = Literal["single pairs", "vectors of pairs", "vectors of batches", 
 across the batches; or register tiles against packed panels."""
 
 
-class Source(NamedTuple):
+class _OperandLayout(NamedTuple):
     """An operand as the kernels read it. Steps are in bytes."""
 
     dtype: np.dtype[Any]
@@ -65,13 +65,13 @@ class Matrix:
         )
         self._read = self.sources[0].read_bytes, self.sources[1].read_bytes
 
-    def _source(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None) -> Source:
+    def _source(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None) -> _OperandLayout:
         in_place = strides is None and (self.program.graph.packed or dtype == self.problem.dtype)
         row = shape[-1] * dtype.itemsize
         steps = strides or (shape[-2] * row, row, dtype.itemsize)
         batch_step = steps[0] if len(shape) == 3 and shape[0] > 1 else 0
         read_bytes = 0 if in_place else shape[-1] * self.program.real.size
-        return Source(dtype, batch_step, steps[-2], steps[-1], read_bytes)
+        return _OperandLayout(dtype, batch_step, steps[-2], steps[-1], read_bytes)
 
     def work(self) -> dict[StoreKernel, float]:
         """For each kernel that can run. Kernels round differently, so the threads must play no part."""
@@ -155,9 +155,8 @@ class Matrix:
         """How many threads could each hold one panel and one row."""
         (panel, staging, vectors, scalars), flag = self._tile_bytes(), self.program.real.size
         columns = panel + tile_shape(self.program).width * (flag + self._read[1])
-        return (
-            self.problem.max_memory // 2 // max(columns + staging, vectors + scalars + flag + self._read[0])
-        )
+        row = vectors + scalars + flag + self._read[0]
+        return self.problem.max_memory // 2 // max(columns + staging, row)
 
     def _tiles(self, threads: int, result: LaneType) -> _Tasks:
         (_, n, m), read, shape = self.extent, self._read, tile_shape(self.program)

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
-from xpdist._engines.base import Engine
 from xpdist._engines.gpu.codegen.backward import tiled_vjp_functions, vjp_functions
 from xpdist._engines.gpu.codegen.forward import prologue_functions
-from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradient_prologues import prepare_gradients, split_for_gradients
 from xpdist._engines.gpu.kernels.gradient_rows import finish_gradients, listed_gradients
@@ -102,14 +100,10 @@ class GpuBackward(Backward):
     most_pairs, longest_side = 2**28, 8 * LONGEST_CHUNK
     records = 8
 
-    def __init__(self, engine: Engine, gpu: Gpu) -> None:
-        super().__init__(engine)
-        self._gpu = gpu
-
     def block(
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]
     ) -> list[Array]:
-        launcher, (batches, n, m), d = Launcher(self._gpu, job, x, y), inputs[0].shape, x.shape[2]
+        launcher, (batches, n, m), d = Launcher(self.engine.gpu, job, x, y), inputs[0].shape, x.shape[2]
         sizes = [(len(vjp.targets) * batches, n if vjp.side == "a" else m, d) for vjp in derivative.vjps]
         results, strides = [*map(x.new_empty, sizes)], [each.stride() for each in inputs]
         key = self, derivative, job.max_memory, x.shape, y.shape, x is y, batches, *strides
@@ -120,7 +114,7 @@ class GpuBackward(Backward):
     def listed(
         self, job: Job, vjp: VJP, own: Array, other: Array, seed: Array, listing: Listing | None
     ) -> Array:
-        launcher, (count, d) = Launcher(self._gpu, job, own, other), own.shape
+        launcher, (count, d) = Launcher(self.engine.gpu, job, own, other), own.shape
         out = own.new_empty((len(vjp.targets), count, d))
         arguments = own, other, *(listing or (None, None, None)), seed, seed.stride(0), out, d
         constants = _row_settings(d, listing is None) | {"VJP": vjp_functions(launcher.graph, vjp)}

@@ -101,17 +101,14 @@ class TmaFormat(NamedTuple):
     swizzle: int
 
 
+Pointers = dict[int, tuple[int, int] | None]
+"""The positions of addresses among a launch's values, each with the shape of any TMA matrix."""
+
+
 class Launch:
     """So many programs of a function, with its arguments. Its methods need the context to be current."""
 
-    def __init__(
-        self,
-        function: Function,
-        programs: int,
-        values: list[Any],
-        pointers: dict[int, tuple[int, int] | None],
-    ) -> None:
-        """`pointers` has the positions of addresses among the `values`, with the shape of any TMA matrix."""
+    def __init__(self, function: Function, programs: int, values: list[Any], pointers: Pointers) -> None:
         self._packer, self._values, tma = function.packer, values, iter(function.tma_formats)
         self._pointers = [(position, shape and (shape, next(tma))) for position, shape in pointers.items()]
         self._addresses: list[int] | None = None

@@ -22,7 +22,7 @@ class GpuEngine(Engine):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.backward = GpuBackward(self, gpu)
+        self.backward = GpuBackward(self)
 
     def strides(self, rows: Array) -> Shape | None:
         return None if is_contiguous(rows) else tuple(rows.itemsize * step for step in self.gpu.strides(rows))

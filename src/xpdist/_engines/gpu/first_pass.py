@@ -21,7 +21,7 @@ from xpdist._engines.gpu.kernels.pairwise import pairwise_keys
 from xpdist._engines.gpu.kernels.simt import simt_keys
 from xpdist._engines.gpu.kernels.tensor_cores import tensor_core_keys
 from xpdist._engines.gpu.launcher import Launcher, raw_rows
-from xpdist._engines.gpu.operands import Quantiser
+from xpdist._engines.gpu.operands import Centring
 from xpdist._engines.gpu.search_rows import SearchRows
 from xpdist._engines.gpu.tile_shapes import LARGEST_TENSOR_CORE_TILE
 from xpdist._engines.job import Job
@@ -76,7 +76,7 @@ class PreparedCorpus(NamedTuple):
     """What a first pass needs of the corpus, whatever its group size. The pairwise kernel needs nothing."""
 
     rows: Any = None
-    quantiser: Quantiser = Quantiser()
+    quantiser: Centring = Centring()
     arrays: Sequence[Array] = ()
     """All the arrays of both."""
     stream: int | None = None
@@ -171,7 +171,7 @@ class FirstPass:
         return search.corpus.derived(("gpu", self.kernel), prepare)
 
     def _prepare(self, search: SearchRows) -> PreparedCorpus:
-        launcher, side, quantiser = search.launcher, self._tiling and self._tiling.b, Quantiser()
+        launcher, side, quantiser = search.launcher, self._tiling and self._tiling.b, Centring()
         if self.kernel == "pairwise":
             return PreparedCorpus()
         if self.kernel == "simt":
@@ -221,7 +221,7 @@ class FirstPass:
             launcher.launch_pairwise(recompute_keys, ceil_div(count, 512), *arguments, **settings, BLOCK=512)
 
 
-def _operand(launcher: Launcher, side: Side, rows: Array, quantiser: Quantiser, bound: Any) -> PreparedRows:
+def _operand(launcher: Launcher, side: Side, rows: Array, quantiser: Centring, bound: Any) -> PreparedRows:
     """`bound` is the one for a distance, which differs between queries and corpus rows."""
     bound = error_bounds.product_bound_of_row if launcher.tiling.geometry == "product" else bound
     return operands.tensor_core_operand(launcher, side, rows, LARGEST_TENSOR_CORE_TILE, quantiser, bound, 0)

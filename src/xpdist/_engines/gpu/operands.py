@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
-from xpdist._engines.gpu.codegen.forward import prologue_functions, scales_with_rows
+from xpdist._engines.gpu.codegen.forward import prologue_functions
 from xpdist._engines.gpu.compiling import TmaMatrix
 from xpdist._engines.gpu.kernels import prologues
 from xpdist._engines.gpu.kernels.arguments import PreparedRows
@@ -79,7 +79,7 @@ def panels(launcher: Launcher, side: Side, rows: Array, tile: int, summary: Arra
     return made
 
 
-class Quantiser(NamedTuple):
+class Centring(NamedTuple):
     """How rows are moved and scaled before they are rounded. Neither applies to an inner product."""
 
     centre: Array | None = None
@@ -88,12 +88,13 @@ class Quantiser(NamedTuple):
     """For a length: a power of two that brings rows to where their squares can be held, and its inverse."""
 
 
-def quantiser_for(launcher: Launcher, rows: Array) -> Quantiser:
+def quantiser_for(launcher: Launcher, rows: Array) -> Centring:
     if (tiling := launcher.tiling).geometry != "difference":
-        return Quantiser()
+        return Centring()
     d, dtype, features = launcher.d, launcher.job.dtype, 256 if INTERPRETED else 8
     centre = launcher.empty((rows.shape[0], d), dtype)
-    scale = launcher.empty((2,), dtype) if scales_with_rows(tiling) else None
+    # Only the unweighted Euclidean distance allows a global scale.
+    scale = launcher.empty((2,), dtype) if tiling.is_length and tiling.weight is None else None
     # Where the per-row vector needs passes over whole rows, each program makes them again.
     parts = min(ceil_div(d, features), 1024 if tiling.b.vectors == (ROW_A,) else 32)
     launcher.launch(
@@ -105,11 +106,11 @@ def quantiser_for(launcher: Launcher, rows: Array) -> Quantiser:
         FEATURES=features,
         num_warps=8,
     )
-    return Quantiser(centre, scale)
+    return Centring(centre, scale)
 
 
 def tensor_core_operand(
-    launcher: Launcher, side: Side, rows: Array, tile: int, quantiser: Quantiser, bound: Any, additions: int
+    launcher: Launcher, side: Side, rows: Array, tile: int, quantiser: Centring, bound: Any, additions: int
 ) -> PreparedRows:
     """Packed rows with a byte for each bit, and other rows in float16 with their error `bound`.
 

@@ -11,7 +11,7 @@ from xpdist._engines.cpu.kernels.printer import packed_parameters
 from xpdist._engines.job import Job
 from xpdist._engines.sparse import kernels, tuning
 from xpdist._engines.sparse.kernels import LINE, SPARE
-from xpdist._engines.sparse.producer import Prepared, Producer
+from xpdist._engines.sparse.producer import PreparedCsr, SparseProducer
 from xpdist._ir.nodes import ROW_A
 from xpdist._ir.tiling import Side
 from xpdist._llvm.machine import Machine
@@ -32,7 +32,7 @@ def _aligned_zeros(size: int) -> Array:
     return memory[-address(memory) // memory.itemsize % LINE :]
 
 
-class CompiledProducer(Producer):
+class CompiledProducer(SparseProducer):
     _wanted = np.ones(2, bool)
     """Whether a query may have a feature, by the top bits of the feature's hash."""
 
@@ -41,7 +41,7 @@ class CompiledProducer(Producer):
         self._machine, graph, given = machine, self.expansion.graph, self.parameters
         self._packed = packed_parameters(graph, given, [given[name] for name in graph.feature_params])
 
-    def prepared(self, side: Side, matrix: Any) -> Prepared:
+    def prepared(self, side: Side, matrix: Any) -> PreparedCsr:
         # Most calls compensate only a few pairs, which would not repay compiling a kernel.
         if self.expansion.graph.feature_params or self.expansion.is_compensated:
             return super().prepared(side, matrix)
@@ -50,7 +50,7 @@ class CompiledProducer(Producer):
         scalars = np.empty((len(side.scalars), len(ends) - 1))
         kernel = kernels.prologue_kernel(self._machine, self.expansion.graph, side)
         kernel.run(self._packed, *map(address, (ends, values, vectors, scalars)), len(ends) - 1)
-        return Prepared(ends, matrix.indices, vectors, scalars)
+        return PreparedCsr(ends, matrix.indices, vectors, scalars)
 
     def only_for(self, features: Array) -> None:
         if len(features) <= min(tuning.MAX_FILTERED_VALUES, self.job.max_memory // 256):
@@ -58,7 +58,7 @@ class CompiledProducer(Producer):
             self._wanted = np.zeros(1 << bits, bool)
             self._wanted[(features.astype(np.int64) * kernels.MULTIPLIER).view(np.uint64) >> 64 - bits] = True
 
-    def inverted(self, rows: Prepared, kept: bool) -> Panel:
+    def inverted(self, rows: PreparedCsr, kept: bool) -> Panel:
         machine, (vectors, stored), m = self._machine, rows.vectors.shape, len(rows.ends) - 1
         picked, features, size = np.empty(stored, np.int64), address(rows.features), rows.features.itemsize
         wanted, shift = address(self._wanted), 65 - len(self._wanted).bit_length()
@@ -80,7 +80,7 @@ class CompiledProducer(Producer):
         arguments = (*table, *map(address, (strips, headers, rows.scalars)), m)
         return Panel(m, arguments, (starts, entries, values, strips, headers, rows.scalars))
 
-    def tile(self, queries: Prepared, panel: Any) -> Array:
+    def tile(self, queries: PreparedCsr, panel: Any) -> Array:
         n, m, dtype = len(queries.ends) - 1, panel.rows, self.job.dtype
         tile = np.empty((n, m), dtype)
         sums = _aligned_zeros(len(self.expansion.cross_terms) * (m + -m % LINE + SPARE))

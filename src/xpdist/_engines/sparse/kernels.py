@@ -131,7 +131,7 @@ def strip_kernel(machine: Machine, vectors: int) -> Kernel:
 
 @cached
 def tile_kernel(machine: Machine, expansion: Expansion, dtype: Precision, index_bytes: int) -> Kernel:
-    """Computes `n` queries against a panel of `m` rows. It rounds exactly as `Producer.values` does."""
+    """Computes `n` queries against a panel of `m` rows. It rounds exactly as `SparseProducer.values` does."""
     build, lanes = Builder(machine, "sparse_tile"), machine.vector_bytes // F64.size
     printer = Printer(Program(machine, expansion.graph, 1), build.pointer())
     (starts, entries, b_vectors), (b_stored, bits, crowded) = build.pointers(I32, I64, F64), build.integers(3)

@@ -10,7 +10,7 @@ import numpy as np
 from xpdist._base.arrays import Array, anywhere
 from xpdist._base.sparse_view import SparseView, csr
 from xpdist._engines.sparse import tuning
-from xpdist._engines.sparse.producer import Producer
+from xpdist._engines.sparse.producer import SparseProducer
 from xpdist._ir.nodes import ROW_A, ROW_B
 
 
@@ -23,13 +23,13 @@ class ListedPairs(NamedTuple):
     right: Array
     room: int
 
-    def values(self, producer: Producer) -> Array:
+    def values(self, producer: SparseProducer) -> Array:
         """Uses the arithmetic of a tile in the same order, so that the two agree in every bit."""
         values = np.full(len(self.left), np.nan, producer.job.dtype)
         self._fill(values, _by_expansion, producer)
         return self.recompute(values, producer)
 
-    def recompute(self, values: Array, producer: Producer) -> Array:
+    def recompute(self, values: Array, producer: SparseProducer) -> Array:
         """Replaces each NaN in `values` by the compensated expansion, or if that fails by the definition."""
         if anywhere(np.isnan(values)):
             if producer.compensated is not None:
@@ -38,7 +38,7 @@ class ListedPairs(NamedTuple):
             self._fill(values, _by_definition, producer)
         return values
 
-    def _fill(self, values: Array, compute: Callable[..., Array], producer: Producer) -> None:
+    def _fill(self, values: Array, compute: Callable[..., Array], producer: SparseProducer) -> None:
         missing = np.flatnonzero(np.isnan(values))
         x, y, left, right = self.x, self.y, self.left[missing], self.right[missing]
         sizes = x.ends()[left + 1] - x.ends()[left].astype(np.int64) + y.ends()[right + 1] - y.ends()[right]
@@ -70,13 +70,13 @@ def _union(a: Any, b: Any) -> tuple[Any, Array, Array]:
     return union, (union.data >> 32) - 1, (union.data & 0xFFFFFFFF) - 1
 
 
-def _by_definition(producer: Producer, a: Any, b: Any) -> Array:
+def _by_definition(producer: SparseProducer, a: Any, b: Any) -> Array:
     union, in_a, in_b = _union(a, b)
     rows = {ROW_A: np.append(a.data, 0.0)[in_a], ROW_B: np.append(b.data, 0.0)[in_b]}
     return producer.on_stored([producer.expansion.definition], union, rows)[0]
 
 
-def _if_equal(producer: Producer, a: Any, b: Any) -> Array:
+def _if_equal(producer: SparseProducer, a: Any, b: Any) -> Array:
     """The values of equal rows, which are most of the pairs to be recomputed, and NaN for the others.
 
     The definition is quicker than compensating, and where it gives them 0 or 1, the two agree in every bit.
@@ -86,7 +86,7 @@ def _if_equal(producer: Producer, a: Any, b: Any) -> Array:
     return np.where(equal & ((values == 0) | (values == 1)), values, np.nan)
 
 
-def _by_expansion(producer: Producer, a: Any, b: Any) -> Array:
+def _by_expansion(producer: SparseProducer, a: Any, b: Any) -> Array:
     union, in_a, in_b = _union(a, b)
     shared = np.flatnonzero((in_a >= 0) & (in_b >= 0))
     owners = np.searchsorted(union.indptr, shared, side="right") - 1

@@ -17,7 +17,7 @@ from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, Node
 from xpdist._ir.tiling import Side, accumulator, row_scalar, row_vector
 
 
-class Prepared(NamedTuple):
+class PreparedCsr(NamedTuple):
     """CSR rows with their row vectors (vectors, stored values) and row scalars (scalars, rows)."""
 
     ends: Array
@@ -50,7 +50,7 @@ class _StoredEvaluator(Evaluator):
         return super()._apply(current, *args)
 
 
-class Producer:
+class SparseProducer:
     """The expansion of one call's graph, with the values of its parameters."""
 
     def __init__(self, job: Job) -> None:
@@ -77,21 +77,21 @@ class Producer:
                 self._weight_sums[reduction] = self._evaluate([reduction], {})[0][0]
         return _StoredEvaluator(self.parameters, matrix)(roots, {**self._weight_sums, **rows})
 
-    def prepared(self, side: Side, matrix: Any) -> Prepared:
+    def prepared(self, side: Side, matrix: Any) -> PreparedCsr:
         values = self.on_stored([*side.vectors, *side.scalars], matrix, {ROW_A: matrix.data})
         vectors, scalars = values[: len(side.vectors)], np.empty((len(side.scalars), len(matrix.indptr) - 1))
         for row, value in zip(scalars, values[len(vectors) :], strict=True):
             row[:] = value
         stacked = vectors[0][None] if len(vectors) == 1 else np.stack(vectors)
-        return Prepared(matrix.indptr.astype(np.int64), matrix.indices, stacked, scalars)
+        return PreparedCsr(matrix.indptr.astype(np.int64), matrix.indices, stacked, scalars)
 
-    def inverted(self, rows: Prepared, kept: bool) -> Any:
+    def inverted(self, rows: PreparedCsr, kept: bool) -> Any:
         """The panel of these rows, which is their stored values by feature. An index holds a `kept` one."""
         order = np.argsort(rows.features, kind="stable")
         owners = np.repeat(np.arange(len(rows.ends) - 1, dtype=np.int32), np.diff(rows.ends))
         return rows.features[order], owners[order], rows.vectors.take(order, axis=1), rows.scalars
 
-    def tile(self, queries: Prepared, panel: Any) -> Array:
+    def tile(self, queries: PreparedCsr, panel: Any) -> Array:
         """The values (queries, panel rows) in the job's dtype, with NaN for those that must be recomputed."""
         features, owners, vectors, scalars = panel
         starts, stops = (features.searchsorted(queries.features, side) for side in ("left", "right"))

@@ -17,7 +17,7 @@ from xpdist._engines.pairs import Pairs
 from xpdist._engines.problem import Problem
 from xpdist._engines.sparse import tuning
 from xpdist._engines.sparse.listed import ListedPairs, row_spans
-from xpdist._engines.sparse.producer import Prepared, Producer
+from xpdist._engines.sparse.producer import PreparedCsr, SparseProducer
 from xpdist._llvm.parallel import parallel_map
 
 
@@ -35,9 +35,9 @@ def estimates(problem: Problem) -> dict[SparsePlan, float]:
     return {**alone, usual: tiles, small: math.inf}
 
 
-def producer_for(problem: Problem, job: Job) -> Producer:
+def producer_for(problem: Problem, job: Job) -> SparseProducer:
     if problem.engine.machine is None:
-        return Producer(job)
+        return SparseProducer(job)
     # This import loads LLVM, which the portable engine must do without.
     from xpdist._engines.sparse.compiled import CompiledProducer
 
@@ -83,7 +83,7 @@ class Sweep:
         # Each thread gets the same number of bands.
         count = ceil_div(max(n, 1), tallest * self.threads) * self.threads
         self.bands = list(row_spans(pairs.x.ends(), ceil_div(n, count), self.room)) or [slice(0, 0)]
-        self._queries: dict[int, Prepared] = {}
+        self._queries: dict[int, PreparedCsr] = {}
         self._keeps_queries = (asked + 2 * n) * tuning.BYTES_A_VALUE <= job.max_memory // 2
 
     def run(self, consume: Callable[[slice, slice, Array], None]) -> None:
@@ -112,14 +112,14 @@ class Sweep:
             parallel_map(visit, self.bands, self.threads)
             panels.clear()
 
-    def _prepared(self, producer: Producer, rows: slice) -> Prepared:
+    def _prepared(self, producer: SparseProducer, rows: slice) -> PreparedCsr:
         return producer.prepared(producer.expansion.a, self.pairs.x.read(rows))
 
-    def _inverted(self, producer: Producer, columns: slice) -> Any:
+    def _inverted(self, producer: SparseProducer, columns: slice) -> Any:
         rows = producer.prepared(producer.expansion.b, self.pairs.y.read(columns))
         return producer.inverted(rows, self._kept)
 
-    def _tile(self, rows: slice, queries: Prepared, panel: _Panel) -> Array:
+    def _tile(self, rows: slice, queries: PreparedCsr, panel: _Panel) -> Array:
         """If many pairs must be recomputed, a compensated tile gives them the same values more quickly."""
         tile, step = self.producer.tile(queries, panel.plain), tuning.SAMPLE_STEP
         flagged = np.count_nonzero(np.isnan(tile.ravel()[::step])) * step

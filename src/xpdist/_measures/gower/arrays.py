@@ -28,15 +28,16 @@ from xpdist._base.arrays import (
 from xpdist._inputs.joining import converted
 from xpdist._inputs.labels import HostArray, Vocabulary, as_floats
 from xpdist._inputs.offsets import LONG_INTEGERS, offsets, two_floats
-from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.rows import Rows
+from xpdist._inputs.tables import stored_values
 from xpdist._inputs.windows import windows
-from xpdist._measures.gower.formula import Scaling, log_ratio
+from xpdist._measures.gower.formula import Rescaling, log_ratio
 from xpdist._measures.gower.schema import Schema
 
 
 def _values(schema: Schema, rows: Rows) -> Array:
     """The columns that count, in a dtype that every library can sort and compare."""
-    values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+    values = stored_values(rows)
     if not is_float(values) and is_cheap_to_read(values):
         values = to_numpy(values)
     xp, name = namespace(values), dtype_name(values.dtype)
@@ -59,7 +60,9 @@ def flat_values(schema: Schema, rows: Rows) -> Array:
 class ArrayEncoder:
     """Encodes arrays to be compared with `corpus`. Labels need a `code` only if `dtype` may round them."""
 
-    def __init__(self, schema: Schema, scaling: Scaling, dtype: Precision, corpus: Rows, code: bool) -> None:
+    def __init__(
+        self, schema: Schema, scaling: Rescaling, dtype: Precision, corpus: Rows, code: bool
+    ) -> None:
         self.schema, self.dtype, self.corpus, attributes = schema, dtype, corpus, schema.counted
         self.labelled = [place for place, attribute in enumerate(attributes) if attribute.by_label]
         self.coded = self.labelled if code else []

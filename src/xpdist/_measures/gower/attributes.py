@@ -50,6 +50,11 @@ class Attribute(NamedTuple):
         is_constant = not self.bounds or self.bounds[0] == self.bounds[1]
         return self.kind == "nominal" or (self.measured and is_constant)
 
+    @property
+    def unsettled(self) -> bool:
+        """Whether the column had no values to tell its kind by, or too few to have a range."""
+        return self.by_label if self.measured else self.content == "nothing"
+
     def checked(self, column: Column, owner: str) -> Column:
         """`column` in the form in which this attribute reads it. Raises if a value has no meaning here."""
         if column.content == "nested values":

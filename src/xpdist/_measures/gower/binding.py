@@ -83,7 +83,7 @@ def _for_encoded(schema: Schema, setting: Setting) -> Binding:
     return Binding(_formula(schema, setting, ("float32", True), floor=True), encode, is_ready)
 
 
-def _scaling(schema: Schema, dtype: Precision, narrowing: bool) -> formula.Scaling:
+def _scaling(schema: Schema, dtype: Precision, narrowing: bool) -> formula.Rescaling:
     build = partial(formula.scaling_of, schema.counted, dtype, narrowing)
     return schema.constants.kept(("scaling", dtype, narrowing), build)
 

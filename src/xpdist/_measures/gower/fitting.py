@@ -14,7 +14,7 @@ from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import HostArray, Vocabulary
 from xpdist._inputs.offsets import Exact
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.tables import Table
+from xpdist._inputs.tables import Table, stored_values
 from xpdist._inputs.windows import window_rows, windows
 from xpdist._measures.gower.arrays import flat_values, is_float, level_ranks
 from xpdist._measures.gower.attributes import ABSENT_PRESENT, Attribute, Kind, listing
@@ -176,7 +176,7 @@ def _ends(values: Array) -> tuple[Array, Array]:
 
 def extremes(rows: Rows) -> Rows:
     """At most two rows on the host whose columns have the same ranges as those of `rows`, a plain table."""
-    values = rows.storage if isinstance(rows, ArrayRows) else rows.present()
+    values = stored_values(rows)
     if not math.prod(rows.shape):
         return ArrayRows(to_numpy(values), rows.name)
     ends = np.stack([to_numpy(end) for end in _ends(values)])

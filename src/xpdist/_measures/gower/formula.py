@@ -53,7 +53,7 @@ def similarity(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
     return 1 - distance(xp, a, b, **columns)
 
 
-class Scaling(NamedTuple):
+class Rescaling(NamedTuple):
     """A value v is encoded as (v - origin) * unit or, in a log column, as log(v / origin).
 
     The unit is a power of two, and an origin is used only if it is near the values, so that neither rounds.
@@ -65,14 +65,14 @@ class Scaling(NamedTuple):
     """For each column, the encoded ends of its range, and their difference before they were rounded."""
 
 
-def scaling_of(attributes: Sequence[Attribute], dtype: Precision, narrowing: bool) -> Scaling:
+def scaling_of(attributes: Sequence[Attribute], dtype: Precision, narrowing: bool) -> Rescaling:
     """`narrowing` says whether the values may have more digits than `dtype` holds."""
     moves, ranges = {}, np.empty((len(attributes), 3))
     for place, attribute in enumerate(attributes):
         move, ranges[place] = _scaled(attribute, dtype, narrowing)
         if move != (0, 1):
             moves[place] = move
-    return Scaling(moves, ranges)
+    return Rescaling(moves, ranges)
 
 
 def _scaled(attribute: Attribute, dtype: Precision, narrowing: bool) -> tuple[tuple[Exact, float], Any]:
@@ -83,7 +83,7 @@ def _scaled(attribute: Attribute, dtype: Precision, narrowing: bool) -> tuple[tu
     if attribute.kind == "log":
         top = float(log_ratio(np, np.float64(high), np.float64(low))) or 1.0
         return (float(low), 1), (0, top, top)
-    floats = _is_float(low) and _is_float(high)
+    floats = all(isinstance(end, float) or (isinstance(end, int) and abs(end) < 2**52) for end in (low, high))
     moderate = 2.0**40 if dtype == "float32" else 2.0**400
     if floats and not narrowing and 1 / moderate < high - low < moderate:
         return (0, 1), (low, high, high - low)
@@ -96,19 +96,14 @@ def _scaled(attribute: Attribute, dtype: Precision, narrowing: bool) -> tuple[tu
     return (origin, float(unit)), [float(size * unit) for size in (low - origin, high - origin, span)]
 
 
-def _is_float(end: Exact) -> bool:
-    return isinstance(end, float) or (isinstance(end, int) and abs(end) < 2**52)
-
-
 def log_ratio(xp: Namespace, values: Array, origin: Array) -> Array:
     """log(values / origin), to full precision near the origin as well. The values must be positive."""
     near = (values >= origin / 2) & (values / 2 <= origin)
-    return xp.where(
-        near, xp.log1p((xp.where(near, values, origin) - origin) / origin), xp.log(values) - xp.log(origin)
-    )
+    excess = (xp.where(near, values, origin) - origin) / origin
+    return xp.where(near, xp.log1p(excess), xp.log(values) - xp.log(origin))
 
 
-def parameters(attributes: Sequence[Attribute], scaling: Scaling, dtype: Precision, floor: bool) -> Any:
+def parameters(attributes: Sequence[Attribute], scaling: Rescaling, dtype: Precision, floor: bool) -> Any:
     """The formula's arrays by name. A `floor` is needed if both rows may hold labels that match nothing."""
     info = np.finfo(dtype)
     eps = float(info.eps)

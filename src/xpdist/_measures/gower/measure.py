@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library
-from xpdist._inputs.columns import Column, blank_column
+from xpdist._inputs.columns import blank_column
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import ArrayRows, Rows
-from xpdist._inputs.tables import Table
+from xpdist._inputs.tables import Table, stored_values
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
-from xpdist._measures.gower.attributes import Attribute, Kind
+from xpdist._measures.gower.attributes import Kind
 from xpdist._measures.gower.binding import bind, portable_floats
 from xpdist._measures.gower.declarations import Declarations, declare
 from xpdist._measures.gower.fitting import extremes, fit, outline
@@ -103,12 +103,13 @@ class Gower(Measure):
     def grown(self, corpus: Sequence[Rows], added: Rows) -> Self:
         """This measure, having learnt the kinds and ranges that `corpus` lacked, if `added` supplies any."""
         schema = self.schema
-        if not (unsettled := {a.name for a in schema.counted if _is_unsettled(a) or not corpus}):
+        if not (unsettled := {a.name for a in schema.counted if a.unsettled or not corpus}):
             return self
         declared = self.declared
         each = zip(schema.counted, schema.columns(added), strict=True)
         asked = (pair for pair in each if pair[0].name in unsettled and pair[0].name not in declared.ranges)
-        if corpus and not any(_settles(a.checked(column, added.name), a) for a, column in asked):
+        checked = ((a.bounds, a.checked(column, added.name)) for a, column in asked)
+        if corpus and all(new.is_blank() or (bounds and new.bounds() == bounds) for bounds, new in checked):
             return self
         settled: dict[Hashable, Kind] = dict.fromkeys(set(self.columns) - unsettled, "ignore")
         declared = replace(declared, kinds=declared.kinds | settled)
@@ -138,7 +139,7 @@ class Gower(Measure):
             names = self.columns if schema.named else rows.names
             columns = zip(names, self._as_fitted(rows).columns(), strict=True)
             return Table.of(rows.name, rows.count, [replace(column, name=name) for name, column in columns])
-        values = detached(rows.storage if isinstance(rows, ArrayRows) else rows.present())
+        values = detached(stored_values(rows))
         ignored = [place for place, attribute in enumerate(schema.attributes) if not attribute.counts]
         blank = to_library(np.isin(np.arange(rows.width), ignored), rows.xp, rows.device)
         return ArrayRows(rows.xp.where(blank, rows.xp.zeros_like(values), values), rows.name)
@@ -214,12 +215,3 @@ class Gower(Measure):
 
     def __repr__(self) -> str:
         return f"Gower({self._declared})" if self._schema is None else str(self._schema)
-
-
-def _is_unsettled(attribute: Attribute) -> bool:
-    """Whether the column had no values to tell its kind by, or too few to have a range."""
-    return attribute.by_label if attribute.measured else attribute.content == "nothing"
-
-
-def _settles(column: Column, attribute: Attribute) -> bool:
-    return not column.is_blank() and (attribute.bounds is None or column.bounds() != attribute.bounds)

@@ -148,9 +148,8 @@ class Schema:
 
     def checked(self, rows: Rows) -> list[Column]:
         """As `columns`, in the form in which they are read. Raises for a value that has no meaning."""
-        return [
-            a.checked(column, rows.name) for a, column in zip(self.counted, self.columns(rows), strict=True)
-        ]
+        each = zip(self.counted, self.columns(rows), strict=True)
+        return [attribute.checked(column, rows.name) for attribute, column in each]
 
     def labels_in(self, rows: Rows) -> list[Vocabulary | None]:
         """The labels that `rows` hold in each column that counts and is compared by label."""

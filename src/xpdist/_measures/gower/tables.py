@@ -13,7 +13,7 @@ from xpdist._inputs.columns import NUMBERS, Column
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, as_floats
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table, side_by_side
-from xpdist._measures.gower.formula import Scaling, log_ratio
+from xpdist._measures.gower.formula import Rescaling, log_ratio
 from xpdist._measures.gower.schema import Schema
 
 
@@ -21,7 +21,7 @@ class TableEncoder:
     """Gives the columns that count as floats. A label that is not `known` becomes infinity."""
 
     def __init__(
-        self, schema: Schema, scaling: Scaling, known: Sequence[Vocabulary | None], dtype: Precision
+        self, schema: Schema, scaling: Rescaling, known: Sequence[Vocabulary | None], dtype: Precision
     ) -> None:
         self.schema, self.moves, self.known, self.dtype = schema, scaling.moves, known, dtype
         self._names = tuple(attribute.name for attribute in schema.attributes)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._ir.evaluation import OPERATORS
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import THRESHOLD, Node, is_nonnegative, node, translate, walk
 from xpdist._llvm import elementary
@@ -26,26 +27,18 @@ def maximum(a: Value, b: Value) -> Value:
     return b.is_nan().select(b, a.at_least(b))
 
 
-def minimum(a: Value, b: Value) -> Value:
-    return b.is_nan().select(b, a.at_most(b))
-
-
 _RULES: dict[str, Callable[..., Value]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
+    **OPERATORS,
+    "abs": operator.abs,
     **{op: getattr(elementary, op) for op in ("exp", "log", "log1p", "sin", "cos", "asin", "tanh")},
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
     "eq": Value.equals,
     "ne": Value.differs,
     "sqrt": Value.sqrt,
     "where": Value.select,
     "pow": elementary.power,
     "maximum": maximum,
-    "minimum": minimum,
+    "minimum": lambda a, b: b.is_nan().select(b, a.at_most(b)),
     "floor": lambda x: x.apply("floor"),
-    "frozen": lambda x: x,
 }
 
 
@@ -148,9 +141,7 @@ class Combiner(NamedTuple):
 
     # The next three methods merge partial accumulators in the same tree, and so they round alike.
     def merge_lanes(self, vector: Value) -> Value:
-        while vector.lanes > 1:
-            vector = self.merge(*vector.halves())
-        return vector
+        return vector.across_lanes(self.merge)
 
     def merge_vectors(self, partials: Sequence[Value]) -> Value:
         while half := len(partials) // 2:

@@ -83,11 +83,6 @@ def needs_only_accumulator(tiling: Tiling) -> bool:
     return len(tiling.accumulators) == 1 and not any(each.op == "row_scalar" for each in walk([tiling.value]))
 
 
-def scales_with_rows(tiling: Tiling) -> bool:
-    """Returns whether the value is the unweighted Euclidean distance, which allows a global scale."""
-    return tiling.is_length and tiling.weight is None
-
-
 def vectors_of(name: str, side: Side) -> list[Node]:
     return [row_vector(name, i) for i in range(len(side.vectors))]
 
