@@ -334,5 +334,5 @@ def test_the_blocks_of_a_wide_mixed_table_are_not_read_column_by_column(table, m
     with monkeypatch.context() as patch:
         patch.setattr(TableEncoder, "_all_columns", lambda self, rows: None)
         expected = xd.cdist(x, y, measure)
-    monkeypatch.delattr(Column, "picked")
+    monkeypatch.delattr(Column, "window")
     np.testing.assert_allclose(xd.cdist(x, y, measure, max_memory=2**15), expected, rtol=1e-14)

@@ -142,7 +142,7 @@ def _first_equal(columns: list[Column], count: int) -> HostArray:
     for column in columns:
         if not len(tied) and column.content != "nested values":
             continue
-        codes, labels = coded(column if len(tied) == count else column.picked(tied))
+        codes, labels = coded(column if len(tied) == count else column.window(tied))
         groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
         # Rows that are alone in their group are dropped, once there can be more groups than rows.
         if kinds > len(tied):

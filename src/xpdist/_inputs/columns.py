@@ -97,7 +97,7 @@ class Column:
             return int(low.astype(np.int64)) * tick, int(high.astype(np.int64)) * tick
         return _exact(low), _exact(high)
 
-    def picked(self, rows: slice | HostArray) -> Column:
+    def window(self, rows: slice | HostArray) -> Column:
         if self.codes is None:
             return replace(self, pool=self.pool[rows])
         return self.recoded(self.codes[rows])

@@ -103,7 +103,7 @@ class Table(Rows):
     def window(self, rows: slice) -> Self:
         span, fetch, read = range(self.count)[rows], self.column, self._read_block
         read_part = None if read is None else lambda some: read(span[some.start : some.stop])
-        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).picked(rows), read_part)
+        part = type(self)(self.name, len(span), self.held, lambda name: fetch(name).window(rows), read_part)
         part.whole, part.span = self, slice(span.start, span.stop)
         return part.expecting(self.names, self._compared_with)
 

@@ -274,7 +274,7 @@ def label_counts(codes: HostArray, labels: HostArray) -> HostArray:
 def taken(rows: Rows, positions: HostArray) -> Any:
     """The rows at `positions`, in a form that any call accepts."""
     if isinstance(rows, Table):
-        return Table.of(rows.name, len(positions), [column.picked(positions) for column in rows.columns()])
+        return Table.of(rows.name, len(positions), [column.window(positions) for column in rows.columns()])
     if rows.sparse:
         return rows.storage[positions]
     with plain_arithmetic(rows.xp, rows.device):
