@@ -25,7 +25,7 @@ class GpuEngine(Engine):
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.backward = GpuBackward(self, gpu)
+        self.backward = GpuBackward(self)
 
     def reducer(self, problem: Problem) -> Reducer:
         """A search within groups has kernels of its own."""
