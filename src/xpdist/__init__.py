@@ -41,6 +41,7 @@ __all__ = [
     "explain",
     "impute",
     "knn",
+    "load",
     "measure",
     "measures",
     "pack_bits",
@@ -50,6 +51,7 @@ __all__ = [
     "prepare",
     "read_fps",
     "reduce",
+    "save",
     "similarity",
     "squareform",
     "stats",
@@ -67,12 +69,15 @@ if TYPE_CHECKING:
     from xpdist._analysis.describe import describe
     from xpdist._analysis.duplicates import duplicates
     from xpdist._analysis.impute import impute
+    from xpdist._index.files import load, save
 else:
     _HOMES = {"check_metric": "axioms", "to_distance": "conversions", "to_similarity": "conversions"}
 
     def __getattr__(name):
         if name in ("plot", "prepare", "stats"):
             return importlib.import_module(f"xpdist.{name}")
+        if name in ("load", "save"):
+            return getattr(importlib.import_module("xpdist._index.files"), name)
         if name in __all__:
             return getattr(importlib.import_module(f"xpdist._analysis.{_HOMES.get(name, name)}"), name)
         raise AttributeError(f"module 'xpdist' has no attribute {name!r}")

@@ -58,14 +58,19 @@ def unpickle(version: int, tag: str, *arguments: Any) -> Any:
             f"this pickle has format version {version}, but this release of xpdist reads only up to "
             f"{FORMAT_VERSION}; upgrade xpdist to open it"
         )
-    cls = _class_of(tag)
+    cls = class_of(tag)
     return cls.__new__(cls, *arguments)
 
 
 unpickle.__module__ = "xpdist"
 
 
-def _class_of(tag: str) -> Any:
+def tag_of(cls: type) -> str | None:
+    """None if the class is not `picklable` itself, as a user's subclass is not."""
+    return next((tag for tag, known in _CLASSES.items() if known is cls), None)
+
+
+def class_of(tag: str) -> Any:
     if tag not in _CLASSES:
         __import__("xpdist", fromlist=[tag.partition(".")[0]])
     return _CLASSES[tag]
@@ -74,7 +79,7 @@ def _class_of(tag: str) -> Any:
 def _moved_class(tags: dict[str, str], name: str) -> Any:
     if name not in tags:
         raise AttributeError(name)
-    return _class_of(tags[name])
+    return class_of(tags[name])
 
 
 for _path, _tags in _MOVED.items():

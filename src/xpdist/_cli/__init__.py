@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from xpdist import __version__
-from xpdist._cli import demo, info, search
+from xpdist._cli import demo, index, info, search
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
     parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "info": info, "search": search}.items():
+    for name, module in {"demo": demo, "index": index, "info": info, "search": search}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):

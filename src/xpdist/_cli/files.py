@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
-import os
 import re
-import secrets
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 import xpdist as xd
+from xpdist._base.whole_file import whole_file
 from xpdist._inputs.fps import TypeLine, read_with_types
 
 LINES_AT_A_TIME = 2**14
@@ -36,8 +33,37 @@ _MISREAD = re.compile(
 
 class Source(NamedTuple):
     rows: Any
+    """An array, `Bits` or an `Index`."""
     ids: Sequence[str] | None = None
     types: Sequence[TypeLine] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not isinstance(self.rows, xd.Index):
+            return self.rows.shape
+        *lead, _, width = self.rows._segments[0].rows.shape
+        return (*lead, len(self.rows), width)
+
+    def require_flat(self, path: Path) -> None:
+        if len(self.shape) != 2:
+            raise ValueError(f"{path}: the array has shape {self.shape}, but must be (rows, features)")
+
+
+def is_named_as_rows(path: Path) -> bool:
+    return path.name.lower().endswith((".npy", ".fps", ".fps.gz"))
+
+
+def read_corpus(path: Path) -> Source:
+    """As `read_source`, except that a file with any other name must be an index."""
+    if is_named_as_rows(path):
+        return read_source(path)
+    if not isinstance(index := xd.load(path, mmap=True), xd.Index):
+        raise ValueError(f"{path} holds a measure or a transform, but the corpus must be rows or an index")
+    origin, store = index._origin, index._state.store
+    assert origin is not None
+    origin.verify()
+    ids = index.ids.tolist() if store.has_names else None
+    return Source(index, ids, [TypeLine(str(path), origin.fps_type)] if origin.fps_type else [])
 
 
 def read_source(path: Path) -> Source:
@@ -64,35 +90,26 @@ def read_source(path: Path) -> Source:
     return Source(rows)
 
 
+def refuse_overwriting(output: Path, *inputs: Path) -> None:
+    for source in inputs:
+        if output.exists() and output.samefile(source):
+            raise ValueError(f"{output}: the output would overwrite the input {source}; choose another")
+
+
 @contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends well."""
-    if path.exists() and not path.is_file():
-        # A named pipe or a device must not be replaced, and a folder fails here with the right message.
-        with path.open("wb") as stream:
-            yield stream
-        return
-    if path.exists() and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    target = path.resolve()
-    unfinished = target.with_name(f".xpdist-{secrets.token_hex(8)}.part")
-    # With this handler, `kill` or a job scheduler lets the `finally` clause remove the unfinished file.
+def exiting_on_kill() -> Iterator[None]:
+    """A block that `kill` or a job scheduler ends with an exception, so that unfinished files are removed."""
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        # Unlike a file from tempfile, this gets the permissions that the umask gives.
-        with unfinished.open("xb") as stream:
-            if target.exists():
-                shutil.copymode(target, unfinished)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        unfinished.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        yield
     finally:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
         signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def output_file(path: Path) -> Iterator[BinaryIO]:
+    with exiting_on_kill(), whole_file(path) as stream:
+        yield stream
 
 
 def as_text_cell(text: str) -> str:

@@ -19,13 +19,15 @@ from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure
 from xpdist._measures.gower.measure import Gower
 
+FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
+
 
 def frame_library(data: Any) -> str | None:
     """The library in which to give back rows that came as `data`, if that is a data frame."""
     if not is_frame(data):
         return None
     homes = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
-    return next((home for home in homes if home in ("pandas", "polars", "pyarrow")), None)
+    return next((home for home in homes if home in FRAME_LIBRARIES), None)
 
 
 def rows_at(store: Store, slots: HostArray, measure: Measure) -> Any:

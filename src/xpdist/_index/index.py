@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -52,10 +52,15 @@ from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.keys import family_of, key_of
 from xpdist._run.limits import asks_similarity, checked_k
-from xpdist._run.placement import on_host, streaming_place
+from xpdist._run.placement import brought_to, on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
 from xpdist._run.segments import Segment, are_alike
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from xpdist._index.files import Origin
 
 
 class State(NamedTuple):
@@ -101,6 +106,9 @@ class Index(Findable):
     """
 
     _rehearsals: tuple[Rehearsal, ...] = ()
+    _origin: Origin | None = None
+    _takes_any_library = False
+    """True if it came from a file, as its user then had no say in the library of its rows."""
 
     @untraced
     def __init__(
@@ -275,6 +283,7 @@ class Index(Findable):
         state = self._current()
         measure, segments, first = state.measure, state.store.segments, state.store.segments[0].rows
         check_rows(measure, rows)
+        rows = brought_to(first, rows)[0] if self._takes_any_library else rows
         rows = matched(_in_known_order(rows, segments), first)[0]
         if rows.shape[:-2] != first.shape[:-2]:
             raise ValueError(
@@ -501,8 +510,19 @@ class Index(Findable):
         rows = read(queries, "queries")
         check_rows(measure, rows)
         delivery = streaming_place(rows, corpus[0])
-        rows = matched(on_host(rows, chosen) if delivery else _in_known_order(rows, segments), corpus[0])[0]
+        if delivery:
+            rows = on_host(rows, chosen)
+        elif self._takes_any_library:
+            rows, delivery = brought_to(corpus[0], rows)
+        rows = matched(_in_known_order(rows, segments), corpus[0])[0]
         return Call(request, measure, chosen, [rows, *corpus], delivery, key), rows
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the index to one file, which `xd.load` opens. See `xd.save`."""
+        # The modules for files are too slow to import with the package.
+        from xpdist._index.files import save
+
+        save(self, path)
 
     def __getstate__(self) -> dict[str, Any]:
         # What engines derive suits only this machine, and is rebuilt on the first search.
@@ -519,6 +539,7 @@ class Index(Findable):
             "options": self._options,
             "learns": self._learns,
             "borrows": borrows,
+            "takes_any_library": self._takes_any_library,
             "store": {
                 "ids": None if type(store.ids.values) is range else store.ids.array,
                 "next_id": store.next_id,
@@ -531,6 +552,7 @@ class Index(Findable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._options, self._learns = state["options"], state.get("learns", True)
+        self._takes_any_library = state.get("takes_any_library", False)
         parts = [read(part, "corpus") for part in state["parts"]]
         borrows = state.get("borrows") or parts[0].memory_mapped
         segments = [Segment(rows, keep=True) for rows in parts]

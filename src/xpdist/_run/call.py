@@ -102,7 +102,7 @@ class Call:
         self.options = options = options.for_library(self.xp)
         self.dtype: Precision = options.dtype or max(rows.precision for rows in operands)
         self.delivery = delivery
-        """The GPU whose queries were brought to a corpus on the host, and to which the result goes back."""
+        """Where the queries were before they were brought to the corpus. The result goes back there."""
         self.remote = remote_place(options.device, operands, delivery)
         """Where the work is done, if the rows are on the host and it is not."""
         self._place = self.remote or Place(self.xp, self.device)
@@ -111,7 +111,7 @@ class Call:
         self._may_round = any(may_round(rows, self.dtype) for rows in operands)
         refuse_rounded_integers(measure, operands, self.dtype)
         # The device that "cuda" or "auto" stands for may change.
-        self._key = None if options.device or self.remote else key
+        self._key = None if options.device or self.remote or delivery else key
         self._shared: BoundMeasure | None = None
 
     def checked(self, given: Sequence[Any], segments: Sequence[Segment] = ()) -> list[Rows]:

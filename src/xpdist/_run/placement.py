@@ -7,12 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Device, Namespace, is_cuda, is_host, library, to_numpy, tracks_gradient
+from xpdist._base.arrays import (
+    Device,
+    Namespace,
+    detached,
+    is_cuda,
+    is_host,
+    library,
+    to_library,
+    tracks_gradient,
+)
 from xpdist._base.devices import find_device
 from xpdist._base.options import Options
 from xpdist._inputs.bits import Bits
 from xpdist._inputs.reading import read
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 
 
 class Place(NamedTuple):
@@ -20,10 +29,11 @@ class Place(NamedTuple):
     device: Device
 
 
-def remote_place(device: str | None, operands: Sequence[Rows], streamed_to: Place | None) -> Place | None:
+def remote_place(device: str | None, operands: Sequence[Rows], delivery: Place | None) -> Place | None:
     """Where a call works, or None if that is where its rows are."""
     if not any(rows.sparse for rows in operands):
-        return streamed_to or wanted_place(device, operands[0])
+        streams = delivery is not None and operands[-1].xp is np and is_cuda(*delivery)
+        return delivery if streams else wanted_place(device, operands[0])
     if device not in (None, "auto", "cpu"):
         raise ValueError(f"sparse rows are worked on by the CPU, not device={device!r}; leave device out")
     return None
@@ -63,5 +73,23 @@ def streaming_place(queries: Rows, corpus: Rows) -> Place | None:
 def on_host(rows: Rows, options: Options) -> Rows:
     """A NumPy copy, so that a measure can encode the queries just as it does a host corpus."""
     wanted_place(options.device, rows)
-    host = to_numpy(rows.storage)
-    return read(rows.source.like(host) if isinstance(rows.source, Bits) else host, rows.name)
+    return moved(rows, Place(np, "cpu"))
+
+
+def moved(rows: Rows, place: Place) -> Rows:
+    """An array or `Bits` in another library or on another device, without its gradient."""
+    there = to_library(detached(rows.storage), *place)
+    return read(rows.source.like(there) if isinstance(rows.source, Bits) else there, rows.name)
+
+
+def brought_to(corpus: Rows, rows: Rows) -> tuple[Rows, Place | None]:
+    """`rows` in the place of `corpus`, and the place that they have come from if it is another."""
+    home, place = Place(rows.xp, rows.device), Place(corpus.xp, corpus.device)
+    if not isinstance(rows, ArrayRows | BitRows) or (rows.xp is corpus.xp and home == place):
+        return rows, None
+    if tracks_gradient(rows.storage):
+        raise ValueError(
+            f"{rows.name} requires a gradient, which an Index that was loaded from a file cannot give; "
+            "pass it detached, and call paired() on the rows found"
+        )
+    return moved(rows, place), home
