@@ -74,7 +74,11 @@ def gradients(call, n, d, dtype="float32", weighted=False, **params):
     values.backward(torch.ones_like(values))
 
 
-BACKWARD = ".*_gradients"
+def reduce(*rows, **arguments):
+    return xd.reduce(*rows, kernel=lambda xp, d: -0.3 * d, **arguments)
+
+
+BACKWARD, AGGREGATE = ".*_gradients", "aggregate_scores|join_parts"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
 GROUPS = np.arange(30_000) // 1000
 # Each call, and the kernels to compile for it. Others that it launches are like those of an earlier call.
@@ -128,6 +132,22 @@ CALLS = {
         "within_spans",
     ),
     "own radii": (lambda: xd.within(rows(9, 3), radius=np.ones(9)), "append_candidates|count_hits"),
+    "long compact rows": (
+        lambda: xd.Index(rows(50, 1024, "float16")).knn(rows(1, 1024), k=1),
+        "pairwise_keys",
+    ),
+    "log-sum-exp": (lambda: reduce(rows(30_000, 3), op="logsumexp", bias=np.ones(30_000)), AGGREGATE),
+    "softmax": (lambda: reduce(rows(30_000, 3), op="softmax", values=rows(30_000, 20)), "aggregate_scores"),
+    "stored sums": (lambda: reduce(rows(9, 128), rows(300_000, 128), op="mean"), AGGREGATE),
+    "stored products": (lambda: reduce(rows(2000, 128), values=rows(2000, 3)), "aggregate_scores"),
+    "grouped minima": (
+        lambda: reduce(rows(30_000, 5, "float64"), op="min", by=np.arange(30_000) % 3, groups=GROUPS),
+        "aggregate_scores",
+    ),
+    "small softmax": (
+        lambda: reduce(bits(9, 168), bits(99, 168), op="softmax", values=rows(99, 2)),
+        AGGREGATE,
+    ),
     "folded gradients": (lambda: gradients(xd.cdist, 99, 3, "float64", weighted=True, p=3), BACKWARD),
     "product gradients": (lambda: gradients(xd.cdist, 512, 128, metric="cosine"), BACKWARD),
     "listed gradients": (lambda: gradients(xd.paired, 9, 2000, metric="chebyshev"), BACKWARD),

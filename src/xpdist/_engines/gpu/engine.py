@@ -21,7 +21,7 @@ from xpdist._engines.problem import Problem
 
 class GpuEngine(Engine):
     name, package = "gpu", __package__
-    reducers = ("store", "top_k", "threshold", "grouped_top_k", "grouped_threshold")
+    reducers = ("store", "top_k", "threshold", "aggregate", "grouped_top_k", "grouped_threshold")
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu

@@ -152,6 +152,15 @@ def pairwise_scan_shape(d: int, item_bytes: int) -> ScanShape:
     return ScanShape(rows, queries, True, 1, warps, settings["VECTOR"], settings["WIDTH"])
 
 
+def stored_scan_shape(run: int, has_vectors: bool) -> ScanShape:
+    """For a stored matrix, in which a query's sums take about `run` values each."""
+    if INTERPRETED:
+        return ScanShape(128, 128, True, 1)
+    # Queries share the loads of vectors. Without those, a warp reads a long stretch of one row.
+    held = 16 if has_vectors else 512 if run >= 512 else 32
+    return ScanShape(held, 512 // held, True, 1)
+
+
 @dataclass(frozen=True)
 class TensorCoreShape:
     rows: int

@@ -72,6 +72,22 @@ class Spans(NamedTuple):
     stops: Any = None
 
 
+class Terms(NamedTuple):
+    """The arrays of an `Aggregate`, of which `vectors` are its values. Those that it lacks are None."""
+
+    scalars: Any
+    bias: Any
+    vectors: Any
+    edges: Any
+    """Label l has the rows from ``edges[l]`` to ``edges[l + 1]``, or those in these places of `order`."""
+    order: Any
+    bias_batch_stride: int
+    vector_batch_stride: int
+    """This stride counts rows."""
+    columns: int
+    """The vectors' columns, or else the number of labels, or else 1."""
+
+
 class Radius(NamedTuple):
     """One radius for all queries, or else one for each, which the kernel widens."""
 
