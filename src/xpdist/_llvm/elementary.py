@@ -86,6 +86,10 @@ def _power_of_two(exponent: Value, like: Value) -> Value:
 def _avx512(name: str, x: Value, operand: Value | None = None) -> Value:
     """Emits an AVX-512 instruction whose result is bit for bit that of the portable sequence."""
     builder, suffix = x.builder, "ps" if x.kind.bits == 32 else "pd"
+    if x.lanes * x.kind.size > 64:
+        others = operand.halves() if operand is not None and operand.lanes > 1 else (operand, operand)
+        low, high = (_avx512(name, *half) for half in zip(x.halves(), others, strict=True))
+        return low.shuffle(high, range(x.lanes))
     operands = [x] if operand is None else [x, operand]
     every_lane, current_rounding = builder.constant(-1, integers(x.lanes)), builder.constant(4, I32)
     name = f"x86.avx512.mask.{name}.{suffix}.512"
@@ -93,7 +97,7 @@ def _avx512(name: str, x: Value, operand: Value | None = None) -> Value:
 
 
 def _is_avx512(x: Value) -> bool:
-    return x.builder.machine.vector_bytes == x.lanes * x.kind.size == 64
+    return x.builder.machine.vector_bytes == 64 <= x.lanes * x.kind.size
 
 
 def _scaled(x: Value, whole: Value, exponent: Value | None = None) -> Value:
