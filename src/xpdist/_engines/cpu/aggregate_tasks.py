@@ -194,7 +194,7 @@ class Tasks:
 
     def __init__(self, aggregation: Aggregation, starts: Array, stops: Array, by: Labels | None) -> None:
         batches, n, program = aggregation.batches, aggregation.n, aggregation.program
-        self._aggregation, self._spans = aggregation, (starts, stops)
+        self._aggregation, self._spans = aggregation, (np.broadcast_to(starts, n), np.broadcast_to(stops, n))
         self._kernel = aggregate_kernel(program, aggregation.tiles, aggregation.fold)
         # A panel meets the rows of all its queries, however small their groups are.
         lengths = np.broadcast_to(stops - starts + aggregation.fold.width, n)
@@ -248,7 +248,7 @@ class Tasks:
         if last > first + 1:
             return range(0)
         top, height = self._first_query(first) % n, self._pairs(task.bands, 0, 1)
-        starts, stops = (np.broadcast_to(edges, n) for edges in self._spans)
+        starts, stops = self._spans
         start, stop = max(int(starts[top]), part.left), min(int(stops[top + height - 1]), part.right)
         step = max(self._longest // (height * block), 1) * block
         return range(start - start % step + step, stop, step)

@@ -14,6 +14,7 @@ from xpdist._engines.cpu.kernels.aggregate.strips import StripTiles, tiled_strip
 from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.tiles.fallback import UNKNOWN
 from xpdist._engines.cpu.kernels.tiles.loops import QueryBand
 from xpdist._engines.cpu.kernels.tiles.panels import pack_kernel
 from xpdist._llvm.builder import Builder
@@ -143,7 +144,7 @@ class _Band:
 
     def reduce(self, queries: Range, rows: Range) -> None:
         builder, call, program, width = self.batch.builder, self.call, self.program, self.fold.width
-        scratch, base = self.scratch, call.base
+        scratch, base, guarded = self.scratch, call.base, builder.variable(UNKNOWN)
         block = QueryBand(
             self._row("y", rows.start), rows.stop - rows.start, scratch.vectors, scratch.scalars
         )
@@ -161,7 +162,7 @@ class _Band:
                 if self.tiles is None:
                     self._fill_by_pairs(strip, block)
                 else:
-                    self._fill_by_tiles(self.tiles, strip, block, queries)
+                    self._fill_by_tiles(self.tiles, strip, block, queries, guarded)
                 fold = fold_kernel(program, self.fold)
                 builder.call(fold, base, *strip, found, scratch.strip, self._totals(query, 0))
 
@@ -173,17 +174,24 @@ class _Band:
             score = group_score_kernel(self.program)
             builder.call(score, self.call.end(), d, strip.last - strip.first, *pairs, *out)
 
-    def _fill_by_tiles(self, tiles: StripTiles, strip: Strip, block: QueryBand, queries: Range) -> None:
+    def _fill_by_tiles(
+        self, tiles: StripTiles, strip: Strip, block: QueryBand, queries: Range, guarded: Variable
+    ) -> None:
         """Each panel prefetches its share of the rows that follow the block, unless the corpus ends there."""
         call, scratch, d, width = self.call, self.scratch, self.call["d"], self.fold.width
         size, first = block.count * d, queries.start & -width
-        panels, end = (
-            (queries.stop - first + (width - 1)) // width,
-            call.pointer("y", block.rows.kind) + call["y_size"],
-        )
+        panels = (queries.stop - first + (width - 1)) // width
+        end = call.pointer("y", block.rows.kind) + call["y_size"]
         following = ((block.rows + size * 2).address() <= end.address()).select(size, 0)
         ahead = block.rows + (following + (strip.query - first) // width * size // panels)
         panel = scratch.panels + (strip.query - self.queries.start) // width * tiles.layout.size(d)
-        given = block.rows, self._row("x", strip.query), ahead, block.count, (panels + 255) // panels
-        own = block.vectors, block.scalars, panel, scratch.strip
-        d.builder.call(tiled_strip_kernel(tiles), call.base, *strip, *given, *own)
+        rows = block.rows, block.count, block.vectors, block.scalars
+        rest = (
+            self._row("x", strip.query),
+            panel,
+            ahead,
+            scratch.strip,
+            (panels + 255) // panels,
+            guarded.value,
+        )
+        guarded.value = d.builder.call(tiled_strip_kernel(tiles), call.base, *strip, *rows, *rest)

@@ -33,31 +33,37 @@ class StripTiles(NamedTuple):
 
 @cached
 def tiled_strip_kernel(tiles: StripTiles) -> Kernel:
-    """For each element of the block that it reads, it prefetches `share` 256ths of one from `ahead`."""
-    program, shape = tiles.program, tiles.shape
+    """Takes an `AggregateCall`, a `Strip`, its block's `QueryBand`, its queries with their panel, and more.
+
+    For each element of the block that it reads, it prefetches `share` 256ths of one from `ahead`. It takes
+    and returns `LazyFallback.in_band`, so that the strips of a block evaluate its guards only once.
+    """
+    program, shape, stored = tiles.program, tiles.shape, tiles.program.stored
     builder, real = Builder(program.machine, "tiled_strip"), program.real
     call, strip = RecordView(AggregateCall, builder.pointer()), Strip.declare(builder)
-    (rows, queries, ahead), (count, share) = builder.pointers(*[program.stored] * 3), builder.integers(2)
-    vectors, scalars, panel = builder.pointers(program.element, real, I8)
-    scratch = StripScratch(builder.pointer(real), shape.width)
-    d, band = (
+    band = QueryBand(builder.pointer(stored), builder.integer(), *builder.pointers(program.element, real))
+    (queries, panel, ahead, scratch), (share, guarded) = (
+        builder.pointers(stored, I8, stored, real),
+        builder.integers(2),
+    )
+    d, out = (
         builder.constant(tiles.features) if tiles.features else call["d"],
-        QueryBand(rows, count, vectors, scalars),
+        StripScratch(scratch, shape.width),
     )
     block = CorpusBlock(queries, d, strip.last_lane, panel)
-    fallback = LazyFallback(Printer(program, call.end()), d, band, scratch.guards)
+    fallback = LazyFallback(Printer(program, call.end()), d, band, out.guards)
     fallback.start(block)
+    fallback.in_band.value = guarded
     grid = TileGrid(Printer(program.unguarded, call.end()), shape, tiles.layout, d, band, block)
     span = strip.first_lane // shape.lanes, (strip.last_lane + (shape.lanes - 1)) // shape.lanes
     if tiles.features:
-        site = grid.unrolled_site(tiles.features, strip.first, strip.last)
-        _store_values(site, span, scratch.values, fallback)
-        return builder.finish()
-    step = (share * (shape.height * program.stored.size) + 255) >> 8
-    with grid.sites(NO_TRIANGLE, (strip.first, strip.last)) as site:
-        site.compute(1, span, ((ahead + (site.top * d * share >> 8)).cast(I8), step))
-        _store_values(site, span, scratch.values, fallback)
-    return builder.finish()
+        _store_values(grid.unrolled_site(tiles.features, strip.first, strip.last), span, out.values, fallback)
+    else:
+        step = (share * (shape.height * stored.size) + 255) >> 8
+        with grid.sites(NO_TRIANGLE, (strip.first, strip.last)) as site:
+            site.compute(1, span, ((ahead + (site.top * d * share >> 8)).cast(I8), step))
+            _store_values(site, span, out.values, fallback)
+    return builder.finish(fallback.in_band.value)
 
 
 def _store_values(site: TileSite, span: tuple[Value, Value], out: Pointer, fallback: LazyFallback) -> None:

@@ -15,7 +15,7 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import I64, Pointer, Value
 
-_UNKNOWN = -1
+UNKNOWN = -1
 
 
 @cached
@@ -38,14 +38,15 @@ class LazyFallback:
 
     def __init__(self, printer: Printer, d: Value, band: QueryBand, guards: Pointer) -> None:
         self._printer, self._d, self._band, self._guards = printer, d, band, guards
-        self._in_band = d.builder.variable(_UNKNOWN)
+        self.in_band = d.builder.variable(UNKNOWN)
+        """Whether any row of the band sets its guard, as 1 or 0, once `guards` holds theirs."""
 
     def start(self, block: CorpusBlock) -> None:
-        self._block, self._in_block = block, self._d.builder.variable(_UNKNOWN)
+        self._block, self._in_block = block, self._d.builder.variable(UNKNOWN)
 
     def is_possible(self) -> Value:
         """Returns false once it is known that no row of the band or the block sets its guard."""
-        return (self._in_band.value | self._in_block.value).differs(0)
+        return (self.in_band.value | self._in_block.value).differs(0)
 
     def recompute(self, flags: Value, row: Value, column: Value, values: Pointer) -> None:
         """Overwrites the flagged lanes of the vector at `values`, which starts at `column` of the block."""
@@ -63,10 +64,10 @@ class LazyFallback:
         builder, ours, theirs = row.builder, self._guards, self._guards + self._band.count
         program = self._printer.program
         for found, side, guards, reading in (
-            (self._in_band, self._band, ours, program.for_queries),
+            (self.in_band, self._band, ours, program.for_queries),
             (self._in_block, self._block, theirs, program),
         ):
-            with builder.when(found.value.equals(_UNKNOWN)):
+            with builder.when(found.value.equals(UNKNOWN)):
                 arguments = self._printer.parameters, self._d, side.count, side.rows, guards
                 found.value = builder.call(_guard_kernel(reading), *arguments)
         return (theirs.load(column, lanes).differs(0) | ours[row].differs(0)).bitmask()
