@@ -1,6 +1,7 @@
 """The fused sums, extremes and log-sum-exps give what reducing the whole matrix in float64 does."""
 
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -149,13 +150,21 @@ def test_a_million_terms_are_summed_accurately_and_alike_on_any_threads(op):
 
 
 def test_a_long_band_is_done_in_steps():
-    by = np.arange(600_000) // 7 % 5
-    x, y = rows(20, 3), rows(600_000, 3, seed=1)
-    found = xd.reduce(x, y, "sqeuclidean", op="mean", by=by, max_memory=2**12, threads=1)
-    expected = [
-        xd.cdist(x, y[by == label], "sqeuclidean").mean(axis=1, dtype="float64") for label in range(5)
-    ]
-    np.testing.assert_allclose(found, np.stack(expected, 1), rtol=1e-5)
+    """With so little memory the corpus is not cut into parts, and the one task must return to Python."""
+    x, y, by = rows(8, 3), rows(3_000_000, 3, seed=1), np.arange(3_000_000) // 1000 % 20
+    found = xd.reduce(x, y, "sqeuclidean", op="mean", by=by, max_memory=2**14, threads=1)
+    np.testing.assert_allclose(found, xd.reduce(x, y, "sqeuclidean", op="mean", by=by), rtol=1e-6)
+
+
+def test_many_labels_in_any_order_stay_within_max_memory():
+    x, y, by, limit = rows(17, 3), rows(30_000, 3, seed=1), np.arange(30_000)[::-1], 2**21
+    expected = xd.reduce(x, y, op="max", by=by, max_memory=limit)
+    tracemalloc.start()
+    xd.reduce(x, y, op="max", by=by, max_memory=limit)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= limit + expected.nbytes
+    np.testing.assert_allclose(expected, xd.cdist(x, y)[:, ::-1], rtol=1e-6)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

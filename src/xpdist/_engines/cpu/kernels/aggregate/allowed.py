@@ -10,10 +10,10 @@ from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import BOOL, I32, I64, LaneType, Pointer, Value, integers
+from xpdist._llvm.values import BOOL, I64, LaneType, Pointer, Value, Variable, integers
 
 # A query's filter is read for so many corpus rows at a time, which are the bits of a word.
-WORD_ROWS = 32
+WORD_ROWS = 64
 
 
 class Allowed(IntEnum):
@@ -47,13 +47,13 @@ def allowed_kernel(machine: Machine, real: LaneType, width: int) -> Kernel:
     )
     with builder.when(is_plain & (start <= left) & (stop >= right)):
         builder.early_return(builder.constant(Allowed.ALL))
-    words, some, barred = builder.stack(I32, width), builder.variable(0), builder.variable(0)
-    words[0] = builder.constant(0, I32, width)
+    words, some, barred = builder.stack(I64, width), builder.variable(0), builder.variable(0)
+    words[0] = builder.constant(0, I64, width)
     with builder.loop(left, right, WORD_ROWS) as row:
         count = (right - row).at_most(WORD_ROWS)
         with builder.loop(0, queries) as lane:
             word = _word(call, strip.batch, strip.query + lane, row, count)
-            words[lane] = word.to(I32)
+            words[lane] = word
             some.value, barred.value = some.value | word, barred.value | (word ^ builder.first_bits(count))
         _spread(words.load(0, width), count, out + (row - strip.row) * width)
     found = barred.value.equals(0).select(Allowed.ALL, Allowed.SOME)
@@ -83,5 +83,11 @@ def _word(call: RecordView, batch: Value, query: Value, row: Value, count: Value
 
 def _spread(words: Value, count: Value, out: Pointer) -> None:
     """Writes a row of `out` for each of the words' lowest `count` bits."""
-    with count.builder.loop(0, count) as place:
-        out[place * words.lanes] = (words << (WORD_ROWS - 1 - place).to(I32) >> (WORD_ROWS - 1)).to(out.kind)
+    builder, bits = count.builder, out.kind.bits
+    with builder.loop(0, count, bits) as first:
+        # Each bit is moved to the top of a lane in turn, from where it is copied to all the others.
+        last = count.at_most(first + bits) - 1
+        left = Variable((words >> first).to(out.kind) << (bits - 1 - (last - first)).to(out.kind))
+        with builder.loop(0, last - first + 1) as turn:
+            out[(last - turn) * words.lanes] = left.value >> (bits - 1)
+            left.value += left.value
