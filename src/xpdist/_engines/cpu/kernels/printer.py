@@ -27,6 +27,10 @@ def maximum(a: Value, b: Value) -> Value:
     return b.is_nan().select(b, a.at_least(b))
 
 
+def minimum(a: Value, b: Value) -> Value:
+    return b.is_nan().select(b, a.at_most(b))
+
+
 _RULES: dict[str, Callable[..., Value]] = {
     **OPERATORS,
     "abs": operator.abs,
@@ -37,7 +41,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "where": Value.select,
     "pow": elementary.power,
     "maximum": maximum,
-    "minimum": lambda a, b: b.is_nan().select(b, a.at_most(b)),
+    "minimum": minimum,
     "floor": lambda x: x.apply("floor"),
 }
 
