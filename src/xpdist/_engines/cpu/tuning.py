@@ -117,6 +117,7 @@ PACKED_BAND = 256  # So many queries repay packing the corpus once more.
 FEW_QUERIES = 24  # Up to this many queries make one band, and threads take separate parts of the corpus.
 WIDEST_PART, ROWS_A_PLACE = 2**14, 16  # The most rows in a part, and the fewest for each place in a list.
 LOW_TILE = 4  # A few queries take tiles of this height, if the usual ones would be left partly idle.
+IN_PLACE_QUERIES = 2  # For each vector in an eight-bit row, so many queries read it in place, untransposed.
 BAND_TILES = 8  # A materialised band is at most this many tiles high.
 FEATURES_A_BAND_ROW = 6  # With a prefilter it has at least one query for every so many features.
 TALLEST_STREAMED_BAND = 2**12  # The most queries in one call of a streaming kernel.

@@ -9,7 +9,7 @@ import math
 
 from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.prefilter.codes import has_vnni
+from xpdist._engines.cpu.kernels.prefilter.products import has_vnni
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape

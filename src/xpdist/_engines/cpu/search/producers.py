@@ -212,7 +212,12 @@ def tile_shape(search: SearchProblem, tiles: TileKind) -> TileShape:
 
 
 def int8_shape(search: SearchProblem) -> TileShape:
-    return _lowered(codes.code_shape(search.program.machine), search.n)
+    shape = codes.code_shape(search.program.machine)
+    if not own_codes.has_own_codes(search.program):
+        return _lowered(shape, search.n)
+    if search.n <= tuning.IN_PLACE_QUERIES * (search.d // search.program.machine.vector_bytes):
+        return shape._replace(height=min(search.n, own_codes.IN_PLACE_HEIGHT))
+    return _lowered(shape, max(search.n, tuning.LOW_TILE))
 
 
 def _lowered(shape: TileShape, n: int) -> TileShape:

@@ -1,4 +1,4 @@
-"""Quantises rows to int8 codes, and multiplies codes in tiles.
+"""Quantises rows to int8 codes, and keeps those in panels.
 
 Each row has its own scale, and metadata that bounds its quantisation error, from which `bounds` proves that
 a pair is too far. The letters in brackets are those of docs/prefilter.md.
@@ -14,9 +14,11 @@ from typing import NamedTuple
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.prefilter import own_codes
 from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
+from xpdist._engines.cpu.kernels.prefilter.products import RowCodes, Tile, TransposedCodes, has_vnni
 from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
+from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE, transpose_kernel
 from xpdist._engines.stored_codes import BOUND_WORDS, PANEL_ROWS
 from xpdist._ir.nodes import Node
@@ -24,7 +26,7 @@ from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import F32, I8, I16, I32, I64, Integer, Pointer, Size, Value, Variable
+from xpdist._llvm.values import F32, I8, I32, I64, Integer, Pointer, Size, Value
 
 # The error bounds are proved for rows of up to this many features.
 LONGEST_ROW = 2**14
@@ -64,6 +66,10 @@ class CodeMetadata(NamedTuple):
         norm = self.start.load(self.pitch * 4 + row, lanes) if has_norms(self.program) else None
         return CodeInfo(scale, error, size, norm)
 
+    @property
+    def sums(self) -> Pointer:
+        return self.start.cast(I32) + self.pitch * 3
+
     def reductions(self) -> Pointer:
         return (self.start + self.pitch * BOUND_WORDS).cast(self.program.real)
 
@@ -84,10 +90,6 @@ def metadata_words(program: Program) -> int:
 
 def has_int8_dot(machine: Machine) -> bool:
     return "avx2" in machine.features
-
-
-def has_vnni(machine: Machine) -> bool:
-    return ("avx512vnni" if machine.vector_bytes == 64 else "avxvnni") in machine.features
 
 
 def query_offset(machine: Machine) -> int:
@@ -121,32 +123,6 @@ def rounding(d: Value) -> Value:
     return (d + 32).to(F32) * 2.0**-23
 
 
-class Int8DotStep(InnerStep):
-    """Multiplies unsigned query codes with signed corpus codes. Each panel acts as one more row vector."""
-
-    def __init__(self, sums: Sequence[Pointer]) -> None:
-        """The `sums` of each panel's codes cancel the queries' offset."""
-        self._sums, self.operands = sums, (1, len(sums))
-
-    def initial(self, builder: Builder, vector: int, lanes: int) -> list[Value]:
-        return [sums.load(vector * lanes, lanes) * -query_offset(builder.machine) for sums in self._sums]
-
-    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
-        for total, codes in zip(running, b, strict=True):
-            total.value = _dot(total.value, a[0].view(I8), codes.view(I8))
-
-
-def _dot(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds four products of bytes to each lane."""
-    builder, lanes = total.builder, total.lanes
-    if has_vnni(builder.machine):
-        return builder.intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", I32, lanes, total, unsigned, signed)
-    avx512, avx2 = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    multiply, widen = (f"x86.{name}" for name in (avx512 if lanes == 16 else avx2))
-    pairs = builder.intrinsic(multiply, I16, 2 * lanes, unsigned, signed)
-    return total + builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
-
-
 class QueryCode(NamedTuple):
     words: Pointer
     shift: Pointer
@@ -160,24 +136,19 @@ class CodePanels:
     program: Program
     start: Pointer
     d: Value
-    own: Pointer | None = None
-    """The transposed rows, if they are their own codes. The panels then hold only the metadata."""
+    own: TransposedCodes | RowCodes | None = None
+    """The rows, if they are their own codes. The panels then hold only the metadata."""
 
     def at(self, column: Integer) -> CodePanels:
         """Returns the panels from the one that starts at this column."""
         size = code_panel_size(self.program, self.d) // PANEL_ROWS
-        own = self.own and self.own + code_words(self.d) * column
-        return replace(self, start=self.start.cast(I8) + size * column, own=own)
+        return replace(self, start=self.start.cast(I8) + size * column, own=self.own and self.own.at(column))
 
-    def with_codes(
-        self, rows: Pointer, step: Value, count: Value, last: Value, staging: Pointer
-    ) -> CodePanels:
-        """Transposes `count` rows if they are their own codes. `own_panels_kernel` explains the arguments."""
+    def with_codes(self, shape: TileShape, block: CorpusBlock, last: Value, staging: Pointer) -> CodePanels:
+        """Adds the block's rows if they are their own codes, as `own_codes.of_block` gives them."""
         if not has_own_codes(self.program):
             return self
-        kernel = own_codes.own_panels_kernel(self.program.machine, own_codes.sign_offset(self.program))
-        rows.builder.call(kernel, rows, step, self.d, count, last, staging)
-        return replace(self, own=staging.cast(I32))
+        return replace(self, own=own_codes.of_block(self.program, shape, self.d, block, last, staging))
 
     @property
     def metadata(self) -> CodeMetadata:
@@ -191,19 +162,14 @@ class CodePanels:
     def copy_reductions(self, column: Value, target: Pointer) -> None:
         self.at(column & -PANEL_ROWS).metadata.copy_reductions(column % PANEL_ROWS, target)
 
-    def products(self, shape: TileShape, queries: Sequence[QueryCode]) -> list[list[Value]]:
-        """Returns the exact dot products (D) of some queries' codes with a tile's, as [query][vector]."""
-        words, narrow = code_words(self.d), shape._replace(vectors=PANEL_ROWS // shape.lanes)
-        panels = [self.at(column).metadata.start for column in range(0, shape.width, PANEL_ROWS)]
-        step = Int8DotStep([fields.cast(I32) + 3 * PANEL_ROWS for fields in panels])
-        length = words if self.own else words + metadata_words(self.program)
-        kernel = Microkernel(
-            step, narrow, [query.words for query in queries], self.own or self.start.cast(I32), length
-        )
-        tile = [
-            [vector for panel in zip(*row, strict=True) for vector in panel]
-            for row in kernel.run((0, words), narrow.vectors)
-        ]
+    def products(self, shape: TileShape, queries: Sequence[QueryCode]) -> Tile:
+        """Returns the exact dot products (D) of some queries' codes with a tile's."""
+        program, words, corrections = self.program, code_words(self.d), []
+        for column in range(0, shape.width, shape.lanes):
+            sums = self.at(column & -PANEL_ROWS).metadata.sums
+            corrections.append(sums.load(column % PANEL_ROWS, shape.lanes) * -query_offset(program.machine))
+        codes = self.own or TransposedCodes(self.start.cast(I32), words, words + metadata_words(program))
+        tile = codes.products(shape, [query.words for query in queries], corrections)
         if self.own is None:
             return tile
         shifts = [query.shift.load_volatile(0, 1) for query in queries]
@@ -343,8 +309,7 @@ class QueryCodes:
 
     def code(self, query: Value) -> QueryCode:
         """No tile needs the sum of a query's code, so its shift takes that place."""
-        sums = self.metadata.start.cast(I32) + self.metadata.pitch * 3
-        return QueryCode(self.codes + query * code_words(self.d), sums + query)
+        return QueryCode(self.codes + query * code_words(self.d), self.metadata.sums + query)
 
 
 @cached

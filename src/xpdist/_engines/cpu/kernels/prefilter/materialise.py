@@ -30,7 +30,7 @@ from xpdist._engines.cpu.kernels.search.entries import (
 from xpdist._engines.cpu.kernels.search.materialise import MaterialiseCall
 from xpdist._engines.cpu.kernels.search.selection import list_bits, row_pitch, selection_kernel
 from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
-from xpdist._engines.cpu.kernels.tiles.loops import joined
+from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock, joined
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
@@ -123,8 +123,9 @@ class _BandSearch:
         builder, program, band = self.printer.builder, self.printer.program, self.band
         with builder.loop(0, self.m, shape.width) as column:
             rows = self.call.pointer("y", program.stored) + (self.left + column) * band.d
-            extent = (self.m - column).at_most(shape.width), self.m - 1 - column
-            panels = self._panels(column).with_codes(rows, band.d, *extent, staging)
+            panels = self._panels(column)
+            block = CorpusBlock(rows, band.d, (self.m - column).at_most(shape.width), panels.start)
+            panels = panels.with_codes(shape, block, self.m - 1 - column, staging)
             with builder.loop(0, band.count, shape.height) as top:
                 queries = [(top + row).at_most(band.count - 1) for row in range(shape.height)]
                 self._store_estimates(shape, panels, queries, column)

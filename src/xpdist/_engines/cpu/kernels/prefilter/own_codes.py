@@ -1,13 +1,16 @@
-"""Eight-bit rows as their own codes: a search transposes a few panels of them just before it needs those.
+"""Eight-bit rows as their own codes. A few queries read them in place, and more transpose a block first.
 
-A row's code is the row less the quantiser's centre. Panels hold its bytes as signed ones, so a tile's
+A row's code is the row less the quantiser's centre. Its bytes are multiplied as signed ones, so a tile's
 products lack a term that depends only on the query, which `query_shift` gives.
 """
 
 from __future__ import annotations
 
+from xpdist._engines.cpu.kernels.prefilter.products import PREFETCHED_BYTES, RowCodes, TransposedCodes
 from xpdist._engines.cpu.kernels.printer import SUM
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock
+from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
 from xpdist._engines.cpu.kernels.transpose import transposed
 from xpdist._engines.stored_codes import PANEL_ROWS
 from xpdist._ir.nodes import walk
@@ -16,8 +19,8 @@ from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import CACHE_LINE, Kernel, cached
 from xpdist._llvm.values import I8, I32, Pointer, Value
 
-# The transposition prefetches the rows that come this many bytes later.
-PREFETCHED_BYTES = 2**12
+# A tile of at most this many queries reads the rows in place.
+IN_PLACE_HEIGHT = 2
 # Transposing the last panel may write this many bytes beyond it.
 OVERRUN = 4 * PANEL_ROWS * PANEL_ROWS
 
@@ -45,8 +48,21 @@ def query_shift(program: Program, code: Pointer, centre: Pointer, d: Value) -> V
     return SUM.merge_lanes(total.value)
 
 
+def of_block(
+    program: Program, shape: TileShape, d: Value, block: CorpusBlock, last: Value, staging: Pointer
+) -> RowCodes | TransposedCodes:
+    """Returns the block's rows as tiles of that shape read them. Its rows up to number `last` may be read."""
+    offset, words = sign_offset(program), (d + 3) >> 2
+    if shape.height <= IN_PLACE_HEIGHT:
+        return RowCodes(block.rows.cast(I8), block.step, block.count, d, offset)
+    d.builder.call(
+        _panels_kernel(program.machine, offset), block.rows, block.step, d, block.count, last, staging
+    )
+    return TransposedCodes(staging.cast(I32), words, words)
+
+
 @cached
-def own_panels_kernel(machine: Machine, offset: int) -> Kernel:
+def _panels_kernel(machine: Machine, offset: int) -> Kernel:
     """Transposes `count` rows that are `step` apart into panels of codes, less the `sign_offset`.
 
     It reads no further than the end of row number `last`, which may come after those.

@@ -63,8 +63,9 @@ def prefiltered_stream_kernel(
             band.encode(quantiser, source.staging)
         with builder.loop(task.left, task.right, source.columns) as left:
             block = source.block(y, left, pack, quantiser, PANEL_ROWS, code_panel_size(program, d))
-            rows_ahead = block.rows, block.step, block.count, task.right - 1 - left
-            panels = CodePanels(program, block.panels, d).with_codes(*rows_ahead, source.staging)
+            panels = CodePanels(program, block.panels, d).with_codes(
+                shape, block, task.right - 1 - left, source.staging
+            )
             with builder.loop(0, task.members.count, shape.height) as top:
                 _BlockPass(task, shape, quantiser, band, top, block, panels, left, both_ways, twice).run()
                 height = (task.members.count - top).at_most(shape.height)
