@@ -65,3 +65,31 @@ def test_an_index_takes_little_more_memory_than_its_rows(name, most, engine):
     tracemalloc.stop()
     assert kept < most * rows.nbytes
     assert peak < kept + 2**22
+
+
+@pytest.mark.parametrize("name", COMPACT)
+def test_added_rows_stay_compact_only_if_that_loses_nothing(backend, name):
+    rows, floats = compact(backend, name, (12, 5))
+    index, copy = xd.Index(rows[:4, :]), xd.Index(floats[:4, :])
+    for each in index, copy:
+        each.add(rows[4:8, :])
+        each.add(floats[8:, :])
+    assert index.rows().dtype == rows.dtype
+    for added in floats[:2, :] + 0.001, floats[:1, :] + 70_000.5, rows[:2, :]:
+        for each in index, copy:
+            each.add(added)
+    assert_same(backend, [index.rows()], [copy.rows()])
+    if backend.name != "triton-interpreter":
+        assert_same(backend, *(each.knn(floats[:2, :], k=17) for each in (index, copy)))
+
+
+def test_a_single_search_makes_no_copy_of_its_corpus():
+    rows = np.random.default_rng(0).integers(0, 256, (20_000, 100), "uint8")
+    expected = xd.knn(rows[:1], rows.astype("float32"), k=3)
+    xd.knn(rows[:1], rows, k=3)
+    tracemalloc.start()
+    found = xd.knn(rows[:1], rows, k=3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows.nbytes
+    np.testing.assert_array_equal(found, expected)

@@ -299,8 +299,15 @@ def to_library(x: Any, xp: Namespace, device: Device, dtype: Any = None) -> Arra
 
 
 def from_host(x: np.ndarray[Any, Any], xp: Namespace) -> Array:
-    """A new NumPy array as one of a library that `is_host`, with no copy."""
-    return x if xp is np else sys.modules["torch"].from_numpy(x)
+    """A new NumPy array as one of a library that `is_host`, with no copy. It undoes `viewed_bits`."""
+    if xp is np:
+        return x
+    torch = sys.modules["torch"]
+    return (
+        torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+        if x.dtype.kind == "V"
+        else torch.from_numpy(x)
+    )
 
 
 def is_contiguous(x: Array) -> bool:

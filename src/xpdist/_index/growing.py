@@ -8,7 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpdist._base.arrays import ITEM_BYTES, Precision, from_host, in_transform, is_host, is_trained, to_numpy
+from xpdist._base.arrays import (
+    Precision,
+    from_host,
+    in_transform,
+    is_host,
+    is_trained,
+    plain_arithmetic,
+    to_numpy,
+    viewed_bits,
+)
 from xpdist._base.options import Options
 from xpdist._inputs.columns import comparable
 from xpdist._inputs.joining import is_numeric, joined_exactly
@@ -53,6 +62,22 @@ def comparable_with(measure: Measure, rows: Rows, segments: Sequence[Segment]) -
     return Table.of(rows.name, rows.count, [replace(c, name=n) for c, n in zip(columns, names, strict=True)])
 
 
+def stored_like(first: Rows, rows: Rows, dtype: Precision) -> Rows:
+    """`rows` in the dtype of a compact corpus if that holds them exactly, and else in the working `dtype`."""
+    if not isinstance(rows, ArrayRows) or first.can_join(rows):
+        return rows
+    if not (first.is_compact or (first.is_numbers(dtype) and not rows.binary)):
+        return rows
+    with plain_arithmetic(rows.xp, rows.device):
+        values = rows.numbers(dtype)
+        if first.is_compact and not is_trained(values):
+            narrow = rows.xp.astype(values, first.storage.dtype)
+            back = rows.xp.astype(narrow, values.dtype)
+            if rows.xp.all((back == values) | (rows.xp.isnan(back) & rows.xp.isnan(values))):
+                values = narrow
+    return ArrayRows(values, rows.name)
+
+
 def owned(rows: Rows, options: Options) -> Rows:
     """A copy of `rows`. Most of a large copy's time goes on page faults, so several threads share it."""
     is_plain = isinstance(rows, ArrayRows) and len(rows.shape) == 2 and rows.is_numbers(rows.precision)
@@ -70,7 +95,7 @@ class Extended(Segment):
     """Host rows at the start of a longer array. Searches never read the rest, which later rows can take."""
 
     def __init__(self, earlier: Segment, added: Rows) -> None:
-        old, new = to_numpy(earlier.rows.storage), to_numpy(added.storage)
+        old, new = viewed_bits(earlier.rows.storage), viewed_bits(added.storage)
         count = len(old) + len(new)
         if isinstance(earlier, Extended) and count <= len(earlier._room):
             self._room: np.ndarray = earlier._room
@@ -106,9 +131,11 @@ def compacted(segments: Sequence[Segment], fixed: int) -> list[Segment]:
 
 def can_extend(rows: Rows, later: Rows, dtype: Precision) -> bool:
     """Whether the two can be an `Extended` segment, for a measure that takes rows in `dtype` as they are."""
-    if not (isinstance(rows, ArrayRows) and rows.is_numbers(dtype) and rows.can_join(later)):
+    if not (
+        isinstance(rows, ArrayRows) and (rows.is_numbers(dtype) or rows.is_compact) and rows.can_join(later)
+    ):
         return False
     if len(rows.shape) > 2 or not is_host(rows.xp, rows.device) or in_transform():
         return False
-    size = (math.prod(rows.shape) + math.prod(later.shape)) * ITEM_BYTES[dtype]
+    size = (math.prod(rows.shape) + math.prod(later.shape)) * rows.storage.itemsize
     return size <= SHORT_BYTES and not is_trained(rows.storage) and not is_trained(later.storage)

@@ -16,7 +16,6 @@ from xpdist._base.arrays import (
     is_trained,
     is_writable,
     namespace,
-    plain_arithmetic,
     to_numpy,
     untraced,
 )
@@ -28,13 +27,13 @@ from xpdist._base.pickling import picklable
 from xpdist._index.arguments import id_array, id_list
 from xpdist._index.changes import entered, purged, tidied
 from xpdist._index.contents import frame_library, rows_at
-from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned
+from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned, stored_like
 from xpdist._index.store import Store
 from xpdist._index.translating import in_slots, with_ids
 from xpdist._index.warming import Rehearsal, build_lookups, is_long
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
-from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure, OwnValues, Setting, adapted
 from xpdist._measures.gower.measure import Gower
@@ -80,7 +79,8 @@ class Index(Findable):
     Parameters
     ----------
     corpus
-        Rows ``(..., m, d)``. Queries and added rows take their dtype.
+        Rows ``(..., m, d)``. Queries take their working dtype. Rows of float16, bfloat16, int8 or uint8
+        stay so, as do added rows that their dtype holds exactly.
     metric, **params
         As in `cdist`. The measure is fitted on `corpus`, and `add` changes nothing that it has learnt.
         Options given here are the defaults of each search.
@@ -160,7 +160,9 @@ class Index(Findable):
         for segment in store.segments:
             segment.keep &= self._keep
         store.segments[0].keep &= borrowed is None
-        self._state = State(measure, store, object() if are_alike(store.segments) else None)
+        self._state = State(
+            measure, store, object() if are_alike(store.segments, self._options["dtype"]) else None
+        )
 
     @property
     def measure(self) -> Measure:
@@ -301,10 +303,8 @@ class Index(Findable):
             measure = measure.grown([segment.rows for segment in segments], rows)
         if measure is not state.measure:
             segments = [Segment(segment.rows, keep=segment.keep) for segment in segments]
-        is_other_type = isinstance(rows, ArrayRows) and not rows.binary and rows.dtype != dtype
-        if dtype and is_other_type and first.is_numbers(dtype):
-            with plain_arithmetic(rows.xp, rows.device):
-                rows = ArrayRows(rows.numbers(dtype), rows.name)
+        if dtype:
+            rows = stored_like(first, rows, dtype)
         if dtype and len(segments) > store.fixed and can_extend(segments[-1].rows, rows, dtype):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
         else:
@@ -329,11 +329,11 @@ class Index(Findable):
     def _publish(self, before: State, measure: Measure, changed: Store) -> None:
         """Makes a change visible. In a warm index, its long segments are first prepared for searches."""
         store, old = tidied(changed), before.store.segments
-        segments, kind = store.segments, before.kind
+        segments, kind, dtype = store.segments, before.kind, self._options["dtype"]
         if segments is not old and not (
-            kind and measure is before.measure and are_alike([old[0], *segments])
+            kind and measure is before.measure and are_alike([old[0], *segments], dtype)
         ):
-            kind = object() if are_alike(segments) else None
+            kind = object() if are_alike(segments, dtype) else None
         if self._rehearsals:
             for segment in [each for each in segments if each not in old and is_long(each)]:
                 for rehearsal in self._rehearsals:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from xpdist._base.arrays import Array, contiguous, in_inference_mode, in_transform
+from xpdist._base.arrays import Array, Precision, contiguous, in_inference_mode, in_transform
 from xpdist._engines.pairs import Corpus
 from xpdist._engines.stored_codes import StoredCodes
 from xpdist._inputs.columns import Content
 from xpdist._inputs.joining import is_numeric
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import as_table
 from xpdist._measures.base import Binding, OwnValues
 from xpdist._run.batches import as_batches
@@ -90,10 +90,16 @@ def _modes() -> list[str]:
     return ["transform"] * in_transform() + ["inference"] * in_inference_mode()
 
 
-def are_alike(segments: Sequence[Segment]) -> bool:
-    """Whether they hold dense rows of one kind, and keep what is made of them."""
+def are_alike(segments: Sequence[Segment], dtype: Precision) -> bool:
+    """Whether they hold dense rows of one kind, and keep what is made of them.
+
+    Rows in the working `dtype` are of one kind with compact ones, as a search takes both as they are.
+    """
     first = segments[0].rows
-    return not first.sparse and all(
-        segment.keep and first.can_join(segment.rows) and segment.rows.bitorder == first.bitorder
-        for segment in segments
-    )
+
+    def is_like_first(rows: Rows) -> bool:
+        if first.can_join(rows):
+            return rows.bitorder == first.bitorder
+        return first.is_compact and isinstance(rows, ArrayRows) and rows.is_numbers(dtype)
+
+    return not first.sparse and all(segment.keep and is_like_first(segment.rows) for segment in segments)
