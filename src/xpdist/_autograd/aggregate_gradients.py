@@ -1,50 +1,92 @@
-"""The gradients of an aggregate, from tiles of its values that are computed again and then let go."""
+"""The gradients of an aggregate, from tiles of its values that are computed again and then let go.
+
+Between the engine's kernels, a CPU works on NumPy views. After any operation of torch's own, its OpenMP
+threads spin for milliseconds on the cores that the kernels need, which made this pass take twice as long.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from xpdist._autograd.operations import Operation
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, is_host, to_library, to_numpy
 from xpdist._base.spans import broadcast_window
+from xpdist._engines.backward import Elementwise
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job, ignore_progress
-from xpdist._engines.pairs import Pairs
-from xpdist._engines.reductions.aggregate import Aggregate, tile_allowed
+from xpdist._engines.pairs import PairKind, Pairs
+from xpdist._engines.reductions.aggregate import Aggregate, kernel_scalar, tile_allowed
 from xpdist._engines.reductions.base import Block, Whole
-from xpdist._engines.reductions.partial import Partial, no_peak, shift_of
+from xpdist._engines.reductions.partial import Partial, by_label, columns_at, no_peak, shift_of
 from xpdist._engines.reductions.store import STORE
-from xpdist._ir.derivatives import ONE, gradients, is_masked, lowered
-from xpdist._ir.evaluation import Evaluator
+from xpdist._ir.derivatives import ZERO, add, gradients, lowered, mul, sub, where
 from xpdist._ir.expressions import values_of
-from xpdist._ir.nodes import Node
+from xpdist._ir.nodes import Node, constant, node
+from xpdist._ir.tiled_vjp import COTANGENT, VALUE
+
+Gradients = dict[int, Array]
+"""By the place of the input."""
 
 # The places of the inputs. The formula's columns come after these.
 X, Y, SCALARS, BIAS, VALUES, FIRST_COLUMN = range(6)
-# Pairs in a tile on a CPU. Fewer leave the backward kernels too little work for each row that they prepare.
+# Pairs on a CPU. A smaller tile leaves the backward kernels too little work for each row that they prepare.
 CPU_TILE = 2**20
 # The fused kernels and the tiles round a score differently. Up to this relative error in its exponential,
 # the weights that the kernels found will do for the tiles.
 TRUSTED_ERROR = 2e-5
 
 
+# What a graph may read for each pair, beside its value.
+_BIAS, _SHIFT, _ALLOWED = (node("accumulator", label=name) for name in ("bias", "shift", "allowed"))
+
+
+def _score(kernel: Node, leaves: Container[Node], barred: float | None = None) -> Node:
+    """If there is a filter, a pair that it bars scores `barred`."""
+    score = add(kernel, _BIAS) if _BIAS in leaves else kernel
+    return score if barred is None else _if_allowed(score, leaves, barred)
+
+
+def _if_allowed(value: Node, leaves: Container[Node], otherwise: float = 0.0) -> Node:
+    return where(node("ne", _ALLOWED, ZERO), value, constant(otherwise)) if _ALLOWED in leaves else value
+
+
 @lru_cache(maxsize=256)
-def _slopes(kernel: Node, leaves: tuple[Node, ...]) -> tuple[Node, ...]:
-    return lowered(gradients([(kernel, ONE)], leaves), is_masked)
+def _roots(
+    kernel: Node, scalars: int, leaves: tuple[Node, ...], wanted: tuple[int, ...]
+) -> tuple[Elementwise, tuple[int, ...]]:
+    """What the `wanted` gradients need of each pair, and the input that each stored root is for.
+
+    `COTANGENT` is that of a pair's term, which is its score or, with a shift, its exponential. The roots are
+    the cotangent of its value for `X`, that of its score for `BIAS`, its term for `VALUES`, and the scalars'.
+    """
+    term, seed = _score(kernel, leaves), COTANGENT
+    if _SHIFT in leaves:
+        term = node("exp", sub(term, _SHIFT))
+        seed = mul(seed, term)
+    seed = _if_allowed(seed, leaves)
+    # Lowering keeps a pair that is barred, or has no weight, from meeting a slope that is not finite.
+    by_value, *by_scalars = lowered(gradients([(kernel, seed)], [VALUE, *map(kernel_scalar, range(scalars))]))
+    stored = {X: by_value, BIAS: seed, VALUES: _if_allowed(term, leaves)}
+    places = tuple(place for place in stored if place in wanted)
+    summed = tuple(by_scalars) if SCALARS in wanted else ()
+    return Elementwise(tuple([stored[place] for place in places]), summed), places
 
 
 class Tile(NamedTuple):
     block: Block
     pairs: Pairs
     values: Array
-    scores: Array
-    allowed: Array | None
+    reduction: Aggregate
+    """The block's own."""
+    leaves: dict[Node, Array]
+    """The views that its scores are made from."""
 
 
 class Backpropagation:
@@ -54,149 +96,158 @@ class Backpropagation:
         self, engine: Engine, job: Job, pairs: Pairs, reduction: Aggregate, wanted: tuple[int, ...]
     ) -> None:
         assert job.graph is not None
-        self.engine, self.pairs, self.reduction = engine, pairs, reduction
-        self.whole = Whole(job, "all", pairs.extent)
-        self.job = replace(job.halved(), advance=ignore_progress)
+        self.engine, self.pairs, on_host = engine, pairs, is_host(job.xp, job.device)
+        self.view: Callable[[Array], Array] = to_numpy if on_host else lambda array: array
+        self.whole = Whole(replace(job, xp=np, device="cpu") if on_host else job, "all", pairs.extent)
+        """Its job is for the views, as are `reduction`, `allow` and the gradients that are `found`."""
+        self.job, self.xp = replace(job.halved(), advance=ignore_progress), self.whole.job.xp
+        self.reduction, self.allow = reduction.converted(self.view), pairs.allow.map(self.view)
         self.columns = [job.formula.parameters[name] for name in job.graph.feature_params]
         inputs = pairs.x, pairs.y, *reduction.arrays, *self.columns
-        self.found = {place: torch.zeros_like(inputs[place]) for place in wanted}
-        self.by = None if reduction.by is None else torch.tensor(reduction.by, device=job.device)
+        self.found = {place: self.xp.zeros_like(self.view(inputs[place])) for place in wanted}
         self._of_formula = [place for place in wanted if place not in (SCALARS, BIAS, VALUES)]
 
     def gradients(self, result: Partial, seeds: Partial) -> list[Array]:
         """`result` has the weights and peaks of a log-sum-exp or softmax, and `seeds` the cotangents."""
-        if math.prod(self.pairs.extent) and self.reduction.columns:
-            if self.reduction.op in ("min", "max"):
-                self._through_extremes(seeds.peaks)
-            else:
-                self._through_sums(*self._agreeing(result, seeds))
-        return list(self.found.values())
+        result, seeds = result.map(self.view), seeds.map(self.view)
+        if math.prod(self.pairs.extent):
+            with np.errstate(all="ignore"):
+                if self.reduction.op in ("min", "max"):
+                    self._through_extremes(seeds.peaks)
+                else:
+                    shifts, seeds = self._agreeing(result, seeds)
+                    for tile in self._tiles():
+                        self._through_sums(shifts, seeds, tile)
+        return list(map(self._tensor, self.found.values()))
+
+    def _tensor(self, view: Array) -> Array:
+        return to_library(view, self.job.xp, self.job.device)
 
     def _tiles(self) -> Iterator[Tile]:
-        job, allow = self.job, self.pairs.allow
-        for block in self.reduction.tiles(self.whole, allow, cpu=CPU_TILE):
-            pairs, own = block.of(self.pairs), self.reduction.for_block(block)
-            values = self.engine.run(job, Pairs("all", pairs.x, pairs.y), STORE)
-            yield Tile(block, pairs, values, own.scores(job, values), tile_allowed(job, pairs))
+        job = self.whole.job
+        for block in self.reduction.tiles(self.whole, self.allow, cpu=CPU_TILE):
+            pairs, own = block.of(Pairs("all", self.pairs.x, self.pairs.y)), self.reduction.for_block(block)
+            leaves = own.leaves(self.view(values := self.engine.run(self.job, pairs, STORE)))
+            if own.bias is not None:
+                leaves[_BIAS] = own.bias[:, None, :]
+            allow = self.allow.window(block.queries, block.rows, block.batches)
+            if (allowed := tile_allowed(job, allow, *values.shape[1:])) is not None:
+                leaves[_ALLOWED] = self.xp.astype(allowed, job.real)
+            yield Tile(block, pairs, values, own, leaves)
 
-    def _spread(self, array: Array, block: Block) -> Array:
-        """For each pair of the block, its entry of an array that has the shape of the result."""
-        band = array[block.batches, block.queries]
-        return band if self.by is None else band.index_select(2, self.by[block.rows])
+    def _evaluated(self, roots: Elementwise, leaves: dict[Node, Array]) -> list[Array]:
+        backward, job = self.engine.backward, self.whole.job
+        return roots.evaluated(job, leaves) if backward is None else backward.elementwise(job, roots, leaves)
+
+    def _scores(self, tile: Tile) -> Array:
+        """A pair that is barred has the score that changes no peak."""
+        score = _score(self.reduction.kernel, tile.leaves, no_peak(self.reduction.op))
+        return self._evaluated(Elementwise((score,)), tile.leaves)[0]
 
     def _agreeing(self, result: Partial, seeds: Partial) -> tuple[Array | None, Partial]:
         """The shifts that suit the scores of the tiles, and the cotangents that go with those."""
         if result.peaks is None:
             return None, seeds
-        shifts, reduction = shift_of(result.peaks), self.reduction
-        if shifts.is_cpu:
-            size = sum(shift_of(each).abs().max() for each in (shifts, reduction.bias) if each is not None)
-            if size * torch.finfo(shifts.dtype).eps < TRUSTED_ERROR:
+        xp, shifts = self.xp, shift_of(result.peaks)
+        if xp is np:
+            size = sum(abs(shift_of(a)).max() for a in (shifts, self.reduction.bias) if a is not None)
+            if size * np.finfo(shifts.dtype).eps < TRUSTED_ERROR:
                 return shifts, seeds
-        plain = replace(reduction, op="logsumexp", values=None)
-        parts = (
-            (block, plain.for_block(block).reduced(self.job, scores, allowed))
-            for block, _, _, scores, allowed in self._tiles()
-        )
-        own = plain.merge(self.whole, parts)
-        ratios = torch.where(own.weights == 0, 0, result.weights / own.weights)
-        return shift_of(own.peaks), seeds.map(ratios.mul)
 
-    def _through_sums(self, shifts: Array | None, seeds: Partial) -> None:
-        vectors = self.reduction.values
-        for block, pairs, values, scores, allowed in self._tiles():
-            terms = scores if shifts is None else (scores - self._spread(shifts, block)).exp_()
-            del scores
-            if vectors is None:
-                seed = self._spread(seeds.sums if shifts is None else seeds.weights, block)
-                seed = seed.expand(values.shape) if shifts is None else terms.mul_(seed)
-            else:
-                band = seeds.sums[block.batches, block.queries]
-                if VALUES in self.found:
-                    terms = terms if allowed is None else terms.where(allowed, 0)
-                    self._add(VALUES, terms.mT @ band, block.batches, block.rows)
-                seed = band @ broadcast_window(vectors, block.batches)[:, block.rows].mT
-                if shifts is not None:
-                    seed = seed.add_(self._spread(seeds.weights, block)).mul_(terms)
-            seed = seed if allowed is None else seed.where(allowed, 0)
-            if BIAS in self.found:
-                self._add(BIAS, seed.sum(1), block.batches, block.rows)
-            del terms
-            seed = self._through_kernel(seed, values)
-            cuts = {X: (block.batches, block.queries), Y: (block.batches, block.rows)}
-            for place, part in self._through_formula("all", pairs.x, pairs.y, (None, None), seed, values):
-                self._add(place, part, *cuts.get(place, ()))
+        def normaliser(tile: Tile) -> tuple[Block, Partial]:
+            plain = replace(tile.reduction, op="logsumexp", values=None)
+            return tile.block, plain.reduced(self.whole.job, self._scores(tile), None)
+
+        own = self.reduction.merge(self.whole, map(normaliser, self._tiles()))
+        ratios = xp.where(own.weights == 0, 0.0, result.weights / own.weights)
+        return shift_of(own.peaks), seeds.map(ratios.__mul__)
+
+    def _through_sums(self, shifts: Array | None, seeds: Partial, tile: Tile) -> None:
+        ((batches, queries, rows), pairs, values, own, leaves), by = tile, self.reduction.by
+
+        def spread(array: Array) -> Array:
+            """For each pair, its entry of an array that has the shape of the result."""
+            band = array[batches, queries, :]
+            return band if by is None else columns_at(band, by[rows], 0.0)
+
+        if own.values is None:
+            seed = spread(seeds.sums if shifts is None else seeds.weights)
+        else:
+            seed = spread(seeds.sums) @ own.values.mT
+            seed += 0 if shifts is None else spread(seeds.weights)
+        leaves = leaves if shifts is None else leaves | {_SHIFT: spread(shifts)}
+        parts = self._through_scores(leaves | {COTANGENT: seed})
+        if BIAS in parts:
+            parts[BIAS] = self.xp.sum(parts[BIAS], axis=1)
+        if VALUES in parts:
+            parts[VALUES] = parts[VALUES].mT @ spread(seeds.sums)
+        if X in parts:
+            parts |= self._through_formula("all", (None, None), pairs.x, pairs.y, parts.pop(X), values)
+        for place, part in parts.items():
+            cuts = (batches, queries) if place == X else (batches, rows) if place in (Y, BIAS, VALUES) else ()
+            target = broadcast_window(self.found[place], *cuts)
+            target += part if part.shape == target.shape else self.xp.sum(part, axis=0, keepdims=True)
+
+    def _through_scores(self, leaves: dict[Node, Array]) -> Gradients:
+        """The arrays of `_roots`, and what the pairs add to the gradient of the scalars."""
+        wanted, form = (*self.found, X) if self._of_formula else tuple(self.found), self.reduction.setting
+        roots, places = _roots(form.kernel, form.scalars, tuple(leaves), wanted)
+        found = self._evaluated(roots, leaves)
+        sums = [self.xp.sum(each) for each in found[len(places) :]]
+        return dict(zip(places, found, strict=False)) | ({SCALARS: self.xp.stack(sums)} if sums else {})
 
     def _through_extremes(self, seeds: Array) -> None:
         """Only the pair with the extreme score has a gradient, so those pairs are listed."""
-        places = self._extreme_rows(seeds.shape)
-        (batch, query, _), x, y = torch.where(places >= 0), self.pairs.x, self.pairs.y
-        row, seed = places[places >= 0], seeds[places >= 0]
+        xp, places, (_, x, y, *_) = self.xp, self._extreme_rows(seeds), self.pairs
+        (batch, query, _), row, seed = xp.nonzero(places >= 0), places[places >= 0], seeds[places >= 0]
         if not len(row):
             return
 
         def flat(array: Array, numbers: Array) -> Array:
-            return numbers + batch * (array.shape[1] * (array.shape[0] > 1))
+            return self._tensor(numbers + batch * (array.shape[1] * (array.shape[0] > 1)))
 
         if BIAS in self.found:
+            # Sorting fixes the order in which the terms of a row are added.
             bias = self.found[BIAS]
-            bias.view(-1).index_put_((flat(bias, row),), seed, accumulate=True)
+            rows, order = flat(bias, row).sort(stable=True)
+            counts = rows.bincount(minlength=math.prod(bias.shape))
+            sums = torch.segment_reduce(self._tensor(seed)[order].double(), "sum", lengths=counts)
+            bias += self.view(sums.view(bias.shape))
         numbers, x, y = (flat(x, query), flat(y, row)), x.flatten(0, 1), y.flatten(0, 1)
         values = self.engine.run(self.job, Pairs("listed", x, y, numbers=numbers), STORE)
-        for place, part in self._through_formula("listed", x, y, numbers, self._through_kernel(seed, values)):
-            self.found[place] = part.reshape(self.found[place].shape)
+        leaves = self.reduction.leaves(self.view(values)[None, None, :]) | {COTANGENT: seed[None, None, :]}
+        parts = self._through_scores(leaves)
+        parts.pop(BIAS, None)
+        if X in parts:
+            parts |= self._through_formula("listed", numbers, x, y, parts.pop(X)[0, 0, :], None)
+        self.found |= {place: xp.reshape(part, self.found[place].shape) for place, part in parts.items()}
 
-    def _extreme_rows(self, shape: torch.Size) -> Array:
+    def _extreme_rows(self, like: Array) -> Array:
         """For each entry of the result, the first row with its score, or -1 if it has no pairs."""
-        op, m, device = self.reduction.op, self.pairs.extent.m, self.job.device
-        best = torch.full(shape, no_peak(op), dtype=self.job.real, device=device)
-        places = torch.full(shape, -1, device=device)
-        for block, _, _, scores, allowed in self._tiles():
-            scores = scores if allowed is None else scores.where(allowed, no_peak(op))
-            if self.by is None:
-                (peaks, rows), columns = getattr(scores, op)(2, keepdim=True), slice(None)
+        xp, job, op, by = self.xp, self.whole.job, self.reduction.op, self.reduction.by
+        best, places = xp.full_like(like, no_peak(op)), xp.full_like(like, -1, dtype=xp.int64)
+        for tile in self._tiles():
+            block, own, scores = tile.block, tile.reduction, self._scores(tile)
+            if by is None:
+                rows = getattr(xp, f"arg{op}")(scores, axis=2, keepdims=True)
+                peaks = xp.take_along_axis(scores, rows, axis=2)
             else:
-                columns, labels = self.by[block.rows].unique(return_inverse=True)
-                labels, size = labels.expand(scores.shape), (*scores.shape[:2], len(columns))
-                peaks = scores.new_full(size, no_peak(op)).scatter_reduce_(2, labels, scores, f"a{op}")
-                rows = torch.arange(scores.shape[2], device=device)
-                rows = rows.where((scores == peaks.gather(2, labels)) | scores.isnan(), m)
-                rows = rows.new_full(size, m).scatter_reduce_(2, labels, rows, "amin")
-            place = block.batches, block.queries, columns
+                peaks = own.reduced(job, scores, None).peaks
+                found = (scores == columns_at(peaks, own.by, 0.0)) | xp.isnan(scores)
+                rows = xp.where(found, xp.arange(len(own.by), dtype=job.real, device=job.device), math.inf)
+                rows = xp.astype(by_label(rows, own.by, xp.minimum, math.inf), xp.int64)
+            at = block.batches, block.queries, slice(None) if by is None else np.unique(by[block.rows])
             # A score of NaN is the result, whatever comes before or after it.
-            better = (peaks < best[place] if op == "min" else peaks > best[place]) | peaks.isnan()
-            best[place] = peaks.where(better, best[place])
-            places[place] = (rows + block.rows.start).where(better, places[place])
+            better = (peaks < best[at] if op == "min" else peaks > best[at]) | xp.isnan(peaks)
+            best[at] = xp.where(better, peaks, best[at])
+            places[at] = xp.where(better, rows + block.rows.start, places[at])
         return places
 
-    def _through_kernel(self, seed: Array, values: Array) -> Array:
-        """The cotangent of the values from that of the scores. It adds to the gradient of the scalars."""
-        leaves = self.reduction.leaves(values)
-        slopes = _slopes(self.reduction.kernel, tuple(leaves))
-        evaluate = Evaluator(self.job.xp, values.dtype, self.job.device, {})
-
-        def times(slope: Node) -> Array:
-            if slope is ONE:
-                return seed
-            # A pair that is barred, or has no weight, may have a slope that is not finite.
-            factor = evaluate([slope], leaves)[0]
-            is_finite = factor.is_cpu and math.isfinite(factor.sum())
-            return seed * (factor if is_finite else factor.where(seed != 0, 0))
-
-        if SCALARS in self.found:
-            self.found[SCALARS] += torch.stack([times(slope).sum() for slope in slopes[1:]])
-        return times(slopes[0]) if self._of_formula else None
-
     def _through_formula(
-        self, kind: str, x: Array, y: Array, numbers: tuple[Array, Array], seed: Array, values: Array = None
-    ) -> Iterator[tuple[int, Array]]:
+        self, kind: PairKind, numbers: tuple[Array, Array], x: Array, y: Array, seed: Array, values: Array
+    ) -> Gradients:
         """What some pairs add to the gradients of the rows and the columns."""
-        if self._of_formula:
-            wanted = tuple(place if place <= Y else place - FIRST_COLUMN + 2 for place in self._of_formula)
-            operation = Operation(self.engine, self.job, kind, False, values_of(self.job.graph))
-            parts = operation.reverse(wanted).run(*numbers, x, y, *self.columns, seed, values)
-            yield from zip(self._of_formula, parts, strict=True)
-
-    def _add(self, place: int, part: Array, *cuts: slice) -> None:
-        target = broadcast_window(self.found[place], *cuts)
-        target += part.sum_to_size(target.shape)
+        wanted = tuple(place if place <= Y else place - FIRST_COLUMN + 2 for place in self._of_formula)
+        operation = Operation(self.engine, self.job, kind, False, values_of(self.job.graph))
+        parts = operation.reverse(wanted).run(*numbers, x, y, *self.columns, self._tensor(seed), values)
+        return dict(zip(self._of_formula, map(self.view, parts), strict=True))

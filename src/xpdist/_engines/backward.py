@@ -16,6 +16,7 @@ from xpdist._engines.job import Job, ignore_progress
 from xpdist._engines.pairs import Pairs, Shape
 from xpdist._engines.reductions.ranking import offsets_of
 from xpdist._engines.reductions.store import STORE
+from xpdist._ir.evaluation import Evaluator
 from xpdist._ir.nodes import ROW_A, ROW_B, Node
 from xpdist._ir.tiled_vjp import VALUE
 from xpdist._ir.vjp import VJP, Derivative
@@ -30,6 +31,21 @@ class Listing(NamedTuple):
     starts: Array
     order: Array
     partners: Array
+
+
+class Elementwise(NamedTuple):
+    """Graphs with a value for each pair of a tile."""
+
+    stored: tuple[Node, ...]
+    summed: tuple[Node, ...] = ()
+    """Only the sum of each row of these is wanted."""
+
+    def evaluated(self, job: Job, inputs: Mapping[Node, Array]) -> list[Array]:
+        """By array operations. Inputs have up to three axes, and broadcast to the shape of `VALUE`'s."""
+        xp, shape, count = job.xp, inputs[VALUE].shape, len(self.stored)
+        found = Evaluator(xp, job.real, job.device, {})((*self.stored, *self.summed), inputs)
+        found = [xp.broadcast_to(each, shape) for each in found]
+        return found[:count] + [xp.sum(each, axis=-1) for each in found[count:]]
 
 
 class Backward(ABC):
@@ -48,6 +64,10 @@ class Backward(ABC):
     def reads(self, cotangent: Array) -> bool:
         """Whether `block` can read an array with these strides."""
         return True
+
+    def elementwise(self, job: Job, roots: Elementwise, inputs: Mapping[Node, Array]) -> list[Array]:
+        """As `Elementwise.evaluated`. On a CPU, the job and the arrays are NumPy's."""
+        return roots.evaluated(job, inputs)
 
     @abstractmethod
     def block(

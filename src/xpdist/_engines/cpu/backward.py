@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from xpdist._base.arrays import Array
 from xpdist._base.cache import remembered
-from xpdist._base.spans import ceil_div
-from xpdist._engines.backward import Backward, Listing
+from xpdist._base.spans import ceil_div, spans
+from xpdist._engines.backward import Backward, Elementwise, Listing
 from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.elementwise import elementwise_kernel
 from xpdist._engines.cpu.kernels.gradients import (
     COEFFICIENT_BLOCK,
     band_gradient_kernel,
@@ -17,11 +20,14 @@ from xpdist._engines.cpu.kernels.gradients import (
     scratch_sizes,
 )
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
-from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program, program_for
+from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS, Program, cost, program_for
 from xpdist._engines.cpu.tasks import kernel_parameters, native_threads_for, scheduled, task_size
 from xpdist._engines.job import Job
+from xpdist._ir.nodes import Node
+from xpdist._ir.tiled_vjp import VALUE
 from xpdist._ir.tiling import Side
 from xpdist._ir.vjp import VJP, Derivative
+from xpdist._llvm.native import address
 from xpdist._llvm.schedule import Schedule
 
 # Whole vectors of coefficients, and whole groups of rows whatever their height.
@@ -39,6 +45,32 @@ class CpuBackward(Backward):
 
     def reads(self, seed: Array) -> bool:
         return seed.stride(2) <= 1
+
+    def elementwise(self, job: Job, roots: Elementwise, inputs: Mapping[Node, Array]) -> list[Array]:
+        batches, n, m = shape = inputs[VALUE].shape
+        program = self._program(job, tuning.GRADIENT_VECTOR_ROW)
+        arrays = [np.array(each, copy=None, order="C", ndmin=3) for each in inputs.values()]
+        leaves = tuple(zip(inputs, [each.shape[2] > 1 for each in arrays], strict=True))
+        results = [np.empty(shape, job.dtype) for _ in roots.stored]
+        results += [np.empty(shape[:2], job.dtype) for _ in roots.summed]
+        fields = [n, m]
+        for each in arrays:
+            count, height, width = each.shape
+            fields += address(each), height * width * (count > 1), width * (height > 1)
+        fields += map(address, results)
+
+        def schedule() -> Schedule:
+            kernel, rows = elementwise_kernel(program, roots, leaves), batches * n
+            work = rows * m * cost((*roots.stored, *roots.summed))
+            threads = native_threads_for(work, job.threads)
+            tasks = [
+                (kernel, (some.start, some.stop), 0) for some in spans(rows, task_size(rows, threads, 1))
+            ]
+            return scheduled(tasks, work, threads)
+
+        call = struct.pack(f"{len(fields)}q", *fields) + kernel_parameters(job)
+        remembered(("elementwise", program, roots, leaves, shape, job.threads), schedule).run(call)
+        return results
 
     def block(
         self, job: Job, derivative: Derivative, x: Array, y: Array, inputs: Sequence[Array]

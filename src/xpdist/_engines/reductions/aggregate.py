@@ -197,7 +197,7 @@ class Aggregate(Reduction):
             tile = block.of(pairs._replace(x=x, y=y))
             own = self.with_arrays(*arrays).for_block(block)
             values = compute(half, Pairs("all", tile.x, tile.y), STORE)
-            allowed = tile_allowed(job, tile)
+            allowed = tile_allowed(job, tile.allow, *tile.extent[1:])
             return own.reduced(job, own.scores(job, values, allowed), allowed, multiplies)
 
         blocks = self.tiles(whole, pairs.allow, depth)
@@ -270,9 +270,8 @@ class Aggregate(Reduction):
         return Partial(xp.sum(terms[:, :, None, :] * vectors, axis=-1), weights, peaks)
 
 
-def tile_allowed(job: Job, tile: Pairs) -> Array | None:
+def tile_allowed(job: Job, allow: Filter, n: int, m: int) -> Array | None:
     """As `Filter.allowed`, or None if the filter bars no pair of the tile."""
-    allow, (_, n, m) = tile.allow, tile.extent
     if allow.diagonal is not None and not -n < allow.diagonal < m:
         allow = allow._replace(diagonal=None)
     return allow.allowed(job, n, m) if allow.is_active else None

@@ -101,6 +101,8 @@ def by_label(array: Array, labels: Labels, join: Callable[[Array, Array], Array]
     """A column for each label that is present, in ascending order, which joins its columns two by two."""
     order = np.argsort(labels, kind="stable")
     labels = labels[order]
+    if isinstance(join, np.ufunc):
+        return join.reduceat(np.take(array, order, -1), np.flatnonzero(np.diff(labels, prepend=-1)), -1)
     while True:
         first = np.flatnonzero((np.arange(len(labels)) - np.searchsorted(labels, labels)) % 2 == 0)
         has_second = np.append(labels, -1)[first + 1] == labels[first]

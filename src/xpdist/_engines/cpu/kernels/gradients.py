@@ -253,8 +253,12 @@ class _BandGradient:
         """Returns how many rows can keep their sums, and the row vectors that those need, in registers."""
         terms, side = self.tiled.accumulations, self.vjp.side
         loads = [each.label[0] for each in walk(terms) if each.op == "row_vector"]
-        spare = self.printer.program.machine.registers - 4 - loads.count(OTHER[side]) * vectors
+        # A product or a difference needs only a coefficient and one intermediate beside those.
+        reserved = 4 if self.tiled.geometry is None else 2
+        spare = self.printer.program.machine.registers - reserved - loads.count(OTHER[side]) * vectors
         fitting = spare // ((len(terms) + loads.count(side)) * vectors)
+        # Bands have a multiple of 48 rows, which groups of 7 would overshoot.
+        fitting -= fitting == 7
         return max(min(fitting, MAX_HEIGHT if cost(terms) <= 24 else 2), 1)
 
     def _multiply(self, start: Value, stop: Value, feature: Value, masks: list[Value | None]) -> None:
