@@ -194,7 +194,7 @@ class _BandGradient:
         builder, lanes, tiled, side = self.builder, self.lanes, self.vjp.tiled, self.vjp.side
         assert tiled is not None
         self.tiled, self.first, self.height = tiled, first, last - first
-        self.coefficients, self.vector_sums, self.sums = scratch
+        self.coefficients, self.vector_sums, self.sums, self.panel = scratch
         self.padded_d = self.d.rounded_up(vectors * lanes)
         block_rows = self.operands["a"].size.at_most(COEFFICIENT_BLOCK[side][0]).rounded_up(MAX_HEIGHT)
         self.block_size = block_rows * pitch(side) + MAX_HEIGHT * pitch(side)
@@ -279,11 +279,21 @@ class _BandGradient:
             return load({leaf: at + self.d * p for p, leaf in enumerate(leaves) if leaf in used})
 
         parameters = load(self.printer.feature_parameters(terms))
+        # Whole rows lie so far apart that these parts of them would evict each other from the first cache.
+        with builder.loop(start, stop) as partner:
+            layout = load_row(OTHER[side], partner)
+            parts = [value for vector in layout for value in vector.values()]
+            for position, value in enumerate(parts):
+                self.panel.store(((partner - start) * len(parts) + position) * lanes, value)
         with builder.loop(0, self.height, height) as top:
             own = [load_row(side, self.first + (top + r).at_most(self.height - 1)) for r in range(height)]
             sums = [[[builder.variable(0, self.real, lanes) for _ in terms] for _ in masks] for _ in own]
             with builder.loop(start, stop) as partner:
-                theirs = load_row(OTHER[side], partner)
+                packed, places = (
+                    self.panel + (partner - start) * len(parts) * lanes,
+                    itertools.count(0, lanes),
+                )
+                theirs = [{leaf: packed.load(next(places), lanes) for leaf in vector} for vector in layout]
                 line = self.coefficients + (top * own_step + (partner - start) * other_step)
                 for r in range(height):
                     known = {
@@ -328,7 +338,7 @@ def band_gradient_kernel(program: Program, derivative: Derivative, vjp: VJP, vec
     """
     builder = Builder(program.machine, "band_gradient")
     call, batches, rows = builder.pointer(I64), builder.integers(2), builder.integers(2)
-    exact, *scratch = builder.pointers(F64, program.real, program.real, F64)
+    exact, *scratch = builder.pointers(F64, program.real, program.real, F64, program.real)
     printer = Printer(program, call + (15 + 4 * len(derivative.inputs)))
     with builder.loop(*batches) as batch:
         if vjp.tiled is None:
@@ -344,15 +354,17 @@ def band_gradient_kernel(program: Program, derivative: Derivative, vjp: VJP, vec
     return builder.finish()
 
 
-def scratch_sizes(program: Program, vjp: VJP, n: int, m: int, d: int) -> tuple[int, int, int, int]:
-    """Returns the bytes for a row's float64 gradients, the coefficients, the vector and the scalar sums."""
+def scratch_sizes(program: Program, vjp: VJP, n: int, m: int, d: int) -> tuple[int, ...]:
+    """Returns the bytes for a row's float64 gradients, the coefficients, both kinds of sums and a panel."""
     exact, tiled, (height, width) = 8 * d * len(vjp.targets), vjp.tiled, COEFFICIENT_BLOCK[vjp.side]
     if tiled is None:
-        return exact, 0, 0, 0
+        return exact, 0, 0, 0, 0
     band, size = min(n, height) if vjp.side == "a" else min(m, width), program.real.size
+    loads = sum(each.op == "row_vector" for each in walk(tiled.accumulations))
     return (
         exact,
         len(tiled.coefficients) * (min(n, height) + 2 * MAX_HEIGHT) * pitch(vjp.side) * size,
         len(tiled.accumulations) * (band + MAX_HEIGHT) * (d + 2 * program.lanes) * size,
         len(tiled.sums) * pitch(vjp.side) * 8,
+        loads * (min(m, width) if vjp.side == "a" else min(n, height)) * 2 * program.lanes * size,
     )
