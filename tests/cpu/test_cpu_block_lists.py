@@ -47,15 +47,14 @@ def reduced(reduction, x, y, allow, metric="euclidean", kept=False):
     return bound.engine.run(bound.job, pairs._replace(corpus=Corpus(pairs.y) if kept else None), reduction)
 
 
-def check_filter(x, y, allow, allowed, metric="euclidean", *, kept=False, within=True, ks=(1, 7, 40)):
+def check_filter(x, y, allow, allowed, metric="euclidean", *, kept=False, ks=(1, 7, 40)):
     values = exact(x, y, metric)
     for k in ks:
         found = reduced(TopK(k), x, y, allow, metric, kept)
         check_knn(Neighbours(found.distances[0], found.indices[0]), values, allowed)
-    if within:
-        radii = np.nan_to_num(values[np.arange(len(x)), np.arange(len(x)) % len(y)], nan=np.inf)
-        found = reduced(Threshold(radii), x, y, allow, metric, kept)
-        check_within(Matches(*found[:3]), values, radii[:, None], allowed)
+    radii = radii_of(values)
+    found = reduced(Threshold(radii), x, y, allow, metric, kept)
+    check_within(Matches(*found[:3]), values, radii[:, None], allowed)
 
 
 def uneven_groups():
@@ -64,17 +63,105 @@ def uneven_groups():
     return tuple(np.repeat(np.arange(len(heights)), sizes) for sizes in (heights, widths))
 
 
-@pytest.mark.parametrize("plan", STREAMING + KEPT + MATERIALISING, ids=named)
+def radii_of(values):
+    """Each is one of its query's own values, so it has ties."""
+    queries = np.arange(len(values))
+    return np.nan_to_num(values[queries, queries % values.shape[1]], nan=np.inf)
+
+
+def check_calls(x, y, allowed, values, *, within=True, ks=(1, 7, 40), **given):
+    for k in ks:
+        check_knn(xd.knn(x, y, k=k, pad=True, **given), values, allowed)
+    if within:
+        radii = radii_of(values)
+        check_within(xd.within(x, y, radius=radii, **given), values, radii[:, None], allowed)
+
+
+@pytest.mark.parametrize("plan", STREAMING + MATERIALISING, ids=named)
 def test_groups_on_every_plan(plan):
     groups = uneven_groups()
     x, y = (awkward_rows(len(codes), 100, seed) for seed, codes in enumerate(groups))
-    allowed, rng = groups[0][:, None] == groups[1], np.random.default_rng(0)
-    mask, labels = rng.random(allowed.shape) < 0.7, (np.arange(len(x)) % 3, np.arange(len(y)) % 3)
-    filtered = allowed & mask & (labels[0][:, None] != labels[1]) & ~np.eye(*allowed.shape, 140, bool)
-    options = {"kept": plan in KEPT, "within": plan not in MATERIALISING}
+    allowed, values, within = groups[0][:, None] == groups[1], exact(x, y), plan not in MATERIALISING
+    mask = np.random.default_rng(0).random(allowed.shape) < 0.7
+    labels = np.arange(len(x)) % 3, np.arange(len(y)) % 3
+    filtered = allowed & mask & (labels[0][:, None] != labels[1])
+    others = (groups[1][:, None] == groups[1]) & ~np.eye(len(y), dtype=bool)
     with following(**plan):
-        check_filter(x, y, Filter(groups=groups), allowed, **options)
-        check_filter(x, y, Filter(mask, labels, 140, groups), filtered, **options)
+        check_calls(x, y, allowed, values, within=within, groups=groups)
+        check_calls(x, y, filtered, values, within=within, groups=groups, mask=mask, exclude=labels)
+        check_calls(y, None, others, exact(y, y), within=within, ks=[7], groups=groups[1])
+
+
+@pytest.mark.parametrize("plan", KEPT, ids=named)
+def test_groups_start_anywhere_in_kept_panels(plan):
+    groups = uneven_groups()
+    x, y = (awkward_rows(len(codes), 100, seed) for seed, codes in enumerate(groups))
+    with following(**plan):
+        check_filter(x, y, Filter(groups=groups), groups[0][:, None] == groups[1], kept=True)
+
+
+@pytest.mark.parametrize("selection", ["materialise", "streaming"])
+def test_groups_of_bits_and_of_batches(selection):
+    groups, rng = uneven_groups(), np.random.default_rng(0)
+    allowed, given = groups[0][:, None] == groups[1], {"groups": groups, "within": False, "ks": [7]}
+    bits = [rng.random((len(codes), 200)) < 0.2 for codes in groups]
+    points = [rng.integers(0, 5, (3, len(codes), 3)).astype("float32") for codes in groups]
+    with following(selection=selection):
+        check_calls(*bits, allowed, exact(*bits, "jaccard"), metric="jaccard", **given)
+        check_calls(*points, allowed, exact(*points), **given)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_probes_of_compact_rows(dtype):
+    x, y = (np.random.default_rng(count).integers(0, 9, (count, 100)).astype(dtype) for count in (90, 900))
+    probes, allowed = probes_of(90, 900, 12)
+    with following(prefilter="int8", keeps_prepared=True):
+        check_filter(x.astype("float32"), y, Filter(probes=probes), allowed, kept=True, ks=[7])
+
+
+@pytest.mark.parametrize("sizes", [[20] * 300 + [9000] + [12] * 300, [6000] * 17])
+def test_large_groups_give_what_their_own_searches_do(sizes):
+    groups, ends = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes)
+    x = np.random.default_rng(0).random((len(groups), 3), "float32")
+    nearest, inside = xd.knn(x, k=4, groups=groups), xd.within(x, radius=0.03, groups=groups)
+    for group in (0, np.argmax(sizes), -1):
+        rows = slice(ends[group] - sizes[group], ends[group])
+        own, hits = xd.knn(x[rows], k=4), xd.within(x[rows], radius=0.03)
+        np.testing.assert_array_equal(nearest.values[rows], own.values)
+        np.testing.assert_array_equal(nearest.indices[rows], own.indices + rows.start)
+        found = inside.indices[inside.offsets[rows.start] : inside.offsets[rows.stop]]
+        np.testing.assert_array_equal(found, hits.indices + rows.start)
+
+
+def test_only_the_pairs_of_the_groups_are_searched(monkeypatch):
+    x, scans = awkward_rows(20_000, 3, 0), record_calls(monkeypatch, Scanner, "scan")
+    xd.within(x, radius=0.1, groups=np.arange(20_000) // 20)
+    assert sum(task.pairs for _, task in scans) == 20_000 * 20
+    assert len(scans) < 100
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"selection": "materialise"},
+        {"selection": "adaptive"},
+        {"prefilter": "int8"},
+        {"prefilter": "k-d tree"},
+        {"each_pair_once": True},
+    ],
+    ids=str,
+)
+def test_a_radius_for_each_query_on_every_plan(plan):
+    x = awkward_rows(700, 8, 0)
+    with xd.config(plan=plan, max_memory=2**20):
+        check_calls(x, None, ~np.eye(700, dtype=bool), exact(x, x), ks=[])
+
+
+def test_sparse_groups_over_many_panels():
+    sparse, groups, rng = pytest.importorskip("scipy.sparse"), uneven_groups(), np.random.default_rng(0)
+    x, y = (sparse.csr_array(rng.integers(-9, 3, (len(codes), 30)).clip(0) / 4) for codes in groups)
+    with xd.config(plan={"panel_rows": 32}):
+        check_calls(x, y, groups[0][:, None] == groups[1], xd.cdist(x, y), groups=groups)
 
 
 def probes_of(n, m, cells, seed=0):

@@ -66,8 +66,8 @@ class CpuEngine(Engine):
     def block_sizes(self, pairs: Pairs) -> Hashable:
         from xpdist._engines.cpu.search.block_list import BlockList
 
-        _, n, m = pairs.extent
-        return BlockList.of(self.machine, pairs.allow, m, with_members=False).sizes(n)
+        (_, n, m), probes = pairs.extent, pairs.allow.probes[0].shape[2] if pairs.allow.probes else 1
+        return BlockList.of(self.machine, pairs.allow, m, with_members=False).sizes(n, probes)
 
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         kind, x, y, allow, numbers, corpus = pairs

@@ -127,6 +127,7 @@ FIRST_HITS = 2**18  # A thread starts with room for this many hits.
 SORTING_WORK, SORTED_AT_ONCE = 2**12, 2**16  # The work of sorting an entry, and the entries in a task.
 
 # Lists of blocks: groups/
+TALLEST_PROBING_BAND = 2**14  # The most queries that share one reading of the cells that they probe.
 ROWS_A_LIST = 64  # Starting a query on a block costs about as much as this many more rows.
 LARGE_GROUP_WORK, LARGE_GROUP_QUERIES = 2**30, 256  # A group with so much of both gets a plan of its own.
 

@@ -31,6 +31,8 @@ class BlockSizes(NamedTuple):
     """No block has more queries, or more rows."""
     largest: int
     """At most the pairs of the largest block that is `LARGE_GROUP_QUERIES` tall, and over half of them."""
+    probes: int
+    """No query is in more blocks."""
 
 
 class BlockList(NamedTuple):
@@ -71,7 +73,7 @@ class BlockList(NamedTuple):
     def pairs(self) -> int:
         return int(self.lengths(QUERIES) @ self.lengths(ROWS))
 
-    def sizes(self, n: int) -> BlockSizes:
+    def sizes(self, n: int, probes: int) -> BlockSizes:
         heights, widths = self.lengths(QUERIES), self.lengths(ROWS)
         pairs, tallest = int(heights @ widths), int(heights.max(initial=1))
         is_tall = tallest >= tuning.LARGE_GROUP_QUERIES
@@ -81,6 +83,7 @@ class BlockList(NamedTuple):
             _rounded(pairs // n),
             *(1 << (size - 1).bit_length() for size in (tallest, int(widths.max(initial=1)))),
             1 << largest.bit_length() >> 1,
+            1 << (probes - 1).bit_length(),
         )
 
     def cut(self, side: int, most: int | Array) -> BlockList:

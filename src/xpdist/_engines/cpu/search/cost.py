@@ -10,6 +10,7 @@ import math
 from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter.products import has_vnni
+from xpdist._engines.cpu.kernels.prefilter.seeds import MOST_SEEDING_ROWS
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
@@ -56,8 +57,9 @@ def nanoseconds(
     # queries so far, so that the corpus is prepared as soon as doing so at the start would have paid.
     charged = min(n / problem.reuse, 1) if plan.keeps_prepared else 1
     if search.is_listed and plan.keeps_prepared:
-        # The whole corpus is prepared, however little of it the blocks cover.
-        charged = min(problem.n / problem.reuse, 1) * problem.m / (batches * m)
+        # The whole corpus is prepared, however little of it the blocks cover. That costs little beside
+        # cutting it into cells, so a corpus that is probed is not charged.
+        charged = (not problem.filter.probed) * min(problem.n / problem.reuse, 1) * problem.m / (batches * m)
     found, streams, is_int8 = k or hits, plan.selection != "materialise", plan.prefilter == "int8"
     serial = price.streaming if streams else price.materialising
     sorting = price.query + found * (price.entry + math.log2(found + 1) * price.comparison)
@@ -102,6 +104,9 @@ def nanoseconds(
     )
     # Among rows in a random order, row i is one of the k best so far with probability k / i.
     candidates = k * (1 + math.log(m / k)) if k else hits
+    unbounded = (k > 0) * min(m, WORD)
+    if search.is_listed and is_int8 and 0 < k <= int8_shape(search).width:
+        candidates, unbounded = k * (2 + math.log(max(m / MOST_SEEDING_ROWS, 1))), 0
     if plan.sampled_thresholds:
         stride, rank = sample_for(k)
         candidates = rank * (1 + math.log(m / stride / rank)) + k * (1 + math.log(max(rank * stride / k, 1)))
@@ -111,9 +116,7 @@ def nanoseconds(
         pair, row = (pair + price.second_offer) * (1 + band / n) / 2, row * (1 + n / band) / 2
     # The first word of rows meets no threshold. Very long rows lie at much the same distances, so more pass.
     passing = candidates * (1 + (d / tuning.CONCENTRATED_FEATURES) ** 2)
-    query += (
-        candidates * price.candidate + passing * (rescoring + fetching) + (k > 0) * min(m, WORD) * rescoring
-    )
+    query += candidates * price.candidate + passing * (rescoring + fetching) + unbounded * rescoring
     return serial, batches * (n * (m * pair + query) + m * row)
 
 

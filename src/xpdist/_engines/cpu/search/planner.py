@@ -56,19 +56,8 @@ def all_estimates(search: SearchProblem) -> dict[SearchPlan, float]:
         return found
 
     rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
-    key = (
-        "search estimates",
-        program,
-        batches,
-        n,
-        m,
-        d,
-        k,
-        problem.blocks,
-        problem.filter.probed,
-        problem.forced,
-    )
-    return remembered((*key, *rest), estimated)
+    key = program, batches, n, m, d, k, problem.forced, problem.blocks, problem.filter.probed, *rest
+    return remembered(("search estimates", *key), estimated)
 
 
 def _estimate(search: SearchProblem, plan: SearchPlan) -> float:

@@ -35,7 +35,7 @@ class Producer(ABC):
 
     columns: int
     """How many corpus rows a block has."""
-    most_queries = tuning.TALLEST_STREAMED_BAND
+    most_queries = tuning.TALLEST_PROBING_BAND
 
     @abstractmethod
     def kernel(self, both_ways: bool) -> Kernel:

@@ -25,6 +25,8 @@ from xpdist._engines.cpu.tasks import task_pairs, task_size, threads_for
 _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 # Each query has a threshold with its index, and a count with a lock.
 _QUERY_BYTES = 32
+# Each probe may have a contiguous copy, and has a place among the members of a block.
+_PROBE_BYTES = 16
 
 
 class Task(NamedTuple):
@@ -88,7 +90,11 @@ class Streaming:
         self.pair_work = program.work(search.d) if is_tiled else program.single_work(search.d)
         self._task_pairs = min(task_pairs(program, self.pair_work), tuning.MOST_STREAMED_PAIRS)
         self._most_queries = min(self.exact.most_queries, self.first.most_queries)
+        if not search.problem.filter.probed:
+            self._most_queries = min(self._most_queries, tuning.TALLEST_STREAMED_BAND)
         self._query_bytes = _QUERY_BYTES + list_capacity(search.k or 1, search.m) * ENTRY.size
+        if search.is_listed:
+            self._query_bytes += search.problem.blocks.probes * _PROBE_BYTES
 
     @property
     def fits(self) -> bool:
