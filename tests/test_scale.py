@@ -48,6 +48,14 @@ def test_host_rows_run_on_the_device_and_come_back(elsewhere, case, max_memory):
     )
 
 
+@pytest.mark.parametrize("max_memory", [None, 30_000])
+def test_compact_rows_are_sent_to_the_device_as_they_are(elsewhere, max_memory):
+    rows = np.random.default_rng(0).integers(-128, 128, (60, 12), "int8")
+    options = {"device": "cuda", "max_memory": max_memory}
+    found, expected = (xd.Index(y, **options).knn(rows[:3], k=4) for y in (rows, rows.astype("float32")))
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_an_index_on_a_device_answers_in_numpy(elsewhere):
     case = Case("cosine", {"w": lambda width: np.arange(width) / 2})
     (y,) = case.draw("float32", (40, 6))

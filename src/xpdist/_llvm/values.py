@@ -22,8 +22,8 @@ class LaneType(NamedTuple):
     name: str
     bits: int
     real: bool = False
-    on_load: Callable[[Value], Value] | None = None
-    """Converts whatever is loaded through a pointer to this type."""
+    loader: Callable[[Pointer, int, Value | None], Value] | None = None
+    """Stands in for `Pointer.load`, given the plain pointer, the lanes and the mask."""
 
     @property
     def size(self) -> int:
@@ -240,8 +240,8 @@ class Pointer:
     def load(self, offset: Integer, lanes: int, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         source, builder = self + offset, self.builder
-        if self.kind.on_load is not None:
-            return self.kind.on_load(source.cast(self.kind._replace(on_load=None)).load(0, lanes, mask))
+        if self.kind.loader is not None:
+            return self.kind.loader(source.cast(self.kind._replace(loader=None)), lanes, mask)
         if mask is None:
             return builder.value(f"load {self.kind.spelled(lanes)}, {source}, align 1", self.kind, lanes)
         zero = builder.constant(0, self.kind, lanes)

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from xpdist._base.arrays import BFLOAT16
-from xpdist._llvm.values import F16, F32, I16, I32, LaneType, Value, lane_type_of
+from xpdist._llvm.values import F16, F32, I16, I32, LaneType, Pointer, Value, Variable, lane_type_of
+
+# No page of memory is smaller than this.
+PAGE_BYTES = 4096
 
 
 def converting(dtype: np.dtype[Any], real: LaneType) -> LaneType:
     """Returns the type of a pointer to values of `dtype`, through which they are loaded as `real`."""
     held = I16 if dtype == np.float16 else lane_type_of(dtype)
-    return real if held == real else held._replace(on_load=_Conversion(dtype, real))
+    return real if held == real else held._replace(loader=_Conversion(dtype, real))
 
 
-class _Conversion(NamedTuple):
+@dataclass(frozen=True)
+class _Conversion:
     dtype: np.dtype[Any]
     real: LaneType
 
-    def __call__(self, value: Value) -> Value:
+    def __call__(self, source: Pointer, lanes: int, mask: Value | None) -> Value:
+        value = _loaded(source, lanes, mask)
         if self.dtype == BFLOAT16:
             value = (value.to(I32, signed=False) << 16).view(F32)
         elif self.dtype == np.float16:
@@ -28,6 +34,20 @@ class _Conversion(NamedTuple):
         elif self.dtype.kind == "b":
             value = value.differs(0)
         return value.to(self.real, signed=self.dtype.kind == "i")
+
+
+def _loaded(source: Pointer, lanes: int, mask: Value | None) -> Value:
+    """Only AVX-512 masks narrow lanes. Elsewhere a whole vector is loaded, if that stays in its page."""
+    builder = source.builder
+    if mask is None or source.kind.bits >= 32 or builder.machine.vector_bytes == 64:
+        return source.load(0, lanes, mask)
+    value = Variable(builder.constant(0, source.kind, lanes))
+    crosses = source.address() % PAGE_BYTES > PAGE_BYTES - lanes * source.kind.size
+    with builder.when(~crosses):
+        value.value = mask.select(source.load(0, lanes), 0)
+    with builder.when(crosses, rarely=True):
+        value.value = source.load(0, lanes, mask)
+    return value.value
 
 
 def _from_half(bits: Value) -> Value:

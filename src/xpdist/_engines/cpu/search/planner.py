@@ -88,9 +88,10 @@ def _can_keep(search: SearchProblem) -> bool:
 def _may_keep_panels(search: SearchProblem) -> bool:
     """Panels double a corpus, so a large one keeps them only if it has no use for codes or a tree.
 
-    They would be several times the size of compact rows, which never keep them.
+    They are several times the size of compact rows, which keep them only if too short to be read in place.
     """
-    if not _can_keep(search) or search.stored_bytes < search.row_bytes:
+    is_compact = search.stored_bytes < search.row_bytes
+    if not _can_keep(search) or (is_compact and "unpacked" in _tile_kinds(search)):
         return False
     is_small = search.m * search.row_bytes <= tuning.L3_BYTES
     return is_small or not (has_int8(search) or supports_kd_tree(search.program))
