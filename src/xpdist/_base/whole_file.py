@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +25,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     target = path.resolve()
-    unfinished = target.with_name(f".xpdist-{secrets.token_hex(8)}.part")
+    unfinished = target.with_name(f".xpdist-{os.urandom(8).hex()}.part")
     try:
         # Unlike a file from tempfile, this gets the permissions that the umask gives.
         with unfinished.open("xb") as stream:

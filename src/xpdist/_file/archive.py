@@ -6,6 +6,7 @@ so that they can be mapped, or go straight into their arrays.
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import json
 import math
@@ -126,15 +127,28 @@ class Check(NamedTuple):
     header_checksum: int
     checksum: int
 
-    def verify(self, source: Any = None) -> None:
-        """With a `source`, the memory is first filled from that stream, a piece at a time."""
+    def verify(self, pieces: Iterable[memoryview] | None = None) -> None:
+        """`pieces` are those of the memory, if it is still being filled."""
         found = self.header_checksum
-        for piece in _pieces(self.memory):
-            if source is not None:
-                source.readinto(piece)
+        for piece in _pieces(self.memory) if pieces is None else pieces:
             found = zlib.crc32(piece, found)
         if found != self.checksum:
             raise damaged(f"entry {self.entry!r} does not match its checksum")
+
+    def fill(self, source: Any) -> None:
+        """Reads the entry from a stream and verifies it. Each takes about as long, so they overlap."""
+
+        def filled(piece: memoryview) -> memoryview:
+            source.readinto(piece)
+            return piece
+
+        if len(self.memory) <= PIECE_BYTES:
+            return self.verify(map(filled, _pieces(self.memory)))
+        reading = concurrent.futures.ThreadPoolExecutor(1)
+        try:
+            return self.verify(reading.map(filled, _pieces(self.memory)))
+        finally:
+            reading.shutdown(cancel_futures=True)
 
 
 class Reader:
@@ -188,10 +202,12 @@ class Reader:
         is_mapped = self.mmap and use != "copy" and size > 0 and (start + header_size) % ALIGNMENT == 0
         memory = self._map[start + header_size :][:size] if is_mapped else _aligned_empty(size)
         check = Check(name, memory, zlib.crc32(header), info.CRC)
-        if is_mapped and use == "bulk" and size > PIECE_BYTES:
+        if not is_mapped:
+            check.fill(stream)
+        elif use == "bulk" and size > PIECE_BYTES:
             self.unverified.append(check)
         else:
-            check.verify(None if is_mapped else stream)
+            check.verify()
         return np.ndarray(shape, dtype, memory)
 
     def _start_of(self, info: zipfile.ZipInfo) -> int:
