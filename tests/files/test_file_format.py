@@ -19,7 +19,6 @@ from xpdist._file.labels import FORMS
 from xpdist._file.values import RECORDS, fields_of
 
 both_ways = pytest.mark.parametrize("mmap", [False, True], ids=["read", "mapped"])
-REFUSAL = "is damaged|newer xpdist"
 
 
 @pytest.fixture
@@ -57,25 +56,16 @@ def test_the_manual_lists_every_type_and_field():
 
 @both_ways
 @pytest.mark.parametrize("name", ["dense", "sparse", "table", "bits", "gower", "zscore"])
-def test_damage_is_refused_unless_it_changes_nothing(name, mmap, stored):
+def test_any_damage_is_refused(name, mmap, stored):
     path, rng = stored(name), np.random.default_rng(len(name) + mmap)
-    whole, refused = path.read_bytes(), 0
-    expected = pickle.dumps(xd.load(path, mmap=mmap))
-    for place in rng.integers(len(whole), size=60):
-        damaged = bytearray(whole)
-        damaged[place] ^= 1 << rng.integers(8)
-        for bytes_ in whole[:place], whole[:place] + whole[place + 1 :], damaged:
+    whole = path.read_bytes()
+    for place in 0, len(whole) - 1, *rng.integers(len(whole), size=40):
+        before, flipped, after = whole[:place], whole[place] ^ 1 << rng.integers(8), whole[place + 1 :]
+        for damaged in before, before + after, before + bytes([flipped]) + after, whole + after + b"\0":
             path.unlink()
-            path.write_bytes(bytes_)
-            try:
-                found = pickle.dumps(xd.load(path, mmap=mmap))
-            except ValueError as error:
-                refused += bool(re.match(f"{re.escape(str(path))} .*is damaged", str(error)))
-                assert "is damaged" in str(error)  # noqa: PT017
-            else:
-                assert len(bytes_) != place
-                assert found == expected
-    assert refused > 140
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=f"{re.escape(str(path))} .*is damaged"):
+                xd.load(path, mmap=mmap)
 
 
 def leaves(plain):

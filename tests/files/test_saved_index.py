@@ -93,6 +93,17 @@ def test_bfloat16_keeps_its_size_and_opens_without_torch(mmap, path, monkeypatch
     np.testing.assert_array_equal(xd.load(path, mmap=mmap).rows(), expected, strict=True)
 
 
+@both_ways
+def test_on_a_torch_device_it_gives_gradients(mmap, path):
+    torch = pytest.importorskip("torch")
+    xd.Index(ROWS).save(path)
+    query = torch.tensor(ROWS[3:4] + np.array([3, 4, 0]) / 10, requires_grad=True)
+    with pytest.raises(ValueError, match=r"requires a gradient.*torch.device"):
+        xd.load(path, mmap=mmap).knn(query, k=1)
+    xd.load(path, mmap=mmap, device=query.device).knn(query, k=1, engine="portable").values.backward()
+    np.testing.assert_allclose(query.grad, [[0.6, 0.8, 0]])
+
+
 def test_numbers_are_not_reused_and_removed_rows_leave_no_trace(path):
     index = xd.Index(ROWS, groups=[*["kept"] * 11, "gone"])
     index.remove([11])

@@ -44,7 +44,9 @@ _DTYPES = re.compile(r"\|(b1|[iu]1|S[1-9]\d*)|<([iuf][248]|c8|c16|U[1-9]\d*|[Mm]
 
 # Of an entry's own header, only the lengths of the name and of the extra fields that follow it are needed.
 _ENTRY_HEADER = struct.Struct("<26xHH")
-_ZIP64_FIELD_BYTES = 20
+_ZIP64_FIELD_BYTES, _COMMENT_BYTES = 20, 8
+# Without a comment, an archive ends with this record.
+_END_MARK, _END_BYTES = b"PK\5\6", 22
 # The extra field with which Android's zipalign pads: its number, its length and the alignment.
 _PADDING_FIELD, _PADDING_NUMBER = struct.Struct("<HHH"), 0xD935
 
@@ -99,10 +101,40 @@ class Writer:
 
 def write(path: str, describe: Callable[[Writer], Plain]) -> None:
     """Replaces the file by one with the contents that `describe` gives, or else leaves it as it was."""
-    with whole_file(Path(path)) as stream, zipfile.ZipFile(stream, "w") as archive:
-        description = {"format": "xpdist", "version": VERSION, "contents": describe(Writer(stream, archive))}
-        with _aligned_entry(archive, DESCRIPTION) as entry:
-            entry.write(json.dumps(description, allow_nan=False).encode())
+    with whole_file(Path(path)) as stream:
+        with zipfile.ZipFile(stream, "w") as archive:
+            contents, archive.comment = describe(Writer(stream, archive)), bytes(_COMMENT_BYTES)
+            description = {"format": "xpdist", "version": VERSION, "contents": contents}
+            with _aligned_entry(archive, DESCRIPTION) as entry:
+                entry.write(json.dumps(description, allow_nan=False).encode())
+        stream.seek(-_COMMENT_BYTES, os.SEEK_END)
+        with open(stream.name, "rb") as written:
+            stream.write(_structure_checksum(written, archive.infolist()))
+
+
+def _structure_checksum(stream: BinaryIO, entries: Iterable[zipfile.ZipInfo]) -> bytes:
+    """The archive's comment, which ends the file: the CRC-32 of all that neither it nor an entry holds."""
+    checksum, position, size = 0, 0, os.fstat(stream.fileno()).st_size
+    contents = [(_start_of(stream, size, info), info.file_size) for info in entries]
+    for start, length in [*contents, (size - _COMMENT_BYTES, 0)]:
+        stream.seek(position)
+        checksum, position = (
+            zlib.crc32(stream.read(max(start - position, 0)), checksum),
+            max(start + length, position),
+        )
+    return b"%08x" % checksum
+
+
+def _start_of(stream: BinaryIO, size: int, info: zipfile.ZipInfo) -> int:
+    """Moves to the first byte of an entry, having checked that all of it lies within the file's `size`."""
+    if 0 <= info.header_offset <= size - _ENTRY_HEADER.size:
+        stream.seek(info.header_offset)
+        name_size, extra_size = _ENTRY_HEADER.unpack(stream.read(_ENTRY_HEADER.size))
+        is_named = stream.read(name_size) == info.filename.encode()
+        start = stream.seek(extra_size, os.SEEK_CUR)
+        if is_named and start + info.file_size <= size:
+            return start
+    raise damaged(f"entry {info.filename!r:.80} is not where it is stated to be")
 
 
 def _aligned_entry(archive: zipfile.ZipFile, name: str) -> Any:
@@ -173,6 +205,12 @@ class Reader:
         description = json.loads(self._read(DESCRIPTION, np.dtype(np.uint8), (size,), "copy").tobytes())
         if description["version"] > VERSION:
             raise too_new(f"it has format version {description['version']}, and this reads up to {VERSION}")
+        # An archive that another program has packed anew has no comment.
+        stream.seek(-_END_BYTES, os.SEEK_END)
+        end = stream.read()
+        is_bare = end.startswith(_END_MARK) and end.endswith(b"\0\0")
+        if not is_bare and end[-_COMMENT_BYTES:] != _structure_checksum(stream, archive.infolist()):
+            raise damaged("its directory does not match its checksum")
         self.contents: Plain = description["contents"]
 
     def array(self, reference: Plain, use: Use = "copy") -> HostArray:
@@ -191,7 +229,7 @@ class Reader:
         """The array with which an entry ends."""
         info, stream, size = self._find(name), self._stream, math.prod(shape) * dtype.itemsize
         del self._entries[name]
-        start = self._start_of(info)
+        start = _start_of(stream, self._size, info)
         header_size = info.file_size - size
         if info.compress_type or info.compress_size != info.file_size or not 0 <= header_size < 2**16:
             raise damaged(f"entry {name!r} does not have the size that is stated for it")
@@ -209,17 +247,6 @@ class Reader:
         else:
             check.verify()
         return np.ndarray(shape, dtype, memory)
-
-    def _start_of(self, info: zipfile.ZipInfo) -> int:
-        """Moves to the first byte of an entry, having checked that all of it lies within the file."""
-        if 0 <= info.header_offset <= self._size - _ENTRY_HEADER.size:
-            self._stream.seek(info.header_offset)
-            name_size, extra_size = _ENTRY_HEADER.unpack(self._stream.read(_ENTRY_HEADER.size))
-            is_named = self._stream.read(name_size) == info.filename.encode()
-            start = self._stream.seek(extra_size, os.SEEK_CUR)
-            if is_named and start + info.file_size <= self._size:
-                return start
-        raise damaged(f"entry {info.filename!r} is not where it is stated to be")
 
     @cached_property
     def _map(self) -> HostArray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -96,18 +97,23 @@ def _tensor(array: HostArray) -> Array:
         return torch.from_numpy(array)
 
 
-def in_one_library(parts: list[Rows], device: str | None) -> list[Rows]:
-    """If some rows had to become a tensor, all as tensors. Those are not streamed, so they go to `device`."""
-    if all(rows.xp is np for rows in parts):
+def in_one_library(parts: list[Rows], device: Any) -> list[Rows]:
+    """They all become tensors on `device` if that is a `torch.device`, or if some are tensors already."""
+    is_wanted = isinstance(device, getattr(sys.modules.get("torch"), "device", ()))
+    if all(rows.xp is np for rows in parts) and not (is_wanted and all(map(_fits_a_tensor, parts))):
         return parts
     tensors = [_tensor(rows.storage) if rows.xp is np else rows.storage for rows in parts]
-    place = find_device(device or "cpu", namespace(tensors[0]))[1]
+    place = find_device(str(device or "cpu"), namespace(tensors[0]))[1]
     return [
         BitRows(rows.bits.like(own.to(place)), NAME)
         if isinstance(rows, BitRows)
         else ArrayRows(own.to(place), NAME)
         for rows, own in zip(parts, tensors, strict=True)
     ]
+
+
+def _fits_a_tensor(rows: Rows) -> bool:
+    return isinstance(rows.storage, np.ndarray) and rows.storage.dtype.kind in "biuf"
 
 
 def _table(plain: Plain, reader: Reader) -> Table:

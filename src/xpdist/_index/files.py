@@ -118,6 +118,7 @@ def load(
         The index never writes to the file, and no other program may, though it may be replaced or deleted.
     device
         Where an index searches, as the option of `Index`: ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"auto"``.
+        With a `torch.device` its rows become tensors there, as gradients and `torch.compile` need.
     metric
         The custom measure with which an index was built.
 
@@ -129,7 +130,7 @@ def load(
     """
     path, mmap = _file_name(path), flag("mmap", mmap)
     if device is not None:
-        find_device(device := device_name(device))
+        find_device(device_name(device))
     if metric is not None and not (isinstance(metric, Measure) and metric.fitted):
         raise TypeError(f"metric must be a fitted measure, such as xd.custom() gives, not {metric!r:.80}")
     with open(path, "rb") as stream, faults_named(path):
@@ -149,11 +150,11 @@ def load(
         return index
 
 
-def _restored_index(contents: Plain, reader: Reader, measure: Measure, device: str | None) -> Index:
+def _restored_index(contents: Plain, reader: Reader, measure: Measure, device: Any) -> Index:
     if (dtype := contents["dtype"]) not in ITEM_BYTES or not isinstance(contents["fps_type"], str | None):
         raise damaged(
             f"its dtype is {dtype!r:.80}, and its type of fingerprints {contents['fps_type']!r:.80}"
         )
     store = restored_store(contents, measure, dtype, reader, device)
-    options = {"dtype": dtype} | ({} if device is None else {"device": device})
+    options = {"dtype": dtype} | ({} if device is None else {"device": str(device)})
     return Index._of(measure, options, store, learns=contents["learns"] is True)

@@ -148,9 +148,7 @@ def _derived(plain: Plain, measure: Measure, options: Options, writer: Writer) -
     return segment.exported()
 
 
-def restored_store(
-    plain: Plain, measure: Measure, dtype: Precision, reader: Reader, device: str | None
-) -> Store:
+def restored_store(plain: Plain, measure: Measure, dtype: Precision, reader: Reader, device: Any) -> Store:
     parts = in_one_library([restored_rows(each["rows"], reader) for each in plain["segments"]], device)
     segments = [_restored_segment(*each, reader) for each in zip(parts, plain["segments"], strict=True)]
     first, count = segments[0].rows, sum(segment.rows.count for segment in segments)

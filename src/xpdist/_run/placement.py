@@ -89,7 +89,7 @@ def brought_to(corpus: Rows, rows: Rows) -> tuple[Rows, Place | None]:
         return rows, None
     if tracks_gradient(rows.storage):
         raise ValueError(
-            f"{rows.name} requires a gradient, which an Index that was loaded from a file cannot give; "
-            "pass it detached, and call paired() on the rows found"
+            f"{rows.name} requires a gradient, which an Index in another library cannot give; pass it "
+            "detached, or load the index with device= set to the torch.device of that tensor"
         )
     return moved(rows, place), home
