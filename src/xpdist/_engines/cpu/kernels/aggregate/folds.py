@@ -162,12 +162,17 @@ class _Run:
         whole = self.is_partial.select(strip.first, strip.last - ((strip.last - strip.first) & (rows - 1)))
         with builder.loop(strip.first, whole, rows) as row:
             yield row * fold.width, scores(row, None)
+        allowed = self.scratch.allowed
+        is_whole = self.is_partial.select(0, -1).to(allowed.kind)
         with builder.loop(whole, strip.last, rows) as row:
-            kept = (self.scratch.allowed.load(row * fold.width, lanes) < 0) | ~self.is_partial
-            present = builder.first_lanes(strip.last - row, rows) if rows > 1 else None
-            if present is not None:
-                kept &= builder.first_lanes((strip.last - row) * fold.width, lanes)
-            yield row * fold.width, kept.select(scores(row, present), barred)
+            # The conditions are joined as sign bits, since LLVM would pack and unpack so many booleans.
+            kept, present = allowed.load(row * fold.width, lanes) | is_whole, None
+            if rows > 1:
+                kept &= builder.lane_numbers(lanes).to(allowed.kind) - ((strip.last - row) * fold.width).to(
+                    allowed.kind
+                )
+                present = builder.first_lanes(strip.last - row, rows)
+            yield row * fold.width, (kept < 0).select(scores(row, present), barred)
 
     def _count(self) -> Value:
         """Returns how many pairs each query has."""
