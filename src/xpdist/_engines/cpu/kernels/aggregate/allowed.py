@@ -55,6 +55,9 @@ def allowed_kernel(machine: Machine, real: LaneType, width: int) -> Kernel:
             with builder.when(~is_inside):
                 word.value &= _in_range(span_of(call, strip.query + lane), query_filter.own_row, row)
             with builder.when(_has_arrays(call) & word.value.differs(0)):
+                # The hardware cannot follow as many rows of a mask as a band has.
+                with builder.when(call["mask_row_step"].equals(1)):
+                    (query_filter.mask_row() + (row + call["block_rows"] + WORD_ROWS)).prefetch()
                 _apply_arrays(query_filter, word, row, row + WORD_ROWS <= call["m"])
             words[lane] = word.value
             some.value, barred.value = some.value | word.value, barred.value | (word.value ^ full)
