@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from xpdist._base.arrays import Array
 from xpdist._engines.base import Executable
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.aggregate_tasks import Aggregation, Tasks
@@ -13,7 +15,7 @@ from xpdist._engines.cpu.kernels.aggregate.call import AggregateCall
 from xpdist._engines.cpu.search.window import aligned, set_filter
 from xpdist._engines.cpu.tasks import kernel_parameters
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Pairs
+from xpdist._engines.pairs import Pairs, Shape
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.aggregate import Aggregate
 from xpdist._engines.reductions.partial import Op, Partial, joined
@@ -32,55 +34,50 @@ def estimates(problem: Problem) -> dict[AggregatePlan, float]:
 
 def build(problem: Problem, plan: AggregatePlan) -> Executable:
     aggregation = Aggregation(problem, plan.kernel == "tiles")
-    form, (batches, n, m, d) = problem.setting, (problem.batches, problem.n, problem.m, problem.d)
-    everything, labels = np.array([[0], [m]], np.int64), form.labels or 1
-    sizes = bytes(
-        AggregateCall(
-            span_step=problem.filter.grouped,
-            x_batch_step=n * d * (problem.x_shape[0] > 1),
-            y_batch_step=m * d * (problem.y_shape[0] > 1),
-            bias_batch_step=m * (form.bias is not None and form.bias[0] > 1),
-            values_batch_step=m * aggregation.columns * (form.values is not None and form.values[0] > 1),
-            y_size=problem.y_shape[0] * m * d,
-            batches=batches, n=n, m=m, d=d, labels=labels, columns=aggregation.columns,
-            band_queries=aggregation.band_queries, block_rows=aggregation.block_rows,
-        )
-    )  # fmt: skip
-    widths = {
-        name: labels * (aggregation.columns if name == "sums" else 1) for name in aggregation.fold.fields
-    }
-    given = {
-        "scalars": form.scalars and (form.scalars,),
-        "bias": form.bias,
-        "values": form.values,
-        "by": form.labels and (m,),
-    }
-    shapes = {name: shape for name, shape in given.items() if shape}
-    is_fixed = not (problem.filter.grouped or aggregation.cuts_labels)
-    fixed = Tasks(aggregation, *everything, None) if is_fixed else None
+    form, m, sizes = aggregation.form, problem.m, _sizes(aggregation)
+    starts, stops = np.array([0], np.int64), np.array([m], np.int64)
+    fixed = (
+        None if problem.filter.grouped or aggregation.cuts_labels else Tasks(aggregation, starts, stops, None)
+    )
+    inputs = {"scalars": form.scalars and (form.scalars,), "bias": form.bias, "values": form.values}
+    lead, widths = (aggregation.slots, problem.batches, problem.n), {"sums": aggregation.columns}
+    outputs = {name: (*lead, aggregation.labels * widths.get(name, 1)) for name in aggregation.fold.fields}
 
     def run(job: Job, pairs: Pairs, aggregate: Aggregate) -> Partial:
-        allow = aligned(pairs.allow)
-        starts, stops = everything if allow.groups is None else allow.spans()
-        results = {
-            name: np.empty((aggregation.slots, batches, n, width), problem.dtype)
-            for name, width in widths.items()
-        }
-        arrays = results | {"x": pairs.x, "y": pairs.y, "starts": starts, "stops": stops}
-        for name, shape in shapes.items():
-            arrays[name] = np.ascontiguousarray(
-                getattr(aggregate, name), np.int64 if name == "by" else problem.dtype
-            )
-            assert arrays[name].shape == shape
-        call = AggregateCall.from_buffer_copy(sizes)
+        allow, call = aligned(pairs.allow), AggregateCall.from_buffer_copy(sizes)
+        spans = (starts, stops) if allow.groups is None else allow.spans()
+        results = {name: np.empty(shape, problem.dtype) for name, shape in outputs.items()}
+        arrays = results | {"x": pairs.x, "y": pairs.y, "starts": spans[0], "stops": spans[1]}
+        for name, shape in inputs.items():
+            if shape:
+                arrays[name] = _checked(getattr(aggregate, name), shape, problem.dtype)
+        if aggregate.by is not None:
+            arrays["by"] = _checked(aggregate.by, (m,), "int64")
         set_filter(call, allow)
         for name, array in arrays.items():
             setattr(call, name, address(array))
-        tasks = fixed or Tasks(aggregation, starts, stops, aggregate.by)
+        tasks = fixed or Tasks(aggregation, *spans, aggregate.by)
         tasks.run(bytes(call) + kernel_parameters(job), job.advance)
         return _slots_joined(form.op, Partial(**results), aggregation.slots)
 
     return run
+
+
+def _checked(array: Array, shape: Shape, dtype: str) -> Array:
+    assert array.shape == shape
+    return np.ascontiguousarray(array, dtype)
+
+
+def _sizes(aggregation: Aggregation) -> bytes:
+    """An `AggregateCall` with all but its filter and its addresses."""
+    problem, form, call = aggregation.problem, aggregation.form, AggregateCall()
+    shapes = {"x": problem.x_shape, "y": problem.y_shape, "bias": form.bias, "values": form.values}
+    for name, shape in shapes.items():
+        setattr(call, f"{name}_batch_step", math.prod(shape[1:]) if shape and shape[0] > 1 else 0)
+    for name in ("batches", "n", "m", "labels", "columns", "band_queries", "block_rows"):
+        setattr(call, name, getattr(aggregation, name))
+    call.d, call.y_size, call.span_step = problem.d, math.prod(problem.y_shape), problem.filter.grouped
+    return bytes(call)
 
 
 def _slots_joined(op: Op, result: Partial, slots: int) -> Partial:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Aggregation:
         matrix = _typical_matrix(problem)
         self.problem, self.program, (_, self._reach, self._together) = problem, matrix.program, matrix.extent
         self.batches, self.n, self.m = problem.batches, problem.n, problem.m
-        self.form: AggregateForm = problem.setting
+        self.form = cast(AggregateForm, problem.setting)
         self.columns, self.labels = (self.form.values or (1,))[-1], self.form.labels or 1
         self.tiles = self._tiles() if wants_tiles and "tiles" in matrix.work() else None
         self.fold = self._fold()
