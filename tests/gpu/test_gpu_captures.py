@@ -95,6 +95,7 @@ CALLS = {
     "batches": lambda x, y: xd.cdist(x.reshape(2, -1, 3), y.reshape(2, -1, 3)),
     "condensed": lambda x, y: xd.pdist(x),
     "pairs": xd.paired,
+    "sums": lambda x, y: xd.reduce(x, y, values=y),
 }
 
 

@@ -123,8 +123,8 @@ CALLS = {
         lambda: xd.knn(rows(30_000, 3), k=16, groups=GROUPS, **FILTERS),
         "best_in_spans|rescore",
     ),
-    "grouped bits": (
-        lambda: xd.knn(bits(9, 1024), bits(30_000, 1024), k=200, groups=(GROUPS[:9], GROUPS), pad=True),
+    "long compact groups": (
+        lambda: xd.Index(rows(99, 1024, "float16")).knn(rows(1, 1024), k=70, groups=([0], GROUPS[:99])),
         "best_in_spans",
     ),
     "grouped hits": (
@@ -132,12 +132,10 @@ CALLS = {
         "within_spans",
     ),
     "own radii": (lambda: xd.within(rows(9, 3), radius=np.ones(9)), "append_candidates|count_hits"),
-    "long compact rows": (
-        lambda: xd.Index(rows(50, 1024, "float16")).knn(rows(1, 1024), k=1),
-        "pairwise_keys",
+    "softmax": (
+        lambda: reduce(rows(30_000, 3), op="softmax", bias=np.ones(30_000), values=rows(30_000, 8)),
+        "aggregate_scores",
     ),
-    "log-sum-exp": (lambda: reduce(rows(30_000, 3), op="logsumexp", bias=np.ones(30_000)), AGGREGATE),
-    "softmax": (lambda: reduce(rows(30_000, 3), op="softmax", values=rows(30_000, 20)), "aggregate_scores"),
     "stored sums": (lambda: reduce(rows(9, 128), rows(300_000, 128), op="mean"), AGGREGATE),
     "stored products": (lambda: reduce(rows(2000, 128), values=rows(2000, 3)), "aggregate_scores"),
     "grouped minima": (

@@ -58,6 +58,14 @@ def test_launches_do_not_depend_on_the_groups(backend, kernels):
     assert launches[0] == launches[1] == ["best_in_spans", "rescore", "merge_runs"]
 
 
+@pytest.mark.parametrize("name", ["float16", "int8"])
+def test_compact_rows_are_converted_whatever_the_plan(backend, name):
+    x, y = tied_rows((3, 4), (20, 4))
+    groups, index = (np.arange(3), np.arange(20) // 7), xd.Index(backend.asarray(y, name))
+    found = index.knn(backend.asarray(x), k=2, groups=groups, plan={"kernel": "unpacked"})
+    check_knn(backend.numpy(found), exact_matrix(backend, x, y, "euclidean"), groups[0][:, None] == groups[1])
+
+
 @pytest.mark.parametrize(
     ("name", "plan"),
     [

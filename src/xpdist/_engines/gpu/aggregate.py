@@ -91,6 +91,8 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
             stored = problem.engine.run(job.halved().halved(), Pairs("all", pairs.x, pairs.y), STORE)
             run = pairs.extent.m // aggregate.count
             scan = scan._replace(shape=tile_shapes.stored_scan_shape(run, aggregate.values is not None))
+        elif aggregate.values is not None and plan.kernel == "unpacked":
+            scan = scan._replace(shape=tile_shapes.beside_vectors(scan.shape))
         launcher, terms = scan.search.launcher, _terms(job, aggregate)
         out = _allocated(scan, aggregate)
         arrays = [each for each in (stored, *terms, *out) if each is not None and not isinstance(each, int)]

@@ -152,6 +152,11 @@ def pairwise_scan_shape(d: int, item_bytes: int) -> ScanShape:
     return ScanShape(rows, queries, True, 1, warps, settings["VECTOR"], settings["WIDTH"])
 
 
+def beside_vectors(shape: ScanShape) -> ScanShape:
+    """An unpacked scan's shape with fewer rows, which leaves registers for their vectors."""
+    return shape if INTERPRETED else replace(shape, held=min(shape.held, 8))
+
+
 def stored_scan_shape(run: int, has_vectors: bool) -> ScanShape:
     """For a stored matrix, in which a query's sums take about `run` values each."""
     if INTERPRETED:

@@ -9,17 +9,23 @@ from xpdist._engines.gpu.kernels.simt import best_keys
 
 
 @triton.jit
+def _column_min(tile):
+    """One column gives a scalar, which has no layout. Else each thread would get a copy of the whole list."""
+    return tl.min(tile) if tile.shape[1] == 1 else tl.min(tile, 0)[None, :]
+
+
+@triton.jit
 def _keep_least(kept, labels, key, first_label):
     """Lets the new keys of each column displace greater `kept` ones. Among equals, lower labels stay."""
     down = tl.arange(0, key.shape[0])[:, None]
-    worst, best = tl.max(kept, 0)[None, :], tl.min(key, 0)[None, :]
+    worst, best = tl.max(kept, 0)[None, :], _column_min(key)
     while tl.max((best < worst).to(tl.int32)) > 0:
-        place = tl.min(tl.where(key == best, down, key.shape[0]), 0)[None, :]
+        place = _column_min(tl.where(key == best, down, key.shape[0]))
         last = tl.max(tl.where(kept == worst, labels, -1), 0)[None, :]
         displaced = (labels == last) & (best < worst)
         kept, labels = tl.where(displaced, best, kept), tl.where(displaced, first_label + place, labels)
         key = tl.where(down == place, sentinel(key.dtype), key)
-        worst, best = tl.max(kept, 0)[None, :], tl.min(key, 0)[None, :]
+        worst, best = tl.max(kept, 0)[None, :], _column_min(key)
     return kept, labels
 
 
