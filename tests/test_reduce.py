@@ -219,7 +219,7 @@ def test_explain_shows_the_plan():
 
 @pytest.mark.parametrize("engine", ["auto", "portable"])
 def test_scratch_stays_within_max_memory(engine):
-    x, by, limit = RNG.normal(size=(1500, 2)), RNG.integers(8, size=1500), 2**20
+    x, by, limit = RNG.normal(size=(1500, 2)), RNG.integers(80, size=1500), 2**20
     for form in ({"op": "logsumexp", "by": by}, {"op": "softmax", "values": x}):
         xd.reduce(x, kernel=decay, engine=engine, max_memory=limit, **form)
         tracemalloc.start()

@@ -81,6 +81,13 @@ def test_groups(backend, op, form):
 
 
 @on_fused_torch
+@not_interpreted
+@pytest.mark.parametrize("metric", ["dot", "tanimoto", "chebyshev"])
+def test_measures_whose_kernels_read_other_things_than_the_values(backend, metric):
+    check(*both("mean", "plain", metric=metric, function=lambda xp, d, t: d * d * t), *inputs(backend))
+
+
+@on_fused_torch
 def test_a_contrastive_loss_among_the_rows_themselves(backend):
     def ours(x):
         return xd.reduce(x, op="logsumexp", similarity=True, kernel=lambda xp, s: s / 0.07)

@@ -13,7 +13,7 @@ from xpdist._autograd.aggregate_gradients import FIRST_COLUMN, SCALARS, Backprop
 from xpdist._autograd.batching import first_length, merged, one_by_one
 from xpdist._autograd.functions import as_output, eagerly
 from xpdist._autograd.operations import with_columns
-from xpdist._base.arrays import Array, plain_arithmetic
+from xpdist._base.arrays import Array, in_transform, plain_arithmetic
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Filter, Pairs
@@ -84,7 +84,8 @@ class _Aggregated(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
         needs = ctx.needs_input_grad[1:]
         wanted = tuple(place for place, needed in enumerate(needs) if needed)
-        found = eagerly(_Gradients.apply)(ctx.step, wanted, *ctx.saved_tensors, *ctx.step.result(seeds))
+        run = eagerly(_Gradients.apply) if torch.is_grad_enabled() or in_transform() else _Gradients.forward
+        found = run(ctx.step, wanted, *ctx.saved_tensors, *ctx.step.result(seeds))
         return None, *map(dict(zip(wanted, found, strict=True)).get, range(len(needs)))
 
     jvp = staticmethod(_refuse)

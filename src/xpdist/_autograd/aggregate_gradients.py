@@ -249,5 +249,6 @@ class Backpropagation:
         """What some pairs add to the gradients of the rows and the columns."""
         wanted = tuple(place if place <= Y else place - FIRST_COLUMN + 2 for place in self._of_formula)
         operation = Operation(self.engine, self.job, kind, False, values_of(self.job.graph))
+        values = values if operation.needs_values(wanted) else None
         parts = operation.reverse(wanted).run(*numbers, x, y, *self.columns, self._tensor(seed), values)
         return dict(zip(self._of_formula, map(self.view, parts), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -19,8 +20,8 @@ from xpdist._base.arrays import (
     tracks_gradient,
 )
 from xpdist._base.capacity import ALWAYS_FITS, check_fits
-from xpdist._engines.reductions.aggregate import Aggregate
-from xpdist._engines.reductions.partial import Partial, finished
+from xpdist._engines.reductions.aggregate import LIVE_RESULTS, Aggregate
+from xpdist._engines.reductions.partial import FIELDS, Partial, finished
 from xpdist._measures.kernel import Kernel, read_kernel
 from xpdist._run.batches import as_batches
 from xpdist._run.call import Request
@@ -95,13 +96,20 @@ class Aggregation:
 
     def unfinished(self) -> Partial:
         """What this corpus adds to the result over a larger one."""
-        return self.driver.guarded(self.call.guarded, self._unfinished)
-
-    def _unfinished(self) -> Partial:
-        found: Partial = self.driver.reduce(self.reduction(), self.operands)
-        return found.map(partial(self.selection.unsorted, self.call.xp))
+        return self.driver.guarded(self.call.guarded, lambda: self._reduced(self.reduction()))
 
     def result(self) -> Array:
-        xp = self.call.xp
-        found = self.call.guarded(finished, self.terms.op, self.unfinished(), self.call.dtype)
-        return xp.reshape(found, self.shape)
+        return self.driver.guarded(self.call.guarded, self._result)
+
+    def _result(self) -> Array:
+        call, reduction, bound = self.call, self.reduction(), self.driver.bound
+        takes_copies = bound.rounds or len(FIELDS[reduction.op]) > 1
+        if takes_copies and LIVE_RESULTS * math.prod(self.shape) * bound.job.item_bytes > bound.max_memory:
+            found = self._reduced(replace(reduction, finishes=True)).sums
+        else:
+            found = finished(reduction.op, self._reduced(reduction), call.dtype)
+        return call.xp.reshape(found, self.shape)
+
+    def _reduced(self, reduction: Aggregate) -> Partial:
+        found: Partial = self.driver.reduce(reduction, self.operands)
+        return found.map(partial(self.selection.unsorted, self.call.xp))

@@ -37,6 +37,7 @@ from xpdist._engines.reductions.partial import (
     all_joined,
     by_label,
     columns_at,
+    finished,
     no_peak,
     shift_of,
 )
@@ -104,6 +105,8 @@ class Aggregate(Reduction):
     count: int = 1
     untraced: Callable[[Namespace, Array], Array] | None = None
     """A kernel that runs only on arrays, in place of `kernel`. No engine's reducer is given one."""
+    finishes: bool = False
+    """Whether `merge` finishes each band, and gives that as `sums`. A large result is then held only once."""
 
     def __post_init__(self) -> None:
         self.needs_tiles = self.untraced is not None or not self.columns
@@ -145,13 +148,16 @@ class Aggregate(Reduction):
             for a in (self.bias, self.values)
         )
         if self.by is None:
-            return replace(self, bias=bias, values=values)
+            return replace(self, bias=bias, values=values, finishes=False)
         present, by = np.unique(self._labels(block), return_inverse=True)
-        return replace(self, bias=bias, by=by.astype(np.int64, copy=False), count=len(present))
+        return replace(self, bias=bias, by=by.astype(np.int64), count=len(present), finishes=False)
 
     def _labels(self, block: Block) -> Labels:
         assert self.by is not None
         return (self.by if self.by.ndim == 1 else self.by[block.batches.start])[block.rows]
+
+    def suits_one_block(self, rounded: bool) -> bool:
+        return not self.finishes
 
     def batch_bytes(self, whole: Whole) -> int:
         return whole.extent.n * self._query_bytes(whole)
@@ -164,7 +170,7 @@ class Aggregate(Reduction):
 
     def merge(self, whole: Whole, parts: Parts) -> Partial:
         job, size, out = whole.job, whole.extent[:2], None
-        done = ((band, self._band(same).map(whole.deliver)) for band, same in bands(parts))
+        done = ((band, self._band(whole, same).map(whole.deliver)) for band, same in bands(parts))
         if job.tracked or self.tracked or not is_writable(job.xp):
             places, results = zip(*done, strict=True)
             fields = zip(*results, strict=True)
@@ -181,12 +187,13 @@ class Aggregate(Reduction):
         assert out is not None
         return out
 
-    def _band(self, parts: Parts) -> Partial:
+    def _band(self, whole: Whole, parts: Parts) -> Partial:
         labelled = (
             Labelled(None if self.by is None else np.unique(self._labels(block)), result)
             for block, result in parts
         )
-        return all_joined(self.op, labelled).spread(self.op, np.arange(self.count))
+        result = all_joined(self.op, labelled).spread(self.op, np.arange(self.count))
+        return Partial(finished(self.op, result, whole.job.dtype)) if self.finishes else result
 
     def from_tiles(self, compute: Compute, job: Job, pairs: Pairs) -> Partial:
         whole, half = Whole(job, "all", pairs.extent), job.halved()

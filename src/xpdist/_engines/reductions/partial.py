@@ -99,10 +99,11 @@ def columns_at(array: Array, places: Labels, empty: float) -> Array:
 
 def by_label(array: Array, labels: Labels, join: Callable[[Array, Array], Array], empty: float) -> Array:
     """A column for each label that is present, in ascending order, which joins its columns two by two."""
-    order = np.argsort(labels, kind="stable")
+    order, given = np.argsort(labels, kind="stable"), labels
     labels = labels[order]
     if isinstance(join, np.ufunc):
-        return join.reduceat(np.take(array, order, -1), np.flatnonzero(np.diff(labels, prepend=-1)), -1)
+        runs = array if np.array_equal(labels, given) else np.take(array, order, -1)
+        return join.reduceat(runs, np.flatnonzero(np.diff(labels, prepend=-1)), -1)
     while True:
         first = np.flatnonzero((np.arange(len(labels)) - np.searchsorted(labels, labels)) % 2 == 0)
         has_second = np.append(labels, -1)[first + 1] == labels[first]
