@@ -76,5 +76,5 @@ def graph(name, count, size, width, k, target):
 CASES = [
     graph("clouds", 32, 875, 3, 16, 1.5),
     graph("small", 5000, 20, 3, 8, 10),
-    graph("wide", 100, 300, 128, 10, 1.5),
+    graph("wide", 100, 300, 128, 10, 1),
 ]

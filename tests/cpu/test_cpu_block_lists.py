@@ -210,3 +210,9 @@ def test_probes_on_other_processors(processor, monkeypatch):
     probes, allowed = probes_of(90, 900, 12)
     with following(prefilter="int8", keeps_prepared=True):
         check_filter(x, y, Filter(probes=probes), allowed, kept=True)
+
+
+def test_queries_that_probe_nothing_find_nothing():
+    x, y = awkward_rows(9, 100, 0), awkward_rows(90, 100, 1)
+    for cells in (np.empty((9, 0), np.int64), np.full((9, 2), -1)):
+        check_filter(x, y, Filter(probes=(cells, np.array([0, 40, 90]))), False, ks=[3])

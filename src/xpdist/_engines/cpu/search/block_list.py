@@ -81,9 +81,10 @@ class BlockList(NamedTuple):
         return BlockSizes(
             _rounded(pairs // max(int(widths.sum()), 1)),
             _rounded(pairs // n),
-            *(1 << (size - 1).bit_length() for size in (tallest, int(widths.max(initial=1)))),
+            _rounded_up(tallest),
+            _rounded_up(int(widths.max(initial=1))),
             1 << largest.bit_length() >> 1,
-            1 << (probes - 1).bit_length(),
+            _rounded_up(probes),
         )
 
     def cut(self, side: int, most: int | Array) -> BlockList:
@@ -108,6 +109,11 @@ class BlockList(NamedTuple):
             [0, *work.searchsorted(step * np.arange(1, count), "right").tolist(), len(work)]
         )
         return [self._replace(table=self.table[first:last]) for first, last in itertools.pairwise(edges)]
+
+
+def _rounded_up(size: int) -> int:
+    """To a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def _rounded(size: int) -> int:

@@ -85,6 +85,7 @@ class Scanner:
         if task.blocks is None:
             return kernel.run(ctypes.addressof(self.state), window.batches, *task.ranges, *arguments)
         machine, (table, members) = stream.streaming.search.program.machine, task.blocks
+        assert members is not None
         alignment = producer.shape.width if panels and isinstance(producer, PanelReader) else 1
         kernel = stream_blocks_kernel(machine, kernel, producer is not stream.streaming.exact)
         blocks = address(table), address(members), len(table), alignment

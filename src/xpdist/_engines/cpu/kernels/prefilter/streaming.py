@@ -138,7 +138,9 @@ class _BlockPass:
                 test = self._test(own, thresholds.load(task.top + self.top, MAX_TILE_HEIGHT))
             else:
                 fields = zip(*(band.metadata.read(query, 1) for query in queries), strict=True)
-                own = CodeInfo(*(None if field[0] is None else _as_vector(field) for field in fields))
+                scale, error, size, norm = fields
+                own = CodeInfo(_as_vector(scale), _as_vector(error), _as_vector(size), None)
+                own = own if norm[0] is None else own._replace(norm=_as_vector(norm))
                 test = self._test(own, _as_vector([thresholds[task.top + query] for query in queries]))
             test.write(tests, MAX_TILE_HEIGHT)
             survivors = _Survivors(builder)
@@ -198,9 +200,9 @@ class _BlockPass:
                     estimates = estimated(program, factor, others, products[vector])
                     seeds.offer(row, lane, exists.select(estimates, math.inf), columns)
         places = builder.stack(I64, shape.width)
-        with builder.loop(0, (task.members.count - self.top).at_most(shape.height)) as row:
-            query, word = task.members.at(self.top + row), seeds.choose(row, task.state["k"])
-            places[0] = seeds.columns(row).to(I64) - start
+        with builder.loop(0, (task.members.count - self.top).at_most(shape.height)) as place:
+            query, word = task.members.at(self.top + place), seeds.choose(place, task.state["k"])
+            places[0] = seeds.columns(place).to(I64) - start
             self._enqueue(query, self.left + start, word, builder.constant(0), places, reductions)
             self._drain(reductions)
 
