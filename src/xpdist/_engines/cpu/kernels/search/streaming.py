@@ -119,7 +119,9 @@ def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool, 
     vectors, scalars, places = builder.pointers(program.element, program.real, I64)
     with task.each_batch() as (x, y):
         order = places if layout.by_popcount else None
-        band = QueryBand(x + task.top * d, task.bottom - task.top, vectors, scalars, order, task.members)
+        band = QueryBand(
+            x + task.top * d, task.bottom - task.top, vectors, scalars, order, chosen=task.members
+        )
         with source.unless_prepared(band.rows):
             if layout.by_popcount:
                 builder.call(popcount_order_kernel(program.machine), d, band.count, band.rows, d, places)

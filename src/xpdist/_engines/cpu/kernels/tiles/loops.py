@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
@@ -72,7 +72,7 @@ class QueryBand:
     scalars: Pointer
     places: Pointer | None = None
     """The query that each row vector and scalar belongs to, if they are sorted by popcount."""
-    chosen: Members | None = None
+    chosen: Members | None = field(default=None, kw_only=True)
 
     @property
     def members(self) -> Members:
@@ -130,7 +130,8 @@ class TileGrid:
         length = program.padded_length(self.d) * len(program.tiling.a.vectors)
         if self.prefetcher is not None and self.layout.unpacked:
             self.prefetcher.spread_over(self.registers, band.members.count, self.block.count, self.d)
-        with builder.loop(*rows or (0, band.members.count), shape.height) as top:
+        start, stop = rows or (0, band.members.count)
+        with builder.loop(start, stop, shape.height) as top:
             queries = [vectors + query * length for query in band.members.from_place(top, shape.height)]
             first = (top + diagonal).at_least(0) & -shape.width
             with builder.loop(first, self.block.count, shape.width) as column:
