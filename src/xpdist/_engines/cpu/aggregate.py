@@ -35,9 +35,9 @@ def estimates(problem: Problem) -> dict[AggregatePlan, float]:
 def build(problem: Problem, plan: AggregatePlan) -> Executable:
     aggregation = Aggregation(problem, plan.kernel == "tiles")
     form, m, sizes = aggregation.form, problem.m, _sizes(aggregation)
-    starts, stops = np.array([0], np.int64), np.array([m], np.int64)
+    everything = np.array([0], np.int64), np.array([m], np.int64)
     fixed = (
-        None if problem.filter.grouped or aggregation.cuts_labels else Tasks(aggregation, starts, stops, None)
+        None if problem.filter.grouped or aggregation.cuts_labels else Tasks(aggregation, everything, None)
     )
     inputs = {"scalars": form.scalars and (form.scalars,), "bias": form.bias, "values": form.values}
     lead, widths = (aggregation.slots, problem.batches, problem.n), {"sums": aggregation.columns}
@@ -45,7 +45,7 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
 
     def run(job: Job, pairs: Pairs, aggregate: Aggregate) -> Partial:
         allow, call = aligned(pairs.allow), AggregateCall.from_buffer_copy(sizes)
-        spans = (starts, stops) if allow.groups is None else allow.spans()
+        spans = everything if allow.groups is None else allow.spans()
         results = {name: np.empty(shape, problem.dtype) for name, shape in outputs.items()}
         arrays = results | {"x": pairs.x, "y": pairs.y, "starts": spans[0], "stops": spans[1]}
         for name, shape in inputs.items():
@@ -56,7 +56,7 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
         set_filter(call, allow)
         for name, array in arrays.items():
             setattr(call, name, address(array))
-        tasks = fixed or Tasks(aggregation, *spans, aggregate.by)
+        tasks = fixed or Tasks(aggregation, spans, aggregate.by)
         tasks.run(bytes(call) + kernel_parameters(job), job.advance)
         return _slots_joined(form.op, Partial(**results), aggregation.slots)
 

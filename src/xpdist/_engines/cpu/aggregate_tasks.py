@@ -192,7 +192,8 @@ class _Task(NamedTuple):
 class Tasks:
     """The calls of `aggregate_kernel` for queries with these spans of rows, or with one that they share."""
 
-    def __init__(self, aggregation: Aggregation, starts: Array, stops: Array, by: Labels | None) -> None:
+    def __init__(self, aggregation: Aggregation, spans: tuple[Array, Array], by: Labels | None) -> None:
+        starts, stops = spans
         batches, n, program = aggregation.batches, aggregation.n, aggregation.program
         self._aggregation, self._spans = aggregation, (np.broadcast_to(starts, n), np.broadcast_to(stops, n))
         self._kernel = aggregate_kernel(program, aggregation.tiles, aggregation.fold)

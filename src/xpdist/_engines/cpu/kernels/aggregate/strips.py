@@ -41,7 +41,8 @@ def tiled_strip_kernel(tiles: StripTiles) -> Kernel:
     program, shape, stored = tiles.program, tiles.shape, tiles.program.stored
     builder, real = Builder(program.machine, "tiled_strip"), program.real
     call, strip = RecordView(AggregateCall, builder.pointer()), Strip.declare(builder)
-    band = QueryBand(builder.pointer(stored), builder.integer(), *builder.pointers(program.element, real))
+    rows, count = builder.pointer(stored), builder.integer()
+    band = QueryBand(rows, count, builder.pointer(program.element), builder.pointer(real))
     (queries, panel, ahead, scratch), (share, guarded) = (
         builder.pointers(stored, I8, stored, real),
         builder.integers(2),

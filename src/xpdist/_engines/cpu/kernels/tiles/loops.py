@@ -140,7 +140,7 @@ class TileGrid:
     def unrolled_site(self, features: int, top: Value, bottom: Value) -> TileSite:
         """Returns one tile for a range of the band's rows with the first panel. It needs no `compute`."""
         program, band = self.printer.program, self.band
-        vectors = band.rows if program.uses_rows(program.tiling.a) else band.vectors
+        vectors = band.rows if program.for_queries.uses_rows(program.tiling.a) else band.vectors
         site = TileSite(self, (), top, top.builder.constant(0))
         step, panel = FormulaStep(self.printer, None), self.block.panels.cast(program.element)
         queries = vectors + top * (features * len(program.tiling.a.vectors))
