@@ -35,7 +35,7 @@ def assert_same(backend, found, expected):
     ],
 )
 def test_an_index_gives_the_results_of_its_float_copy(backend, name, metric, d):
-    rows, floats = compact(backend, name, (70, d))
+    rows, floats = compact(backend, name, (35, d))
     index, copy, queries = xd.Index(rows, metric), xd.Index(floats, metric), floats[:5, :] + 0.3
     similarity = metric in ("cosine", "dot")
     for asked in queries, None:

@@ -182,6 +182,21 @@ def test_kernels_compile(monkeypatch, name, capability):
         assert compiled.metadata.global_scratch_size == compiled.metadata.profile_scratch_size == 0
 
 
+def test_threads_share_compact_features_as_they_do_floats(monkeypatch):
+    """Otherwise a pair's sum would round differently, which the interpreter cannot show."""
+
+    def layouts(dtype):
+        gpu = Recorder(90)
+        monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(gpu))
+        # Rows of 100 bytes start at any multiple of 4.
+        monkeypatch.setattr(gpu, "address", lambda array: 4 * (array.dtype == "int8"))
+        xd.Index(rows(99, 100, dtype)).knn(rows(2, 100), k=1, plan={"kernel": "pairs"})
+        launch = next(each for each in gpu.launches.values() if each[0].fn.__name__ == "pairwise_keys")
+        return set(re.findall(r"#ttg\.blocked<.*?>", compiling.compile_kernel(*launch, 90).asm["ttgir"]))
+
+    assert layouts("int8") == layouts("float32") != set()
+
+
 def test_no_kernel_is_left_out(monkeypatch):
     modules = [
         importlib.import_module(f"{kernels.__name__}.{m.name}")
