@@ -29,6 +29,12 @@ def _on_host(given: Any, name: str) -> HostArray:
 
 def id_array(given: Any, name: str, *, padded: bool = False) -> HostArray:
     """int64, or strings as objects, in the shape given. If `padded`, None may stand among strings."""
+    # One plain id, or a list of them, needs none of the checks below, which take longer than a removal does.
+    types = set(map(type, given)) if type(given) is list else {type(given)}
+    if types == {str}:
+        return np.array(given, object)
+    if types == {int} and (ids := np.array(given)).dtype == np.int64:
+        return ids
     if isinstance(given, Set | Mapping | Iterator):
         given = list(given)
     ids = _on_host(given, name)
@@ -62,7 +68,7 @@ def id_list(given: Any, name: str) -> HostArray:
 
 def new_ids(given: Any, count: int) -> HostArray:
     """The ids of `count` arriving rows."""
-    if isinstance(given, set | frozenset):
+    if isinstance(given, (set, frozenset)):
         raise TypeError("ids must follow the order of the rows, which a set does not; pass a list")
     ids = id_list(given, "ids")
     if len(ids) != count:
@@ -84,6 +90,8 @@ def _has_repeats(ids: HostArray) -> bool:
 
 def read_labels(given: Any, name: str) -> tuple[HostArray, HostArray]:
     """Codes in the shape given, with -1 for a missing label, and the distinct labels as Python values."""
+    if type(label := given[0] if type(given) is list and len(given) == 1 else given) in (str, int):
+        return np.zeros(() if label is given else 1, np.int64), objects([label])
     labels = _on_host(given, name)
     if labels.dtype.kind in "mM":
         labels = labels.astype(f"{labels.dtype.kind}8[us]")

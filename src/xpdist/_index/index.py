@@ -278,8 +278,8 @@ class Index(Findable):
             Whether a row takes the place of one with the same id, which otherwise raises. It then counts as
             having just arrived.
         """
-        given = ids, groups, flag("replace", replace), frame_library(rows)
-        self._changing.run(partial(self._add, read(rows, "rows"), *given))
+        replace, frames = flag("replace", replace), frame_library(rows)
+        self._changing.run(partial(self._add, read(rows, "rows"), ids, groups, replace, frames))
 
     def _add(self, rows: Rows, ids: Any, groups: Any, replace: bool, frames: str | None) -> None:
         state = self._current()
@@ -309,11 +309,8 @@ class Index(Findable):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
         else:
             segments = [*segments, self._accepted(measure, rows, first)]
-        self._publish(
-            state,
-            measure,
-            store._replace(segments=compacted(segments, store.fixed), frames=store.frames or frames),
-        )
+        store = store._replace(frames=frames) if frames and not store.frames else store
+        self._publish(state, measure, Store(compacted(segments, store.fixed), *store[1:]))
 
     @untraced
     def remove(self, ids: Any) -> None:

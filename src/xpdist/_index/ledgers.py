@@ -17,7 +17,7 @@ from xpdist._base.forking import ProcessLock
 from xpdist._inputs.labels import NO_CODE, HostArray
 
 # Up to this many of the newest numbers are scanned, which is quicker than sorting them in at each append.
-MOST_UNSORTED = 2**12
+MOST_UNSORTED = 2**13
 # Up to this many numbers are looked for among those by a scan each.
 FEW_WANTED = 8
 # Names enter a dictionary this many at a time, as no other thread can run until such a step is over.
@@ -100,7 +100,7 @@ class Ledger:
         return type(self)(self.at(places))
 
     def appended(self, more: HostArray) -> Self:
-        start, stop = len(self), len(self) + len(more)
+        stop = (start := len(self.values)) + len(more)
         shared = self._shared if self._shared.length == start else _Shared(start)
         shared.length, room = stop, shared.room
         if room is None or len(room) < stop:
@@ -129,7 +129,8 @@ class Numbers(Ledger):
 
     def last(self, wanted: HostArray) -> HostArray:
         if type(self.values) is range:
-            return np.where((wanted >= 0) & (wanted < len(self)), wanted, NO_CODE)
+            # A negative number is beyond the end when it is read as unsigned.
+            return np.where(wanted.view(np.uint64) < len(self.values), wanted, NO_CODE)
         head = self._head()
         found, tail = _last(head, wanted), self.values[len(head.numbers) :]
         if len(wanted) > FEW_WANTED:

@@ -20,7 +20,7 @@ from xpdist._run.segments import Segment
 # Up to this many of the latest removals are kept apart, so that one more need not copy all the others.
 MOST_RECENT = 2**9
 
-NO_SLOTS = np.empty(0, np.int64)
+NO_SLOTS, _NO_LABEL = np.empty(0, np.int64), np.array([NO_CODE])
 
 
 class Removed:
@@ -49,7 +49,11 @@ class Removed:
         return self._older.searchsorted(slots) + self._recent.searchsorted(slots)
 
     def has(self, slots: HostArray) -> HostArray:
-        return self.before(slots + 1) != self.before(slots) if self.count else np.zeros(slots.shape, bool)
+        found = np.zeros(slots.shape, bool)
+        for part in self._older, self._recent:
+            if len(part):
+                found |= part.take(part.searchsorted(slots), mode="clip") == slots
+        return found
 
     def live(self, size: int) -> HostArray:
         """A boolean for each of `size` slots, true unless its row has been removed."""
@@ -87,7 +91,7 @@ class Groups(NamedTuple):
         if len(unseen := (places < 0).nonzero()[0]):
             places[unseen] = np.arange(len(known), len(known) + len(unseen))
             known = known.appended(labels[unseen])
-        return Groups(self.codes.appended(np.concatenate([places, [NO_CODE]])[codes]), known)
+        return Groups(self.codes.appended(np.concatenate([places, _NO_LABEL])[codes]), known)
 
     def taken(self, slots: HostArray) -> Groups:
         """Those of some rows alone, without the labels that none of them has."""
