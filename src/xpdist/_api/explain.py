@@ -110,10 +110,10 @@ def explain(
         # A search for at most k within a bound is a search for k.
         reduction = (search.threshold(radius, min_similarity) if k is None else search.top_k(k, True))[1]
         driver, operands = search.driver, search.operands
-    return driver.call.guarded(_explained, driver, reduction, operands)
+    return driver.call.guarded(explained, driver, reduction, operands)
 
 
-def _explained(driver: Driver, reduction: Reduction, operands: Operands) -> Explanation:
+def explained(driver: Driver, reduction: Reduction, operands: Operands) -> Explanation:
     bound, call = driver.bound, driver.call
     if (pairs := driver.one_block(reduction, operands)) is None:
         block, bound, pairs = next(driver.blocks(reduction, operands))

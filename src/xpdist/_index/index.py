@@ -431,7 +431,7 @@ class Index(Findable):
         (self.knn if "k" in search else self.within)(
             queries, **search | ({"pad": True} if "k" in search else {})
         )
-        self._changing.run(partial(self._warm_up, Rehearsal.of(rows, search)))
+        self._changing.run(partial(self._warm_up, Rehearsal(rows, search)))
 
     def _warm_up(self, rehearsal: Rehearsal) -> None:
         measure, store, _ = self._current()
@@ -440,20 +440,9 @@ class Index(Findable):
         self._rehearsals = (*self._rehearsals, rehearsal)
 
     def _rehearse(
-        self, measure: Measure, store: Store, queries: Any, filters: Filters, given: dict[str, Any]
-    ) -> None:
-        options = dict(given)
-        k, pad, similarity, farthest = (
-            options.pop(name, False) for name in ("k", "pad", "similarity", "farthest")
-        )
-        bounds = options.pop("radius", None), options.pop("min_similarity", None)
-        request = (
-            knn_request(similarity, farthest, *bounds)
-            if pad
-            else search_request("within", asks_similarity(*bounds))
-        )
-        search = Search(*self._start_search(request, State(measure, store), queries, options), filters)
-        search.nearest(k, pad, *bounds) if pad else search.within(*bounds)
+        self, measure: Measure, request: Request, store: Store, queries: Any, options: dict[str, Any]
+    ) -> tuple[Driver, Operands]:
+        return self._start_search(request, State(measure, store), queries, options)
 
     def _search(
         self, request: Request, queries: Any, filters: Filters, given: dict[str, Any]
