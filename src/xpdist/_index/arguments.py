@@ -73,7 +73,7 @@ def new_ids(given: Any, count: int) -> HostArray:
     ids = id_list(given, "ids")
     if len(ids) != count:
         raise ValueError(f"ids must hold one id for each of {count} rows, not {len(ids)}")
-    if count and ids.dtype != object and (least := ids[ids.argmin()]) < 0:
+    if count and ids.dtype != object and (least := ids.item(ids.argmin())) < 0:
         raise ValueError(f"ids holds {least}, but integer ids start at 0, as -1 marks padding; use strings")
     if count > 1 and _has_repeats(ids):
         ((repeated, times),) = Counter(ids.tolist()).most_common(1)

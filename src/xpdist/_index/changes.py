@@ -17,8 +17,8 @@ from xpdist._inputs.tables import Table
 from xpdist._run.segments import Segment
 
 # Removed rows are dropped once they are this share of the rows in memory. A search then reads at most a
-# ninth more than the live rows, and a removal costs the copying of nine rows on average.
-MOST_REMOVED = 0.1
+# fifteenth more than the live rows, and a removal costs the copying of fifteen rows on average.
+MOST_REMOVED = 1 / 16
 # Dropping rows rewrites the ids of mapped rows too, so each of those counts as this share of a row.
 FIXED_WEIGHT = 1 / 16
 
@@ -81,7 +81,7 @@ def tidied(store: Store) -> Store:
     """The store, without its removed rows if they have become too many."""
     if not (count := store.removed.count):
         return store
-    fixed = sum([segment.rows.count for segment in store.segments[: store.fixed]])
+    fixed = store.fixed and sum(segment.rows.count for segment in store.segments[: store.fixed])
     count -= int(store.removed.before(fixed)) if fixed else 0
     is_due = count > MOST_REMOVED * (store.size - fixed + FIXED_WEIGHT * fixed)
     return purged(store, store.fixed) if is_due else store

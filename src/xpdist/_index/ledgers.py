@@ -18,8 +18,8 @@ from xpdist._inputs.labels import NO_CODE, HostArray
 
 # Up to this many of the newest numbers are scanned, which is quicker than sorting them in at each append.
 MOST_UNSORTED = 2**13
-# Up to this many numbers are looked for among those by a scan each.
-FEW_WANTED = 8
+# Up to this many numbers are looked for one at a time, which is quicker than sorting the newest.
+FEW_WANTED = 32
 # Names enter a dictionary this many at a time, as no other thread can run until such a step is over.
 LEARNT_AT_ONCE = 2**13
 
@@ -132,14 +132,11 @@ class Numbers(Ledger):
             # A negative number is beyond the end when it is read as unsigned.
             return np.where(wanted.view(np.uint64) < len(self.values), wanted, NO_CODE)
         head = self._head()
-        found, tail = _last(head, wanted), self.values[len(head.numbers) :]
-        if len(wanted) > FEW_WANTED:
-            newer = _last(_sorted(tail), wanted)
-            return np.where(newer < 0, found, newer + len(head.numbers))
-        for place, number in enumerate(wanted if len(tail) else ()):
-            if len(equal := (tail == number).nonzero()[0]):
-                found[place] = len(head.numbers) + equal[-1]
-        return found
+        tail = self.values[len(head.numbers) :]
+        if len(wanted) <= FEW_WANTED:
+            return np.array([_last_of_one(head, tail, number) for number in wanted.tolist()], np.int64)
+        newer = _last(_sorted(tail), wanted)
+        return np.where(newer < 0, _last(head, wanted), newer + len(head.numbers))
 
     def every(self, wanted: HostArray) -> HostArray:
         """The ascending places of all that equal one of the distinct `wanted`."""
@@ -184,6 +181,15 @@ def _last(among: _Sorted, wanted: HostArray) -> HostArray:
     return np.where(
         among.numbers[found] == wanted, found if among.places is None else among.places[found], -1
     )
+
+
+def _last_of_one(head: _Sorted, tail: HostArray, number: int) -> int:
+    if len(tail) and len(equal := (tail == number).nonzero()[0]):
+        return len(head.numbers) + equal.item(-1)
+    place = int(head.numbers.searchsorted(number, "right")) - 1
+    if place < 0 or head.numbers.item(place) != number:
+        return NO_CODE
+    return place if head.places is None else head.places.item(place)
 
 
 class Names(Ledger):

@@ -183,14 +183,14 @@ class Store(NamedTuple):
         if (ids.dtype == object) != self.has_names:
             return np.full(len(ids), NO_CODE)
         slots = self.ids.last(ids)
-        if self.removed.count:
+        if self.removed.count and len(slots) and slots.item(slots.argmax()) >= 0:
             slots[self.removed.has(slots)] = NO_CODE
         return slots
 
     def slots_of(self, ids: HostArray, name: str) -> HostArray:
         """As `find`, but it raises for an id that no live row has. `name` is the argument."""
         slots = self.find(ids)
-        if len(slots) and slots[first := slots.argmin()] < 0:
+        if len(slots) and slots.item(first := slots.argmin()) < 0:
             kind = "strings" if self.has_names else "integers"
             hint = "" if (ids.dtype == object) == self.has_names else f", whose ids are {kind}"
             raise KeyError(

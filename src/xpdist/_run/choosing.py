@@ -77,7 +77,9 @@ def _kept_rows(driver: Driver, allow: Filter, rows: Array, may_wait: bool) -> tu
     (_, n, m), mask, xp = driver.extent, allow.mask, driver.call.xp
     most = m * (n + READING_COST) // (n + GATHERING_COST) * 4 // 5
     if rows is not None:
-        return (allow, rows) if 0 < len(rows) <= most else (_masked(driver, allow, rows), None)
+        if not len(rows):
+            return _masked(driver, allow, rows), _at_least_one(rows)
+        return (allow, rows) if len(rows) <= most else (_masked(driver, allow, rows), None)
     if mask is None or mask.shape[-1] < m or in_transform():
         return allow, None
     if is_cuda(xp, driver.call.device):
