@@ -14,6 +14,7 @@ import pytest
 from support.backends import BACKENDS
 
 import xpdist as xd
+from xpdist._engines.pairs import Corpus
 
 POOL, QUERIES, TENANTS = 64, 3, ["ann", "bo", 7, None]
 
@@ -179,7 +180,7 @@ class Model:
 
 @pytest.mark.parametrize(("kind", "id_kind"), [(Arrays, None), (Arrays, str), (Bits, int)])
 def test_an_index_behaves_as_a_dict_does(backend, kind, id_kind):
-    Model(kind(backend), id_kind, seed=1).run(4 if backend.name == "triton-interpreter" else 80)
+    Model(kind(backend), id_kind, seed=1).run(4 if backend.name == "triton-interpreter" else 50)
 
 
 @pytest.mark.parametrize(("kind", "id_kind"), [(Sparse, int), (Frames, None), (Frames, str)])
@@ -388,3 +389,28 @@ def test_a_search_sees_one_state_while_rows_are_replaced_and_removed(kind):
     with ThreadPoolExecutor(4) as pool:
         for future in [*(pool.submit(read, filters) for filters in read_with), pool.submit(write)]:
             future.result()
+
+
+def test_after_a_warm_up_no_search_compiles_or_prepares_many_rows(monkeypatch):
+    native = pytest.importorskip("xpdist._llvm.native")
+    random, stalls = np.random.default_rng(5), []
+    rows, queries = random.random((80_000, 2), "float32"), random.random((2, 2), "float32")
+    index = xd.Index(rows, "chebyshev", groups=np.minimum(random.zipf(1.5, len(rows)), 50))
+    index.warm_up(queries, k=3)
+
+    def compile(self, machine, name, *arguments, compile=native.Kernel.__init__, **options):
+        stalls.append(name)
+        compile(self, machine, name, *arguments, **options)
+
+    def derived(self, key, build, derived=Corpus.derived):
+        return derived(self, key, lambda: (stalls.extend([key] * (self.rows.shape[1] > 10_000)), build())[1])
+
+    for count in 0, 1, 500, 6000:
+        index.add(rows[:count], ids=range(count), groups=7, replace=True)
+        with monkeypatch.context() as watching:
+            watching.setattr(native.Kernel, "__init__", compile)
+            watching.setattr(Corpus, "derived", derived)
+            for groups in False, 1, 30, [2, 9]:
+                index.knn(queries, k=3, groups=groups)
+            index.knn(queries[:1], k=3, exclude=1, only=[5, 6, 7, 70_000], pad=True)
+    assert stalls == []

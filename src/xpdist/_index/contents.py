@@ -37,7 +37,8 @@ def rows_at(store: Store, slots: HostArray, measure: Measure) -> Any:
     parts = parts or [taken(store.segments[0].rows, distinct)]
     if isinstance(measure, Gower):
         parts = [measure.without_ignored(rows) for rows in parts]
-    rows = reduce(_joined, parts)
+    # Later segments are shorter, so joining those first copies the fewest rows.
+    rows = reduce(lambda later, earlier: _joined(earlier, later), reversed(parts))
     if not np.array_equal(distinct, slots):
         rows = taken(rows, order)
     if not isinstance(rows, Table):
@@ -70,16 +71,19 @@ def _values(column: Column, with_gaps: str = "fmM") -> HostArray:
 
 
 def _records(columns: Sequence[Column]) -> HostArray:
-    return np.rec.fromarrays(
-        list(map(_values, columns)), names=[str(column.name) for column in columns]
-    ).view(np.ndarray)
+    fields = {str(column.name): _values(column) for column in columns}
+    records = np.empty(len(columns[0]), [(name, values.dtype) for name, values in fields.items()])
+    for name, values in fields.items():
+        records[name] = values
+    return records
 
 
 def _frame(columns: Sequence[Column], library: str) -> Any:
     import narwhals as nw
 
     __import__(library)
-    return nw.from_dict({column.name: _series(column, library) for column in columns}).to_native()
+    named: dict[Any, Any] = {column.name: _series(column, library) for column in columns}
+    return nw.from_dict(named).to_native()
 
 
 def _series(column: Column, library: Any) -> Any:
@@ -97,6 +101,18 @@ def _series(column: Column, library: Any) -> Any:
     series = nw.new_series("", values, backend=library)
     if column.content == "dates with a time zone":
         return series.dt.replace_time_zone("UTC")
-    if column.levels is not None and library != "pyarrow":
+    if column.categorical and library == "pyarrow":
+        return nw.from_native(_dictionary(series.to_native(), column.levels), series_only=True)
+    if column.levels is not None:
         return series.cast(nw.Enum(column.levels.tolist()))
     return series.cast(nw.Categorical) if column.categorical else series
+
+
+def _dictionary(values: Any, levels: HostArray | None) -> Any:
+    """Arrow's categories, which narwhals makes only of text, and in no order."""
+    from pyarrow import DictionaryArray, array, chunked_array, compute
+
+    if levels is None:
+        return values.dictionary_encode()
+    codes = compute.index_in(values, known := array(levels)).combine_chunks()
+    return chunked_array([DictionaryArray.from_arrays(codes, known, ordered=True)])

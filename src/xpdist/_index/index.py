@@ -383,7 +383,7 @@ class Index(Findable):
             request, queries, Filters(mask, exclude, groups, candidates, only), options
         )
         if store.removed.count and radius is min_similarity is None:
-            checked_k(k, pad, store.count, False)
+            checked_k(k, pad, store.live_count, False)
         return with_ids(store, search.nearest(k, pad, radius, min_similarity))
 
     def within(
@@ -454,7 +454,7 @@ class Index(Findable):
             state = State(state.measure, purged(state.store))
         store, (driver, operands) = state.store, self._start_search(request, state, queries, given)
         if filters.is_active or store.removed.count or store.groups:
-            filters = in_slots(store, filters, (*driver.lead, driver.extent.n, store.count))
+            filters = in_slots(store, filters, (*driver.lead, driver.extent.n, store.live_count))
         return store, Search(driver, operands, filters)
 
     def _start_search(

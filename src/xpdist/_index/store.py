@@ -157,8 +157,7 @@ class Store(NamedTuple):
         return len(self.ids)
 
     @property
-    def count(self) -> int:
-        """The number of live rows."""
+    def live_count(self) -> int:
         return len(self.ids) - self.removed.count
 
     def live(self) -> HostArray:

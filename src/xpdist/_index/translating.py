@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, in_transform, namespace, to_library, to_numpy
+from xpdist._base.arrays import Array, device_of, dtype_name, in_transform, namespace, to_library, to_numpy
 from xpdist._index.arguments import id_array, id_list, read_labels
 from xpdist._index.store import Groups, Store
 from xpdist._inputs.labels import NO_CODE, HostArray
@@ -79,7 +79,7 @@ def _query_codes(groups: Groups, name: str, given: Any, count: int) -> HostArray
 
 def _candidates(store: Store, given: Any) -> HostArray:
     ids = id_array(given, "candidates", padded=True)
-    present, slots = np.not_equal(ids, None if ids.dtype == object else -1), np.full(ids.shape, -1)
+    present, slots = ids != (None if ids.dtype == object else -1), np.full(ids.shape, -1)
     slots[present] = store.slots_of(ids[present], "candidates")
     return slots
 
@@ -104,11 +104,18 @@ def with_ids(store: Store, found: Found) -> Found:
     if store.removed.count:
         positions = _renumbered(store, slots, lambda some: some - store.removed.before(some))
     if not store.has_names:
-        return found._labelled(store.count, _renumbered(store, slots, store.ids.at), None, positions, slots)
+        if store.next_id > 2**31 and dtype_name(slots.dtype) == "int32":
+            raise ValueError(
+                f"this Index has had the id {store.next_id - 1}, which the 32-bit indices of its library "
+                "cannot hold; in JAX, enable jax_enable_x64"
+            )
+        return found._labelled(
+            store.live_count, _renumbered(store, slots, store.ids.at), None, positions, slots
+        )
     on_host = to_numpy(slots)
     names, present = np.full(on_host.shape, None), on_host >= 0
     names[present] = store.ids.at(on_host[present])
-    return found._labelled(store.count, positions, names, positions, slots)
+    return found._labelled(store.live_count, positions, names, positions, slots)
 
 
 def _renumbered(store: Store, slots: Array, numbers: Callable[[HostArray], HostArray]) -> Array:
