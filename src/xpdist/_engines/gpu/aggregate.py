@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -143,6 +143,8 @@ def _launch(scan: Scan, aggregate: Aggregate, stored: Array | None, terms: Terms
         min(room // results, m // (aggregate.count * tuning.TILES_A_PART * scan.shape.held)), copies
     )
     found = out if parts == 1 else _allocated(scan, aggregate, parts)
+    # A stored tile needs no functions of the measure, so measures share its compiled kernel.
+    settings: dict[str, Any] = {} if stored is None else {"SCAN": None}
     scan.launch(
         aggregate_scores,
         *(parts, stored, terms, found, copies),
@@ -150,7 +152,7 @@ def _launch(scan: Scan, aggregate: Aggregate, stored: Array | None, terms: Terms
         SCORE=_score_functions(launcher.graph, aggregate.kernel, aggregate.setting.scalars),
         COLUMNS=columns,
         LEAST=least,
-        **({} if stored is None else {"SCAN": None}),
+        **settings,
     )
     if parts > 1:
         block = next(size for size in (16, 128, tuning.MOST_PARTS) if parts <= size)

@@ -29,8 +29,9 @@ def estimates(problem: Problem) -> dict[GroupedPlan, float]:
     assert problem.graph is not None
     # No widening of the radius allows for the rounding of a sum that cancels, so that must be exact.
     tiling, costs = problem.graph.tiling, cost.scan_costs(problem)
-    kernels = ["pairs"] if tiling is None or may_cancel(tiling) else costs
-    return {GroupedPlan(kernel): 2 * costs[kernel] * tuning.SECONDS_A_TERM for kernel in kernels}
+    if tiling is not None and may_cancel(tiling):
+        costs.pop("unpacked", None)
+    return {GroupedPlan(kernel): 2 * each * tuning.SECONDS_A_TERM for kernel, each in costs.items()}
 
 
 def build(problem: Problem, plan: GroupedPlan) -> Executable:
