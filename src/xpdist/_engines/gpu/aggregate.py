@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from xpdist._base.arrays import Array, to_library
+from xpdist._base.arrays import Array, is_contiguous, to_library
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.base import Executable
 from xpdist._engines.gpu import cost, tile_shapes, tuning
@@ -23,21 +23,12 @@ from xpdist._engines.pairs import Extent, Pairs
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.aggregate import LIVE_RESULTS, Aggregate, AggregateForm, kernel_scalar
 from xpdist._engines.reductions.base import Whole
-from xpdist._engines.reductions.partial import Partial
+from xpdist._engines.reductions.partial import FIELDS, Partial
 from xpdist._engines.reductions.store import STORE
 from xpdist._ir.graph import Graph
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiled_vjp import VALUE
 
-# Whether each op has sums, weights and peaks.
-FIELDS = {
-    "sum": (True, False, False),
-    "mean": (True, True, False),
-    "min": (False, False, True),
-    "max": (False, False, True),
-    "logsumexp": (False, True, True),
-    "softmax": (True, True, True),
-}
 # A launch stays within the limit of a grid.
 MOST_RESULTS = 2**30
 
@@ -93,7 +84,7 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
             scan = scan._replace(shape=tile_shapes.stored_scan_shape(run, aggregate.values is not None))
         elif aggregate.values is not None and plan.kernel == "unpacked":
             scan = scan._replace(shape=tile_shapes.beside_vectors(scan.shape))
-        launcher, terms = scan.search.launcher, _terms(job, aggregate)
+        launcher, terms = scan.search.launcher, _terms(job, pairs.extent, aggregate)
         out = _allocated(scan, aggregate)
         arrays = [each for each in (stored, *terms, *out) if each is not None and not isinstance(each, int)]
         key = reduce, aggregate.setting, *scan.key
@@ -111,9 +102,13 @@ def build(problem: Problem, plan: AggregatePlan) -> Executable:
     return run
 
 
-def _terms(job: Job, aggregate: Aggregate) -> Terms:
+def _terms(job: Job, extent: Extent, aggregate: Aggregate) -> Terms:
     def batch_stride(array: Array | None) -> int:
-        return 0 if array is None or array.shape[0] == 1 else int(array.shape[1])
+        if array is None:
+            return 0
+        assert is_contiguous(array)
+        assert tuple(array.shape[:2]) in ((1, extent.m), (extent.batches, extent.m))
+        return extent.m if array.shape[0] > 1 else 0
 
     (scalars, bias, vectors), by, edges, order = aggregate.arrays, aggregate.by, None, None
     if by is not None:
@@ -127,11 +122,12 @@ def _terms(job: Job, aggregate: Aggregate) -> Terms:
 
 def _allocated(scan: Scan, aggregate: Aggregate, *parts: int) -> Partial:
     launcher, queries = scan.search.launcher, scan.search.extent[:2]
-    widths = aggregate.columns, aggregate.count, aggregate.count
-    fields = zip(FIELDS[aggregate.op], widths, strict=True)
-    return Partial(
-        *(launcher.empty((*queries, w, *parts), launcher.job.dtype) if has else None for has, w in fields)
-    )
+    widths = {"sums": aggregate.columns, "weights": aggregate.count, "peaks": aggregate.count}
+    arrays = {
+        name: launcher.empty((*queries, widths[name], *parts), launcher.job.dtype)
+        for name in FIELDS[aggregate.op]
+    }
+    return Partial(**arrays)
 
 
 def _launch(scan: Scan, aggregate: Aggregate, stored: Array | None, terms: Terms, out: Partial) -> None:
