@@ -11,12 +11,11 @@ import xpdist as xd
 from xpdist._base.arrays import Array, is_array, to_numpy
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
-from xpdist._inputs.frames import is_frame
+from xpdist._inputs.frames import column_as_frame, is_frame
 from xpdist._inputs.reading import read
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import MeasureInfo, real_parameter
 from xpdist._run.arguments import Metric
-from xpdist._statistics.data import as_frame
 from xpdist._statistics.quantiles import split
 
 try:
@@ -89,7 +88,7 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
 
     def _validated(self, X: Any, reset: bool) -> Any:
         name = self._info.name
-        if is_frame(X) or as_frame(X) is not None:
+        if is_frame(X) or column_as_frame(X) is not None:
             # A single column of vectors is read as an array, and other columns as a table.
             if not isinstance(rows := read(X, "X"), Table):
                 X = rows.source

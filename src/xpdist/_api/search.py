@@ -13,6 +13,7 @@ from xpdist._run.arguments import Metric
 from xpdist._run.driver import Driver
 from xpdist._run.filters import Filters
 from xpdist._run.limits import asks_similarity
+from xpdist._run.long_table import RowLabels
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
 
@@ -83,7 +84,9 @@ def knn(
             k, pad, radius, min_similarity
         )
     search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
-    return search.nearest(k, pad, radius, min_similarity)
+    found = search.nearest(k, pad, radius, min_similarity)
+    # Only calls on arrays are cached, and their rows have no labels.
+    return found if search.call.is_cached else found._about(RowLabels.of(queries, corpus))
 
 
 @findable
@@ -122,4 +125,5 @@ def within(
 
         return LazySearch(request, queries, corpus, metric, params, filters).within(radius, min_similarity)
     search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
-    return search.within(radius, min_similarity)
+    found = search.within(radius, min_similarity)
+    return found if search.call.is_cached else found._about(RowLabels.of(queries, corpus))

@@ -26,12 +26,13 @@ from xpdist._base.options import current_options, flag, only_options, split_opti
 from xpdist._base.pickling import picklable
 from xpdist._index.arguments import id_array, id_list
 from xpdist._index.changes import entered, purged, tidied
-from xpdist._index.contents import frame_library, rows_at
+from xpdist._index.contents import rows_at
 from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned, stored_like
 from xpdist._index.store import Store
-from xpdist._index.translating import in_slots, with_ids
+from xpdist._index.translating import in_slots, with_ids, with_labels
 from xpdist._index.warming import Rehearsal, build_lookups, is_long
 from xpdist._inputs.labels import HostArray
+from xpdist._inputs.new_frames import frame_library
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
@@ -384,7 +385,8 @@ class Index(Findable):
         )
         if store.removed.count and radius is min_similarity is None:
             checked_k(k, pad, store.live_count, False)
-        return with_ids(store, search.nearest(k, pad, radius, min_similarity))
+        found = with_ids(store, search.nearest(k, pad, radius, min_similarity))
+        return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
 
     def within(
         self,
@@ -408,7 +410,8 @@ class Index(Findable):
         store, search = self._search(
             request, queries, Filters(mask, exclude, groups, candidates, only), options
         )
-        return with_ids(store, search.within(radius, min_similarity))
+        found = with_ids(store, search.within(radius, min_similarity))
+        return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
 
     @untraced
     def warm_up(self, queries: Any, **search: Any) -> None:

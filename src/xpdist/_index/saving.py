@@ -24,10 +24,10 @@ from xpdist._file.rows import (
 )
 from xpdist._file.values import described, is_built_in, restored
 from xpdist._index.changes import by_segment, taken
-from xpdist._index.contents import FRAME_LIBRARIES
 from xpdist._index.ledgers import Ledger, Numbers, PackedText
 from xpdist._index.store import Store
 from xpdist._inputs.labels import NO_CODE, HostArray
+from xpdist._inputs.new_frames import FRAME_LIBRARIES
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_rows

@@ -11,8 +11,10 @@ from xpdist._base.arrays import Array, device_of, dtype_name, in_transform, name
 from xpdist._index.arguments import id_array, id_list, read_labels
 from xpdist._index.store import Groups, Store
 from xpdist._inputs.labels import NO_CODE, HostArray
+from xpdist._inputs.new_frames import Style
 from xpdist._run.filters import Filters, check_mask
 from xpdist._run.labels import label_pair
+from xpdist._run.long_table import RowLabels
 from xpdist._run.results import Matches, Neighbours
 
 Found = TypeVar("Found", Neighbours, Matches)
@@ -116,6 +118,14 @@ def with_ids(store: Store, found: Found) -> Found:
     names, present = np.full(on_host.shape, None), on_host >= 0
     names[present] = store.ids.at(on_host[present])
     return found._labelled(store.live_count, positions, names, positions, slots)
+
+
+def with_labels(store: Store, found: Found, queries: Any) -> Found:
+    """The result with what `to_frame` calls its queries: a frame's index, or ids if they are the corpus."""
+    library, labels = Style.of(queries)
+    if queries is None and not store.is_plain:
+        labels = store.ids.at(store.live_slots())
+    return found._about(RowLabels(library or store.frames, labels))
 
 
 def _renumbered(store: Store, slots: Array, numbers: Callable[[HostArray], HostArray]) -> Array:

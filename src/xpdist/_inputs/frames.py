@@ -23,9 +23,20 @@ def is_frame(data: object) -> bool:
     return hasattr(type(data), "columns")
 
 
+def column_as_frame(data: Any) -> Any:
+    """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
+    if isinstance(data, np.ndarray) or is_frame(data):
+        return None
+    if is_instance(data, "pyarrow", "Array") or is_instance(data, "pyarrow", "ChunkedArray"):
+        return sys.modules["pyarrow"].table([data], names=[""])
+    if is_instance(data, "pandas.api.extensions", "ExtensionArray"):
+        data = sys.modules["pandas"].Series(data)
+    return data.to_frame() if hasattr(type(data), "to_frame") else None
+
+
 def read_frame(data: Any, name: str) -> Rows:
     """A table or, if its only column holds vectors such as embeddings, an array of those."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     if hasattr(type(data), "compute"):
         raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.compute()")
@@ -56,7 +67,7 @@ def read_frame(data: Any, name: str) -> Rows:
 
 def _vectors(series: Any) -> HostArray | None:
     """The cells of a narwhals series as a matrix, if each holds the same count of two or more numbers."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     if series.dtype not in (nw.List, nw.Array, nw.Object):
         return None
@@ -105,7 +116,7 @@ def read_records(records: HostArray, name: str) -> Table:
 
 def _from_series(name: Hashable, series: Any) -> Column:
     """The column of a narwhals series."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     dtype = series.dtype
     if dtype.is_nested():
@@ -153,14 +164,14 @@ def _indices(coded: Any) -> HostArray:
 
 
 def _from_arrow(name: Hashable, array: Any) -> Column:
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     return _from_series(name, nw.from_native(sys.modules["pyarrow"].table([array], names=["only"]))["only"])
 
 
 def _from_pandas(name: Hashable, series: Any) -> Column:
     """What narwhals does not show of pandas: categories that are not text, objects, and sparse columns."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     pandas, dtype = sys.modules["pandas"], series.dtype
     if isinstance(dtype, np.dtype):

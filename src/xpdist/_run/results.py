@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from xpdist._base.arrays import Array, namespace, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._engines.reductions.ranking import offsets_of, owners
+from xpdist._run.long_table import RowLabels, long_table
 
 
 class _Found:
@@ -21,6 +22,7 @@ class _Found:
     _names: Array = None
     _positions: Array = None
     _slots: Array = None
+    _row_labels = RowLabels()
 
     @property
     def ids(self) -> Array:
@@ -60,6 +62,19 @@ class _Found:
         _, rows, offsets = self._hits()
         xp = namespace(rows)
         return xp.stack([rows, owners(xp, offsets, rows.shape[0])])
+
+    def _about(self, labels: RowLabels) -> Self:
+        if labels.library or labels.queries is not None:
+            self._row_labels = labels
+        return self
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """A data frame of `query`, `neighbour` and `value`, with a row for each pair and none for padding.
+
+        Rows go by the ids of an `Index`, by the index of a pandas frame, or else by position. `library` is
+        "pandas", "polars" or "pyarrow": by default that of the rows, or the first that is installed.
+        """
+        return long_table(self, self._row_labels, library)
 
     def to_scipy(self) -> Any:
         """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
@@ -113,7 +128,7 @@ class Matches(_Found, _MatchFields):
         own = slice(int(self.offsets[query % count]), int(self.offsets[query % count + 1]))
         found = Neighbours(self.values[own], self.indices[own])
         found._names = None if self._names is None else self._names[own]
-        return found
+        return found._about(self._row_labels.for_query(query % count))
 
     def _hits(self) -> tuple[Array, Array, Array]:
         return self.values, self._columns, self.offsets

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -11,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._api.squareform import squareform
-from xpdist._base.arrays import Array, contiguous, is_instance, plain_arithmetic, to_library, to_numpy
+from xpdist._base.arrays import Array, contiguous, plain_arithmetic, to_library, to_numpy
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import NUMBERS, Column
-from xpdist._inputs.frames import is_frame
+from xpdist._inputs.frames import column_as_frame
 from xpdist._inputs.labels import HostArray, Vocabulary, factorize, may_be_rounded
 from xpdist._inputs.offsets import LONG_INTEGERS, offsets
 from xpdist._inputs.reading import recognise
@@ -37,6 +36,9 @@ class Layout(NamedTuple):
 
 class Data:
     """Rows of shape (n, d). `vector` says that they were given as one column of shape (n,)."""
+
+    _places: Any = None
+    """If these are some columns of an array, their positions in it, by which errors name them."""
 
     def __init__(self, rows: Rows, vector: bool = False) -> None:
         self.rows, self.vector = rows, vector
@@ -113,15 +115,32 @@ class Data:
         """These rows less their `origin`, for work that depends only on differences."""
         return self.less(self.origin)
 
+    def only(self, places: Sequence[int]) -> Data:
+        """The columns at `places`, in that order."""
+        if list(places) == list(range(self.width)):
+            return self
+        if isinstance(self.rows, Table):
+            names = [self.rows.names[place] for place in places]
+            return Data(Table(self.name, self.count, names, self.rows.column))
+        part = Data(ArrayRows(self.values_of(places), self.name))
+        part._places = places
+        return part
+
+    def values_of(self, places: Sequence[int]) -> Array:
+        """A copy of those columns of an array."""
+        with self.arithmetic():
+            return self.xp.take(stored_values(self.rows), self.here(np.array(places, np.int64)), axis=1)
+
     def numbers_of(self, column: Column) -> Column:
         if column.categorical or column.content not in (*NUMBERS, "nothing"):
             raise TypeError(
                 f"{self.title(column.name)} holds {'categories' if column.categorical else column.content}, "
-                "but this needs numbers; convert it, or pass only the numeric columns"
+                "but this needs numbers; convert it, or pass only the numeric columns, as with columns=[...]"
             )
         return column
 
     def title(self, column: Hashable) -> str:
+        column = column if self._places is None else self._places[column]
         return self.name if self.vector else f"column {column!r} of {self.name}"
 
     def arithmetic(self) -> AbstractContextManager[Any]:
@@ -176,21 +195,10 @@ def holds_long_integers(column: Column) -> bool:
     return not column.is_blank() and any(EXACT_INTEGERS < max(end, -end) < np.inf for end in column.bounds())
 
 
-def as_frame(data: Any) -> Any:
-    """A column of a frame library as a frame, which keeps its type and its gaps. Anything else gives None."""
-    if isinstance(data, np.ndarray) or is_frame(data):
-        return None
-    if is_instance(data, "pyarrow", "Array") or is_instance(data, "pyarrow", "ChunkedArray"):
-        return sys.modules["pyarrow"].table([data], names=[""])
-    if is_instance(data, "pandas.api.extensions", "ExtensionArray"):
-        data = sys.modules["pandas"].Series(data)
-    return data.to_frame() if hasattr(type(data), "to_frame") else None
-
-
 def read_data(data: Any, name: str = "x") -> Data:
     if isinstance(data, Data):
         return data
-    if (frame := as_frame(data)) is not None:
+    if (frame := column_as_frame(data)) is not None:
         return Data(table := recognise(frame, name), vector=table.width == 1)
     rows = recognise(data, name)
     if rows.sparse:
@@ -269,6 +277,14 @@ def coded(column: Column) -> tuple[HostArray, HostArray]:
 def label_counts(codes: HostArray, labels: HostArray) -> HostArray:
     """How often each label occurs in a result of `coded`."""
     return np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+
+
+def frequencies(column: Column) -> tuple[HostArray, HostArray]:
+    """The labels of `coded`, and how often each occurs."""
+    if column.codes is None:
+        return np.unique(column.present(), return_counts=True)
+    codes, labels = coded(column)
+    return labels, label_counts(codes, labels)
 
 
 def taken(rows: Rows, positions: HostArray) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.options import flag, whole_number
-from xpdist._inputs.frames import is_frame
+from xpdist._inputs.frames import column_as_frame, is_frame
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import recognise
-from xpdist._statistics.data import as_frame, coded, read_labels, taken
+from xpdist._statistics.data import coded, read_labels, taken
 
 
 def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, seed: Any = None) -> Any:
@@ -55,7 +55,7 @@ def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, 
         positions = _stratified(strata, size, replace, random)
     if rows.sparse:
         return x.tocsr()[positions]
-    if is_frame(x) or as_frame(x) is not None:
+    if is_frame(x) or column_as_frame(x) is not None:
         # pandas and Arrow take rows by position, and Polars indexes by it.
         return x.take(positions) if hasattr(type(x), "take") else x[positions]
     if rows.storage is None:
