@@ -95,4 +95,6 @@ def _formula(schema: Schema, setting: Setting, scaled_for: tuple[Precision, bool
     # One array, so that one transfer sends them all.
     (sent,) = schema.constants.sent(setting.xp, setting.device, key, lambda: [np.array(list(host.values()))])
     columns = dict(zip(host, setting.xp.unstack(sent), strict=True))
+    if schema.min_shared:
+        columns["most_missing"] = formula.missing_allowed(host["w"], schema.min_shared, setting.dtype)
     return Formula(formula.similarity if setting.similarity else formula.distance, columns)

@@ -28,6 +28,7 @@ class Declarations:
     weights: dict[Hashable, float]
     ranges: dict[Hashable, Column]
     """Each column holds the two ends of a range."""
+    min_shared: float = 0.0
 
     def __str__(self) -> str:
         """As the arguments that declare the same."""
@@ -37,6 +38,7 @@ class Declarations:
         arguments["ordinal"] = {column: levels.labels.tolist() for column, levels in self.levels.items()}
         arguments["weights"] = self.weights
         arguments["ranges"] = {name: tuple(ends.pool[[0, -1]].tolist()) for name, ends in self.ranges.items()}
+        arguments["min_shared"] = self.min_shared
         return ", ".join(f"{name}={value!r}" for name, value in arguments.items() if value)
 
     def resolved(self, names: Sequence[Hashable], also: Set[Hashable], named: bool) -> Declarations:
@@ -44,28 +46,49 @@ class Declarations:
         known = set(names)
 
         def find(argument: str, column: Any) -> Hashable:
-            if not named and isinstance(column, int) and -len(names) <= column < 0:
-                return column + len(names)
             if column in known or (argument == "ignore" and column in also):
                 return column
-            if named:
-                hint = suggestion(str(column), [name for name in names if isinstance(name, str)])
-                have = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
-                raise ValueError(f"{argument} names column {column!r}, but the columns are {have}.{hint}")
-            raise ValueError(
-                f"{argument} names column {column!r}, but the rows are an array of {len(names)} columns; "
-                "give positions counted from 0, or pass a data frame"
-            )
+            return _counted_from_end(argument, column, names, named)
 
         return Declarations(
             _kinds((find(kind, column), kind) for column, kind in self.kinds.items()),
             {find("ordinal", column): levels for column, levels in self.levels.items()},
             {find("weights", column): weight for column, weight in self.weights.items()},
             {find("ranges", column): ends for column, ends in self.ranges.items()},
+            self.min_shared,
         )
 
 
-def declare(lists: dict[Any, Any], ordinal: Any, weights: Any, ranges: Any) -> Declarations:
+def _counted_from_end(argument: str, column: Any, names: Sequence[Hashable], named: bool) -> int:
+    """The position that a `column` which is not among the `names` stands for. Raises if there is none."""
+    if named:
+        hint = suggestion(str(column), [name for name in names if isinstance(name, str)])
+        have = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+        raise ValueError(f"{argument} names column {column!r}, but the columns are {have}.{hint}")
+    if isinstance(column, int) and -len(names) <= column < 0:
+        return column + len(names)
+    raise ValueError(
+        f"{argument} names column {column!r}, but the rows are an array of {len(names)} columns; "
+        "give positions counted from 0, or pass a data frame"
+    )
+
+
+def places_of(argument: str, columns: Any, names: Sequence[Hashable], named: bool) -> list[int]:
+    """The positions among `names` of one column or of several distinct ones, in the order given."""
+    known, places = {name: place for place, name in enumerate(names)}, {}
+    for column in _columns(argument, columns):
+        place = known[column] if column in known else _counted_from_end(argument, column, names, named)
+        if place in places:
+            raise ValueError(f"{argument} names column {column!r} twice; keep one")
+        places[place] = column
+    return list(places)
+
+
+def declare(
+    lists: dict[Any, Any], ordinal: Any, weights: Any, ranges: Any, min_shared: Any = 0
+) -> Declarations:
+    if not 0 <= (share := real_parameter("min_shared", min_shared)) <= 1:
+        raise ValueError(f"min_shared is a share of the weight, from 0 to 1, not {min_shared!r}")
     orders = _items("ordinal", ordinal, "its levels in order", "['low', 'high']")
     levels = {column: _levels(column, given) for column, given in orders}
     kinds = [(column, kind) for kind, given in lists.items() for column in _columns(kind, given)]
@@ -74,6 +97,7 @@ def declare(lists: dict[Any, Any], ordinal: Any, weights: Any, ranges: Any) -> D
         levels,
         {column: _weight(column, given) for column, given in _items("weights", weights, "a number", "2")},
         {column: _ends(column, given) for column, given in _items("ranges", ranges, "(low, high)", "(0, 1)")},
+        share,
     )
 
 

@@ -36,7 +36,7 @@ def outline(declared: Declarations, operands: Sequence[Rows]) -> Schema:
     ]
     if attributes and not any(attribute.counts for attribute in attributes):
         raise ValueError("every column is ignored or has weight 0, so nothing is left to compare")
-    return Schema(tuple(attributes), bool(tables), frozenset(skipped))
+    return Schema(tuple(attributes), bool(tables), frozenset(skipped), declared.min_shared)
 
 
 def fit(schema: Schema, operands: Sequence[Rows], keep_labels: bool) -> Schema:

@@ -32,16 +32,38 @@ def parts(
     return xp.where(counted, xp.where(rise < cap, rise, cap), 0.0), xp.where(counted, w, 0.0)
 
 
-def distance(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
-    return _mean(xp, *parts(xp, a, b, **columns))
+def shares_enough(xp: Namespace, a: Array, b: Array, w: Array, most_missing: Any) -> Array:
+    """Whether the columns that either row lacks weigh no more than `most_missing`."""
+    return summed(xp, xp.where((a == a) & (b == b), 0.0, w)) <= most_missing
 
 
-def distance_with_gaps(xp: Namespace, a: Array, b: Array, **columns: Array) -> Array:
-    """As `distance`, except that a missing value equals another, and differs fully from any value."""
+def distance(xp: Namespace, a: Array, b: Array, most_missing: Any = None, **columns: Array) -> Array:
+    mean = _mean(xp, *parts(xp, a, b, **columns))
+    if most_missing is None:
+        return mean
+    return xp.where(shares_enough(xp, a, b, columns["w"], most_missing), mean, math.nan)
+
+
+def distance_with_gaps(
+    xp: Namespace, a: Array, b: Array, most_missing: Any = None, **columns: Array
+) -> Array:
+    """As `distance`, except that a missing value equals another, and differs fully from any value.
+
+    Every column is then compared, so `most_missing` bars no pair.
+    """
     terms, weights = parts(xp, a, b, **columns)
     known_a, known_b, w = a == a, b == b, columns["w"]
     both, either = known_a & known_b, known_a | known_b
     return _mean(xp, xp.where(both, terms, xp.where(either, w, 0.0)), xp.where(both, weights, w))
+
+
+def shares(xp: Namespace, a: Array, b: Array, most_missing: Any = None, **columns: Array) -> Array:
+    """Each column's part in the `distance`, or NaN where it has none."""
+    terms, weights = parts(xp, a, b, **columns)
+    counted = weights > 0
+    if most_missing is not None:
+        counted = counted & shares_enough(xp, a, b, columns["w"], most_missing)
+    return xp.where(counted, terms / xp.sum(weights, axis=-1, keepdims=True), math.nan)
 
 
 def _mean(xp: Namespace, terms: Array, weights: Array) -> Array:
@@ -124,3 +146,9 @@ def parameters(attributes: Sequence[Attribute], scaling: Rescaling, dtype: Preci
     if floor or any(asymmetric):
         found["floor"] = np.where(asymmetric, 1, -np.inf).astype(dtype)
     return found
+
+
+def missing_allowed(w: HostArray, min_shared: float, dtype: Precision) -> float:
+    """The formula's `most_missing`, widened by the rounding of sums so that exactly `min_shared` passes."""
+    slack = (min(len(w), 256) + 8) * float(np.finfo(dtype).eps)
+    return float(w.sum(dtype=np.float64)) * (1 - min_shared + 2.0**-52) * (1 + slack)

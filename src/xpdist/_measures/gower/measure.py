@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library
+from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library, to_numpy
+from xpdist._base.options import flag
 from xpdist._inputs.columns import blank_column
+from xpdist._inputs.new_frames import Style
 from xpdist._inputs.reading import check_together, paired_shape, read, with_row_axis
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import Table, stored_values
@@ -18,7 +21,8 @@ from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.gower import formula
 from xpdist._measures.gower.attributes import Kind
 from xpdist._measures.gower.binding import bind, portable_floats
-from xpdist._measures.gower.declarations import Declarations, declare
+from xpdist._measures.gower.comparing import comparison
+from xpdist._measures.gower.declarations import Declarations, declare, places_of
 from xpdist._measures.gower.fitting import extremes, fit, outline
 from xpdist._measures.gower.schema import Schema, is_numeric_array
 from xpdist._measures.registry import register
@@ -47,6 +51,9 @@ class Gower(Measure):
         The weight of any column for which it is not 1.
     ranges
         ``(low, high)`` for any numeric or log column whose range is not to come from the data.
+    min_shared
+        Two rows have no distance, but NaN, if the columns in which both have a value hold less than this
+        share of all the weight.
 
     Examples
     --------
@@ -67,9 +74,10 @@ class Gower(Measure):
         ignore: Iterable[Hashable] = (),
         weights: Mapping[Any, float] | None = None,
         ranges: Mapping[Any, tuple[Any, Any]] | None = None,
+        min_shared: float = 0.0,
     ) -> None:
         kinds = {"nominal": nominal, "asymmetric": asymmetric, "numeric": numeric, "log": log}
-        self._declared = declare({**kinds, "ignore": ignore}, ordinal, weights, ranges)
+        self._declared = declare({**kinds, "ignore": ignore}, ordinal, weights, ranges, min_shared)
         self._schema: Schema | None = None
 
     @property
@@ -173,12 +181,15 @@ class Gower(Measure):
         result[..., schema.places] = portable_floats(schema, rows)
         return to_library(result, rows.xp, rows.device)
 
-    def terms(self, a: Any, b: Any) -> Array:
+    def terms(self, a: Any, b: Any, *, columns: Any = None, as_frame: bool = False) -> Any:
         """Each column's part in the distance of row i of `a` to row i of `b`, in the fitted order.
 
         The parts of a pair add up to its distance, and are NaN for the columns that do not count for it.
+        `columns` picks some of the parts, and `as_frame` gives them under their names.
         """
-        schema = self._fitted_schema("terms")
+        schema, as_frame = self._fitted_schema("terms"), flag("as_frame", as_frame)
+        names = self.columns
+        chosen = range(len(names)) if columns is None else places_of("columns", columns, names, schema.named)
         given = [read(data, name, allow_vector=True) for data, name in ((a, "a"), (b, "b"))]
         operands = [with_row_axis(rows) for rows in given]
         check_together(*operands)
@@ -189,14 +200,38 @@ class Gower(Measure):
         dtype = max(rows.precision for rows in operands)
         with plain_arithmetic(xp, device):
             binding = bind(schema, Setting(tuple(operands), xp, device, dtype, False))
-            terms, weights = formula.parts(xp, *map(binding.encode, operands), **binding.formula.parameters)
-            shares = xp.where(weights > 0, terms / xp.sum(weights, axis=-1, keepdims=True), xp.nan)
+            shares = formula.shares(xp, *map(binding.encode, operands), **binding.formula.parameters)
         shares = xp.astype(shares, getattr(xp, dtype))
         blank = xp.full((*shares.shape[:-1], 1), xp.nan, dtype=shares.dtype, device=device)
         source = {place: index for index, place in enumerate(schema.places)}
-        order = [source.get(place, len(source)) for place in range(len(schema.attributes))]
+        order = [source.get(place, len(source)) for place in chosen]
         ordered = schema.constants.columns(xp.concat([shares, blank], axis=-1), order)
-        return xp.reshape(ordered, (*shape, len(order)))
+        if not as_frame:
+            return xp.reshape(ordered, (*shape, len(order)))
+        matrix = to_numpy(detached(ordered)).reshape(math.prod(shape), len(order))
+        # The pairs take their labels from the first frame that has a row for each.
+        labelled = (
+            Style.of(data) for data, rows in zip((a, b), given, strict=True) if rows.shape[:-1] == shape != ()
+        )
+        style = next(
+            (own for own in labelled if own.library), Style(Style.of(a).library or Style.of(b).library)
+        )
+        return style.frame([names[place] for place in chosen], matrix.T)
+
+    def compare(self, data: Any, a: Any, b: Any) -> Any:
+        """Which columns make two rows near: a frame with a row for each column, the most alike first.
+
+        It holds the `column`, the values in `a` and `b` as text, their `difference`, which is 1 across the
+        column's range, and its weighted `term` in the distance. Those that do not count come last, with NaN.
+
+        Parameters
+        ----------
+        data
+            The rows on which the measure is fitted, unless it already is.
+        a, b
+            Each is a row of `data`, by its label in a pandas index or else its position, or a row itself.
+        """
+        return comparison(self if self.fitted else self.fit(data), data, a, b)
 
     @property
     def schema(self) -> Schema:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -78,9 +78,10 @@ class Schema:
     """Whether the columns have names. Otherwise, and in any array, they go by position."""
     skipped: frozenset[Hashable]
     """The columns that do not count, which a table need not have."""
+    min_shared: float = 0.0
 
     def __getstate__(self) -> dict[str, object]:
-        return {"attributes": self.attributes, "named": self.named, "skipped": self.skipped}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def places(self) -> Sequence[int]:
@@ -126,13 +127,14 @@ class Schema:
         table = [("column", "kind", "weight", "values")]
         for a in self.attributes:
             table.append((str(a.name), a.kind, f"{a.weight:g}" * (a.kind != "ignore"), a.summary()))
-        return "\n".join("  ".join(cells).rstrip() for cells in padded(table))
+        lines = ["  ".join(cells).rstrip() for cells in padded(table)]
+        return "\n".join(lines + [f"min_shared={self.min_shared:g}"] * bool(self.min_shared))
 
     def with_counted(self, counted: Sequence[Attribute]) -> Schema:
         attributes = list(self.attributes)
         for place, attribute in zip(self.places, counted, strict=True):
             attributes[place] = attribute
-        made = Schema(tuple(attributes), self.named, self.skipped)
+        made = Schema(tuple(attributes), self.named, self.skipped, self.min_shared)
         # Fitting changes neither which columns count nor which have levels, and small calls fit each time.
         vars(made).update(places=self.places, ranked=self.ranked, counted=tuple(counted))
         return made
