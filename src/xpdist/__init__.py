@@ -31,6 +31,7 @@ __all__ = [
     "Matches",
     "Measure",
     "Neighbours",
+    "associations",
     "cdist",
     "check_metric",
     "config",
@@ -64,6 +65,7 @@ __all__ = [
 # These load when they are first used, which keeps the import quick.
 if TYPE_CHECKING:
     from xpdist import plot, prepare, stats
+    from xpdist._analysis.associations import associations
     from xpdist._analysis.axioms import check_metric
     from xpdist._analysis.conversions import to_distance, to_similarity
     from xpdist._analysis.describe import describe

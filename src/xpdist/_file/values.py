@@ -23,6 +23,7 @@ from xpdist._measures.weights import PerFeature
 
 # These classes go by the tags that they are pickled under, and hold the arguments of their constructors.
 TRANSFORMS = (
+    "impute",
     "prepare.binarize",
     "prepare.counts",
     "prepare.discretize",
@@ -30,6 +31,7 @@ TRANSFORMS = (
     "prepare.pca",
     "prepare.rank_scale",
     "prepare.scaling",
+    "prepare.select",
 )
 RECORDS = (
     *TRANSFORMS,

@@ -142,6 +142,16 @@ def spreads(x: Array, absolute: bool = False) -> Spread:
     return _spread_about(x, xp.minimum(xp.maximum(means(values), low), high), absolute, unit)
 
 
+def skews(x: Array) -> tuple[Array, Array]:
+    """The mean cubed deviation of each column over the cube of its standard deviation, and its count."""
+    xp, found = namespace(x), spreads(x)
+    deviation = found.deviation()
+    # A power of two near the deviation keeps the cubes in range, and rounds nothing.
+    unit = 2.0 ** xp.floor(xp.log2(detached(xp.where(deviation > 0, deviation, 1.0))))
+    cubes = _averages(x, unit, found.centre / unit, found.correction / unit, magnitude=lambda d: d * d * d)[1]
+    return xp.where(deviation > 0, cubes / (deviation / unit) ** 3, xp.nan), found.size
+
+
 def _spread_about(x: Array, centre: Array, absolute: bool, unit: Array | None = None) -> Spread:
     xp, scale = namespace(x), 1.0 if unit is None else unit
     origin, magnitude = centre / scale, None if absolute else xp.square

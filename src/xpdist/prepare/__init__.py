@@ -7,6 +7,9 @@ transform also has a ``fit``, with the same arguments, which returns what it lea
 >>> scale([[5], [20]])
 array([[0.5],
        [2. ]])
+
+With ``columns=[...]`` only those are transformed, and the others pass through unchanged. With
+``as_frame=True`` the result is a data frame of the input's library, with its names and any pandas index.
 """
 
 from xpdist.prepare._baskets import itemsets, term_counts
@@ -16,6 +19,7 @@ from xpdist.prepare._pca import pca
 from xpdist.prepare._ranks import rank_scale
 from xpdist.prepare._sampling import sample
 from xpdist.prepare._scaling import minmax, zscore
+from xpdist.prepare._selection import select
 
 __all__ = [
     "binarize",
@@ -26,6 +30,7 @@ __all__ = [
     "pca",
     "rank_scale",
     "sample",
+    "select",
     "term_counts",
     "zscore",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
@@ -12,9 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import is_array, to_numpy
+from xpdist._base.capacity import check_fits
+from xpdist._base.options import flag
 from xpdist._base.pickling import picklable
 from xpdist._inputs.frames import is_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, factorize, is_missing
+from xpdist._inputs.new_frames import Style
 from xpdist._statistics.data import in_order
 from xpdist.prepare._transform import transform
 
@@ -29,6 +33,7 @@ class _Baskets(NamedTuple):
     codes: HostArray
     labels: HostArray
     offsets: HostArray
+    style: Style
 
 
 @picklable("prepare.counts")
@@ -36,26 +41,31 @@ class _Baskets(NamedTuple):
 class Counter:
     known: Vocabulary = field(repr=False)
     of_texts: bool
+    as_frame: bool = field(default=False, repr=False)
 
     @property
     def labels(self) -> list[Any]:
         """The term or item of each column of the result."""
         return self.known.labels.tolist()
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *, as_frame: bool | None = None) -> Any:
         try:
             from scipy.sparse import csr_array
         except ModuleNotFoundError as error:
             error.add_note("Sparse matrices need SciPy: pip install 'xpdist[sparse]'")
             raise
-        codes, labels, offsets = _read(x, self.of_texts)
+        codes, labels, offsets, style = _read(x, self.of_texts)
         columns = np.append(self.known.codes(labels), NO_CODE)[codes]
         kept = columns != NO_CODE
         starts = np.append(0, np.cumsum(kept))[offsets]
         ones = np.ones(starts[-1], dtype=np.int64 if self.of_texts else bool)
         matrix = csr_array((ones, columns[kept], starts), shape=(len(offsets) - 1, len(self.known)))
         matrix.sum_duplicates()
-        return matrix
+        if not flag("as_frame", self.as_frame if as_frame is None else as_frame):
+            return matrix
+        size, advice = ones.itemsize * math.prod(matrix.shape), "Leave as_frame out, for a sparse matrix."
+        check_fits(np, "cpu", size, f"A frame with {len(self.known):,} columns", advice)
+        return style.frame(self.labels, matrix.T.toarray(order="C"))
 
 
 def _read(x: Any, of_texts: bool) -> _Baskets:
@@ -69,7 +79,9 @@ def _read(x: Any, of_texts: bool) -> _Baskets:
     for row in to_list() if to_list else to_numpy(x).tolist() if is_array(x) else x:
         items += _words(row) if of_texts else _items(row)
         offsets.append(len(items))
-    return _Baskets(*factorize(np.fromiter(items, dtype=object, count=len(items))), np.array(offsets))
+    return _Baskets(
+        *factorize(np.fromiter(items, dtype=object, count=len(items))), np.array(offsets), Style.of(x)
+    )
 
 
 def _words(text: Any) -> list[str]:
@@ -107,7 +119,7 @@ def _items(row: Any) -> Iterable[Any]:
 
 
 @transform(functools.partial(_read, of_texts=True))
-def term_counts(x: _Baskets) -> Counter:
+def term_counts(x: _Baskets, *, as_frame: bool = False) -> Counter:
     """How often each term occurs in each text, as a SciPy CSR array with the terms in sorted order.
 
     A term is a run of letters, digits and underscores, in lower case, with the combining marks and
@@ -120,11 +132,13 @@ def term_counts(x: _Baskets) -> Counter:
     array([[2, 1, 1, 0, 2],
            [1, 0, 0, 1, 0]])
     """
-    return Counter(Vocabulary(x.labels[in_order(x.labels)]), of_texts=True)
+    return Counter(
+        Vocabulary(x.labels[in_order(x.labels)]), of_texts=True, as_frame=flag("as_frame", as_frame)
+    )
 
 
 @transform(functools.partial(_read, of_texts=False))
-def itemsets(x: _Baskets) -> Counter:
+def itemsets(x: _Baskets, *, as_frame: bool = False) -> Counter:
     """Which items each transaction holds, as a SciPy CSR array of booleans with the items in sorted order.
 
     Items that were not fitted are left out. ``itemsets.fit`` has `labels`.
@@ -135,4 +149,6 @@ def itemsets(x: _Baskets) -> Counter:
     array([[ True,  True],
            [False,  True]])
     """
-    return Counter(Vocabulary(x.labels[in_order(x.labels)]), of_texts=False)
+    return Counter(
+        Vocabulary(x.labels[in_order(x.labels)]), of_texts=False, as_frame=flag("as_frame", as_frame)
+    )

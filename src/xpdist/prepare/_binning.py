@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from xpdist._analysis.associations import MOST_LABELS
 from xpdist._base.arrays import Array, anywhere, detached, dtype_name, is_array, to_numpy
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
 from xpdist._base.spans import concatenated
-from xpdist._inputs.labels import HostArray
+from xpdist._inputs.labels import NO_CODE, HostArray
 from xpdist._inputs.rows import ArrayRows
 from xpdist._inputs.windows import window_spans
-from xpdist._statistics.data import EXACT_INTEGERS, Data, one_of, read_data, read_floats
+from xpdist._statistics.data import EXACT_INTEGERS, Data, coded, one_of, read_data, read_floats
 from xpdist._statistics.moments import spreads
 from xpdist._statistics.quantiles import Runs, SortedColumns, runs_of, split
-from xpdist.prepare._transform import Fitted, finite_bounds, origin_for_ranks, transform
+from xpdist.prepare._entropy import entropy_edges, midway
+from xpdist.prepare._transform import Fitted, column_transform, finite_bounds, origin_for_ranks
+
+Method: TypeAlias = Literal["width", "frequency", "kmeans", "entropy"]
 
 _MOST_ROUNDS, _CACHED_BYTES = 1000, 2**17
 
@@ -40,7 +44,7 @@ class Thresholds(Fitted):
         return data.result(xp.where(unknown, xp.nan, above) if xp.any(unknown) else above)
 
 
-@transform()
+@column_transform
 def binarize(x: Data, threshold: Any = 0) -> Thresholds:
     """1 where a value is above the threshold, 0 where it is not, and NaN where it is missing.
 
@@ -121,8 +125,8 @@ class Bins(Fitted):
         return data.result(xp.where(data.here(blank), xp.nan, bins) if anywhere(blank) else bins)
 
 
-@transform()
-def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "kmeans"] = "width") -> Bins:
+@column_transform
+def discretize(x: Data, bins: int | None = 5, method: Method = "width", *, target: Any = None) -> Bins:
     """The number of each value's bin, from 0, as a float that is NaN where the value is missing.
 
     A value on an edge is in the upper bin, and a later one beyond the ends is in the nearest. Bins that
@@ -133,15 +137,28 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     method
         ``"width"`` makes the bins equally wide and ``"frequency"`` equally full, as far as that is possible
         without parting equal values or leaving a bin empty. ``"kmeans"`` cuts midway between the centres that
-        k-means reaches from those of equally wide bins.
+        k-means reaches from those of equally wide bins. ``"entropy"`` cuts again and again wherever that most
+        lowers the entropy of the `target`, until there are `bins` or no cut lowers it. With ``bins=None`` it
+        makes the cuts that pass Fayyad and Irani's test of minimum description length.
+    target
+        For ``"entropy"``: a class for each row, or the name of a column of them, which passes through.
 
     Examples
     --------
     >>> xd.prepare.discretize([1, 2, 3, 100], bins=2, method="frequency")
     array([0., 0., 1., 1.])
     """
+    if isinstance(bins, str):
+        raise TypeError(f"bins must be a whole number, not {bins!r}; name a method as in method={bins!r}")
+    if (one_of("method", method, get_args(Method)) == "entropy") != (target is not None):
+        raise ValueError(
+            "method='entropy' and target=, a class for each row, go together; pass both or neither"
+        )
+    if target is not None:
+        return _supervised(
+            x, None if bins is None else whole_number("bins", bins, 1, "a whole number"), target
+        )
     bins = whole_number("bins", bins, 1, "a whole number")
-    one_of("method", method, ("width", "frequency", "kmeans"))
     # Ties of less than a hundredth of a bin would hardly move an edge.
     origin = origin_for_ranks(x, x.count // (100 * bins)) if method == "frequency" else x.origin
     x = x.less(origin)
@@ -157,6 +174,25 @@ def discretize(x: Data, bins: int = 5, method: Literal["width", "frequency", "km
     # Edges that are repeated or NaN would give bins with no width.
     distinct, _, offsets = runs_of(np.sort(edges, axis=1))
     return Bins(x.layout, split(distinct, offsets)).moved(origin)
+
+
+def _supervised(x: Data, bins: int | None, target: Data) -> Bins:
+    classes, labels = coded(target.columns[0])
+    if not len(labels):
+        raise ValueError("target has no values; give the class of each row")
+    if labels.dtype.kind == "f" and len(labels) > MOST_LABELS and (labels % 1).any():
+        raise ValueError(
+            f"target holds {len(labels):,} distinct amounts, but entropy needs classes; discretize it first"
+        )
+    origin = origin_for_ranks(x)
+    x, edges = x.less(origin), []
+    with x.arithmetic():
+        bounds, columns = zip(*finite_bounds(x), strict=True), to_numpy(detached(x.floats)).T
+    for values, (low, high) in zip(columns, bounds, strict=True):
+        known = np.flatnonzero((values == values) & (classes != NO_CODE))
+        inner = entropy_edges(values[known].astype(np.float64), classes[known], bins)
+        edges.append(np.r_[low, inner, high] if low < high else np.array([low] if low == high else []))
+    return Bins(x.layout, edges).moved(origin)
 
 
 def _equally_wide(low: HostArray, high: HostArray, bins: int) -> HostArray:
@@ -217,8 +253,7 @@ def _between_ties(runs: Runs, counts: HostArray, bins: int) -> HostArray:
     edges = np.full((len(sizes), bins + 1), np.nan)
     edges[:, 0], edges[:, -1] = runs.values[firsts], runs.values[firsts + sizes - 1]
     below, above = runs.values.take([cuts, cuts + 1]).astype(np.float64)
-    midway = np.maximum(below / 2 + above / 2, np.nextafter(below, np.inf))
-    edges[np.searchsorted(firsts, cuts, side="right") - 1, bin_of[cuts + 1]] = midway
+    edges[np.searchsorted(firsts, cuts, side="right") - 1, bin_of[cuts + 1]] = midway(below, above)
     return edges
 
 

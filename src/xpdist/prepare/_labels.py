@@ -14,7 +14,7 @@ from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Content, comparable
 from xpdist._inputs.labels import NO_CODE, Vocabulary
 from xpdist._statistics.data import Data, coded
-from xpdist.prepare._transform import Fitted, transform
+from xpdist.prepare._transform import Fitted, column_transform
 
 
 @picklable("prepare.one_hot")
@@ -25,8 +25,15 @@ class Indicators(Fitted):
     @property
     def labels(self) -> list[tuple[Hashable, Any]]:
         """The column and the label that each column of the result stands for."""
-        each = zip(self.layout.names, self.known, strict=True)
+        names = (
+            self.layout.names if self.chosen is None else [self.chosen[0].names[i] for i in self.chosen[1]]
+        )
+        each = zip(names, self.known, strict=True)
         return [(name, label) for name, (_, known) in each for label in known.labels.tolist()]
+
+    def _names(self, given: list[Hashable]) -> list[list[Hashable]]:
+        each = zip(given, self.known, strict=True)
+        return [[f"{name}_{label}" for label in known.labels] for name, (_, known) in each]
 
     def _apply(self, data: Data) -> Array:
         xp, width = data.xp, sum(len(known) for _, known in self.known)
@@ -45,11 +52,12 @@ class Indicators(Fitted):
         return data.here(result.reshape(data.count, width))
 
 
-@transform()
+@column_transform
 def one_hot(x: Data) -> Indicators:
     """A column of booleans for each label of each column, in sorted order or that of ordered categories.
 
-    A missing value, or a label that was not fitted, is false in all. ``one_hot.fit`` has `labels`.
+    A missing value, or a label that was not fitted, is false in all. ``one_hot.fit`` has `labels`. In
+    a frame the columns are named ``column_label``.
 
     Examples
     --------

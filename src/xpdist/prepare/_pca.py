@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from xpdist._inputs.rows import ArrayRows
 from xpdist._inputs.windows import window_spans
 from xpdist._statistics.data import Data
 from xpdist._statistics.moments import CACHED_BYTES, spreads
-from xpdist.prepare._transform import Fitted, broadcast_rows, finite_bounds, transform
+from xpdist.prepare._transform import Fitted, broadcast_rows, column_transform, finite_bounds
 
 # Below this share of the largest variance, a component has lost too many digits in a Gram matrix.
 _SMALL_VARIANCE = 1e-4
@@ -36,6 +36,9 @@ class Components(Fitted):
     """The sample variance along each."""
     share: HostArray
     """Of the variance of all the columns together."""
+
+    def _names(self, given: list[Hashable]) -> list[list[Hashable]]:
+        return [[f"pc{place + 1}" for place in range(len(self.components))], *([] for _ in given[1:])]
 
     def _apply(self, data: Data) -> Array:
         xp, mean, axes = data.xp, data.here(self.mean), data.here(self.components.T)
@@ -55,12 +58,12 @@ def _centred_blocks(x: Array, centre: Array, at_least: int = 1) -> Iterator[Arra
         yield block if centre is None else broadcast_rows(block, "sub", centre, in_place=is_copy)
 
 
-@transform()
+@column_transform
 def pca(x: Data, k: float | None = None) -> Components:
     """The rows' coordinates along their `k` principal components, with scikit-learn's signs.
 
     The columns are centred but not scaled. A row with a missing value is not learnt from, and gives NaN.
-    ``pca.fit`` has `mean`, `components`, `variance` and `share`.
+    ``pca.fit`` has `mean`, `components`, `variance` and `share`. In a frame the columns are `pc1`, `pc2`, ...
 
     Parameters
     ----------

@@ -16,7 +16,7 @@ from xpdist._measures.gower.attributes import Attribute
 from xpdist._measures.gower.declarations import declare
 from xpdist._statistics.data import Data
 from xpdist._statistics.quantiles import runs_of, sort_columns, split
-from xpdist.prepare._transform import Fitted, origin_for_ranks, refuse_infinity, transform
+from xpdist.prepare._transform import Fitted, column_transform, origin_for_ranks, refuse_infinity
 
 
 @picklable("prepare.rank_scale")
@@ -71,7 +71,7 @@ def _interpolated(data: Data, values: Array, levels: HostArray) -> Array:
     return xp.astype(below, xp.float64) + xp.clip((values - low) / (high - low), 0.0, 1.0)
 
 
-@transform()
+@column_transform
 def rank_scale(x: Data, ordinal: Any = None) -> Ranks:
     """Each value's rank among the M levels of its column, from 0, over M - 1.
 

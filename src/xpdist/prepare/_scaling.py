@@ -12,7 +12,7 @@ from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import Data, one_of
 from xpdist._statistics.moments import extremes, spreads
-from xpdist.prepare._transform import Fitted, broadcast_rows, finite_bounds, transform
+from xpdist.prepare._transform import Fitted, broadcast_rows, column_transform, finite_bounds
 
 _ROUNDING = {"float32": 2.0**-23, "float64": 2.0**-52}
 
@@ -43,7 +43,7 @@ class Scaling(Fitted):
         return data.result(broadcast_rows(result, "truediv", data.here(scale), in_place=True))
 
 
-@transform()
+@column_transform
 def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     """Each column less its mean, over the population's standard deviation or mean absolute deviation.
 
@@ -65,7 +65,7 @@ def zscore(x: Data, spread: Literal["std", "mean_absolute"] = "std") -> Scaling:
     return Scaling(x.layout, origin, scale, centre - origin + correction).moved(x.origin)
 
 
-@transform()
+@column_transform
 def minmax(x: Data) -> Scaling:
     """Each column from 0 at its least value to 1 at its greatest. Later rows may fall outside.
 

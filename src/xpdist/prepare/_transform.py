@@ -13,11 +13,15 @@ from typing import Any, ClassVar, Concatenate, Literal, NoReturn, ParamSpec, Pro
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, to_numpy
+from xpdist._base.options import flag
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.offsets import LONG_INTEGERS
+from xpdist._measures.gower.declarations import places_of
 from xpdist._statistics.data import EXACT_INTEGERS, Data, Layout, holds_long_integers, read_data
 from xpdist._statistics.moments import extremes
+from xpdist._statistics.naming import Columns
+from xpdist.prepare._passing import assembled, matched
 
 Parameters = ParamSpec("Parameters")
 Learnt = TypeVar("Learnt", bound=Callable[[Any], Any], covariant=True)
@@ -30,7 +34,7 @@ class Transform(Protocol[Parameters, Learnt]):
 
 
 def transform(
-    read: Callable[[Any], Any] = read_data,
+    read: Callable[[Any], Any],
 ) -> Callable[[Callable[Concatenate[Any, Parameters], Learnt]], Transform[Parameters, Learnt]]:
     """Makes a function that learns into one that also applies the result, and keeps the first as its `fit`.
 
@@ -47,14 +51,76 @@ def transform(
             rows = read(x)
             return learn(rows, *args, **kwargs)(rows)
 
-        own = inspect.signature(learn)
-        first, *rest = own.parameters.values()
-        own = own.replace(parameters=[first.replace(annotation="Any"), *rest])
-        vars(fit).update(__signature__=own)
-        vars(apply).update(fit=fit, __signature__=own.replace(return_annotation="Array"))
-        return apply
+        return _with_fit(apply, fit, learn)
 
     return cast(Any, decorate)
+
+
+class ColumnTransform(Protocol[Learnt]):
+    def __call__(
+        self, x: Any, *args: Any, columns: Columns = None, as_frame: bool = False, **kwargs: Any
+    ) -> Any: ...
+
+    def fit(
+        self, x: Any, *args: Any, columns: Columns = None, as_frame: bool = False, **kwargs: Any
+    ) -> Learnt: ...
+
+
+def column_transform(learn: Callable[..., Learnt]) -> ColumnTransform[Learnt]:
+    """As `transform`, for a function that learns a `Fitted` from `Data`. It gains `columns` and `as_frame`.
+
+    Any `target` reaches that function as `Data`.
+    """
+
+    def learnt(data: Data, *args: Any, columns: Columns = None, as_frame: bool = False, **kwargs: Any) -> Any:
+        if columns is None and as_frame is False and kwargs.get("target") is None:
+            return learn(data, *args, **kwargs)
+        places, target, place = chosen_and_target(data, columns, kwargs.get("target"))
+        fitted: Any = learn(
+            data.only(places), *args, **kwargs | ({} if target is None else {"target": target})
+        )
+        chosen = None if columns is None and place is None else (data.layout, places)
+        return replace(fitted, chosen=chosen, as_frame=flag("as_frame", as_frame))
+
+    @functools.wraps(learn)
+    def fit(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return learnt(read_data(x), *args, **kwargs)
+
+    @functools.wraps(learn)
+    def apply(x: Any, *args: Any, **kwargs: Any) -> Any:
+        fitted = learnt(data := read_data(x), *args, **kwargs)
+        return fitted._transformed(x, data, fitted.as_frame)
+
+    added = inspect.signature(learnt).parameters
+    return _with_fit(apply, fit, learn, added["columns"], added["as_frame"])
+
+
+def _with_fit(apply: Any, fit: Any, learn: Any, *added: inspect.Parameter) -> Any:
+    own = inspect.signature(learn)
+    first, *rest = own.parameters.values()
+    own = own.replace(parameters=[first.replace(annotation="Any"), *rest, *added])
+    vars(fit).update(__signature__=own)
+    vars(apply).update(fit=fit, __signature__=own.replace(return_annotation="Any"))
+    return apply
+
+
+def chosen_and_target(data: Data, columns: Columns, target: Any) -> tuple[list[int], Data | None, int | None]:
+    """The positions of the `columns`, the `target`, and its position if it names a column of `data`."""
+    place = (
+        places_of("target", target, *data.layout)[0] if isinstance(target, str | int | np.integer) else None
+    )
+    if columns is None:
+        places = [own for own in range(data.width) if own != place]
+    elif place in (places := places_of("columns", columns, *data.layout)):
+        raise ValueError(f"target={target!r} is also in columns, where it would explain itself; take it out")
+    if place is not None or target is None:
+        return places, None if place is None else data.only([place]), place
+    given = read_data(target, "target")
+    if (given.count, given.width) != (data.count, 1):
+        raise ValueError(
+            f"target must hold one value for each of {data.count} rows, not shape {given.rows.shape}"
+        )
+    return places, given, None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +133,9 @@ class Fitted(ABC):
     layout: Layout = field(repr=False)
     exact: tuple[HostArray, Fitted] | None = field(default=None, repr=False, kw_only=True)
     """For integers beyond 2**53: an origin, and the transform that was fitted on the rows less it."""
+    chosen: tuple[Layout, list[int]] | None = field(default=None, repr=False, kw_only=True)
+    """If other columns pass through: all that it was given, and the positions of those that it transforms."""
+    as_frame: bool = field(default=False, repr=False, kw_only=True)
 
     def moved(self, origin: HostArray | None) -> Self:
         """Turns a transform that was fitted on some rows less `origin` into one of the rows themselves."""
@@ -77,8 +146,31 @@ class Fitted(ABC):
         changes: dict[str, Any] = {self.located: values if isinstance(held, list) else np.array(values)}
         return replace(self, exact=(origin, self), **changes)
 
-    def __call__(self, x: Any) -> Array:
-        data = read_data(x).arranged_as(self.layout)
+    def __call__(self, x: Any, *, as_frame: bool | None = None) -> Any:
+        """The transformed rows. `as_frame` is by default as it was given to `fit`."""
+        return self._transformed(
+            x, read_data(x), self.as_frame if as_frame is None else flag("as_frame", as_frame)
+        )
+
+    def _transformed(self, x: Any, data: Data, as_frame: bool) -> Any:
+        if self.chosen is None:
+            result = self._values(data.arranged_as(self.layout))
+            if not as_frame:
+                return result
+        layout, fitted_places = self.chosen or (self.layout, list(range(len(self.layout.names))))
+        places, order = matched(data, layout, fitted_places)
+        if self.chosen is not None:
+            result = self._values(data.only(places))
+        names = data.layout.names if data.layout.named or (data.vector and not layout.named) else layout.names
+        made = dict(zip(places, self._names([names[place] for place in places]), strict=True))
+        result = result if result.ndim == 2 else result[:, None]
+        return assembled(x, data, names, order, result, made, as_frame)
+
+    def _names(self, given: list[Hashable]) -> list[list[Hashable]]:
+        """For each of the `given` columns, the names of those of the result that take its place."""
+        return [[name] for name in given]
+
+    def _values(self, data: Data) -> Array:
         origin, fitted = self.exact or (None, self)
         with data.arithmetic():
             return fitted._apply(data.less(origin))

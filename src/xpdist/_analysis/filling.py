@@ -1,0 +1,117 @@
+"""Writing the values that `impute` has chosen into a copy of an array or a frame."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._base.arrays import to_numpy
+from xpdist._inputs.columns import Column, column_of
+from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
+from xpdist._inputs.new_frames import Style, column_values, own_frame, series_of
+from xpdist._measures.gower.attributes import Attribute
+from xpdist._statistics.data import Data
+
+
+class Filling(NamedTuple):
+    """What to put in the `rows` that lack a value: means if it is `averaged`, or else rows to copy from."""
+
+    rows: HostArray
+    chosen: HostArray
+    averaged: bool
+    donors: Column | None
+    """The column to copy from, or None if that is the one being filled."""
+
+    def values(self, own: HostArray) -> HostArray:
+        if self.averaged:
+            return self.chosen
+        return own[self.chosen] if self.donors is None else column_values(self.donors.window(self.chosen))
+
+
+def filled_array(given: Any, table: Data, fillings: dict[int, Filling]) -> Any:
+    filled: Any = np.array(to_numpy(given))
+    for place, filling in fillings.items():
+        column = filled[filled.dtype.names[place]] if filled.dtype.names else filled[:, place]
+        values = filling.values(column)
+        # Among objects, NumPy would turn nanoseconds into integers.
+        column[filling.rows] = list(values) if values.dtype.kind in "mM" else values
+    if table.xp is np or not table.xp.isdtype(given.dtype, "real floating"):
+        return table.here(filled)
+    return table.xp.where(table.xp.isnan(given), table.here(filled), given)
+
+
+def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
+    import narwhals.stable.v2 as nw
+
+    if hasattr(type(data), "to_struct_array") and not hasattr(type(data), "to_batches"):
+        raise TypeError("data is an Arrow record batch; pass pyarrow.Table.from_batches([data])")
+    frame = own_frame(data) if Style.of(data).library else nw.from_native(data)
+    frame, library = frame.clone(), frame.implementation.to_native_namespace()
+    for place, filling in fillings.items():
+        series, column = frame[:, place], table.columns[place]
+        if filling.averaged:
+            values = np.array(Attribute(column.name, "numeric").checked(column, "data").floats())
+            values[filling.rows] = filling.chosen
+            filled = series_of(values, library).cast(
+                series.dtype if series.dtype.is_float() else nw.Float64()
+            )
+        elif filling.donors is None:
+            sources = np.arange(table.count)
+            sources[filling.rows] = filling.chosen
+            filled = series[sources]
+        else:
+            filled = _in_type_of(series, column, _merged(column, filling, filling.donors), library)
+        frame = frame.with_columns(filled.alias(series.name))
+    native = frame.to_native()
+    return native.set_axis(data.columns, axis=1) if frame.implementation.is_pandas() else native
+
+
+def _merged(column: Column, filling: Filling, donors: Column) -> Column:
+    """`column` with the values of other rows in its gaps, and their levels if its own lack any of those."""
+    added = donors.window(filling.chosen)
+    if column.is_blank():
+        merged = added
+    else:
+        pools = [
+            own.pool
+            if own.pool.dtype.kind == column.pool.dtype.kind == added.pool.dtype.kind
+            else own.pool.astype(object)
+            for own in (column, added)
+        ]
+        sources = np.array(column.per_row_codes(np.arange(len(column.pool))))
+        sources[filling.rows] = len(column.pool) + added.per_row_codes(np.arange(len(added.pool)))
+        known = sources != NO_CODE
+        merged = column_of(column.name, np.concatenate(pools)[sources[known]], ~known)
+        merged = replace(merged, content=column.content) if column.content == added.content else merged
+    levels = next((own.levels for own in (column, donors) if _are_levels_of(own.levels, merged)), None)
+    if column.categorical or not column.is_blank():
+        return replace(
+            merged, categorical=column.categorical, levels=None if column.levels is None else levels
+        )
+    return merged
+
+
+def _are_levels_of(levels: HostArray | None, column: Column) -> bool:
+    return levels is not None and NO_CODE not in Vocabulary(levels).codes(column.present())
+
+
+def _in_type_of(series: Any, column: Column, merged: Column, library: Any) -> Any:
+    """`merged` as a series, in the type of the one that held `column` if that type holds its values."""
+    import narwhals.stable.v2 as nw
+
+    filled, is_pandas = series_of(merged, library), library.__name__ == "pandas"
+    if column.categorical:
+        if not is_pandas or column.levels is not None:
+            return filled
+        native = filled.to_native()
+        categories = series.to_native().cat.categories.union(native.cat.categories, sort=False)
+        return nw.from_native(native.cat.set_categories(categories), series_only=True)
+    if column.is_blank() or column.content != merged.content:
+        return filled
+    if column.pool.dtype != object and (merged.pool.astype(column.pool.dtype) != merged.pool).any():
+        return filled
+    if is_pandas:
+        return nw.from_native(filled.to_native().astype(series.to_native().dtype), series_only=True)
+    return filled.cast(series.dtype)
