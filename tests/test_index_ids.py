@@ -1,12 +1,16 @@
 """An Index keeps its rows under their ids and groups, as a dict would, through adds and removals."""
 
+import contextlib
 import copy
 import datetime as dt
 import gc
+import itertools
 import pickle
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import narwhals as nw
 import numpy as np
@@ -414,3 +418,31 @@ def test_after_a_warm_up_no_search_compiles_or_prepares_many_rows(monkeypatch):
                 index.knn(queries, k=3, groups=groups)
             index.knn(queries[:1], k=3, exclude=1, only=[5, 6, 7, 70_000], pad=True)
     assert stalls == []
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_an_interrupt_at_any_line_of_a_replacement_leaves_the_old_rows_or_the_new(kind):
+    def trace(frame, event, _):
+        if "_index" not in Path(frame.f_code.co_filename).parts:
+            return None
+        if event == "line" and next(lines, None) is None:
+            raise KeyboardInterrupt
+        return trace
+
+    a, b, c, d = map(kind, [5, 3, 8, 1])
+    for count in itertools.count():
+        index, lines, earlier = (
+            xd.Index(line(0, 1), ids=[a, b], groups="x"),
+            iter(range(count)),
+            sys.gettrace(),
+        )
+        sys.settrace(trace)
+        with contextlib.suppress(KeyboardInterrupt):
+            index.add(line(2, 3), ids=[a, c], groups="y", replace=True)
+        sys.settrace(earlier)
+        index.add(line(4), ids=d, groups="z")
+        held = index.ids.tolist(), index.groups.tolist(), index.rows(index.ids).ravel().tolist(), c in index
+        if held != ([a, b, d], list("xxz"), [0, 1, 4], False):
+            assert count > 50
+            assert held == ([b, a, c, d], list("xyyz"), [1, 2, 3, 4], True)
+            break
