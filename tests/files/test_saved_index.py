@@ -13,6 +13,7 @@ from support.saved import MANY, NAMES, ROWS, SETS, TABLE, gower
 import xpdist as xd
 from xpdist._base.arrays import is_memory_mapped, to_numpy
 from xpdist._index import saving
+from xpdist._run import placement
 
 both_ways = pytest.mark.parametrize("mmap", [False, True], ids=["read", "mapped"])
 
@@ -82,6 +83,19 @@ def test_it_answers_in_the_library_of_its_queries(backend, mmap, path):
 
 
 @both_ways
+def test_a_device_searches_the_rows_of_a_file(backend, mmap, path, monkeypatch):
+    if backend.library == "numpy":
+        pytest.skip("NumPy is the host")
+    # The backend stands in for the GPU that device="auto" finds.
+    monkeypatch.setattr(placement, "find_device", lambda *_: (backend.xp, backend.device))
+    xd.Index(ROWS.astype("int8"), ids=NAMES).save(path)
+    loaded = xd.load(path, mmap=mmap, device="auto")
+    for queries in ROWS[:2], backend.asarray(ROWS[:2]):
+        found = loaded.knn(queries, k=1)
+        assert (type(found.values), found.ids[:, 0].tolist()) == (type(queries), NAMES[:2])
+
+
+@both_ways
 def test_bfloat16_keeps_its_size_and_opens_without_torch(mmap, path, monkeypatch):
     torch = pytest.importorskip("torch")
     index = xd.Index(rows := torch.tensor(ROWS / 7).bfloat16(), engine="portable")
@@ -141,6 +155,16 @@ def test_unusual_indexes(shape, mmap, path):
     for each in index, loaded:
         each.add(rows)
     assert_alike(loaded, index, rows, engine="portable")
+
+
+def test_an_emptied_index_still_wants_string_ids_and_groups(path):
+    index = xd.Index(ROWS, ids=NAMES, groups="a")
+    index.remove(NAMES)
+    index.save(path)
+    loaded = xd.load(path, mmap=True)
+    for arguments, lacking in ({"groups": "b"}, "ids="), ({"ids": ["x"]}, "groups="):
+        with pytest.raises(TypeError, match=f"needs {lacking}"):
+            loaded.add(ROWS[:1], **arguments)
 
 
 def test_a_custom_measure_is_supplied_again(path):

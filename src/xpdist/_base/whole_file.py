@@ -44,10 +44,13 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _flush_folder(folder: Path) -> None:
-    """Makes a renaming outlast a power cut. Windows, and a folder that may not be listed, refuse this."""
-    with contextlib.suppress(PermissionError):
+    """Makes a renaming outlast a power cut. Windows and some network file systems have no way to."""
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise

@@ -118,10 +118,8 @@ def _structure_checksum(stream: BinaryIO, entries: Iterable[zipfile.ZipInfo]) ->
     contents = [(_start_of(stream, size, info), info.file_size) for info in entries]
     for start, length in [*contents, (size - _COMMENT_BYTES, 0)]:
         stream.seek(position)
-        checksum, position = (
-            zlib.crc32(stream.read(max(start - position, 0)), checksum),
-            max(start + length, position),
-        )
+        checksum = zlib.crc32(stream.read(max(start - position, 0)), checksum)
+        position = max(start + length, position)
     return b"%08x" % checksum
 
 
@@ -236,7 +234,7 @@ class Reader:
         header = stream.read(header_size)
         if name != DESCRIPTION and (header[:6], header[-1:]) != (np.lib.format.MAGIC_PREFIX, b"\n"):
             raise damaged(f"entry {name!r} is not where it is stated to be")
-        # An archive that another program has packed anew may have lost its alignment.
+        # Another program that has packed the archive anew will not have aligned it.
         is_mapped = self.mmap and use != "copy" and size > 0 and (start + header_size) % ALIGNMENT == 0
         memory = self._map[start + header_size :][:size] if is_mapped else _aligned_empty(size)
         check = Check(name, memory, zlib.crc32(header), info.CRC)
