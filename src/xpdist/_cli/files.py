@@ -53,9 +53,14 @@ def is_named_as_rows(path: Path) -> bool:
     return path.name.lower().endswith((".npy", ".fps", ".fps.gz"))
 
 
+def _is_archive(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(2) == b"PK"
+
+
 def read_corpus(path: Path) -> Source:
-    """As `read_source`, except that a file with any other name must be an index."""
-    if is_named_as_rows(path):
+    """As `read_source`, except that an archive with any other name is an index."""
+    if is_named_as_rows(path) or not _is_archive(path):
         return read_source(path)
     if not isinstance(index := xd.load(path, mmap=True), xd.Index):
         raise ValueError(f"{path} holds a measure or a transform, but the corpus must be rows or an index")
@@ -71,7 +76,10 @@ def read_source(path: Path) -> Source:
     if name.endswith((".fps", ".fps.gz")):
         return Source(*read_with_types(str(path)))
     if not name.endswith(".npy"):
-        raise ValueError(f"{path}: the name must end in .npy (from numpy.save), .fps or .fps.gz")
+        raise ValueError(
+            f"{path}: the name must end in .npy (from numpy.save), .fps or .fps.gz, unless it is an index "
+            "and the corpus of a search"
+        )
     try:
         # Mapping refuses Python objects, so nothing is ever unpickled.
         with np.errstate(over="raise"):
