@@ -1,0 +1,124 @@
+"""Lloyd's k-means, whose rounds are searches for each row's nearest centroid."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpdist._base.arrays import Array, detached, device_of, is_host, namespace, to_library, to_numpy
+from xpdist._base.spans import concatenated, spans
+from xpdist._inputs.labels import HostArray
+from xpdist._run.driver import Driver
+from xpdist._run.search import Search, search_request
+
+# Sums are taken over this many rows at a time, and then over those sums, which keeps rounding errors small.
+RUN = 16
+# So many values are gathered at a time. A CPU then finds them in its cache, and a GPU has few launches.
+HOST_GATHERED, GPU_GATHERED = 2**16, 2**24
+
+
+class Clusters(NamedTuple):
+    labels: HostArray
+    """Each row's nearest centroid, or -1 if none is at a finite distance."""
+    centroids: Array
+    """In the library of the rows, and in their working dtype. For cosine they have length 1."""
+    loss: float
+    """The sum of the squared Euclidean distances, or of the cosine distances, to those centroids."""
+
+
+def kmeans(
+    rows: Array, k: int, *, rounds: int, cosine: bool = False, seed: int = 0, **options: Any
+) -> Clusters:
+    """Lloyd's rounds from `k` rows that are drawn at random. `rows` is an array (n, d), and 1 <= k <= n."""
+    drawn = np.random.default_rng(seed).choice(rows.shape[0], k, replace=False)
+    return lloyd(rows, rows_at(rows, np.sort(drawn)), rounds=rounds, cosine=cosine, **options)
+
+
+def lloyd(rows: Array, start: Array, *, rounds: int, cosine: bool = False, **options: Any) -> Clusters:
+    """Moves the centroids from `start` until the loss stops falling, or at most `rounds` times."""
+    rows, xp, metric = detached(rows), namespace(rows), "cosine" if cosine else "euclidean"
+
+    def assigned(centroids: Array) -> tuple[Clusters, HostArray]:
+        distances, labels = _nearest(rows, centroids, metric, options)
+        is_finite = np.isfinite(distances)
+        losses = np.where(is_finite, distances, 0).astype(np.float64) ** (1 if cosine else 2)
+        return Clusters(np.where(is_finite, labels, -1), centroids, float(losses.sum())), losses
+
+    def inverse_lengths(some: Array) -> HostArray:
+        lengths = _nearest(some, xp.zeros_like(some[:1, :]), "euclidean", options)[0]
+        return np.divide(
+            1, lengths, out=np.zeros_like(lengths), where=lengths >= np.finfo(lengths.dtype).tiny
+        )
+
+    def scaled(centroids: Array) -> Array:
+        if not cosine:
+            return centroids
+        return centroids * to_library(inverse_lengths(centroids)[:, None], xp, device_of(rows))
+
+    real = getattr(xp, Driver.start(_NEAREST, rows, rows[:1, :], metric, options)[0].call.dtype)
+    weights = inverse_lengths(rows) if cosine else None
+    found, losses = assigned(scaled(xp.astype(detached(start), real)))
+    for _ in range(rounds):
+        before = found
+        found, losses = assigned(scaled(_moved(rows, before, losses, weights)))
+        if before.loss <= found.loss < math.inf and np.array_equal(before.labels < 0, found.labels < 0):
+            break
+    return found
+
+
+_NEAREST = search_request("kmeans", False)
+
+
+def _nearest(rows: Array, centroids: Array, metric: str, options: dict[str, Any]) -> list[HostArray]:
+    found = Search(*Driver.start(_NEAREST, rows, centroids, metric, options)).nearest(1, False)
+    return [to_numpy(field)[:, 0] for field in found]
+
+
+def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray | None) -> Array:
+    """The mean of each cluster. An empty one moves to one of the rows that add most to the loss."""
+    k, real = before.centroids.shape[0], before.centroids.dtype
+    members = by_label(before.labels, k)[np.count_nonzero(before.labels < 0) :]
+    counts = np.bincount(before.labels + 1, minlength=k + 1)[1:]
+    if len(empty := np.flatnonzero(counts == 0)):
+        # A row of zeros has no direction, so it would attract no row under cosine.
+        is_useless = (before.labels < 0) | (weights is not None and weights == 0)
+        worst = np.argsort(np.where(is_useless, 1, -losses), kind="stable")[: len(empty)]
+        members = np.insert(members, counts.cumsum()[empty], worst)
+        counts[empty] = 1
+    shares = np.repeat(1 / counts, counts) * (1 if weights is None else weights[members])
+    while True:
+        rows, counts = _sums_of_runs(rows, members, shares, counts, real)
+        if rows.shape[0] == k:
+            return rows
+        members, shares = np.arange(rows.shape[0]), np.ones(rows.shape[0])
+
+
+def _sums_of_runs(
+    rows: Array, members: HostArray, shares: HostArray, counts: HostArray, real: Any
+) -> tuple[Array, HostArray]:
+    """The weighted sums of each cluster's `members` in runs of `RUN`, and how many runs each cluster has."""
+    xp, device, runs = namespace(rows), device_of(rows), -(-counts // RUN)
+    starts, stops = counts.cumsum() - counts, np.repeat(counts.cumsum(), runs)[:, None]
+    firsts = np.repeat(starts - RUN * (runs.cumsum() - runs), runs) + RUN * np.arange(runs.sum())
+    places = firsts[:, None] + np.arange(RUN)
+    # A short run repeats its last row, with a weight of 0.
+    held = np.minimum(places, stops - 1)
+    numbers = to_library(members[held].reshape(-1), xp, device)
+    weights = to_library((shares[held] * (places < stops))[:, None, :], xp, device, real)
+    most, sums = HOST_GATHERED if is_host(xp, device) else GPU_GATHERED, []
+    for span in spans(len(firsts), most // max(RUN * rows.shape[1], 1)):
+        some = xp.astype(xp.take(rows, numbers[RUN * span.start : RUN * span.stop], axis=0), real, copy=False)
+        sums.append((weights[span, ...] @ xp.reshape(some, (-1, RUN, rows.shape[1])))[:, 0, :])
+    return concatenated(xp, sums), runs
+
+
+def by_label(labels: HostArray, k: int) -> HostArray:
+    """The stable order of labels from -1 to `k`. NumPy sorts 16-bit keys by radix, which is far quicker."""
+    return np.argsort(labels.astype(np.int16) if k < 2**15 else labels, kind="stable")
+
+
+def rows_at(rows: Array, numbers: HostArray) -> Array:
+    xp = namespace(rows)
+    return xp.take(rows, to_library(numbers, xp, device_of(rows)), axis=0)
