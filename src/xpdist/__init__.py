@@ -34,6 +34,7 @@ __all__ = [
     "associations",
     "cdist",
     "check_metric",
+    "cluster",
     "config",
     "contingency",
     "custom",
@@ -64,7 +65,7 @@ __all__ = [
 
 # These load when they are first used, which keeps the import quick.
 if TYPE_CHECKING:
-    from xpdist import plot, prepare, stats
+    from xpdist import cluster, plot, prepare, stats
     from xpdist._analysis.associations import associations
     from xpdist._analysis.axioms import check_metric
     from xpdist._analysis.conversions import to_distance, to_similarity
@@ -76,7 +77,7 @@ else:
     _HOMES = {"check_metric": "axioms", "to_distance": "conversions", "to_similarity": "conversions"}
 
     def __getattr__(name):
-        if name in ("plot", "prepare", "stats"):
+        if name in ("cluster", "plot", "prepare", "stats"):
             return importlib.import_module(f"xpdist.{name}")
         if name in ("load", "save"):
             return getattr(importlib.import_module("xpdist._index.files"), name)

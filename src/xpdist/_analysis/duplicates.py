@@ -12,11 +12,10 @@ from xpdist._base.arrays import Array, detached, to_library, to_numpy
 from xpdist._base.options import current_options, split_options
 from xpdist._base.spans import spans
 from xpdist._index.index import Index
-from xpdist._inputs.columns import Column, listed
-from xpdist._inputs.labels import NO_CODE, HostArray, as_floats, factorize
+from xpdist._inputs.labels import NO_CODE, HostArray, as_floats
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
-from xpdist._inputs.tables import as_table, side_by_side
+from xpdist._inputs.tables import side_by_side
 from xpdist._measures.base import Binding, Measure, Setting, real_parameter
 from xpdist._measures.gower import Gower
 from xpdist._measures.gower.formula import distance_with_gaps
@@ -24,6 +23,7 @@ from xpdist._measures.nominal import Nominal
 from xpdist._run.arguments import Metric, learnt, read_metric
 from xpdist._statistics.data import coded, taken
 from xpdist._statistics.quantiles import split
+from xpdist.cluster._copies import columns_of, first_equal
 
 # These measures depend only on differences, so any value can stand in for two that are both missing.
 _OF_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski", "nan_euclidean")
@@ -55,7 +55,7 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     if plain and not real_parameter("radius", radius) >= 0:
         raise ValueError(f"radius must be at least 0, not {radius!r}")
     if plain and not radius:
-        first = _first_equal(_columns(rows), count)
+        first = first_equal(columns_of(rows), count)
     else:
         if metric is None and "p" not in params and not isinstance(rows, BitRows):
             metric = "euclidean"
@@ -86,8 +86,8 @@ class _GowerWithGaps(Measure):
 
 def _first_near(rows: Rows, measure: Measure, radius: float, options: dict[str, Any]) -> HostArray:
     """The first row of each row's group. Only the first of equal rows takes part in the search."""
-    columns = measure.schema.columns(rows) if isinstance(measure, Gower) else _columns(rows)
-    original, each = _first_equal(columns, rows.count), np.arange(rows.count)
+    columns = measure.schema.columns(rows) if isinstance(measure, Gower) else columns_of(rows)
+    original, each = first_equal(columns, rows.count), np.arange(rows.count)
     kept = np.flatnonzero(original == each)
     distinct = rows if len(kept) == rows.count else read(taken(rows, kept), rows.name)
     distinct, measure, pattern = _comparing_gaps(distinct, measure)
@@ -114,45 +114,15 @@ def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostAr
     if rows.sparse or rows.binary:
         return rows, measure, pattern
     if isinstance(measure, Nominal):
-        codes = [coded(column)[0] - NO_CODE for column in _columns(rows)]
+        codes = [coded(column)[0] - NO_CODE for column in columns_of(rows)]
         values = side_by_side([as_floats(np, own, rows.count) for own in codes], rows.count, rows.precision)
         rows = ArrayRows(to_library(values, xp, rows.device), rows.name)
     elif measure.info.name in _OF_DIFFERENCES:
         values = rows.numbers(rows.precision)
         if xp.any(gaps := xp.isnan(values)):
-            pattern = _first_equal(_columns(ArrayRows(gaps, rows.name)), rows.count)
+            pattern = first_equal(columns_of(ArrayRows(gaps, rows.name)), rows.count)
             rows = ArrayRows(xp.where(gaps, 0.0, values), rows.name)
     return rows, measure, pattern
-
-
-def _columns(rows: Rows) -> list[Column]:
-    """Columns in which rows agree exactly if they are equal. A sparse row is one label, made of its bytes."""
-    if not rows.sparse:
-        return as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows).columns()
-    matrix = rows.joined().storage
-    matrix.eliminate_zeros()
-    each = zip(split(matrix.indices, matrix.indptr), split(matrix.data, matrix.indptr), strict=True)
-    return [listed(0, [indices.tobytes() + values.tobytes() for indices, values in each])]
-
-
-def _first_equal(columns: list[Column], count: int) -> HostArray:
-    """The first row that each row equals. A row that is already unlike all others is not read further."""
-    first, tied = np.arange(count), np.arange(count)
-    groups, kinds = np.zeros_like(tied), 1
-    for column in columns:
-        if not len(tied) and column.content != "nested values":
-            continue
-        codes, labels = coded(column if len(tied) == count else column.window(tied))
-        groups, kinds = groups * (len(labels) + 1) + codes + 1, kinds * (len(labels) + 1)
-        # Rows that are alone in their group are dropped, once there can be more groups than rows.
-        if kinds > len(tied):
-            groups, labels = factorize(groups)
-            shared, kinds = np.bincount(groups)[groups] > 1, len(labels)
-            tied, groups = tied[shared], groups[shared]
-    leaders = np.full(kinds, count)
-    np.minimum.at(leaders, groups, tied)
-    first[tied] = leaders[groups]
-    return first
 
 
 def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:

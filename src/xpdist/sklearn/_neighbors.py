@@ -1,4 +1,4 @@
-"""Exact neighbour search as scikit-learn estimators, in place of those of `sklearn.neighbors`."""
+"""The estimators that stand in for those of `sklearn.neighbors`."""
 
 from __future__ import annotations
 
@@ -6,46 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import csr_array, csr_matrix
+from sklearn import get_config
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 import xpdist as xd
-from xpdist._base.arrays import Array, is_array, to_numpy
+from xpdist._base.arrays import Array
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
-from xpdist._inputs.frames import column_as_frame, is_frame
-from xpdist._inputs.reading import read
-from xpdist._inputs.tables import Table
-from xpdist._measures.base import MeasureInfo, real_parameter
-from xpdist._run.arguments import Metric
 from xpdist._statistics.quantiles import split
-
-try:
-    from joblib import effective_n_jobs
-    from scipy.sparse import csr_array, csr_matrix, issparse
-    from sklearn import get_config
-    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-    from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(
-        "xpdist.sklearn needs scikit-learn 1.6 or later: pip install 'xpdist[sklearn]'", name="sklearn"
-    ) from error
-
-__all__ = ["KNeighborsTransformer", "NearestNeighbors", "RadiusNeighborsTransformer"]
-
-# scikit-learn's own validation would turn these measures' labels into numbers, and refuse NaN.
-_READ_LABELS = frozenset(("gower", "hamming", "hamming_count"))
-_READ_NAN = _READ_LABELS | {"nan_euclidean"}
+from xpdist.sklearn._estimator import Estimator
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _Searcher(BaseEstimator):  # type: ignore[misc]
-    """Parameters are fields, as scikit-learn reads them from the signature of each `__init__`."""
-
-    metric: Metric = "minkowski"
-    p: float = 2
-    metric_params: dict[str, Any] | None = None
-    n_jobs: int | None = None
-    device: str | None = None
-
+class _Searcher(Estimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps a copy of the rows `X`, on which the measure is also fitted. `y` is ignored."""
         own = self.get_params(deep=False)
@@ -54,61 +29,14 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
         if own.get("radius") is not None:
             self._radius(own["radius"])
         _check_mode(own.get("mode", "distance"))
-        (metric, params), rows = self._metric_and_params(), self._validated(X, reset=True)
-        if metric is None and "p" not in params and not isinstance(rows, xd.Bits):
-            metric = "euclidean"
-        self.index_ = xd.Index(rows, metric, **params, device=self.device)
+        rows, arguments = self._fit_arguments(X)
+        self.index_ = xd.Index(rows, **arguments)
         self.n_samples_fit_ = self._n_features_out = len(self.index_)
         return self
-
-    def _metric_and_params(self) -> tuple[Metric, dict[str, Any]]:
-        name = self.metric.lower() if isinstance(self.metric, str) else None
-        params = dict(self.metric_params or {})
-        if name == "precomputed":
-            raise ValueError(
-                "metric='precomputed' leaves no distances to compute; use sklearn.neighbors on such a matrix"
-            )
-        return self.metric, {"p": self.p} | params if name == "minkowski" else params
-
-    @property
-    def _info(self) -> MeasureInfo:
-        """The facts about the measure. Those of "euclidean" stand in until `fit` refuses a bad name."""
-        (metric, params), known = self._metric_and_params(), xd.measures()
-        if isinstance(metric, xd.Measure):
-            return metric.info
-        if "p" in params:
-            return xd.measure("minkowski", p=params["p"]).info
-        named = (info for info in known.values() if str(metric).lower() in (info.name, *info.aliases))
-        return next(named, known["euclidean"])
-
-    def _radius(self, given: Any) -> float:
-        if not ((radius := real_parameter("radius", given)) >= 0 or self._info.name == "dot"):
-            raise ValueError(f"radius must be at least 0, not {radius}")
-        return radius
-
-    def _validated(self, X: Any, reset: bool) -> Any:
-        name = self._info.name
-        if is_frame(X) or column_as_frame(X) is not None:
-            # A single column of vectors is read as an array, and other columns as a table.
-            if not isinstance(rows := read(X, "X"), Table):
-                X = rows.source
-            elif name not in _READ_LABELS:
-                # This refusal says which column is at fault, and which measure could read it.
-                rows.require_numbers()
-        # Results are NumPy and SciPy's, whichever library the rows are in.
-        X = to_numpy(X) if is_array(X) and not (isinstance(X, np.ndarray) or issparse(X)) else X
-        if isinstance(X, xd.Bits) or name in _READ_LABELS:
-            return validate_data(self, X, reset=reset, skip_check_array=True)
-        finite = "allow-nan" if name in _READ_NAN else True
-        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
 
     def _queries(self, X: Any) -> Any:
         check_is_fitted(self)
         return None if X is None else self._validated(X, reset=False)
-
-    @property
-    def _threads(self) -> int | None:
-        return None if self.n_jobs is None else effective_n_jobs(self.n_jobs)
 
     def _graph(self, values: Array, indices: Array, offsets: Array, mode: str) -> Any:
         kind = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
@@ -117,12 +45,6 @@ class _Searcher(BaseEstimator):  # type: ignore[misc]
         weights = values if mode == "distance" else np.ones_like(values)
         fields = weights.ravel(), indices.ravel().astype(whole), offsets.astype(whole)
         return kind(fields, shape=(len(offsets) - 1, self.n_samples_fit_))
-
-    def __sklearn_tags__(self) -> Any:
-        tags, info = super().__sklearn_tags__(), self._info
-        tags.input_tags.sparse = info.sparse
-        tags.input_tags.allow_nan, tags.input_tags.string = info.name in _READ_NAN, info.name in _READ_LABELS
-        return tags
 
 
 def _check_mode(mode: str) -> None:

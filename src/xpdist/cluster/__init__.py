@@ -1,0 +1,8 @@
+"""Clusters and diverse picks with any measure, in memory that is linear in the rows.
+
+Each call takes rows of shape (n, d) of any kind, with `metric`, its parameters and the options as in `cdist`.
+A measure that learns from data is fitted once, on all rows. Results are in the library and on the device of
+the rows, and carry no gradients. Labels are int64, with -1 for noise.
+"""
+
+__all__: list[str] = []
