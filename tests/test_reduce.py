@@ -192,7 +192,7 @@ def test_dask_arrays_give_a_lazy_result(op, form):
 
 
 @pytest.mark.parametrize(
-    ("op", "form"), [("logsumexp", {"by": np.arange(23) // 12}), ("softmax", {"values": VALUES})]
+    ("op", "form"), [("logsumexp", {"by": np.arange(23) // 4}), ("softmax", {"values": VALUES})]
 )
 def test_jax_can_jit_and_differentiate(op, form):
     jax, groups = pytest.importorskip("jax"), (np.arange(7) % 2, np.arange(23) % 2)
@@ -219,7 +219,7 @@ def test_explain_shows_the_plan():
 
 @pytest.mark.parametrize("engine", ["auto", "portable"])
 def test_scratch_stays_within_max_memory(engine):
-    x, by, limit = RNG.normal(size=(1500, 2)), RNG.integers(80, size=1500), 2**20
+    x, by, limit = RNG.normal(size=(500, 2)), RNG.integers(120, size=500), 2**20
     for form in ({"op": "logsumexp", "by": by}, {"op": "softmax", "values": x}):
         xd.reduce(x, kernel=decay, engine=engine, max_memory=limit, **form)
         tracemalloc.start()

@@ -56,6 +56,17 @@ def test_compact_rows_are_sent_to_the_device_as_they_are(elsewhere, max_memory):
     np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.skip_backends("triton-interpreter", reason="it has many blocks")
+@pytest.mark.parametrize("max_memory", [None, 9000])
+def test_host_rows_are_reduced_on_the_device(elsewhere, max_memory):
+    x, y, bias = Case("euclidean", {}).draw("float64", (6, 3), (60, 3), (60,))
+    given = {"kernel": lambda xp, d: d / -3, "bias": bias, "groups": (np.arange(6) % 2, np.arange(60) % 2)}
+    for form in ({"op": "softmax", "values": y}, {"op": "mean", "by": np.arange(60) % 3}):
+        found = xd.reduce(x, y, device="cuda", max_memory=max_memory, **given, **form)
+        assert type(found) is np.ndarray
+        np.testing.assert_allclose(found, xd.reduce(x, y, **given, **form), rtol=1e-10)
+
+
 def test_an_index_on_a_device_answers_in_numpy(elsewhere):
     case = Case("cosine", {"w": lambda width: np.arange(width) / 2})
     (y,) = case.draw("float32", (40, 6))

@@ -94,8 +94,8 @@ def explain(
     if op is not None:
         if not k is radius is min_similarity is None:
             raise TypeError("explain() takes op for reduce(), or k or a bound for a search, not both")
-        given = (params.pop(name, None) for name in ("kernel", "bias", "values", "by"))
-        terms = read_terms(op, *given, similarity=similarity)
+        given = {name: params.pop(name, None) for name in ("kernel", "bias", "values", "by")}
+        terms = read_terms(op, similarity=similarity, **given)
         call = Aggregation(*Driver.start(reduce_request(similarity), x, y, metric, params), terms, filters)
         driver, operands, reduction = call.driver, call.operands, call.reduction()
     elif k is None and radius is None and min_similarity is None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from xpdist._autograd.aggregate_gradients import FIRST_COLUMN, SCALARS, Backpropagation
 from xpdist._autograd.batching import first_length, merged, one_by_one
 from xpdist._autograd.functions import as_output, eagerly
-from xpdist._autograd.operations import with_columns
+from xpdist._autograd.operations import is_legacy_batched, with_columns
 from xpdist._base.arrays import Array, in_transform, plain_arithmetic
 from xpdist._engines.base import Engine
 from xpdist._engines.job import Job
@@ -58,7 +58,7 @@ def aggregated(engine: Engine, job: Job, pairs: Pairs, reduction: Aggregate) -> 
     return step.result(eagerly(_Aggregated.apply)(step, *inputs))
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(ctx: Any, *changes: Any) -> Any:
     raise NotImplementedError(
         "reduce() has first derivatives in reverse mode only; for second derivatives or forward mode, "
         "reduce the matrix from cdist() or similarity(), which have both"
@@ -82,6 +82,10 @@ class _Aggregated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
+        if any(map(is_legacy_batched, seeds)):
+            raise NotImplementedError(
+                "reduce() takes neither is_grads_batched=True nor vectorize=True; use torch.func.jacrev"
+            )
         needs = ctx.needs_input_grad[1:]
         wanted = tuple(place for place, needed in enumerate(needs) if needed)
         run = eagerly(_Gradients.apply) if torch.is_grad_enabled() or in_transform() else _Gradients.forward

@@ -1,7 +1,7 @@
 """The gradients of an aggregate, from tiles of its values that are computed again and then let go.
 
-Between the engine's kernels, a CPU works on NumPy views. After any operation of torch's own, its OpenMP
-threads spin for milliseconds on the cores that the kernels need, which made this pass take twice as long.
+Between the CPU engine's kernels, this works on NumPy views. After any operation of torch's own, its OpenMP
+threads would spin for milliseconds on the cores that the kernels need, and double the time.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from xpdist._autograd.operations import Operation
-from xpdist._base.arrays import Array, is_host, to_library, to_numpy
+from xpdist._base.arrays import Array, to_library, to_numpy
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.backward import Elementwise
 from xpdist._engines.base import Engine
@@ -96,7 +96,8 @@ class Backpropagation:
         self, engine: Engine, job: Job, pairs: Pairs, reduction: Aggregate, wanted: tuple[int, ...]
     ) -> None:
         assert job.graph is not None
-        self.engine, self.pairs, on_host = engine, pairs, is_host(job.xp, job.device)
+        self.engine, self.pairs = engine, pairs
+        on_host = engine.backward is not None and engine.backward.takes_views
         self.view: Callable[[Array], Array] = to_numpy if on_host else lambda array: array
         self.whole = Whole(replace(job, xp=np, device="cpu") if on_host else job, "all", pairs.extent)
         """Its job is for the views, as are `reduction`, `allow` and the gradients that are `found`."""
@@ -116,24 +117,25 @@ class Backpropagation:
                     self._through_extremes(seeds.peaks)
                 else:
                     shifts, seeds = self._agreeing(result, seeds)
-                    for tile in self._tiles():
-                        self._through_sums(shifts, seeds, tile)
+                    for block in self._blocks():
+                        self._through_sums(shifts, seeds, self._tile(block))
         return list(map(self._tensor, self.found.values()))
 
     def _tensor(self, view: Array) -> Array:
         return to_library(view, self.job.xp, self.job.device)
 
-    def _tiles(self) -> Iterator[Tile]:
-        job = self.whole.job
-        for block in self.reduction.tiles(self.whole, self.allow, cpu=CPU_TILE):
-            pairs, own = block.of(Pairs("all", self.pairs.x, self.pairs.y)), self.reduction.for_block(block)
-            leaves = own.leaves(self.view(values := self.engine.run(self.job, pairs, STORE)))
-            if own.bias is not None:
-                leaves[_BIAS] = own.bias[:, None, :]
-            allow = self.allow.window(block.queries, block.rows, block.batches)
-            if (allowed := tile_allowed(job, allow, *values.shape[1:])) is not None:
-                leaves[_ALLOWED] = self.xp.astype(allowed, job.real)
-            yield Tile(block, pairs, values, own, leaves)
+    def _blocks(self) -> Iterator[Block]:
+        return self.reduction.tiles(self.whole, self.allow, cpu=CPU_TILE)
+
+    def _tile(self, block: Block) -> Tile:
+        pairs, own = block.of(Pairs("all", self.pairs.x, self.pairs.y)), self.reduction.for_block(block)
+        leaves = own.leaves(self.view(values := self.engine.run(self.job, pairs, STORE)))
+        if own.bias is not None:
+            leaves[_BIAS] = own.bias[:, None, :]
+        job, allow = self.whole.job, self.allow.window(block.queries, block.rows, block.batches)
+        if (allowed := tile_allowed(job, allow, *values.shape[1:])) is not None:
+            leaves[_ALLOWED] = self.xp.astype(allowed, job.real)
+        return Tile(block, pairs, values, own, leaves)
 
     def _evaluated(self, roots: Elementwise, leaves: dict[Node, Array]) -> list[Array]:
         backward, job = self.engine.backward, self.whole.job
@@ -158,7 +160,7 @@ class Backpropagation:
             plain = replace(tile.reduction, op="logsumexp", values=None)
             return tile.block, plain.reduced(self.whole.job, self._scores(tile), None)
 
-        own = self.reduction.merge(self.whole, map(normaliser, self._tiles()))
+        own = self.reduction.merge(self.whole, map(normaliser, map(self._tile, self._blocks())))
         ratios = xp.where(own.weights == 0, 0.0, result.weights / own.weights)
         return shift_of(own.peaks), seeds.map(ratios.__mul__)
 
@@ -226,9 +228,9 @@ class Backpropagation:
         """For each entry of the result, the first row with its score, or -1 if it has no pairs."""
         xp, job, op, by = self.xp, self.whole.job, self.reduction.op, self.reduction.by
         best, places = xp.full_like(like, no_peak(op)), xp.full_like(like, -1, dtype=xp.int64)
-        for tile in self._tiles():
+        for tile in map(self._tile, self._blocks()):
             block, own, scores = tile.block, tile.reduction, self._scores(tile)
-            if by is None:
+            if own.by is None:
                 rows = getattr(xp, f"arg{op}")(scores, axis=2, keepdims=True)
                 peaks = xp.take_along_axis(scores, rows, axis=2)
             else:

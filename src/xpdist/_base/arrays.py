@@ -113,6 +113,12 @@ def _is_tracked(torch: Any, x: Array) -> bool:
     )
 
 
+def is_transformed(*arrays: object) -> bool:
+    """Whether `jax.grad`, `jax.jit` or another of JAX's transforms is following any of these."""
+    jax = sys.modules.get("jax")
+    return jax is not None and any(isinstance(each, jax.core.Tracer) for each in arrays)
+
+
 def in_transform() -> bool:
     """Whether a transform of torch.func is running, inside which any tensor that is made hides its memory."""
     torch = sys.modules.get("torch")

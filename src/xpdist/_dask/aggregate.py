@@ -33,9 +33,8 @@ def lazy_reduce(
     terms.check((), m)
     filters, tail = LazyFilters.of(lazy, given), terms.tail()
     arrays = [a if a is None else chunked(a, (y.counts, -1)[: a.ndim]) for a in (terms.bias, terms.values)]
-    terms = terms._replace(
-        kernel=_as_it_is_now(terms.kernel, lazy.meta(dtype), dtype), bias=None, values=None
-    )
+    kernel = _as_it_is_now(terms.kernel, lazy.meta(dtype), dtype)
+    terms = terms._replace(kernel=kernel, bias=None, values=None)
     token = lazy.token(terms, arrays, filters)
     name, measure = f"xpdist-reduce-{token}", lazy.measure(token, {"x": x} if x is y else {"x": x, "y": y})
     for i, n in enumerate(x.counts):
@@ -43,8 +42,7 @@ def lazy_reduce(
             lazy.add(
                 (f"xpdist-partial-{token}", i, j),
                 _reduce_chunk,
-                None if x is y and i == j else x.chunk(i),
-                y.chunk(j),
+                *lazy.operands(i, j),
                 measure,
                 filters.chunks(i, j),
                 *(a if a is None else (a.name, j, 0)[: 1 + a.ndim] for a in arrays),
@@ -56,7 +54,7 @@ def lazy_reduce(
         ]
         whole = lazy.merged((f"xpdist-merge-{token}", i), partial(_merged, terms.op), parts)
         key = (name, i, 0)[: 2 + len(tail)]
-        lazy.add(key, _result, whole, op=terms.op, count=terms.count, dtype=dtype, shape=(n, *tail))
+        lazy.add(key, _result, whole, op=terms.op, count=terms.labels, dtype=dtype, shape=(n, *tail))
     others = [array for array in (*arrays, *filters) if array is not None]
     return lazy.collect(name, (x.counts, *((size,) for size in tail)), dtype, *others)
 
@@ -83,10 +81,10 @@ def _reduce_chunk(
     terms, labels = terms._replace(bias=bias, values=values), None
     if terms.by is not None:
         labels, by = np.unique(terms.by, return_inverse=True)
-        terms = terms._replace(by=by.astype(np.int64), count=len(labels))
-    start = Driver.start(request, *((y, None) if x is None else (x, y)), measure, options._asdict())
-    m = start[0].extent.m
-    return Labelled(labels, Aggregation(*start, terms, chunk_filters(filters, slice(0, m), m)).unfinished())
+        terms = terms._replace(by=by.astype(np.int64), labels=len(labels))
+    driver, operands = Driver.start(request, x, y, measure, options._asdict())
+    chosen = chunk_filters(filters, slice(0, driver.extent.m), driver.extent.m)
+    return Labelled(labels, Aggregation(driver, operands, terms, chosen).unfinished())
 
 
 def _merged(op: Op, parts: list[Labelled]) -> Labelled:

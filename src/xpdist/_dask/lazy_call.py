@@ -110,6 +110,10 @@ class LazyCall:
         self.graph[key] = (partial(function, **constants), *arguments)
         return key
 
+    def operands(self, i: int, j: int) -> tuple[Key, Key | None]:
+        """Those of the call on chunk i of x and chunk j of y. A chunk that meets itself is passed once."""
+        return self.x.chunk(i), None if self.x is self.y and i == j else self.y.chunk(j)
+
     def merged(self, key: Key, merge: Callable[[Any], Any], parts: list[Key]) -> Key:
         """The root of a tree of tasks, each of which merges a list of consecutive results."""
         while len(parts) > 1:

@@ -30,8 +30,9 @@ def lazy_matrix(
             # This halves the work, and makes the result exactly symmetric.
             lazy.add((name, i, j), _mirrored, (name, j, i))
         else:
-            chunks = x.chunk(i), None if x is y and i == j else y.chunk(j)
-            lazy.add((name, i, j), _tile, *chunks, measure, request=request, options=lazy.options)
+            lazy.add(
+                (name, i, j), _tile, *lazy.operands(i, j), measure, request=request, options=lazy.options
+            )
     return lazy.collect(name, (x.counts, y.counts), lazy.options.dtype)
 
 

@@ -91,8 +91,7 @@ class LazySearch:
                 lazy.add(
                     (f"xpdist-search-{token}", i, j),
                     _search_chunk,
-                    None if x is y and i == j else x.chunk(i),
-                    y.chunk(j),
+                    *lazy.operands(i, j),
                     measure,
                     self._filters.chunks(i, j),
                     rows=rows,
@@ -114,8 +113,8 @@ def _beside(bound: Bound, array: Array) -> Bound:
 
 
 def _search_chunk(
-    queries: Any,
-    corpus: Any,
+    x: Any,
+    y: Any,
     measure: Measure,
     filters: Sequence[Array],
     *,
@@ -125,7 +124,6 @@ def _search_chunk(
     request: Request,
     options: Options,
 ) -> Nearest | Inside:
-    x, y = (corpus, None) if queries is None else (queries, corpus)
     driver, operands = Driver.start(request, x, y, measure, options._asdict())
     return search(Search(driver, operands, chunk_filters(filters, rows, m))).shifted(rows.start)
 

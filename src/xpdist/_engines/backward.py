@@ -57,6 +57,8 @@ class Backward(ABC):
     """The most rows on a side of a block. Adding up each block on its own keeps rounding errors small."""
     records = 1
     """How many partial sums a row of such a block may have."""
+    takes_views = False
+    """Whether `elementwise` takes NumPy's views of tensors, with a job for those."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -66,7 +68,7 @@ class Backward(ABC):
         return True
 
     def elementwise(self, job: Job, roots: Elementwise, inputs: Mapping[Node, Array]) -> list[Array]:
-        """As `Elementwise.evaluated`. On a CPU, the job and the arrays are NumPy's."""
+        """As `Elementwise.evaluated`."""
         return roots.evaluated(job, inputs)
 
     @abstractmethod

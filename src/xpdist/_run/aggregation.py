@@ -48,9 +48,9 @@ class Aggregation:
             check_fits(call.xp, call.device, size, f"A result of shape {self.shape}", way_out)
         self.driver, self.operands = driver, operands
         if operands.queries is None or filters.is_active:
-            self.driver, self.operands = choose_pairs(
-                driver, operands, filters, may_wait=terms.by is not None
-            )
+            # A GPU has been waited for already if there are labels to count.
+            may_wait = terms.by is not None
+            self.driver, self.operands = choose_pairs(driver, operands, filters, may_wait=may_wait)
         self.selection = self.operands.selection.map(partial(as_batches, lead=driver.lead, trailing=1))
         self.kernel: Kernel = terms.kernel
         if not isinstance(self.kernel, Kernel):

@@ -17,6 +17,7 @@ from xpdist._base.arrays import (
     device_of,
     in_transform,
     is_cuda,
+    is_transformed,
     namespace,
     readable_values,
     to_library,
@@ -24,7 +25,6 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.spans import concatenated
 from xpdist._engines.pairs import NO_FILTER, Filter
-from xpdist._engines.portable.jax_derivatives import is_transformed
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters, read_filter
 from xpdist._run.selection import Selection, taken

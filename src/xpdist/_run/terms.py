@@ -25,8 +25,8 @@ class Terms(NamedTuple):
     bias: Array | None
     values: Array | None
     by: Labels | None
-    count: int
-    """How many labels `by` has, or 1."""
+    labels: int
+    """How many `by` has, or 1."""
 
     def check(self, lead: Shape, m: int) -> None:
         """Raises unless the arrays suit `m` rows of y with those leading axes."""
@@ -49,7 +49,7 @@ class Terms(NamedTuple):
         """The axes of the result after that of the queries."""
         if self.values is not None:
             return (self.values.shape[-1],)
-        return () if self.by is None else (self.count,)
+        return () if self.by is None else (self.labels,)
 
 
 def check_op(op: Any, kernel: Any, values: Any, by: Any, similarity: bool) -> None:

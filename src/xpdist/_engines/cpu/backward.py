@@ -35,7 +35,7 @@ FEWEST_ROWS = 48
 
 
 class CpuBackward(Backward):
-    most_pairs = tuning.GRADIENT_PAIRS
+    most_pairs, takes_views = tuning.GRADIENT_PAIRS, True
 
     def _program(self, job: Job, d: int) -> Program:
         """Gradients need not round as values do, so all but the shortest rows use whole vectors."""

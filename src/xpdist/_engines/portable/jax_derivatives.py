@@ -19,12 +19,6 @@ from xpdist._ir.tiled_vjp import feature_param
 from xpdist._ir.vjp import exact
 
 
-def is_transformed(*arrays: object) -> bool:
-    """Whether `jax.grad`, `jax.jit` or another of JAX's transforms is following any of these."""
-    jax = sys.modules.get("jax")
-    return jax is not None and any(isinstance(each, jax.core.Tracer) for each in arrays)
-
-
 def differentiable(job: Job, graph: Graph, a: Array, b: Array) -> Array:
     """The graph's definition on rows that broadcast together."""
     parameters = (job.formula.parameters[name] for name in (*graph.feature_params, *graph.scalars))

@@ -6,13 +6,13 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, is_cuda, recomputed
+from xpdist._base.arrays import Array, is_cuda, is_transformed, recomputed
 from xpdist._base.packing import unpack
 from xpdist._base.spans import broadcast_window, length
 from xpdist._engines.base import Executable
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs, widened
-from xpdist._engines.portable.jax_derivatives import differentiable, is_transformed
+from xpdist._engines.portable.jax_derivatives import differentiable
 from xpdist._engines.problem import Problem
 from xpdist._engines.reductions.base import Block, Whole
 from xpdist._engines.reductions.store import Store

@@ -18,6 +18,7 @@ from xpdist._base.arrays import (
     detached,
     is_cheap_to_read,
     is_cuda,
+    is_transformed,
     is_writable,
     namespace,
     recomputed,
@@ -27,7 +28,6 @@ from xpdist._base.arrays import (
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Filter, Pairs
-from xpdist._engines.portable.jax_derivatives import is_transformed
 from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
 from xpdist._engines.reductions.partial import (
     Labelled,

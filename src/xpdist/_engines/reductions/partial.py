@@ -34,9 +34,9 @@ class Partial(NamedTuple):
     peak is -inf, or inf for min. A score of NaN makes the sums and weights NaN, and the peak of min and max.
     """
 
-    sums: Array | None = None
-    weights: Array | None = None
-    peaks: Array | None = None
+    sums: Array = None
+    weights: Array = None
+    peaks: Array = None
 
     def map(self, convert: Callable[[Array], Array]) -> Partial:
         return Partial(*(field if field is None else convert(field) for field in self))
@@ -137,7 +137,9 @@ def all_joined(op: Op, parts: Iterable[Labelled]) -> Labelled:
 
     def join_last() -> None:
         second, first = waiting.pop(), waiting.pop()
-        labels = None if first.labels is None else np.union1d(first.labels, second.labels)
+        labels = (
+            None if first.labels is None or second.labels is None else np.union1d(first.labels, second.labels)
+        )
         waiting.append(Labelled(labels, joined(op, first.spread(op, labels), second.spread(op, labels))))
 
     for count, part in enumerate(parts, 1):
