@@ -80,3 +80,17 @@ def test_each_query_may_have_its_own_radius(backend, name, plan):
     for radii in (own_radii(exact, 3), np.sort(exact)[:, 5]):
         found = xd.within(*rows, radius=backend.asarray(radii), metric=name, plan=plan)
         check_within(backend.numpy(found), exact, radii[:, None])
+
+
+def test_a_large_group_of_long_rows_has_a_plan_of_its_own(backend):
+    x, y = tied_rows((8, 16), (50, 16))
+    groups = np.array([0, 1, 1, 1, 1, 2, 3, 4]), np.repeat([0, 1, 4], [3, 40, 7])
+    exact, allowed = exact_matrix(backend, x, y, "euclidean"), groups[0][:, None] == groups[1]
+    rows, options = (
+        (backend.asarray(x), backend.asarray(y)),
+        {"groups": groups, "plan": {"large_group": 2000}},
+    )
+    assert xd.explain(*rows, k=4, **options).plan.large_group == 2000
+    check_knn(backend.numpy(xd.knn(*rows, k=4, pad=True, **options)), exact, allowed)
+    radii = own_radii(exact, 20)
+    check_within(backend.numpy(xd.within(*rows, radius=radii, **options)), exact, radii[:, None], allowed)

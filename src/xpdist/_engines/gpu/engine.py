@@ -7,6 +7,7 @@ from typing import cast
 
 from xpdist._base.arrays import Array, Namespace, contiguous, is_contiguous, tracks_gradient
 from xpdist._engines.base import Engine, Reducer, Squareform
+from xpdist._engines.gpu import large_groups
 from xpdist._engines.gpu.backward import GpuBackward
 from xpdist._engines.gpu.devices import Gpu
 from xpdist._engines.gpu.kernels.squareform import to_condensed, to_square
@@ -30,6 +31,8 @@ class GpuEngine(Engine):
     def reducer(self, problem: Problem) -> Reducer:
         """A search within groups has kernels of its own."""
         if problem.filter.grouped and (name := f"grouped_{problem.reduction}") in self.reducers:
+            if large_groups.may_be_among(problem):
+                return large_groups
             problem = problem._replace(reduction=name)
         return super().reducer(problem)
 

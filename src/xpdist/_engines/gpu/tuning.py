@@ -48,6 +48,7 @@ GROUPS_A_KEPT_GROUP = 8  # The fewest groups that a part of the whole corpus has
 SCAN_GROUP = 4  # Rows for each key if they are short. Time `knn` of point clouds with 1 and with 4.
 LIST_BYTES_A_THREAD = 512  # Keys and indices that an unpacked scan keeps. Look for spills in `ptxas -v`.
 MOST_GROUPED_NEIGHBOURS = 2046  # With the spare ones, these fill the registers of a pairwise scan's warp.
+LARGE_GROUP_TERMS = 2**31  # Pairs times features. Scanning such a group takes as long as a search's launches.
 TILES_A_PART = 2  # The fewest tiles that a part of an aggregate has, to repay its start and its joining.
 COLUMNS_A_SCAN = 8  # Columns of `values` whose sums a thread holds. Each further so many take another scan.
 READING_COST = 26  # Terms for reading a stored value back: 4 bytes at the speed of the memory.

@@ -7,14 +7,12 @@ corpus would be. The groups between two large ones make one list of blocks.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._base.spans import length
 from xpdist._engines.base import Executable
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.search.block_list import QUERIES, ROWS, BlockList
@@ -23,7 +21,8 @@ from xpdist._engines.cpu.search.plans import SearchProblem
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
 from xpdist._engines.problem import Problem
-from xpdist._engines.reductions.base import Block, Reduction, Whole
+from xpdist._engines.reductions.apart import reduced_apart
+from xpdist._engines.reductions.base import Reduction
 from xpdist._llvm.parallel import parallel_map
 
 
@@ -62,28 +61,5 @@ def _search(problem: Problem, least_pairs: int, job: Job, pairs: Pairs, reductio
     apart = job.threads if sizes.max() * tuning.TASKS_A_THREAD * job.threads <= sizes.sum() else 1
     job = replace(job, xp=np, device="cpu", tracked=False)
     each = replace(job, threads=job.threads // apart, max_memory=job.max_memory // apart)
-
-    def searched(part: tuple[Block, bool]) -> tuple[Block, Any]:
-        block, is_one_group = part
-        some = block.of(pairs)
-        if is_one_group:
-            same = problem.same and block.queries == block.rows
-            some = Pairs("all", some.x, some.x if same else some.y, some.allow._replace(groups=None))
-        else:
-            some = some._replace(corpus=pairs.corpus)
-        return block, problem.engine.run(each, some, reduction.for_block(block))
-
-    parts = _parts(large.tolist(), problem.n, problem.m)
-    found = parallel_map(searched, parts, apart) if apart > 1 else map(searched, parts)
-    return reduction.merge(Whole(job, "all", pairs.extent), found)
-
-
-def _parts(large: list[list[int]], n: int, m: int) -> Iterator[tuple[Block, bool]]:
-    """Blocks that cover the queries in order, and whether each is one of the large groups."""
-    batch, done = slice(0, 1), 0
-    for top, bottom, left, right in [*large, [n, n, 0, 0]]:
-        if done < top:
-            yield Block(batch, slice(done, top), slice(0, m)), False
-        if length(queries := slice(top, bottom)):
-            yield Block(batch, queries, slice(left, right)), True
-        done = bottom
+    mapped: Any = partial(parallel_map, threads=apart) if apart > 1 else map
+    return reduced_apart(partial(problem.engine.run, each), job, pairs, reduction, large.tolist(), mapped)
