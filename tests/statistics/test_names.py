@@ -156,6 +156,8 @@ def test_columns_of_an_array_go_by_position(backend, dtype):
     found = backend.numpy(xd.prepare.minmax(rows, columns=[1]))
     assert found.dtype == dtype
     assert_array_equal(found, np.c_[NUMBERS[:, 0], [0, nan, 0.25, 1, 0.75]])
+    above = backend.numpy(xd.prepare.binarize(rows, {0: 120, 1: 110}, columns=[1, 0]))
+    assert_array_equal(above, [[0, 0], [0, nan], [1, 0], [1, 1], [1, 0]])
     assert xd.prepare.one_hot.fit(rows, columns=1).labels[0] == (1, 40)
     with pytest.raises(ValueError, match="column 1 of x holds an infinity"):
         xd.prepare.zscore(backend.asarray(np.array([[0, np.inf], [0, 1]])), columns=1)

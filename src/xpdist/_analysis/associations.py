@@ -17,7 +17,7 @@ from xpdist._inputs.tables import Table
 from xpdist._measures.gower.declarations import places_of
 from xpdist._statistics.correlations import pearson, spearman
 from xpdist._statistics.cross_tables import CrossTable, Labels
-from xpdist._statistics.data import Data, coded, holds_long_integers, label_counts, one_of
+from xpdist._statistics.data import EXACT_INTEGERS, Data, coded, holds_long_integers, label_counts, one_of
 from xpdist._statistics.naming import Chosen, Columns
 
 Method: TypeAlias = Literal["pearson", "spearman", "cramer", "mutual_information"]
@@ -60,11 +60,10 @@ def associations(
     variables = Variables(chosen.data, [place for place, name in enumerate(chosen.names) if name in declared])
     with np.errstate(all="ignore"):
         found = chosen.data.here(variables.associations(method))
-    return (
-        chosen.result(found, list(chosen.names))
-        if as_frame
-        else whole.xp.astype(found, whole.dtype, copy=False)
-    )
+    if chosen.style is None:
+        return whole.xp.astype(found, whole.dtype, copy=False)
+    header = chosen.style.header
+    return chosen.result(found, header if header is not None and columns is None else list(chosen.names))
 
 
 class Variables:
@@ -79,6 +78,11 @@ class Variables:
         each = enumerate(self.data.columns)
         return [column if place in self._nominal else dated(column) for place, column in each]
 
+    @cached_property
+    def _values(self) -> HostArray:
+        """Of shape (columns, rows), if all are plain numbers."""
+        return to_numpy(detached(self.data.numbers)).T
+
     def has_order(self, place: int) -> bool:
         return place not in self._nominal and (self._is_plain or _has_order(self.columns[place]))
 
@@ -91,16 +95,19 @@ class Variables:
     def known(self) -> HostArray:
         """Booleans of shape (columns, rows), false where a value is missing."""
         if self._is_plain:
-            return (values := to_numpy(detached(self.data.numbers)).T) == values
+            return self._values == self._values
         found = [column.per_row(np.zeros(len(column.pool))) == 0 for column in self.columns]
         return np.array(found, bool).reshape(self.data.width, self.data.count)
 
     def amounts(self, places: Sequence[int], for_ranks: bool = False) -> HostArray:
         """Some `ordered` columns as floats of shape (columns, rows), each less some offset."""
         data = self.data
-        if self._is_plain and data.origin is None and not (for_ranks and _may_be_long(data)):
-            values = to_numpy(detached(data.numbers)).T
-            return np.asarray(values if len(places) == data.width else values[list(places)], np.float64)
+        if self._is_plain:
+            values = self._values if len(places) == data.width else self._values[list(places)]
+            floats = np.asarray(values, np.float64)
+            # Ranks feel any rounding of long integers, and a correlation only that of most of them.
+            if not (abs(floats) >= EXACT_INTEGERS).any() if for_ranks else data.origin is None:
+                return floats
         found = [_amounts(self.columns[place], for_ranks) for place in places]
         return np.array(found, np.float64).reshape(len(places), data.count)
 
@@ -145,10 +152,6 @@ def _has_order(column: Column) -> bool:
     if column.categorical:
         return column.levels is not None
     return column.content in (*NUMBERS, *TEMPORAL, "nothing")
-
-
-def _may_be_long(data: Data) -> bool:
-    return not data.is_numeric_array or bool(data.xp.isdtype(data.numbers.dtype, "integral"))
 
 
 def _amounts(column: Column, for_ranks: bool) -> HostArray:

@@ -65,7 +65,9 @@ def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
             filled = _in_type_of(series, column, _merged(column, filling, filling.donors), library)
         frame = frame.with_columns(filled.alias(series.name))
     native = frame.to_native()
-    return native.set_axis(data.columns, axis=1) if frame.implementation.is_pandas() else native
+    if frame.implementation.is_pandas():
+        native.index, native.columns = data.index, data.columns
+    return native
 
 
 def _merged(column: Column, filling: Filling, donors: Column) -> Column:

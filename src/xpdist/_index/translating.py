@@ -122,7 +122,7 @@ def with_ids(store: Store, found: Found) -> Found:
 
 def with_labels(store: Store, found: Found, queries: Any) -> Found:
     """The result with what `to_frame` calls its queries: a frame's index, or ids if they are the corpus."""
-    library, labels = Style.of(queries)
+    library, labels, _ = Style.of(queries)
     if queries is None and not store.is_plain:
         labels = store.ids.at(store.live_slots())
     return found._about(RowLabels(library or store.frames, labels))

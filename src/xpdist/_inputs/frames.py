@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -38,6 +38,8 @@ def read_frame(data: Any, name: str) -> Rows:
     """A table or, if its only column holds vectors such as embeddings, an array of those."""
     import narwhals.stable.v2 as nw
 
+    if is_instance(data, "pandas", "DataFrame"):
+        return _read_pandas(data, name)
     if hasattr(type(data), "compute"):
         raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.compute()")
     if is_instance(data, "pyarrow", "RecordBatch"):
@@ -45,9 +47,8 @@ def read_frame(data: Any, name: str) -> Rows:
     try:
         frame = nw.from_native(data, pass_through=True)
     except nw.exceptions.DuplicateError:
-        names = Counter(data.column_names if hasattr(type(data), "column_names") else data.columns)
-        raise ValueError(
-            f"{name} has more than one column named {names.most_common(1)[0][0]!r}; rename or drop the others"
+        raise _repeated(
+            data.column_names if hasattr(type(data), "column_names") else data.columns, name
         ) from None
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame; compute it first, as with {name}.collect()")
@@ -58,11 +59,29 @@ def read_frame(data: Any, name: str) -> Rows:
     native, held = frame.to_native(), frame.columns
     if len(held) == 1 and (vectors := _vectors(frame.get_column(held[0]))) is not None:
         return ArrayRows(vectors, name)
-    if frame.implementation.is_pandas():
-        keys, blocks = dict(zip(map(column_name, held), held, strict=True)), _pandas_blocks(native)
-        return Table(name, len(frame), list(keys), lambda key: _from_pandas(key, native[keys[key]]), blocks)
     blocks = _polars_blocks(native) if frame.implementation.is_polars() else _arrow_blocks(native)
     return Table(name, len(frame), held, lambda key: _from_series(key, frame.get_column(key)), blocks)
+
+
+def _read_pandas(frame: Any, name: str) -> Rows:
+    """Wrapping a pandas frame would take longer than a statistic of a small one."""
+    import narwhals.stable.v2 as nw
+
+    held = frame.columns.tolist()
+    if len(keys := dict(zip(map(column_name, held), held, strict=True))) < len(held):
+        raise _repeated(map(column_name, held), name)
+    if (
+        len(held) == 1
+        and (vectors := _vectors(nw.from_native(frame.iloc[:, 0], series_only=True))) is not None
+    ):
+        return ArrayRows(vectors, name)
+    blocks = _pandas_blocks(frame)
+    return Table(name, len(frame), list(keys), lambda key: _from_pandas(key, frame[keys[key]]), blocks)
+
+
+def _repeated(columns: Iterable[Hashable], name: str) -> ValueError:
+    column = Counter(columns).most_common(1)[0][0]
+    return ValueError(f"{name} has more than one column named {column!r}; rename or drop the others")
 
 
 def _vectors(series: Any) -> HostArray | None:

@@ -33,12 +33,16 @@ class Style(NamedTuple):
     """None if they were no frame, so that the first library that is installed will do."""
     labels: Any = None
     """A label for each row, which pandas keeps as its index."""
+    header: Any = None
+    """The names of the columns as pandas holds them, which serves again if they stay the same."""
 
     @classmethod
     def of(cls, data: Any) -> Style:
         """The style of a frame or of one of its columns."""
         library = _home(data)
-        return cls(library, getattr(data, "index", None) if library == "pandas" else None)
+        if library != "pandas":
+            return cls(library)
+        return cls(library, getattr(data, "index", None), data.columns if is_frame(data) else None)
 
     def imported(self) -> Any:
         if self.library not in (None, *FRAME_LIBRARIES):
@@ -53,8 +57,6 @@ class Style(NamedTuple):
 
         Only pandas takes names that are not text. In the other libraries a NaN becomes null.
         """
-        import narwhals.stable.v2 as nw
-
         library = self.imported()
         is_pandas = library.__name__ == "pandas"
         keys = list(names if is_pandas else map(str, names))
@@ -63,23 +65,31 @@ class Style(NamedTuple):
                 f"the result would have more than one column named {Counter(keys).most_common(1)[0][0]!r}; "
                 "rename the column that clashes"
             )
-        if is_pandas and (isinstance(columns, np.ndarray) or not keys):
-            return library.DataFrame(np.transpose(columns) if keys else None, self.labels, keys, copy=False)
-        # A pandas column may have a name that cannot be looked up, such as NaN, so positions stand in.
-        places = list(map(str, range(len(keys)))) if is_pandas else keys
-        series = {place: series_of(own, library) for place, own in zip(places, columns, strict=True)}
-        # Given a backend, narwhals would read each series as a list, and so lose its type.
-        frame = nw.from_dict(series, backend=None if series else library).to_native()
         if is_pandas:
-            frame.columns = keys
-            frame.index = library.RangeIndex(len(frame)) if self.labels is None else self.labels
+            return self._in_pandas(library, keys, columns)
+        import narwhals.stable.v2 as nw
+
+        series = {str(key): series_of(own, library) for key, own in zip(keys, columns, strict=True)}
+        # Given a backend, narwhals would read each series as a list, and so lose its type.
+        return nw.from_dict(series, backend=None if series else library).to_native()
+
+    def _in_pandas(self, pandas: Any, names: list[Hashable], columns: Sequence[Any] | HostArray) -> Any:
+        """narwhals has no way to set an index, and would copy each column to align it."""
+        header = self.header if self.header is not None and self.header.tolist() == names else names
+        if isinstance(columns, np.ndarray) or not names:
+            return pandas.DataFrame(np.transpose(columns) if names else None, self.labels, header, copy=False)
+        arrays = np.ndarray, pandas.Index
+        held = (own if isinstance(own, arrays) else series_of(own, pandas).to_native() for own in columns)
+        frame = pandas.DataFrame(dict(enumerate(held)))
+        frame.columns, frame.index = header, frame.index if self.labels is None else self.labels
         return frame
 
 
 def own_frame(data: Any) -> Any:
     """`data` as a narwhals frame if it is a frame or a column of one of the libraries, and else None.
 
-    The columns of a pandas frame are renamed to their positions.
+    The rows and columns of a pandas frame are labelled by position, as a name may be one such as NaN that
+    cannot be looked up.
     """
     import narwhals.stable.v2 as nw
 
@@ -87,7 +97,7 @@ def own_frame(data: Any) -> Any:
         return None
     frame = data if is_frame(data) else column_as_frame(data)
     if library == "pandas":
-        frame = frame.set_axis(range(frame.shape[1]), axis=1)
+        frame = frame.set_axis(range(frame.shape[1]), axis=1).reset_index(drop=True)
     elif library == "pyarrow":
         frame = importlib.import_module(library).table(frame)
     return nw.from_native(frame)
@@ -112,11 +122,10 @@ def series_of(values: Any, library: Any) -> Any:
         return values
     if isinstance(values, Column):
         return _of_column(values, library)
-    if library.__name__ == "pandas":
-        return nw.new_series("", values, backend=library)
     values = np.asarray(values)
     series = nw.new_series("", values.tolist() if values.dtype == object else values, backend=library)
-    return series.fill_nan(None) if values.dtype.kind == "f" and np.isnan(values).any() else series
+    has_nan = values.dtype.kind == "f" and library.__name__ != "pandas" and np.isnan(values).any()
+    return series.fill_nan(None) if has_nan else series
 
 
 def _of_column(column: Column, library: Any) -> Any:

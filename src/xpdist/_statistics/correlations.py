@@ -144,9 +144,9 @@ def spearman(x: HostArray, y: HostArray | None = None) -> HostArray:
     ranks[has_gaps] = 0
     first = 0 if y is None else len(x)
     found = pearson(ranks) if y is None else pearson(ranks[:first], ranks[first:])
-    for place in range(first, len(ranks)):
+    for place in range(first, len(ranks)) if has_gaps.any() else ():
         others = np.flatnonzero((has_gaps | has_gaps[place])[: place + 1 if y is None else first])
-        for some in spans(len(others), _CACHED_VALUES // max(x.shape[1], 1) + 1):
+        for some in spans(len(others), _CACHED_VALUES // max(x.shape[1], 1) + 1) if len(others) else ():
             found[others[some], place - first] = ranking.correlations(place, others[some])
         if y is None:
             found[place, others] = found[others, place]

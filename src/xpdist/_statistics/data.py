@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,13 +36,13 @@ class Layout(NamedTuple):
 
 
 class Data:
-    """Rows of shape (n, d). `vector` says that they were given as one column of shape (n,)."""
+    """Rows of shape (n, d). `vector` says that they were given as one column of shape (n,).
 
-    _places: Any = None
-    """If these are some columns of an array, their positions in it, by which errors name them."""
+    If they are some columns of a wider array, they go by their `places` in that one.
+    """
 
-    def __init__(self, rows: Rows, vector: bool = False) -> None:
-        self.rows, self.vector = rows, vector
+    def __init__(self, rows: Rows, vector: bool = False, places: Sequence[int] | None = None) -> None:
+        self.rows, self.vector, self._places = rows, vector, places
         self.name, self.xp, self.device = rows.name, rows.xp, rows.device
         self.count, self.width = rows.count, rows.width
         self.is_numeric_array = is_numeric_array(rows)
@@ -51,12 +52,15 @@ class Data:
     def layout(self) -> Layout:
         if isinstance(self.rows, Table):
             return Layout(self.rows.names, not self.vector)
-        return Layout(range(self.width), False)
+        return Layout(range(self.width) if self._places is None else self._places, False)
 
     @cached_property
     def columns(self) -> list[Column]:
         """The columns on the host, each with its own type."""
-        return as_table(self.rows).columns()
+        columns = as_table(self.rows).columns()
+        if self._places is None:
+            return columns
+        return [replace(column, name=place) for column, place in zip(columns, self._places, strict=True)]
 
     @cached_property
     def numbers(self) -> Array:
@@ -89,7 +93,7 @@ class Data:
             if not (isinstance(rows, ArrayRows) and rows.dtype in LONG_INTEGERS and self.count):
                 return None
             middles = _middle(rows.array)
-        elif is_plain and (abs(_sample(self.numbers)) < EXACT_INTEGERS).all():
+        elif is_plain and not (abs(_sample(self.numbers)) >= EXACT_INTEGERS).any():
             return None
         else:
             middles = np.array([_middle(own.pool) if holds_long_integers(own) else 0 for own in self.columns])
@@ -103,7 +107,7 @@ class Data:
         if self.is_numeric_array:
             with self.arithmetic():
                 moved = offsets(self.xp, self.numbers, self.here(origin), 0.0)
-            return Data(ArrayRows(moved, self.name), self.vector)
+            return Data(ArrayRows(moved, self.name), self.vector, self._places)
         columns = [
             Column(own.name, "numbers", self.numbers_of(own).floats(start)) if start else own
             for own, start in zip(self.columns, origin.tolist(), strict=True)
@@ -122,9 +126,8 @@ class Data:
         if isinstance(self.rows, Table):
             names = [self.rows.names[place] for place in places]
             return Data(Table(self.name, self.count, names, self.rows.column))
-        part = Data(ArrayRows(self.values_of(places), self.name))
-        part._places = places
-        return part
+        names: Any = self.layout.names
+        return Data(ArrayRows(self.values_of(places), self.name), places=[names[place] for place in places])
 
     def values_of(self, places: Sequence[int]) -> Array:
         """A copy of those columns of an array."""
@@ -140,7 +143,6 @@ class Data:
         return column
 
     def title(self, column: Hashable) -> str:
-        column = column if self._places is None else self._places[column]
         return self.name if self.vector else f"column {column!r} of {self.name}"
 
     def arithmetic(self) -> AbstractContextManager[Any]:

@@ -147,15 +147,36 @@ def _extremes(chunk: _Chunk, out: Arrays) -> None:
     chunk.compute(lambda low, high: [(low > high).select(math.nan, end) for end in (low, high)], ends, out)
 
 
-def _spread(chunk: _Chunk, out: Arrays, absolute: bool) -> None:
-    """Emits the first four fields of a `Spread`."""
-    (centres, corrections, averages, sizes), shifts, again = out, chunk.array(), chunk.builder.variable(0)
+def _centres(chunk: _Chunk, centres: Pointer, sizes: Pointer, limit: float) -> None:
+    """Emits the mean and the count. A column is out of range if its size is beyond `limit` or its inverse."""
 
     def centre(total: Value, size: Value, low: Value, high: Value) -> list[Value]:
         largest = (-low).at_least(high)
-        chunk.out_of_range.value |= ((largest > 1e100) | ((largest > 0) & (largest < 1e-100))).bitmask()
+        chunk.out_of_range.value |= ((largest > limit) | ((largest > 0) & (largest < 1 / limit))).bitmask()
         # Rounding may take a mean out of a narrow range, but a constant column must have no spread.
         return [(total / size).at_least(low).at_most(high), size]
+
+    totals = chunk.totals([_SUM, _SUM, _MIN, _MAX], lambda x, one: [x, one, x, x])
+    chunk.compute(centre, totals, [centres, sizes])
+
+
+def _skew(chunk: _Chunk, out: Arrays) -> None:
+    """Emits the second and third moments about the mean, and the count."""
+
+    def terms(x: Value, _: Value, centre: Value) -> list[Value]:
+        return [difference := x - centre, square := difference * difference, square * difference]
+
+    def finish(first: Value, second: Value, third: Value, size: Value) -> list[Value]:
+        shift, squares = first / size, second / size
+        return [squares - shift * shift, third / size - shift * (squares * 3 - shift * shift * 2)]
+
+    _centres(chunk, centres := chunk.array(), out[2], 1e60)
+    chunk.compute(finish, [*chunk.totals([_SUM] * 3, terms, centres), out[2]], out[:2])
+
+
+def _spread(chunk: _Chunk, out: Arrays, absolute: bool) -> None:
+    """Emits the first four fields of a `Spread`."""
+    (centres, corrections, averages, sizes), shifts, again = out, chunk.array(), chunk.builder.variable(0)
 
     def terms(x: Value, _: Value, centre: Value) -> list[Value]:
         return [difference := x - centre, abs(difference) if absolute else difference * difference]
@@ -169,8 +190,7 @@ def _spread(chunk: _Chunk, out: Arrays, absolute: bool) -> None:
         again.value |= matters.bitmask()
         return [correction, magnitudes / size, matters.select(correction, 0)]
 
-    totals = chunk.totals([_SUM, _SUM, _MIN, _MAX], lambda x, one: [x, one, x, x])
-    chunk.compute(centre, totals, [centres, sizes])
+    _centres(chunk, centres, sizes, 1e100)
     totals = chunk.totals([_SUM, _SUM], terms, centres)
     chunk.compute(finish, [*totals, sizes], [corrections, averages, shifts][: 2 + absolute])
     if absolute:
@@ -182,6 +202,7 @@ def _spread(chunk: _Chunk, out: Arrays, absolute: bool) -> None:
 _STATISTICS: dict[str, tuple[Callable[[_Chunk, Arrays], None], int]] = {
     "mean": (_mean, 1),
     "extremes": (_extremes, 2),
+    "skew": (_skew, 3),
     "squared": (partial(_spread, absolute=False), 4),
     "absolute": (partial(_spread, absolute=True), 4),
 }

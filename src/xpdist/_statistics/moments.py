@@ -144,6 +144,8 @@ def spreads(x: Array, absolute: bool = False) -> Spread:
 
 def skews(x: Array) -> tuple[Array, Array]:
     """The mean cubed deviation of each column over the cube of its standard deviation, and its count."""
+    if (rows := _compiled("skew", x)) is not None:
+        return rows[1] / rows[0] ** 1.5, rows[2]
     xp, found = namespace(x), spreads(x)
     deviation = found.deviation()
     # A power of two near the deviation keeps the cubes in range, and rounds nothing.

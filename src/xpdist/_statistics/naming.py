@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import math
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from xpdist._base.arrays import Array, detached, to_numpy
 from xpdist._base.options import flag
@@ -21,12 +20,10 @@ class Chosen:
     """The `columns` of `x` that a call is about, as `data`, and the form in which it answers."""
 
     def __init__(self, x: Any, columns: Columns, as_frame: bool, name: str = "x") -> None:
-        self.data = self.whole = whole = read_data(x, name)
-        self.names: Sequence[Hashable] = whole.layout.names
+        self.whole = whole = read_data(x, name)
+        self.data = whole if columns is None else whole.only(places_of("columns", columns, *whole.layout))
+        self.names = self.data.layout.names
         self.style = Style.of(x) if flag("as_frame", as_frame) else None
-        if columns is not None:
-            places = places_of("columns", columns, *whole.layout)
-            self.data, self.names = whole.only(places), [self.names[place] for place in places]
 
     def result(self, values: Array, labels: Any = None) -> Any:
         """Floats whose last axis is the columns. In pandas, `labels` name any rows of them."""
@@ -37,5 +34,5 @@ class Chosen:
     def frame(self, values: Array, labels: Any = None) -> Any:
         assert self.style is not None
         matrix = to_numpy(detached(values))
-        columns = matrix.reshape(int(np.prod(matrix.shape[:-1])), len(self.names)).T
+        columns = matrix.reshape(math.prod(matrix.shape[:-1]), len(self.names)).T
         return self.style._replace(labels=labels).frame(self.names, columns)

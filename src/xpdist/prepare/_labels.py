@@ -25,10 +25,7 @@ class Indicators(Fitted):
     @property
     def labels(self) -> list[tuple[Hashable, Any]]:
         """The column and the label that each column of the result stands for."""
-        names = (
-            self.layout.names if self.chosen is None else [self.chosen[0].names[i] for i in self.chosen[1]]
-        )
-        each = zip(names, self.known, strict=True)
+        each = zip(self.layout.names, self.known, strict=True)
         return [(name, label) for name, (_, known) in each for label in known.labels.tolist()]
 
     def _names(self, given: list[Hashable]) -> list[list[Hashable]]:

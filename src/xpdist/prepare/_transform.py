@@ -79,7 +79,8 @@ def column_transform(learn: Callable[..., Learnt]) -> ColumnTransform[Learnt]:
         fitted: Any = learn(
             data.only(places), *args, **kwargs | ({} if target is None else {"target": target})
         )
-        chosen = None if columns is None and place is None else (data.layout, places)
+        is_whole = (columns is None and place is None) or (data.vector and places)
+        chosen = None if is_whole else (data.layout, places)
         return replace(fitted, chosen=chosen, as_frame=flag("as_frame", as_frame))
 
     @functools.wraps(learn)

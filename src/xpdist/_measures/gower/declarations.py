@@ -61,7 +61,8 @@ class Declarations:
 
 def _counted_from_end(argument: str, column: Any, names: Sequence[Hashable], named: bool) -> int:
     """The position that a `column` which is not among the `names` stands for. Raises if there is none."""
-    if named:
+    # Some columns of an array keep their positions as names, and then have no end to count from.
+    if named or list(names) != list(range(len(names))):
         hint = suggestion(str(column), [name for name in names if isinstance(name, str)])
         have = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
         raise ValueError(f"{argument} names column {column!r}, but the columns are {have}.{hint}")
