@@ -88,9 +88,9 @@ def test_every_row_of_a_family_has_the_same_peers():
     """The family is read from the work that a case builds, not from what the case declares."""
     found = {}
     for case in all_cases():
-        # These compare xpdist with itself, time an interface, or need downloads.
+        # These compare xpdist with itself, time an interface, or need downloads or pandas.
         own = all(peer.name.startswith("xpdist") for peer in case.peers)
-        if own or case.name.startswith(("sklearn/", "real/", "statistics/", "measures/read-fps")):
+        if own or case.name.startswith(("sklearn/", "real/", "statistics/", "tables/", "measures/read-fps")):
             continue
         if not isinstance(work := case.build(Bench(scale=1e-6)), Pairs):
             continue

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._analysis.description import Description, Groups, Summary
+from xpdist._analysis.description import Description, GroupDescriptions, Summary
 from xpdist._inputs.columns import TEMPORAL, Column
 from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
@@ -80,7 +80,7 @@ def describe(
         return whole if labels is None else _by_group(whole, columns, labels)
 
 
-def _by_group(whole: Description, columns: list[_Declared], by: Column) -> Groups:
+def _by_group(whole: Description, columns: list[_Declared], by: Column) -> GroupDescriptions:
     codes, labels = coded(by)
     codes = np.where(codes == NO_CODE, len(labels), codes).astype(np.min_scalar_type(len(labels)))
     members = split(np.argsort(codes, kind="stable"), np.append(0, np.cumsum(np.bincount(codes))))
@@ -92,7 +92,7 @@ def _by_group(whole: Description, columns: list[_Declared], by: Column) -> Group
                 for column, kind, levels in columns
             }
             groups[label] = Description(len(rows), summaries, [], whole.library)
-    return Groups(groups, whole.notes, whole.library)
+    return GroupDescriptions(groups, whole.notes, whole.library)
 
 
 def _part(column: Column, rows: HostArray) -> Column:

@@ -106,7 +106,7 @@ class Description(Mapping[Hashable, Summary]):
 
 
 @picklable("describe.groups")
-class Groups(Mapping[Hashable, Description]):
+class GroupDescriptions(Mapping[Hashable, Description]):
     """The `Description` of each group by its label."""
 
     def __init__(self, groups: dict[Hashable, Description], notes: list[str], library: str | None) -> None:

@@ -24,7 +24,7 @@ from xpdist.prepare._transform import chosen_and_target, transform
 
 @picklable("prepare.select")
 @dataclass(frozen=True, eq=False)
-class Selection:
+class KeptColumns:
     layout: Layout = field(repr=False)
     columns: list[Hashable]
     """The names or positions of those that are kept, in their order in the fitted data."""
@@ -56,7 +56,7 @@ def select(
     method: Method | None = None,
     columns: Columns = None,
     as_frame: bool = False,
-) -> Selection:
+) -> KeptColumns:
     """Some of the columns, unchanged and in their order. A frame stays one.
 
     ``select.fit`` has the `columns` that are kept, and the `scores` against the target.
@@ -97,7 +97,7 @@ def select(
             if len(kept) != k and not (repeats and repeats(place, kept)):
                 kept.append(place)
     dropped = {*judged, own_place} - {judged[place] for place in kept}
-    return Selection(
+    return KeptColumns(
         whole.layout,
         [name for place, name in enumerate(names) if place not in dropped],
         {} if goal is None else {names[judged[place]]: float(scores[place]) for place in order},
