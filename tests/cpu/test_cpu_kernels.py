@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -157,6 +158,55 @@ def test_pruning_by_bit_counts_loses_nothing(metric):
         values, lambda call, **bound: getattr(xd, call)(x, y, metric=metric, **bound), plans
     )
     assert_searches_match(values[:2], lambda call, **bound: getattr(index, call)(x[:2], **bound), plans)
+
+
+def fingerprints(count, bits):
+    """Families of sparse rows, among which are empty rows, copies, and runs of rows too dense to fold."""
+    rng = np.random.default_rng(bits)
+    rows = (rng.random((count // 8, bits)) < rng.uniform(5, 60, (count // 8, 1)) / bits).repeat(8, axis=0)
+    rows = rng.permutation(rows ^ (rng.random(rows.shape) < 3 / bits))
+    rows[3:6], rows[40:44], rows[60:63] = False, rows[7], rng.random((3, bits)) < 0.5
+    rows[100:400] |= rng.random((300, bits)) < 0.4
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("metric", "bits", "processor"),
+    [
+        ("jaccard", 2048, "host"),
+        (xd.measure("tversky", alpha=0.9, beta=0.1), 881, "host"),
+        ("yule", 520, "avx2"),
+        ("hamming", 1061, "baseline"),
+    ],
+)
+def test_folding_bits_loses_nothing(metric, bits, processor, monkeypatch):
+    use_processor(monkeypatch, processor)
+    y = fingerprints(1496, bits)[:-3]
+    x, index = y[:67], xd.Index(y, metric)
+    values = exact(x, y, metric)
+    with following(folded_bits=True, prefilter="popcount", selection="streaming"):
+        assert_searches_match(values, lambda call, plan, **bound: getattr(index, call)(x, **bound), [None])
+        assert_searches_match(
+            values, lambda call, plan, **bound: getattr(xd, call)(x, y, metric=metric, **bound), [None]
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [
+        ({"exclude": (np.arange(1496) % 3,) * 2}, {"each_pair_once": True}),
+        ({"groups": np.arange(1496) // 333}, {}),
+        ({"mask": np.arange(1496) % 5 > 0}, {}),
+    ],
+)
+def test_folded_bits_among_themselves_with_filters(options, fields):
+    rows = fingerprints(1496, 1024)
+    for search in (partial(xd.knn, k=4), partial(xd.within, min_similarity=0.6)):
+        with following(folded_bits=True, prefilter=None, **fields):
+            found = search(rows, metric="dice", **options)
+        expected = search(rows, metric="dice", plan={"folded_bits": False}, **options)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
 
 
 def test_a_sample_that_misleads_costs_no_neighbour():

@@ -145,7 +145,8 @@ def _producing(search: SearchProblem, plan: SearchPlan, price: SearchCosts) -> t
         row += vectors * price.packed_vector + price.packed_row
         pair = terms * price.packed_term + program.partials / program.lanes * price.partial_sum
     if program.graph.packed:
-        pair = vectors * price.bit_vector + price.bit_epilogue / program.lanes
+        counted = vectors * (tuning.UNFOLDED_SHARE if plan.folded_bits else 1)
+        pair = counted * price.bit_vector + price.bit_epilogue / program.lanes
     if plan.prefilter == "popcount":
         pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
     return (

@@ -118,6 +118,9 @@ def _streaming_plans(search: SearchProblem) -> Iterator[SearchPlan]:
     fallback = min(exact, key=lambda plan: seconds(search, plan)).tiles
     if has_popcount_bound(program) and not search.is_listed:
         exact.append(SearchPlan("streaming", "packed", "popcount"))
+    # Beyond 2**24 bits, float32 could not hold the counts that the bound subtracts.
+    if has_popcount_bound(program) and tuning.LEAST_FOLDED_BYTES <= search.d <= 2**21:
+        exact += [plan._replace(folded_bits=True) for plan in exact[1:]]
     plans = exact + [plan._replace(keeps_prepared=True) for plan in exact[1:] if _may_keep_panels(search)]
     if has_int8(search):
         plans.append(SearchPlan("streaming", fallback, "int8", kept))

@@ -26,6 +26,8 @@ class SearchPlan(NamedTuple):
     """Whether a search of rows among themselves offers each value to both of its rows."""
     sampled_thresholds: bool = False
     """Whether a search of evenly spaced rows sets the first thresholds of a streaming top-k."""
+    folded_bits: bool = False
+    """Whether packed bits are first compared in a short folded form, which bounds their values."""
 
     def corpus_of(self, pairs: Pairs) -> Corpus:
         """Where a call puts what it derives from the corpus."""

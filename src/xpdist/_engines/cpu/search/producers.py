@@ -117,7 +117,12 @@ class ExactTiles(PanelReader):
     def __init__(self, search: SearchProblem, plan: SearchPlan, program: Program, room: int) -> None:
         """`program` is that of the search, with or without its overflow guards."""
         d, shape, by_popcount = search.d, tile_shape(search, plan.tiles), plan.prefilter == "popcount"
-        self.key = self.layout = PanelLayout(program, shape.width, by_popcount, plan.tiles == "unpacked")
+        if plan.folded_bits and shape.height > 1:
+            shape = shape._replace(height=max(shape.height, tuning.LOWEST_FOLDED_TILE))
+        self.layout = PanelLayout(
+            program, shape.width, by_popcount, plan.tiles == "unpacked", plan.folded_bits
+        )
+        self.key = self.layout
         # Ordering the queries by their popcounts takes two integers for each.
         self._query_bytes, panel = (*band_bytes(program, d), 16 * by_popcount), self.layout.size(d)
         room -= self.layout.staging_size(

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 
+from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.candidates import accept_kernel, enqueue_kernel, rescore_kernel
@@ -24,15 +25,27 @@ from xpdist._engines.cpu.kernels.tiles.loops import (
     either,
     joined,
 )
-from xpdist._engines.cpu.kernels.tiles.microkernel import TileShape
-from xpdist._engines.cpu.kernels.tiles.panels import PanelLayout, pack_kernel, popcount_order_kernel
+from xpdist._engines.cpu.kernels.tiles.microkernel import (
+    ByteCountStep,
+    Microkernel,
+    PackedTile,
+    PopcountStep,
+    TileShape,
+)
+from xpdist._engines.cpu.kernels.tiles.panels import (
+    FOLDED_WORDS,
+    PanelLayout,
+    fold,
+    pack_kernel,
+    popcount_order_kernel,
+)
 from xpdist._engines.cpu.kernels.tiles.unpacked import Prefetcher
 from xpdist._engines.cpu.kernels.transpose import NO_TRIANGLE
 from xpdist._ir.nodes import ROW_A, node
 from xpdist._ir.tiling import accumulator, row_scalar
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import BOOL, I8, I64, Integer, Pointer, Value, Variable
+from xpdist._llvm.values import BOOL, I8, I32, I64, Integer, Pointer, Value, Variable
 
 _POPCOUNT = node("sum", ROW_A)
 
@@ -117,6 +130,7 @@ def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool, 
     task = StreamTask(builder, program, is_listed)
     source, printer, d, pack = PanelSource(task), task.printer, task.d, pack_kernel(layout)
     vectors, scalars, places = builder.pointers(program.element, program.real, I64)
+    misses = builder.variable(0)
     with task.each_batch() as (x, y):
         order = places if layout.by_popcount else None
         band = QueryBand(
@@ -133,7 +147,7 @@ def tiled_stream_kernel(layout: PanelLayout, shape: TileShape, both_ways: bool, 
             ahead = Prefetcher(block.rows + block.count * d, task.stride.equals(1).select(following * d, 0))
             with TileGrid(printer, shape, layout, d, band, block, ahead).sites(NO_TRIANGLE) as site:
                 test = _TileTest(task, site, left + site.column, *thresholds, both_ways)
-                with builder.when(test.passes_popcount_bound()), site.rows() as row:
+                with builder.when(test.is_needed(misses)), site.rows() as row:
                     test.find_candidates(row)
     return builder.finish()
 
@@ -157,17 +171,80 @@ class _TileTest:
         shape = self.site.shape
         return [array.load(first + lane, shape.lanes) for lane in range(0, shape.width, shape.lanes)]
 
-    def passes_popcount_bound(self) -> Value:
+    def is_needed(self, misses: Variable) -> Value:
+        """Returns whether the tile must be computed. `misses` counts those since folds last spared one."""
+        site, builder, layout = self.site, self.task.builder, self.site.grid.layout
+        needed = Variable(self._passes_popcount_bound() if layout.by_popcount else builder.constant(1, BOOL))
+        if layout.folded:
+            scratch, words = (
+                builder.stack(I32, (FOLDED_WORDS + 1) * site.shape.height),
+                site.program.padded_length(site.grid.d),
+            )
+            with builder.when(site.column.equals(0)):
+                for row, query in enumerate(site.queries):
+                    fold(query, words, 1, scratch + row * (FOLDED_WORDS + 1))
+            with builder.when(needed.value):
+                misses.value += 1
+                is_tried = (misses.value < tuning.FOLD_MISSES) | (misses.value % tuning.FOLD_MISSES).equals(0)
+                with builder.when(is_tried):
+                    needed.value = ~self._is_settled_by_folds(scratch)
+                    misses.value = needed.value.select(misses.value, 0)
+        return needed.value
+
+    def _best(self, row: Value, vector: int, common: Value | int = 0, *folded: Value) -> Value:
+        """Returns the value of rows that share `common` bits, and as many as they can beyond the `folded`."""
+        site, tiling = self.site, self.task.program.tiling
+        known = site.query_scalars(row) | site.corpus_scalars(vector)
+        a, b = (known[row_scalar(side, getattr(tiling, side).scalars.index(_POPCOUNT))] for side in "ab")
+        most = (b - folded[1]).at_most(a - folded[0]) + common if folded else b.at_most(a)
+        return site.printer([tiling.value], known | {accumulator(): most})[0]
+
+    def _is_settled_by_folds(self, own: Pointer) -> Value:
+        """Scores the pairs that the folded bits leave in question one by one, unless they are too many."""
+        site, builder, shape, real = self.site, self.task.builder, self.site.shape, self.task.program.real
+        folds = (site.panel + site.grid.layout.folds_offset(site.grid.d)).cast(I32)
+        queries = [own + row * (FOLDED_WORDS + 1) for row in range(shape.height)]
+        step = PopcountStep() if builder.machine.counts_bits else ByteCountStep()
+        kernel = Microkernel(step, shape, queries, folds, builder.constant(FOLDED_WORDS))
+        tile, theirs = PackedTile(kernel, 1, None), self._vectors(folds, FOLDED_WORDS * shape.width)
+        words, count = builder.stack(I64, 2 * shape.height), builder.variable(0)
+        with builder.loop(0, site.height) as row:
+            member, bits = (
+                site.grid.band.members.at(site.top + row),
+                own[row * (FOLDED_WORDS + 1) + FOLDED_WORDS],
+            )
+            best = [
+                self._best(
+                    member, vector, *(each.to(real) for each in (*tile.sums(row, vector), bits, other))
+                )
+                for vector, other in enumerate(theirs)
+            ]
+            for flipped, side in enumerate(self._thresholds(self._query(member))):
+                word = joined([~(value > bound) for value, bound in zip(best, cycle(side))])
+                words[2 * row + flipped] = word
+                count.value += word.apply("ctpop")
+        is_settled = count.value <= shape.height * shape.width // tuning.PAIRS_A_SURVIVOR
+        with builder.when(is_settled & (count.value > 0), rarely=True), builder.loop(0, site.height) as row:
+            query = self._query(site.grid.band.members.at(site.top + row))
+            for flipped in range(1 + self.both_ways):
+                self._submit(query, words[2 * row + flipped] & self._present(), flipped, None)
+        return is_settled
+
+    def _thresholds(self, query: Value) -> list[list[Value]]:
+        """Returns the query's, and then those of the columns if they are queries too."""
+        own = [self.thresholds[query]]
+        return [own, self._vectors(self.thresholds, self.column)] if self.both_ways else [own]
+
+    def _present(self) -> Value:
+        site = self.site
+        return self.task.builder.first_bits((site.grid.block.count - site.column).at_most(site.shape.width))
+
+    def _passes_popcount_bound(self) -> Value:
         """Returns false if the popcounts alone rule out the whole tile."""
-        site, builder, tiling = self.site, self.task.builder, self.task.program.tiling
-        if not site.grid.layout.by_popcount:
-            return builder.constant(1, BOOL)
-        a, b = (row_scalar(side, getattr(tiling, side).scalars.index(_POPCOUNT)) for side in "ab")
+        site, builder = self.site, self.task.builder
 
         def possible(row: Value, vector: int) -> Value:
-            known = site.query_scalars(row) | site.corpus_scalars(vector)
-            (best,) = site.printer([tiling.value], known | {accumulator(): known[b].at_most(known[a])})
-            return ~(best > self.thresholds[self._query(row)])
+            return ~(self._best(row, vector) > self.thresholds[self._query(row)])
 
         passes = Variable(possible(site.top, 0).any())
         with builder.when(~passes.value), builder.loop(site.top, site.top + site.height) as row:
@@ -189,11 +266,9 @@ class _TileTest:
     def find_candidates(self, row: TileRow) -> None:
         builder, site, lanes = self.task.builder, self.site, self.site.shape.lanes
         query = self._query(row.row)
-        own, flags, block, d = self.thresholds[query], row.flags(), site.grid.block, site.grid.d
-        thresholds = [[own], self._vectors(self.thresholds, self.column)] if self.both_ways else [[own]]
+        thresholds, flags, block, d = self._thresholds(query), row.flags(), site.grid.block, site.grid.d
         with builder.when(self._is_near(row, thresholds) | flags.differs(0), rarely=True):
-            present = builder.first_bits((block.count - site.column).at_most(site.shape.width))
-            stored, places = builder.stack(site.program.real, 64), site.places()
+            stored, places, present = builder.stack(site.program.real, 64), site.places(), self._present()
             for vector, value in enumerate(row.values()):
                 stored[vector * lanes] = value
             if site.program.tiling.recompute is not None:
@@ -206,16 +281,18 @@ class _TileTest:
                 # In an unsorted panel the first index is the least, so it can stand for all in a tie.
                 column = self.column if places is None else self.column + places.load(vector * lanes, lanes)
                 wins_tie = column * self.task.stride <= self.threshold_indices[query]
-                wanted.append(beats_threshold(value, own, wins_tie))
+                wanted.append(beats_threshold(value, thresholds[0][0], wins_tie))
             self._submit(query, joined(wanted) & present, 0, stored)
             if self.both_ways:
                 ties = (index >= query for index in self._vectors(self.threshold_indices, self.column))
                 wanted = list(map(beats_threshold, values, thresholds[1], ties))
                 self._submit(query, joined(wanted) & present, 1, stored)
 
-    def _submit(self, query: Value, word: Value, flipped: int, values: Pointer) -> None:
+    def _submit(self, query: Value, word: Value, flipped: int, values: Pointer | None) -> None:
         builder, state, program = self.task.builder, self.task.state.base, self.task.program
         with builder.when(word.differs(0)):
             enqueue = enqueue_kernel(program.machine, program.real)
             builder.call(enqueue, state, query, self.column, word, flipped, self.site.places(), values)
-            builder.call(accept_kernel(program.machine, program.real), state)
+            builder.call(
+                accept_kernel(program.machine, program.real) if values else rescore_kernel(program), state
+            )

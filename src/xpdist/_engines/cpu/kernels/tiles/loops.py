@@ -154,15 +154,15 @@ class TileSite:
     tile: PackedTile | UnpackedTile | UnrolledTile
 
     def __init__(self, grid: TileGrid, queries: Sequence[Pointer], top: Value, column: Value) -> None:
-        self.grid, self._queries, self.top, self.column = grid, queries, top, column
+        self.grid, self.queries, self.top, self.column = grid, queries, top, column
         self.printer, self.program, self.shape = grid.printer, grid.printer.program, grid.shape
         self.height = (grid.band.members.count - top).at_most(grid.shape.height)
-        self._panel = grid.block.panels + (column // grid.shape.width) * grid.layout.size(grid.d)
+        self.panel = grid.block.panels + (column // grid.shape.width) * grid.layout.size(grid.d)
 
     def places(self) -> Pointer | None:
         """Returns the offset of each lane's row from `column`, if the block is sorted by popcount."""
         layout = self.grid.layout
-        return (self._panel + layout.places_offset(self.grid.d)).cast(I64) if layout.by_popcount else None
+        return (self.panel + layout.places_offset(self.grid.d)).cast(I64) if layout.by_popcount else None
 
     def query_scalars(self, row: Value) -> dict[Node, Value]:
         band, count = self.grid.band, len(self.program.tiling.a.scalars)
@@ -170,7 +170,7 @@ class TileSite:
 
     def corpus_scalars(self, vector: Integer) -> dict[Node, Value]:
         shape, count = self.shape, len(self.program.tiling.b.scalars)
-        at = (self._panel + self.grid.layout.scalars_offset(self.grid.d)).cast(self.program.real)
+        at = (self.panel + self.grid.layout.scalars_offset(self.grid.d)).cast(self.program.real)
         return {
             row_scalar("b", s): at.load(s * shape.width + vector * shape.lanes, shape.lanes)
             for s in range(count)
@@ -184,7 +184,7 @@ class TileSite:
     ) -> None:
         """Runs the tile's feature reductions. `PackedTile` and `FormulaStep` explain the arguments."""
         grid, program, printer = self.grid, self.program, self.printer
-        panel, length = self._panel.cast(program.element), program.padded_length(grid.d)
+        panel, length = self.panel.cast(program.element), program.padded_length(grid.d)
         if grid.layout.unpacked:
             assert grid.prefetcher is not None
             block, side = grid.block, program.tiling.b
@@ -193,7 +193,7 @@ class TileSite:
                 rows = block.rows + self.column * block.step, block.step, count
             else:
                 rows = panel, grid.d * len(side.vectors), count
-            self.tile = UnpackedTile(printer, grid.registers, grid.d, self._queries, rows, grid.prefetcher)
+            self.tile = UnpackedTile(printer, grid.registers, grid.d, self.queries, rows, grid.prefetcher)
             return
         if not program.graph.packed:
             step: InnerStep = FormulaStep(printer, prefetch)
@@ -201,7 +201,7 @@ class TileSite:
             step = PopcountStep()
         else:
             step, length = CarrySaveStep(), length >> 1
-        self.tile = PackedTile(Microkernel(step, self.shape, self._queries, panel, length), partials, span)
+        self.tile = PackedTile(Microkernel(step, self.shape, self.queries, panel, length), partials, span)
 
     def reduced(self, row: Value, vector: Integer) -> dict[Node, Value]:
         """Returns the accumulators that `compute` left for one query and one vector of corpus rows."""

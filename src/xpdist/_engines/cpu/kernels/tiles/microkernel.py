@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xpdist._engines.cpu.kernels.printer import SUM, SUM_CHUNK, Combiner, Printer
 from xpdist._ir.tiling import row_vector
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.values import F64, I32, Integer, Pointer, Value, Variable
+from xpdist._llvm.values import F64, I8, I32, Integer, Pointer, Value, Variable
 
 # A matrix adds up so many chunks in the working dtype. Widening each would take a tenth of its time.
 CHUNKS_IN_PLACE = 8
@@ -78,6 +78,19 @@ class PopcountStep(InnerStep):
 
     def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
         running[0].value += (a[0] & b[0]).apply("ctpop")
+
+
+class ByteCountStep(InnerStep):
+    """Counts common bits in each byte, and adds up the bytes only once. A row must have under 16 words."""
+
+    def add(self, running: Sequence[Variable], a: Sequence[Value], b: Sequence[Value]) -> None:
+        # A table lookup counts four bits. Splitting the operands first shares that work across the tile.
+        for query, row in ((a[0], b[0]), (a[0] >> 4, b[0] >> 4)):
+            running[0].value += (query.view(I8) & (row.view(I8) & 15)).apply("ctpop").view(I32)
+
+    def results(self, running: Sequence[Variable]) -> list[Value]:
+        halves = running[0].value + (running[0].value >> 16)
+        return [(halves & 255) + ((halves >> 8) & 255)]
 
 
 class CarrySaveStep(InnerStep):

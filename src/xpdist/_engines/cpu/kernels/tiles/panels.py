@@ -13,9 +13,11 @@ from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
-from xpdist._llvm.values import I8, I64, Size
+from xpdist._llvm.values import I8, I32, I64, Pointer, Size, Value
 
 POPCOUNT_BUCKETS = 512
+# A row of packed bits is folded into so many 32-bit words. With its popcount, a fold takes one word more.
+FOLDED_WORDS = 8
 
 
 class PanelLayout(NamedTuple):
@@ -27,6 +29,8 @@ class PanelLayout(NamedTuple):
     """The rows of each block are sorted by their bit counts, and a panel ends with their original places."""
     unpacked: bool = False
     """The row vectors are not transposed, and are left out if the input rows serve as they are."""
+    folded: bool = False
+    """A panel of packed bits ends with the `fold` of its rows."""
 
     @property
     def in_place(self) -> bool:
@@ -44,8 +48,11 @@ class PanelLayout(NamedTuple):
         scalars = len(self.program.tiling.b.scalars) * self.width
         return self.scalars_offset(d) + scalars * self.program.real.size
 
-    def size(self, d: Size) -> Size:
+    def folds_offset(self, d: Size) -> Size:
         return self.places_offset(d) + self.by_popcount * self.width * I64.size
+
+    def size(self, d: Size) -> Size:
+        return self.folds_offset(d) + self.folded * (FOLDED_WORDS + 1) * self.width * I32.size
 
     def staging_size(self, d: int, rows: int) -> int:
         """Returns the bytes of scratch that `pack_kernel` needs for a block of so many rows."""
@@ -80,7 +87,21 @@ def pack_kernel(layout: PanelLayout) -> Kernel:
             source = (some, step) if program.uses_rows(side) else (staging, length)
             transpose = transpose_kernel(program.machine, program.element)
             builder.call(transpose, *source, panel, width, height, length, NO_TRIANGLE)
+        if layout.folded:
+            fold(panel.cast(I32), length, width, (panel + layout.folds_offset(d)).cast(I32))
     return builder.finish()
+
+
+def fold(words: Pointer, length: Value, width: int, target: Pointer) -> None:
+    """Joins the (length, width) words of some rows by OR into `FOLDED_WORDS` each, and counts their bits."""
+    builder, count = words.builder, words.builder.variable(0, I32, width)
+    with builder.loop(0, FOLDED_WORDS) as first:
+        bits = builder.variable(0, I32, width)
+        with builder.loop(first, length, FOLDED_WORDS) as word:
+            bits.value |= words.load(word * width, width)
+        target[first * width] = bits.value
+        count.value += bits.value.apply("ctpop")
+    target[FOLDED_WORDS * width] = count.value
 
 
 @cached
