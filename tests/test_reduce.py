@@ -149,8 +149,12 @@ def test_a_kernel_is_read_anew_for_each_call(backend):
     assert run(backend, X, Y, kernel=lambda xp, d: 3).tolist() == [69] * 7
 
 
+def untraceable(xp, d):
+    return xp.reshape(xp.atan(d), d.shape)
+
+
 def test_a_kernel_that_cannot_be_traced_runs_on_tiles(backend):
-    found = run(backend, X, Y, op="max", kernel=lambda xp, d: xp.atan(d), mask=MASK, by=BY)
+    found = run(backend, X, Y, op="max", kernel=untraceable, mask=MASK, by=BY)
     assert_reduced(found, reduced(np.arctan(D), "max", MASK, by=BY))
 
 
@@ -214,7 +218,7 @@ def test_jax_can_jit_and_differentiate(op, form):
 
 def test_explain_shows_the_plan():
     assert xd.explain(X, Y, op="softmax", kernel=decay, values=VALUES).plan.kernel
-    assert "array operations" in xd.explain(X, Y, op="sum", kernel=lambda xp, d: xp.atan(d)).plan.method
+    assert "array operations" in xd.explain(X, Y, op="sum", kernel=untraceable).plan.method
 
 
 @pytest.mark.parametrize("engine", ["auto", "portable"])

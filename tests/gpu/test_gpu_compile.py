@@ -60,9 +60,8 @@ def bits(count, size):
 
 
 def every_function(xp, a, b):
-    return (
-        sum(getattr(xp, name)(a - b) for name in ("exp", "log", "log1p", "sin", "cos", "asin", "tanh")) ** 1.7
-    )
+    names = "exp", "log", "log1p", "sin", "cos", "asin", "tanh", "signbit"
+    return sum(getattr(xp, name)(a % b) for name in names) ** 1.7
 
 
 def gradients(call, n, d, dtype="float32", weighted=False, **params):

@@ -147,7 +147,7 @@ def test_symmetry_is_assumed_only_where_it_is_certain(term, symmetric):
 @pytest.mark.parametrize(
     ("term", "reason"),
     [
-        (lambda xp, a, b: xp.atan(a - b), "xp.atan"),
+        (lambda xp, a, b: xp.atan(xp.subtract(*xp.broadcast_arrays(a, b))), "xp.broadcast_arrays"),
         (lambda xp, a, b: np.arctan(a - b), "TypeError"),
         (lambda xp, a, b: np.vectorize(math.atan)(a - b), "NumPy directly"),
     ],

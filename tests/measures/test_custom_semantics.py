@@ -42,12 +42,16 @@ TRACED = {
     "NaN bound": lambda xp, a, b: xp.isnan(xp.clip(a, xp.sqrt(b), None)),
     "computed exponent": lambda xp, a, b: (a - b) ** (xp.ones_like(a) * 3),
     "infinite exponent": lambda xp, a, b: ((a - b) / 99) ** xp.inf,
+    "floor division": lambda xp, a, b: a // 2 + b % 2,
+    "whole division": lambda xp, a, b: xp.astype(a, (whole(xp, a) % 3).dtype) + whole(xp, a) // whole(xp, b),
+    "numbers as arguments": lambda xp, a, b: (
+        xp.hypot(a, 2) + xp.atan2(1, b) + xp.real(a) * xp.conj(b) + 7 % (a + 9)
+    ),
     "in place": doubled_through_another_name,
 }
 UNTRACED = {
     "xor": lambda xp, a, b: whole(xp, a) ^ whole(xp, b),
     "invert": lambda xp, a, b: ~whole(xp, a) & (whole(xp, b) | 2),
-    "floor division": lambda xp, a, b: a // 2 + b % 2,
     "int8": lambda xp, a, b: xp.astype(a, xp.int8) * xp.astype(b, xp.int8) * 50,
     "float32": lambda xp, a, b: xp.astype(a * 0.1, xp.float32) - xp.astype(b, xp.float32),
     "shape": lambda xp, a, b: (a - b) / a.shape[-1],

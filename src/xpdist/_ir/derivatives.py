@@ -62,6 +62,11 @@ def _through_extreme(current: Node, position: int, change: Node) -> Node:
     return where(tied, scaled(change, constant(0.5)), where(chosen, change, ZERO))
 
 
+def _whole_quotient(remainder: Node) -> Node:
+    top, bottom = remainder.args
+    return node("floor", add(node("div", sub(top, remainder), bottom), constant(0.5)))
+
+
 def _through_max(current: Node, position: int, change: Node) -> Node:
     tied = node("eq", current.args[0], current)
     return where(tied, _divided(change, node("sum", node("real", tied))), ZERO)
@@ -87,6 +92,7 @@ _RULES: dict[str, Callable[[Node, int, Node], Node]] = {
     **dict.fromkeys(("mul", "scaled"), _through_product),
     **dict.fromkeys(("maximum", "minimum"), _through_extreme),
     "pow": _through_power,
+    "remainder": lambda v, i, c: scaled(negated(c), _whole_quotient(v)) if i else c,
     "max": _through_max,
 }
 _RULES["divided"] = _RULES["div"]

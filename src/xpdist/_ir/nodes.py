@@ -8,6 +8,7 @@ row_vector, row_scalar      the result ``label = (side, position)`` of a tiling'
 accumulator                 the result of a tiling's feature reduction number ``label``
 add sub mul div neg abs     IEEE arithmetic; see also `FUNCTIONS`
 sqrt, pow                   NaN for a negative base; their derivative at a base of 0 is 0
+remainder, signbit          exact, of arguments that are not negative; a boolean that tells -0 from 0
 maximum, minimum            NaN if either argument is
 lt le eq ne, and or xor not booleans; of the comparisons, only ``ne`` is true of NaN
 where, real, frozen         selection; a boolean as 0 or 1; its argument, with no derivative
@@ -26,7 +27,7 @@ from xpdist._base.forking import held_across_forks
 
 FUNCTIONS = ("exp", "log", "log1p", "sin", "cos", "asin", "tanh", "floor")
 FEATURE_REDUCTIONS = ("sum", "max")
-_BOOLEAN = ("lt", "le", "eq", "ne", "and", "or", "xor", "not")
+_BOOLEAN = ("lt", "le", "eq", "ne", "and", "or", "xor", "not", "signbit")
 
 T = TypeVar("T")
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from xpdist._base.arrays import Array, Precision, detached, dtype_name, is_array
 from xpdist._ir.algebra import power, product
+from xpdist._ir.functions import COMPOSED
 from xpdist._ir.nodes import FUNCTIONS, Node, constant, is_nonnegative, node
 
 _BUILT_IN = {"int": "int64", "float": "float64", "longlong": "int64"}
@@ -113,7 +114,7 @@ def _on_booleans(op: str) -> Callable[..., Node]:
 
 
 _UNARY: dict[str, Callable[..., Node]] = {
-    **{name: _on_reals(name) for name in (*FUNCTIONS, "abs", "sqrt")},
+    **{name: _on_reals(name) for name in (*FUNCTIONS, "abs", "sqrt", "signbit")},
     "logical_not": _on_booleans("not"),
     "negative": _on_reals("neg"),
     "positive": as_real,
@@ -140,6 +141,7 @@ _COMPOSITE: dict[str, Callable[[Tracer, Any], Symbol]] = {
     "trunc": lambda xp, x: xp.where(x < 0, xp.ceil(x), xp.floor(x)),
     "log2": lambda xp, x: xp.log(x) * (1 / math.log(2)),
     "log10": lambda xp, x: xp.log(x) * (1 / math.log(10)),
+    **dict.fromkeys(("real", "conj"), lambda xp, x: xp.asarray(x, copy=True)),
     "isnan": lambda xp, x: x != x,
     "isinf": lambda xp, x: abs(x) == math.inf,
     "isfinite": lambda xp, x: abs(x) < math.inf,
@@ -179,6 +181,8 @@ class Symbol:
     __mul__, __rmul__, __imul__ = _with_variants("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _with_variants("divide")
     __pow__, __rpow__, __ipow__ = _with_variants("pow")
+    __mod__, __rmod__, __imod__ = _with_variants("remainder")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _with_variants("floor_divide")
     __and__, __rand__, __iand__ = _with_variants("bitwise_and")
     __or__, __ror__, __ior__ = _with_variants("bitwise_or")
     __xor__, __rxor__, __ixor__ = _with_variants("bitwise_xor")
@@ -215,12 +219,14 @@ class Tracer:
             return _DTYPES[name]
         if name in _COMPOSITE:
             return partial(_COMPOSITE[name], self)
-        if name not in _UNARY and name not in _BINARY:
+        if name not in _UNARY and name not in _BINARY and name not in COMPOSED:
             raise TraceError(f"it uses xp.{name}, which cannot be traced")
         return partial(self.apply, name)
 
     def apply(self, name: str, *args: object) -> Symbol:
         """An elementwise function, with the kind of result that NumPy gives."""
+        if name in COMPOSED:
+            return self._composed(name, *args)
         if name.startswith("bitwise"):
             self._require_booleans(args)
             name = name.replace("bitwise", "logical")
@@ -240,6 +246,14 @@ class Tracer:
         if dtype is INT64 or (dtype is BOOL and name in _KEEP_INTEGERS):
             return self._integer(value)
         return Symbol(self, value, dtype)
+
+    def _composed(self, name: str, *args: object) -> Symbol:
+        reals = [self.symbol(as_real(argument)) for argument in args]
+        value: Symbol = COMPOSED[name](self, *reals)
+        if name not in ("round", "remainder", "floor_divide") or self._promoted(*args) is self._real:
+            return value
+        # Among integers, NumPy's division by 0 gives 0.
+        return self._integer(self.where(reals[-1] == 0, 0, value).node)
 
     def _integer(self, whole: Node) -> Symbol:
         # Adding 0 turns -0 into 0, as integers have no -0.

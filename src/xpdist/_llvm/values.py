@@ -90,7 +90,7 @@ class Value:
     __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
     __mul__, __rmul__ = _binary("mul", "fmul"), _binary("mul", "fmul", swap=True)
     __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
-    __floordiv__, __mod__ = _binary("udiv"), _binary("urem")
+    __floordiv__, __mod__ = _binary("udiv"), _binary("urem", "frem")
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rlshift__, __rshift__ = _binary("shl"), _binary("shl", swap=True), _binary("ashr")
     logical_shift_right = _binary("lshr")

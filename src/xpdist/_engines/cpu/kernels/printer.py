@@ -42,6 +42,8 @@ _RULES: dict[str, Callable[..., Value]] = {
     "pow": elementary.power,
     "maximum": maximum,
     "minimum": minimum,
+    "remainder": operator.mod,
+    "signbit": lambda x: x.bits() < 0,
     "floor": lambda x: x.apply("floor"),
 }
 

@@ -27,6 +27,8 @@ _EXACT = {
     **{op: f"{op}({{}})" for op in ("exp", "log", "log1p", "sin", "cos", "asin", "tanh")},
     **{op: f"tl.{op}({{}}, {{}}, propagate_nan=tl.PropagateNan.ALL)" for op in ("maximum", "minimum")},
     "pow": "power(*tl.broadcast({}, {}))",
+    "remainder": "fmod(*tl.broadcast({}, {}))",
+    "signbit": "signbit({})",
     # Triton negates by subtracting from 0, which loses the sign of 0.
     "neg": "{} * -1",
     "not": "~{}",

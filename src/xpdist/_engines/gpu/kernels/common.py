@@ -21,6 +21,7 @@ def _libdevice(name, substitute=None):
 
 exp, log, log1p, sin, cos, tanh = map(_libdevice, ("exp", "log", "log1p", "sin", "cos", "tanh"))
 asin, power = _libdevice("asin", np.arcsin), _libdevice("pow", np.power)
+fmod = _libdevice("fmod")
 _fast_log2 = _libdevice("fast_log2f", np.log2)
 _popc = _libdevice("popc", lambda words: np.bitwise_count(words.view(np.uint32)))
 
@@ -45,6 +46,11 @@ def divide_in_range(top, bottom):
         quotient = top * inverse
         quotient = tl.fma(inverse, tl.fma(negative, quotient, top), quotient)
     return quotient
+
+
+@triton.jit
+def signbit(x):
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True) < 0
 
 
 @triton.jit
