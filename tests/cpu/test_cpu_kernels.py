@@ -209,6 +209,13 @@ def test_folded_bits_among_themselves_with_filters(options, fields):
             np.testing.assert_array_equal(ours, theirs)
 
 
+def test_only_sparse_bits_are_folded_unasked():
+    rows = np.random.default_rng(0).integers(256, size=(50_000, 256), dtype=np.uint8)
+    for packed, folds in ((rows, False), (rows * (rows < 20), True)):
+        bits = xd.Bits(packed, 2048, bitorder="big")
+        assert xd.explain(bits[:100], bits, "tanimoto", k=3).plan.folded_bits is folds
+
+
 def test_a_sample_that_misleads_costs_no_neighbour():
     y = draw("", "float32", 9000, 4) + 10
     y[::127] -= 10

@@ -93,6 +93,7 @@ class Engine:
             NO_FILTER_FORM if allow is NO_FILTER else allow.form,
             0 if corpus is None else self.reuse(corpus, x.shape[1]),
             None if allow.groups is allow.probes is None else self.block_sizes(pairs),
+            job.formula.packed and self.has_sparse_bits(pairs, reduction),
         )  # fmt: skip
 
     def plan(self, problem: Problem) -> tuple[Plan, Mapping[Plan, float]]:
@@ -130,6 +131,10 @@ class Engine:
     def block_sizes(self, pairs: Pairs) -> Hashable:
         """For a `Problem`: a coarse grade of the blocks that the filter's groups or probes make."""
         return None
+
+    def has_sparse_bits(self, pairs: Pairs, reduction: Reduction) -> bool:
+        """For a `Problem` on packed bits: whether few are set in the corpus, if a plan can gain from that."""
+        return False
 
     def check(self, problem: Problem) -> None:
         """Raises if its kernels would misread such rows."""

@@ -44,6 +44,8 @@ class Problem(NamedTuple):
     """0 if y is searched only this once, and otherwise the engine's grade of how much it has been so far."""
     blocks: Any = None
     """The engine's grade of the sizes of the blocks that the filter's groups or probes make."""
+    sparse_bits: bool = False
+    """Whether y is packed bits of which the engine has found few to be set."""
 
     @property
     def batches(self) -> int:

@@ -69,6 +69,13 @@ class CpuEngine(Engine):
         (_, n, m), probes = pairs.extent, pairs.allow.probes[0].shape[2] if pairs.allow.probes else 1
         return BlockList.of(self.machine, pairs.allow, m, with_members=False).sizes(n, probes)
 
+    def has_sparse_bits(self, pairs: Pairs, reduction: Reduction) -> bool:
+        if reduction.name not in _SEARCHES or pairs.x.shape[1] * pairs.y.size < tuning.WORTH_FOLDING:
+            return False
+        sample = pairs.y[0, :: pairs.y.shape[1] // tuning.DENSITY_SAMPLE + 1]
+        bits = int.from_bytes(sample.tobytes(), "little").bit_count()
+        return bits <= len(sample) * tuning.MOST_FOLDED_BITS[reduction.name]
+
     def viewed(self, job: Job, pairs: Pairs) -> Pairs:
         kind, x, y, allow, numbers, corpus = pairs
         left, numbers = viewed_bits(x), numbers and (to_numpy(numbers[0]), to_numpy(numbers[1]))

@@ -69,7 +69,10 @@ def nanoseconds(
         return serial, n * query + charged * m * math.log2(m) * price.tree_row
 
     pair, query, row = _producing(search, plan, price)
-    vectors, read = search.row_bytes / program.machine.vector_bytes, d if is_int8 else search.stored_bytes
+    vectors = search.row_bytes / program.machine.vector_bytes
+    read: float = d if is_int8 else search.stored_bytes
+    if plan.keeps_prepared:
+        read *= _unfolded_share(search, plan)
     past_l2, past_l3 = read * _beyond(m * read, L2_BYTES), read * _beyond(m * read, tuning.L3_BYTES)
     is_one_band = batches == 1 and k > 0 and n <= tuning.FEW_QUERIES
     if (is_int8 or plan.tiles == "packed") and (plan.keeps_prepared or not (streams or is_one_band)):
@@ -145,7 +148,7 @@ def _producing(search: SearchProblem, plan: SearchPlan, price: SearchCosts) -> t
         row += vectors * price.packed_vector + price.packed_row
         pair = terms * price.packed_term + program.partials / program.lanes * price.partial_sum
     if program.graph.packed:
-        counted = vectors * (tuning.UNFOLDED_SHARE if plan.folded_bits else 1)
+        counted = vectors * _unfolded_share(search, plan)
         pair = counted * price.bit_vector + price.bit_epilogue / program.lanes
     if plan.prefilter == "popcount":
         pair, row = pair * tuning.UNPRUNED_SHARE, row + price.ordered_row
@@ -156,11 +159,20 @@ def _producing(search: SearchProblem, plan: SearchPlan, price: SearchCosts) -> t
     )
 
 
+def _unfolded_share(search: SearchProblem, plan: SearchPlan) -> float:
+    """How much of the counting of bits remains. The nearer a threshold is, the more folds rule out."""
+    if not plan.folded_bits:
+        return 1
+    unsettled = search.k * tuning.UNFOLDED_ROWS
+    left = unsettled / (unsettled + search.m) if search.problem.sparse_bits else 1 + tuning.FOLDED_SHARE
+    return left + (1 - left) * tuning.FOLDED_SHARE
+
+
 def _padding(search: SearchProblem, shape: TileShape) -> float:
     """How many pairs whole tiles hold for each one that is wanted."""
     return (1 + -search.n % shape.height / search.n) * (1 + -search.m % shape.width / search.m)
 
 
-def _beyond(size: int, cache: int) -> float:
+def _beyond(size: float, cache: int) -> float:
     """The share of so many bytes that does not stay in a cache."""
     return 1 - cache / size if size > cache else 0

@@ -56,7 +56,19 @@ def all_estimates(search: SearchProblem) -> dict[SearchPlan, float]:
         return found
 
     rest = problem.threads, problem.reuse, problem.same, problem.y_shape[0], problem.filter.mask is None
-    key = program, batches, n, m, d, k, problem.forced, problem.blocks, problem.filter.probed, *rest
+    key = (
+        program,
+        batches,
+        n,
+        m,
+        d,
+        k,
+        problem.forced,
+        problem.blocks,
+        problem.filter.probed,
+        problem.sparse_bits,
+        *rest,
+    )
     return remembered(("search estimates", *key), estimated)
 
 
