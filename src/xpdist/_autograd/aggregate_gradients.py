@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from xpdist._autograd.operations import Operation
-from xpdist._base.arrays import Array, to_library, to_numpy
+from xpdist._base.arrays import Array, Precision, to_library, to_numpy
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.backward import Elementwise
 from xpdist._engines.base import Engine
@@ -41,6 +41,9 @@ CPU_TILE = 2**20
 # The fused kernels and the tiles round a score differently. Up to this relative error in its exponential,
 # the weights that the kernels found will do for the tiles.
 TRUSTED_ERROR = 2e-5
+# A pair whose score is this far below its peak gets no gradient. Its weight could lead to subnormal numbers,
+# with which a processor works several times more slowly.
+LEAST_EXPONENT = {"float32": -64.0, "float64": -640.0}
 
 
 # What a graph may read for each pair, beside its value.
@@ -53,13 +56,19 @@ def _score(kernel: Node, leaves: Container[Node], barred: float | None = None) -
     return score if barred is None else _if_allowed(score, leaves, barred)
 
 
+def _exponential(score: Node, dtype: Precision) -> Node:
+    shifted = sub(score, _SHIFT)
+    is_negligible = node("lt", shifted, constant(LEAST_EXPONENT[dtype]))
+    return where(is_negligible, ZERO, node("exp", where(is_negligible, ZERO, shifted)))
+
+
 def _if_allowed(value: Node, leaves: Container[Node], otherwise: float = 0.0) -> Node:
     return where(node("ne", _ALLOWED, ZERO), value, constant(otherwise)) if _ALLOWED in leaves else value
 
 
 @lru_cache(maxsize=256)
 def _roots(
-    kernel: Node, scalars: int, leaves: tuple[Node, ...], wanted: tuple[int, ...]
+    kernel: Node, scalars: int, leaves: tuple[Node, ...], wanted: tuple[int, ...], dtype: Precision
 ) -> tuple[Elementwise, tuple[int, ...]]:
     """What the `wanted` gradients need of each pair, and the input that each stored root is for.
 
@@ -68,7 +77,7 @@ def _roots(
     """
     term, seed = _score(kernel, leaves), COTANGENT
     if _SHIFT in leaves:
-        term = node("exp", sub(term, _SHIFT))
+        term = _exponential(term, dtype)
         seed = mul(seed, term)
     seed = _if_allowed(seed, leaves)
     # Lowering keeps a pair that is barred, or has no weight, from meeting a slope that is not finite.
@@ -157,8 +166,11 @@ class Backpropagation:
                 return shifts, seeds
 
         def normaliser(tile: Tile) -> tuple[Block, Partial]:
-            plain = replace(tile.reduction, op="logsumexp", values=None)
-            return tile.block, plain.reduced(self.whole.job, self._scores(tile), None)
+            job, scores, plain = self.whole.job, self._scores(tile), replace(tile.reduction, values=None)
+            peaks = replace(plain, op="max").reduced(job, scores, None).peaks
+            leaves = {VALUE: scores, _SHIFT: plain.for_pairs(shift_of(peaks))}
+            (terms,) = self._evaluated(Elementwise((_exponential(VALUE, job.dtype),)), leaves)
+            return tile.block, Partial(None, replace(plain, op="sum").reduced(job, terms, None).sums, peaks)
 
         own = self.reduction.merge(self.whole, map(normaliser, map(self._tile, self._blocks())))
         ratios = xp.where(own.weights == 0, 0.0, result.weights / own.weights)
@@ -193,7 +205,7 @@ class Backpropagation:
     def _through_scores(self, leaves: dict[Node, Array]) -> Gradients:
         """The arrays of `_roots`, and what the pairs add to the gradient of the scalars."""
         wanted, form = (*self.found, X) if self._of_formula else tuple(self.found), self.reduction.setting
-        roots, places = _roots(form.kernel, form.scalars, tuple(leaves), wanted)
+        roots, places = _roots(form.kernel, form.scalars, tuple(leaves), wanted, self.job.dtype)
         found = self._evaluated(roots, leaves)
         sums = [self.xp.sum(each) for each in found[len(places) :]]
         return dict(zip(places, found, strict=False)) | ({SCALARS: self.xp.stack(sums)} if sums else {})
@@ -235,7 +247,7 @@ class Backpropagation:
                 peaks = xp.take_along_axis(scores, rows, axis=2)
             else:
                 peaks = own.reduced(job, scores, None).peaks
-                found = (scores == columns_at(peaks, own.by, 0.0)) | xp.isnan(scores)
+                found = (scores == own.for_pairs(peaks)) | xp.isnan(scores)
                 rows = xp.where(found, xp.arange(len(own.by), dtype=job.real, device=job.device), math.inf)
                 rows = xp.astype(by_label(rows, own.by, xp.minimum, math.inf), xp.int64)
             at = block.batches, block.queries, slice(None) if by is None else np.unique(by[block.rows])

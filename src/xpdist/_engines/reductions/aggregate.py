@@ -242,6 +242,10 @@ class Aggregate(Reduction):
             scores = Evaluator(xp, values.dtype, job.device, {})([self.kernel], leaves)[0]
         return xp.broadcast_to(scores if self.bias is None else scores + self.bias[:, None, :], values.shape)
 
+    def for_pairs(self, result: Array) -> Array:
+        """For each pair of a tile, its entry of the tile's `result`."""
+        return result if self.by is None else columns_at(result, self.by, 0.0)
+
     def reduced(self, job: Job, scores: Array, allowed: Array | None, multiplies: bool = False) -> Partial:
         """The result of one tile. If it `multiplies`, the sums over `values` are a product of matrices."""
         xp, op, by = job.xp, self.op, self.by
@@ -264,7 +268,7 @@ class Aggregate(Reduction):
             weights = xp.broadcast_to(counts, (*terms.shape[:2], self.count))
         elif op != "sum":
             peaks = folded(detached(terms), "max", empty)
-            terms = xp.exp(terms - (shift_of(peaks) if by is None else columns_at(shift_of(peaks), by, 0.0)))
+            terms = xp.exp(terms - self.for_pairs(shift_of(peaks)))
             weights = folded(terms, "sum", 0.0)
         if self.values is None:
             return Partial(None if op == "logsumexp" else folded(terms, "sum", 0.0), weights, peaks)
