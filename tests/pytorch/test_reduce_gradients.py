@@ -190,7 +190,9 @@ def test_autocast_narrows_nothing(backend):
 def test_compiled_in_one_graph(backend):
     def step(x, y, t, width):
         def kernel(xp, d):
-            return xp.clip(t * d, max=5) - xp.astype(d > 1, d.dtype) / width - t.exp() ** 2 / (1 + d)
+            left = xp.clip(t * d, max=5) + (t - d) * (t + d) + t.exp() ** d / width + t / (1 + d)
+            right = -d / t + (d - t) * (d + t) * t + d**t
+            return left / 9 + right / 7 + xp.astype((d > 2 + t) & (2 + t < 3 * d) & (t < 9), d.dtype)
 
         near = xd.reduce(x, y, op="softmax", kernel=kernel, bias=y[:, 0], values=y)
         return near.sum(1) + xd.reduce(x, op="min", by=torch.arange(len(x), device=x.device) % 2).sum(1)

@@ -21,13 +21,13 @@ from xpdist._torch.compiling import _outside_the_graph, traced_call
 _WORDS = {"True": True, "False": False, "None": None}
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "and_", "or_", "xor")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-# The operator that each of a tensor's methods stands for.
-_TORCH_OPERATORS = {
-    getattr(torch.Tensor, method): name
+# For an operator with a tensor on one side, the compiler calls a function that has one of these names.
+_REFLECTED = {"__rsub__": "sub", "__rdiv__": "truediv", "__rpow__": "pow"}
+_OPERATORS = {
+    spelling.format(name.strip("_")): name
     for name in (*_BINARY, *_COMPARISONS)
-    for method in (f"__{name.strip('_')}__", "div" if name == "truediv" else name)
-    if hasattr(torch.Tensor, method)
-}
+    for spelling in ("{}", "{}_", "__{}__", "bitwise_{}")
+} | {"div": "truediv", **_REFLECTED}
 _DTYPES = ("bool", "int64", "float32", "float64")
 
 
@@ -89,11 +89,14 @@ class _Value:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Value:
-        """The compiler hands an operator with a tensor on its left to this, and not to its reflection."""
-        name = _TORCH_OPERATORS.get(function)
-        if name is None or kwargs or len(args) != 2 or isinstance(args[0], _Value):
+        """Without this, the compiler would not try our reflection of a tensor's operator."""
+        # The compiler can compare a function's name, but not look it up.
+        found = [name for name in _OPERATORS if function.__name__ == name]
+        if not found or kwargs or len(args) != 2:
             raise TypeError("an operator takes no kernel that calls torch on the pairs' values")
-        return args[1].recorder.step(f"operator.{name}", *args)
+        left, right = args[::-1] if found[0] in _REFLECTED else args
+        recorder = (left if isinstance(left, _Value) else right).recorder
+        return recorder.step(f"operator.{_OPERATORS[found[0]]}", left, right)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel cannot branch on its data")
