@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, device_of, is_host, namespace, to_library, to_numpy
 from xpdist._base.spans import concatenated, spans
+from xpdist._base.sparse_view import csr
 from xpdist._inputs.labels import HostArray
 from xpdist._run.driver import Driver
 from xpdist._run.search import Search, search_request
@@ -36,9 +38,20 @@ def kmeans(
     return lloyd(rows, rows_at(rows, np.sort(drawn)), rounds=rounds, cosine=cosine, **options)
 
 
-def lloyd(rows: Array, start: Array, *, rounds: int, cosine: bool = False, **options: Any) -> Clusters:
-    """Moves the centroids from `start` until the loss stops falling, or at most `rounds` times."""
-    rows, xp, metric = detached(rows), namespace(rows), "cosine" if cosine else "euclidean"
+def lloyd(
+    rows: Array,
+    start: Array,
+    *,
+    rounds: int,
+    cosine: bool = False,
+    on_round: Callable[[], Any] = lambda: None,
+    **options: Any,
+) -> Clusters:
+    """Moves the centroids from `start` until the loss stops falling, or at most `rounds` times.
+
+    `rows` may also be a CSR matrix. The centroids are always dense.
+    """
+    rows, xp, metric = detached(rows), namespace(start), "cosine" if cosine else "euclidean"
 
     def assigned(centroids: Array) -> tuple[Clusters, HostArray]:
         distances, labels = _nearest(rows, centroids, metric, options)
@@ -47,7 +60,7 @@ def lloyd(rows: Array, start: Array, *, rounds: int, cosine: bool = False, **opt
         return Clusters(np.where(is_finite, labels, -1), centroids, float(losses.sum())), losses
 
     def inverse_lengths(some: Array) -> HostArray:
-        lengths = _nearest(some, xp.zeros_like(some[:1, :]), "euclidean", options)[0]
+        lengths = _nearest(some, xp.zeros_like(start[:1, :]), "euclidean", options)[0]
         return np.divide(
             1, lengths, out=np.zeros_like(lengths), where=lengths >= np.finfo(lengths.dtype).tiny
         )
@@ -55,7 +68,7 @@ def lloyd(rows: Array, start: Array, *, rounds: int, cosine: bool = False, **opt
     def scaled(centroids: Array) -> Array:
         if not cosine:
             return centroids
-        return centroids * to_library(inverse_lengths(centroids)[:, None], xp, device_of(rows))
+        return centroids * to_library(inverse_lengths(centroids)[:, None], xp, device_of(start))
 
     real = getattr(xp, Driver.start(_NEAREST, rows, rows[:1, :], metric, options)[0].call.dtype)
     weights = inverse_lengths(rows) if cosine else None
@@ -63,6 +76,7 @@ def lloyd(rows: Array, start: Array, *, rounds: int, cosine: bool = False, **opt
     for _ in range(rounds):
         before = found
         found, losses = assigned(scaled(_moved(rows, before, losses, weights)))
+        on_round()
         if before.loss <= found.loss < math.inf and np.array_equal(before.labels < 0, found.labels < 0):
             break
     return found
@@ -88,6 +102,9 @@ def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray 
         members = np.insert(members, counts.cumsum()[empty], worst)
         counts[empty] = 1
     shares = np.repeat(1 / counts, counts) * (1 if weights is None else weights[members])
+    if hasattr(rows, "indptr"):
+        means = csr((shares.astype(real), members, np.append(0, counts.cumsum())), shape=(k, rows.shape[0]))
+        return (means @ rows).toarray().astype(real, copy=False)
     while True:
         rows, counts = _sums_of_runs(rows, members, shares, counts, real)
         if rows.shape[0] == k:

@@ -5,4 +5,17 @@ A measure that learns from data is fitted once, on all rows. Results are in the 
 the rows, and carry no gradients. Labels are int64, with -1 for noise.
 """
 
-__all__: list[str] = []
+from xpdist.cluster._farthest import Picks, farthest_points
+from xpdist.cluster._kmeans import Means, kmeans
+from xpdist.cluster._kmedoids import Medoids, kmedoids
+from xpdist.cluster._silhouette import silhouette
+
+__all__ = [
+    "Means",
+    "Medoids",
+    "Picks",
+    "farthest_points",
+    "kmeans",
+    "kmedoids",
+    "silhouette",
+]
