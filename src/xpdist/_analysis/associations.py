@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -83,13 +83,17 @@ class Variables:
         """Of shape (columns, rows), if all are plain numbers."""
         return to_numpy(detached(self.data.numbers)).T
 
-    def has_order(self, place: int) -> bool:
+    def _has_order(self, place: int) -> bool:
         return place not in self._nominal and (self._is_plain or _has_order(self.columns[place]))
 
     @cached_property
     def ordered(self) -> list[int]:
         """The positions of the columns whose values have an order."""
-        return list(filter(self.has_order, range(self.data.width)))
+        return list(filter(self._has_order, range(self.data.width)))
+
+    @cached_property
+    def unordered(self) -> list[int]:
+        return list(itertools.filterfalse(self._has_order, range(self.data.width)))
 
     @cached_property
     def known(self) -> HostArray:
@@ -139,8 +143,8 @@ class Variables:
         return found
 
     def _all_amounts(self, method: str) -> HostArray:
-        if unordered := sorted(set(range(self.data.width)) - set(self.ordered)):
-            name: Hashable = self.data.layout.names[unordered[0]]
+        if self.unordered:
+            name = self.data.layout.names[self.unordered[0]]
             raise TypeError(
                 f"{self.data.title(name)} holds labels that have no order, which {method!r} cannot "
                 "correlate; use 'cramer' or 'mutual_information', or leave it out with columns=[...]"

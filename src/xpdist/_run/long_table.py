@@ -42,10 +42,10 @@ def long_table(found: Any, labels: RowLabels, library: str | None) -> Any:
         counts = np.diff(to_numpy(found.offsets))
     else:
         counts = np.full(len(np.atleast_2d(indices)), indices.shape[-1])
-    kept = np.flatnonzero(indices >= 0)
+    kept = slice(None) if indices.min(initial=0) == 0 else np.flatnonzero(indices >= 0)
     ids = indices if found.ids is found.indices else found.ids
-    queries, neighbours = np.repeat(np.arange(len(counts)), counts)[kept], ids.take(kept)
-    columns = [_labelled(queries, labels.queries), _labelled(neighbours, labels.corpus), values.take(kept)]
+    queries, neighbours = np.repeat(np.arange(len(counts)), counts)[kept], ids.ravel()[kept]
+    columns = [_labelled(queries, labels.queries), _labelled(neighbours, labels.corpus), values.ravel()[kept]]
     return Style(library or labels.library).frame(["query", "neighbour", "value"], columns)
 
 

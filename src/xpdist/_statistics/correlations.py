@@ -5,6 +5,8 @@ The functions take float64 arrays on the host, of shape (columns, rows), with Na
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from xpdist._base.spans import spans
@@ -18,12 +20,12 @@ _CANCELLED = 1e-3
 
 def pearson(x: HostArray, y: HostArray | None = None) -> HostArray:
     """Of each column of `x` with each of `y` or of itself. NaN if either is constant or has an infinity."""
-    first = _Standardised(x)
-    second = first if y is None else _Standardised(y)
+    first = Standardised(x)
+    second = first if y is None else Standardised(y)
     products = np.zeros((len(x), len(second.x)))
     has_gaps = first.has_gaps or second.has_gaps
     counts, sums, squares, other_sums, other_squares = np.zeros((5, *products.shape) if has_gaps else 5)
-    for rows in spans(x.shape[1], max(_BLOCK_VALUES // max(len(x), 1), _LEAST_ROWS)):
+    for rows in first.row_blocks(at_least=_LEAST_ROWS):
         a, a_known = first.block(rows, has_gaps)
         b, b_known = (a, a_known) if y is None else second.block(rows, has_gaps)
         products += a @ b.T
@@ -52,7 +54,7 @@ def pearson(x: HostArray, y: HostArray | None = None) -> HostArray:
     return _finished(found, symmetric=y is None)
 
 
-class _Standardised:
+class Standardised:
     """Columns with mean 0 and variance 1, which are made a block of rows at a time."""
 
     def __init__(self, x: HostArray) -> None:
@@ -63,6 +65,9 @@ class _Standardised:
         self.is_infinite = np.isnan(deviation) & (found.size > 0)
         self.deviation = np.where(self.varies, deviation, 1.0)[:, None]
         self.has_gaps = bool((found.size < x.shape[1]).any() or self.is_infinite.any())
+
+    def row_blocks(self, at_least: int) -> Iterator[slice]:
+        return spans(self.x.shape[1], max(_BLOCK_VALUES // max(len(self.x), 1), at_least))
 
     def block(self, rows: slice, has_gaps: bool) -> tuple[HostArray, HostArray]:
         """The values with 0 in the gaps and, if there are gaps, 1 for each value that is known."""
@@ -78,7 +83,7 @@ class _Standardised:
 def _two_pass(column: HostArray, others: HostArray) -> HostArray:
     """Of one column with some others, each pair centred on the means of the rows that it shares."""
     both = (column == column) & (others == others)
-    sides = [_Standardised(np.where(both, own, np.nan)) for own in (column, others)]
+    sides = [Standardised(np.where(both, own, np.nan)) for own in (column, others)]
     a, b = (np.where(both, side.block(slice(None), False)[0], 0.0) for side in sides)
     return np.where(sides[0].varies & sides[1].varies, np.vecdot(a, b) / both.sum(axis=1), np.nan)
 

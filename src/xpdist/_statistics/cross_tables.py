@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpdist._inputs.labels import HostArray
-from xpdist._statistics.moments import spreads
+from xpdist._statistics.correlations import Standardised
 
 
 class Labels(NamedTuple):
@@ -65,19 +65,29 @@ class CrossTable:
         )
 
 
-def correlation_ratio(values: HostArray, labels: Labels) -> float:
-    """The root of the share of the variance that the labels explain, less what chance gives."""
-    known = np.flatnonzero((values == values) & (labels.codes > 0))
-    values, codes = values[known], labels.codes[known]
-    sizes, found = np.bincount(codes), spreads(values[:, None])
-    groups, deviation = np.count_nonzero(sizes), found.deviation()
-    if not (1 < groups < len(values) and deviation > 0):
-        return math.nan
-    sums = np.bincount(codes, (values - found.centre - found.correction) / deviation)
-    explained = float(np.sum(sums * sums / np.maximum(sizes, 1))) / len(values)
-    return _signed_root(1 - (1 - explained) * (len(values) - 1) / (len(values) - groups))
+def correlation_ratios(x: HostArray, labels: Labels) -> HostArray:
+    """The root of the share of each column's variance that the labels explain, less what chance gives.
+
+    `x` holds floats of shape (columns, rows).
+    """
+    if not labels.codes.all():
+        x, labels = x[:, labels.codes > 0], labels._replace(codes=labels.codes[labels.codes > 0])
+    columns, (sizes, sums) = Standardised(x), np.zeros((2, len(x), labels.size))
+    firsts = np.arange(len(x))[:, None] * labels.size
+    for rows in columns.row_blocks(at_least=labels.size):
+        values, known = columns.block(rows, columns.has_gaps)
+        keys = (firsts + labels.codes[rows]).ravel()
+        sums += np.bincount(keys, values.ravel(), sums.size).reshape(sums.shape)
+        if columns.has_gaps:
+            sizes += np.bincount(keys, known.ravel(), sums.size).reshape(sums.shape)
+        else:
+            sizes += np.bincount(labels.codes[rows], minlength=labels.size)
+    count, groups = sizes.sum(axis=1), np.count_nonzero(sizes, axis=1)
+    explained = np.sum(sums * sums / np.maximum(sizes, 1), axis=1) / count
+    found = _signed_root(1 - (1 - explained) * (count - 1) / (count - groups))
+    return np.where(columns.varies & (groups > 1) & (groups < count), found, np.nan)
 
 
-def _signed_root(square: float) -> float:
+def _signed_root(square: Any) -> Any:
     """An association that is weaker than chance stays negative, so that such columns can still be ranked."""
-    return math.copysign(math.sqrt(min(abs(square), 1.0)), square)
+    return np.copysign(np.sqrt(np.minimum(abs(square), 1.0)), square)

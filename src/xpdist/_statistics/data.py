@@ -126,8 +126,8 @@ class Data:
         if isinstance(self.rows, Table):
             names = [self.rows.names[place] for place in places]
             return Data(Table(self.name, self.count, names, self.rows.column))
-        names: Any = self.layout.names
-        return Data(ArrayRows(self.values_of(places), self.name), places=[names[place] for place in places])
+        in_whole = list(places) if self._places is None else [self._places[place] for place in places]
+        return Data(ArrayRows(self.values_of(places), self.name), places=in_whole)
 
     def values_of(self, places: Sequence[int]) -> Array:
         """A copy of those columns of an array."""

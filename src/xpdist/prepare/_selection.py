@@ -15,7 +15,7 @@ from xpdist._inputs.labels import HostArray
 from xpdist._inputs.new_frames import Style
 from xpdist._measures.base import real_parameter
 from xpdist._statistics.correlations import pearson
-from xpdist._statistics.cross_tables import CrossTable, correlation_ratio
+from xpdist._statistics.cross_tables import CrossTable, correlation_ratios
 from xpdist._statistics.data import Data, Layout, one_of, read_data
 from xpdist._statistics.naming import Columns
 from xpdist.prepare._passing import as_array, given_columns, matched
@@ -132,33 +132,34 @@ def _scores(variables: Variables, goal: Data, method: str | None) -> HostArray:
         return abs(variables.associations(method, target)[:, 0]) * shares
     if values.content == "numbers" and len(distinct) <= MOST_LABELS and not (distinct % 1).any():
         target = Variables(goal, nominal=[0])
-    found, ordered = np.empty(len(shares)), variables.ordered if target.ordered else []
-    if ordered:
-        found[ordered] = abs(pearson(variables.amounts(ordered), target.amounts([0]))[:, 0])
-    for place in set(range(len(found))) - set(ordered):
-        found[place] = _with_labels(variables, place, target, 0)
-    return found * shares
+    return _by_kind(variables, target)[:, 0] * shares
 
 
-def _with_labels(first: Variables, i: int, second: Variables, j: int) -> float:
-    """The association of two columns of which at least one has no order."""
-    if first.has_order(i):
-        return correlation_ratio(first.amounts([i])[0], second.labels(j))
-    if second.has_order(j):
-        return correlation_ratio(second.amounts([j])[0], first.labels(i))
-    return CrossTable(first.labels(i), second.labels(j)).corrected_cramer()
+def _by_kind(first: Variables, second: Variables) -> HostArray:
+    """The association of each column of `first` with each of `second`, by a measure that suits the pair."""
+    found, is_square = np.empty((first.data.width, second.data.width)), first is second
+    x = first.amounts(first.ordered)
+    y = x if is_square else second.amounts(second.ordered)
+    if len(x) and len(y):
+        found[np.ix_(first.ordered, second.ordered)] = abs(pearson(x, None if is_square else y))
+    for j in second.unordered if len(x) else ():
+        found[first.ordered, j] = correlation_ratios(x, second.labels(j))
+    for i in first.unordered:
+        if len(y):
+            found[i, second.ordered] = (
+                found[first.ordered, i] if is_square else correlation_ratios(y, first.labels(i))
+            )
+        for j in second.unordered:
+            is_known = is_square and j < i
+            found[i, j] = (
+                found[j, i] if is_known else CrossTable(first.labels(i), second.labels(j)).corrected_cramer()
+            )
+    return found
 
 
 def _repeats(variables: Variables, most: float, method: str | None) -> Callable[[int, list[int]], bool]:
     """A test of whether the column at some position repeats one of those that are kept."""
-    if method is not None:
-        found = abs(variables.associations(method))
-    else:
-        ordered, found = variables.ordered, np.empty((variables.data.width,) * 2)
-        found[np.ix_(ordered, ordered)] = abs(pearson(variables.amounts(ordered)))
-        for i in set(range(len(found))) - set(ordered):
-            for j in (j for j in range(len(found)) if j <= i or variables.has_order(j)):
-                found[i, j] = found[j, i] = _with_labels(variables, i, variables, j)
+    found = _by_kind(variables, variables) if method is None else abs(variables.associations(method))
 
     def repeats(place: int, kept: list[int]) -> bool:
         rivals = np.array(kept, np.int64)[found[place, kept] > most]
