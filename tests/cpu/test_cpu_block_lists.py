@@ -7,7 +7,7 @@ from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu.search.streaming import Scanner
-from xpdist._engines.pairs import Corpus, Filter, Pairs
+from xpdist._engines.pairs import Cells, Corpus, Filter, Pairs
 from xpdist._engines.reductions.threshold import Threshold
 from xpdist._engines.reductions.top_k import TopK
 from xpdist._run.driver import Driver
@@ -165,17 +165,16 @@ def test_sparse_groups_over_many_panels():
 
 
 def probes_of(n, m, cells, seed=0):
-    """The probes, and the pairs that they allow. Some cells are empty, and some rows are in none."""
+    """The probes, and the pairs that they allow. One cell is empty."""
     rng = np.random.default_rng(seed)
-    edges = np.sort(rng.integers(2, m - 2, cells + 1))
-    edges[3] = edges[4]
+    homes = rng.permutation(np.sort(rng.integers(0, m, cells - 1)).searchsorted(np.arange(m)))
+    homes[homes == 3] = 4
     probed = rng.random((n, cells)).argsort(axis=1)[:, :5]
     probed[rng.random(probed.shape) < 0.3] = -1
-    starts, stops = edges[probed, None], edges[probed + 1, None]
-    return (probed, edges), ((starts <= np.arange(m)) & (np.arange(m) < stops)).any(axis=1)
+    return (probed, Cells(homes, cells)), (probed[:, :, None] == homes).any(axis=1)
 
 
-@pytest.mark.parametrize("plan", STREAMING + KEPT, ids=named)
+@pytest.mark.parametrize("plan", STREAMING + [plan for plan in KEPT if plan["prefilter"]], ids=named)
 def test_probes_on_every_plan(plan):
     x, y = awkward_rows(90, 100, 0), awkward_rows(900, 100, 1)
     (probes, allowed), mask = probes_of(90, 900, 12), np.arange(900) % 5 > 0
@@ -215,4 +214,4 @@ def test_probes_on_other_processors(processor, monkeypatch):
 def test_queries_that_probe_nothing_find_nothing():
     x, y = awkward_rows(9, 100, 0), awkward_rows(90, 100, 1)
     for cells in (np.empty((9, 0), np.int64), np.full((9, 2), -1)):
-        check_filter(x, y, Filter(probes=(cells, np.array([0, 40, 90]))), False, ks=[3])
+        check_filter(x, y, Filter(probes=(cells, Cells(np.arange(90) % 2, 2))), False, ks=[3])

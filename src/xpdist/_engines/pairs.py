@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from xpdist._base.arrays import Array, compact_name, namespace
+import numpy as np
+
+from xpdist._base.arrays import Array, compact_name, namespace, to_library
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 from xpdist._engines.stored_codes import StoredCodes
@@ -20,8 +24,9 @@ PairKind = Literal["all", "triangle", "listed"]
 class Corpus:
     """Rows that are searched, with whatever an engine has derived from them, such as int8 codes."""
 
-    def __init__(self, rows: Array) -> None:
-        self.rows = rows
+    def __init__(self, rows: Array, order: Array = None) -> None:
+        self.rows, self.order = rows, order
+        """If there is an order, what is derived describes the rows with those numbers, one after another."""
         self.reads = 0
         """How much an engine has read it so far, by which it judges whether to derive anything."""
         self.codes: StoredCodes | None = None
@@ -48,6 +53,41 @@ class Corpus:
         The arrays may be read-only. An engine ignores those that it cannot use.
         """
         self.codes = StoredCodes.among(arrays, *self.rows.shape[-2:]) or self.codes
+
+
+class Cells:
+    """A corpus cut into `count` cells. Its rows stay where they are, and keep their numbers."""
+
+    def __init__(self, homes: Array, count: int, codes: StoredCodes | None = None) -> None:
+        self.homes, self.count = homes, count
+        """The cell of each row, as NumPy integers."""
+        self.codes = codes
+        """Codes in the `order` of the cells, if they have been loaded."""
+        self._ordered = weakref.WeakKeyDictionary[Corpus, Corpus]()
+
+    @cached_property
+    def order(self) -> Array:
+        """The numbers of the rows, by cell."""
+        # NumPy sorts 16-bit keys by radix, which is several times as quick.
+        return np.argsort(self.homes.astype(np.uint16) if self.count < 2**16 else self.homes, kind="stable")
+
+    @cached_property
+    def edges(self) -> Array:
+        """Cell j holds the rows ``order[edges[j] : edges[j + 1]]``."""
+        return self.homes[self.order].searchsorted(np.arange(self.count + 1))
+
+    def window(self, rows: slice) -> Cells | None:
+        """The cells of some consecutive rows. None would mean that every query meets all of those."""
+        homes = self.homes[rows]
+        return self if len(homes) == len(self.homes) else Cells(homes, self.count)
+
+    def ordered(self, corpus: Corpus) -> Corpus:
+        """Where an engine keeps what it derives from the corpus in the order of the cells."""
+        if (found := self._ordered.get(corpus)) is None:
+            found = Corpus(corpus.rows, self.order)
+            found.codes = self.codes
+            found = self._ordered.setdefault(corpus, found)
+        return found
 
 
 def is_compact(job: Job, rows: Array) -> bool:
@@ -86,9 +126,8 @@ class Filter(NamedTuple):
     candidates: Array = None
     """Integers (batches, n, c): each query's only rows. Those out of range stand for none. Engines never
     meet this, as the pairs are then listed one by one, and any `groups` need not ascend."""
-    probes: tuple[Array, Array] | None = None
-    """int64 cells (1, n, p) and ascending edges (1, c + 1), by which cell j is the corpus rows from
-    ``edges[j]`` to ``edges[j + 1]``, as far as those exist. A query keeps the rows of its cells, which are
+    probes: tuple[Array, Cells] | None = None
+    """int64 (1, n, p), and the cells that those number. A query keeps the rows of its cells, which are
     distinct, with -1 for none. A search is quickest if each query's first cell is its nearest."""
 
     @property
@@ -103,7 +142,13 @@ class Filter(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        each = self.mask, *(self.labels or ()), *(self.groups or ()), self.candidates, *(self.probes or ())
+        each = (
+            self.mask,
+            *(self.labels or ()),
+            *(self.groups or ()),
+            self.candidates,
+            *(self.probes or ())[:1],
+        )
         return tuple([array for array in each if array is not None])
 
     def map(self, convert: Callable[[Array], Array]) -> Filter:
@@ -114,7 +159,7 @@ class Filter(NamedTuple):
         mask = None if mask is None else convert(mask)
         labels, groups = (pair and (convert(pair[0]), convert(pair[1])) for pair in (labels, groups))
         candidates = None if candidates is None else convert(candidates)
-        probes = probes and (convert(probes[0]), convert(probes[1]))
+        probes = probes and (convert(probes[0]), probes[1])
         return Filter(mask, labels, diagonal, groups, candidates, probes)
 
     def spans(self) -> tuple[Array, Array]:
@@ -138,7 +183,9 @@ class Filter(NamedTuple):
         if candidates is not None:
             candidates = broadcast_window(candidates, batches, queries)
             candidates = candidates - corpus.start if corpus.start else candidates
-        probes = probes and (probes[0][:, queries, :], probes[1] - (corpus.start or 0))
+        if probes is not None:
+            cells = probes[1].window(corpus)
+            probes = cells and (probes[0][:, queries, :], cells)
         return Filter(mask, labels, diagonal, groups, candidates, probes)
 
     def allowed(self, job: Job, n: int, m: int) -> Array:
@@ -150,12 +197,11 @@ class Filter(NamedTuple):
         if self.groups is not None:
             allowed = allowed & (self.groups[0][:, :, None] == self.groups[1][:, None, :])
         if self.probes is not None:
-            (cells, edges), rows = self.probes, xp.arange(m, dtype=xp.int64, device=job.device)
-            cell_of_row = xp.searchsorted(edges[0, :], rows, side="right") - 1
+            cells, homes = self.probes[0], to_library(self.probes[1].homes, xp, job.device, xp.int64)
             probed = xp.zeros((1, n, m), dtype=xp.bool, device=job.device)
             for rank in range(cells.shape[2]):
-                probed = probed | (cells[:, :, rank : rank + 1] == cell_of_row)
-            allowed = allowed & probed & (cell_of_row >= 0)
+                probed = probed | (cells[:, :, rank : rank + 1] == homes)
+            allowed = allowed & probed
         if self.diagonal is not None:
             own = xp.arange(n, device=job.device)[:, None] + self.diagonal
             allowed = allowed & (own != xp.arange(m, device=job.device))

@@ -66,8 +66,8 @@ class CpuEngine(Engine):
     def block_sizes(self, pairs: Pairs) -> Hashable:
         from xpdist._engines.cpu.search.block_list import BlockList
 
-        (_, n, m), probes = pairs.extent, pairs.allow.probes[0].shape[2] if pairs.allow.probes else 1
-        return BlockList.of(self.machine, pairs.allow, m, with_members=False).sizes(n, probes)
+        n, probes = pairs.extent.n, pairs.allow.probes[0].shape[2] if pairs.allow.probes else 1
+        return BlockList.of(self.machine, pairs.allow, with_members=False).sizes(n, probes)
 
     def has_sparse_bits(self, pairs: Pairs, reduction: Reduction) -> bool:
         if reduction.name not in _SEARCHES or pairs.x.shape[1] * pairs.y.size < tuning.WORTH_FOLDING:

@@ -36,7 +36,10 @@ class BlockSizes(NamedTuple):
 
 
 class BlockList(NamedTuple):
-    """Block b is the queries ``members[first:last]`` against the corpus rows from `left` to `right`."""
+    """Block b is the queries ``members[first:last]`` against the columns from `left` to `right`.
+
+    Columns are the corpus rows, which with probes are taken in the order of their cells.
+    """
 
     table: Array
     """Contiguous int64, with first, last, left and right in each row."""
@@ -44,11 +47,11 @@ class BlockList(NamedTuple):
     """None stands for all queries in their order."""
 
     @staticmethod
-    def of(machine: Machine, allow: Filter, m: int, *, with_members: bool = True) -> BlockList:
+    def of(machine: Machine, allow: Filter, *, with_members: bool = True) -> BlockList:
         if allow.probes is None:
             return BlockList.of_groups(allow)
-        probes, edges = np.ascontiguousarray(allow.probes[0][0]), allow.probes[1][0]
-        edges, cells = np.minimum(np.maximum(edges, 0), m), len(edges) - 1
+        probes, edges = np.ascontiguousarray(allow.probes[0][0]), allow.probes[1].edges
+        cells = len(edges) - 1
         places, members = np.zeros(2 * cells, np.int64), np.empty(probes.size * with_members, np.int64)
         table = np.empty((min(2 * cells, probes.size), BLOCK_FIELDS), np.int64)
         arrays = *map(address, (probes, edges, places, table)), address(members) * with_members

@@ -103,7 +103,11 @@ def _may_keep_panels(search: SearchProblem) -> bool:
     They are several times the size of compact rows, which keep them only if too short to be read in place.
     """
     is_compact = search.stored_bytes < search.row_bytes
-    if not _can_keep(search) or (is_compact and "unpacked" in _tile_kinds(search)):
+    if (
+        not _can_keep(search)
+        or search.problem.filter.probed
+        or (is_compact and "unpacked" in _tile_kinds(search))
+    ):
         return False
     is_small = search.m * search.row_bytes <= tuning.L3_BYTES
     return is_small or not (has_int8(search) or supports_kd_tree(search.program))

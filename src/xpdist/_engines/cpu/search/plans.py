@@ -31,7 +31,8 @@ class SearchPlan(NamedTuple):
 
     def corpus_of(self, pairs: Pairs) -> Corpus:
         """Where a call puts what it derives from the corpus."""
-        return pairs.corpus if self.keeps_prepared and pairs.corpus else Corpus(pairs.y)
+        corpus = pairs.corpus if self.keeps_prepared and pairs.corpus else Corpus(pairs.y)
+        return corpus if pairs.allow.probes is None else pairs.allow.probes[1].ordered(corpus)
 
 
 class SearchProblem(NamedTuple):
@@ -71,6 +72,11 @@ class SearchProblem(NamedTuple):
     def row_bytes(self) -> int:
         """The size of a row once it has been loaded."""
         return self.d * self.program.item_bytes
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The scratch for each row of a block. The rows of a cell lie apart, and are copied together."""
+        return self.stored_bytes * self.problem.filter.probed
 
     @property
     def stored_bytes(self) -> int:

@@ -16,6 +16,7 @@ from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter import codes, own_codes
 from xpdist._engines.cpu.kernels.prefilter.streaming import prefiltered_stream_kernel
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.search.block_list import gathering_pack_kernel
 from xpdist._engines.cpu.kernels.search.selection import WORD
 from xpdist._engines.cpu.kernels.search.streaming import pairwise_stream_kernel, tiled_stream_kernel
 from xpdist._engines.cpu.kernels.tiles.loops import band_bytes, shape_for
@@ -72,6 +73,7 @@ class PanelReader(Producer):
         """A block of panels of `panel` bytes each shares `room` with the band's prepared queries."""
         self.search, self.shape, self._panel = search, shape, panel
         cached = tuning.BLOCK_BYTES // self.read_size(shape.width)
+        panel += shape.width * search.gathered_bytes
         panels = max(min(cached, ceil_div(search.m, shape.width), room // 2 // max(panel, 1)), 1)
         self.columns = panels * shape.width
         self.most_queries = min(self.most_queries, (room - panels * panel) // max(query_bytes, 1))
@@ -87,9 +89,13 @@ class PanelReader(Producer):
         """The bytes that tiles read for so many rows."""
         return ceil_div(rows, self.shape.width) * self._panel
 
-    def pack(self, y: Array, settings: bytes, panels: int) -> None:
+    def pack(self, y: Array, settings: bytes, panels: int, order: Array = None) -> None:
         """Packs a whole corpus (m, d), given the measure's parameters or a quantiser's settings."""
         (m, d), kernel = y.shape, self._pack_kernel()
+        scratch, size = [self.staging], self.search.stored_bytes
+        if order is not None:
+            kernel = gathering_pack_kernel(self.search.program.machine, kernel)
+            scratch.append(self.columns * size)
         work = m * self.search.program.work(d) * tuning.PACKING_QUERIES
         threads = native_threads_for(work, self.search.problem.threads)
         step, tasks = (
@@ -98,8 +104,9 @@ class PanelReader(Producer):
         )
         for start in range(0, m, step):
             rows, target = address(y) + start * y.strides[0], panels + self.size(start)
-            tasks.append((kernel, (d, min(step, m - start), rows, d, target), 0))
-        scheduled(tasks, work, threads, [self.staging]).run(settings)
+            source = (rows, d) if order is None else (address(y), size, address(order[start:]))
+            tasks.append((kernel, (d, min(step, m - start), *source, target), 0))
+        scheduled(tasks, work, threads, scratch).run(settings)
 
     @abstractmethod
     def prepared(self, job: Job, corpus: Corpus, y: Array, packs: bool) -> Prepared:
@@ -184,7 +191,7 @@ class Int8Tiles(PanelReader):
         if not packs:
             return Prepared(0, address_of(quantiser.settings), quantiser)
         panels = _empty_panels(len(y), sum(words) + BOUND_WORDS)
-        self.pack(y, quantiser.settings, address(panels))
+        self.pack(y, quantiser.settings, address(panels), corpus.order)
         corpus.codes = StoredCodes(np.array(form, np.int64), *quantiser.arrays, panels)
         return Prepared(address(panels), address_of(quantiser.settings), (quantiser, panels))
 

@@ -22,7 +22,7 @@ from xpdist._engines.cpu.search.window import Window, set_filter, steps
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
-from xpdist._llvm.native import Scratch, address
+from xpdist._llvm.native import CACHE_LINE, Scratch, address
 
 
 class Stream:
@@ -63,6 +63,14 @@ class Scanner:
         set_filter(state, window.allow)
         if window.query_numbers is not None:
             state.query_numbers = address(window.query_numbers)
+        if window.allow.probes is not None:
+            streaming = stream.streaming
+            columns = max(
+                each.columns * isinstance(each, PanelReader) for each in (streaming.first, streaming.exact)
+            )
+            # Eight-bit rows are read in whole vectors, even at the end of a block.
+            self._gathered = Scratch(columns * streaming.search.gathered_bytes + CACHE_LINE)
+            state.row_numbers, state.gathered = address(window.allow.probes[1].order), self._gathered.parts[0]
 
     def scan(self, task: Task) -> None:
         streaming = self._stream.streaming

@@ -182,7 +182,7 @@ class ListedStreaming(Streaming):
     """Streams a list of blocks. A band's queries are prepared once, and keep their lists throughout."""
 
     def _blocks(self, window: Window, *, with_members: bool = True) -> BlockList:
-        return BlockList.of(self.search.program.machine, window.allow, window.m, with_members=with_members)
+        return BlockList.of(self.search.program.machine, window.allow, with_members=with_members)
 
     def pairs(self, window: Window) -> int:
         return self._blocks(window, with_members=False).pairs

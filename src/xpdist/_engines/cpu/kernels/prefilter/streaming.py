@@ -17,6 +17,7 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     code_pack_kernel,
     code_panel_size,
 )
+from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
 from xpdist._engines.cpu.kernels.prefilter.seeds import MOST_SEEDING_ROWS, Seeds
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.candidates import (
@@ -62,7 +63,8 @@ def prefiltered_stream_kernel(
         with source.unless_prepared(rows):
             band.encode(quantiser, source.staging)
         with builder.loop(task.left, task.right, source.columns) as left:
-            block = source.block(y, left, pack, quantiser, PANEL_ROWS, code_panel_size(program, d))
+            size, in_panels = code_panel_size(program, d), not has_own_codes(program)
+            block = source.block(y, left, pack, quantiser, PANEL_ROWS, size, in_panels=in_panels)
             panels = CodePanels(program, block.panels, d).with_codes(
                 shape, block, task.right - 1 - left, source.staging
             )
@@ -235,9 +237,7 @@ class _BlockPass:
         # The rows' own reductions are in their metadata, and spare scoring a pass over each row.
         if each := 2 * len(program.row_reductions):
             with builder.loop(before, queued) as place:
-                query = state.pointer("queued_queries", I64)[place]
-                index = state.pointer("queued_indices", I64)[place]
-                column = flipped.equals(0).select(index // task.stride, query) - self.left
+                column = state.pointer("queued_columns", I64)[place] - self.left
                 self.band.metadata.copy_reductions(row, reductions + (place * each + flipped))
                 self.panels.copy_reductions(column, reductions + (place * each + 1 - flipped))
         return queued

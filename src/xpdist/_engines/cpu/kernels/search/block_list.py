@@ -8,11 +8,13 @@ from __future__ import annotations
 from xpdist._engines.cpu.kernels.search.state import StreamState
 from xpdist._llvm.builder import Builder
 from xpdist._llvm.machine import Machine
-from xpdist._llvm.native import Kernel, cached
+from xpdist._llvm.native import CACHE_LINE, Kernel, cached
 from xpdist._llvm.records import RecordView
-from xpdist._llvm.values import I64, Pointer, Value
+from xpdist._llvm.values import I8, I64, Pointer, Value
 
 BLOCK_FIELDS = 4
+# While a row is copied, the one that comes this many later is prefetched.
+ROWS_AHEAD = 4
 
 
 def _block(table: Pointer, number: Value) -> list[Value]:
@@ -57,6 +59,35 @@ def stream_blocks_kernel(machine: Machine, stream: Kernel, may_give_up: bool) ->
                     state["stopped_column"] = reached
                     builder.early_return(number)
     return builder.finish(count)
+
+
+@cached
+def gather_kernel(machine: Machine) -> Kernel:
+    """Copies the `count` rows with some numbers, of `size` bytes each, to consecutive places."""
+    builder, lanes = Builder(machine, "gather"), machine.vector_bytes
+    count, rows, size = builder.integer(), builder.pointer(), builder.integer()
+    numbers, target = builder.pointers(I64, I8)
+    with builder.loop(0, count) as place:
+        row, copy = rows + numbers[place] * size, target + place * size
+        later = rows + numbers[(place + ROWS_AHEAD).at_most(count - 1)] * size
+        with builder.loop(0, size, CACHE_LINE) as at:
+            (later + at).prefetch()
+        with builder.when(size < lanes), builder.loop(0, size) as at:
+            copy[at] = row[at]
+        with builder.when(size >= lanes), builder.loop(0, size, lanes) as at:
+            at = at.at_most(size - lanes)
+            copy.store(at, row.load(at, lanes))
+    return builder.finish()
+
+
+@cached
+def gathering_pack_kernel(machine: Machine, pack: Kernel) -> Kernel:
+    """Runs a kernel that packs rows on those that `gather_kernel` copies to the last of its scratch."""
+    builder = Builder(machine, "gathering_pack")
+    settings, (d, count, rows, size, numbers, panels, staging, copy) = builder.pointer(), builder.integers(8)
+    builder.call(gather_kernel(machine), count, rows, size, numbers, copy)
+    builder.call(pack, settings, d, count, copy, d, panels, staging)
+    return builder.finish()
 
 
 @cached

@@ -46,7 +46,7 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
     count, stride, bits = Variable(state["queued"]), state["stride"], Variable(word)
     # A selective mask keeps the threshold loose and the candidates many, so it is applied a word at a time.
     contiguous = (state["mask_row_step"] * stride).equals(1) & ~places.exists() & flipped.equals(0)
-    with builder.when(contiguous & word.differs(0)):
+    with builder.when(contiguous & state["row_numbers"].equals(0) & word.differs(0)):
         flags = QueryFilter(state, state["batch"], row).mask_row() + column
         with builder.when(column + 64 <= state["mask_length"]):
             bits.value = word & flags.load(0, 64).differs(0).bitmask()
@@ -58,7 +58,9 @@ def enqueue_kernel(machine: Machine, real: LaneType) -> Kernel:
         bits.value = among_least(values.load(0, 64), values, word, enough)
     with builder.each_bit(bits.value) as bit:
         other = column + listed(places, bit)
-        query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(other * stride, row)
+        number = listed(state.pointer("row_numbers", I64), other) * stride
+        query, index = flipped.equals(0).select(row, other), flipped.equals(0).select(number, row)
+        state.pointer("queued_columns", I64)[count.value] = other
         state.pointer("queued_queries", I64)[count.value] = query
         state.pointer("queued_indices", I64)[count.value] = index
         slot = state["batch"] * state["n"] + query

@@ -57,11 +57,15 @@ class StreamState(FilterFields):
     member_count: int
     first_row: int
     """A kernel for listed blocks searches only for these queries, and ignores the columns before this row."""
+    row_numbers: int
+    gathered: int
+    """With probes, column j is corpus row ``row_numbers[j]``, and a block's rows are copied to here."""
 
     batch: int
     queued: int
     queued_queries: int
     queued_indices: int
+    queued_columns: int
     queued_values: int
     """The queue of candidates, which is on the running kernel's stack."""
 
@@ -87,9 +91,9 @@ class StreamTask:
         self.members = Members(self.bottom - self.top)
         if is_listed:
             self.members = Members(state["member_count"], state.pointer("members", I64))
-        self.stride = state["stride"]
+        self.stride, self.row_numbers = state["stride"], state.pointer("row_numbers", I64)
         self.step = self.d * self.stride
-        for field in ("queued_queries", "queued_indices", "queued_values"):
+        for field in ("queued_queries", "queued_indices", "queued_columns", "queued_values"):
             state[field] = builder.stack(I64, QUEUE_ROOM).address()
 
     @contextmanager

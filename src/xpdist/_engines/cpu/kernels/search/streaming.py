@@ -13,6 +13,7 @@ from itertools import cycle
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.pair_groups import group_score_kernel
 from xpdist._engines.cpu.kernels.program import Program
+from xpdist._engines.cpu.kernels.search.block_list import gather_kernel
 from xpdist._engines.cpu.kernels.search.candidates import accept_kernel, enqueue_kernel, rescore_kernel
 from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, StreamTask, beats_threshold
 from xpdist._engines.cpu.kernels.single_pair import score_one
@@ -74,7 +75,10 @@ def pairwise_stream_kernel(program: Program, is_listed: bool) -> Kernel:
                 word, unmasked = builder.first_bits(right - column), task.state["mask"].equals(0)
                 # Without a mask, pairs are scored before they are queued. With one, they are filtered first.
                 with builder.when(unmasked):
-                    pairs = x + query * task.d, 0, None, y + column * task.step, task.step, None
+                    is_ordered, numbers = task.row_numbers.exists(), task.row_numbers
+                    rows = y + is_ordered.select(0, column * task.step)
+                    numbers += is_ordered.select(column, 0)
+                    pairs = x + query * task.d, 0, None, rows, task.step, numbers
                     count, parameters = (right - column).at_most(64), task.printer.parameters
                     builder.call(group_score_kernel(program), parameters, task.d, count, *pairs, values, 1)
                     near = word & (~(values.load(0, 64) > task.thresholds()[query])).bitmask()
@@ -107,11 +111,28 @@ class PanelSource:
             self._prepared[0] = queries.address()
 
     def block(
-        self, y: Pointer, left: Value, pack: Kernel, given: Pointer, width: int, size: Value
+        self,
+        y: Pointer,
+        left: Value,
+        pack: Kernel,
+        given: Pointer,
+        width: int,
+        size: Value,
+        *,
+        in_panels: bool = False,
     ) -> CorpusBlock:
-        """Returns the block from column `left`. `pack` takes `given`, and makes panels of `size` bytes."""
+        """Returns the block from column `left`. `pack` takes `given`, and makes panels of `size` bytes.
+
+        If all that the kernel reads of a block is `in_panels`, its rows are only valid for packing.
+        """
         task, builder = self._task, self._task.builder
         rows, count = y + left * task.step, (task.right - left).at_most(self.columns)
+        if task.is_listed:
+            gathers, target = task.row_numbers.exists(), task.state.pointer("gathered", y.kind)
+            with builder.when(gathers & ~self._whole.exists() if in_panels else gathers):
+                source = y, task.d * y.kind.size, task.row_numbers + left
+                builder.call(gather_kernel(builder.machine), count, *source, target)
+            rows = gathers.select_pointer(target, rows)
         with builder.when(~self._whole.exists()):
             builder.call(pack, given, task.d, count, rows, task.step, self._scratch, self.staging)
         panels = self._whole.exists().select_pointer(self._whole + (left // width) * size, self._scratch)
@@ -281,6 +302,7 @@ class _TileTest:
                 # In an unsorted panel the first index is the least, so it can stand for all in a tie.
                 column = self.column if places is None else self.column + places.load(vector * lanes, lanes)
                 wins_tie = column * self.task.stride <= self.threshold_indices[query]
+                wins_tie |= self.task.row_numbers.exists()
                 wanted.append(beats_threshold(value, thresholds[0][0], wins_tie))
             self._submit(query, joined(wanted) & present, 0, stored)
             if self.both_ways:
