@@ -54,7 +54,7 @@ def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
         if filling.averaged:
             values = np.array(Attribute(column.name, "numeric").checked(column, "data").floats())
             values[filling.rows] = filling.chosen
-            filled = series_of(values, library).cast(
+            filled = series_of(values, library, series.name).cast(
                 series.dtype if series.dtype.is_float() else nw.Float64()
             )
         elif filling.donors is None:
@@ -63,7 +63,7 @@ def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
             filled = series[sources]
         else:
             filled = _in_type_of(series, column, _merged(column, filling, filling.donors), library)
-        frame = frame.with_columns(filled.alias(series.name))
+        frame = frame.with_columns(filled)
     native = frame.to_native()
     if frame.implementation.is_pandas():
         native.index, native.columns = data.index, data.columns
@@ -103,7 +103,7 @@ def _in_type_of(series: Any, column: Column, merged: Column, library: Any) -> An
     """`merged` as a series, in the type of the one that held `column` if that type holds its values."""
     import narwhals.stable.v2 as nw
 
-    filled, is_pandas = series_of(merged, library), library.__name__ == "pandas"
+    filled, is_pandas = series_of(merged, library, series.name), library.__name__ == "pandas"
     if column.categorical:
         if not is_pandas or column.levels is not None:
             return filled

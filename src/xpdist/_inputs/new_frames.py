@@ -114,21 +114,21 @@ def column_values(column: Column, with_gaps: str = "fmM") -> HostArray:
     return np.append(pool, np.array([None], pool.dtype))[codes]
 
 
-def series_of(values: Any, library: Any) -> Any:
+def series_of(values: Any, library: Any, name: Any = "") -> Any:
     """A `Column` or a vector as a narwhals series of the module `library`. A series stays as it is."""
     import narwhals.stable.v2 as nw
 
     if isinstance(values, nw.Series):
         return values
     if isinstance(values, Column):
-        return _of_column(values, library)
+        return _of_column(values, library, name)
     values = np.asarray(values)
-    series = nw.new_series("", values.tolist() if values.dtype == object else values, backend=library)
+    series = nw.new_series(name, values.tolist() if values.dtype == object else values, backend=library)
     has_nan = values.dtype.kind == "f" and library.__name__ != "pandas" and np.isnan(values).any()
     return series.fill_nan(None) if has_nan else series
 
 
-def _of_column(column: Column, library: Any) -> Any:
+def _of_column(column: Column, library: Any, name: Any) -> Any:
     import narwhals.stable.v2 as nw
 
     is_pandas = library.__name__ == "pandas"
@@ -137,11 +137,11 @@ def _of_column(column: Column, library: Any) -> Any:
         # pandas would make floats of integers that have a gap, and so round the long ones.
         nullable = {"i": "Int64", "u": "UInt64", "b": "boolean"}.get(column.pool.dtype.kind)
         values = library.array(values, nullable) if is_pandas and nullable else values.tolist()
-    series = nw.new_series("", values, backend=library)
+    series = nw.new_series(name, values, backend=library)
     if column.content == "dates with a time zone":
         return series.dt.replace_time_zone("UTC")
     if column.categorical and library.__name__ == "pyarrow":
-        return nw.from_native(_dictionary(series.to_native(), column.levels), series_only=True)
+        return nw.from_native(_dictionary(series.to_native(), column.levels), series_only=True).alias(name)
     if column.levels is not None:
         return series.cast(nw.Enum(column.levels.tolist()))
     return series.cast(nw.Categorical) if column.categorical else series
