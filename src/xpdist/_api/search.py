@@ -10,9 +10,9 @@ from xpdist._base.arrays import is_symbolic
 from xpdist._base.handles import findable
 from xpdist._inputs.reading import is_lazy
 from xpdist._run.arguments import Metric
-from xpdist._run.driver import Driver
+from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
-from xpdist._run.limits import asks_similarity
+from xpdist._run.limits import asks_similarity, checked_recall
 from xpdist._run.long_table import RowLabels
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
@@ -34,6 +34,7 @@ def knn(
     groups: Any = None,
     candidates: Any = None,
     pad: bool = False,
+    recall: float | None = None,
     **params: Any,
 ) -> Neighbours:
     """The exact `k` nearest rows of `corpus` to each query, by value and then by lower index. NaN ranks last.
@@ -64,6 +65,9 @@ def knn(
         Integers ``(..., n, c)``: the only rows to compare each query with. -1 is none.
     pad
         Where fewer than `k` rows are eligible, fill with index -1 and NaN and do not raise.
+    recall
+        Lets the search skip rows, as long as it finds this share of the true neighbours on average. That is
+        checked on a sample of the queries, and the result's ``.recall`` is what was measured.
 
     Examples
     --------
@@ -76,14 +80,17 @@ def knn(
         given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
         return as_operator("knn", queries=queries, corpus=corpus, **given, **params)
     request = knn_request(similarity, farthest, radius, min_similarity)
-    filters = Filters(mask, exclude, groups, candidates)
+    filters, recall = (
+        Filters(mask, exclude, groups, candidates),
+        1 if recall is None else checked_recall(recall),
+    )
     if "dask.array" in sys.modules and (is_lazy(queries) or is_lazy(corpus)):
         from xpdist._dask.search import LazySearch
 
         return LazySearch(request, queries, corpus, metric, params, filters).nearest(
             k, pad, radius, min_similarity
         )
-    search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
+    search = search_for(recall, *Driver.start(request, queries, corpus, metric, params), filters)
     found = search.nearest(k, pad, radius, min_similarity)
     # Only calls on arrays are cached, and their rows have no labels.
     return found if search.call.is_cached else found._about(RowLabels.of(queries, corpus))
@@ -101,6 +108,7 @@ def within(
     exclude: Any = None,
     groups: Any = None,
     candidates: Any = None,
+    recall: float | None = None,
     **params: Any,
 ) -> Matches:
     """All rows of `corpus` within `radius` of each query, or with at least `min_similarity`, best first.
@@ -119,11 +127,23 @@ def within(
         given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
         return as_operator("within", queries=queries, corpus=corpus, **given, **params)
     request = search_request("within", asks_similarity(radius, min_similarity))
-    filters = Filters(mask, exclude, groups, candidates)
+    filters, recall = (
+        Filters(mask, exclude, groups, candidates),
+        1 if recall is None else checked_recall(recall),
+    )
     if "dask.array" in sys.modules and (is_lazy(queries) or is_lazy(corpus)):
         from xpdist._dask.search import LazySearch
 
         return LazySearch(request, queries, corpus, metric, params, filters).within(radius, min_similarity)
-    search = Search(*Driver.start(request, queries, corpus, metric, params), filters)
+    search = search_for(recall, *Driver.start(request, queries, corpus, metric, params), filters)
     found = search.within(radius, min_similarity)
     return found if search.call.is_cached else found._about(RowLabels.of(queries, corpus))
+
+
+def search_for(recall: float, driver: Driver, operands: Operands, filters: Filters, *survey: Any) -> Search:
+    if recall == 1:
+        return Search(driver, operands, filters)
+    # Exact searches need none of these modules, so they are not imported with the package.
+    from xpdist._partition.search import RecallSearch
+
+    return RecallSearch(driver, operands, filters, recall, *survey)

@@ -62,6 +62,13 @@ def choose_pairs(
     return driver.selecting(sum(selection.counts)), operands._replace(allow=allow, selection=selection)
 
 
+def filtered(driver: Driver, operands: Operands, given: Filters) -> Operands:
+    """The operands with a filter for the pairs that are `given`, and all rows in their places."""
+    call, (_, n, m) = driver.call, driver.extent
+    allow, coder = read_filter(call.xp, call.device, (*driver.lead, n, m), given, operands.queries is None)
+    return Operands(operands.queries, operands.corpus, _masked(driver, allow, given.rows), coder)
+
+
 def _masked(driver: Driver, allow: Filter, rows: Array) -> Filter:
     """The filter, which now also bars all but these `rows`."""
     if rows is None:

@@ -71,6 +71,15 @@ def _each(name: str, bound: Any, queries: tuple[int, ...]) -> Array:
     return values.astype(np.float64)
 
 
+def checked_recall(recall: Any) -> float:
+    if not 0 < (share := real_parameter("recall", recall)) <= 1:
+        raise ValueError(
+            f"recall must be a share above 0 and at most 1, such as 0.95, not {recall!r}; "
+            "leave it out for an exact search"
+        )
+    return share
+
+
 def checked_k(k: Any, pad: Any, m: int, leave_self_out: bool) -> int:
     k, eligible = whole_number("k", k, 0, "a whole number of neighbours"), max(m - leave_self_out, 0)
     if not flag("pad", pad) and k > eligible:

@@ -18,6 +18,8 @@ class _Found:
     indices: Array
     corpus_size: int | None = None
     """How many rows were searched. It is lost where a result is rebuilt from its arrays, as by vmap."""
+    recall: float = 1.0
+    """The recall that was measured on a sample: 1.0 if the search was exact, and NaN if none was measured."""
     # An index sets these, in the shape of `indices`, unless each of its rows has one number for all purposes.
     _names: Array = None
     _positions: Array = None
@@ -40,6 +42,7 @@ class _Found:
         """These values with the rows numbered in each of an index's ways."""
         found = self.among(corpus_size, self.values, indices, *self[2:])  # type: ignore[index]
         found._names, found._positions, found._slots = names, positions, slots
+        found.recall = self.recall
         return found
 
     @classmethod
@@ -128,6 +131,7 @@ class Matches(_Found, _MatchFields):
         own = slice(int(self.offsets[query % count]), int(self.offsets[query % count + 1]))
         found = Neighbours(self.values[own], self.indices[own])
         found._names = None if self._names is None else self._names[own]
+        found.recall = self.recall
         return found._about(self._row_labels.for_query(query % count))
 
     def _hits(self) -> tuple[Array, Array, Array]:

@@ -87,18 +87,7 @@ class Selection(NamedTuple):
         """As `nearest`."""
         if self.corpus is not None:
             found = found._replace(indices=xp.take(self.corpus[0, :], found.indices))
-        if self.queries is None:
-            return found
-        starts, stops = (
-            self.unsorted(xp, ends[None, :])[0, :] for ends in (found.offsets[:-1], found.offsets[1:])
-        )
-        moved = found._replace(offsets=xp.cumulative_sum(stops - starts, include_initial=True))
-        places = xp.arange(found.indices.shape[0], dtype=xp.int64, device=device_of(starts))
-        places = places + xp.take(starts - moved.offsets[:-1], moved.queries)
-        distances, indices = xp.take(found.distances, places), xp.take(found.indices, places)
-        return Inside(
-            distances, indices, moved.offsets, None if found.scores is None else xp.take(found.scores, places)
-        )
+        return found if self.queries is None else found.of_queries(xp.argsort(self.queries[0, :]))
 
 
 EVERY_ROW = Selection()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Namespace, namespace
+from xpdist._base.arrays import Array, Namespace, device_of, namespace
 from xpdist._base.capacity import ALWAYS_FITS, check_fits
 from xpdist._base.spans import length
 from xpdist._engines.job import Job
@@ -40,6 +40,17 @@ class Inside(NamedTuple):
     def shifted(self, first: int) -> Inside:
         """With the indices within a block as indices in the corpus."""
         return self._replace(indices=self.indices + first) if first else self
+
+    def of_queries(self, numbers: Array) -> Inside:
+        """The hits of the queries with these numbers, in that order."""
+        xp = namespace(numbers)
+        starts, stops = xp.take(self.offsets, numbers), xp.take(self.offsets, numbers + 1)
+        offsets = xp.cumulative_sum(stops - starts, include_initial=True)
+        count = int(offsets[-1])
+        places = xp.arange(count, dtype=xp.int64, device=device_of(starts))
+        places = places + xp.take(starts - offsets[:-1], owners(xp, offsets, count))
+        scores = None if self.scores is None else xp.take(self.scores, places)
+        return Inside(xp.take(self.distances, places), xp.take(self.indices, places), offsets, scores)
 
     @staticmethod
     def ordered(n: int, queries: Array, distances: Array, indices: Array, *scores: Array) -> Inside:
