@@ -92,6 +92,8 @@ class Search:
         bound = None if radius is min_similarity is None else self._bound(radius, min_similarity)
         pad = flag("pad", pad) or bound is not None
         k, reduction = self.top_k(k, pad)
+        if bound is not None and isinstance(bound.radius, float):
+            reduction = TopK(reduction.k, bound.radius)
         values, indices = self.driver.guarded(self._nearest, k, reduction)
         values, indices = from_batches(xp, values, lead), from_batches(xp, indices, lead)
         if bound is not None:

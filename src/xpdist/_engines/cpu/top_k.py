@@ -77,6 +77,7 @@ def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
                     whole.part(*band),
                     streaming.threads // apart,
                     Nearest(values[band], indices[band]),
+                    top_k.radius,
                 )
 
         share(work, bands, apart)
@@ -85,16 +86,16 @@ def _streaming(search: SearchProblem, plan: SearchPlan) -> Executable:
     return run
 
 
-def _search_band(stream: Stream, window: Window, threads: int, out: Nearest) -> None:
+def _search_band(stream: Stream, window: Window, threads: int, out: Nearest, radius: float) -> None:
     if not stream.streaming.plan.sampled_thresholds:
-        _stream_into(out, stream, window, threads, stream.job.advance)
+        _stream_into(out, stream, window, threads, stream.job.advance, radius)
         return
     stride, rank = sample_for(stream.streaming.search.k)
     sample = Nearest(np.empty((1, window.n, rank), stream.job.dtype), np.empty((1, window.n, rank), _INDEX))
-    _stream_into(sample, stream, window._replace(stride=stride), threads, ignore_progress)
+    _stream_into(sample, stream, window._replace(stride=stride), threads, ignore_progress, radius)
     last = sample.indices[0, :, -1]
-    thresholds = sample.distances[0, :, -1], np.where(last < 0, MAX_INT64, last)
-    _stream_into(out, stream, window, threads, stream.job.advance, thresholds)
+    thresholds = np.where(last < 0, radius, sample.distances[0, :, -1]), np.where(last < 0, MAX_INT64, last)
+    _stream_into(out, stream, window, threads, stream.job.advance, radius, thresholds)
     # The queries whose thresholds were too tight to leave k rows are searched again without them.
     if (short := np.flatnonzero((out.indices[0, :, -1] < 0) & (last >= 0))).size:
         again = Nearest(out.distances.take(short, 1), out.indices.take(short, 1))
@@ -104,6 +105,7 @@ def _search_band(stream: Stream, window: Window, threads: int, out: Nearest) -> 
             window._replace(x=window.x.take(short, 1), query_numbers=short),
             threads,
             ignore_progress,
+            radius,
         )
         out.distances[:, short], out.indices[:, short] = again.distances, again.indices
 
@@ -114,12 +116,13 @@ def _stream_into(
     window: Window,
     threads: int,
     advance: Callable[[int], object],
+    radius: float,
     first_thresholds: tuple[Array, Array] | None = None,
 ) -> None:
     """Gathers a list of candidates for each query, and sorts the best into `out`, which is contiguous."""
     program, tasks = stream.streaming.search.program, stream.streaming.tasks(window, threads)
     queries, k = window.batches * window.n, out.indices.shape[2]
-    thresholds, threshold_indices = open_thresholds(queries, stream.job.dtype)
+    thresholds, threshold_indices = open_thresholds(queries, stream.job.dtype, radius)
     warm_up = 2 * tuning.WARM_UP_PAIRS + 4 * k
     if first_thresholds is not None:
         thresholds[:queries], threshold_indices[:queries] = first_thresholds

@@ -61,12 +61,14 @@ class TopK(Reduction):
 
     name = "top_k"
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, radius: float = math.nan) -> None:
         self.k = self.setting = k
+        self.radius = radius
+        """An engine may leave out rows that are farther than this. The job's dtype holds it exactly."""
         self.is_empty = not k
 
     def for_block(self, block: Block) -> TopK:
-        return self if self.k <= length(block.rows) else TopK(length(block.rows))
+        return self if self.k <= length(block.rows) else TopK(length(block.rows), self.radius)
 
     def best_of(self, lists: Sequence[Nearest]) -> Nearest:
         """The k best of several lists for the same queries, which are given from lower indices to higher."""
@@ -144,6 +146,9 @@ class TopK(Reduction):
     def scored(self, compute: Compute, job: Job, pairs: Pairs, found: Nearest) -> Array:
         """Another job's values of the pairs that were `found`."""
         return values_at(compute, job, pairs, found.indices, padded=pairs.allow.is_active)
+
+    def widened(self) -> TopK:
+        return TopK(self.k)
 
     def rounded(self, xp: Namespace, result: Nearest) -> Nearest:
         # Rounding makes new ties, which go by index.
