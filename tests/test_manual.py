@@ -28,7 +28,13 @@ MODULES = [
 def skip_without_imports(code):
     for name in re.findall(r"^\s*(?:>>> )?(?:import (\w+)|from (\w+)[\w.]* import )", code, re.MULTILINE):
         pytest.importorskip("".join(name))
-    for extra, library in (("xd.plot", "matplotlib"), ("xpdist.sklearn", "sklearn"), ("to_scipy(", "scipy")):
+    needs = {
+        "xd.plot": "matplotlib",
+        "xpdist.sklearn": "sklearn",
+        "hdbscan(": "sklearn",
+        "to_scipy(": "scipy",
+    }
+    for extra, library in needs.items():
         if extra in code:
             pytest.importorskip(library)
 

@@ -65,7 +65,7 @@ def test_sparse_rows_are_equal_by_value():
 
 
 @pytest.mark.parametrize("form", ["array", "frame", "bits", "sparse"])
-def test_the_matches_do_not_grow_with_the_square_of_the_copies(monkeypatch, form):
+def test_many_copies_are_one_group(form):
     x = np.random.default_rng(0).integers(2, size=(600, 64)).astype(float)
     x[::2], metric = x[0], "jaccard"
     if form == "frame":
@@ -73,12 +73,21 @@ def test_the_matches_do_not_grow_with_the_square_of_the_copies(monkeypatch, form
         metric = xd.Gower(ignore=["id"])
     elif form != "array":
         x = xd.pack_bits(x) if form == "bits" else pytest.importorskip("scipy.sparse").csr_array(x)
-    within, matches = xd.Index.within, []
-
-    def counted(*args, **options):
-        matches.append(len((found := within(*args, **options)).indices))
-        return found
-
-    monkeypatch.setattr(xd.Index, "within", counted)
     assert_array_equal(xd.duplicates(x, 0.01, metric), [np.arange(0, 600, 2)])
-    assert sum(matches) == 301
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_groups_with_more_near_rows_than_a_list_holds(gaps):
+    rng = np.random.default_rng(0)
+    x = np.repeat([0, 1, 2, 4, 5], 30)[:, None] + rng.normal(size=(150, 2)) * 0.02
+    x[::2, 1] = nan if gaps else x[::2, 1]
+    one_gap = np.isnan(x)[:, None, 1] != np.isnan(x)[:, 1]
+    distances = np.nanmax(abs(x[:, None] - x), axis=-1)
+    assert groups(x, 0.95, "chebyshev") == components((distances <= 0.95) & ~one_gap)
+
+
+def test_an_asymmetric_measure_links_either_way():
+    # The first row holds each of 30 others, and they hold none of one another.
+    x = np.r_[np.ones((1, 30)), np.eye(30)]
+    for alpha, beta in (0, 1), (1, 0):
+        assert groups(x, 0.1, "tversky", alpha=alpha, beta=beta) == [list(range(31))]

@@ -75,8 +75,7 @@ def test_duplicates_are_connected_components(backend):
     assert xd.duplicates(backend.asarray(x)) == xd.duplicates(backend.asarray(x[:0])) == []
 
 
-def test_duplicates_across_blocks_and_in_tables(monkeypatch):
-    monkeypatch.setattr("xpdist._analysis.duplicates._PAIRS_AT_A_TIME", 1)
+def test_duplicates_far_apart_and_in_tables():
     groups = xd.duplicates((np.arange(1200) % 400)[:, None])
     assert_array_equal(groups, np.arange(1200).reshape(3, 400).T)
     table = [[1, "a"], [9, "b"], [1.1, "a"], [1, "b"]]

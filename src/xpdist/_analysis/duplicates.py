@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._api.matrices import paired
-from xpdist._base.arrays import Array, detached, to_library, to_numpy
+from xpdist._base.arrays import Array, to_library
 from xpdist._base.options import current_options, split_options
-from xpdist._base.spans import spans
-from xpdist._index.index import Index
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats
-from xpdist._inputs.reading import read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.tables import side_by_side
 from xpdist._measures.base import Binding, Measure, Setting, real_parameter
@@ -21,14 +17,15 @@ from xpdist._measures.gower import Gower
 from xpdist._measures.gower.formula import distance_with_gaps
 from xpdist._measures.nominal import Nominal
 from xpdist._run.arguments import Metric, learnt, read_metric
-from xpdist._statistics.data import coded, taken
+from xpdist._statistics.data import coded
 from xpdist._statistics.quantiles import split
 from xpdist.cluster._copies import columns_of, first_equal
+from xpdist.cluster._dbscan import density_components
+from xpdist.cluster._searches import Bound
+from xpdist.cluster._space import Space, read_matrix
 
 # These measures depend only on differences, so any value can stand in for two that are both missing.
 _OF_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski", "nan_euclidean")
-# A group of m rows has m² matches, so only those of a block of rows are held at a time.
-_PAIRS_AT_A_TIME = 2**24
 
 
 def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: Any) -> list[Array]:
@@ -47,9 +44,7 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     >>> xd.duplicates([[0, 0], [5, 5], [0, 0.1], [9, 9], [5, 5]], radius=0.2)
     [array([0, 2]), array([1, 4])]
     """
-    rows = read(data, "data")
-    if len(rows.shape) != 2:
-        raise ValueError(f"data must have shape (rows, features), not {rows.shape}")
+    rows = read_matrix(data, "data")
     options, params = split_options(params)
     count, plain = rows.count, metric is None and not params
     if plain and not real_parameter("radius", radius) >= 0:
@@ -60,7 +55,8 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
         if metric is None and "p" not in params and not isinstance(rows, BitRows):
             metric = "euclidean"
         measure = read_metric(metric, params, [rows], similarity=False)
-        first = _first_near(rows, learnt(measure, [rows], current_options(options)), radius, options)
+        space = Space(rows, learnt(measure, [rows], current_options(options)), options)
+        first = _first_near(space, Bound(real_parameter("radius", radius)))
     members = np.flatnonzero(np.bincount(first, minlength=count)[first] > 1)
     # Sorting keys that combine the group and the row is several times as fast as a stable argsort.
     members = np.sort(first[members] * count + members) % max(count, 1)
@@ -84,31 +80,19 @@ class _GowerWithGaps(Measure):
         return replace(binding, formula=replace(binding.formula, definition=distance_with_gaps))
 
 
-def _first_near(rows: Rows, measure: Measure, radius: float, options: dict[str, Any]) -> HostArray:
+def _first_near(space: Space, bound: Bound) -> HostArray:
     """The first row of each row's group. Only the first of equal rows takes part in the search."""
-    columns = measure.schema.columns(rows) if isinstance(measure, Gower) else columns_of(rows)
-    original, each = first_equal(columns, rows.count), np.arange(rows.count)
-    kept = np.flatnonzero(original == each)
-    distinct = rows if len(kept) == rows.count else read(taken(rows, kept), rows.name)
-    distinct, measure, pattern = _comparing_gaps(distinct, measure)
-    index = Index(distinct.source, measure, copy=False, **options)
-    first, matched = each.copy(), np.zeros(rows.count, dtype=bool)
-    for span in spans(len(kept), max(_PAIRS_AT_A_TIME // max(len(kept), 1), 512)):
-        found = index.within(distinct.window(span).source, radius=radius)
-        left, right = np.repeat(each[span], np.diff(to_numpy(found.offsets))), to_numpy(found.indices)
-        left, right = (kept[side[pattern[left] == pattern[right]]] for side in (left, right))
-        matched[left] = matched[right] = True
-        first = _linked(first, left, right)
-    if len(kept) < rows.count and not matched[kept].all():
-        # Some measures, such as "dot", may put a row further than the radius from its own copies.
-        own = paired(distinct.source, distinct.source, measure, **options)
-        matched[kept] |= ~(to_numpy(detached(own)) > radius)
-    return np.where(matched[original], first[original], each)
+    rows, measure, pattern = _comparing_gaps(space.rows, space.measure)
+    filled = Space(rows, measure, space.options)
+    copies = space.copies(bound.holds_for_copies(filled))
+    groups = None if pattern is None else pattern[copies.first]
+    roots, _ = density_components(filled.take(copies.first), bound, copies.counts, 1, groups)
+    return copies.first[roots[copies.inverse]]
 
 
-def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostArray]:
-    """Rows and a measure under which missing values are equal, and a key that linked rows must share."""
-    xp, pattern = rows.xp, np.zeros(rows.count, dtype=np.int64)
+def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostArray | None]:
+    """Rows and a measure under which missing values are equal, and any key that linked rows must share."""
+    xp, pattern = rows.xp, None
     if isinstance(measure, Gower):
         return rows, _GowerWithGaps(measure), pattern
     if rows.sparse or rows.binary:
@@ -123,15 +107,3 @@ def _comparing_gaps(rows: Rows, measure: Measure) -> tuple[Rows, Measure, HostAr
             pattern = first_equal(columns_of(ArrayRows(gaps, rows.name)), rows.count)
             rows = ArrayRows(xp.where(gaps, 0.0, values), rows.name)
     return rows, measure, pattern
-
-
-def _linked(first: HostArray, left: HostArray, right: HostArray) -> HostArray:
-    """A vectorised union-find: each row's root after joining the groups of each `left` and `right`."""
-    while True:
-        left, right = first[left], first[right]
-        if not (apart := left != right).any():
-            return first
-        left, right = left[apart], right[apart]
-        np.minimum.at(first, np.maximum(left, right), np.minimum(left, right))
-        while not np.array_equal(further := first[first], first):
-            first = further

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from xpdist._inputs.columns import Column, listed
+from xpdist._base.arrays import contiguous, to_numpy
+from xpdist._inputs.columns import Column, column_of, listed
 from xpdist._inputs.labels import HostArray, factorize
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.tables import as_table
@@ -14,8 +17,15 @@ from xpdist._statistics.quantiles import split
 
 def columns_of(rows: Rows) -> list[Column]:
     """Columns in which rows agree exactly if they are equal. A sparse row is one label, made of its bytes."""
+    if isinstance(rows, BitRows):
+        packed = contiguous(to_numpy(rows.storage))
+        words = packed.view(f"u{math.gcd(packed.shape[1], 8)}")
+        # Most words of a sparse fingerprint are 0, so a hash goes first, which sets most rows apart.
+        factors = np.random.default_rng(0).integers(2**63, size=words.shape[1], dtype=np.uint64) | 1
+        hashes = np.einsum("ij,j->i", words, factors)
+        return [column_of(0, hashes), *as_table(ArrayRows(words, rows.name)).columns()]
     if not rows.sparse:
-        return as_table(ArrayRows(rows.storage, rows.name) if isinstance(rows, BitRows) else rows).columns()
+        return as_table(rows).columns()
     matrix = rows.joined().storage
     matrix.eliminate_zeros()
     each = zip(split(matrix.indices, matrix.indptr), split(matrix.data, matrix.indptr), strict=True)

@@ -102,25 +102,28 @@ class Space:
         return to_library(array, self.rows.xp, self.rows.device)
 
     def run(self, call: Callable[..., Any], other: Space | None = None, **arguments: Any) -> Any:
-        """A public call on these rows and any `other`, with its result in NumPy and no bar of its own."""
+        """A public call on these rows and any `other`, with its result in NumPy and by default no bar."""
         operands = [self.rows.source] if other is None else [self.rows.source, other.rows.source]
-        result = call(*operands, metric=self.measure, **arguments, **self.options | {"progress": False})
+        result = call(*operands, metric=self.measure, **self.options | {"progress": False} | arguments)
         return to_numpy(result) if is_array(result) else type(result)(*map(to_numpy, result))
 
     def own_distances(self) -> HostArray:
         """Each row's distance from itself, which need not be 0, as under ``"dot"``."""
         return self.run(paired, self)
 
-    def copies(self) -> Copies:
-        """Which rows are equal in all the columns that the measure reads."""
+    def copies(self, mergeable: HostArray | bool = True) -> Copies:
+        """Which rows are equal in all the columns that the measure reads, if they are `mergeable`."""
         rows, measure = self.rows, self.measure
         columns = measure.schema.columns(rows) if isinstance(measure, Gower) else columns_of(rows)
-        return Copies.of(first_equal(columns, len(self)))
+        return Copies.of(np.where(mergeable, first_equal(columns, len(self)), np.arange(len(self))))
+
+    @property
+    def shows_progress(self) -> bool:
+        return current_options(self.options).progress
 
     def progress(self, total: int | None, unit: str) -> Any:
         """A bar for a `with` block, which shows only under the option `progress`. It has `update(count)`."""
-        hidden = not current_options(self.options).progress
-        return tqdm(total=total, unit=f" {unit}", unit_scale=True, disable=hidden)
+        return tqdm(total=total, unit=f" {unit}", unit_scale=True, disable=not self.shows_progress)
 
 
 def read_matrix(data: Any, name: str) -> Rows:

@@ -7,10 +7,13 @@ except ImportError as error:
         "xpdist.sklearn needs scikit-learn 1.6 or later: pip install 'xpdist[sklearn]'", name="sklearn"
     ) from error
 
+from xpdist.sklearn._density import DBSCAN, HDBSCAN
 from xpdist.sklearn._kmedoids import KMedoids
 from xpdist.sklearn._neighbors import KNeighborsTransformer, NearestNeighbors, RadiusNeighborsTransformer
 
 __all__ = [
+    "DBSCAN",
+    "HDBSCAN",
     "KMedoids",
     "KNeighborsTransformer",
     "NearestNeighbors",
