@@ -22,6 +22,7 @@ from xpdist._engines.cpu.search.window import Window, set_filter, steps
 from xpdist._engines.cpu.tasks import address_of, kernel_parameters
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Pairs
+from xpdist._engines.stored_codes import PANEL_ROWS
 from xpdist._llvm.native import CACHE_LINE, Scratch, address
 
 
@@ -94,9 +95,10 @@ class Scanner:
             return kernel.run(ctypes.addressof(self.state), window.batches, *task.ranges, *arguments)
         machine, (table, members) = stream.streaming.search.program.machine, task.blocks
         assert members is not None
-        alignment = producer.shape.width if panels and isinstance(producer, PanelReader) else 1
+        width = producer.shape.width if panels and isinstance(producer, PanelReader) else 1
+        panel = width if producer is stream.streaming.exact else min(width, PANEL_ROWS)
         kernel = stream_blocks_kernel(machine, kernel, producer is not stream.streaming.exact)
-        blocks = address(table), address(members), len(table), alignment
+        blocks = address(table), address(members), len(table), panel, width
         return kernel.run(ctypes.addressof(self.state), *blocks, *arguments)
 
     def _through_tree(self, tree: KdTree, task: Task) -> None:

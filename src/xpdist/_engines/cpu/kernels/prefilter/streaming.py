@@ -20,12 +20,7 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
 from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
 from xpdist._engines.cpu.kernels.prefilter.seeds import MOST_SEEDING_ROWS, Seeds
 from xpdist._engines.cpu.kernels.program import Program
-from xpdist._engines.cpu.kernels.search.candidates import (
-    accept_kernel,
-    enqueue_kernel,
-    queued_pairs,
-    rescore_kernel,
-)
+from xpdist._engines.cpu.kernels.search.candidates import accept_kernel, enqueue_kernel, queued_pairs
 from xpdist._engines.cpu.kernels.search.state import QUEUE_LENGTH, QUEUE_ROOM, StreamTask
 from xpdist._engines.cpu.kernels.search.streaming import PanelSource
 from xpdist._engines.cpu.kernels.single_pair import interleaved_score_kernel
@@ -55,6 +50,7 @@ def prefiltered_stream_kernel(
     task = StreamTask(builder, program, is_listed)
     source, state, d = PanelSource(task), task.state, task.d
     quantiser, codes, fields = builder.pointers(I8, I32, F32)
+    reductions = builder.stack(program.real, 2 * len(program.row_reductions) * QUEUE_ROOM)
     with task.each_batch() as (x, y):
         rows, count = x + task.top * d, task.bottom - task.top
         # The metadata is padded, as it is read a vector at a time from any query.
@@ -69,10 +65,14 @@ def prefiltered_stream_kernel(
                 shape, block, task.right - 1 - left, source.staging
             )
             with builder.loop(0, task.members.count, shape.height) as top:
-                _BlockPass(task, shape, quantiser, band, top, block, panels, left, both_ways, twice).run()
+                tile = _BlockPass(task, shape, quantiser, band, top, block, panels, left, both_ways, twice)
+                tile.run(reductions)
                 height = (task.members.count - top).at_most(shape.height)
                 earned = height * block.count // BREAK_EVEN
                 state["budget"] = (state["budget"] + earned).at_most(state["max_budget"])
+                # Pairs stay queued until the block ends, as rows arrive sooner if several are fetched.
+                with builder.when((state["budget"] < 0) | (top + height).equals(task.members.count)):
+                    tile.drain(reductions)
                 with builder.when(state["budget"] < 0, rarely=True):
                     state["stopped_at"] = task.top + top + height
                     builder.early_return(left)
@@ -122,13 +122,12 @@ class _BlockPass:
     both_ways: bool
     twice: bool
 
-    def run(self) -> None:
+    def run(self, reductions: Pointer) -> None:
         task, builder, band = self.task, self.task.builder, self.band
         queries = task.members.from_place(self.top, self.shape.height)
         codes = list(map(band.code, queries))
         thresholds, column = task.thresholds(), builder.variable(0)
         tests, end = builder.stack(F32, MAX_TILE_HEIGHT * len(BoundTest._fields)), self.block.count
-        reductions = builder.stack(task.program.real, 2 * len(task.program.row_reductions) * QUEUE_ROOM)
         seeds = Seeds(builder, self.shape) if task.is_listed else None
         if seeds is not None:
             k, is_open = task.state["k"], either([thresholds[task.top + query].is_nan() for query in queries])
@@ -151,6 +150,8 @@ class _BlockPass:
                 self._filter_tile(codes, column.value, tests, thresholds, survivors)
                 column.value += self.shape.width
             self._score(survivors, seeds, reductions)
+            with builder.when(column.value < end):
+                self.drain(reductions)
 
     def _test(self, own: CodeInfo, thresholds: Value) -> BoundTest:
         return BoundTest.of(self.task.printer, self.task.d, self.quantiser, own, thresholds, self.twice)
@@ -206,10 +207,10 @@ class _BlockPass:
             query, word = task.members.at(self.top + place), seeds.choose(place, task.state["k"])
             places[0] = seeds.columns(place).to(I64) - start
             self._enqueue(query, self.left + start, word, builder.constant(0), places, reductions)
-            self._drain(reductions)
+            self.drain(reductions)
 
     def _score(self, survivors: _Survivors, seeds: Seeds | None, reductions: Pointer) -> None:
-        """Queues and scores the survivors that exist, unless they were seeds."""
+        """Queues the survivors that exist, unless they were seeds, and scores any full queue."""
         builder, members = self.task.builder, self.task.members
         with builder.loop(0, survivors.count.value) as number:
             word, column, row, flipped = survivors.read(number)
@@ -218,8 +219,8 @@ class _BlockPass:
                 word &= ~seeds.in_tile(row, column)
             (query,) = members.from_place(self.top + row, 1)
             queued = self._enqueue(query, self.left + column, word, flipped, None, reductions)
-            with builder.when((queued >= QUEUE_LENGTH) | (number + 1).equals(survivors.count.value)):
-                self._drain(reductions)
+            with builder.when(queued >= QUEUE_LENGTH):
+                self.drain(reductions)
 
     def _enqueue(
         self,
@@ -242,16 +243,8 @@ class _BlockPass:
                 self.panels.copy_reductions(column, reductions + (place * each + 1 - flipped))
         return queued
 
-    def _drain(self, reductions: Pointer) -> None:
+    def drain(self, reductions: Pointer) -> None:
         """Scores the queued pairs, and charges the rejected ones to the budget."""
         builder, state, program = self.task.builder, self.task.state, self.task.program
-        if program.row_reductions:
-            builder.call(
-                interleaved_score_kernel(program, False), *queued_pairs(state, program), reductions, 0
-            )
-        drain = (
-            accept_kernel(program.machine, program.real)
-            if program.row_reductions
-            else rescore_kernel(program)
-        )
-        state["budget"] -= builder.call(drain, state.base)
+        builder.call(interleaved_score_kernel(program, False), *queued_pairs(state, program), reductions, 0)
+        state["budget"] -= builder.call(accept_kernel(program.machine, program.real), state.base)

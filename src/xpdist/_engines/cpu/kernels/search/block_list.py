@@ -41,19 +41,21 @@ def materialise_blocks_kernel(machine: Machine, materialise: Kernel) -> Kernel:
 def stream_blocks_kernel(machine: Machine, stream: Kernel, may_give_up: bool) -> Kernel:
     """Runs a streaming kernel on `count` blocks, whose queries are all among the state's n.
 
-    Each block starts at a multiple of `alignment`, as panels that were packed beforehand do. It returns the
-    number of the block in which a prefilter gave up, or else `count`.
+    If panels of `panel` rows were packed beforehand, a block is widened to as few tiles of `width` rows as
+    cover its panels. It returns the number of the block in which a prefilter gave up, or else `count`.
     """
     builder = Builder(machine, "stream_blocks")
     state = RecordView(StreamState, builder.pointer())
-    (table, members), (count, alignment) = builder.pointers(I64, I64), builder.integers(2)
+    (table, members), (count, panel, width) = builder.pointers(I64, I64), builder.integers(3)
     rest = builder.integers(len(stream.argument_types) - 6)
     with builder.loop(0, count) as number:
         first, last, left, right = _block(table, number)
         state["members"], state["member_count"] = (members + first).address(), last - first
         state["first_row"] = left
         with builder.when((first < last) & (left < right)):
-            reached = builder.call(stream, state.base, 1, 0, state["n"], left & -alignment, right, *rest)
+            end = (right + panel - 1) & -panel
+            start = (end + ((left - end) & -width)).at_least(0)
+            reached = builder.call(stream, state.base, 1, 0, state["n"], start, right, *rest)
             if may_give_up:
                 with builder.when(reached < right, rarely=True):
                     state["stopped_column"] = reached
