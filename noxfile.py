@@ -53,7 +53,7 @@ def strict(session):
 def torch(session):
     """The suite on torch on the CPU, with every other extra, JAX, and the libraries that we compare with."""
     peers = nox.project.dependency_groups(PROJECT, "peers")
-    session.install("-e", ".[sparse,sklearn,dask,plot]", TORCH, "jax", *TEST, *peers)
+    session.install("-e", ".[sparse,sklearn,dask,plot,tables]", TORCH, "jax", *TEST, *peers)
     pytest(session, "torch,torch-portable")
 
 
@@ -106,7 +106,11 @@ def oldest(session):
         for requirement in PROJECT["project"]["dependencies"]
     ]
     extras = PROJECT["project"]["optional-dependencies"]
-    floors += [r.replace(">=", "==") for name in ("sparse", "sklearn", "dask", "plot") for r in extras[name]]
+    floors += [
+        r.replace(">=", "==")
+        for name in ("sparse", "sklearn", "dask", "plot", "tables")
+        for r in extras[name]
+    ]
     session.install("-e", ".", *floors, "pandas", *TEST, "pytest==8.3.*")
     # The estimator checks of scikit-learn 1.6 cannot be listed without it, nor by a later pytest.
     session.env["SCIPY_ARRAY_API"] = "1"

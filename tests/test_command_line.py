@@ -17,7 +17,7 @@ import pytest
 
 import xpdist as xd
 from xpdist._cli import demo, main
-from xpdist._cli.files import as_text_cell
+from xpdist._cli.output import as_text_cell
 
 RNG = np.random.default_rng(0)
 QUERIES, CORPUS = (RNG.standard_normal((count, 6), np.float32) for count in (4, 30))
@@ -232,7 +232,7 @@ def test_closed_standard_streams_matter_only_if_they_are_needed():
         ("bad.fps", b"0f\ta\nzz\tb\n"),
         ("bad.fps", b"\x93NUMPY\xff\xfe"),
         ("bad.fps.gz", gzip.compress(FPS.encode())[:-9]),
-        ("bad.csv", b"1,2\n"),
+        ("bad.dat", b"1,2\n"),
     ],
     ids=["not-hex", "binary", "cut-short", "unknown-kind"],
 )
@@ -252,7 +252,7 @@ def test_a_bad_fingerprint_file_is_named_in_one_line(name, content, refusal):
         ("--radius nan", "NaN"),
         ("--radius 1 --similarity", "--min-similarity"),
         ("--radius 1 --pad", "only to -k"),
-        ("-k 1 -o out.csv", ".npz or .tsv"),
+        ("-k 1 -o out.txt", ".tsv, .csv, .parquet, .npz"),
         ("-k 1 -o c.npy", "overwrite the input"),
         ("-k 1 -o absent/out.tsv", "out.tsv: No such file"),
     ],

@@ -69,13 +69,13 @@ def test_a_search_must_say_which_group_it_may_see(run):
         ("index rows.npy -o m.fps", "name for plain rows"),
         ("index rows.npy -o absent/i.xpd", "absent/i.xpd: No such file"),
         ("index rows.npy -o i.xpd --metric cosin", "Did you mean 'cosine'"),
-        ("index twice.fps -o i.xpd", "2 fingerprints with the id"),
+        ("index twice.fps -o i.xpd", "2 rows with the id"),
         ("search rows.npy i.xpd -k 1 --metric cosine", "is an index for euclidean in float64"),
         ("search rows.npy i.xpd -k 1 --param p=3", "is an index for euclidean"),
         ("search rows.npy rows.npy -k 1 --group a", "only to an index"),
         ("search m.fps i.xpd -k 1", "rows of length 8"),
         ("search rows.npy cut.xpd -k 1", "cut.xpd is damaged or truncated"),
-        ("search rows.npy rows.csv -k 1", "must end in .npy"),
+        ("search rows.npy rows.dat -k 1", "must end in one of .npy"),
         ("search i.xpd -k 1", "the corpus of a search"),
         ("search rows.npy measure.xpd -k 1", "holds a measure"),
     ],
@@ -84,7 +84,7 @@ def test_a_bad_request_changes_no_file(arguments, message, run):
     run("index rows.npy -o i.xpd")
     Path("twice.fps").write_text(FPS * 2, encoding="utf-8")
     Path("cut.xpd").write_bytes(Path("i.xpd").read_bytes()[:-1])
-    Path("rows.csv").write_text("1,2,3\n")
+    Path("rows.dat").write_text("1,2,3\n")
     xd.save(xd.Gower(), "measure.xpd")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in run(arguments, 1)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from xpdist import __version__
-from xpdist._cli import demo, index, info, search
+from xpdist._cli import demo, describe, duplicates, index, info, search
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -18,9 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
     parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "index": index, "info": info, "search": search}.items():
+    for module in demo, describe, duplicates, index, info, search:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, parser=command)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
     args = parser.parse_args(argv)

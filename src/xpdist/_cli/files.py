@@ -1,41 +1,37 @@
-"""Reading rows from files, writing a file atomically, and writing results as tab-separated text."""
+"""Reading rows from files of any format."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import re
-import signal
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import argparse
+import importlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import xpdist as xd
-from xpdist._base.whole_file import whole_file
-from xpdist._inputs.fps import TypeLine, read_with_types
+from xpdist._cli.table_options import check_columns
+from xpdist._inputs.fps import TypeLine, read_with_types, require_one_type
+from xpdist._inputs.labels import HostArray
 
-LINES_AT_A_TIME = 2**14
-
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
-_MISREAD = re.compile(
-    rf"""
-    [\s=+\-@'\#].*                            # a formula or an error value; or the guard itself
-    | (?!(0|[1-9]\d{{0,10}})$) (?=.*\d)       # with a digit, but not a short whole number, which survives:
-      ([\d\s.,:/%$€£()+-] | (?<=[\d.])e(?=[\d+-]) | {_MONTH})+ ([ap]m)?     # a number, a date or a time
-    | true | false
-    """,
-    re.IGNORECASE | re.VERBOSE | re.DOTALL,
-)
+FILE_HELP = "a .csv, .tsv, .parquet, .npy or .fps file"
+_TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
+_ARRAYS = (".npy", ".fps", ".fps.gz")
 
 
 class Source(NamedTuple):
     rows: Any
-    """An array, `Bits` or an `Index`."""
-    ids: Sequence[str] | None = None
+    """An array, `Bits`, an Arrow table or an `Index`."""
+    ids: HostArray | None = None
+    """Strings, as objects."""
     types: Sequence[TypeLine] = ()
+    header: Sequence[str] = ()
+    """The names of all columns in the file, if it is a table."""
+
+    @property
+    def is_table(self) -> bool:
+        return hasattr(self.rows, "column_names")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,35 +45,57 @@ class Source(NamedTuple):
             raise ValueError(f"{path}: the array has shape {self.shape}, but must be (rows, features)")
 
 
+def tables_extra(path: Path) -> Any:
+    """The module that reads and writes tables, whose libraries are optional."""
+    try:
+        return importlib.import_module("xpdist._cli.tables")
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{path}: tables need {error.name}; run pip install 'xpdist[tables]'") from None
+
+
 def is_named_as_rows(path: Path) -> bool:
-    return path.name.lower().endswith((".npy", ".fps", ".fps.gz"))
+    return path.name.lower().endswith(_TABLES + _ARRAYS)
 
 
 def _is_archive(path: Path) -> bool:
     with path.open("rb") as stream:
-        return stream.read(2) == b"PK"
+        return stream.read(4) == b"PK\3\4"
 
 
-def read_corpus(path: Path) -> Source:
-    """As `read_source`, except that an archive with any other name is an index."""
-    if is_named_as_rows(path) or not _is_archive(path):
-        return read_source(path)
+def read_only_source(path: Path, args: argparse.Namespace, strict: bool = True) -> Source:
+    """The rows of a command that takes one file."""
+    source = read_source(path, args, strict=strict)
+    source.require_flat(path)
+    check_columns(args, source.header)
+    if not getattr(args, "ignore_type", False):
+        require_one_type(source.types, "--ignore-type")
+    return source
+
+
+def read_corpus(path: Path, args: argparse.Namespace) -> Source:
+    """As `read_source`, except that an archive is an index unless it is named as an array."""
+    if path.name.lower().endswith(_ARRAYS) or not _is_archive(path):
+        return read_source(path, args)
     if not isinstance(index := xd.load(path, mmap=True), xd.Index):
         raise ValueError(f"{path} holds a measure or a transform, but the corpus must be rows or an index")
     origin, store = index._origin, index._state.store
     assert origin is not None
     origin.verify()
-    ids = index.ids.tolist() if store.has_names else None
+    ids = index.ids.astype(object) if store.has_names else None
     return Source(index, ids, [TypeLine(str(path), origin.fps_type)] if origin.fps_type else [])
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path, args: argparse.Namespace, corpus: Any = None, strict: bool = True) -> Source:
+    """A table of queries is read to suit its `corpus`. Unless `strict`, doubts about its cells are notes."""
     name = path.name.lower()
+    if name.endswith(_TABLES):
+        return tables_extra(path).read_table(path, args, corpus, strict)
     if name.endswith((".fps", ".fps.gz")):
-        return Source(*read_with_types(str(path)))
+        bits, ids, types = read_with_types(str(path))
+        return Source(bits, np.array(ids, object), types)
     if not name.endswith(".npy"):
         raise ValueError(
-            f"{path}: the name must end in .npy (from numpy.save), .fps or .fps.gz, unless it is an index "
+            f"{path}: the name must end in one of {', '.join(_ARRAYS + _TABLES)}, unless it is an index "
             "and the corpus of a search"
         )
     try:
@@ -96,56 +114,3 @@ def read_source(path: Path) -> Source:
             "save an array with at least one feature"
         )
     return Source(rows)
-
-
-def refuse_overwriting(output: Path, *inputs: Path) -> None:
-    for source in inputs:
-        if output.exists() and output.samefile(source):
-            raise ValueError(f"{output}: the output would overwrite the input {source}; choose another")
-
-
-@contextlib.contextmanager
-def exiting_on_kill() -> Iterator[None]:
-    """A block that `kill` or a job scheduler ends with an exception, so that unfinished files are removed."""
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-
-
-@contextlib.contextmanager
-def output_file(path: Path) -> Iterator[BinaryIO]:
-    with exiting_on_kill(), whole_file(path) as stream:
-        yield stream
-
-
-def as_text_cell(text: str) -> str:
-    """`text`, after an apostrophe if a spreadsheet would run it, or change it into a number or a date."""
-    guarded = f"'{text}" if _MISREAD.fullmatch(text) else text
-    return '"' + guarded.replace('"', '""') + '"' if re.search('["\t\r\n]', guarded) else guarded
-
-
-def write_table(
-    stream: BinaryIO,
-    found: xd.Neighbours | xd.Matches,
-    value_name: str,
-    ids: tuple[Sequence[str] | None, Sequence[str] | None],
-    raw_ids: bool,
-) -> None:
-    """A line for each match, with the `ids` of the queries and of the corpus where there are any."""
-    values, indices = found.values.ravel(), found.indices.ravel()
-    shape = found.values.shape
-    offsets = found.offsets if isinstance(found, xd.Matches) else np.arange(shape[0] + 1) * shape[1]
-    cell: Callable[[str], str] = str if raw_ids else functools.cache(as_text_cell)
-    named = [name for name, own in zip(("query_id", "neighbour_id"), ids, strict=True) if own is not None]
-    stream.write("\t".join(["query", "neighbour", value_name, *named]).encode() + b"\n")
-    for start in range(0, len(values), LINES_AT_A_TIME):
-        places = start + np.flatnonzero(indices[start : start + LINES_AT_A_TIME] >= 0)
-        rows = (np.searchsorted(offsets, places, side="right") - 1).tolist(), indices[places].tolist()
-        # NumPy spells each value with the fewest digits that read back exactly in its dtype.
-        columns = [*(list(map(str, side)) for side in rows), values[places].astype(str).tolist()]
-        columns += [
-            [cell(own[row]) for row in side] for side, own in zip(rows, ids, strict=True) if own is not None
-        ]
-        stream.write("".join("\t".join(cells) + "\n" for cells in zip(*columns, strict=True)).encode())

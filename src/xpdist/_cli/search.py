@@ -3,77 +3,68 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import re
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import xpdist as xd
-from xpdist._cli.files import Source, output_file, read_corpus, read_source, refuse_overwriting, write_table
-from xpdist._cli.measure import add_measure_arguments, flags_for_keywords
+from xpdist._cli.files import FILE_HELP, Source, read_corpus, read_source
+from xpdist._cli.measure import add_measure_arguments, chosen_measure, configured
+from xpdist._cli.output import (
+    TABLE_FORMATS,
+    add_output_arguments,
+    line_spans,
+    output_format,
+    output_stream,
+    write_table,
+)
+from xpdist._cli.table_options import add_table_arguments, check_columns, gower_arguments
 from xpdist._inputs.fps import require_one_type
-from xpdist._inputs.reading import read
-from xpdist._run.arguments import read_metric
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text, re.IGNORECASE)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500M or 2G")
-    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("queries", type=Path, metavar="QUERIES", help="a .npy, .fps or .fps.gz file")
+    add("queries", type=Path, metavar="QUERIES", help=FILE_HELP)
     add(
         "corpus", type=Path, metavar="CORPUS", nargs="?", help="likewise, or an index; by default the queries"
     )
-    request = parser.add_mutually_exclusive_group(required=True).add_argument
-    request("-k", type=int, help="the K nearest rows")
+    add("-k", type=int, help="the K nearest rows; with a bound, at most K of those within it")
+    request = parser.add_mutually_exclusive_group().add_argument
     request("--radius", type=float, metavar="R", help="all rows at a distance of at most R")
     request("--min-similarity", type=float, metavar="S", help="all rows with a similarity of at least S")
-    add_measure_arguments(
-        parser, "tanimoto for fingerprints, cosine for similarities, and otherwise euclidean"
-    )
     add("--similarity", action="store_true", help="with -k, report similarities and not distances")
     add("--pad", action="store_true", help="with -k, accept a corpus of fewer than K rows")
-    add("--device", help="cpu (the default), cuda, cuda:N, or auto for a GPU if there is one")
-    add("--max-memory", type=_size, metavar="SIZE", help="of scratch, such as 500M")
     among = parser.add_mutually_exclusive_group().add_argument
     among("--group", metavar="LABEL", help="in an index that stores groups, the one to search")
     among("--all-groups", action="store_true", help="in such an index, search all rows")
-    add("--raw-ids", action="store_true", help="write ids as they are, though a spreadsheet may misread them")
-    add("-o", "--output", type=Path, metavar="OUT", help="a .npz or .tsv file; by default TSV is printed")
+    add_measure_arguments(parser)
+    add_table_arguments(parser)
+    add_output_arguments(parser, (*TABLE_FORMATS, ".npz"))
 
 
 def _check_request(args: argparse.Namespace) -> None:
+    if args.k is None and args.radius is None and args.min_similarity is None:
+        args.parser.error("one of the arguments -k --radius --min-similarity is required")
     if args.similarity and args.radius is not None:
         raise ValueError("--radius bounds distances; use --min-similarity S for similarities")
     if args.pad and args.k is None:
         raise ValueError("--pad applies only to -k")
-    if args.output is None:
-        if sys.stdout is None:
-            raise ValueError("standard output is closed; name a file with -o")
-        return
-    refuse_overwriting(args.output, *filter(None, (args.queries, args.corpus)))
-    if args.output.suffix.lower() not in (".npz", ".tsv"):
-        raise ValueError(f"{args.output}: the output's name must end in .npz or .tsv")
 
 
 def _read(args: argparse.Namespace) -> tuple[Source, Source]:
-    queries = read_source(args.queries)
-    corpus = queries if args.corpus is None else read_corpus(args.corpus)
+    corpus = read_corpus(args.corpus, args) if args.corpus else read_source(args.queries, args)
+    queries = read_source(args.queries, args, corpus.rows) if args.corpus else corpus
+    check_columns(args, [*queries.header, *corpus.header])
     if not args.ignore_type:
         require_one_type([*queries.types, *corpus.types], "--ignore-type")
     if len(corpus.shape) == 2 and queries.shape == corpus.shape[1:]:
         queries = Source(queries.rows[None])
     for path, source in (args.queries, queries), (args.corpus, corpus):
         source.require_flat(path)
-    if queries.shape[1] != corpus.shape[1]:
+    # The library matches the columns of tables by name, and names any that one of them lacks.
+    if queries.shape[1] != corpus.shape[1] and not queries.is_table:
         raise ValueError(
             f"{args.queries} has rows of length {queries.shape[1]}, but {args.corpus} of length "
             f"{corpus.shape[1]}; they must be the same"
@@ -90,26 +81,24 @@ def _asks_similarity(args: argparse.Namespace) -> bool:
     return args.similarity or args.min_similarity is not None
 
 
-def _search(args: argparse.Namespace, queries: Any, corpus: Any) -> xd.Neighbours | xd.Matches:
-    options = {name: getattr(args, name) for name in ("device", "dtype", "threads", "max_memory")}
-    if args.k is None:
-        name, asked = "within", {"radius": args.radius, "min_similarity": args.min_similarity}
-    else:
-        name, asked = "knn", {"k": args.k, "similarity": args.similarity, "pad": args.pad}
-    with flags_for_keywords(), xd.config(progress=sys.stderr is not None and sys.stderr.isatty(), **options):
-        asked |= _groups(args, corpus)
-        if isinstance(corpus, xd.Index):
-            _check_measure(args, corpus)
-            return getattr(corpus, name)(queries, **asked)
-        # Rows are read under the names of their files, which any complaint about them then gives.
-        given = (queries, args.queries), (corpus, args.corpus)
-        operands = [read(rows, str(path)) for rows, path in given if path is not None]
-        metric = read_metric(args.metric, dict(args.param), operands, _asks_similarity(args))
-        return getattr(xd, name)(queries, corpus, metric=metric, **asked)
+def _search(args: argparse.Namespace, queries: Source, corpus: Source) -> xd.Neighbours | xd.Matches:
+    name, asked = "within", {"radius": args.radius, "min_similarity": args.min_similarity}
+    if args.k is not None:
+        name, asked = "knn", asked | {"k": args.k, "similarity": _asks_similarity(args), "pad": args.pad}
+    with configured(args):
+        asked |= _groups(args, corpus.rows)
+        if isinstance(corpus.rows, xd.Index):
+            _check_measure(args, corpus.rows)
+            return getattr(corpus.rows, name)(queries.rows, **asked)
+        sources = {args.queries: queries, args.corpus or args.queries: corpus}
+        metric = chosen_measure(args, sources, _asks_similarity(args))
+        return getattr(xd, name)(queries.rows, corpus.rows if args.corpus else None, metric=metric, **asked)
 
 
 def _check_measure(args: argparse.Namespace, index: xd.Index) -> None:
     """Options that the index has fixed may only repeat what it has."""
+    if gower_arguments(args):
+        raise ValueError(f"{args.corpus} is an index; give the columns' kinds to `xpdist index` alone")
     info, dtype = index.measure.info, index._options["dtype"]
     held: dict[str, Any] = {name: getattr(index.measure, name, None) for name in info.parameters}
     is_same = (args.metric or info.name).lower() in (info.name, *info.aliases) and args.dtype in (None, dtype)
@@ -136,15 +125,26 @@ def _groups(args: argparse.Namespace, corpus: Any) -> dict[str, Any]:
     return {"groups": labels[0]}
 
 
+def _lines(found: xd.Neighbours | xd.Matches, value_name: str, *sources: Source) -> Iterator[dict[str, Any]]:
+    """A line for each match, with the ids of the queries and of the corpus where there are any."""
+    values, indices, shape = found.values.ravel(), found.indices.ravel(), found.values.shape
+    offsets = found.offsets if isinstance(found, xd.Matches) else np.arange(shape[0] + 1) * shape[1]
+    for span in line_spans(len(values)):
+        places = span.start + np.flatnonzero(indices[span] >= 0)
+        rows = {"query": np.searchsorted(offsets, places, side="right") - 1, "neighbour": indices[places]}
+        sides = zip(rows, sources, strict=True)
+        ids = {f"{side}_id": own.ids[rows[side]] for side, own in sides if own.ids is not None}
+        yield {**rows, value_name: values[places], **ids}
+
+
 def run(args: argparse.Namespace) -> int:
     _check_request(args)
-    queries, corpus = _read(args)
-    # The file is opened first, so that a wrong path fails before a long search and not after it.
-    with output_file(args.output) if args.output else contextlib.nullcontext(sys.stdout.buffer) as stream:
-        found = _search(args, queries.rows, None if args.corpus is None else corpus.rows)
-        if args.output and args.output.suffix.lower() == ".npz":
+    sources = _read(args)
+    with output_stream(args, *filter(None, (args.queries, args.corpus))) as stream:
+        found = _search(args, *sources)
+        if output_format(args) == ".npz":
             np.savez(stream, **found._asdict())
         else:
             value_name = "similarity" if _asks_similarity(args) else "distance"
-            write_table(stream, found, value_name, (queries.ids, corpus.ids), args.raw_ids)
+            write_table(stream, args, _lines(found, value_name, *sources))
     return 0

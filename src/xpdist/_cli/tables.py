@@ -1,0 +1,148 @@
+"""Reading and writing tables with the libraries of the `tables` extra."""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import itertools
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import xpdist as xd
+from xpdist._cli.cells import NUMBER, tidied, typed
+from xpdist._cli.files import Source
+from xpdist._cli.table_options import declared_kinds
+
+# DuckDB detects the delimiter and the line ends. Its other guesses would drop lines, add columns from the
+# names of folders, or settle whether 01/02/2024 is in January.
+_FIXED: dict[str, Any] = {"header": False, "all_varchar": True, "hive_partitioning": False}
+_FIXED |= {"quotechar": '"', "escapechar": '"', "comment": ""}
+_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+def read_table(path: Path, args: argparse.Namespace, corpus: Any, strict: bool) -> Source:
+    path.open("rb").close()
+    is_text, kinds, doubts = path.suffix.lower() != ".parquet", declared_kinds(args), list[str]()
+    try:
+        table = _named(_cells(path, args), args, doubts) if is_text else pq.ParquetFile(path).read()
+        header, known = table.column_names, _kinds_in(corpus)
+        if repeated := [name for name, count in Counter(header).items() if count > 1]:
+            raise ValueError(f"more than one column is named {repeated[0]!r}; rename the others")
+        # An index keeps no trace of the columns that it left out, so its queries may have any others.
+        wanted = known if known and isinstance(corpus, xd.Index) else header
+        columns = {n: table[n] for n in header if n in wanted and kinds.get(n) not in ("id", "ignore")}
+        if not columns:
+            raise ValueError("it has none of the columns to compare")
+        for name, column in columns.items():
+            if is_text:
+                columns[name] = typed(name, column, known.get(name) or kinds.get(name), args, doubts)
+            elif kinds.get(name) == "ordinal":
+                columns[name] = column.cast(pa.string())
+        if doubts and strict:
+            raise ValueError(doubts[0])
+        ids = table[args.id].cast(pa.string()).fill_null("").to_numpy() if args.id in header else None
+        rows = pa.table(columns)
+        if rows.num_columns == 1 and hasattr(rows[0].type, "value_field"):
+            rows = np.stack(rows[0].to_numpy())
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise ValueError(f"{path}: {error}") from None
+    for doubt in doubts if sys.stderr is not None else ():
+        print(f"xpdist: note: {doubt}", file=sys.stderr)
+    return Source(rows, ids, header=header)
+
+
+def _cells(path: Path, args: argparse.Namespace) -> pa.Table:
+    """All lines of the file, the header too, as text."""
+    pattern = glob.escape(str(path.resolve()))
+    with duckdb.connect(config=_OFFLINE | {"temp_directory": ""}) as connection:
+        connection.execute("SET allowed_paths = ?", [[str(path.resolve()), pattern]])
+        connection.execute("SET enable_external_access = false; SET enable_progress_bar = false")
+        try:
+            given = {"sep": args.delimiter, "skiprows": args.skip, "encoding": args.encoding}
+            return connection.read_csv(pattern, **given, **_FIXED).to_arrow_table()
+        except duckdb.Error as error:
+            # The rest of DuckDB's message is about its own options.
+            cause = re.split(r"\n+(?:Possible|The search space)", str(error).partition(": ")[2])[0]
+            fix = (
+                "give --encoding" if "encod" in cause else "check its quotes, line ends and numbers of cells"
+            )
+            raise ValueError(f"{cause.rstrip('. ')}; {fix}") from None
+
+
+def _named(cells: pa.Table, args: argparse.Namespace, doubts: list[str]) -> pa.Table:
+    """`cells` under their header, without the rows and the nameless columns that are empty."""
+    if cells.num_columns == 1:
+        _refuse_uneven_lines(cells[0][: 2**15].fill_null("").to_pylist(), args)
+    filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False) for column in cells.columns]
+    kept = np.flatnonzero(np.any(filled, axis=0))
+    if not len(kept):
+        raise ValueError("the file is empty")
+    names = tidied(pa.array([column[kept[0]] for column in cells.columns])).fill_null("").to_pylist()
+    if args.delimiter is None and (mark := re.search("[;\t]", " ".join(names))):
+        doubts.append(f"the first line could also be split at {mark[0]!r}; give --delimiter")
+    if args.header is False:
+        return cells.take(kept).rename_columns(list(map(str, range(cells.num_columns))))
+    if args.header is None and (number := next(filter(re.compile(NUMBER).fullmatch, names), None)):
+        raise ValueError(f"the first line holds the number {number}; give --header or --no-header")
+    used = [place for place, own in enumerate(filled) if pc.any(own).as_py()]
+    # A saved index has no name, and comes first.
+    if nameless := [place for place in used[1:] if not names[place]]:
+        raise ValueError(
+            f"column {nameless[0] + 1} has no name; give it one, or --skip N lines above the header"
+        )
+    table = cells.rename_columns(names).select(used)
+    table = table[1:] if len(kept) == len(table) else table.take(kept[1:])
+    first = next(filter(None, (column[kept[-1]].as_py() for column in cells.columns)))
+    if re.fullmatch(r"(grand )?(totals?|sum):?", first.strip(), re.IGNORECASE):
+        doubts.append(
+            f"the last row begins with {first!r}; remove it if it sums the others, or else move it up"
+        )
+    return table
+
+
+def _refuse_uneven_lines(lines: list[str], args: argparse.Namespace) -> None:
+    """If no delimiter gives all lines the same number of cells, DuckDB reads each line as one cell."""
+    for mark in "\t;,|" if args.delimiter is None and any(lines) else "":
+        counts = {at: re.sub('"[^"]*"', "", line).count(mark) + 1 for at, line in enumerate(lines) if line}
+        usual = Counter(counts.values()).most_common(1)[0][0]
+        if next(iter(counts.values())) > 1 or usual > 1:
+            odd = next((at for at in counts if counts[at] != usual or lines[at].count('"') % 2), 0)
+            raise ValueError(
+                f"line {args.skip + odd + 1}, {lines[odd]!r:.60}, does not split at {mark!r} into {usual} "
+                "cells as others do; correct it, --skip N lines above the table, or give --delimiter"
+            )
+
+
+def _kinds_in(corpus: Any) -> dict[str, str | None]:
+    """Which columns of `corpus` hold text or booleans. A few queries alone could be read otherwise."""
+    if isinstance(corpus, xd.Index):
+        corpus = corpus.rows(corpus.ids[:1000])
+    if not hasattr(corpus, "columns"):
+        return {}
+    kinds = dict.fromkeys((pa.string(), pa.large_string(), pa.string_view()), "text") | {
+        pa.bool_(): "boolean"
+    }
+    return {own.name: kinds.get(getattr(own.type, "value_type", own.type)) for own in pa.table(corpus).schema}
+
+
+def write_parquet(stream: BinaryIO, parts: Iterator[dict[str, Any]]) -> None:
+    tables = (
+        pa.table(
+            {name: pa.array(own, pa.string() if own.dtype == object else None) for name, own in part.items()}
+        )
+        for part in parts
+    )
+    first = next(tables)
+    with pq.ParquetWriter(stream, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
