@@ -195,3 +195,51 @@ def test_signed_bytes_are_refused_with_their_conversion(backend):
     with pytest.raises(TypeError, match=r"packed.view\(uint8\) \^ 128"):
         xd.Bits(backend.asarray(signed), 16, bitorder="big")
     np.testing.assert_array_equal(xd.Bits(signed.view(np.uint8) ^ 128, 16, bitorder="big").unpack(), present)
+
+
+@pytest.mark.parametrize("name", ["out.fps", "out.fps.gz"])
+def test_joined_bits_are_written_and_read_back(backend, tmp_path, name):
+    x = np.random.default_rng(0).random((5, 21)) < 0.5
+    little = xd.Bits(np.packbits(x[3:], -1, "little"), 21, bitorder="little")
+    first, second = backend.asarray(xd.pack_bits(x[:3])), backend.asarray(little)
+    joined, ids = xd.Bits.concatenate([first, second[0], second[1:]]), ["a b", "", "#é\u2028.", 7, "=1"]
+    xd.write_fps(tmp_path / name, joined, ids)
+    bits, names = xd.read_fps(tmp_path / name)
+    assert (bits.unpack().tolist(), names) == (x.tolist(), list(map(str, ids)))
+    assert (tmp_path / name).read_bytes().startswith(b"\x1f\x8b" if name.endswith("gz") else b"#FPS1\n")
+
+
+@pytest.mark.parametrize("ids", [["a"], ["a", "b\tc"], ["a", "b\n"], ["a", " b"], ["a", "\ud800"], "ab"])
+def test_bad_ids_leave_the_file_alone(tmp_path, ids):
+    (path := tmp_path / "kept.fps").write_text("kept")
+    with pytest.raises((ValueError, TypeError), match=r"^ids"):
+        xd.write_fps(path, xd.pack_bits(np.eye(2)), ids)
+    assert path.read_text() == "kept"
+
+
+def test_only_bits_of_one_length_are_joined():
+    with pytest.raises(ValueError, match=r"parts\[1\] has 3 bits a row.*first has 2"):
+        xd.Bits.concatenate([xd.pack_bits(np.eye(2)), xd.pack_bits(np.eye(3))])
+    with pytest.raises(TypeError, match=r"parts\[0\] is ndarray"):
+        xd.Bits.concatenate([np.eye(2)])
+
+
+@pytest.mark.parametrize("kind", ["Count", "SparseCount", "Sparse"])
+def test_counts_and_unfolded_fingerprints_give_rdkit_s_values(kind):
+    pytest.importorskip("scipy")
+    chem, structs = pytest.importorskip("rdkit.Chem"), pytest.importorskip("rdkit.DataStructs")
+    morgan = pytest.importorskip("rdkit.Chem.rdFingerprintGenerator").GetMorganGenerator(radius=2)
+    smiles = "CC(=O)Oc1ccccc1C(=O)O", "Oc1ccccc1C(=O)O", "CCCCCCO", "CCCO", ""
+    rows = [getattr(morgan, f"Get{kind}Fingerprint")(chem.MolFromSmiles(text)) for text in smiles]
+    tanimoto = [structs.BulkTanimotoSimilarity(row, rows) for row in rows[:4]]
+    dice = [structs.BulkDiceSimilarity(row, rows) for row in rows[:4]]
+    with xd.config(dtype="float64"):
+        assert xd.similarity(rows[:4], rows).tolist() == tanimoto
+        assert xd.similarity(rows[:4], rows, "braycurtis").tolist() == dice
+        assert xd.Index(rows).knn(rows[1:2], k=2, similarity=True).values.tolist() == [[1, tanimoto[1][0]]]
+        assert xd.paired(rows[1], rows, similarity=True).tolist() == tanimoto[1]
+    with pytest.raises(ValueError, match=r"x\[1\] is NoneType"):
+        xd.pdist([rows[0], None])
+    if kind != "Sparse":
+        with pytest.raises(ValueError, match="'ruzicka' for its Tanimoto"):
+            xd.pdist(rows, "tanimoto")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.cases import CASES, Case, assert_within
 from support.processors import before_a_guard_page, use_processor
+from support.reference import amounts
 
 import xpdist as xd
 from xpdist._engines.sparse import kernels
@@ -28,18 +29,20 @@ def engine(request):
         yield
 
 
-def draw(dtype, n, m, width=30):
+def draw(dtype, n, m, width=30, case=None):
     """Rows among which are empty ones, a full one, a duplicate and a near-duplicate."""
     rng = np.random.default_rng(n)
     x, y = (rng.normal(size=(count, width)) * (rng.random((count, width)) < 0.2) for count in (n, m))
     x[0], y[3], x[1] = 0, 0, 1000 + rng.random(width)
     y[5], y[6], y[7] = x[2], x[1], x[1] + 0.25 * (np.arange(width) == 4)
+    if case and case.reference.draw is amounts:
+        x, y = abs(x), abs(y)
     return x.astype(dtype), y.astype(dtype)
 
 
 @pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
 def test_every_call_matches_the_reference_and_the_others(engine, dtype, case):
-    x, y = draw(dtype, 9, 60)
+    x, y = draw(dtype, 9, 60, case=case)
     a, b, keywords = sp.csr_array(x), sp.csr_array(y), case.keywords(x)
     matrix = xd.cdist(a, b, **keywords)
     case.check_matrix(matrix, x, y)
@@ -59,13 +62,13 @@ def test_every_call_matches_the_reference_and_the_others(engine, dtype, case):
 
 @pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
 def test_rows_among_themselves(case):
-    y = draw("float64", 9, 40)[1]
+    y = draw("float64", 9, 40, case=case)[1]
     b, keywords = sp.csr_array(y), {**case.keywords(y), "plan": SMALL_PANELS}
     square, info = xd.cdist(b, **keywords), xd.measures()[case.name]
     case.check_matrix(square, y, y)
     assert (np.diag(square)[np.abs(np.diag(case.matrix(y, y))) < 1e-15] == 0).all()
-    assert info.range[0] <= square.min() <= square.max() <= info.range[1]
-    assert not info.symmetric or (square == square.T).all()
+    assert info.range[0] <= np.nanmin(square) <= np.nanmax(square) <= info.range[1]
+    assert not info.symmetric or np.array_equal(square, square.T, equal_nan=True)
     np.testing.assert_array_equal(xd.pdist(b, **keywords), square[np.triu_indices(40, 1)])
 
 
@@ -320,3 +323,10 @@ def test_a_large_weight_on_a_shared_feature_is_like_a_large_column(recomputed, n
     np.testing.assert_array_equal(
         xd.paired(rows[:-1], rows[1:], name, w=w, dtype="float64"), np.diag(matrix, 1)
     )
+
+
+def test_negative_counts_are_refused_once_repeated_entries_are_added():
+    x = sp.csr_array(([-1.0, 3, 1], [0, 0, 0], [0, 2, 3]), shape=(2, 4))
+    assert xd.pdist(x, "ruzicka").tolist() == [0.5]
+    with pytest.raises(ValueError, match="holds -2, but ruzicka takes no negative"):
+        xd.pdist(-x, "ruzicka")

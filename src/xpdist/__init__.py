@@ -13,7 +13,7 @@ from xpdist._base.options import config
 from xpdist._base.pickling import unpickle
 from xpdist._index.index import Index
 from xpdist._inputs.bits import Bits, pack_bits
-from xpdist._inputs.fps import read_fps
+from xpdist._inputs.fps import read_fps, write_fps
 from xpdist._measures.base import Measure
 from xpdist._measures.custom import custom
 from xpdist._measures.gower import Gower
@@ -61,6 +61,7 @@ __all__ = [
     "to_similarity",
     "unpickle",
     "within",
+    "write_fps",
 ]
 
 # These load when they are first used, which keeps the import quick.

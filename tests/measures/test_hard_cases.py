@@ -217,3 +217,28 @@ def test_minkowski_is_declared_a_metric_only_where_it_is_one(p):
     direct, first_leg, second_leg = xd.pdist([[0, 0], [1, 1], [1, 0]], p=p)
     assert xd.measure("minkowski", p=p).info.true_metric == (direct <= first_leg + second_leg)
     assert not xd.measures()["minkowski"].true_metric
+
+
+def test_angular_is_accurate_near_both_ends(backend, dtype):
+    gaps = np.array([0, 1e-7, 1e-5, 1e-3, 0.3, 0.33])
+    angles = np.r_[gaps, np.pi / 2, np.pi - gaps]
+    rows = (3 * np.c_[np.cos(angles), np.sin(angles)]).astype(dtype)
+    x, y = backend.asarray(rows[:1].copy()), backend.asarray(rows)
+    tolerance = 8 * np.finfo(dtype).eps
+    distances = backend.numpy(xd.cdist(x, y, "angular"))[0]
+    np.testing.assert_allclose(distances, angles / np.pi, rtol=4 * tolerance)
+    assert distances[[0, 6, 7]].tolist() == [0, 0.5, 1]
+    similarities = backend.numpy(xd.similarity(x, y, "angular"))[0]
+    np.testing.assert_allclose(similarities[7:11], gaps[:4] / np.pi, rtol=tolerance, atol=1e-15)
+
+
+def test_spearman_is_scipy_s_with_ties_and_infinities(backend):
+    stats = pytest.importorskip("scipy.stats")
+    x = np.random.default_rng(0).integers(-2, 3, (6, 12)).astype(float)
+    x[0, :3], x[1, 2] = (np.inf, -np.inf, -0.0), np.nan
+    found = backend.numpy(xd.similarity(backend.asarray(x), metric="spearman"))
+    np.testing.assert_allclose(found, [[stats.spearmanr(a, b)[0] for b in x] for a in x], atol=1e-14)
+
+
+def test_spearman_ranks_before_it_rounds():
+    assert xd.pdist([[1, 1 + 1e-12, 2], [1, 2, 3]], "spearman", dtype="float32").tolist() == [0]

@@ -101,6 +101,26 @@ def correlation(a, b, w=1.0):
     return cosine(centred(a), centred(b), w)
 
 
+def spearman(a, b):
+    def ranks(rows):
+        own, others = rows[..., :, None], rows[..., None, :]
+        return np.where(np.isnan(rows), np.nan, (others < own).sum(-1) + ((others == own).sum(-1) + 1) / 2)
+
+    return correlation(ranks(a), ranks(b))
+
+
+def angular(a, b, w=1.0):
+    a, b = a.astype(np.longdouble), b.astype(np.longdouble)
+    u, v = (rows / np.sqrt(dot(rows, rows, w))[..., None] for rows in (a, b))
+    angle = 2 * np.arctan2(np.sqrt(dot(u - v, u - v, w)), np.sqrt(dot(u + v, u + v, w)))
+    return np.where(dot(a, a, w) * dot(b, b, w) == 0, 0.5, angle / np.pi).astype(float)
+
+
+def hellinger(a, b):
+    u, v = (np.sqrt(rows / rows.sum(-1, keepdims=True, dtype=np.longdouble)) for rows in (a, b))
+    return np.where(a.any(-1) | b.any(-1), np.sqrt(dot(u - v, u - v) / 2), 0).astype(float)
+
+
 def some_precisions(width):
     """A well-conditioned inverse covariance matrix with no zero in it."""
     places = np.arange(width)
@@ -176,6 +196,9 @@ REFERENCES = {
     ),
     "hamming_count": Reference(mismatches, sparse_counts, PLAIN_AND_WEIGHTED),
     "correlation": Reference(correlation, variants=PLAIN_AND_WEIGHTED, scale=unit_scale),
+    "spearman": Reference(spearman, scale=unit_scale),
+    "angular": Reference(angular, variants=PLAIN_AND_WEIGHTED, scale=unit_scale),
+    "hellinger": Reference(hellinger, amounts, scale=unit_scale),
     "seuclidean": Reference(
         lambda a, b, V: minkowski(a, b, 2, 1 / V), variants=({"V": lambda width: 0.5 + some_weights(width)},)
     ),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from xpdist._base.arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
 from xpdist._base.options import whole_number
-from xpdist._base.packing import BitOrder, unpack
+from xpdist._base.packing import BitOrder, reverse_bit_order, unpack
 from xpdist._base.pickling import picklable
 from xpdist._inputs.packing import packed
 from xpdist._inputs.plain import is_real, plain_array
@@ -75,8 +76,8 @@ class Bits:
             if not isinstance(vector, DataStructs.ExplicitBitVect):
                 raise TypeError(
                     f"fingerprints[{place}] is {type(vector).__name__}, not ExplicitBitVect. Use a "
-                    "generator's GetFingerprint(mol), or for counts its GetCountFingerprintAsNumPy(mol) "
-                    "with metric='ruzicka'."
+                    "generator's GetFingerprint(mol), or pass a list of count or unfolded fingerprints as "
+                    "it is, with metric='ruzicka'."
                 )
             if len(vector) != len(listed[0]):
                 raise ValueError(
@@ -85,6 +86,28 @@ class Bits:
                 )
         packed = np.frombuffer(bytearray().join(map(DataStructs.BitVectToBinaryText, listed)), np.uint8)
         return cls(packed.reshape(len(listed), -1), len(listed[0]), bitorder="little")
+
+    @staticmethod
+    def concatenate(parts: Iterable[Bits]) -> Bits:
+        """The rows of all `parts`, in the bit order of the first. A single fingerprint counts as one row."""
+        if not (listed := list(parts)):
+            raise ValueError("parts is empty, so the length of a row is unknown; pass at least one Bits")
+        first, arrays = listed[0], []
+        for place, part in enumerate(listed):
+            if not isinstance(part, Bits):
+                raise TypeError(f"parts[{place}] is {type(part).__name__}, not Bits; use xd.pack_bits on it")
+            if part._layout() != first._layout():
+                raise ValueError(
+                    f"parts[{place}] has {part._layout()}, but the first has {first._layout()}; "
+                    "make all in one way, and keep them in one place"
+                )
+            rows = part.packed if part.ndim > 1 else part.packed[None, :]
+            arrays.append(rows if part.bitorder == first.bitorder else reverse_bit_order(rows))
+        return first.like(namespace(first.packed).concat(arrays, axis=-2))
+
+    def _layout(self) -> str:
+        batches = f" in batches of shape {self.shape[:-2]}" * (self.ndim > 2)
+        return f"{self.n_bits} bits a row{batches}, in {library(namespace(self.packed))} on {self.device}"
 
     def like(self, packed: Array) -> Bits:
         """Other rows of the same layout, such as a selection of these. They are not checked again."""

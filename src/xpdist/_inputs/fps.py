@@ -1,20 +1,26 @@
-"""Reading FPS files: a header of `#` lines, then hex digits, a tab and an id on each line."""
+"""Reading and writing FPS files: a header of `#` lines, then hex digits, a tab and an id on each line."""
 
 from __future__ import annotations
 
 import binascii
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from xpdist._base.arrays import to_numpy
 from xpdist._base.options import flag
+from xpdist._base.spans import spans
 from xpdist._inputs.bits import Bits
+from xpdist._inputs.rows import BitRows
 
 # Characters to parse at a time: few enough to stay in the cache through each step.
 CHUNK = 2**18
+# These would end an id, be stripped from it, or have no spelling in UTF-8.
+_UNWRITABLE = re.compile(r"[\t\n\r\ud800-\udfff]|\A\s|\s\Z")
 
 
 class TypeLine(NamedTuple):
@@ -31,12 +37,46 @@ def read_fps(path: str | os.PathLike[str], *, ignore_type: bool = False) -> tupl
     ``type`` lines differ are refused, unless `ignore_type` is true. Other header lines, blank lines and any
     fields after the id are passed over. A malformed line is reported by its number.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be the name of an FPS file, not {type(path).__name__}")
-    bits, ids, types = read_with_types(os.fspath(path))
+    bits, ids, types = read_with_types(_file_name(path))
     if not flag("ignore_type", ignore_type):
         require_one_type(types, "ignore_type=True")
     return bits, ids
+
+
+def write_fps(path: str | os.PathLike[str], bits: Bits, ids: Iterable[object]) -> None:
+    """Writes fingerprints with one id each as an FPS file, compressed if `path` ends in ``.gz``.
+
+    Ids are written as text. One that `read_fps` would not give back is refused before the file is touched.
+    """
+    import gzip
+
+    path = _file_name(path)
+    if not isinstance(bits, Bits):
+        raise TypeError(f"bits must be Bits, not {type(bits).__name__}; use xd.pack_bits or Bits.from_rdkit")
+    if bits.ndim != 2 or not bits.n_bits:
+        raise ValueError(f"bits must have shape (rows, bits), with at least one bit, not {bits.shape}")
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise TypeError(f"ids must be a list with one id for each row, not {ids!r:.60}")
+    names = list(map(str, ids.tolist() if hasattr(ids, "tolist") else ids))
+    if len(names) != len(bits):
+        raise ValueError(f"ids has {len(names)} entries but bits has {len(bits)} rows; give one for each")
+    if odd := next(filter(_UNWRITABLE.search, names), None):
+        raise ValueError(
+            f"ids[{names.index(odd)}] is {odd!r:.60}, but an FPS file cannot keep a tab, a line break, a "
+            "lone surrogate or a space at either end; remove it"
+        )
+    rows, size = BitRows(bits, "bits"), bits.packed.shape[-1]
+    with gzip.open(path, "wb", compresslevel=6) if path.endswith(".gz") else open(path, "wb") as file:
+        file.write(f"#FPS1\n#num_bits={bits.n_bits}\n".encode())
+        for span in spans(len(names), CHUNK // size + 1):
+            digits = to_numpy(rows.window(span).packed("little")).tobytes().hex(" ", size).split()
+            file.write("".join(map("{}\t{}\n".format, digits, names[span])).encode())
+
+
+def _file_name(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be the name of an FPS file, not {type(path).__name__}")
+    return os.fsdecode(path)
 
 
 def read_with_types(path: str) -> tuple[Bits, list[str], list[TypeLine]]:

@@ -17,6 +17,7 @@ from xpdist._inputs.plain import is_series, is_sparse, plain_array, stacked
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.sparse import SparseRows
 from xpdist._inputs.tables import Table, as_table
+from xpdist._inputs.unfolded import SparseFingerprints, is_sparse_fingerprint, read_sparse_fingerprints
 
 
 class NamedVector(ArrayRows):
@@ -31,15 +32,17 @@ class StackedRows(ArrayRows):
 
 def read(data: Any, name: str, *, allow_vector: bool = False) -> Rows:
     """`data` as rows. With `allow_vector`, a single row of shape (features,) is accepted as it is."""
-    rows = recognise(_gathered(data), name)
+    rows = _read_gathered(data, name)
     if (cells := _vector_cells(rows)) is not None:
-        rows = recognise(_gathered(cells), name)
+        rows = _read_gathered(cells, name)
     if len(rows.shape) < (1 if allow_vector else 2):
         if hasattr(type(data), "to_frame"):
             raise ValueError(
                 f"{name} is a Series, which could be a row or a column; pass a data frame, such as "
                 f"{name}.to_frame() for one column, or frame[i : i + 1] for one row"
             )
+        if _is_fingerprint(data) or is_sparse_fingerprint(data):
+            raise ValueError(f"{name} is one fingerprint, but rows are needed; pass [{name}]")
         raise ValueError(
             f"{name} must have shape (rows, features), not {rows.shape}. "
             f"Use {name}[None] for one row, or {name}[:, None] for one feature."
@@ -92,7 +95,7 @@ def recognise(data: Any, name: str) -> Rows:
         plain = plain_array(data, name)
         return read_records(plain, name) if plain.dtype.names and plain.ndim == 1 else ArrayRows(plain, name)
     if is_sparse(data):
-        return SparseRows(data, name)
+        return (SparseFingerprints if hasattr(data, "from_rdkit") else SparseRows)(data, name)
     if isinstance(data, Table):
         return data.called(name)
     if is_frame(data):
@@ -115,7 +118,7 @@ def _way_to_join(row: Any) -> str | None:
     if isinstance(row, Mapping):
         return "make a data frame of them"
     if isinstance(row, Bits):
-        return "select the rows at once, as in bits[[0, 1]], or make one xd.Bits of their stacked .packed"
+        return "join them with xd.Bits.concatenate, or select the rows at once, as in bits[[0, 1]]"
     return None
 
 
@@ -152,6 +155,12 @@ def _read_values(data: Any, name: str) -> Rows:
     return ArrayRows(array, name)
 
 
+def _read_gathered(data: Any, name: str) -> Rows:
+    if is_sparse_fingerprint(data[0] if isinstance(data, list | tuple) and data else data):
+        return read_sparse_fingerprints(data, name)
+    return recognise(_gathered(data), name)
+
+
 def _gathered(data: Any) -> Any:
     """RDKit's fingerprints as `Bits`, and Series with the same names as a frame. Other data is unchanged."""
     if not isinstance(data, list | tuple) or not data:
@@ -184,7 +193,11 @@ def _vector_cells(rows: Rows) -> list[Any] | None:
 def _is_vector(cell: Any) -> bool:
     if isinstance(cell, list | tuple):
         return True
-    return cell.ndim > 0 if is_array(cell) else is_series(cell) or _is_fingerprint(cell)
+    return (
+        cell.ndim > 0
+        if is_array(cell)
+        else is_series(cell) or _is_fingerprint(cell) or is_sparse_fingerprint(cell)
+    )
 
 
 def _is_fingerprint(value: Any) -> bool:

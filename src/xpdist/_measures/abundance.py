@@ -1,4 +1,4 @@
-"""Measures for counts and proportions: Canberra, Bray-Curtis, Ruzicka and Jensen-Shannon."""
+"""Measures for counts and proportions: Canberra, Bray-Curtis, Ruzicka, Jensen-Shannon and Hellinger."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ from xpdist._ir.tracing import frozen
 from xpdist._measures.arithmetic import largest, max_abs, ratio, safe_scale, summed, value_below
 from xpdist._measures.base import Binding, Measure, Setting, on_numbers, real_parameter
 from xpdist._measures.binary import Jaccard
+from xpdist._measures.inner_product import cosine_distance, cosine_room, unit_row
 from xpdist._measures.minkowski import manhattan
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted, WithEmptyRows
+
+_DISTRIBUTIONS = "each row must be counts or probabilities"
 
 
 def _half_of_largest(xp: Namespace, like: Array) -> float:
@@ -75,7 +78,7 @@ def _bray_curtis(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Ar
     return manhattan(xp, a, b, w), summed(xp, xp.abs(a + b), w)
 
 
-@register("braycurtis", formula="Σ w |x - y| / Σ w |x + y|", has_similarity=True)
+@register("braycurtis", formula="Σ w |x - y| / Σ w |x + y|", has_similarity=True, sparse=True)
 class BrayCurtis(WithEmptyRows):
     """It is at most 1 on rows with no negative values."""
 
@@ -117,6 +120,7 @@ def _ruzicka(xp: Namespace, a: Array, b: Array, w: Array | None) -> tuple[Array,
     range=(0, 1),
     true_metric=True,
     has_similarity=True,
+    sparse=True,
 )
 class Ruzicka(WithEmptyRows):
     """Jaccard's measure extended to counts, which RDKit calls Tanimoto."""
@@ -162,5 +166,29 @@ class JensenShannon(Measure):
 
     def bind(self, setting: Setting) -> Binding:
         formula = Formula(_jensen_shannon, {"log_base": 1.0 if self.base is None else math.log(self.base)})
-        way_out = "each row must be counts or probabilities"
-        return _without_negatives(on_numbers(formula, setting), "jensenshannon", way_out)
+        return _without_negatives(on_numbers(formula, setting), "jensenshannon", _DISTRIBUTIONS)
+
+
+def _hellinger(xp: Namespace, a: Array, b: Array) -> Array:
+    # The roots of a row's proportions are the unit row of its own roots.
+    (u, a_empty), (v, b_empty) = unit_row(xp, xp.sqrt(a)), unit_row(xp, xp.sqrt(b))
+    return xp.where(a_empty ^ b_empty, math.nan, xp.sqrt(cosine_distance(xp, u, v, None, 1.0)[0]))
+
+
+def _hellinger_bound(xp: Namespace, limit: Array) -> Array:
+    return xp.where(limit >= 1, math.inf, cosine_room(xp, limit * limit))
+
+
+@register(
+    "hellinger",
+    formula="√(Σ (√p - √q)² / 2) for p = x / Σx, q = y / Σy",
+    range=(0, 1),
+    true_metric=True,
+    sparse=True,
+)
+class Hellinger(Measure):
+    """An all-zero row is no distribution: NaN, except from another."""
+
+    def bind(self, setting: Setting) -> Binding:
+        formula = Formula(_hellinger, monotone=True, surrogate_bound=_hellinger_bound)
+        return _without_negatives(on_numbers(formula, setting), "hellinger", _DISTRIBUTIONS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xpdist._base.arrays import Array, Namespace, is_cheap_to_read, to_numpy
+from xpdist._base.sparse_view import SparseView
 from xpdist._ir.tracing import frozen
 
 
@@ -32,6 +33,11 @@ def ratio(xp: Namespace, numerator: Array, denominator: Array, otherwise: Array 
     return xp.where(zero, otherwise, numerator / xp.where(zero, 1.0, denominator))
 
 
+def angle_of(xp: Namespace, squared_chord: Array, most: float) -> Array:
+    """The angle between two unit vectors. The arcsine is too steep near 4, and so it stops at `most`."""
+    return 2 * xp.asin(xp.sqrt(xp.clip(squared_chord, None, most)) * 0.5)
+
+
 def max_abs(xp: Namespace, a: Array, w: Array | None = None) -> Array:
     """The largest magnitude that the row brings to a weighted sum of squares."""
     return frozen(largest(xp, xp.abs(a) if w is None else xp.abs(a) * xp.sqrt(w)))
@@ -46,6 +52,10 @@ def safe_scale(xp: Namespace, magnitude: Array) -> Array:
 
 def value_below(values: Array, least: float) -> float | None:
     """The lowest of `values`, if that is below `least` and needs no wait for a GPU. NaN is passed over."""
+    if isinstance(values, SparseView):
+        # Entries that are repeated or left out may make up for a low one, which is slow to find out.
+        suspect = bool((values.matrix.data < least).any())
+        return value_below(values.read(slice(0, len(values.span))).data, least) if suspect else None
     if not is_cheap_to_read(values):
         return None
     lowest = float(np.fmin.reduce(to_numpy(values), axis=None, initial=np.inf))

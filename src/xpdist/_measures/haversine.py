@@ -9,7 +9,7 @@ from xpdist._base.arrays import Array, Namespace, contiguous
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._ir.formula import Formula
-from xpdist._measures.arithmetic import squared_distance, value_below
+from xpdist._measures.arithmetic import angle_of, squared_distance, value_below
 from xpdist._measures.base import Binding, Measure, Setting
 from xpdist._measures.registry import register
 
@@ -19,18 +19,14 @@ _POLE = math.pi / 2 + 1e-6
 _NEARLY_OPPOSITE = 3.9999
 
 
-def _angle(xp: Namespace, squared_chord: Array) -> Array:
-    return 2 * xp.asin(xp.sqrt(xp.clip(squared_chord, None, _NEARLY_OPPOSITE)) * 0.5)
-
-
 def _fast_path(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
     squared_chord = squared_distance(xp, a, b)
-    return _angle(xp, squared_chord), squared_chord >= _NEARLY_OPPOSITE
+    return angle_of(xp, squared_chord, _NEARLY_OPPOSITE), squared_chord >= _NEARLY_OPPOSITE
 
 
 def _definition(xp: Namespace, a: Array, b: Array) -> Array:
     angle, opposite = _fast_path(xp, a, b)
-    return xp.where(opposite, math.pi - _angle(xp, squared_distance(xp, a, -b)), angle)
+    return xp.where(opposite, math.pi - angle_of(xp, squared_distance(xp, a, -b), _NEARLY_OPPOSITE), angle)
 
 
 def _surrogate_bound(xp: Namespace, limit: Array) -> Array:

@@ -20,9 +20,9 @@ SIGNIFICAND_BITS = {"float32": 24, "float64": 53}
 
 _ON_LABELS = (Binary, SharedCount, Nominal)
 # Gower takes an origin off exactly, and the others multiply values, which magnifies no rounding error.
-_UNAFFECTED = ("gower", "cosine", "tanimoto", "dot")
+_UNAFFECTED = ("gower", "cosine", "angular", "hellinger", "tanimoto", "dot")
 # These also subtract the values of one operand from one another.
-_CENTRING = ("correlation", "seuclidean", "mahalanobis")
+_CENTRING = ("correlation", "spearman", "seuclidean", "mahalanobis")
 
 
 def refuse_rounded_integers(measure: Measure, operands: Sequence[Rows], dtype: Precision) -> None:

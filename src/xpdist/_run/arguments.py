@@ -13,10 +13,13 @@ from xpdist._base.arrays import is_cheap_to_read, to_numpy, tracks_gradient
 from xpdist._base.options import OPTIONS, Options, for_passes
 from xpdist._inputs.reading import StackedRows, check_together, read
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.unfolded import SparseFingerprints
 from xpdist._measures.base import Measure
 from xpdist._measures.registry import measure, measures
 
 Metric = str | Measure | None
+
+_OTHER_IN_RDKIT = "tanimoto", "dice", "tversky"
 
 
 def read_operands(call: str, names: tuple[str, str], first: Any, second: Any) -> list[Rows]:
@@ -102,6 +105,11 @@ def check_rows(found: Measure, rows: Rows) -> None:
             f"{rows.name} is sparse, which metric {found.info.name!r} cannot read; use one of {having}, "
             f"or pass {rows.name}.toarray() if that fits in memory"
         )
+    if isinstance(rows, SparseFingerprints) and not rows.binary and found.info.name in _OTHER_IN_RDKIT:
+        raise ValueError(
+            f"{rows.name} holds RDKit's counts, on which {found.info.name!r} is not what RDKit means by it; "
+            "use 'ruzicka' for its Tanimoto and 'braycurtis' for its Dice, or fingerprints of bits"
+        )
     found.check(rows)
 
 
@@ -119,6 +127,8 @@ def _default_name(params: dict[str, Any], operands: Sequence[Rows], similarity: 
         return "minkowski"
     if any(isinstance(rows, BitRows) for rows in operands):
         return "tanimoto"
+    if any(isinstance(rows, SparseFingerprints) for rows in operands):
+        return "tanimoto" if all(rows.binary for rows in operands) else "ruzicka"
     if all(rows.binary for rows in operands):
         raise ValueError(
             f"{operands[0].name} holds booleans, which have no default metric; pass metric='tanimoto' for "
