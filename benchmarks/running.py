@@ -24,7 +24,7 @@ OURS = "xpdist"
 NOT_RUN = {"absent": "not run"}
 VERSIONED = (
     *("xpdist", "numpy", "llvmlite", "torch", "triton", "cupy", "scipy", "sklearn"),
-    *("faiss", "numkong", "gower", "FPSim2", "flashlib", "pykeops", "dask"),
+    *("faiss", "numkong", "gower", "FPSim2", "rdkit", "fast_hdbscan", "flashlib", "pykeops", "dask"),
 )
 
 

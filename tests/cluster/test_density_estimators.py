@@ -31,3 +31,9 @@ def test_bits():
     model, found = DBSCAN(0.4, metric="tanimoto", n_jobs=1).fit(bits), xd.cluster.dbscan(bits, radius=0.4)
     assert_array_equal(model.labels_, found.labels)
     assert_array_equal(model.core_sample_indices_, np.flatnonzero(found.core))
+
+
+def test_a_single_cluster_of_equal_rows():
+    model = HDBSCAN(allow_single_cluster=True).fit([[1, 2]] * 20 + [[9, 9]])
+    assert model.labels_.tolist() == [0] * 20 + [-1]
+    assert model.probabilities_.tolist() == [1] * 20 + [0]

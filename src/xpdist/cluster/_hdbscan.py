@@ -9,6 +9,7 @@ import numpy as np
 from xpdist._base.arrays import Array, untraced
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
+from xpdist._inputs.labels import HostArray
 from xpdist._run.arguments import Metric
 from xpdist.cluster._space import Space
 from xpdist.cluster._spanning_tree import tree_of
@@ -71,13 +72,17 @@ def stable_clusters(
             f"hdbscan needs distances of at least 0, but {space.measure.info.name!r} gives {weights[0]:g}; "
             "use a measure such as 'cosine'"
         )
-    # Ties are raised to successive floats, as scikit-learn would order them differently on each processor.
-    bits, steps = (
-        np.clip(weights.astype(float), _LEAST_WEIGHT, _MOST_WEIGHT).view(np.int64),
-        np.arange(len(edges)),
-    )
-    untied = (np.maximum.accumulate(bits - steps) + steps).view(float)
-    graph = csr_array((untied, edges.T.astype(np.int32)), shape=(len(space), len(space)))
+    heights = np.clip(weights.astype(float), _LEAST_WEIGHT, _MOST_WEIGHT)
+    # A single cluster consists of the rows that tie for its least height, so there the ties must stay.
+    heights = heights if chooser.allow_single_cluster else _untied(heights)
+    graph = csr_array((heights, edges.T.astype(np.int32)), shape=(len(space), len(space)))
     chooser.fit(graph + graph.T)
-    probabilities = chooser.probabilities_.astype(weights.dtype)
+    # Rounding takes away what `_untied` added, so that a probability of 1 is exactly that.
+    probabilities = chooser.probabilities_.round(10).astype(weights.dtype)
     return StableClusters(space.placed(chooser.labels_.astype(np.int64)), space.placed(probabilities))
+
+
+def _untied(heights: HostArray) -> HostArray:
+    """Ascending positive floats with ties raised to the next floats, so that no sort can reorder them."""
+    steps = np.arange(len(heights))
+    return (np.maximum.accumulate(heights.view(np.int64) - steps) + steps).view(float)

@@ -84,7 +84,7 @@ def butina(
     Examples
     --------
     >>> xd.cluster.butina([[0], [1], [2], [3], [9]], radius=1)
-    ButinaClusters(labels=array([2, 0, 0, 0, 1]), indices=array([2, 4, 0]))
+    ButinaClusters(labels=array([1, 0, 0, 0, 2]), indices=array([2, 0, 4]))
     """
     space, bound = read_bounded(x, radius, min_similarity, metric, params)
     rows, copies = distinct(space, bound.holds_for_copies(space))
