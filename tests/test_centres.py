@@ -243,6 +243,7 @@ def test_rows_that_cannot_be_compared_count_as_farthest():
         (lambda x: kmeans(x[:0], 1), "more than the 0 rows"),
         (lambda x: kmeans(x, 2, "manhattan"), "kmedoids takes any measure"),
         (lambda x: kmeans(GAPS, 2), "row 0 of x is at a distance of NaN"),
+        (lambda x: kmeans(x * 1e200, 2), "rescale them"),
         (lambda x: kmedoids(x, 2, seed=-1), "seed must be"),
         (lambda x: kmedoids(x, 2, "dot"), "negative under 'dot'"),
         (lambda x: kmedoids(GAPS, 1, "nan_euclidean"), "nan under 'nan_euclidean'"),

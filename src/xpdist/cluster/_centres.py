@@ -68,10 +68,18 @@ def seeds(space: Space, k: int, rng: np.random.Generator, power: int) -> HostArr
     with space.progress(k, "seeds") as bar:
         while len(picks) < k:
             new, seen = np.array(picks[seen:]), len(picks)
-            costs = np.minimum(costs, as_costs(space.run(knn, space.take(new), k=1).values[:, 0]))
+            nearest = addable(space.run(knn, space.take(new), k=1).values[:, 0], space)
+            if seen == 1 and (top := float(nearest.max())) > 0 and power * abs(math.log10(top)) > 290:
+                raise ValueError(
+                    f"rows of x are up to {top:g} apart, so float64 cannot hold the loss; rescale them"
+                )
+            costs = np.minimum(costs, as_costs(nearest))
             costs[new] = 0
             if not costs.any():
-                raise ValueError(f"k={k} is more than the {seen} distinct rows of x; lower k")
+                raise ValueError(
+                    f"k={k} is more than the {seen} distinct rows of x, from which all others are at "
+                    f"distance 0 under {space.measure.info.name!r}; lower k"
+                )
             pool, weights = weighted_sample(rng, costs, min(_POOL, 64 * k))
             pooled, left = space.take(pool), costs[pool] * weights
             matrix, spent = pooled.run(cdist, pooled), left.sum() / 4
