@@ -15,6 +15,7 @@ from xpdist._base.options import current_options
 from xpdist._base.pickling import picklable
 from xpdist._base.spans import spans
 from xpdist._inputs.labels import HostArray
+from xpdist._partition.kmeans import by_label
 from xpdist._run.arguments import Metric
 from xpdist.cluster._centres import addable, read_count, read_seed, seeds, weighted_sample
 from xpdist.cluster._space import Space
@@ -119,11 +120,13 @@ class _Assignment:
     def _adopt(self, medoids: HostArray, distances: HostArray, labels: HostArray) -> None:
         self.medoids, self.distances, self.labels = medoids, distances, labels
         self.loss = float((distances[:, 0] * self.weights).sum())
-        self._order = np.argsort(labels[:, 0], kind="stable")
-        self._held, self._starts = np.unique(labels[self._order, 0], return_index=True)
-        self._first, second = np.ascontiguousarray(distances[self._order].T)
+        self._order = by_label(labels[:, 0], len(medoids))
+        self._offsets = np.append(0, np.bincount(labels[:, 0], minlength=len(medoids)).cumsum())
+        self._second = distances[:, 1].copy()
+        # These three are in the order of the labels.
+        self._first = distances[:, 0][self._order]
         self._weights = self.weights[self._order].astype(distances.dtype)
-        self._slack = (second - self._first) * self._weights
+        self._slack = (self._second[self._order] - self._first) * self._weights
 
     def sampled(self, rng: np.random.Generator, mass: HostArray, count: int) -> _Assignment:
         numbers, weights = weighted_sample(rng, mass, count)
@@ -131,7 +134,7 @@ class _Assignment:
 
     def blocks(self, candidates: HostArray, bar: Any) -> Iterator[tuple[HostArray, HostArray]]:
         """A few candidates at a time, with their distances to the rows."""
-        step = max(_BLOCK // len(self.rows), 4)
+        step = max(_BLOCK // len(self.rows), 16)
         for span in spans(len(candidates), step * max(self._room(_STRIP) // (step * len(self.rows)), 1)):
             strip = addable(self.space.take(candidates[span]).run(cdist, self.rows), self.space)
             bar.update(len(strip))
@@ -142,15 +145,18 @@ class _Assignment:
 
     def changes(self, block: HostArray) -> HostArray:
         """How the loss would change if each candidate of a block took the place of each medoid."""
-        farther = np.take(block, self._order, axis=1, mode="wrap")
-        farther -= self._first
-        farther *= self._weights
+        # A row with no candidate nearer than its second medoid can only go there. With many medoids, most do.
+        is_reached = (block.min(axis=0) < self._second)[self._order]
+        reached = np.flatnonzero(is_reached)
+        farther = np.take(block, self._order[reached], axis=1, mode="wrap")
+        farther -= self._first[reached]
+        farther *= self._weights[reached]
         # Rows that are nearer to the candidate move to it, whichever medoid leaves.
-        changes = np.repeat(np.minimum(farther, 0).sum(axis=1)[:, None], len(self.medoids), axis=1)
+        gains = np.minimum(farther, 0).sum(axis=1)[:, None]
         # The other rows of the medoid that leaves go to the candidate, or to their second medoid.
-        np.minimum(np.maximum(farther, 0, out=farther), self._slack, out=farther)
-        changes[:, self._held] += np.add.reduceat(farther, self._starts, axis=1)
-        return changes
+        np.minimum(np.maximum(farther, 0, out=farther), self._slack[reached], out=farther)
+        rest = _sums(np.where(is_reached, 0, self._slack)[None], self._offsets)
+        return gains + rest + _sums(farther, np.searchsorted(reached, self._offsets))
 
     def improve(self, candidates: HostArray, bar: Any) -> None:
         """Swaps until none of the candidates lowers the loss."""
@@ -184,3 +190,10 @@ class _Assignment:
         # The loss itself decides, so that rounding in the predicted change cannot lead round in a circle.
         if (distances[:, 0] * self.weights).sum() < self.loss:
             self._adopt(medoids, distances, labels)
+
+
+def _sums(values: HostArray, offsets: HostArray) -> HostArray:
+    """Each row's sums from one offset to the next. `reduceat` alone would not give 0 for an empty run."""
+    sums, held = np.zeros((len(values), len(offsets) - 1), values.dtype), np.flatnonzero(np.diff(offsets))
+    sums[:, held] = np.add.reduceat(values, offsets[held], axis=1)
+    return sums
