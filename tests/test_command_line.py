@@ -346,3 +346,11 @@ def test_the_demo_fails_only_if_a_result_is_wrong(spoil, status, monkeypatch, ca
     monkeypatch.setattr(xd, "knn", lambda *rows, **keywords: spoil(*knn(*rows, **keywords)))
     assert main(["demo"]) == status
     assert capsys.readouterr().out.count("FAILED" if status else " ok,") == 4
+
+
+def test_a_recall_is_passed_on_and_reported(capsys, refusal):
+    np.save("many.npy", np.random.default_rng(1).standard_normal((500, 6), np.float32))
+    with xd.config(plan={"partition": True}):
+        assert main(["search", "many.npy", "-k", "3", "--recall", "0.8", "-o", "found.npz"]) == 0
+    assert 0.8 < float(capsys.readouterr().err.removeprefix("measured recall: ")) < 1
+    assert "at most 1" in refusal("many.npy -k 3 --recall 80")

@@ -39,7 +39,7 @@ def test_stored_files_give_their_answers(name, version, tmp_path):
     folder, (make, use, _) = STORED / f"format-{version}", kind(name)
     expected = json.loads((folder / "answers.json").read_text())[name]
     xd.save(make(), tmp_path / "new")
-    with xd.config(engine="auto" if name == "coded" else "portable"):
+    with xd.config(engine="auto" if name in ("coded", "calibrated") else "portable"):
         for path in folder / f"{name}.xpd", tmp_path / "new":
             for floats, rest in (use(xd.load(path, mmap=mmap)) for mmap in (False, True)):
                 # Processors of different vector widths add in different orders.

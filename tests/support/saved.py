@@ -57,6 +57,13 @@ def changed(rows, metric=None, **arguments):
     return index
 
 
+def calibrated():
+    """A row's three copies are in the first cell that it probes, wherever the centres come to lie."""
+    index = xd.Index(MANY[:350].repeat(3, axis=0).astype("int8"), plan={"partition": True})
+    index.calibrate(MANY[:120] + 1, k=3, recall=0.8)
+    return index
+
+
 def gower():
     return xd.Gower(
         ordinal={"grade": [1, 2, 3]}, ranges={"size": (0, 9)}, weights={"kind": 2}, ignore="secret"
@@ -82,6 +89,10 @@ KINDS = {
     ),
     "coded": Saved(
         lambda: xd.Index(MANY.astype("float16"), "cosine"), searched(MANY[:2] + 1, plan={"prefilter": "int8"})
+    ),
+    "calibrated": Saved(
+        calibrated,
+        searched(MANY[200:230].astype("int8"), recall=0.8, plan={"partition": True, "prefilter": "int8"}),
     ),
     "bfloat16": Saved(
         lambda: changed(bfloat16(ROWS), ids=np.arange(12) * 2**40), searched(ROWS[:2] + 1, bfloat16), "torch"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request("--radius", type=float, metavar="R", help="all rows at a distance of at most R")
     request("--min-similarity", type=float, metavar="S", help="all rows with a similarity of at least S")
     add("--similarity", action="store_true", help="with -k, report similarities and not distances")
+    add("--recall", type=float, metavar="SHARE", help="skip rows, but find this share of the neighbours")
     add("--pad", action="store_true", help="with -k, accept a corpus of fewer than K rows")
     among = parser.add_mutually_exclusive_group().add_argument
     among("--group", metavar="LABEL", help="in an index that stores groups, the one to search")
@@ -86,7 +88,7 @@ def _search(args: argparse.Namespace, queries: Source, corpus: Source) -> xd.Nei
     if args.k is not None:
         name, asked = "knn", asked | {"k": args.k, "similarity": _asks_similarity(args), "pad": args.pad}
     with configured(args):
-        asked |= _groups(args, corpus.rows)
+        asked |= _groups(args, corpus.rows) | {"recall": args.recall}
         if isinstance(corpus.rows, xd.Index):
             _check_measure(args, corpus.rows)
             return getattr(corpus.rows, name)(queries.rows, **asked)
@@ -147,4 +149,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             value_name = "similarity" if _asks_similarity(args) else "distance"
             write_table(stream, args, _lines(found, value_name, *sources))
+    if args.recall is not None and sys.stderr is not None:
+        print(f"measured recall: {found.recall:.4f}", file=sys.stderr)
     return 0

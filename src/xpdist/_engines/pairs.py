@@ -81,6 +81,10 @@ class Cells:
         homes = self.homes[rows]
         return self if len(homes) == len(self.homes) else Cells(homes, self.count)
 
+    def exported(self) -> dict[str, Array]:
+        """As `Corpus.exported`, for the searches so far."""
+        return next(filter(None, map(Corpus.exported, list(self._ordered.values()))), {})
+
     def ordered(self, corpus: Corpus) -> Corpus:
         """Where an engine keeps what it derives from the corpus in the order of the cells."""
         if (found := self._ordered.get(corpus)) is None:

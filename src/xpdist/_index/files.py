@@ -23,6 +23,7 @@ from xpdist._file.archive import (
 )
 from xpdist._file.values import TRANSFORMS, described, is_built_in, on_host, restored
 from xpdist._index.index import Index
+from xpdist._index.saved_calibration import cells_by_slot, described_calibration, restored_calibration
 from xpdist._index.saving import described_store, restored_store
 from xpdist._measures.base import Measure
 
@@ -85,7 +86,8 @@ def save_index(index: Index, path: str, fps_type: str | None = None) -> None:
         # Otherwise damage to a mapped file would pass into the new one, under checksums that match it.
         origin.verify()
         fps_type = origin.fps_type
-    state, options = index._current(), current_options(index._options)
+    (state, calibration), options = index._calibrated_state(), current_options(index._options)
+    calibration = calibration and calibration.for_saving(state.store, partial(index._start_survey, state))
     measure = on_host(state.measure) if is_built_in(state.measure) else state.measure
 
     def describe(writer: Writer) -> Plain:
@@ -95,7 +97,12 @@ def save_index(index: Index, path: str, fps_type: str | None = None) -> None:
             "learns": index._learns,
             "dtype": options.dtype,
             "fps_type": fps_type,
-            **described_store(state.store, measure, options, writer),
+            **described_store(state.store, cells_by_slot(calibration, state.store), measure, options, writer),
+            **(
+                {"calibration": described_calibration(calibration, state.store, writer)}
+                if calibration
+                else {}
+            ),
         }
 
     write(path, describe)
@@ -157,4 +164,7 @@ def _restored_index(contents: Plain, reader: Reader, measure: Measure, device: A
         )
     store = restored_store(contents, measure, dtype, reader, device)
     options = {"dtype": dtype} | ({} if device is None else {"device": str(device)})
-    return Index._of(measure, options, store, learns=contents["learns"] is True)
+    index = Index._of(measure, options, store, learns=contents["learns"] is True)
+    if "calibration" in contents:
+        index._calibration = restored_calibration(contents, store, measure, reader)
+    return index

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from xpdist._api.search import search_for
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import (
     Precision,
@@ -22,7 +23,7 @@ from xpdist._base.arrays import (
 from xpdist._base.cache import CACHE, recalled
 from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
-from xpdist._base.options import current_options, flag, only_options, split_options
+from xpdist._base.options import current_options, flag, only_options, split_options, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._index.arguments import id_array, id_list
 from xpdist._index.changes import entered, purged, tidied
@@ -51,7 +52,7 @@ from xpdist._run.call import Call, Request
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.keys import family_of, key_of
-from xpdist._run.limits import asks_similarity, checked_k
+from xpdist._run.limits import asks_similarity, checked_k, checked_recall
 from xpdist._run.placement import brought_to, on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
@@ -60,7 +61,9 @@ from xpdist._run.segments import Segment, are_alike
 if TYPE_CHECKING:
     from os import PathLike
 
+    from xpdist._index.calibration import Calibration
     from xpdist._index.files import Origin
+    from xpdist._partition.survey import Survey
 
 
 class State(NamedTuple):
@@ -75,7 +78,7 @@ class State(NamedTuple):
 @picklable("Index")
 @findable
 class Index(Findable):
-    """An exact search index. Several threads may query it, add to it and remove from it at once.
+    """A search index. Several threads may query it, add to it and remove from it at once.
 
     Parameters
     ----------
@@ -107,6 +110,7 @@ class Index(Findable):
     """
 
     _rehearsals: tuple[Rehearsal, ...] = ()
+    _calibration: Calibration | None = None
     _origin: Origin | None = None
     _takes_any_library = False
     """True if it came from a file, as its user then had no say in the library of its rows."""
@@ -306,7 +310,10 @@ class Index(Findable):
             segments = [Segment(segment.rows, keep=segment.keep) for segment in segments]
         if dtype:
             rows = stored_like(first, rows, dtype)
-        if dtype and len(segments) > store.fixed and can_extend(segments[-1].rows, rows, dtype):
+        is_open = len(segments) > store.fixed and not (
+            self._calibration and self._calibration.probes(segments[-1])
+        )
+        if dtype and is_open and can_extend(segments[-1].rows, rows, dtype):
             segments = [*segments[:-1], Extended(segments[-1], rows)]
         else:
             segments = [*segments, self._accepted(measure, rows, first)]
@@ -338,6 +345,9 @@ class Index(Findable):
                     rehearsal.for_segment(partial(self._rehearse, measure), segment)
             if store is not changed:
                 build_lookups(store)
+        if self._calibration and (store is not changed or measure is not before.measure):
+            # Its survey knows rows by their slots, and its centres as the earlier measure encoded them.
+            self._calibration = self._calibration.expired()
         self._state = State(measure, store, kind)
 
     def _accepted(self, measure: Measure, rows: Rows, first: Rows) -> Segment:
@@ -366,13 +376,15 @@ class Index(Findable):
         candidates: Any = None,
         only: Any = None,
         pad: bool = False,
+        recall: float | None = None,
         **options: Any,
     ) -> Neighbours:
         """As `xd.knn`. With no queries, the corpus is searched among itself.
 
         The result has `.ids`. `only` holds the ids of the only rows to search. `candidates` holds ids too,
         but `mask` goes by position in `ids`. If the index stores groups, `groups` and `exclude` take the
-        queries' labels, or one for all, and a search needs one of them or ``groups=False``.
+        queries' labels, or one for all, and a search needs one of them or ``groups=False``. With `recall`,
+        even a single query can skip rows once the index has had `calibrate`.
         """
         if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
             given = {"k": k, "similarity": similarity, "farthest": farthest, "pad": pad}
@@ -381,7 +393,7 @@ class Index(Findable):
             return as_operator("knn", index=self, queries=queries, only=only, **given, **options)
         request = knn_request(similarity, farthest, radius, min_similarity)
         store, search = self._search(
-            request, queries, Filters(mask, exclude, groups, candidates, only), options
+            request, queries, Filters(mask, exclude, groups, candidates, only), recall, options
         )
         if store.removed.count and radius is min_similarity is None:
             checked_k(k, pad, store.live_count, False)
@@ -399,6 +411,7 @@ class Index(Findable):
         groups: Any = None,
         candidates: Any = None,
         only: Any = None,
+        recall: float | None = None,
         **options: Any,
     ) -> Matches:
         """As `xd.within`, with ids, filters and groups as in `knn`."""
@@ -408,10 +421,70 @@ class Index(Findable):
             return as_operator("within", index=self, queries=queries, only=only, **given, **options)
         request = search_request("within", asks_similarity(radius, min_similarity))
         store, search = self._search(
-            request, queries, Filters(mask, exclude, groups, candidates, only), options
+            request, queries, Filters(mask, exclude, groups, candidates, only), recall, options
         )
         found = with_ids(store, search.within(radius, min_similarity))
         return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
+
+    @untraced
+    def calibrate(self, sample_queries: Any, *, k: int, recall: float) -> None:
+        """Cuts the corpus into cells, and works out how many a search must probe to reach `recall`.
+
+        Later calls of `knn` with `recall=`, at most this `k` and no filter then reach their recall in the
+        long run, on queries like the sample, however few each call has. The index keeps the sample, and
+        calibrates on it again when rows have been added or removed. A sample of under ``15 / (1 - recall)``
+        queries proves little, and leaves searches slow or exact.
+
+        Examples
+        --------
+        >>> index = xd.Index([[5], [1], [-2]])
+        >>> index.calibrate([[0], [4]], k=2, recall=0.95)
+        >>> index.knn([[0]], k=2, recall=0.95).recall
+        1.0
+        """
+        from xpdist._index.calibration import Calibration, kept_sample
+
+        k, recall = whole_number("k", k, 1, "a whole number of neighbours"), checked_recall(recall)
+        if self._borrowed is not None or not self._keep:
+            raise ValueError(
+                "calibrate() needs rows and a measure that cannot change unseen, but this Index reads its "
+                "caller's array or a trained parameter. Build it with copy=True and detached parameters, or "
+                "for a memory-mapped corpus, save it and calibrate xd.load(path, mmap=True)."
+            )
+        if not read(sample_queries, "sample_queries").count:
+            raise ValueError("sample_queries has no rows; calibrate() needs queries like those to come")
+
+        def calibrate() -> None:
+            measure, store, _ = state = self._current()
+            rows = self._read_call(
+                search_request("knn", False), measure, store.segments, sample_queries, {}, None
+            )[1]
+            assert rows is not None
+            fresh = Calibration(kept_sample(_trimmed(measure, rows), recall), k)
+            self._calibration = fresh.renewed(store, partial(self._start_survey, state))
+
+        self._changing.run(calibrate)
+
+    def _start_survey(self, state: State, sample: Rows) -> tuple[Driver, Operands]:
+        return self._start_search(search_request("knn", False), state, sample.source, {"progress": False})
+
+    def _calibrated_state(self) -> tuple[State, Calibration | None]:
+        """The two as they were at one moment."""
+        both: list[Any] = []
+        self._changing.run(lambda: both.extend([self._current(), self._calibration]))
+        return both[0], both[1]
+
+    def _survey(self, store: Store, recall: float) -> Survey | None:
+        """That of the calibration, which is first made again if a search of `store` needs that."""
+
+        def renew() -> None:
+            state, calibration = self._current(), self._calibration
+            if calibration and calibration.is_due(state.store, recall):
+                self._calibration = calibration.renewed(state.store, partial(self._start_survey, state))
+
+        if self._calibration and self._calibration.is_due(store, recall):
+            self._changing.run(renew)
+        return self._calibration.survey if self._calibration else None
 
     @untraced
     def warm_up(self, queries: Any, **search: Any) -> None:
@@ -434,7 +507,11 @@ class Index(Findable):
         (self.knn if "k" in search else self.within)(
             queries, **search | ({"pad": True} if "k" in search else {})
         )
-        self._changing.run(partial(self._warm_up, Rehearsal(rows, search)))
+        self._changing.run(partial(self._warm_up, rehearsal := Rehearsal(rows, search)))
+        if search.get("recall") and "k" in search:
+            asked = {name: search[name] for name in ("k", "recall", "similarity") if name in search}
+            for n in rehearsal.batches:
+                self.knn(rows.window(slice(0, n)).source, groups=False, pad=True, **asked)
 
     def _warm_up(self, rehearsal: Rehearsal) -> None:
         measure, store, _ = self._current()
@@ -448,17 +525,23 @@ class Index(Findable):
         return self._start_search(request, State(measure, store), queries, options)
 
     def _search(
-        self, request: Request, queries: Any, filters: Filters, given: dict[str, Any]
+        self, request: Request, queries: Any, filters: Filters, recall: Any, given: dict[str, Any]
     ) -> tuple[Store, Search]:
         """The store as it is now, and a search that counts rows by slot. `filters` are the user's."""
-        state = self._current()
+        state, recall = self._current(), 1 if recall is None else checked_recall(recall)
         if queries is None and state.store.removed.count:
             # Removed rows must not be queries. Copying the others takes little time beside such a search.
             state = State(state.measure, purged(state.store))
         store, (driver, operands) = state.store, self._start_search(request, state, queries, given)
+        chosen = filters
         if filters.is_active or store.removed.count or store.groups:
-            filters = in_slots(store, filters, (*driver.lead, driver.extent.n, store.live_count))
-        return store, Search(driver, operands, filters)
+            chosen = in_slots(store, filters, (*driver.lead, driver.extent.n, store.live_count))
+        if recall == 1:
+            return store, Search(driver, operands, chosen)
+        is_plain = queries is not None and all(each is None or each is False for each in filters)
+        return store, search_for(
+            recall, driver, operands, chosen, partial(self._survey, store, recall), is_plain
+        )
 
     def _start_search(
         self, request: Request, state: State, queries: Any, given: dict[str, Any]
@@ -529,6 +612,7 @@ class Index(Findable):
             "learns": self._learns,
             "borrows": borrows,
             "takes_any_library": self._takes_any_library,
+            "calibration": self._calibration and (self._calibration.sample.source, self._calibration.k),
             "store": {
                 "ids": None if type(store.ids.values) is range else store.ids.array,
                 "next_id": store.next_id,
@@ -547,6 +631,10 @@ class Index(Findable):
         segments = [Segment(rows, keep=True) for rows in parts]
         store = Store.of(segments, fixed=int(borrows), **state.get("store", {}))
         self._start(state["measure"], store, state["parts"][0] if borrows else None)
+        if state.get("calibration") and not borrows:
+            from xpdist._index.calibration import Calibration
+
+            self._calibration = Calibration(read(state["calibration"][0], "queries"), state["calibration"][1])
 
 
 def _is_tensor(value: Any) -> bool:

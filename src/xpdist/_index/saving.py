@@ -12,6 +12,7 @@ from xpdist._base.capacity import ALWAYS_FITS
 from xpdist._base.host_memory import free_host_memory
 from xpdist._base.options import Options
 from xpdist._base.spans import spans
+from xpdist._engines.pairs import Cells, Filter
 from xpdist._engines.stored_codes import LAYOUT
 from xpdist._file.archive import Plain, Reader, Writer, damaged
 from xpdist._file.rows import (
@@ -45,8 +46,10 @@ MOST_VALUES = 2**30
 LEAST_CODED_ROWS, LEAST_CODED_FEATURES = 2**10, 8
 
 
-def described_store(store: Store, measure: Measure, options: Options, writer: Writer) -> dict[str, Plain]:
-    """Removed rows leave no trace, and consecutive segments of one kind become one."""
+def described_store(
+    store: Store, cells: Cells | None, measure: Measure, options: Options, writer: Writer
+) -> dict[str, Plain]:
+    """Removed rows leave no trace, and consecutive segments of one kind become one. `cells` go by slot."""
     slots, groups = store.live_slots(), None
     if store.groups is not None:
         codes, labels = store.groups.taken(slots)
@@ -61,7 +64,7 @@ def described_store(store: Store, measure: Measure, options: Options, writer: Wr
         "groups": groups,
         "frames": store.frames,
         "segments": [
-            _described_segment(store, *run, measure, options, f"segments/{number}", writer)
+            _described_segment(store, *run, cells, measure, options, f"segments/{number}", writer)
             for number, run in enumerate(_runs(store, slots))
         ],
     }
@@ -96,7 +99,14 @@ def _runs(store: Store, slots: HostArray) -> Iterator[tuple[Rows, HostArray]]:
 
 
 def _described_segment(
-    store: Store, empty: Rows, slots: HostArray, measure: Measure, options: Options, name: str, writer: Writer
+    store: Store,
+    empty: Rows,
+    slots: HostArray,
+    cells: Cells | None,
+    measure: Measure,
+    options: Options,
+    name: str,
+    writer: Writer,
 ) -> Plain:
     # Tables and sparse rows are joined whole in any case.
     step = len(slots) if empty.sparse or isinstance(empty, Table) else window_rows(empty)
@@ -104,11 +114,16 @@ def _described_segment(
     if isinstance(measure, Gower):
         empty, parts = measure.without_ignored(empty), (measure.without_ignored(rows) for rows in parts)
     rows = described_rows(empty, len(slots), parts, f"{name}/rows", writer)
-    derived = _derived(rows, measure, options, writer) if _may_have_codes(rows, measure) else {}
-    return {
-        "rows": rows,
-        "derived": {key: writer.array(f"{name}/{key}", own) for key, own in derived.items()},
-    }
+
+    def derived(folder: str, cells: Cells | None) -> Plain:
+        arrays = _derived(rows, cells, measure, options, writer) if _may_have_codes(rows, measure) else {}
+        return {key: writer.array(f"{folder}/{key}", own) for key, own in arrays.items()}
+
+    plain = {"rows": rows, "derived": derived(name, None)}
+    if cells is not None:
+        homes = writer.array(f"{name}/cells/homes", own := cells.homes[slots])
+        plain["cells"] = {"homes": homes, "derived": derived(f"{name}/cells", Cells(own, cells.count))}
+    return plain
 
 
 def _rows_at(store: Store, slots: HostArray) -> Iterator[Rows]:
@@ -133,8 +148,10 @@ def _may_have_codes(rows: Plain, measure: Measure) -> bool:
     return not lead and count >= LEAST_CODED_ROWS and width >= LEAST_CODED_FEATURES and is_built_in(measure)
 
 
-def _derived(plain: Plain, measure: Measure, options: Options, writer: Writer) -> dict[str, HostArray]:
-    """What the CPU's engine derives from the written rows for a search with the int8 prefilter."""
+def _derived(
+    plain: Plain, cells: Cells | None, measure: Measure, options: Options, writer: Writer
+) -> dict[str, HostArray]:
+    """What the CPU's engine derives from the written rows for the int8 prefilter, in any `cells`."""
     # The rows are read back from the file, as only there do they lie together and on the host.
     rows = array_rows(plain, writer.mapped(plain["values"]))
     segment, query = Segment(rows, keep=True), rows.window(slice(0, 1))
@@ -144,8 +161,9 @@ def _derived(plain: Plain, measure: Measure, options: Options, writer: Writer) -
         options.dtype, options.max_memory, threads=options.threads, plan=(("prefilter", "int8"),)
     )
     call = Call(search_request("knn", False), measure, options, [query, rows])
-    Search(Driver(call, [query], [segment]), Operands(query, [segment])).nearest(1, False)
-    return segment.exported()
+    allow = Filter(probes=cells and (cells.homes[None, :1].astype(np.int64), cells))
+    Search(Driver(call, [query], [segment]), Operands(query, [segment], allow)).nearest(1, False)
+    return (cells or segment).exported()
 
 
 def restored_store(plain: Plain, measure: Measure, dtype: Precision, reader: Reader, device: Any) -> Store:

@@ -46,7 +46,9 @@ class Rehearsal:
 
     def __init__(self, queries: Rows, given: dict[str, Any]) -> None:
         options = {
-            name: value for name, value in given.items() if name not in ("only", "pad", *Filters._fields)
+            name: value
+            for name, value in given.items()
+            if name not in ("only", "pad", "recall", *Filters._fields)
         }
         self._queries, self._k = queries.joined(), options.pop("k", None)
         self._bounds = [_typical(name, options.pop(name, None)) for name in ("radius", "min_similarity")]
@@ -57,7 +59,7 @@ class Rehearsal:
             self._request = knn_request(*kind, *self._bounds)
         self._options, self._is_grouped = options | {"progress": False}, given["groups"] is not False
         sizes = {*range(1, min(queries.count, FEW_QUERIES) + 1), *_steps(queries.count, 2)}
-        self._batches = sorted(sizes)
+        self.batches = sorted(sizes)
 
     def for_store(self, start: Start, store: Store) -> None:
         """Prepares its segments, and compiles for searches of some of its rows and of rows yet to come."""
@@ -79,7 +81,7 @@ class Rehearsal:
                 partial(_filters, masked, grouped),
             )
             plans = {plan for segment in segments for plan in self._plans(start, segment, filters)}
-            for plan, segment, n in itertools.product(plans, segments[: len(FEW_ROWS)], self._batches):
+            for plan, segment, n in itertools.product(plans, segments[: len(FEW_ROWS)], self.batches):
                 self._run(self._search(start, segment, n, filters, plan=plan))
         for segment in store.segments:
             self._run(self._search(start, segment, 1, _selected))
@@ -89,7 +91,7 @@ class Rehearsal:
         """Prepares it as if it had been searched for long, with and without removed rows."""
         self._run(self._search(start, segment, 1, partial(_filters, False, False)))
         segment.expect_searches()
-        for n, masked in itertools.product(self._batches, [False, True]):
+        for n, masked in itertools.product(self.batches, [False, True]):
             self._run(self._search(start, segment, n, partial(_filters, masked, False)))
 
     def _search(

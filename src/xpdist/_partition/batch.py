@@ -133,6 +133,9 @@ class Batch:
         counts = distances <= (radius if isinstance(radius, float) else to_numpy(radius)[numbers, None])
         return Hits(counts.sum(axis=1), rows[counts], distances[counts])
 
+    def truth(self, numbers: HostArray) -> Hits:
+        return self.hits(self.search(numbers), numbers)
+
     def amended(self, found: Found, most_hits: float) -> Found:
         """The result, with those queries searched exactly that found under k rows or over `most_hits`."""
         xp = self.call.xp

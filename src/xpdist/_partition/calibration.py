@@ -65,7 +65,7 @@ class Evidence(NamedTuple):
     def likely_reach(self, recall: float) -> float:
         """A guess at what a larger sample will prove. It is infinite if there are no neighbours."""
         needs = np.sort(self.needs)
-        return float(needs[int(len(needs) * (1 - (1 - recall) * 0.6))]) if len(needs) else math.inf
+        return float(needs[int(len(needs) * (1 - (1 - recall) * 0.8))]) if len(needs) else math.inf
 
     def sample_size(self, recall: float, n: int) -> int:
         """How many of n queries like these to sample. Those with few neighbours count for less."""

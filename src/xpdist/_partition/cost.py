@@ -10,6 +10,8 @@ from xpdist._engines.pairs import Pairs
 from xpdist._engines.reductions.top_k import TopK
 from xpdist._partition import tuning
 from xpdist._partition.batch import Batch
+from xpdist._partition.partition import Partition, cell_count
+from xpdist._partition.probes import Probing
 
 
 class Costs:
@@ -64,3 +66,39 @@ class Costs:
             + reading
             + rest
         )
+
+
+class Budget:
+    """Compares what is left to do with an `exact` search. A `partition` may exist already."""
+
+    def __init__(self, batch: Batch, costs: Costs, exact: float, partition: Partition | None) -> None:
+        self._segments, self._costs, self._exact, self._partition = batch.segments, costs, exact, partition
+        self.cells = (
+            partition.count if partition else cell_count(batch.call, batch.segments[0].rows, batch.m, batch.n)
+        )
+
+    def affords(self, pilot: int) -> bool:
+        """Whether little is lost if the pilot fails. It lowers the number of `cells` until that is so."""
+        room = tuning.MOST_AT_STAKE * self._exact
+        while self.cells >= tuning.FEWEST_CELLS and room > (tuning.ROUNDS + 5) * tuning.STEP_SECONDS:
+            training = 0 if self._partition else self._costs.training(self.cells)
+            if training + self._costs.sampling(pilot, self.cells) <= room:
+                return True
+            self.cells = 0 if self._partition else self.cells * 2 // 3
+        return False
+
+    def pays(self, sample: int, reach: float = 0, probing: Probing | None = None, redone: float = 0) -> bool:
+        """With a `sample` still to be searched, it has to pay by a margin, as that may yet prove nothing."""
+        if reach == math.inf:
+            return False
+        costs, known = self._costs, self._partition.known if self._partition else ()
+        unknown = sum(each.rows.count for each in self._segments if each not in known)
+        width, share = (probing.width(reach), probing.share(reach)) if probing else (1, tuning.LEAST_SCANNED)
+        rest = (
+            costs.assigning(unknown, self.cells)
+            + costs.probing(self.cells, width, share)
+            + redone * self._exact
+        )
+        if not sample:
+            return rest < self._exact
+        return rest + costs.sampling(sample, self.cells) < tuning.WORTH_TRYING * self._exact

@@ -36,11 +36,9 @@ _NEAREST = search_request("knn", False)
 
 def cell_count(call: Call, rows: Rows, m: int, queries: float = math.inf) -> int:
     """For a corpus of `m` such rows, and as many `queries` as the partition will ever serve."""
-    trained = tuning.ROWS_A_CENTRE * (tuning.ROUNDS + 1)
     most = (
         tuning.CELLS_A_ROOT * math.sqrt(m),
         queries / tuning.QUERIES_A_CELL,
-        math.sqrt(tuning.TRAINING_SHARE * queries * m / trained),
         call.max_memory / (2 * tuning.ROWS_A_CENTRE * rows.row_bytes),
     )
     return max(int(min(most)), 1)
@@ -108,6 +106,11 @@ class Partition:
         if (cells := self.known.get(segment)) is None:
             cells = self.known.setdefault(segment, Cells(self.homes(call, segment.rows), self.count))
         return cells
+
+    def sizes(self, call: Call, segments: Sequence[Segment]) -> HostArray:
+        """The share of the rows in each cell."""
+        counts = np.sum([np.diff(self.cells_of(call, segment).edges) for segment in segments], axis=0)
+        return counts / counts.sum()
 
     def homes_at(self, call: Call, segments: Sequence[Segment], numbers: HostArray) -> HostArray:
         """The cells of some rows of a corpus. The other rows are not looked at, unless those are few."""

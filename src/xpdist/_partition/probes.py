@@ -28,7 +28,7 @@ def scores_of(distances: HostArray) -> HostArray:
     distances = distances.astype(np.float64)
     with np.errstate(all="ignore"):
         gaps = (distances - distances[:, :1]) / np.maximum(np.abs(distances[:, :2][:, -1:]), 1e-300)
-        scores = np.fmin(gaps * np.log2(np.arange(2, distances.shape[1] + 2)), np.inf)
+        scores = np.fmin(gaps * np.sqrt(np.arange(1, distances.shape[1] + 1)), np.inf)
     scores[:, 0] = 0
     return scores
 

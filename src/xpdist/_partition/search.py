@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,34 +13,18 @@ from xpdist._base.arrays import Array, in_transform, is_transformed
 from xpdist._base.cache import remembered
 from xpdist._engines.reductions.threshold import Inside, Threshold
 from xpdist._engines.reductions.top_k import Nearest, TopK
-from xpdist._inputs.labels import HostArray
 from xpdist._partition import tuning
-from xpdist._partition.batch import Batch, Found, Hits
+from xpdist._partition.batch import Batch, Found
 from xpdist._partition.calibration import Evidence, falls_short, found_counts, measured_recall, sample_size
-from xpdist._partition.cost import Costs
+from xpdist._partition.cost import Budget, Costs
 from xpdist._partition.partition import Partition, cell_count
 from xpdist._partition.probes import Probing
+from xpdist._partition.survey import Survey
 from xpdist._run.choosing import filtered
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search
-from xpdist._run.segments import Segment
-
-
-class Survey:
-    """A calibration that is made ahead of time, for lists of up to `k` neighbours at any recall."""
-
-    def __init__(self, probing: Probing, evidence: Evidence, k: int, segments: list[Segment]) -> None:
-        self.probing, self.evidence, self.k = probing, evidence, k
-        self.probed = weakref.WeakSet(segments)
-        """Rows that come later are in other segments. Those are searched whole, which can lose nothing."""
-        self._reaches: dict[tuple[int, float], float | None] = {}
-
-    def reach(self, k: int, recall: float) -> float | None:
-        if (key := (k, recall)) not in self._reaches:
-            self._reaches[key] = self.evidence.nearest(k).proven_reach(recall) if k <= self.k else None
-        return self._reaches[key]
 
 
 def is_forced(driver: Driver) -> bool:
@@ -54,11 +37,6 @@ def can_partition(driver: Driver) -> bool:
     if not driver.work or driver.lead or formula.packed or formula.sparse or call.request.farthest:
         return False
     return (driver.bound.engine.name == "cpu" or is_forced(driver)) and not in_transform()
-
-
-def sizes_of(batch: Batch, partition: Partition) -> HostArray:
-    """The share of the rows in each cell."""
-    return sum(np.diff(partition.cells_of(batch.call, each).edges) for each in batch.segments) / batch.m
 
 
 class _Outcome(NamedTuple):
@@ -112,13 +90,19 @@ class RecallSearch(Search):
             or not can_partition(driver)
         ):
             return None
+        survey, n = self._survey(), driver.extent.n
+        is_large = is_forced(driver) or (
+            driver.work >= tuning.LEAST_WORK and n > sample_size(self._recall, n)
+        )
+        if not (survey or is_large):
+            return None
         operands = self.operands if self.driver is driver else filtered(driver, operands, filters)
         batch = Batch(driver, operands, reduction, self._radius)
         if is_transformed(*(rows.storage for rows in (*batch.parts, batch.segments[0].rows))):
             return None
-        survey = self._survey()
         outcome = survey and self.call.guarded(self._as_surveyed, batch, survey)
-        outcome = outcome or self.call.guarded(self._calibrated, batch, survey and survey.probing.partition)
+        if outcome is None and is_large:
+            outcome = self.call.guarded(self._calibrated, batch, survey and survey.probing.partition)
         if outcome is None:
             return None
         self._measured = outcome.recall
@@ -148,29 +132,27 @@ class RecallSearch(Search):
         if (count := batch.n // tuning.CHECKED) < tuning.FEWEST_CHECKED:
             return _Outcome(found, math.nan)
         checked = batch.drawn(count, seed=0)
-        truth = _truth(batch, checked)
+        truth = batch.truth(checked)
         counts = found_counts(truth, batch.hits(found, checked, checked)), truth.counts
         is_short = falls_short(*counts, self._recall)
         return None if is_short else _Outcome(found, measured_recall(*counts, over_pairs=False))
 
     def _calibrated(self, batch: Batch, partition: Partition | None) -> _Outcome | None:
         """A small pilot shows whether skipping pays, and then a fresh sample sets the reach."""
-        n, recall, is_free = batch.n, self._recall, is_forced(self.driver)
-        cells = partition.count if partition else cell_count(batch.call, batch.segments[0].rows, batch.m, n)
-        is_too_small = cells < tuning.FEWEST_CELLS or 32 * batch.m > batch.call.max_memory
-        if not is_free and (is_too_small or sample_size(recall, n) > n):
-            return None
+        n, recall, budget = batch.n, self._recall, None
         pilot = batch.drawn(min(max(n // 100, tuning.PILOT[0]), tuning.PILOT[1]), seed=1)
-        budget = None if is_free else _Budget(batch, cells, partition, self._exact_seconds)
-        if budget and not (budget.may_try(len(pilot)) and budget.pays(sample_size(recall, n))):
-            return None
+        if not is_forced(self.driver):
+            budget = Budget(batch, costs := Costs(batch), self._exact_seconds(costs), partition)
+            has_room = partition or tuning.ROW_BYTES * batch.m <= batch.call.max_memory // 2
+            if not (has_room and budget.affords(len(pilot)) and budget.pays(sample_size(recall, n))):
+                return None
 
         if partition is None:
-            count = cell_count(batch.call, batch.segments[0].rows, batch.m) if is_free else cells
+            count = budget.cells if budget else cell_count(batch.call, batch.segments[0].rows, batch.m)
             partition, sizes = Partition.trained(batch.call, batch.segments, count)
         else:
-            sizes = sizes_of(batch, partition)
-        probing, truth = Probing.fitted(batch, partition, sizes, pilot), _truth(batch, pilot)
+            sizes = partition.sizes(batch.call, batch.segments)
+        probing, truth = Probing.fitted(batch, partition, sizes, pilot), batch.truth(pilot)
         if isinstance(batch.reduction, TopK):
             most_hits, redone = math.inf, (truth.counts < batch.reduction.k) & (self._radius is None)
         else:
@@ -184,42 +166,10 @@ class RecallSearch(Search):
             return None
 
         sample = batch.drawn(count, seed=2)
-        truth = _truth(batch, sample)
+        truth = batch.truth(sample)
         reach = Evidence(truth.counts, probing.needs(batch, sample, truth), most_hits).proven_reach(recall)
         if reach is None or not pays(0, reach):
             return None
         found = batch.amended(probing.search(batch, reach, batch.segments), most_hits)
         counts = found_counts(truth, batch.hits(found, sample, sample)), truth.counts
         return _Outcome(found, measured_recall(*counts, over_pairs=most_hits < math.inf))
-
-
-def _truth(batch: Batch, numbers: HostArray) -> Hits:
-    return batch.hits(batch.search(numbers), numbers)
-
-
-class _Budget:
-    """Compares what is left to do with an exact search."""
-
-    def __init__(
-        self, batch: Batch, cells: int, partition: Partition | None, exact: Callable[[Costs], float]
-    ) -> None:
-        self._costs = costs = Costs(batch)
-        self._cells, self._exact = cells, exact(costs)
-        self._training = 0 if partition else costs.training(cells)
-        unknown = sum(
-            each.rows.count for each in batch.segments if not partition or each not in partition.known
-        )
-        self._assigning = unknown and costs.assigning(unknown, cells)
-
-    def may_try(self, pilot: int) -> bool:
-        return self._training + self._costs.sampling(pilot, self._cells) <= tuning.MOST_AT_STAKE * self._exact
-
-    def pays(self, sample: int, reach: float = 0, probing: Probing | None = None, redone: float = 0) -> bool:
-        """With a `sample` still to be searched, it has to pay by a margin, as that may yet prove nothing."""
-        if reach == math.inf:
-            return False
-        width, share = (probing.width(reach), probing.share(reach)) if probing else (1, tuning.LEAST_SCANNED)
-        rest = self._assigning + self._costs.probing(self._cells, width, share) + redone * self._exact
-        if not sample:
-            return rest < self._exact
-        return rest + self._costs.sampling(sample, self._cells) < tuning.WORTH_TRYING * self._exact

@@ -7,12 +7,12 @@ To measure one, change it and run ``python -m benchmarks recall/``.
 CELLS_A_ROOT = 2  # A corpus of m rows has this many times the root of m cells.
 QUERIES_A_CELL = 24  # A partition that serves only one batch has at most one cell for so many queries.
 ROWS_A_CENTRE, ROUNDS = 40, 4  # k-means runs on so many rows for each cell, for so many rounds.
-TRAINING_SHARE = 0.05  # It may compare this share of the pairs of an exact search of the batch.
+ROW_BYTES = 24  # The scratch for each row's cell, and for ordering the rows by those.
 FEWEST_CELLS = 16  # With fewer cells, too few rows are skipped.
 
 # Probes
 MOST_PROBED = 0.5  # No query probes a greater share of the cells.
-OVER_THE_MEDIAN = 3  # No query probes more than this many times the cells that the median query does.
+OVER_THE_MEDIAN = 2  # No query probes more than this many times the cells that the median query does.
 PROBE_BYTES = 48  # The scratch for choosing one probe.
 BAND = 2**14  # Each thread is given up to so many queries at a time.
 
@@ -24,6 +24,7 @@ CHECKED, FEWEST_CHECKED = 250, 4  # A calibrated batch checks one query in so ma
 ORDINARY = 0.97  # In `within`, a query with more hits than this share of the pilot's is searched exactly.
 
 # Costs, beside those of the engine's model
+LEAST_WORK = 2**28  # A batch of fewer pairs times features is over before it could have been priced.
 MOST_AT_STAKE = 0.12  # The share of an exact search's time that finding out whether skipping pays may take.
 WORTH_TRYING = 0.8  # The most that the rest may be expected to take, as a share of that time.
 LEAST_SCANNED = 0.02  # The share of the rows that a query is hoped to scan, until the pilot has measured it.

@@ -15,12 +15,15 @@ import xpdist as xd
 from xpdist._base.arrays import Array
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
+from xpdist._run.limits import checked_recall
 from xpdist._statistics.quantiles import split
 from xpdist.sklearn._estimator import Estimator
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _Searcher(Estimator):
+    recall: float | None = None
+
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps a copy of the rows `X`, on which the measure is also fitted. `y` is ignored."""
         own = self.get_params(deep=False)
@@ -28,6 +31,8 @@ class _Searcher(Estimator):
             _count(own["n_neighbors"])
         if own.get("radius") is not None:
             self._radius(own["radius"])
+        if self.recall is not None:
+            checked_recall(self.recall)
         _check_mode(own.get("mode", "distance"))
         rows, arguments = self._fit_arguments(X)
         self.index_ = xd.Index(rows, **arguments)
@@ -71,7 +76,7 @@ class _NearestSearcher(_Searcher):
                 f"{k} neighbours are needed, but n_samples = {self.n_samples_fit_} rows were fitted"
                 f"{' and none is its own neighbour' if X is None else ''}; lower n_neighbors"
             )
-        values, indices = self.index_.knn(queries, k=k, threads=self._threads)
+        values, indices = self.index_.knn(queries, k=k, recall=self.recall, threads=self._threads)
         return (values, indices) if return_distance else indices
 
     def kneighbors_graph(
@@ -89,7 +94,7 @@ class _RadiusSearcher(_Searcher):
 
     def _within(self, X: Any, radius: float | None) -> xd.Matches:
         queries, radius = self._queries(X), self._radius(self.radius if radius is None else radius)
-        return self.index_.within(queries, radius=radius, threads=self._threads)
+        return self.index_.within(queries, radius=radius, recall=self.recall, threads=self._threads)
 
     def radius_neighbors(
         self,
@@ -133,7 +138,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher)
 @picklable("sklearn.NearestNeighbors")
 @dataclass(kw_only=True, eq=False, repr=False)
 class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
-    """Finds the nearest rows, or those within a radius, exactly.
+    """Finds the nearest rows, or those within a radius.
 
     Parameters
     ----------
@@ -149,6 +154,8 @@ class NearestNeighbors(_NearestSearcher, _RadiusSearcher):
         CPU threads. By default, as many as the limits of the process allow, as for `threads` in `xd.config`.
     device
         ``"cuda"``, or ``"auto"`` for a GPU if there is one.
+    recall
+        As in `xd.knn`: the share of the true neighbours that a search must find. By default it is exact.
 
     Examples
     --------
