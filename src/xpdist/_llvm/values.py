@@ -244,15 +244,16 @@ class Pointer:
             return self.kind.loader(source.cast(self.kind._replace(loader=None)), lanes, mask)
         if mask is None:
             return builder.value(f"load {self.kind.spelled(lanes)}, {source}, align 1", self.kind, lanes)
-        zero = builder.constant(0, self.kind, lanes)
-        return builder.intrinsic("masked.load", self.kind, lanes, source, mask, zero)
+        # LLVM 20 needs the alignment as an argument, here and in a store. LLVM 22 accepts and rewrites that.
+        alignment, zero = builder.constant(1, I32), builder.constant(0, self.kind, lanes)
+        return builder.intrinsic("masked.load", self.kind, lanes, source, alignment, mask, zero)
 
     def store(self, offset: Integer, value: Value, mask: Value | None = None) -> None:
         assert value.kind == self.kind
         if mask is None:
             self.builder.emit(f"store {value}, {self + offset}, align 1")
         else:
-            self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, {mask})")
+            self.builder.emit(f"call void @llvm.masked.store({value}, {self + offset}, i32 1, {mask})")
 
     def load_volatile(self, offset: Integer, lanes: int) -> Value:
         """Emits a load that LLVM cannot hoist out of a loop, where the value would occupy a register."""
