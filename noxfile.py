@@ -1,5 +1,6 @@
 """The project's checks. `nox` runs the default ones, `nox -l` lists all, and `nox -s NAME` runs one."""
 
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 TEST = nox.project.dependency_groups(PROJECT, "test")
 # One fixed release, so that the checks do not change from day to day. The GPU sessions take any.
 TORCH = "torch==2.13.0"
+ARM_TESTS = ["tests/cpu"]
 
 
 def pytest(session, backends, *args):
@@ -115,6 +117,30 @@ def oldest(session):
     # The estimator checks of scikit-learn 1.6 cannot be listed without it, nor by a later pytest.
     session.env["SCIPY_ARRAY_API"] = "1"
     pytest(session, "numpy,numpy-portable")
+
+
+@nox.session(default=False)
+def arm(session):
+    """The CPU kernels' tests on 64-bit ARM, emulated by qemu-user. Tests named after -- replace them."""
+    qemu = shutil.which("qemu-aarch64-static") or shutil.which("qemu-aarch64")
+    if qemu is None or shutil.which("micromamba") is None:
+        session.error("this needs micromamba, and qemu-aarch64 (qemu-user-static in Debian)")
+    prefix = Path(session.virtualenv.location).resolve() / "aarch64"
+    if not prefix.exists():
+        create = "create", "--yes", "--quiet", "--no-pyc", "--prefix", prefix, "--platform", "linux-aarch64"
+        packages = "--channel", "conda-forge", "python=3.11", "sysroot_linux-aarch64=2.28"
+        session.run("micromamba", *create, *packages, external=True)
+    wheels = "--only-binary=:all:", "--python-version=3.11", f"--target={prefix}/lib/python3.11/site-packages"
+    platforms = [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", "_2_27", "_2_28")]
+    session.install("--upgrade", *wheels, *platforms, *PROJECT["project"]["dependencies"], "scipy", *TEST)
+    # Python takes this script for its own executable, so the processes that tests start are emulated too.
+    python = prefix / "bin" / "emulated-python"
+    libraries = prefix / "aarch64-conda-linux-gnu" / "sysroot"
+    command = qemu, "-cpu", "neoverse-n1", "-L", libraries, "-0", python, prefix / "bin" / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    python.chmod(0o755)
+    settings = {"XPDIST_BACKENDS": "numpy", "PYTHONPATH": str(Path("src").resolve())}
+    session.run(python, "-m", "pytest", "-q", *(session.posargs or ARM_TESTS), env=settings, external=True)
 
 
 @nox.session(default=False, reuse_venv=False)

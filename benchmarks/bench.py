@@ -100,10 +100,8 @@ class Bench:
             return None
         if not machine.is_x86:
             return "NEON"
-        name, vnni = {64: ("AVX-512", "avx512vnni"), 32: ("AVX2", "avxvnni"), 16: ("SSE", None)}[
-            machine.vector_bytes
-        ]
-        return f"{name} VNNI" if vnni in machine.features else name
+        name = {64: "AVX-512", 32: "AVX2", 16: "SSE"}[machine.vector_bytes]
+        return f"{name} VNNI" if machine.dots_bytes else name
 
     def hardware(self) -> str:
         if self.on_gpu and self.device == "cupy":

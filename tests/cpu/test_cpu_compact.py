@@ -8,7 +8,7 @@ from support.processors import before_a_guard_page, following, record_calls, use
 from support.searches import check_knn, check_within
 
 import xpdist as xd
-from xpdist._engines.cpu.kernels.prefilter.codes import has_int8_dot
+from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.search.materialise import Materialise
 from xpdist._engines.cpu.search.producers import Int8Tiles
 from xpdist._inputs.reading import read

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from support.processors import FEATURES, before_a_guard_page, following, use_pro
 import xpdist as xd
 from xpdist._engines import cpu
 from xpdist._engines.cpu.engine import CpuEngine
+from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._ir.formula import Formula
-from xpdist._llvm import native
 from xpdist._llvm.machine import Machine
 
 SIGNED_MAX = xd.custom(lambda xp, a, b: a * b - 50, fold="max")
@@ -134,7 +135,7 @@ def test_a_million_terms_keep_their_accuracy(n):
 
 
 def test_a_self_search_computes_each_pair_once_and_ranks_it_for_both():
-    has_int8 = "avx2" in cpu.load().machine.features
+    has_int8 = has_int8_dot(cpu.load().machine)
     for metric, d, prefilter in (("cosine", 16, "int8"), ("manhattan", 3, None)):
         rows = np.round(draw(metric, "float32", 2100, d) * 2)
         rows[5, 0], labels = np.nan, np.arange(2100) % 50
@@ -254,14 +255,19 @@ def test_kernels_compile_for_arm(monkeypatch):
     llvm = pytest.importorskip("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    engine, listings = CpuEngine(Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))), {}
-    nothing = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 0)
+    engine, listings = CpuEngine(Machine("arm64-apple-macos", "apple-m1", frozenset({"neon", "dotprod"}))), {}
+    nothing, compiler = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 0), llvm.create_mcjit_compiler
 
-    def print_only(self, module, target, name):
-        self._code, listings[name] = None, listings.get(name, "") + target.emit_assembly(module)
-        return ctypes.cast(nothing, ctypes.c_void_p).value
+    def print_only(module, target):
+        # The thread pool is still compiled for this processor.
+        if module.triple != engine.machine.triple:
+            return compiler(module, target)
+        (name,) = (function.name for function in module.functions if not function.is_declaration)
+        listings[name] = listings.get(name, "") + target.emit_assembly(module)
+        address = ctypes.cast(nothing, ctypes.c_void_p).value
+        return SimpleNamespace(finalize_object=lambda: None, get_function_address=lambda name: address)
 
-    monkeypatch.setattr(native.Kernel, "_load", print_only)
+    monkeypatch.setattr(llvm, "create_mcjit_compiler", print_only)
     monkeypatch.setattr(cpu, "load", lambda: engine)
     for metric, params in (("cosine", {}), ("minkowski", {"p": 1.7}), ("jaccard", {})):
         x = draw(metric, "float32", 100, 99)
@@ -269,5 +275,9 @@ def test_kernels_compile_for_arm(monkeypatch):
         xd.within(x, x[:90], radius=0.5, metric=metric, **params)
         with following(selection="streaming", tiles="packed"):
             xd.within(x, x[:90], radius=0.5, metric=metric, **params)
+    x = draw("cosine", "float32", 100, 99)
+    with following(selection="streaming", prefilter="int8"):
+        xd.within(x, x[:90], radius=0.5)
+    assert "sdot" in listings["prefiltered_stream"]
     assert "fmla" in listings["tiled"]
     assert "cnt" in listings["tiled_stream"]

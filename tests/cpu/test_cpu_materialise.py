@@ -10,6 +10,7 @@ from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu import tuning
+from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.search.kd_tree import KdTree
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
 from xpdist._engines.cpu.search.streaming import Stream
@@ -158,7 +159,7 @@ def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
     ids=["panels", "codes", "tree"],
 )
 def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, shape, maker, name):
-    if maker is Int8Tiles and "avx2" not in use_processor(monkeypatch, "host").features:
+    if maker is Int8Tiles and not has_int8_dot(use_processor(monkeypatch, "host")):
         pytest.skip("this processor has no int8 prefilter")
     made = record_calls(monkeypatch, maker, name)
     x, y = awkward_rows((1, shape[1]), "float32", 0), awkward_rows(shape, "float32", 1)

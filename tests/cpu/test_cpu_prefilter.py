@@ -9,7 +9,7 @@ from support.searches import check_knn, check_within
 
 import xpdist as xd
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.prefilter.codes import has_int8_dot
+from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.search.materialise import Materialise
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
 from xpdist._engines.cpu.search.streaming import Scanner

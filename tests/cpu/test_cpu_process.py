@@ -9,6 +9,7 @@ import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from xpdist._engines.cpu.engine import CpuEngine
 from xpdist._engines.cpu.search.streaming import Scanner
 from xpdist._llvm import native
 from xpdist._llvm import parallel as pool
+from xpdist._llvm.machine import host
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((60, 100), np.float32), np.round(RNG.standard_normal((6000, 100), np.float32))
@@ -186,6 +188,22 @@ def test_kernels_that_are_no_longer_used_are_freed():
 def test_without_llvmlite_there_is_a_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "xpdist._llvm.machine", None)
     assert "llvmlite" in _llvm.load.__wrapped__()
+
+
+def test_the_environment_can_limit_the_kernels_to_avx2(monkeypatch):
+    if "avx2" not in host().features:
+        pytest.skip("this processor lacks avx2")
+    monkeypatch.setenv("XPDIST_INSTRUCTION_SET", "AVX2")
+    monkeypatch.setattr(_llvm, "load", cache(host.__wrapped__))
+    assert (_llvm.load().vector_bytes, _llvm.load().dots_bytes) == (32, False)
+    assert "avx512f" in _llvm.load().lacking
+    np.testing.assert_allclose(xd.cdist(X, Y[:9], "manhattan"), abs(X[:, None] - Y[:9]).sum(-1), rtol=1e-5)
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("XPDIST_INSTRUCTION_SET", "avx3")
+    with pytest.raises(ValueError, match="XPDIST_INSTRUCTION_SET is 'avx3'; set it to avx2"):
+        host.__wrapped__()
 
 
 @pytest.mark.parametrize(

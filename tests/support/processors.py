@@ -21,6 +21,8 @@ FEATURES = {
     "avx2-vnni": X86_AVX2 | {"avxvnni"},
     "avx512": X86_AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
 }
+# On ARM, two of those names stand for the nearest processors, and the tests of the others are skipped.
+ARM_FEATURES = {"baseline": {"neon"}, "avx2-vnni": {"neon", "dotprod"}}
 _ENGINES, _BUILDS = {}, {reducer: reducer.build for reducer in (top_k, threshold)}
 
 
@@ -31,9 +33,10 @@ def engine_for(name):
 
     host = _ENGINES.setdefault("host", cpu.load())
     if name not in _ENGINES:
-        if not host.machine.features >= FEATURES[name]:
+        processor, known = ("x86-64", FEATURES) if host.machine.is_x86 else ("generic", ARM_FEATURES)
+        if name not in known or not host.machine.features | {"neon"} >= known[name]:
             pytest.skip(f"this processor lacks {name}")
-        _ENGINES[name] = engine.engine_for(Machine(host.machine.triple, "x86-64", frozenset(FEATURES[name])))
+        _ENGINES[name] = engine.engine_for(Machine(host.machine.triple, processor, frozenset(known[name])))
     return _ENGINES[name]
 
 

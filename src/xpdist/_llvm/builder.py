@@ -177,10 +177,19 @@ class Builder:
         hint = "x86.sse2.pause()" if self.machine.is_x86 else "aarch64.isb(i32 15)"
         self.emit(f"call void @llvm.{hint}")
 
+    def see_new_code(self) -> None:
+        """Discards the instructions fetched so far. ARM needs that to run what another thread compiled."""
+        if not self.machine.is_x86:
+            self.emit("call void @llvm.aarch64.isb(i32 15)")
+
     def acquire(self, lock: Pointer) -> None:
         """Spins until no other thread holds the lock, a 64-bit integer that is otherwise 0."""
-        with self.repeat(lambda: self.value(f"atomicrmw xchg {lock}, i64 1 acquire", I64).differs(0)):
-            pass
+        with (
+            self.repeat(lambda: self.value(f"atomicrmw xchg {lock}, i64 1 acquire", I64).differs(0)),
+            # Waiting only reads, as writes would keep taking the cache line from the thread with the lock.
+            self.repeat(lambda: lock.atomic_load().differs(0)),
+        ):
+            self.pause()
 
     def release(self, lock: Pointer) -> None:
         self.emit(f"store atomic i64 0, {lock} release, align 8")

@@ -120,6 +120,7 @@ def _worker_kernel(machine: Machine) -> Kernel:
             _c_call(builder, "PyThread_acquire_lock", lock, 1)
         state = slot.atomic_load()
         with builder.when(state > _WORKING), builder.when(slot.compare_exchange(state, _WORKING)):
+            builder.see_new_code()
             job = RecordView(_Job, builder.at(state, I64))
             thread = job.place("joined").atomic_add(1)
             job.place("total").atomic_add(builder.call(_task_loop_kernel(machine), job.base, thread))
@@ -207,6 +208,9 @@ class ThreadPool:
 
     def _forget_workers(self) -> None:
         self._growing, self._slot_numbers = threading.Lock(), itertools.count(1)
+        # Slots are cleared now, since on ARM a caller could see a new worker counted before its slot changed.
+        for number in range(1, self._words[0] + 1):
+            self._words[number * _SLOT] = _SPINNING
         self._words[0] = self.size = 0
 
     def call_on_threads(self, function: Callable[[], object], count: int, failed: ctypes.c_int64) -> None:
@@ -237,7 +241,6 @@ class ThreadPool:
         if threading.get_native_id() == starter or (number := next(self._slot_numbers)) > MOST_WORKERS:
             ready.release()
             return
-        self._words[number * _SLOT] = _SPINNING
         self._words[0] = max(self._words[0], number)
         ready.release()
         self._kernels[0].run(self.slots + number * _SLOT * I64.size)

@@ -9,7 +9,6 @@ import math
 
 from xpdist._base.spans import ceil_div
 from xpdist._engines.cpu import tuning
-from xpdist._engines.cpu.kernels.prefilter.products import has_vnni
 from xpdist._engines.cpu.kernels.prefilter.seeds import MOST_SEEDING_ROWS
 from xpdist._engines.cpu.kernels.search.materialise import L2_BYTES
 from xpdist._engines.cpu.kernels.search.selection import WORD
@@ -130,7 +129,7 @@ def _producing(search: SearchProblem, plan: SearchPlan, price: SearchCosts) -> t
     prologue = len(program.row_reductions) * (vectors * price.prologue_vector + price.prologue_row)
     if plan.prefilter == "int8":
         shape, encoding = int8_shape(search), prologue + vectors * price.encoded_vector + price.encoded_row
-        dots = d / program.machine.vector_bytes / (tuning.VNNI_GAIN if has_vnni(program.machine) else 1)
+        dots = d / program.machine.vector_bytes / (tuning.DOT_GAIN if program.machine.dots_bytes else 1)
         pair = dots * price.int8_vector + price.int8_bound / shape.lanes
         return pair * _padding(search, shape), encoding, encoding
     if plan.tiles == "single pairs":

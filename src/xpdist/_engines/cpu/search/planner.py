@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from xpdist._base.cache import remembered
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter import codes
+from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.kernels.program import LONG_ROW_VECTORS
 from xpdist._engines.cpu.kernels.search.kd_tree import supports_kd_tree
 from xpdist._engines.cpu.kernels.search.selection import WORD
@@ -90,7 +91,7 @@ def has_int8(search: SearchProblem) -> bool:
     if graph.packed or not graph.monotone or graph.surrogate_bound is None or graph.tiling is None:
         return False
     suitable = graph.tiling.geometry is not None and search.d <= codes.LONGEST_ROW
-    return suitable and search.problem.y_shape[0] == 1 and codes.has_int8_dot(program.machine)
+    return suitable and search.problem.y_shape[0] == 1 and has_int8_dot(program.machine)
 
 
 def _can_keep(search: SearchProblem) -> bool:

@@ -14,6 +14,7 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div, even_step
 from xpdist._engines.cpu import tuning
 from xpdist._engines.cpu.kernels.prefilter import codes, own_codes
+from xpdist._engines.cpu.kernels.prefilter.products import code_shape
 from xpdist._engines.cpu.kernels.prefilter.streaming import prefiltered_stream_kernel
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.block_list import gathering_pack_kernel
@@ -224,7 +225,7 @@ def tile_shape(search: SearchProblem, tiles: TileKind) -> TileShape:
 
 
 def int8_shape(search: SearchProblem) -> TileShape:
-    shape = codes.code_shape(search.program.machine)
+    shape = code_shape(search.program.machine)
     if not own_codes.has_own_codes(search.program):
         return _lowered(shape, search.n)
     if search.n <= tuning.IN_PLACE_QUERIES * (search.d // search.program.machine.vector_bytes):

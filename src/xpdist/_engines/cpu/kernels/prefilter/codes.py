@@ -14,7 +14,7 @@ from typing import NamedTuple
 from xpdist._engines.cpu.kernels.pair_groups import prologue_kernel
 from xpdist._engines.cpu.kernels.prefilter import own_codes
 from xpdist._engines.cpu.kernels.prefilter.own_codes import has_own_codes
-from xpdist._engines.cpu.kernels.prefilter.products import RowCodes, Tile, TransposedCodes, has_vnni
+from xpdist._engines.cpu.kernels.prefilter.products import RowCodes, Tile, TransposedCodes, query_offset
 from xpdist._engines.cpu.kernels.printer import SUM, Combiner
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock
@@ -24,7 +24,6 @@ from xpdist._engines.stored_codes import BOUND_WORDS, PANEL_ROWS
 from xpdist._ir.nodes import Node
 from xpdist._ir.tiling import Side
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.machine import Machine
 from xpdist._llvm.native import Kernel, cached
 from xpdist._llvm.values import F32, I8, I32, I64, Integer, Pointer, Size, Value
 
@@ -86,19 +85,6 @@ def has_norms(program: Program) -> bool:
 
 def metadata_words(program: Program) -> int:
     return BOUND_WORDS + len(program.row_reductions) * program.real.size // 4
-
-
-def has_int8_dot(machine: Machine) -> bool:
-    return "avx2" in machine.features
-
-
-def query_offset(machine: Machine) -> int:
-    """Returns what makes a query's code unsigned. Without VNNI, 8 bits would saturate the products."""
-    return 128 if has_vnni(machine) else 64
-
-
-def code_shape(machine: Machine) -> TileShape:
-    return TileShape(6, 4, 16) if machine.vector_bytes == 64 else TileShape(4, 2, 8)
 
 
 def code_words(d: Size) -> Size:

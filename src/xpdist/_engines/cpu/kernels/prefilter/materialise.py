@@ -15,9 +15,9 @@ from xpdist._engines.cpu.kernels.prefilter.codes import (
     CodeMetadata,
     CodePanels,
     QueryCodes,
-    code_shape,
     has_norms,
 )
+from xpdist._engines.cpu.kernels.prefilter.products import code_shape
 from xpdist._engines.cpu.kernels.printer import Printer
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.search.entries import (

@@ -6,7 +6,12 @@ products lack a term that depends only on the query, which `query_shift` gives.
 
 from __future__ import annotations
 
-from xpdist._engines.cpu.kernels.prefilter.products import PREFETCHED_BYTES, RowCodes, TransposedCodes
+from xpdist._engines.cpu.kernels.prefilter.products import (
+    PREFETCHED_BYTES,
+    RowCodes,
+    TransposedCodes,
+    query_offset,
+)
 from xpdist._engines.cpu.kernels.printer import SUM
 from xpdist._engines.cpu.kernels.program import Program
 from xpdist._engines.cpu.kernels.tiles.loops import CorpusBlock
@@ -39,11 +44,11 @@ def sign_offset(program: Program) -> int:
 
 
 def query_shift(program: Program, code: Pointer, centre: Pointer, d: Value) -> Value:
-    """Returns the product of a query's unsigned code with a row's code less its signed bytes."""
+    """Returns the product of a query's code and its offset with a row's code less its signed bytes."""
     builder, lanes = d.builder, program.machine.vector_bytes // 4
     total = builder.variable(0, I32, lanes)
     for at, mask in builder.vectors(0, d, lanes):
-        levels = code.cast(I8).load(at, lanes, mask).to(I32, signed=False)
+        levels = code.cast(I8).load(at, lanes, mask).to(I32, signed=not query_offset(program.machine))
         total.value += levels * (sign_offset(program) - centre.load(at, lanes, mask).to(I32))
     return SUM.merge_lanes(total.value)
 

@@ -9,7 +9,7 @@ from xpdist._engines.cpu.kernels.printer import SUM
 from xpdist._engines.cpu.kernels.tiles.microkernel import InnerStep, Microkernel, TileShape
 from xpdist._engines.stored_codes import PANEL_ROWS
 from xpdist._llvm.builder import Builder
-from xpdist._llvm.machine import Machine
+from xpdist._llvm.machine import LLVM_VERSION, Machine
 from xpdist._llvm.native import CACHE_LINE
 from xpdist._llvm.values import I8, I16, I32, Integer, Pointer, Value, Variable
 
@@ -20,18 +20,38 @@ Tile: TypeAlias = list[list[Value]]
 """A vector for each query and each vector of corpus rows."""
 
 
-def has_vnni(machine: Machine) -> bool:
-    return ("avx512vnni" if machine.vector_bytes == 64 else "avxvnni") in machine.features
+def has_int8_dot(machine: Machine) -> bool:
+    return "avx2" in machine.features or machine.dots_bytes
 
 
-def _dot(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds four products of bytes to each lane."""
+def query_offset(machine: Machine) -> int:
+    """Returns what is added to a query's code. ARM multiplies signed bytes, but x86 needs one side unsigned.
+
+    Without VNNI, codes of 8 bits would saturate the products, so they have 7.
+    """
+    if not machine.is_x86:
+        return 0
+    return 128 if machine.dots_bytes else 64
+
+
+def code_shape(machine: Machine) -> TileShape:
+    """The accumulators of a tile fill three quarters of 32 registers, or half of 16."""
+    lanes = machine.vector_bytes // 4
+    return TileShape(6, 4, lanes) if machine.registers == 32 else TileShape(4, 2, lanes)
+
+
+def _dot(total: Value, query: Value, signed: Value) -> Value:
+    """Adds four products of bytes to each lane. The query's bytes include the `query_offset`."""
     builder, lanes = total.builder, total.lanes
-    if has_vnni(builder.machine):
-        return builder.intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", I32, lanes, total, unsigned, signed)
+    if not builder.machine.is_x86:
+        return builder.intrinsic("aarch64.neon.sdot", I32, lanes, total, signed, query)
+    if builder.machine.dots_bytes:
+        # Older releases of LLVM take each four bytes as one word.
+        operands = (codes.view(I8 if LLVM_VERSION >= 22 else I32) for codes in (query, signed))
+        return builder.intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", I32, lanes, total, *operands)
     avx512, avx2 = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     multiply, widen = (f"x86.{name}" for name in (avx512 if lanes == 16 else avx2))
-    pairs = builder.intrinsic(multiply, I16, 2 * lanes, unsigned, signed)
+    pairs = builder.intrinsic(multiply, I16, 2 * lanes, query, signed)
     return total + builder.intrinsic(widen, I32, lanes, pairs, builder.constant(1, I16, 2 * lanes))
 
 
@@ -60,7 +80,7 @@ class TransposedCodes(NamedTuple):
         return self._replace(start=self.start + self.length * column)
 
     def products(self, shape: TileShape, queries: Sequence[Pointer], first: Sequence[Value]) -> Tile:
-        """Returns the products with unsigned query codes, plus `first`, which is one row of a tile."""
+        """Returns the products with the queries' codes, plus `first`, which is one row of a tile."""
         step, narrow = (
             _DotStep(first, shape.width // PANEL_ROWS),
             shape._replace(vectors=PANEL_ROWS // shape.lanes),
