@@ -26,6 +26,8 @@ class Contender:
     """Whether the first call never counts, however long it takes."""
     times_itself: bool = False
     """Whether the call returns the seconds to report, paired with its result."""
+    build_seconds: float | None = None
+    """How long its index took to build, off the clock."""
 
 
 class Accuracy(NamedTuple):

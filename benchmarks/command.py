@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         type=Path,
         metavar="PAGE",
-        help="rewrite the figures of README.md and docs/performance.md from the results, and run nothing",
+        help="rewrite the figures of the README and the manual from the results, and run nothing",
     )
     return parser
 

@@ -1,9 +1,9 @@
 """Writing the results into a Markdown page.
 
 What stands between ``<!-- benchmarks DEVICE TOPIC... -->`` and ``<!-- end -->`` is replaced by a table of
-those topics, or with none named by a table of all topics that the page has nowhere else. The section
-``<!-- benchmarks chart -->`` shows the chart, which is saved beside the page, and
-``<!-- benchmarks headlines -->`` the short table of the README.
+those topics, or with none named by a table of all topics that the page has nowhere else. In place of a device,
+``chart`` and ``recall-chart`` show pictures, which are saved beside the page, ``headlines`` the README's
+short table, and ``losses`` the rows in which a peer is faster.
 """
 
 from __future__ import annotations
@@ -12,13 +12,16 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import charts, results
 from benchmarks.case import Case, all_cases
-from benchmarks.running import Row
+from benchmarks.cases.recall import DATA, QUERIES, RECALLS
+from benchmarks.running import OURS, Row
 
 SECTION = re.compile(r"(<!-- benchmarks ([^>]+?) -->).*?(<!-- end -->)", re.DOTALL)
-PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/performance.md")]
-CHART = "performance.svg"
+PAGES = [
+    Path(__file__).parents[1] / name for name in ("README.md", "docs/performance.md", "docs/benchmarks.md")
+]
+CHART, RECALL_CHART = "performance.svg", "recall.svg"
 HEADER = (
     "Workload",
     "xpdist",
@@ -46,7 +49,9 @@ def render(folder: Path, page: Path) -> None:
     text = filled(folder, page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")
     if f"]({CHART})" in text:
-        _draw(_panels(folder), page.with_name(CHART))
+        charts.ratios(_panels(folder), page.with_name(CHART))
+    if f"]({RECALL_CHART})" in text:
+        charts.recall_curves(_recall_panels(folder), page.with_name(RECALL_CHART), QUERIES)
 
 
 def filled(folder: Path, text: str) -> str:
@@ -58,6 +63,11 @@ def filled(folder: Path, text: str) -> str:
         if device == "chart":
             image = f"![The speed of xpdist against its fastest correct peer on each workload]({CHART})"
             body = image if _panels(folder) else "Not measured."
+        elif device == "recall-chart":
+            image = f"![Queries a second against recall on four data sets, with build times]({RECALL_CHART})"
+            body = image if _recall_panels(folder) else "Not measured."
+        elif device == "losses":
+            body = _losses(folder)
         elif device == "headlines":
             body = _headlines(folder)
         else:
@@ -146,29 +156,23 @@ def _panels(folder: Path) -> dict[str, list[Row]]:
     return _by_machine(row for case, row in rows if case.charted and results.ratio(row))
 
 
-def _draw(machines: dict[str, list[Row]], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def _recall_panels(folder: Path) -> dict[str, list[Row]]:
+    rows = results.load(folder, "cpu")
+    names = {title: [f"recall/{name}-{each}" for each in RECALLS] for name, (*_, title) in DATA.items()}
+    return {title: [rows[name] for name in own] for title, own in names.items() if rows.keys() >= set(own)}
 
-    panels = list(machines.values())
-    heights = [len(rows) + 1 for rows in panels]
-    figure = Figure(figsize=(10, 0.3 * sum(heights) + 0.9), layout="constrained")
-    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    ratios = [[results.ratio(row) for row in rows] for rows in panels]
-    for axes, rows, own in zip(grid, panels, ratios, strict=True):
-        bars = axes.barh(
-            [row["title"] for row in rows], [ratio - 1 for ratio in own], left=1, color="#3b6ea5"
-        )
-        labels = [f"{results.times(results.ratio(row))} {results.correct_peers(row)[0][0]}" for row in rows]
-        axes.bar_label(bars, labels, padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_title(results.machine(rows[0]), loc="left")
-        axes.set_xscale("log")
-        axes.set_xlim(min(1, min(map(min, ratios)) ** 3) * 0.8, max(1, *map(max, ratios)) * 8)
-        axes.xaxis.set_major_formatter("{x:g}x")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    grid[-1].set_xlabel("Speed against the fastest correct peer")
-    # The same results then give the same file.
-    with rc_context({"svg.hashsalt": "xpdist", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+
+def _losses(folder: Path) -> str:
+    """The latest row of each case in which another library is faster, worst first."""
+    lines = []
+    for device in "cuda", "cupy", "cpu":
+        for row in {case.name: row for case, row in reversed(_rows(folder, device))}.values():
+            peers = [each for each in results.correct_peers(row) if not each[0].startswith((OURS, "our "))]
+            name, entry = peers[0] if peers else (None, row["ours"])
+            ours, theirs = row["ours"]["seconds"], entry["seconds"]
+            if ours > theirs >= results.MID_SIZED * row["ours"].get("rounds", 1):
+                place = row["instruction_set"] or {"cuda": "GPU", "cupy": "GPU, CuPy"}[device]
+                cells = row["title"], place, results.duration(ours), f"{name} {results.duration(theirs)}"
+                lines.append((theirs / ours, cells))
+    header = "Workload", "On", "xpdist", "Peer", "Ratio"
+    return _markdown(header, [(*cells, f"{ratio:.2f}x") for ratio, cells in sorted(lines)])

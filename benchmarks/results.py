@@ -107,7 +107,9 @@ def findings(entry: Row) -> str:
     """What is known of a contender besides its time."""
     parts = [f"error {entry['error']:.0e}" if entry["error"] else "error 0"] if "error" in entry else []
     if entry.get("right") is not None:
-        parts.append(f"{entry['right']:.0%} right")
+        parts.append(f"{100 * entry['right']:.3g}% right")
+    if "build_seconds" in entry:
+        parts.append(f"built in {duration(entry['build_seconds'])}")
     if "peak_bytes" in entry:
         parts.append(f"peak {entry['peak_bytes'] / 2**20:.1f} MiB")
     if entry.get("passed") is False:

@@ -25,6 +25,7 @@ NOT_RUN = {"absent": "not run"}
 VERSIONED = (
     *("xpdist", "numpy", "llvmlite", "torch", "triton", "cupy", "scipy", "sklearn"),
     *("faiss", "numkong", "gower", "FPSim2", "rdkit", "fast_hdbscan", "flashlib", "pykeops", "dask"),
+    *("rabitqlib", "scann", "lorann", "pynndescent"),
 )
 
 
@@ -90,6 +91,8 @@ def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, *, o
     settle(bench)
     seconds, result = timed(contender, bench)
     entry: Row = {"seconds": math.inf if ours or contender.compiles else seconds}
+    if contender.build_seconds is not None:
+        entry["build_seconds"] = contender.build_seconds
     if contender.read is not None:
         entry |= work.check(contender.read(result))._asdict()
     if case.by_size and ours and (demand := work.demand(result)) is not None:

@@ -44,13 +44,14 @@ def run_doctest(test):
     assert runner.run(test, clear_globs=False).failed == 0
 
 
+@pytest.mark.filterwarnings("ignore:Tensorflow not installed", "ignore:precomputed_knn")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     blocks, names = PYTHON_BLOCK.findall(page.read_text("utf-8")), {"xd": xd, "np": np}
-    skip_without_imports("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     for block in blocks:
+        skip_without_imports(block)
         if block.startswith(">>>"):
             test = doctest.DocTestParser().get_doctest(block, {}, page.name, str(page), 0)
             test.globs = names
