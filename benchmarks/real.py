@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 import xpdist as xd
+from benchmarks.bench import Bench
 
 MORGAN = {"radius": 2, "fpSize": 2048}
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFINITIONS = "minilm_wordnet_384.npy"
 # Texts to a file, so that an interrupted run loses little.
 SHARD = 1000
 
@@ -32,6 +34,22 @@ def cached(kind: str, items: Sequence[str], write: Callable[[Path], object]) -> 
         write(unfinished)
         unfinished.replace(path)
     return path
+
+
+def stored(file: str, bench: Bench, count: int | None = None) -> np.ndarray:
+    """The first rows of a file in the folder that XPDIST_DATA names. A case is skipped without it."""
+    if not (path := Path(os.environ.get("XPDIST_DATA", "XPDIST_DATA")) / file).exists():
+        raise ModuleNotFoundError(name=str(path))
+    rows = np.load(path, mmap_mode="r")
+    return np.array(rows[: bench.rows(count or len(rows))])
+
+
+def definitions(bench: Bench, count: int | None = None) -> np.ndarray:
+    return stored(DEFINITIONS, bench, count)
+
+
+def moses(bench: Bench, count: int | None = None) -> xd.Bits:
+    return xd.Bits(stored("moses_morgan2048_packed.npy", bench, count), 2048, bitorder="little")
 
 
 def shuffled(items: Sequence[str]) -> list[str]:

@@ -1,9 +1,9 @@
 """Writing the results into a Markdown page.
 
 What stands between ``<!-- benchmarks DEVICE TOPIC... -->`` and ``<!-- end -->`` is replaced by a table of
-those topics, or with none named by a table of all topics that the page has nowhere else. In place of a device,
-``chart`` and ``recall-chart`` show pictures, which are saved beside the page, ``headlines`` the README's
-short table, and ``losses`` the rows in which a peer is faster.
+those topics, or with none named by a table of all topics that the page has nowhere else.
+In place of a device, ``chart`` and ``recall-chart`` show pictures, which are saved beside the page,
+``headlines`` the README's short table, and ``losses`` the rows in which a peer is faster.
 """
 
 from __future__ import annotations

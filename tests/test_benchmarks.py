@@ -89,8 +89,18 @@ def test_every_row_of_a_family_has_the_same_peers():
     found = {}
     for case in all_cases():
         # These compare xpdist with itself, time an interface, or need downloads or pandas.
+        apart = (
+            "sklearn/",
+            "real/",
+            "statistics/",
+            "tables/",
+            "measures/read-fps",
+            "recall/",
+            "centres/",
+            "density/",
+        )
         own = all(peer.name.startswith("xpdist") for peer in case.peers)
-        if own or case.name.startswith(("sklearn/", "real/", "statistics/", "tables/", "measures/read-fps")):
+        if own or case.name.startswith(apart):
             continue
         if not isinstance(work := case.build(Bench(scale=1e-6)), Pairs):
             continue

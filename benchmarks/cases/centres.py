@@ -117,7 +117,7 @@ def fpsample(work, bench):
 
 class Silhouettes(Work):
     def __init__(self, bench):
-        self.x = real.embeddings(bench.rows(20_000))
+        self.x = real.definitions(bench, 20_000)
         self.labels = np.arange(len(self.x)) % 20
 
     def ours(self, bench):
@@ -139,7 +139,7 @@ def scikit_learn(work, bench):
 
 
 def embeddings_by_medoids(bench):
-    return Centres(real.embeddings(bench.rows(20_000)), 20, "euclidean", medoids, pam_medoids, 0.005)
+    return Centres(real.definitions(bench, 20_000), 20, "euclidean", medoids, pam_medoids, 0.005)
 
 
 def table_by_medoids(bench):
@@ -155,17 +155,17 @@ def table_by_medoids(bench):
 
 
 def embeddings_by_means(bench):
-    x = real.embeddings(bench.rows(100_000))
+    x = real.definitions(bench)
     return Centres(x, min(1024, len(x) // 10), "sqeuclidean", means, faiss_means, 0.005)
 
 
 def molecules(bench):
-    x = real.morgan(real.smiles()[: bench.rows(15_000)])
+    x = real.moses(bench)
     return Farthest(x, min(2000, len(x) // 4))
 
 
 def far_embeddings(bench):
-    x = real.embeddings(bench.rows(100_000))
+    x = real.definitions(bench)
     return Farthest(x, min(1000, len(x) // 4))
 
 
@@ -174,12 +174,12 @@ CASES = [
     Case("centres/kmedoids-gower", "k-medoids, 20 of 1,000,000 mixed rows", table_by_medoids, limit=60),
     Case(
         "centres/kmeans",
-        "k-means, 1,024 centres of embeddings, 10 rounds",
+        "k-means, 1,024 centres of 117,659 embeddings, 10 rounds",
         embeddings_by_means,
         [superkmeans, faiss],
         2,
     ),
-    Case("centres/maxmin", "MaxMin, 2,000 of 15,000 molecules", molecules, [rdkit], 5),
-    Case("centres/farthest", "Farthest points, 1,000 of the embeddings", far_embeddings, [fpsample], 20),
+    Case("centres/maxmin", "MaxMin, 2,000 of 200,000 molecules", molecules, [rdkit], 5),
+    Case("centres/farthest", "Farthest points, 1,000 of 117,659 embeddings", far_embeddings, [fpsample], 20),
     Case("centres/silhouette", "Silhouettes of 20,000 embeddings", Silhouettes, [scikit_learn], 5),
 ]

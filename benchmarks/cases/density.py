@@ -120,16 +120,12 @@ def fast(work, bench):
     return Contender(lambda: model.fit_predict(work.x), compiles=True)
 
 
-def molecules(bench, count):
-    return real.morgan(real.smiles()[: bench.rows(count)])
-
-
 CASES = [
     Case(
         "real/butina",
         f"Butina clusters of 10,000 Morgan fingerprints at {BUTINA_RADIUS}",
         lambda bench: Clustering(
-            molecules(bench, 10_000),
+            real.moses(bench, 10_000),
             lambda x: xd.cluster.butina(x, radius=BUTINA_RADIUS).labels,
             lambda x: rdkit_butina(as_rdkit(x)),
         ),
@@ -138,9 +134,9 @@ CASES = [
     ),
     Case(
         "real/leaders",
-        f"Leaders among 15,000 Morgan fingerprints at {LEADERS_RADIUS}",
+        f"Leaders among 100,000 Morgan fingerprints at {LEADERS_RADIUS}",
         lambda bench: Clustering(
-            molecules(bench, 15_000),
+            real.moses(bench, 100_000),
             lambda x: flags(xd.cluster.leaders(x, radius=LEADERS_RADIUS).indices, len(x)),
             lambda x: rdkit_leaders(as_rdkit(x)),
         ),
@@ -149,8 +145,8 @@ CASES = [
     ),
     Case(
         "real/dbscan",
-        f"DBSCAN of 20,000 × 384 MiniLM sentence embeddings, radius {EPS}",
-        lambda bench: Clustering(real.embeddings(bench.rows(20_000)), our_dbscan, sklearn_dbscan, 0.999),
+        f"DBSCAN of 50,000 × 384 MiniLM sentence embeddings, radius {EPS}",
+        lambda bench: Clustering(real.definitions(bench, 50_000), our_dbscan, sklearn_dbscan, 0.999),
         [scikit_learn],
         8,
     ),
@@ -159,7 +155,7 @@ CASES = [
         "HDBSCAN of 10,000 × 384 MiniLM sentence embeddings",
         # Libraries break the many ties of mutual reachability differently, which moves some rows.
         lambda bench: Clustering(
-            real.embeddings(bench.rows(10_000)),
+            real.definitions(bench, 10_000),
             lambda x: xd.cluster.hdbscan(x, min_cluster_size=MIN_SAMPLES).labels,
             sklearn_hdbscan,
             0.9,

@@ -4,14 +4,13 @@ The rows are read from the folder that XPDIST_DATA names. Cases on the same rows
 """
 
 import functools
-import os
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
 import xpdist as xd
+from benchmarks import real
 from benchmarks.bench import Bench
 from benchmarks.case import Accuracy, Case, Contender, peer
 from benchmarks.works import Nearest, Within
@@ -19,18 +18,11 @@ from benchmarks.works import Nearest, Within
 DATA = {
     "sift": ("sift_128.npy", "euclidean", "SIFT descriptors"),
     "fashion": ("fashion_784.npy", "euclidean", "Fashion-MNIST"),
-    "minilm": ("minilm_wordnet_384.npy", "cosine", "MiniLM embeddings"),
+    "minilm": (real.DEFINITIONS, "cosine", "MiniLM embeddings"),
     "xlmr": ("xlmr_tokens_768.npy", "cosine", "XLM-R token embeddings"),
 }
 RECALLS = 0.9, 0.95, 0.99
 QUERIES, SAMPLE_QUERIES, CHECKED, MOST_EFFORT = 10_000, 4096, 2000, 2000
-
-
-def loaded(file, bench):
-    if not (path := Path(os.environ.get("XPDIST_DATA", "XPDIST_DATA")) / file).exists():
-        raise ModuleNotFoundError(name=str(path))
-    rows = np.load(path)
-    return rows[: bench.rows(len(rows))]
 
 
 @dataclass(kw_only=True)
@@ -210,7 +202,7 @@ def descent(work, bench):
 @functools.lru_cache(maxsize=1)
 def _rows_and_indexes(name, scale):
     file, metric, _ = DATA[name]
-    rows = loaded(file, Bench(scale=scale))
+    rows = real.stored(file, Bench(scale=scale))
     if metric == "cosine":
         # The peers rank by Euclidean distance, which agrees with cosine on unit rows.
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
@@ -236,8 +228,8 @@ def exact(work, bench):
 
 
 def fingerprints(bench):
-    rows = np.random.default_rng(0).permutation(loaded("moses_morgan2048_packed.npy", bench))
-    return (xd.Bits(part, 2048, bitorder="big") for part in np.split(rows, [bench.rows(1000)]))
+    rows, n = real.moses(bench), bench.rows(1000)
+    return rows[:n], rows[n:]
 
 
 @peer("xpdist without folded bits")
