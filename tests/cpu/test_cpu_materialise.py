@@ -14,6 +14,7 @@ from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.search.kd_tree import KdTree
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
 from xpdist._engines.cpu.search.streaming import Stream
+from xpdist._engines.cpu.tuning import MOST_REUSE
 
 
 @pytest.fixture
@@ -166,7 +167,7 @@ def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, s
     index = xd.Index(y, threads=1)
     first = index.knn(x, k=5)
     assert not made
-    for _ in range(2100):
+    for _ in range(MOST_REUSE):
         last = index.knn(x, k=5)
     np.testing.assert_array_equal(last, first)
     assert len(made) == 1
