@@ -446,3 +446,10 @@ def test_an_interrupt_at_any_line_of_a_replacement_leaves_the_old_rows_or_the_ne
             assert count > 50
             assert held == ([b, a, c, d], list("xyyz"), [1, 2, 3, 4], True)
             break
+
+
+def test_an_index_with_no_live_rows_takes_filters():
+    index = xd.Index([[0.0], [1]], ids=[4, 5])
+    index.remove([4, 5])
+    assert index.knn([[0]], k=1, groups=([1], []), pad=True).ids.tolist() == [[-1]]
+    assert xd.Index(np.empty((0, 1))).knn([[0]], k=1, candidates=[[-1]], pad=True).ids.tolist() == [[-1]]

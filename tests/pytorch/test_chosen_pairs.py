@@ -65,3 +65,11 @@ def test_an_absent_pair_gives_no_gradient():
     x = torch.tensor([[float("nan"), 0], [1, 1], [4, 5]], requires_grad=True)
     xd.paired(x, x, pairs=([1, -1, 2], [2, 1, -1]))[0].backward()
     torch.testing.assert_close(x.grad, torch.tensor([[0, 0], [-0.6, -0.8], [0.6, 0.8]]))
+
+
+@pytest.mark.parametrize("search", [{"k": 2}, {"radius": 2.5}], ids=str)
+def test_changing_the_indices_of_a_result_leaves_its_gradient_alone(search):
+    x, y = rows()
+    kept, changed = ((xd.knn if "k" in search else xd.within)(x, y, **search) for _ in range(2))
+    changed.indices.numpy()[...] = 10**9
+    torch.testing.assert_close(*(torch.autograd.grad(each.values.sum(), (x, y)) for each in (kept, changed)))

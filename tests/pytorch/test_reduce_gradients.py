@@ -213,3 +213,20 @@ def test_a_compiled_call_leaves_the_graph_for_a_kernel_in_torch(backend, kernel)
     (x,) = gaussian(backend, "float64", (5, 3))
     found = torch.compile(lambda x: xd.reduce(x, kernel=kernel) + 1, backend="aot_eager")(x)
     assert torch.equal(found, xd.reduce(x, kernel=kernel) + 1)
+
+
+@on_torch
+@not_interpreted
+@pytest.mark.parametrize(("op", "form"), [("min", "plain"), ("logsumexp", "plain"), ("softmax", "values")])
+def test_many_small_groups_of_unequal_sizes(backend, op, form):
+    groups = np.random.default_rng(0).permutation(np.arange(40).repeat(2 + np.arange(40) % 5))
+    allowed = (groups[:, None] == groups) & ~np.eye(len(groups), dtype=bool)
+
+    def ours(x, bias, values, t):
+        given = {"groups": groups, "bias": bias, "values": values if form == "values" else None}
+        return xd.reduce(x, metric="sqeuclidean", op=op, kernel=lambda xp, d: d * t, **given)
+
+    def theirs(x, bias, values, t):
+        return plain((x[:, None] - x).square().sum(-1) * t + bias, op, allowed, values)
+
+    check(ours, theirs, *gaussian(backend, "float64", (len(groups), 3), len(groups), (len(groups), 2), ()))

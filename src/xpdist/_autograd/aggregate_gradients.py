@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from xpdist._autograd.operations import Operation
+from xpdist._autograd.stacks import Stack, stacks
 from xpdist._base.arrays import Array, Precision, to_library, to_numpy
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.backward import Elementwise
@@ -122,13 +123,46 @@ class Backpropagation:
         result, seeds = result.map(self.view), seeds.map(self.view)
         if math.prod(self.pairs.extent):
             with np.errstate(all="ignore"):
-                if self.reduction.op in ("min", "max"):
-                    self._through_extremes(seeds.peaks)
-                else:
-                    shifts, seeds = self._agreeing(result, seeds)
-                    for block in self._blocks():
-                        self._through_sums(shifts, seeds, self._tile(block))
+                self._through_pairs(result, seeds)
         return list(map(self._tensor, self.found.values()))
+
+    def _through_pairs(self, result: Partial, seeds: Partial) -> None:
+        if (small := self._stacks()) is not None:
+            for stack in small:
+                self._through_stack(stack, result, seeds)
+        elif self.reduction.op in ("min", "max"):
+            self._through_extremes(seeds.peaks)
+        else:
+            shifts, seeds = self._agreeing(result, seeds)
+            for block in self._blocks():
+                self._through_sums(shifts, seeds, self._tile(block))
+
+    def _stacks(self) -> Iterator[Stack] | None:
+        """The groups as batches, if those have fewer pairs than bands of queries that span many groups."""
+        (batches, _, m), own = self.pairs.extent, self.reduction
+        if self.allow.groups is None or batches > 1 or own.by is not None:
+            return None
+        # A row is held with its gradient, its bias and values or its part of the result, and its number.
+        row_bytes = (2 * (self.pairs.x.shape[2] + own.columns) + 8) * self.job.item_bytes
+        height = own.tile_steps(self.whole, self.allow, cpu=CPU_TILE).n
+        return stacks(self.whole.job, self.allow, height * m, row_bytes)
+
+    def _through_stack(self, stack: Stack, result: Partial, seeds: Partial) -> None:
+        sides = {X: stack.queries} | dict.fromkeys((Y, BIAS, VALUES), stack.rows)
+        inputs = self.view(self.pairs.x), self.view(self.pairs.y), *self.reduction.arrays
+        x, y, *own = (
+            None if array is None else self._tensor(array[0][sides[place].numbers] if place in sides else array)
+            for place, array in enumerate(inputs)
+        )
+        pairs = Pairs("all", x, y, stack.filter(self.allow).map(self._tensor))
+        part = Backpropagation(self.engine, self.job, pairs, self.reduction.with_arrays(*own), (*self.found,))
+        part._through_pairs(*(each.map(lambda a: a[0][stack.queries.numbers]) for each in (result, seeds)))
+        for place, found in part.found.items():
+            if place in sides:
+                numbers, is_own = sides[place]
+                self.found[place][0][numbers[is_own]] = found[is_own]
+            else:
+                self.found[place] += found
 
     def _tensor(self, view: Array) -> Array:
         return to_library(view, self.job.xp, self.job.device)

@@ -45,7 +45,7 @@ def in_slots(store: Store, given: Filters, shape: tuple[int, ...]) -> Filters:
         else:
             rows = rows[np.isin(store.groups.codes.at(rows), asked)]
         groups = groups if len(asked) > 1 else None
-    if candidates is not None and not store.is_plain:
+    if candidates is not None and not (store.is_plain and store.size):
         candidates = _candidates(store, candidates)
     if store.removed.count:
         mask = None if mask is None else _for_each_slot(store, check_mask(mask, shape))
@@ -65,7 +65,7 @@ def _sides(store: Store, name: str, given: Any, shape: tuple[int, ...]) -> Any:
     if not store.removed.count:
         return given
     queries, corpus = label_pair(name, given, (shape[-2], shape[-1]), one_operand=False)
-    return queries, _for_each_slot(store, corpus)
+    return queries, _for_each_slot(store, corpus) if store.live_count else np.full(store.size, None)
 
 
 def _query_codes(groups: Groups, name: str, given: Any, count: int) -> HostArray:

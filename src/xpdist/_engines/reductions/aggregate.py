@@ -214,6 +214,9 @@ class Aggregate(Reduction):
 
     def tiles(self, whole: Whole, allow: Filter, depth: int = 1, cpu: int = CPU_TILE) -> Iterator[Block]:
         """Tiles with `depth` values for each pair that fit in half of the job's memory."""
+        return needed(allow, whole.blocks(self.tile_steps(whole, allow, depth, cpu)))
+
+    def tile_steps(self, whole: Whole, allow: Filter, depth: int = 1, cpu: int = CPU_TILE) -> Extent:
         job, (_, n, m), room = whole.job, whole.extent, whole.job.max_memory // 4
         preferred = GPU_TILE if is_cuda(job.xp, job.device) or not is_writable(job.xp) else cpu
         pairs = max(min(room // (LIVE_TILES * job.item_bytes), preferred) // depth, 1)
@@ -221,8 +224,7 @@ class Aggregate(Reduction):
         height = max(min(n, queries, max(math.isqrt(pairs), pairs // max(m, 1))), 1)
         # A band meets the groups of all of its queries, so a low band computes fewer pairs in vain.
         height = height if allow.groups is None else min(height, math.isqrt(preferred) // 4)
-        steps = Extent(min(pairs // max(n * m, 1), queries // max(n, 1)), height, pairs // height)
-        return needed(allow, whole.blocks(steps))
+        return Extent(min(pairs // max(n * m, 1), queries // max(n, 1)), height, pairs // height)
 
     def leaves(self, values: Array) -> dict[Node, Array]:
         """What each leaf of the kernel stands for, given some pairs' `values`."""

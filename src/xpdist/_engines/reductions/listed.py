@@ -26,6 +26,8 @@ def listed_values(compute: Compute, job: Job, x: Array, y: Array, left: Array, r
     if left.shape[0] == 0 and not job.tracked:
         return job.xp.empty((0,), dtype=job.real, device=job.device)
     job = job if job.advance is ignore_progress else replace(job, advance=ignore_progress)
+    # The backward pass trusts these numbers, and a search gives them to its caller, who may change them.
+    right = job.xp.asarray(right, copy=True) if job.tracked else right
     return compute(job, Pairs("listed", x, y, numbers=(contiguous(left), contiguous(right))), STORE)
 
 
