@@ -14,7 +14,6 @@ from xpdist._engines.cpu.kernels.prefilter.products import has_int8_dot
 from xpdist._engines.cpu.search.kd_tree import KdTree
 from xpdist._engines.cpu.search.producers import ExactTiles, Int8Tiles
 from xpdist._engines.cpu.search.streaming import Stream
-from xpdist._engines.cpu.tuning import MOST_REUSE
 
 
 @pytest.fixture
@@ -156,7 +155,7 @@ def test_each_processor_stays_inside_the_arrays(monkeypatch, processor):
 
 @pytest.mark.parametrize(
     ("shape", "maker", "name"),
-    [((900, 9), ExactTiles, "pack"), ((30000, 133), Int8Tiles, "pack"), ((2**18, 2), KdTree, "__init__")],
+    [((900, 9), ExactTiles, "pack"), ((30000, 133), Int8Tiles, "pack"), ((2**20, 2), KdTree, "__init__")],
     ids=["panels", "codes", "tree"],
 )
 def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, shape, maker, name):
@@ -167,7 +166,7 @@ def test_an_index_prepares_its_rows_once_enough_queries_have_come(monkeypatch, s
     index = xd.Index(y, threads=1)
     first = index.knn(x, k=5)
     assert not made
-    for _ in range(MOST_REUSE):
+    for _ in range(2100):
         last = index.knn(x, k=5)
     np.testing.assert_array_equal(last, first)
     assert len(made) == 1
