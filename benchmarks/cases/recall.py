@@ -64,12 +64,12 @@ class Approximate(Nearest):
             index = xd.Index(self.y, self.metric)
             index.calibrate(self.calibration, k=self.k, recall=self.recall)
             # The codes are made by the first searches, and belong to the building.
-            index.knn(self.calibration, k=self.k, recall=self.recall)
+            index.knn(self.calibration[:CHECKED], k=self.k, recall=self.recall)
             return index
 
         # The first time compiles the kernels.
         self.built("compiled", build)
-        index, seconds = self.built("xpdist", build)
+        index, seconds = self.built(("xpdist", self.recall), build)
         search = self._calls(lambda x: index.knn(x, k=self.k, recall=self.recall).indices)
         self.reached = self.recall_of(search()[1][self.sample])
         return Contender(search, build_seconds=seconds)

@@ -4,7 +4,7 @@ To measure one, change it and run ``python -m benchmarks recall/``.
 """
 
 # Cells
-CELLS_A_ROOT = 2  # A corpus of m rows has this many times the root of m cells.
+CELLS_A_ROOT = 1.5  # A corpus of m rows has this many times the root of m cells.
 QUERIES_A_CELL = 24  # A partition that serves only one batch has at most one cell for so many queries.
 ROWS_A_CENTRE, ROUNDS = 40, 4  # k-means runs on so many rows for each cell, for so many rounds.
 ROW_BYTES = 24  # The scratch for each row's cell, and for ordering the rows by those.
@@ -19,7 +19,7 @@ BAND = 2**14  # Each thread is given up to so many queries at a time.
 # Samples
 PILOT = 64, 1024  # The fewest and most queries in a pilot. Between those, it has one in a hundred.
 EXPECTED_MISSES = 12  # A sample is so large that the stated recall would let it miss so many whole lists.
-MOST_SAMPLED = 2**12  # An index keeps at most so many sample queries, unless its recall needs more.
+MOST_SAMPLED = 2**11  # An index keeps at most so many sample queries, unless its recall needs more.
 CHECKED, FEWEST_CHECKED = 250, 4  # A calibrated batch checks one query in so many, if that makes so many.
 ORDINARY = 0.97  # In `within`, a query with more hits than this share of the pilot's is searched exactly.
 
