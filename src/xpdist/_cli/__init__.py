@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from xpdist import __version__
-from xpdist._cli import demo, describe, duplicates, index, info, search
+from xpdist._cli import cluster, demo, describe, duplicates, index, info, search
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
     parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in demo, describe, duplicates, index, info, search:
+    for module in cluster, demo, describe, duplicates, index, info, search:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run, parser=command)
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         _discard_output()
         return _fail(f"{error.filename}: " * bool(error.filename) + (error.strerror or str(error)))
-    except (ValueError, TypeError, MemoryError) as error:
+    except (ValueError, TypeError, MemoryError, ImportError) as error:
         return _fail(str(error) or "out of memory")
     return status
 

@@ -10,7 +10,7 @@ import numpy as np
 import xpdist as xd
 from xpdist._cli.files import FILE_HELP, read_only_source
 from xpdist._cli.measure import add_measure_arguments, chosen_measure, configured
-from xpdist._cli.output import add_output_arguments, output_stream, write_rows
+from xpdist._cli.output import add_row_output_arguments, output_stream, write_rows
 from xpdist._cli.table_options import GOWER_ONLY, add_table_arguments
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--radius", type=float, default=0, metavar="R", help="link rows at most R apart")
     add_measure_arguments(parser)
     add_table_arguments(parser)
-    add_output_arguments(parser)
+    add_row_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -28,6 +28,8 @@ class Source(NamedTuple):
     types: Sequence[TypeLine] = ()
     header: Sequence[str] = ()
     """The names of all columns in the file, if it is a table."""
+    whole: Any = None
+    """All of those columns as an Arrow table, if the output is to repeat them."""
 
     @property
     def is_table(self) -> bool:
@@ -67,6 +69,8 @@ def read_only_source(path: Path, args: argparse.Namespace, strict: bool = True) 
     source = read_source(path, args, strict=strict)
     source.require_flat(path)
     check_columns(args, source.header)
+    if getattr(args, "with_columns", False) and source.whole is None:
+        raise ValueError("--with-columns applies only to tables")
     if not getattr(args, "ignore_type", False):
         require_one_type(source.types, "--ignore-type")
     return source

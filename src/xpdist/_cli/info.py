@@ -13,7 +13,19 @@ import xpdist as xd
 from xpdist._base.arrays import Array, Device, Namespace, library
 from xpdist._base.options import usable_cores
 
-LIBRARIES = "numpy", "torch", "cupy", "llvmlite", "triton", "scipy", "sklearn", "dask", "matplotlib"
+LIBRARIES = (
+    "numpy",
+    "torch",
+    "cupy",
+    "llvmlite",
+    "triton",
+    "scipy",
+    "sklearn",
+    "dask",
+    "matplotlib",
+    "duckdb",
+    "pyarrow",
+)
 
 
 def gpu_name(xp: Namespace, device: Device) -> str:

@@ -9,12 +9,13 @@ import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator
+from datetime import date, time
+from numbers import Number
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from xpdist._base.whole_file import whole_file
 from xpdist._cli.files import Source, tables_extra
-from xpdist._inputs.labels import HostArray
 
 TABLE_FORMATS = (".tsv", ".csv", ".parquet")
 LINES_AT_A_TIME = 2**16
@@ -31,11 +32,18 @@ _MISREAD = re.compile(
 )
 
 
-def add_output_arguments(parser: argparse.ArgumentParser, formats: tuple[str, ...] = TABLE_FORMATS) -> None:
-    add = parser.add_argument_group("output").add_argument
+def add_output_arguments(parser: argparse.ArgumentParser, formats: tuple[str, ...] = TABLE_FORMATS) -> Any:
+    add = (group := parser.add_argument_group("output")).add_argument
     add("-o", "--output", type=Path, metavar="OUT", help=f"{', '.join(formats)}; by default it is printed")
     add("--raw-ids", action="store_true", help="write text as it is, though a spreadsheet may misread it")
     parser.set_defaults(formats=formats)
+    return group
+
+
+def add_row_output_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command whose lines are rows of its input."""
+    meaning = "repeat all columns of the table in each line"
+    add_output_arguments(parser).add_argument("--with-columns", action="store_true", help=meaning)
 
 
 def refuse_overwriting(output: Path, *inputs: Path) -> None:
@@ -83,29 +91,44 @@ def as_text_cell(text: str, delimiter: str = "\t", raw: bool = False) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(special, text) else text
 
 
-def write_table(stream: BinaryIO, args: argparse.Namespace, parts: Iterable[dict[str, HostArray]]) -> None:
-    """Writes one or more `parts`, each of which has the same columns for some further lines."""
+def write_table(stream: BinaryIO, args: argparse.Namespace, parts: Iterable[dict[str, Any]]) -> None:
+    """Writes one or more `parts`, each with the same NumPy or Arrow columns for some further lines."""
     if output_format(args) == ".parquet":
         tables_extra(args.output).write_parquet(stream, parts)
         return
     delimiter = "," if output_format(args) == ".csv" else "\t"
     text_cell = functools.cache(lambda text: as_text_cell(text, delimiter, args.raw_ids))
 
-    def cells(column: HostArray) -> Iterable[str]:
+    def cell(value: Any) -> str:
+        if isinstance(value, Number | date | time):
+            return str(value)
+        return "" if value is None else text_cell(str(value))
+
+    def cells(column: Any) -> Iterable[str]:
+        if hasattr(column, "to_pylist"):
+            return map(cell, column.to_pylist())
         if column.dtype == object:
-            return [text_cell(v) if isinstance(v, str) else "" if v is None else str(v) for v in column]
+            return map(cell, column)
         # NumPy spells each float with the fewest digits that read back exactly in its dtype.
         return column.astype(str).tolist() if column.dtype.kind == "f" else map(str, column.tolist())
 
     for number, part in enumerate(parts):
-        lines = [delimiter.join(part)] if number == 0 else []
+        lines = [delimiter.join(map(text_cell, part))] if number == 0 else []
         lines += map(delimiter.join, zip(*map(cells, part.values()), strict=True))
         stream.write("\n".join([*lines, ""]).encode())
 
 
 def write_rows(stream: BinaryIO, args: argparse.Namespace, source: Source, columns: dict[str, Any]) -> None:
-    """Writes `columns`, of which "row" numbers rows of `source`, and then the ids of those rows."""
-    columns = columns | ({} if source.ids is None else {"id": source.ids[columns["row"]]})
+    """Writes `columns`, of which "row" numbers rows of `source`, and then those rows or their ids."""
+    columns = dict(columns)
+    if source.whole is not None:
+        for name, column in zip(source.header, source.whole.take(columns["row"]).columns, strict=True):
+            # The table may be the output of an earlier run, with its own "row" and "cluster".
+            while name in columns:
+                name += "_"
+            columns[name] = column
+    elif source.ids is not None:
+        columns["id"] = source.ids[columns["row"]]
     write_table(
         stream, args, ({n: own[s] for n, own in columns.items()} for s in line_spans(len(columns["row"])))
     )

@@ -66,7 +66,9 @@ def declared_kinds(args: argparse.Namespace) -> dict[str, str]:
 
 def check_columns(args: argparse.Namespace, header: Sequence[str]) -> None:
     """Raises unless each column that an option names is in `header`."""
-    for name, flag in (declared_kinds(args) | dict.fromkeys(dict(args.weight), "weight")).items():
+    flags = declared_kinds(args) | dict.fromkeys(dict(args.weight), "weight")
+    flags |= {} if getattr(args, "by", None) is None else {args.by: "by"}
+    for name, flag in flags.items():
         if not header:
             raise ValueError(f"--{flag} applies only to tables")
         places_of(f"--{flag}", [name], header, named=True)

@@ -26,7 +26,8 @@ from xpdist._cli.table_options import declared_kinds
 # DuckDB detects the delimiter and the line ends. Its other guesses would drop lines, add columns from the
 # names of folders, or settle whether 01/02/2024 is in January.
 _FIXED: dict[str, Any] = {"header": False, "all_varchar": True, "hive_partitioning": False}
-_FIXED |= {"quotechar": '"', "escapechar": '"', "comment": ""}
+_FIXED |= {"quote": '"', "escape": '"', "comment": ""}
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -54,11 +55,34 @@ def read_table(path: Path, args: argparse.Namespace, corpus: Any, strict: bool) 
         rows = pa.table(columns)
         if rows.num_columns == 1 and hasattr(rows[0].type, "value_field"):
             rows = np.stack(rows[0].to_numpy())
+        whole = _whole(table, columns, is_text, args) if getattr(args, "with_columns", False) else None
     except (ValueError, OSError, pa.ArrowException) as error:
         raise ValueError(f"{path}: {error}") from None
+    if args.id is None and corpus is None:
+        for name in [name for name, own in columns.items() if name not in kinds and _names_rows(own)][:1]:
+            doubts.append(f"column {name!r} differs in every row; if it names them, give --id {name!r}")
     for doubt in doubts if sys.stderr is not None else ():
         print(f"xpdist: note: {doubt}", file=sys.stderr)
-    return Source(rows, ids, header=header)
+    return Source(rows, ids, header=header, whole=whole)
+
+
+def _names_rows(column: Any) -> bool:
+    """Whether `column` holds distinct text or rising integers, in too many rows for that to be chance."""
+    if len(column) < 20 or column.null_count:
+        return False
+    if pa.types.is_integer(column.type):
+        return pc.all(pc.less(column[:-1], column[1:])).as_py()
+    # The first rows rule out nearly every column of labels.
+    return column.type in _TEXT and all(len(own.unique()) == len(own) for own in (column[:256], column))
+
+
+def _whole(table: pa.Table, compared: dict[str, Any], is_text: bool, args: argparse.Namespace) -> pa.Table:
+    """All columns of `table`, with the types that they would have if they were compared."""
+    if not is_text:
+        return table
+    others = [name for name in table.column_names if name not in compared and name != args.id]
+    columns = {name: table[name] for name in table.column_names} | compared
+    return pa.table(columns | {name: typed(name, table[name], None, args, []) for name in others})
 
 
 def _cells(path: Path, args: argparse.Namespace) -> pa.Table:
@@ -68,8 +92,11 @@ def _cells(path: Path, args: argparse.Namespace) -> pa.Table:
         connection.execute("SET allowed_paths = ?", [[str(path.resolve()), pattern]])
         connection.execute("SET enable_external_access = false; SET enable_progress_bar = false")
         try:
-            given = {"sep": args.delimiter, "skiprows": args.skip, "encoding": args.encoding}
-            return connection.read_csv(pattern, **given, **_FIXED).to_arrow_table()
+            given = _FIXED | {"skip": args.skip, "encoding": args.encoding}
+            given |= {} if args.delimiter is None else {"delim": args.delimiter}
+            # Unlike the function in SQL, the method `read_csv` refuses any encoding but UTF-8.
+            query = f"FROM read_csv($path, {', '.join(f'{name} = ${name}' for name in given)})"
+            return connection.sql(query, params=given | {"path": pattern}).to_arrow_table()
         except duckdb.Error as error:
             # The rest of DuckDB's message is about its own options.
             cause = re.split(r"\n+(?:Possible|The search space)", str(error).partition(": ")[2])[0]
@@ -129,19 +156,16 @@ def _kinds_in(corpus: Any) -> dict[str, str | None]:
         corpus = corpus.rows(corpus.ids[:1000])
     if not hasattr(corpus, "columns"):
         return {}
-    kinds = dict.fromkeys((pa.string(), pa.large_string(), pa.string_view()), "text") | {
-        pa.bool_(): "boolean"
-    }
+    kinds = dict.fromkeys(_TEXT, "text") | {pa.bool_(): "boolean"}
     return {own.name: kinds.get(getattr(own.type, "value_type", own.type)) for own in pa.table(corpus).schema}
 
 
 def write_parquet(stream: BinaryIO, parts: Iterator[dict[str, Any]]) -> None:
-    tables = (
-        pa.table(
-            {name: pa.array(own, pa.string() if own.dtype == object else None) for name, own in part.items()}
-        )
-        for part in parts
-    )
+    def column(own: Any) -> Any:
+        # Ids are strings even in a part that has none to show it.
+        return pa.array(own, pa.string()) if isinstance(own, np.ndarray) and own.dtype == object else own
+
+    tables = (pa.table({name: column(own) for name, own in part.items()}) for part in parts)
     first = next(tables)
     with pq.ParquetWriter(stream, first.schema) as writer:
         for table in itertools.chain([first], tables):
