@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import unicodedata
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,10 +16,15 @@ _MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\
 _TYPES = (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 
 
-def tidied(text: Any, form: str = "NFC") -> Any:
+def tidied(text: Any, form: Literal["NFC", "NFKC"] = "NFC") -> Any:
     """`text` without what no reader can see: spaces around it, and the two ways to encode an accent."""
     text = pc.utf8_trim_whitespace(text)
-    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, form)
+    if pc.all(pc.string_is_ascii(text)).as_py():
+        return text
+    # Arrow's own `utf8_normalize` takes accents apart in version 18, whatever the form.
+    labels = text.unique().drop_null()
+    spellings = pa.array([unicodedata.normalize(form, label) for label in labels.to_pylist()], text.type)
+    return spellings.take(pc.index_in(text, labels))
 
 
 def typed(name: str, cells: Any, kind: str | None, args: argparse.Namespace, doubts: list[str]) -> Any:

@@ -59,7 +59,7 @@ def read_sparse_fingerprints(given: Any, name: str) -> SparseFingerprints:
     counts = chain.from_iterable(map(dict.values, rows))
     values = np.fromiter(counts, np.int32, ends[-1]) if counted else np.ones(ends[-1], bool)
     matrix = sparse.csr_array((values, features, ends), shape=(len(rows), min(length, _MOST_FEATURES)))
-    found = SparseFingerprints(matrix, name)
+    result = SparseFingerprints(matrix, name)
     if vectors is not given:
-        found.shape = found.shape[1:]
-    return found
+        result.shape = result.shape[1:]
+    return result
