@@ -15,6 +15,7 @@ Figure = pytest.importorskip("matplotlib.figure").Figure
 nan = np.nan
 X = np.random.default_rng(0).standard_normal((60, 3))
 DOLLARS = ["$a^{$", "_b", r"c\$ to $"]
+PICTURES = [name for name in xd.plot.__all__ if name not in ("heatmap_order", "projection_coordinates")]
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_points_come_from_any_library(backend, ax):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["False", "True"]
 
 
-@pytest.mark.parametrize("name", xd.plot.__all__)
+@pytest.mark.parametrize("name", PICTURES)
 def test_labels_stay_text(name):
     table = np.rec.fromarrays([X[:, 0], X[:, 1], DOLLARS * 20], names=["$x^{$", "$y$", "$kind$"])
     first, labels = table[["$x^{$"]], table["$kind$"]
@@ -53,13 +54,16 @@ def test_labels_stay_text(name):
         "qq": ([first, table[["$y$"]]], {}, ["$x^{$", "$y$"]),
         "pixels": ([table], {"order_by": "$y$"}, [*DOLLARS, "$x^{$"]),
         "heatmap": ([xd.pdist(X[:3])], {"labels": DOLLARS}, DOLLARS),
+        "dendrogram": ([xd.pdist(X[:3])], {"labels": DOLLARS}, DOLLARS),
+        "faces": ([table[:3][["$x^{$", "$kind$"]]], {"labels": "$kind$"}, DOLLARS),
+        "treemap": ([labels], {}, DOLLARS),
         "projection": ([xd.pdist(X)], {"by": labels, "labels": labels}, DOLLARS),
     }.get(name, ([table], {"by": "$kind$"}, [*DOLLARS, "$x^{$", "$kind$"]))
     page = written(draw(name, *args, **params))
     assert [text for text in shown if f">{text}<" not in page] == []
 
 
-@pytest.mark.parametrize("name", [name for name in xd.plot.__all__ if name not in ("heatmap", "projection")])
+@pytest.mark.parametrize("name", sorted({*PICTURES} - {"heatmap", "projection", "dendrogram"}))
 @pytest.mark.parametrize("values", [[], [nan, nan], [1e18, 1e18], [1.5, np.inf]], ids=str)
 def test_degenerate_columns_still_draw(name, values):
     x = np.array(values) if name in ("histogram", "quantile", "qq") else np.c_[values, values]
@@ -190,3 +194,87 @@ def test_iso_text_is_drawn_as_dates():
     days = np.arange("2020-01", "2020-03", dtype="M8[D]")[::-1]
     found, expected = (draw("quantile", x).axes[0].lines[0].get_ydata() for x in (days.astype(str), days))
     assert_allclose(found, expected)
+
+
+def ticks(axis):
+    return [text.get_text() for text in axis.get_ticklabels()]
+
+
+def test_boxes_of_unlike_columns_have_their_own_scales():
+    table = np.rec.fromarrays([X[:, 0], 1000 * X[:, 1]], names=DOLLARS[::2])
+    figure = draw("box", table)
+    panels = figure.axes[0].child_axes
+    assert [np.ptp(own.get_ylim()) > 100 for own in panels] == [False, True]
+    assert all(f">{name}<" in written(figure) for name in table.dtype.names)
+    assert not draw("box", table, scales="shared").axes[0].child_axes
+    assert not draw("box", X).axes[0].child_axes
+
+
+def test_histograms_count_each_group_in_the_same_bins():
+    by = X[:, 1] > 0
+    steps = [own.get_data() for own in draw("histogram", X[:, 0], bins=5, by=by).axes[0].patches]
+    edges = np.histogram_bin_edges(X[:, 0], 5)
+    assert_array_equal(
+        [own.values for own in steps], [np.histogram(X[by == on, 0], edges)[0] for on in (0, 1)]
+    )
+    bars = draw("histogram", ["a", "b", "b", "b", None], by=[0, 0, 1, 1, 1]).axes[0].patches
+    assert [bar.get_height() for bar in bars] == [1, 1, 2, 0]
+
+
+@pytest.mark.parametrize("by", [None, np.arange(12) % 3])
+def test_the_order_is_that_of_the_heatmap(by):
+    d = xd.cdist(X[:12])
+    order, ax = xd.plot.heatmap_order(d, by=by), draw("heatmap", d, by=by).axes[0]
+    assert ticks(ax.yaxis) == list(map(str, order))
+    assert_array_equal(ax.images[0].get_array(), d[np.ix_(order, order)])
+    assert by is None or by[order].tolist() == sorted(by)
+
+
+def test_the_coordinates_are_those_of_the_projection():
+    d = xd.pdist(X[:, :2])
+    places = xd.plot.projection_coordinates(d)
+    assert_allclose(xd.pdist(places), d)
+    assert sorted(draw("projection", d).axes[0].collections[0].get_offsets().tolist()) == sorted(
+        places.tolist()
+    )
+
+
+@pytest.mark.parametrize("method", ["average", "single", "complete", "ward"])
+def test_a_dendrogram_joins_at_scipy_s_heights(method):
+    hierarchy, d = pytest.importorskip("scipy.cluster.hierarchy"), xd.pdist(X)
+    heights, ax = hierarchy.linkage(d, method)[:, 2], draw("dendrogram", d, method=method, clusters=3).axes[0]
+    *links, cut = ax.lines
+    assert_allclose(sorted(link.get_xdata()[1] for link in links), heights[-49:])
+    assert heights[-3] < cut.get_xdata()[0] < heights[-2]
+    assert sum(int(text[1:].split()[0]) if "rows" in text else 1 for text in ticks(ax.yaxis)) == len(X)
+    with pytest.raises(ValueError, match=r"d\[0, 1\] is nan, but a dendrogram"):
+        xd.plot.dendrogram([nan, 1, 1])
+
+
+def test_faces_grow_with_their_values_and_dot_what_is_missing():
+    patches = draw("faces", [[1, 0], [2, nan], [3, 1]]).axes[0].patches
+    each = len(patches) // 3
+    assert_allclose([np.ptp(head.get_xy()[:, 0]) for head in patches[2::each]], [1.24, 1.62, 2])
+    assert [place for place, own in enumerate(patches) if own.get_linestyle() == ":"] == [2 * each - 1]
+    with pytest.raises(ValueError, match="at most 100 faces"):
+        xd.plot.faces(np.ones((101, 2)))
+
+
+def test_a_tree_map_has_true_areas_that_nest():
+    table = np.rec.fromarrays(
+        [list("aaabb"), list("xxyxz"), [1, 3, 2, 4, nan]], names=["outer", "inner", "size"]
+    )
+    ax = draw("treemap", table, size="size").axes[0]
+    whole, boxes = ax.get_xlim()[1] * ax.get_ylim()[0], [own.get_bbox() for own in ax.patches]
+    assert_allclose([box.width * box.height / whole for box in boxes], [0.6, 0.4, 0.2, 0.4, 0.4])
+    assert_allclose(boxes[0].union(boxes[1:3]).extents, boxes[0].extents)
+    _, rest = draw("treemap", np.r_[np.arange(1000), [-1] * 5000]).axes[0].texts
+    assert rest.get_text().split()[:2] == ["(1,000", "more)"]
+    with pytest.raises(ValueError, match="size holds -1"):
+        xd.plot.treemap(["a", "b"], size=[1, -1])
+
+
+def test_a_frame_gives_its_names_to_faces_and_tree_maps():
+    table = pytest.importorskip("pandas").DataFrame({"make": ["a", "b"], "fuel": [1, 2]}, ["Ann", "Bo"])
+    assert [text.get_text() for text in draw("faces", table).axes[0].texts] == ["Ann", "Bo"]
+    assert draw("treemap", table).axes[0].get_xlabel().startswith("make > fuel")

@@ -151,7 +151,9 @@ class Backpropagation:
         sides = {X: stack.queries} | dict.fromkeys((Y, BIAS, VALUES), stack.rows)
         inputs = self.view(self.pairs.x), self.view(self.pairs.y), *self.reduction.arrays
         x, y, *own = (
-            None if array is None else self._tensor(array[0][sides[place].numbers] if place in sides else array)
+            None
+            if array is None
+            else self._tensor(array[0][sides[place].numbers] if place in sides else array)
             for place, array in enumerate(inputs)
         )
         pairs = Pairs("all", x, y, stack.filter(self.allow).map(self._tensor))

@@ -33,11 +33,16 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] | None = None) -> Axe
 
 def plain(label: Any, longest: int = 30) -> str:
     """A label that Matplotlib will not read as a formula."""
+    return spelling(label, longest).replace("$", r"\$")
+
+
+def spelling(label: Any, longest: int = 30) -> str:
+    """A label as text that can be cut or wrapped. It must be drawn with ``parse_math=False``."""
     if isinstance(label, float | np.floating) and label.is_integer() and abs(float(label)) < 1e15:
         label = int(label)
     if isinstance(label, np.datetime64):
         label = np.datetime_as_string(label, "auto")
-    return printable(label, longest).replace("$", r"\$")
+    return printable(label, longest)
 
 
 def name_ticks(axis: Any, labels: Any, most: int = 30, spelled: Callable[[Any], str] = str) -> None:

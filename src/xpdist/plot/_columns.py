@@ -2,30 +2,67 @@
 
 from __future__ import annotations
 
+import math
+import textwrap
 from typing import Any
 
 import numpy as np
 
+from xpdist._base.spans import ceil_div
 from xpdist._inputs.labels import HostArray
+from xpdist._statistics.data import one_of
 from xpdist.plot._canvas import Axes, axes_or_new, module, name_ticks
-from xpdist.plot._points import cells_of, padded
+from xpdist.plot._points import Groups, cells_of, padded
 from xpdist.plot._variables import Plotted, read_one, read_table
 
 _MOST_BARS, _MOST_BINS, _MOST_MARKS = 30, 100, 2000
 
 
-def box(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
+def box(x: Any, *, by: Any = None, scales: str = "auto", ax: Axes | None = None) -> Axes:
     """A box for each numeric column: its quartiles, whiskers within 1.5 IQR of them, and the outliers.
 
     With `by`, a label for each row or the name of a column of them, each label has a box of its own.
+    `scales` is "shared" for one axis, or "own" for a panel a column; the panels are the ``child_axes`` of the
+    result. By default they share, unless a column would then get less than a fifth of the axis.
     """
+    scales = one_of("scales", scales, ("auto", "shared", "own"))
     variables, groups = read_table(x, by, most=100)
     variables = [own for own in variables if own.labels is None]
     variables = [own for own in variables if not own.dates] or variables
     if not variables:
         raise TypeError("x has no column of numbers; xd.plot.histogram counts labels")
-    ax, count = axes_or_new(ax), len(groups.colours)
-    side_by_side = len(variables) > 1 or not groups.labels
+    if len(variables) == 1 or scales == "shared" or (scales == "auto" and _alike(variables)):
+        ax = axes_or_new(ax)
+        _draw_boxes(ax, variables, groups, side_by_side=len(variables) > 1 or not groups.labels)
+        if len(variables) > 1:
+            groups.legend(ax)
+        return ax
+    down = ceil_div(len(variables), max(6, math.isqrt(len(variables))))
+    across = ceil_div(len(variables), down)
+    ax = axes_or_new(ax, (max(1.6 * across + 1.2 * bool(groups.labels), 4.8), 1.6 + 2 * down))
+    ax.set(xticks=[], yticks=[], frame_on=False)
+    for place, own in enumerate(variables):
+        row, column = divmod(place, across)
+        bottom, height = 1 - (row + 0.86) / down, 0.82 / down
+        panel = ax.inset_axes(((column + 0.42) / across, bottom, 0.56 / across, height))
+        _draw_boxes(panel, [own], groups, side_by_side=True)
+        name = textwrap.fill(own.name.replace(r"\$", "$"), 20)
+        panel.set_xticks([0], [name], rotation=0, ha="center", size="small", parse_math=False)
+        panel.tick_params("y", labelsize="small")
+        panel.spines[["top", "right"]].set_visible(False)
+    groups.legend(ax)
+    return ax
+
+
+def _alike(variables: list[Plotted]) -> bool:
+    """Whether each column that varies would fill at least a fifth of one axis."""
+    ends = [(values.min(), values.max()) for own in variables if len(values := own.present())]
+    whole = np.ptp(ends) if ends else 0
+    return all(low == high or 5 * (high - low) >= whole for low, high in ends)
+
+
+def _draw_boxes(ax: Axes, variables: list[Plotted], groups: Groups, side_by_side: bool) -> None:
+    count = len(groups.colours)
     width = 0.7 / count if side_by_side else 0.6
     for code, colour in enumerate(groups.colours):
         style: dict[str, Any] = {"patch_artist": True, "boxprops": {"facecolor": (*colour, 0.5)}}
@@ -42,11 +79,9 @@ def box(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
     name_ticks(ax.xaxis, names, most=100)
     if side_by_side:
         variables[0]._replace(name="").label_axis(ax.yaxis)
-        groups.legend(ax)
     else:
         variables[0].label_axis(ax.yaxis)
         ax.set_xlabel(groups.title)
-    return ax
 
 
 def _visible(*ascending: HostArray) -> HostArray:
@@ -58,24 +93,38 @@ def _visible(*ascending: HostArray) -> HostArray:
     return np.unique(np.r_[0, np.flatnonzero(np.diff(cells + np.zeros(count))) + 1, count - 1])
 
 
-def histogram(x: Any, *, bins: Any = None, ax: Axes | None = None) -> Axes:
+def histogram(x: Any, *, bins: Any = None, by: Any = None, ax: Axes | None = None) -> Axes:
     """How many values of one column fall in each bin or, for labels, how often each occurs.
 
     `bins` is as for ``np.histogram``. If they differ in width, a bar's area is its count. Labels with no
-    order come most frequent first, and only the first 30.
+    order come most frequent first, and only the first 30. `by` counts each group apart, in the same bins:
+    it is a label for each row, or the name of the other of two columns.
     """
-    own = read_one(x, "x")
+    (own,), groups = ([read_one(x, "x")], None) if by is None else read_table(x, by, most=1)
     ax = axes_or_new(ax)
-    ax.set_ylabel(heights := draw_histogram(ax, own, bins))
+    ax.set_ylabel(heights := draw_histogram(ax, own, bins, groups=groups))
     ax.locator_params(axis="y", integer=heights == "count", steps=[1, 2, 5, 10])
+    if groups:
+        groups.legend(ax)
     return ax
 
 
 def draw_histogram(
-    ax: Axes, own: Plotted, bins: Any = None, by_frequency: bool = True, colour: Any = None
+    ax: Axes,
+    own: Plotted,
+    bins: Any = None,
+    by_frequency: bool = True,
+    colour: Any = None,
+    groups: Groups | None = None,
 ) -> str:
     """Returns what the heights of the bars measure."""
     values = own.present()
+    members = own.values == own.values
+    parts = (
+        [own.values[members & (groups.codes == code)] for code in range(len(groups.colours))]
+        if groups
+        else []
+    )
     if own.labels is None:
         bins = read_one(bins, "bins").values if own.dates and np.ndim(bins) else bins
         counts, edges = np.histogram(values, _edges(values) if bins is None else bins)
@@ -84,21 +133,38 @@ def draw_histogram(
             raise ValueError(f"bins has the edges {edges}, but to be drawn they must be finite and distinct")
         # Edges that were chosen by a rule differ only by rounding.
         even = not np.ndim(bins) or np.ptp(widths) <= 1e-3 * widths[0]
-        outline = {"edgecolor": "white", "linewidth": 0.5 * (len(counts) <= 50)}
-        ax.bar(edges[:-1], counts if even else counts / widths, widths, align="edge", color=colour, **outline)
+        unit, outline = 1 if even else widths, {"edgecolor": "white", "linewidth": 0.5 * (len(counts) <= 50)}
+        if groups:
+            _overlay(ax, [np.histogram(part, edges)[0] / unit for part in parts], edges, groups)
+        else:
+            ax.bar(edges[:-1], counts / unit, widths, align="edge", color=colour, **outline)
         own.label_axis(ax.xaxis)
         return "count" if even else "count per day" if own.dates else "count per unit"
     counts = np.bincount(values.astype(np.int64), minlength=len(own.labels))
+    parts = [np.bincount(part.astype(np.int64), minlength=len(own.labels)) for part in parts]
     if by_frequency and not own.ordered:
         order = np.argsort(-counts, kind="stable")[:_MOST_BARS]
         rest = f" (the {len(order)} commonest of {len(counts):,} labels)" * (len(order) < len(counts))
         counts, own = counts[order], own._replace(name=(own.name + rest).strip(), labels=own.labels[order])
-    if len(counts) > _MOST_BINS:
+        parts = [part[order] for part in parts]
+    if groups and len(counts) > _MOST_BARS:
+        _overlay(ax, parts, np.arange(len(counts) + 1) - 0.5, groups)
+    elif groups:
+        for code, part in enumerate(parts):
+            starts = np.arange(len(part)) - 0.4 + 0.8 * code / len(parts)
+            ax.bar(starts, part, 0.8 / len(parts), align="edge", color=groups.colours[code])
+    elif len(counts) > _MOST_BINS:
         ax.stairs(counts, np.arange(len(counts) + 1) - 0.5, fill=True, color=colour)
     else:
         ax.bar(range(len(counts)), counts, color=colour)
     own.label_axis(ax.xaxis)
     return "count"
+
+
+def _overlay(ax: Axes, heights: list[HostArray], edges: HostArray, groups: Groups) -> None:
+    """Outlines with a faint fill, so that no group hides another."""
+    for own, colour in zip(heights, groups.colours, strict=True):
+        ax.stairs(own, edges, fill=True, facecolor=(*colour, 0.2), edgecolor=colour, linewidth=1.5)
 
 
 def _edges(values: HostArray) -> Any:

@@ -85,7 +85,7 @@ def parallel_coordinates(x: Any, *, by: Any = None, ax: Axes | None = None) -> A
     if len(variables) < 2:
         raise ValueError("x has one column to draw, but lines need at least two")
     ax = axes_or_new(ax, (min(max(1.1 * len(variables) + 1.5, 6.4), 18), 4.4))
-    heights, marks = zip(*map(_heights, variables), strict=True)
+    heights, marks = zip(*map(heights_of, variables), strict=True)
     count = len(groups.codes)
     if count > _MOST_LINES:
         parts = [_line_counts(left, right, groups) for left, right in itertools.pairwise(heights)]
@@ -109,7 +109,7 @@ def parallel_coordinates(x: Any, *, by: Any = None, ax: Axes | None = None) -> A
     return ax
 
 
-def _heights(own: Plotted) -> tuple[HostArray, list[tuple[Any, str]]]:
+def heights_of(own: Plotted) -> tuple[HostArray, list[tuple[Any, str]]]:
     """The values from 0 to 1, and the texts to put at some heights."""
     if not len(present := own.present()):
         return own.values, []

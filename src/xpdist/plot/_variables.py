@@ -10,7 +10,7 @@ import numpy as np
 from xpdist._inputs.columns import Column
 from xpdist._inputs.kinds import dated, kind_of
 from xpdist._inputs.labels import HostArray
-from xpdist._statistics.data import Data, coded, holds_long_integers, read_data
+from xpdist._statistics.data import Data, coded, holds_long_integers, read_data, read_labels
 from xpdist.plot._canvas import module, name_ticks, plain
 from xpdist.plot._points import Groups, padded, read_groups
 
@@ -96,14 +96,28 @@ def read_one(x: Any, name: str, amounts: bool = False) -> Plotted:
     return found
 
 
-def read_table(x: Any, by: Any, most: int) -> tuple[list[Plotted], Groups]:
-    """The columns of `x`, other than one that `by` names."""
+def row_names(labels: Any, count: int, table: Any = None) -> list[str]:
+    """The `labels` as text, or else the numbers of the rows."""
+    if labels is None:
+        return [str(place) for place in range(count)]
+    codes, known = coded(read_labels(labels, "labels", table, count))
+    return ["" if code < 0 else plain(known[code], 20) for code in codes]
+
+
+def read_table(x: Any, by: Any, most: int, besides: Any = None) -> tuple[list[Plotted], Groups]:
+    """The columns of `x`, other than those that `by` and `besides` name."""
     data = read_data(x)
     groups = read_groups(by, data, data.count)
-    columns = [column for column in data.columns if not (isinstance(by, str | int) and column.name == by)]
+    return [variable(own, _title(data, own)) for own in drawn_columns(data, most, by, besides)], groups
+
+
+def drawn_columns(data: Data, most: int, *arguments: Any) -> list[Column]:
+    """The columns that none of the `arguments` names."""
+    named = [argument for argument in arguments if isinstance(argument, str | int)]
+    columns = [column for column in data.columns if column.name not in named]
     if not 0 < len(columns) <= most:
         raise ValueError(
             f"x has {len(columns)} columns to draw, but this plot shows from 1 to {most}; "
             "pick some, or reduce them with xd.prepare.pca"
         )
-    return [variable(column, _title(data, column)) for column in columns], groups
+    return columns
