@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.columns import Column
@@ -61,6 +62,7 @@ class FiveNumbers(NamedTuple):
     maximum: Array
 
 
+@hosted()
 def mean(
     x: Any, *, weights: Any = None, trim: float = 0.0, columns: Columns = None, as_frame: bool = False
 ) -> Any:
@@ -101,6 +103,7 @@ def _weights(weights: Any, data: Data) -> Array:
     return given
 
 
+@hosted()
 def geometric_mean(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The n-th root of the product of n values, none of which may be negative."""
     chosen = Chosen(x, columns, as_frame)
@@ -110,6 +113,7 @@ def geometric_mean(x: Any, *, columns: Columns = None, as_frame: bool = False) -
         )
 
 
+@hosted()
 def harmonic_mean(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The reciprocal of the mean of the reciprocals. No value may be negative, and a 0 gives 0."""
     chosen = Chosen(x, columns, as_frame)
@@ -130,6 +134,7 @@ def _amounts(data: Data, kind: str) -> Array:
     return data.xp.abs(values) if (least == 0).any() else values
 
 
+@hosted()
 def median(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The middle value, or the mean of the two middle ones."""
     data = (chosen := Chosen(x, columns, as_frame)).data
@@ -137,6 +142,7 @@ def median(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
         return chosen.result(SortedColumns(data.floats).quantiles([0.5])[0, :])
 
 
+@hosted("counts")
 def grouped_median(edges: Any, counts: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The median of values known only by class, taking those of a class as evenly spread over it.
 
@@ -174,6 +180,7 @@ def grouped_median(edges: Any, counts: Any, *, columns: Columns = None, as_frame
         return chosen.result(found)
 
 
+@hosted()
 def modes(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """All the most frequent values in order, or a list of them for each column. They may be labels.
 
@@ -216,6 +223,7 @@ def _commonest_numbers(data: Data) -> list[Array]:
     return split(data.here(values[chosen], columns.dtype), np.searchsorted(chosen, offsets))
 
 
+@hosted()
 def midrange(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The mean of the least and the greatest value."""
     data = (chosen := Chosen(x, columns, as_frame)).data
@@ -224,6 +232,7 @@ def midrange(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
         return chosen.result(low * 0.5 + high * 0.5)
 
 
+@hosted()
 def span(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The range: the greatest value less the least."""
     data = (chosen := Chosen(x, columns, as_frame)).data.shifted
@@ -232,6 +241,7 @@ def span(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
         return chosen.result(high - low)
 
 
+@hosted()
 def quantile(x: Any, q: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The quantiles at the shares `q`, by NumPy's default rule. The axes of `q` come first.
 
@@ -249,6 +259,7 @@ def quantile(x: Any, q: Any, *, columns: Columns = None, as_frame: bool = False)
         return chosen.result(data.xp.reshape(found, (*shares.shape, data.width)), shares.ravel())
 
 
+@hosted()
 def iqr(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The interquartile range: the third quartile less the first."""
     data = (chosen := Chosen(x, columns, as_frame)).data.shifted
@@ -257,6 +268,7 @@ def iqr(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
         return chosen.result(quartiles[1, :] - quartiles[0, :])
 
 
+@hosted()
 def five_number(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The minimum, the three quartiles and the maximum."""
     data = (chosen := Chosen(x, columns, as_frame)).data
@@ -267,6 +279,7 @@ def five_number(x: Any, *, columns: Columns = None, as_frame: bool = False) -> A
         return FiveNumbers(*(data.result(found[place, :]) for place in range(5)))
 
 
+@hosted()
 def outliers(x: Any, *, whisker: float = 1.5, columns: Columns = None, as_frame: bool = False) -> Any:
     """Booleans of the shape of `x`, true for a value more than `whisker` IQRs beyond the quartiles.
 
@@ -287,21 +300,25 @@ def outliers(x: Any, *, whisker: float = 1.5, columns: Columns = None, as_frame:
     return data.shaped(beyond) if chosen.style is None else chosen.frame(beyond, chosen.style.labels)
 
 
+@hosted()
 def variance(x: Any, *, ddof: int = 0, columns: Columns = None, as_frame: bool = False) -> Any:
     """The population's variance or, with ``ddof=1``, the sample's."""
     return _spread(Chosen(x, columns, as_frame), Spread.variance, ddof)
 
 
+@hosted()
 def std(x: Any, *, ddof: int = 0, columns: Columns = None, as_frame: bool = False) -> Any:
     """The population's standard deviation or, with ``ddof=1``, the sample's."""
     return _spread(Chosen(x, columns, as_frame), Spread.deviation, ddof)
 
 
+@hosted()
 def mean_absolute_deviation(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The mean distance of the values from their mean."""
     return _spread(Chosen(x, columns, as_frame), Spread.deviation, 0, absolute=True)
 
 
+@hosted()
 def skewness(x: Any, *, ddof: int = 0, columns: Columns = None, as_frame: bool = False) -> Any:
     """The third standardised moment, as in SciPy, or with ``ddof=1`` adjusted for a sample, as in pandas.
 
@@ -322,6 +339,7 @@ def skewness(x: Any, *, ddof: int = 0, columns: Columns = None, as_frame: bool =
         )
 
 
+@hosted()
 def entropy(x: Any, *, columns: Columns = None, as_frame: bool = False) -> Any:
     """The entropy in bits of the frequencies of a column's labels. Each distinct number is a label.
 

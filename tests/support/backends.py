@@ -22,9 +22,12 @@ class Backend:
     engine: str
     """The engine that must run, so that a silent fallback fails the suite."""
     device_name: str = "cpu"
+    has_float64: bool = True
 
     @property
     def xp(self):
+        if self.library == "jax":
+            return importlib.import_module("jax.numpy")
         wrapped = self.library in ("torch", "cupy")
         return importlib.import_module(f"array_api_compat.{self.library}" if wrapped else self.library)
 
@@ -32,6 +35,8 @@ class Backend:
     def device(self):
         if self.library == "array_api_strict":
             return self.xp.Device(self.device_name)
+        if self.library == "jax":
+            return importlib.import_module("jax").devices("cpu")[0]
         if self.library == "cupy":
             return self.xp.cuda.Device(0)
         return self.xp.device(self.device_name) if self.library == "torch" else "cpu"
@@ -58,15 +63,21 @@ class Backend:
                 choice, "fused_engine", lambda xp, device: usual(xp, device) if xp is np else ENGINE
             )
             quicken_interpreter(monkeypatch)
-        with xd.config(engine="portable" if self.engine == "portable" else "auto"):
-            assert xd.explain(self.asarray([[1.0]])).engine == self.engine
+        types = contextlib.nullcontext()
+        if self.library == "jax":
+            types = importlib.import_module("jax").enable_x64(self.has_float64)
+        with types, xd.config(engine="portable" if self.engine == "portable" else "auto"):
+            assert xd.explain(self.asarray([[1.0]], "float32")).engine == self.engine
             yield
 
     def asarray(self, values, dtype=None):
         """Host values, or `Bits`, in this library and on this device."""
         if isinstance(values, xd.Bits):
             return values.like(self.asarray(values.packed))
-        return _arrays.to_library(np.asarray(values, dtype=dtype), self.xp, self.device)
+        values = np.asarray(values, dtype=dtype)
+        if not self.has_float64 and values.dtype == np.float64:
+            pytest.skip("the test needs float64")
+        return _arrays.to_library(values, self.xp, self.device)
 
     def numpy(self, result):
         """A result on the host, having checked that it came back in this library and on this device."""
@@ -104,6 +115,8 @@ BACKENDS = {
         Backend("numpy-portable", "numpy", "portable"),
         Backend("strict", "array_api_strict", "portable", "CPU_DEVICE"),
         Backend("strict-device1", "array_api_strict", "portable", "device1"),
+        Backend("strict-no-float64", "array_api_strict", "cpu", "no_float64", has_float64=False),
+        Backend("jax", "jax", "cpu"),
         Backend("torch", "torch", "cpu"),
         Backend("torch-portable", "torch", "portable"),
         Backend("triton-interpreter", "torch", "gpu"),

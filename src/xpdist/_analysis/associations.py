@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from xpdist._base.arrays import detached, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._inputs.columns import NUMBERS, TEMPORAL, Column
 from xpdist._inputs.kinds import dated, kind_of
 from xpdist._inputs.labels import HostArray
@@ -27,6 +28,7 @@ MOST_LABELS = 20
 _MOST_BINS = 10
 
 
+@hosted()
 def associations(
     data: Any,
     method: Method = "pearson",

@@ -10,6 +10,7 @@ import numpy as np
 
 from xpdist._api.matrices import cdist
 from xpdist._base.arrays import Array, detached, device_of, namespace, plain_arithmetic, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.pickling import picklable
 from xpdist._measures.base import real_parameter
 from xpdist._measures.custom import custom
@@ -42,6 +43,7 @@ class MetricCheck:
         return verdict + f" ({self.missing:,} missing entries were not tested)" * bool(self.missing)
 
 
+@hosted()
 def check_metric(d: Any, *, tolerance: float | None = None) -> MetricCheck:
     """Tests a square or condensed matrix for positivity, symmetry and the triangle inequality.
 

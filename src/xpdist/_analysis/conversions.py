@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import Array, device_of, is_cheap_to_read, is_symbolic, namespace, plain_arithmetic
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._measures.arithmetic import value_below
 from xpdist._statistics.data import one_of, read_floats
 from xpdist._statistics.moments import extremes
@@ -31,6 +32,7 @@ _TO_DISTANCE: _Formulas = {
 
 
 @findable
+@hosted()
 def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
     """Distances of any shape as similarities, in the reverse order.
 
@@ -51,6 +53,7 @@ def to_similarity(d: Any, method: Method = "reciprocal") -> Array:
 
 
 @findable
+@hosted()
 def to_distance(s: Any, method: Method = "complement") -> Array:
     """Similarities of any shape as distances. Each method but the last undoes that of `to_similarity`.
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._analysis.description import Description, GroupDescriptions, Summary
+from xpdist._base.hosting import hosted
 from xpdist._inputs.columns import TEMPORAL, Column
 from xpdist._inputs.kinds import dated, doubt_about, kind_of
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
@@ -31,6 +32,7 @@ class _Declared(NamedTuple):
     levels: Vocabulary | None
 
 
+@hosted()
 def describe(
     data: Any,
     *,

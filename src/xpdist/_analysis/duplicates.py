@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._base.arrays import Array, to_library
+from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats
 from xpdist._inputs.rows import ArrayRows, BitRows, Rows
@@ -28,6 +29,7 @@ from xpdist.cluster._space import Space, read_matrix
 _OF_DIFFERENCES = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski", "nan_euclidean")
 
 
+@hosted()
 def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: Any) -> list[Array]:
     """The indices of each group of two or more rows that are linked by distances of at most `radius`.
 

@@ -11,6 +11,7 @@ import numpy as np
 from xpdist._analysis.filling import Filling, filled_array, filled_frame
 from xpdist._api.search import knn
 from xpdist._base.arrays import detached, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options, split_options, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._file.values import on_host
@@ -44,6 +45,7 @@ class Imputer:
     options: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """The other options of its searches, which suit one machine and so are in no file."""
 
+    @hosted("data")
     def __call__(self, data: Any) -> Any:
         (table, given), held = _read(data), self.donors
         if isinstance(self.measure, Gower) and self.measure.schema.is_encoded(table.rows):
@@ -109,6 +111,7 @@ class _Impute(Protocol):
     ) -> Imputer: ...
 
 
+@hosted()
 def _fit(data: Any, k: int = 5, metric: Metric = None, *, columns: Columns = None, **params: Any) -> Imputer:
     """A function that fills the gaps of any rows as `impute` does, but from a copy of the rows of `data`."""
     table = _read(data)[0]
@@ -126,6 +129,7 @@ def _with_fit(function: Any) -> _Impute:
 
 
 @_with_fit
+@hosted()
 def impute(data: Any, k: int = 5, metric: Metric = None, *, columns: Columns = None, **params: Any) -> Any:
     """A copy of an array or a frame, with each missing value filled from the `k` nearest rows that have it.
 

@@ -8,6 +8,7 @@ from xpdist._api.matrices import cdist, paired
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import Array, is_symbolic
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._base.options import only_options
 from xpdist._inputs.reading import read, with_row_axis
 from xpdist._measures.binary import SharedCount
@@ -15,6 +16,7 @@ from xpdist._run.results import Contingency
 
 
 @findable
+@hosted("x", "y")
 def contingency(x: Any, y: Any = None, **options: Any) -> Contingency:
     """The two-by-two table of each row of `x` against each row of `y`. Any value but zero is present.
 

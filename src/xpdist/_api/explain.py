@@ -7,6 +7,7 @@ from collections import namedtuple
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag
 from xpdist._base.pickling import picklable
 from xpdist._engines.base import GenericPlan, Plan
@@ -62,6 +63,7 @@ class Explanation(_Fields):
         return "\n".join(lines)
 
 
+@hosted("x", "y")
 def explain(
     x: Any,
     y: Any = None,

@@ -8,6 +8,7 @@ from typing import Any
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import Array, is_symbolic
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag
 from xpdist._engines.reductions.store import STORE
 from xpdist._inputs.reading import is_lazy, paired_shape, read, with_row_axis
@@ -22,6 +23,7 @@ _SIMILARITY = Request("similarity", similarity=True, strided=True)
 
 
 @findable
+@hosted("x", "y", "out")
 def cdist(x: Any, y: Any = None, metric: Metric = None, *, out: Array | None = None, **params: Any) -> Array:
     """The distance from each row of `x` to each row of `y`.
 
@@ -51,6 +53,7 @@ def cdist(x: Any, y: Any = None, metric: Metric = None, *, out: Array | None = N
 
 
 @findable
+@hosted("x", "y", "out")
 def similarity(
     x: Any, y: Any = None, metric: Metric = None, *, out: Array | None = None, **params: Any
 ) -> Array:
@@ -67,6 +70,7 @@ def similarity(
 
 
 @findable
+@hosted("x", "out")
 def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: Any) -> Array:
     """The distances between the rows of `x`, each pair once, in SciPy's condensed order.
 
@@ -83,6 +87,7 @@ def pdist(x: Any, metric: Metric = None, *, out: Array | None = None, **params: 
 
 
 @findable
+@hosted("x", "y")
 def paired(
     x: Any, y: Any, metric: Metric = None, *, similarity: bool = False, pairs: Any = None, **params: Any
 ) -> Array:

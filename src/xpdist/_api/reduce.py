@@ -8,6 +8,7 @@ from typing import Any
 
 from xpdist._base.arrays import Array, is_symbolic
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag
 from xpdist._engines.reductions.partial import Op
 from xpdist._inputs.reading import is_lazy
@@ -19,6 +20,7 @@ from xpdist._run.terms import read_terms
 
 
 @findable
+@hosted("x", "y")
 def reduce(
     x: Any,
     y: Any = None,

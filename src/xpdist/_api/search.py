@@ -8,6 +8,7 @@ from typing import Any
 from xpdist._api.symbolic import as_operator
 from xpdist._base.arrays import is_symbolic
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._inputs.reading import is_lazy
 from xpdist._run.arguments import Metric
 from xpdist._run.driver import Driver, Operands
@@ -19,6 +20,7 @@ from xpdist._run.search import Search, knn_request, search_request
 
 
 @findable
+@hosted("queries", "corpus")
 def knn(
     queries: Any,
     corpus: Any = None,
@@ -97,6 +99,7 @@ def knn(
 
 
 @findable
+@hosted("queries", "corpus")
 def within(
     queries: Any,
     corpus: Any = None,

@@ -30,6 +30,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.cache import CACHE, keep
 from xpdist._base.handles import findable
+from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options
 from xpdist._engines import choice
 from xpdist._engines.base import Squareform
@@ -41,6 +42,7 @@ LEAST_COMPILED = 2**12
 
 
 @findable
+@hosted()
 def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> Array:
     """A condensed vector as a square matrix with a zero diagonal, or a symmetric matrix condensed.
 

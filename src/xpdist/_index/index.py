@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,7 @@ from xpdist._base.arrays import (
 from xpdist._base.cache import CACHE, recalled
 from xpdist._base.forking import ProcessLock
 from xpdist._base.handles import Findable, findable
+from xpdist._base.hosting import Home, holds_tracers, home_of, hosted, in_jax, mapped, stays_in_jax, to_host
 from xpdist._base.options import current_options, flag, only_options, split_options, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._index.arguments import id_array, id_list
@@ -53,7 +55,7 @@ from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters
 from xpdist._run.keys import family_of, key_of
 from xpdist._run.limits import asks_similarity, checked_k, checked_recall
-from xpdist._run.placement import brought_to, on_host, streaming_place
+from xpdist._run.placement import Place, brought_to, moved, on_host, streaming_place
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.search import Search, knn_request, search_request
 from xpdist._run.segments import Segment, are_alike
@@ -113,7 +115,9 @@ class Index(Findable):
     _calibration: Calibration | None = None
     _origin: Origin | None = None
     _takes_any_library = False
-    """True if it came from a file, as its user then had no say in the library of its rows."""
+    """True if it came from a file, as its user then had no say in the library of its rows, or has a home."""
+    _home: Home | None = None
+    """Where its rows came from, if that is JAX or a device with no float64."""
 
     @untraced
     def __init__(
@@ -126,6 +130,28 @@ class Index(Findable):
         copy: bool = True,
         **params: Any,
     ) -> None:
+        if (home := home_of(corpus)) is None:
+            return self._build(corpus, corpus, metric, ids, groups, copy, params)
+        home.check_dtype(params)
+        self._home, given = home, (corpus, metric, ids, groups, copy, params)
+        # JAX's arrays never change, so there is nothing to follow in one.
+        lent = None if home.is_jax else corpus
+        if stays_in_jax(home, *given[:-1], *params.values()):
+            return in_jax(home, "Index", partial(self._build, lent, *given))
+        self._takes_any_library = True
+        return self._build(lent, *to_host(given))
+
+    def _build(
+        self,
+        lent: Any,
+        corpus: Any,
+        metric: Metric,
+        ids: Any,
+        groups: Any,
+        copy: bool,
+        params: dict[str, Any],
+    ) -> None:
+        """`lent` is the caller's own object, which each search reads again if there is to be no `copy`."""
         rows = read(corpus, "corpus")
         store = entered(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
         options, params = split_options(params)
@@ -136,12 +162,12 @@ class Index(Findable):
         given, settings = read_metric(metric, params, [rows], similarity=False), current_options(options)
         measure, self._learns = learnt(given, [rows], settings), not given.fitted
         self._options = options | {"dtype": settings.dtype or rows.precision}
-        can_change = is_writable(rows.xp) and not isinstance(corpus, list | tuple)
+        can_change = lent is not None and not isinstance(lent, list | tuple)
         borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
         if copy and not borrows:
             rows = owned(_trimmed(measure, rows), settings)
         store = store._replace(segments=[Segment(rows, keep=True)], fixed=int(borrows))
-        self._start(measure, store, corpus if borrows else None)
+        self._start(measure, store, lent if borrows else None)
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
         self.knn(rows.window(slice(0, 0)).source, k=0, groups=False, progress=False)
 
@@ -214,21 +240,26 @@ class Index(Findable):
         the measure ignores are left out of a frame, and blank in an array.
         """
         measure, store, _ = self._current()
-        return rows_at(
-            store, store.live_slots() if ids is None else store.slots_of(id_list(ids, "ids"), "ids"), measure
-        )
+        slots = store.live_slots() if ids is None else store.slots_of(id_list(ids, "ids"), "ids")
+        return self._at_home(rows_at(store, slots, measure))
+
+    def _at_home(self, rows: Any) -> Any:
+        return rows if self._home is None else mapped(self._home.from_host, rows)
 
     def __repr__(self) -> str:
         first = self._parts(self._state)[0]
         return (
             f"Index({len(self)} rows of {first.width} features, metric={self.measure.info.name!r}, "
-            f"dtype={self._options['dtype']}, device={first.device})"
+            f"dtype={self._options['dtype']}, device={(self._home or first).device})"
         )
 
     def _parts(self, state: State) -> list[Rows]:
         """The rows of each segment as they are now."""
         first, *later = (segment.rows for segment in state.store.segments)
-        return [first if self._borrowed is None else read(self._borrowed, "corpus"), *later]
+        return [first if self._borrowed is None else read(self._lent(), "corpus"), *later]
+
+    def _lent(self) -> Any:
+        return self._borrowed if self._home is None else to_host(self._borrowed)
 
     def _current(self) -> State:
         """The state, with a borrowed corpus read and checked afresh."""
@@ -258,7 +289,7 @@ class Index(Findable):
             rows = rows.aligned_with(built)
         check_rows(state.measure, rows)
         segments = [Segment(rows, keep=False), *state.store.segments[1:]]
-        form = key_of(tuple(self._options.items()), self._borrowed, None, state.measure, {})
+        form = key_of(tuple(self._options.items()), self._lent(), None, state.measure, {})
         return State(state.measure, store._replace(segments=segments), None if later else form)
 
     @cached_property
@@ -270,6 +301,7 @@ class Index(Findable):
         return encode.dtype if isinstance(encode, OwnValues) else None
 
     @untraced
+    @hosted("rows")
     def add(self, rows: Any, *, ids: Any = None, groups: Any = None, replace: bool = False) -> None:
         """Appends a copy of `rows`. If it raises, nothing has changed.
 
@@ -361,6 +393,7 @@ class Index(Findable):
         rows.name = first.name
         return segment
 
+    @hosted("queries", resident="_home")
     def knn(
         self,
         queries: Any = None,
@@ -400,6 +433,7 @@ class Index(Findable):
         found = with_ids(store, search.nearest(k, pad, radius, min_similarity))
         return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
 
+    @hosted("queries", resident="_home")
     def within(
         self,
         queries: Any = None,
@@ -487,6 +521,7 @@ class Index(Findable):
         return self._calibration.survey if self._calibration else None
 
     @untraced
+    @hosted("queries")
     def warm_up(self, queries: Any, **search: Any) -> None:
         """Does now all of the compiling and preparing that later searches would otherwise stall for.
 
@@ -532,6 +567,8 @@ class Index(Findable):
         if queries is None and state.store.removed.count:
             # Removed rows must not be queries. Copying the others takes little time beside such a search.
             state = State(state.measure, purged(state.store))
+        if self._takes_any_library and "jax" in sys.modules and holds_tracers(queries, filters):
+            state = _in_jax(state)
         store, (driver, operands) = state.store, self._start_search(request, state, queries, given)
         chosen = filters
         if filters.is_active or store.removed.count or store.groups:
@@ -606,7 +643,7 @@ class Index(Findable):
         if isinstance(measure, Gower):
             parts = [measure.without_ignored(rows) for rows in parts]
         return {
-            "parts": [rows.source for rows in parts],
+            "parts": self._at_home([rows.source for rows in parts]),
             "measure": measure,
             "options": self._options,
             "learns": self._learns,
@@ -625,8 +662,9 @@ class Index(Findable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._options, self._learns = state["options"], state.get("learns", True)
-        self._takes_any_library = state.get("takes_any_library", False)
-        parts = [read(part, "corpus") for part in state["parts"]]
+        self._home = home = home_of(state["parts"][0])
+        self._takes_any_library = home.reaches_host if home else state.get("takes_any_library", False)
+        parts = [read(to_host(part), "corpus") for part in state["parts"]]
         borrows = state.get("borrows") or parts[0].memory_mapped
         segments = [Segment(rows, keep=True) for rows in parts]
         store = Store.of(segments, fixed=int(borrows), **state.get("store", {}))
@@ -635,6 +673,13 @@ class Index(Findable):
             from xpdist._index.calibration import Calibration
 
             self._calibration = Calibration(read(state["calibration"][0], "queries"), state["calibration"][1])
+
+
+def _in_jax(state: State) -> State:
+    """The same rows as constants of a function that JAX is tracing."""
+    place = Place(sys.modules["jax"].numpy, None)
+    segments = [Segment(moved(segment.rows, place), keep=False) for segment in state.store.segments]
+    return State(state.measure, state.store._replace(segments=segments))
 
 
 def _is_tensor(value: Any) -> bool:

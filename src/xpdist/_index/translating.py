@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, dtype_name, in_transform, namespace, to_library, to_numpy
+from xpdist._base.arrays import Array, device_of, in_transform, namespace, to_library, to_numpy
+from xpdist._base.hosting import NARROWS_RESULTS
 from xpdist._index.arguments import id_array, id_list, read_labels
 from xpdist._index.store import Groups, Store
 from xpdist._inputs.labels import NO_CODE, HostArray
@@ -106,7 +107,7 @@ def with_ids(store: Store, found: Found) -> Found:
     if store.removed.count:
         positions = _renumbered(store, slots, lambda some: some - store.removed.before(some))
     if not store.has_names:
-        if store.next_id > 2**31 and dtype_name(slots.dtype) == "int32":
+        if store.next_id > 2**31 and NARROWS_RESULTS.get():
             raise ValueError(
                 f"this Index has had the id {store.next_id - 1}, which the 32-bit indices of its library "
                 "cannot hold; in JAX, enable jax_enable_x64"

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpdist._base.arrays import Array, Device, device_of, dtype_name, is_array, library, namespace, to_library
+from xpdist._base.hosting import hosted
 from xpdist._base.options import whole_number
 from xpdist._base.packing import BitOrder, reverse_bit_order, unpack
 from xpdist._base.pickling import picklable
@@ -162,6 +163,7 @@ def _unchecked(packed: Array, n_bits: int, bitorder: BitOrder) -> Bits:
     return bits
 
 
+@hosted()
 def pack_bits(x: Any) -> Bits:
     """Packs rows into `Bits`, in their own library and device. Any value other than zero is a set bit."""
     if isinstance(x, Bits):

@@ -21,6 +21,7 @@ from xpdist._base.arrays import (
     untraced,
 )
 from xpdist._base.handles import Findable
+from xpdist._base.hosting import hosted
 from xpdist._base.options import plain_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.reading import read
@@ -119,6 +120,7 @@ class Measure(Findable, ABC):
         return not self.fitted
 
     @untraced
+    @hosted("data")
     def fit(self, data: Any) -> Self:
         """A copy with whatever this measure learns from data fixed on `data`, so that all calls agree."""
         rows = read(data, "data")

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from xpdist._base.arrays import Array, is_cuda, library, to_numpy
@@ -118,6 +119,10 @@ class Driver:
         call = self.call
         if self.bound.engine is PORTABLE:
             warn_if_slow(self.bound.reason, call.options.engine, self.work)
+        if self._rounds and library(call.xp) == "jax":
+            from xpdist._base.jax_float64 import in_float64
+
+            work, arguments = in_float64, (partial(work, *arguments),)
         if not call.options.progress:
             return call.guarded(work, *arguments)
         from tqdm.auto import tqdm

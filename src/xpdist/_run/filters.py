@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,12 @@ from xpdist._base.arrays import (
     device_of,
     dtype_name,
     in_transform,
+    is_transformed,
     namespace,
     readable_values,
     to_library,
 )
+from xpdist._base.jax_support import checked_later
 from xpdist._engines.pairs import Filter, Shape
 from xpdist._inputs.plain import plain_array
 from xpdist._run.batches import repeated_bytes
@@ -144,6 +147,28 @@ def _broadcastable(name: str, array: Array, shape: Shape) -> Array:
     return namespace(array).reshape(array, own)
 
 
+def filled(xp: Namespace, values: Array, indices: Array) -> Sequence[Array]:
+    """The lists, which must have no empty place. Those that JAX traces are checked when they are made."""
+    if not is_transformed(indices):
+        check_filled(xp, indices)
+        return values, indices
+    k = indices.shape[-1]
+
+    def check(least: Array) -> None:
+        if (least < k).any():
+            raise _too_few(k, int(least.min()), "some query")
+
+    least = xp.min(xp.sum(indices >= 0, axis=-1, dtype=xp.int32), initial=k)
+    return checked_later(check, least, values, indices)
+
+
+def _too_few(k: int, left: int, query: str) -> ValueError:
+    return ValueError(
+        f"k={k} is more than the {left} rows that the filters leave for {query}; "
+        "lower k, or pass pad=True to fill with index -1 and NaN"
+    )
+
+
 def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
     if in_transform():
         # Under vmap, only the tensor that holds all of the mapped results can be looked at.
@@ -155,8 +180,4 @@ def check_filled(xp: Namespace, indices: Array, first_query: int = 0) -> None:
     if short.shape[0]:
         first, k = int(short[0]), indices.shape[-1]
         left = int(xp.count_nonzero(xp.reshape(indices, (-1, k))[first, :] >= 0))
-        query = first_query + first % indices.shape[-2]
-        raise ValueError(
-            f"k={k} is more than the {left} rows that the filters leave for query {query}; "
-            "lower k, or pass pad=True to fill with index -1 and NaN"
-        )
+        raise _too_few(k, left, f"query {first_query + first % indices.shape[-2]}")

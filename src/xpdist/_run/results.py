@@ -6,6 +6,7 @@ import operator
 from typing import Any, NamedTuple, Self
 
 from xpdist._base.arrays import Array, namespace, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.pickling import picklable
 from xpdist._engines.reductions.ranking import offsets_of, owners
 from xpdist._run.long_table import RowLabels, long_table
@@ -60,6 +61,7 @@ class _Found:
         """Flat values and corpus rows without padding, and where each query's start."""
         raise NotImplementedError
 
+    @hosted()
     def edges(self) -> Array:
         """int64 ``(2, E)``, without padding: corpus rows over their queries, as in PyTorch Geometric."""
         _, rows, offsets = self._hits()
@@ -79,6 +81,7 @@ class _Found:
         """
         return long_table(self, self._row_labels, library)
 
+    @hosted()
     def to_scipy(self) -> Any:
         """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
         from scipy.sparse import csr_array

@@ -20,7 +20,7 @@ from xpdist._run.batches import as_batches, from_batches
 from xpdist._run.call import Request
 from xpdist._run.choosing import choose_pairs
 from xpdist._run.driver import Driver, Operands
-from xpdist._run.filters import NO_FILTERS, Filters, check_filled
+from xpdist._run.filters import NO_FILTERS, Filters, filled
 from xpdist._run.limits import Bound, asks_similarity, checked_k, read_bound
 from xpdist._run.results import Matches, Neighbours
 from xpdist._run.selection import EVERY_ROW, Selection
@@ -99,7 +99,7 @@ class Search:
         if bound is not None:
             values, indices = bounded(values, indices, bound)
         if not pad and k and self._filters.is_active:
-            check_filled(xp, indices)
+            values, indices = filled(xp, values, indices)
         if place is not None:
             values, indices = to_library(values, *place), to_library(indices, *place)
         return Neighbours.among(self.m, values, indices)

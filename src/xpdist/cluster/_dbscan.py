@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import Array, untraced
+from xpdist._base.hosting import hosted
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
@@ -37,6 +38,7 @@ class DensityClusters(NamedTuple):
 
 
 @untraced
+@hosted()
 def dbscan(
     x: Any,
     *,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import Array, untraced
+from xpdist._base.hosting import hosted
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
@@ -31,6 +32,7 @@ class StableClusters(NamedTuple):
 
 
 @untraced
+@hosted()
 def hdbscan(
     x: Any, *, min_cluster_size: int = 5, min_samples: int | None = None, metric: Metric = None, **params: Any
 ) -> StableClusters:

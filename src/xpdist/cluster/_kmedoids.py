@@ -11,6 +11,7 @@ import numpy as np
 from xpdist._api.matrices import cdist
 from xpdist._api.search import knn
 from xpdist._base.arrays import Array
+from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options
 from xpdist._base.pickling import picklable
 from xpdist._base.spans import spans
@@ -43,6 +44,7 @@ class Medoids(NamedTuple):
     """The sum of the distances from the rows to their medoids."""
 
 
+@hosted()
 def kmedoids(x: Any, k: int, metric: Metric = None, *, seed: int = 0, **params: Any) -> Medoids:
     """`k` clusters around rows of `x`, chosen so that the sum of the distances to them is low.
 

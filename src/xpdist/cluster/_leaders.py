@@ -10,6 +10,7 @@ import numpy as np
 
 from xpdist._api.search import within
 from xpdist._base.arrays import Array, untraced
+from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options
 from xpdist._base.pickling import picklable
 from xpdist._base.spans import length, spans
@@ -43,6 +44,7 @@ class ButinaClusters(NamedTuple):
 
 
 @untraced
+@hosted()
 def leaders(
     x: Any,
     *,
@@ -67,6 +69,7 @@ def leaders(
 
 
 @untraced
+@hosted()
 def butina(
     x: Any,
     *,

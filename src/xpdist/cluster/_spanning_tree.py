@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import Array, to_numpy, untraced
+from xpdist._base.hosting import hosted
 from xpdist._base.options import whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
@@ -88,6 +89,7 @@ class _Edges(NamedTuple):
 
 
 @untraced
+@hosted()
 def spanning_tree(x: Any, *, min_samples: int = 1, metric: Metric = None, **params: Any) -> SpanningTree:
     """The exact minimum spanning tree of all pairs of rows.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag, whole_number
 from xpdist._inputs.frames import column_as_frame, is_frame
 from xpdist._inputs.labels import HostArray
@@ -13,6 +14,7 @@ from xpdist._inputs.reading import recognise
 from xpdist._statistics.data import coded, read_labels, taken
 
 
+@hosted()
 def sample(x: Any, size: float, *, replace: bool = False, stratify: Any = None, seed: Any = None) -> Any:
     """Rows drawn at random, in random order. An array, a frame, `Bits` or a sparse matrix stays one.
 

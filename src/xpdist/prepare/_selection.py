@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from xpdist._analysis.associations import MOST_LABELS, Method, Variables
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
@@ -32,6 +33,7 @@ class KeptColumns:
     """The association with any target of each column that was judged, greatest first."""
     as_frame: bool = field(default=False, repr=False)
 
+    @hosted("x")
     def __call__(self, x: Any, *, as_frame: bool | None = None) -> Any:
         data, style = read_data(x), Style.of(x)
         place_of = {name: place for place, name in enumerate(self.layout.names)}

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Concatenate, Literal, NoReturn, ParamSpec, Pro
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag
 from xpdist._inputs.columns import Column
 from xpdist._inputs.labels import HostArray
@@ -101,8 +102,8 @@ def _with_fit(apply: Any, fit: Any, learn: Any, *added: inspect.Parameter) -> An
     first, *rest = own.parameters.values()
     own = own.replace(parameters=[first.replace(annotation="Any"), *rest, *added])
     vars(fit).update(__signature__=own)
-    vars(apply).update(fit=fit, __signature__=own.replace(return_annotation="Any"))
-    return apply
+    vars(apply).update(fit=hosted()(fit), __signature__=own.replace(return_annotation="Any"))
+    return hosted()(apply)
 
 
 def chosen_and_target(data: Data, columns: Columns, target: Any) -> tuple[list[int], Data | None, int | None]:
@@ -147,6 +148,7 @@ class Fitted(ABC):
         changes: dict[str, Any] = {self.located: values if isinstance(held, list) else np.array(values)}
         return replace(self, exact=(origin, self), **changes)
 
+    @hosted("x")
     def __call__(self, x: Any, *, as_frame: bool | None = None) -> Any:
         """The transformed rows. `as_frame` is by default as it was given to `fit`."""
         return self._transformed(

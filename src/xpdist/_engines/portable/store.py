@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from functools import partial
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, is_cuda, is_transformed, recomputed
+from xpdist._base.arrays import Array, is_cuda, is_transformed, library, recomputed
 from xpdist._base.packing import unpack
 from xpdist._base.spans import broadcast_window, length
 from xpdist._engines.base import Executable
@@ -22,7 +23,7 @@ from xpdist._ir.tiling import accumulator, row_scalar
 
 # How many arrays of a tile's full size a formula may hold at once.
 LIVE_ARRAYS = 8
-# Values in one such array: on a CPU about what the cache holds, on a GPU enough to hide each launch.
+# Values in one such array: on a CPU about what the cache holds, on a GPU or JAX enough to hide each launch.
 CPU_TILE, GPU_TILE = 2**18, 2**26
 
 
@@ -40,23 +41,36 @@ def build(problem: Problem, plan: PortablePlan) -> Executable:
 
 def _matrix(job: Job, pairs: Pairs, store: Store) -> Array:
     (_, n, m), room, width = pairs.extent, tile_room(job), _width(job, pairs.x)
+    compute = _tile
     if job.formula.packed:
         # A product of matrices holds its two operands and its result, and nothing for each feature.
         side = max(min(math.isqrt(room), 4 * room // width), 1)
         steps = Extent(room // max(n * m + (n + m) * width, 1), side, side)
     else:
-        count = max(room // width, 1)
+        count = in_rows = max(room // width, 1)
+        if is_transformed(pairs.x, pairs.y, *job.formula.parameters.values()):
+            compute, count = partial(_looped_by_jax, in_rows), room
         height = max(min(n, max(math.isqrt(count), count // max(m, 1))), 1)
-        steps = Extent(count // max(n * m, 1), height, count // height)
+        steps = Extent(in_rows // max(n * m, 1), height, min(count // height, in_rows))
 
     def tile(block: Block) -> tuple[Block, Array]:
         x, y = broadcast_window(pairs.x, block.batches), broadcast_window(pairs.y, block.batches)
-        values = _tile(job, x[:, block.queries, :], y[:, block.rows, :])
+        values = compute(job, x[:, block.queries, :], y[:, block.rows, :])
         job.advance(math.prod(values.shape))
         return block, values
 
     whole = Whole(job, pairs.kind, pairs.extent, pairs.x is pairs.y and job.formula.symmetric)
     return store.merge(whole, map(tile, whole.blocks(store.steps(whole, steps, job.max_memory // 2))))
+
+
+def _looped_by_jax(most_pairs: int, job: Job, x: Array, y: Array) -> Array:
+    """A tile, some queries at a time. JAX compiles each turn of a Python loop anew, and its own loop once."""
+    height = max(most_pairs // max(max(x.shape[0], y.shape[0]) * y.shape[1], 1), 1)
+    if height >= x.shape[1]:
+        return _tile(job, x, y)
+    queries = job.xp.moveaxis(x, 1, 0)[:, :, None, :]
+    rows = sys.modules["jax"].lax.map(lambda query: _values(job, query, y), queries, batch_size=height)
+    return job.xp.moveaxis(rows, 0, 1)
 
 
 def _listed(job: Job, pairs: Pairs, store: Store) -> Array:
@@ -77,7 +91,7 @@ def _listed(job: Job, pairs: Pairs, store: Store) -> Array:
 
 def tile_room(job: Job, live: int = LIVE_ARRAYS) -> int:
     """How many values each of `live` arrays may hold."""
-    preferred = GPU_TILE if is_cuda(job.xp, job.device) else CPU_TILE
+    preferred = GPU_TILE if is_cuda(job.xp, job.device) or library(job.xp) == "jax" else CPU_TILE
     return min(job.max_memory // (live * job.item_bytes), preferred)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library, to_numpy
+from xpdist._base.hosting import hosted
 from xpdist._base.options import flag
 from xpdist._inputs.columns import blank_column
 from xpdist._inputs.new_frames import Style
@@ -84,6 +85,7 @@ class Gower(Measure):
     def fitted(self) -> bool:
         return self._schema is not None
 
+    @hosted("data")
     def fit(self, data: Any) -> Self:
         """A copy with the kinds, ranges and labels of the columns of `data`. It prints as a table of them."""
         rows = read(data, "data")
@@ -166,6 +168,7 @@ class Gower(Measure):
             raise ValueError(f"{method}() needs a fitted measure; call .fit(data), which returns one")
         return self._schema
 
+    @hosted("data")
     def encode(self, data: Any) -> Array:
         """`data` as a float64 array that this measure accepts in any library, also narrowed to float32.
 
@@ -181,6 +184,7 @@ class Gower(Measure):
         result[..., schema.places] = portable_floats(schema, rows)
         return to_library(result, rows.xp, rows.device)
 
+    @hosted("a", "b")
     def terms(self, a: Any, b: Any, *, columns: Any = None, as_frame: bool = False) -> Any:
         """Each column's part in the distance of row i of `a` to row i of `b`, in the fitted order.
 
@@ -218,6 +222,7 @@ class Gower(Measure):
         )
         return style.frame([names[place] for place in chosen], matrix.T)
 
+    @hosted("data")
     def compare(self, data: Any, a: Any, b: Any) -> Any:
         """Which columns make two rows near: a frame with a row for each column, the most alike first.
 

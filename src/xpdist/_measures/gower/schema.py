@@ -16,6 +16,7 @@ from xpdist._base.arrays import (
     Namespace,
     device_of,
     in_inference_mode,
+    is_transformed,
     namespace,
     to_library,
     tracks_gradient,
@@ -52,8 +53,8 @@ class Constants:
         key = (key, xp.__name__, str(device), in_inference_mode())
         if (found := self._kept.get(key)) is None:
             found = [to_library(array, xp, device) for array in build()]
-            # What is made inside a torch.func transform belongs to it.
-            if not tracks_gradient(*found):
+            # What is made inside a transform of torch.func or JAX belongs to it.
+            if not tracks_gradient(*found) and not is_transformed(*found):
                 self._kept[key] = found
         return found
 
