@@ -124,7 +124,7 @@ def _values_again(name: str, arguments: dict[str, Any], results: Sequence[Tensor
             return Search(*Driver.start(request, queries, corpus, metric, rest)).values_at(results[1])
         # This index was built again from the segments alone, so it knows its rows by their slots.
         if name == "knn":
-            return index._search(request, queries, Filters(), rest)[1].values_at(results[-1])
+            return index._search(request, queries, Filters(), None, rest)[1].values_at(results[-1])
         corpus = torch.cat([segment.rows.storage for segment in index._segments])
         pairs = torch.repeat_interleave(results[2].diff()), results[-1]
         queries = corpus if queries is None else queries
