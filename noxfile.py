@@ -51,6 +51,18 @@ def strict(session):
     pytest(session, "strict,strict-device1", "-m", "backend")
 
 
+@nox.session(default=False)
+@nox.parametrize(
+    ("library", "backend"),
+    [("jax", "jax"), ("array-api-strict", "strict-no-float64")],
+    ids=["jax", "no-float64"],
+)
+def hosted(session, library, backend):
+    """The backend tests on arrays that the host works on. The default sessions try each call on them once."""
+    session.install("-e", ".[sparse]", library, *TEST)
+    pytest(session, backend, "-m", "backend")
+
+
 @nox.session
 def torch(session):
     """The suite on torch on the CPU, with every other extra, JAX, and the libraries that we compare with."""

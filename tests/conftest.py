@@ -48,8 +48,10 @@ def backend(request, monkeypatch):
     if reason := chosen.missing():
         pytest.fail(f"backend {chosen.name} was asked for, but {reason}")
     for marker in request.node.iter_markers("skip_backends"):
-        if chosen.name in marker.args:
+        if chosen.name in marker.args or chosen.library in marker.args:
             pytest.skip(marker.kwargs["reason"])
+    if request.node.callspec.params.get("dtype") == "float64":
+        chosen.require_float64()
     with chosen.active(monkeypatch):
         yield chosen
 

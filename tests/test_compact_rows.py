@@ -74,7 +74,8 @@ def test_added_rows_stay_compact_only_if_that_loses_nothing(backend, name):
     for each in index, copy:
         each.add(rows[4:8, :])
         each.add(floats[8:, :])
-    assert index.rows().dtype == rows.dtype
+    # The host reads JAX's bfloat16 as float32.
+    assert index.rows().dtype == (floats if (backend.name, name) == ("jax", "bfloat16") else rows).dtype
     for added in floats[:2, :] + 0.001, floats[:1, :] + 70_000.5, rows[:2, :]:
         for each in index, copy:
             each.add(added)

@@ -83,6 +83,7 @@ class Trial:
 
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan", "cosine", "jaccard"])
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_random_problems(backend, name):
     slow = backend.name == "triton-interpreter"
     for seed in range(2 if slow else 10):

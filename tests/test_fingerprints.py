@@ -92,6 +92,7 @@ def test_bit_orders_mix_at_any_length(backend, n_bits):
 
 
 @pytest.mark.parametrize("name", ["morgan2_2048", "maccs_167"])
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_similarities_are_rdkit_s(backend, name):
     data = np.load(reference_data("tanimoto", f"{name}.npz"))
     bits = backend.asarray(xd.Bits(data["packed"], int(data["n_bits"]), bitorder="big"))

@@ -79,7 +79,7 @@ def test_wrong_parameters_raise_when_the_index_is_built():
         xd.Index([[1.0, 2.0]], w=[1])
 
 
-@pytest.mark.skip_backends("strict", "strict-device1", reason="its arrays cannot be pickled")
+@pytest.mark.skip_backends("array_api_strict", reason="its arrays cannot be pickled")
 def test_a_pickled_index_gives_the_same_answers(backend):
     x, y = map(backend.asarray, Case("cosine", {}).draw("float32", (3, 5), (40, 5)))
     index = xd.Index(y, "cosine", w=[1, 2, 3, 4, 5])

@@ -88,6 +88,7 @@ def test_little_memory_gives_the_same_values(backend, stored, max_memory):
     np.testing.assert_allclose(pairs, np.diag(case.matrix(x, y)), rtol=1e-6)
 
 
+@pytest.mark.skip_backends("jax", reason="its arrays cannot be written to")
 def test_out_receives_the_result(backend):
     case = Case("manhattan", {})
     x, y = case.draw("float32", (6, 4), (9, 4))
@@ -113,6 +114,7 @@ def test_out_receives_the_result(backend):
         ("int64", "int64", "float64"),
     ],
 )
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_dtype_of_the_result(backend, left, right, expected):
     a, b = backend.asarray([[1, 0]], left), backend.asarray([[0, 0]], right)
     assert backend.numpy(xd.cdist(a, b, "euclidean")).dtype == expected

@@ -125,7 +125,7 @@ def test_equal_rows_are_at_zero_wherever_they_sit(backend, name):
     assert (np.diag(d[:, ::-1]) == 0).all()
 
 
-@pytest.mark.skip_backends("strict", "strict-device1", reason="it has no float16")
+@pytest.mark.skip_backends("array_api_strict", reason="it has no float16")
 def test_half_precision_is_widened(backend):
     found = by_every_route(backend, [0, 0], [300, 400], "float16")
     assert found.dtype == "float32"

@@ -45,6 +45,7 @@ TEXTBOOK = {
 
 
 @pytest.mark.parametrize("computed", TEXTBOOK)
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_textbook_examples(backend, computed):
     examples = [
         e for e in json.loads(reference_data("textbook.json").read_text()) if e["computed"] == computed

@@ -20,6 +20,8 @@ def elsewhere(backend, monkeypatch):
     """Makes the backend stand in for the GPU that device="cuda" finds."""
     if backend.library == "numpy":
         pytest.skip("NumPy is the host")
+    if backend.library == "jax" or not backend.has_float64:
+        pytest.skip("its own arrays are worked on by the host")
     monkeypatch.setattr(placement, "find_device", lambda *_: (backend.xp, backend.device))
     monkeypatch.setattr(placement, "is_cuda", lambda xp, device: xp is backend.xp)
     return backend
@@ -273,7 +275,7 @@ def test_labels_and_rows_are_converted_within_the_memory_allowed(kind):
 
 
 @pytest.mark.skip_backends("triton-interpreter", reason="the interpreter holds arrays of its own")
-@pytest.mark.skip_backends("strict", "strict-device1", reason="their memory counts as the host's")
+@pytest.mark.skip_backends("array_api_strict", reason="their memory counts as the host's")
 def test_few_blocks_wait_on_the_host_to_be_sent(elsewhere):
     limit, rows = 2**21, np.random.default_rng(0).integers(9, size=(60_000, 32), dtype="int8")
     assert peak_bytes(lambda: xd.knn(rows[:2], rows, k=1, device="cuda", max_memory=limit)) <= limit

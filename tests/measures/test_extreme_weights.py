@@ -61,6 +61,7 @@ def test_dot_with_weights_of_a_huge_range(backend, monkeypatch, readable):
 
 
 @pytest.mark.parametrize(("name", "parameter"), [("euclidean", "w"), ("seuclidean", "V")])
+@pytest.mark.skip_backends("jax", reason="its arrays cannot be written to")
 def test_a_parameter_that_cannot_be_read_is_still_copied(backend, monkeypatch, name, parameter):
     for module in ("weights", "standardised"):
         monkeypatch.setattr(f"xpdist._measures.{module}.is_cheap_to_read", lambda values: False)

@@ -29,6 +29,7 @@ TRANSFORMS = [
 
 @pytest.mark.parametrize("start", [START + 77, -(2**63), 2**63 - 101])
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_spreads(backend, name, start):
     found = CALLS[name](backend.asarray(SMALL + np.array([start, 0])))
     assert_allclose(backend.numpy(found), CALLS[name](SMALL), rtol=1e-13)

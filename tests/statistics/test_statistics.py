@@ -54,6 +54,7 @@ def test_columns_match_numpy(backend, dtype, name):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.skip_backends("strict-no-float64", reason="the results must be float64")
 def test_vectors_integers_and_empty_input(backend, name):
     function, values = getattr(xd.stats, name), [100, 127, -128, 127, 3, 9]
     for kind, result in (("int8", "float32"), ("int64", "float64"), ("bool", "float32")):

@@ -70,13 +70,17 @@ class Backend:
             assert xd.explain(self.asarray([[1.0]], "float32")).engine == self.engine
             yield
 
+    def require_float64(self):
+        if not self.has_float64:
+            pytest.skip("the test needs float64")
+
     def asarray(self, values, dtype=None):
         """Host values, or `Bits`, in this library and on this device."""
         if isinstance(values, xd.Bits):
             return values.like(self.asarray(values.packed))
         values = np.asarray(values, dtype=dtype)
-        if not self.has_float64 and values.dtype == np.float64:
-            pytest.skip("the test needs float64")
+        if values.dtype == np.float64:
+            self.require_float64()
         return _arrays.to_library(values, self.xp, self.device)
 
     def numpy(self, result):

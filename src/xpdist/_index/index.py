@@ -461,6 +461,7 @@ class Index(Findable):
         return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
 
     @untraced
+    @hosted("sample_queries")
     def calibrate(self, sample_queries: Any, *, k: int, recall: float) -> None:
         """Cuts the corpus into cells, and works out how many a search must probe to reach `recall`.
 
