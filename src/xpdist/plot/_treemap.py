@@ -71,9 +71,8 @@ def _divide(
     (codes, labels), *inner = levels
     present, places = np.unique(codes[rows], return_inverse=True)
     sums = np.bincount(places, amounts[rows])
-    visible = min(
-        np.count_nonzero(sums * whole.width * whole.height >= _LEAST_AREA * sums.sum()), _MOST_TILES
-    )
+    is_visible = sums * whole.width * whole.height >= _LEAST_AREA * sums.sum()
+    visible = min(int(is_visible.sum()), _MOST_TILES)
     shown, rest = np.split(np.argsort(-sums, kind="stable"), [visible + (len(sums) == visible + 1)])
     names = ["(missing)" if code < 0 else spelling(labels[code]) for code in present[shown]]
     names += [f"({len(rest):,} more)"] * bool(len(rest))
