@@ -3,16 +3,14 @@
 import numpy as np
 import pytest
 from support.processors import following, record_calls, use_processor
-from support.searches import check_knn, check_within
+from support.searches import check_knn, check_within, probes_of, reduced
 
 import xpdist as xd
 from xpdist._engines.cpu.search.streaming import Scanner
-from xpdist._engines.pairs import Cells, Corpus, Filter, Pairs
+from xpdist._engines.pairs import Cells, Filter
 from xpdist._engines.reductions.threshold import Threshold
 from xpdist._engines.reductions.top_k import TopK
-from xpdist._run.driver import Driver
 from xpdist._run.results import Matches, Neighbours
-from xpdist._run.search import search_request
 
 STREAMING = [
     {"selection": "streaming", "tiles": tiles, "prefilter": None}
@@ -38,13 +36,6 @@ def awkward_rows(count, d, seed):
 
 def exact(x, y, metric="euclidean"):
     return xd.paired(x[..., :, None, :], y[..., None, :, :], metric)
-
-
-def reduced(reduction, x, y, allow, metric="euclidean", kept=False):
-    """The engine's result for a filter that no public argument makes."""
-    bound = Driver.start(search_request("knn", False), x, y, metric, {})[0].bound
-    pairs = Pairs("all", x[None], y[None], allow.map(lambda array: array[None]))
-    return bound.engine.run(bound.job, pairs._replace(corpus=Corpus(pairs.y) if kept else None), reduction)
 
 
 def check_filter(x, y, allow, allowed, metric="euclidean", *, kept=False, ks=(1, 7, 40)):
@@ -162,16 +153,6 @@ def test_sparse_groups_over_many_panels():
     x, y = (sparse.csr_array(rng.integers(-9, 3, (len(codes), 30)).clip(0) / 4) for codes in groups)
     with xd.config(plan={"panel_rows": 32}):
         check_calls(x, y, groups[0][:, None] == groups[1], xd.cdist(x, y), groups=groups)
-
-
-def probes_of(n, m, cells, seed=0):
-    """The probes, and the pairs that they allow. One cell is empty."""
-    rng = np.random.default_rng(seed)
-    homes = rng.permutation(np.sort(rng.integers(0, m, cells - 1)).searchsorted(np.arange(m)))
-    homes[homes == 3] = 4
-    probed = rng.random((n, cells)).argsort(axis=1)[:, :5]
-    probed[rng.random(probed.shape) < 0.3] = -1
-    return (probed, Cells(homes, cells)), (probed[:, :, None] == homes).any(axis=1)
 
 
 @pytest.mark.parametrize("plan", STREAMING + [plan for plan in KEPT if plan["prefilter"]], ids=named)

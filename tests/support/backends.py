@@ -62,7 +62,6 @@ class Backend:
             monkeypatch.setattr(
                 choice, "fused_engine", lambda xp, device: usual(xp, device) if xp is np else ENGINE
             )
-            quicken_interpreter(monkeypatch)
         types = contextlib.nullcontext()
         if self.library == "jax":
             types = importlib.import_module("jax").enable_x64(self.has_float64)
@@ -90,26 +89,6 @@ class Backend:
         assert _arrays.namespace(result) is self.xp
         assert _arrays.device_of(result) == self.device
         return _arrays.to_numpy(result)
-
-
-def quicken_interpreter(monkeypatch):
-    """Triton patches its whole language again for each call within a kernel, which takes most of the time."""
-    from triton.runtime import interpreter
-
-    patched, launch = set(), interpreter.GridExecutor.__call__
-
-    def start(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    def call(self, *args, **kwargs):
-        if (library := self.fn.__module__.startswith("triton")) not in patched:
-            patched.add(library)
-            interpreter._patch_lang(self.fn)
-        return self.rewrite()(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", start)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 BACKENDS = {

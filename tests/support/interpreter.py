@@ -5,7 +5,10 @@ import threading
 import warnings
 
 import numpy as np
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from support.quick_interpreter import quicken
+from xpdist._engines.gpu.compiling import TmaMatrix
 from xpdist._engines.gpu.devices import OLDEST_CAPABILITY, TorchGpu
 from xpdist._engines.gpu.engine import GpuEngine
 
@@ -28,10 +31,13 @@ class Interpreter(TorchGpu):
 
 
 def _converted(arg):
+    if isinstance(arg, TmaMatrix):
+        return TensorDescriptor(arg.array, list(arg.shape), [arg.shape[1], 1], list(arg.tile))
     if isinstance(arg, tuple):
         members = map(_converted, arg)
         return tuple(members) if type(arg) is tuple else type(arg)(*members)
     return struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg
 
 
+quicken()
 ENGINE = GpuEngine(Interpreter())

@@ -3,6 +3,9 @@
 import numpy as np
 
 import xpdist as xd
+from xpdist._engines.pairs import Cells, Corpus, Pairs
+from xpdist._run.driver import Driver
+from xpdist._run.search import search_request
 
 
 def exact_matrix(backend, x, y, metric, **params):
@@ -36,3 +39,20 @@ def check_searches(backend, x, y, metric, k, allowed=True, **options):
         radius = float(np.sort(exact, axis=None)[len(x) * k - 1])
         found = xd.within(*rows, radius=radius, metric=metric, **options)
         check_within(backend.numpy(found), exact, radius, allowed)
+
+
+def reduced(reduction, x, y, allow, metric="euclidean", kept=False):
+    """The engine's result for a filter that no public argument makes."""
+    bound = Driver.start(search_request("knn", False), x, y, metric, {})[0].bound
+    pairs = Pairs("all", x[None], y[None], allow.map(lambda array: array[None]))
+    return bound.engine.run(bound.job, pairs._replace(corpus=Corpus(pairs.y) if kept else None), reduction)
+
+
+def probes_of(n, m, cells, seed=0):
+    """The probes, and the pairs that they allow. One cell is empty."""
+    rng = np.random.default_rng(seed)
+    homes = rng.permutation(np.sort(rng.integers(0, m, cells - 1)).searchsorted(np.arange(m)))
+    homes[homes == 3] = 4
+    probed = rng.random((n, cells)).argsort(axis=1)[:, :5]
+    probed[rng.random(probed.shape) < 0.3] = -1
+    return (probed, Cells(homes, cells)), (probed[:, :, None] == homes).any(axis=1)

@@ -16,22 +16,24 @@ from xpdist._engines.gpu.sorting import order_similarities
 from xpdist._engines.gpu.tile_shapes import triangle_tiles
 from xpdist._engines.gpu.tuning import MOST_GROUPED_NEIGHBOURS
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Shape
+from xpdist._engines.pairs import Pairs, Shape
 from xpdist._engines.problem import Problem
 
 
 class GpuEngine(Engine):
     name, package = "gpu", __package__
     reducers = ("store", "top_k", "threshold", "aggregate", "grouped_top_k", "grouped_threshold")
+    probing = ("grouped_top_k", "grouped_threshold")
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.backward = GpuBackward(self)
 
     def reducer(self, problem: Problem) -> Reducer:
-        """A search within groups has kernels of its own."""
-        if problem.filter.grouped and (name := f"grouped_{problem.reduction}") in self.reducers:
-            if large_groups.may_be_among(problem):
+        """A search within groups or cells has kernels of its own."""
+        form, name = problem.filter, f"grouped_{problem.reduction}"
+        if (form.grouped or form.probed) and name in self.reducers:
+            if not form.probed and large_groups.may_be_among(problem):
                 return large_groups
             problem = problem._replace(reduction=name)
         return super().reducer(problem)
@@ -44,6 +46,10 @@ class GpuEngine(Engine):
 
     def strides(self, rows: Array) -> Shape | None:
         return None if is_contiguous(rows) else tuple(rows.itemsize * step for step in self.gpu.strides(rows))
+
+    def block_sizes(self, pairs: Pairs) -> int | None:
+        """How many cells a query may probe."""
+        return pairs.allow.probes and pairs.allow.probes[0].shape[2]
 
     def check(self, problem: Problem) -> None:
         problem.check(converts=False)

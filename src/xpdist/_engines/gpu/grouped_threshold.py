@@ -1,9 +1,9 @@
-"""The rows of each query's group within a radius: one scan counts the candidates, and another lists them."""
+"""The rows of each query's group or cells within a radius: one scan counts them, and another lists them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from xpdist._engines.gpu import cost, tuning
 from xpdist._engines.gpu.candidates import fitting, rescored
 from xpdist._engines.gpu.grouped_top_k import GroupedPlan
 from xpdist._engines.gpu.kernels.grouped import within_spans
-from xpdist._engines.gpu.scan import Scan
+from xpdist._engines.gpu.scan import Scan, spans_a_query
 from xpdist._engines.gpu.sorting import KeyLists
 from xpdist._engines.gpu.threshold import HitFinder, may_cancel
 from xpdist._engines.job import Job
@@ -39,13 +39,13 @@ def build(problem: Problem, plan: GroupedPlan) -> Executable:
 
     def search(finder: HitFinder, pairs: Pairs, reduction: Threshold) -> Inside:
         whole = Whole(finder.job, "all", pairs.extent)
-        size = whole.extent._replace(n=room)
-        if whole.extent.n <= room:
+        size = whole.extent._replace(n=max(room // spans_a_query(problem), 1))
+        if whole.extent.n <= size.n:
             scan = Scan.of(problem, finder.job, pairs, plan.kernel)
             scan = scan._replace(search=scan.search.bounded(reduction))
-            parts = scan.parts(min(room // whole.extent.n, whole.extent.m // scan.shape.held))
+            parts = scan.parts(min(room // scan.span_count, whole.extent.m // scan.shape.held))
             counts = _counts(finder, scan, parts)
-            if counts.sum(axis=1).max() <= room:
+            if counts.totals.max() <= room:
                 return finder.gathered(scan.search, _hits(finder, scan, counts, room))
             # The candidates of one query must fit.
             size = size._replace(m=room)
@@ -60,23 +60,39 @@ def build(problem: Problem, plan: GroupedPlan) -> Executable:
     return run
 
 
-def _counts(finder: HitFinder, scan: Scan, parts: int) -> np.ndarray[Any, Any]:
-    """The candidates in each part of each query's span. This waits for the GPU."""
-    counts = scan.search.launcher.empty((scan.search.extent.n, parts), "int64")
+class _Counts(NamedTuple):
+    parts: np.ndarray[Any, Any]
+    """The candidates in each part of each span."""
+    queries: np.ndarray[Any, Any]
+    """The query of each span."""
+    totals: np.ndarray[Any, Any]
+    """The candidates of each query."""
+
+
+def _counts(finder: HitFinder, scan: Scan, parts: int) -> _Counts:
+    """This waits for the GPU."""
+    counts = scan.search.launcher.empty((scan.span_count, parts), "int64")
     scan.launch(within_spans, parts, finder.widened(scan.search), counts, counts, counts, counts, 0)
-    return to_numpy(counts)
+    queries = np.arange(scan.span_count) if scan.spans.queries is None else to_numpy(scan.spans.queries)
+    counts = to_numpy(counts)
+    return _Counts(counts, queries, np.bincount(queries, counts.sum(axis=1)).astype(np.int64))
 
 
-def _hits(finder: HitFinder, scan: Scan, counts: np.ndarray[Any, Any], room: int) -> Iterator[Hits]:
-    search, launcher, totals = scan.search, scan.search.launcher, counts.sum(axis=1)
+def _hits(finder: HitFinder, scan: Scan, counted: _Counts, room: int) -> Iterator[Hits]:
+    search, launcher, (counts, queries, totals) = scan.search, scan.search.launcher, counted
     parts, radius = counts.shape[1], finder.widened(search)
     for some in fitting(totals, room):
         offsets, hits = np.zeros(counts.size + 1, np.int64), None
-        offsets[1:].reshape(counts.shape)[some] = counts[some]
+        wanted = (some.start <= queries) & (queries < some.stop)
+        offsets[1:].reshape(counts.shape)[wanted] = counts[wanted]
         if total := int(np.cumsum(offsets, out=offsets)[-1]):
             starts = launcher.job.xp.asarray(offsets, device=launcher.job.device)
             owners, entries = launcher.empty((total,), "int64"), launcher.empty((total,), "int64")
             scan.launch(within_spans, parts, radius, starts, starts, owners, entries, 1)
+            if scan.spans.queries is not None:
+                # They are listed by cell, and must go by query and then by row.
+                order = launcher.job.xp.argsort(owners * search.extent.m + entries)
+                owners, entries = owners[order], entries[order]
             lists = KeyLists(*rescored(search, entries, 1, owners), int(totals[some].max()), owners)
             hits = finder.inside(search, lists, 1)
         finder.count(0 if hits is None else hits.values.shape[0], length(some) * search.extent.m)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from xpdist._base.arrays import Array, contiguous
+import numpy as np
+
+from xpdist._base.arrays import Array, contiguous, to_library
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu import tile_shapes, tuning
 from xpdist._engines.gpu.codegen.forward import pair_functions
@@ -16,7 +18,7 @@ from xpdist._engines.gpu.matrices import unpacked_chunk
 from xpdist._engines.gpu.search_rows import SearchRows
 from xpdist._engines.gpu.tile_shapes import ScanKernel, ScanShape
 from xpdist._engines.job import Job
-from xpdist._engines.pairs import Pairs
+from xpdist._engines.pairs import Cells, Pairs
 from xpdist._engines.problem import Problem
 
 
@@ -33,6 +35,9 @@ class Scan(NamedTuple):
         launcher, allow, spans = Launcher(problem.engine.gpu, job, pairs.x, pairs.y), pairs.allow, Spans()
         if allow.groups is not None:
             allow = allow._replace(groups=(contiguous(allow.groups[0]), contiguous(allow.groups[1])))
+        if allow.probes is not None:
+            spans, allow = _probed_spans(job, *allow.probes), allow._replace(probes=None)
+        elif allow.groups is not None:
             spans = Spans(*allow.spans())
         if kernel == "pairs":
             shape = tile_shapes.pairwise_scan_shape(launcher.d, launcher.element_bytes)
@@ -53,10 +58,14 @@ class Scan(NamedTuple):
         return self.search.x, self.search.y, *self.search.allow.arrays, *spans
 
     @property
+    def span_count(self) -> int:
+        """The spans of a batch."""
+        return self.search.extent.n if self.spans.queries is None else self.spans.queries.shape[0]
+
+    @property
     def bands(self) -> int:
         """The tiles of queries in all batches."""
-        batches, n, _ = self.search.extent
-        return batches * ceil_div(n, self.shape.spread)
+        return self.search.extent.batches * ceil_div(self.span_count, self.shape.spread)
 
     def parts(self, most: int, copies: int = 1) -> int:
         """Into how many parts to cut each span, up to `most`, if each part has that many programs."""
@@ -71,12 +80,33 @@ class Scan(NamedTuple):
             functions = unpacked_functions(launcher.graph, vector, unroll, chunk is not None)
         else:
             functions = pair_functions(launcher.graph)
-        # The spans stand for the groups.
-        allow = search._replace(allow=search.allow._replace(groups=None)).kernel_filter
+        if self.spans.queries is None:
+            # The spans stand for the groups.
+            search = search._replace(allow=search.allow._replace(groups=None))
+        x = raw_rows(search.x)._replace(size=self.span_count)
         launcher.launch(
             kernel,
             self.bands * parts * copies,
-            *(raw_rows(search.x), raw_rows(search.y), allow, self.spans, parts, *args),
+            *(x, raw_rows(search.y), search.kernel_filter, self.spans, parts, *args),
             *(launcher.d, chunk, launcher.parameters),
             **{"SCAN": functions, "SHAPE": shape, "num_warps": shape.warps} | settings,
         )
+
+
+def spans_a_query(problem: Problem) -> int:
+    return problem.blocks or 1
+
+
+def _probed_spans(job: Job, probes: Array, cells: Cells) -> Spans:
+    """A span for each probe. They are sorted by cell, so that the queries of a tile share their rows."""
+    xp = job.xp
+    if not probes.shape[2]:
+        probes = xp.full((*probes.shape[:2], 1), -1, dtype=xp.int64, device=job.device)
+    probed = xp.reshape(probes, (-1,))
+    by_cell = xp.argsort(probed, stable=True)
+    # The cell -1 comes first, and has no rows.
+    edges, order = (
+        to_library(each, xp, job.device, xp.int64) for each in (np.r_[0, cells.edges], cells.order)
+    )
+    probed = probed[by_cell]
+    return Spans(edges[probed + 1], edges[probed + 2], by_cell // probes.shape[2], order)

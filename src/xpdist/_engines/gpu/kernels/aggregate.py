@@ -72,7 +72,9 @@ def aggregate_scores(
     while first < y.size:
         j = scan.tile_rows(y, terms.order, first, SHAPE)
         if stored is None:
-            value = scan.tile_values(x, y, terms.order, batch, top, first, d, chunk, params, SCAN, SHAPE)
+            value = scan.tile_values(
+                x, y, spans, terms.order, batch, top, first, d, chunk, params, SCAN, SHAPE
+            )
         else:
             value = tl.load(stored + query * y.size + j)
         score = SCORE.kernel(value, terms.scalars)

@@ -66,10 +66,17 @@ class KernelFilter(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Where the corpus rows of each query's group start and stop. Both are None if there are no groups."""
+    """Where the corpus rows of each query's group start and stop. All are None if it meets every row.
+
+    A query that probes cells has a span for each. Spans then take the place of queries in a scan.
+    """
 
     starts: Any = None
     stops: Any = None
+    queries: Any = None
+    """With probes, this holds the query of each span."""
+    order: Any = None
+    """With probes, this lists the corpus rows by cell, and spans count places in it."""
 
 
 class Terms(NamedTuple):

@@ -1,4 +1,4 @@
-"""The first passes of a search in which each query has its own span of corpus rows. Both are scans."""
+"""The first passes of a search in which each query has its own spans of corpus rows. Both are scans."""
 
 import triton
 import triton.language as tl
@@ -40,6 +40,7 @@ def best_in_spans(
     """
     KEY: tl.constexpr = keys.dtype.element_ty
     batch, top, i, part = scan.own_queries(x, parts, SHAPE)
+    query = scan.query_of(spans, i)
     start, stop = scan.span_of(spans, y, i)
     start, stop = scan.part_of(start, stop, part, parts, SHAPE, GROUP)
     slot = tl.broadcast_to(tl.arange(0, SLOTS)[:, None], (SLOTS, SHAPE.spread))
@@ -48,8 +49,9 @@ def best_in_spans(
     kept, labels = tl.where(slot < keep, empty, -empty), tl.cdiv(y.size, GROUP) + slot
     first = scan.next_tile(start, stop, 0, y, GROUP)
     while first < y.size:
-        value = scan.tile_values(x, y, None, batch, top, first, d, chunk, params, SCAN, SHAPE)
-        allowed = scan.counted(allow, batch, i, scan.tile_rows(y, None, first, SHAPE), first, start, stop)
+        value = scan.tile_values(x, y, spans, spans.order, batch, top, first, d, chunk, params, SCAN, SHAPE)
+        j = scan.tile_rows(y, spans.order, first, SHAPE)
+        allowed = scan.counted(allow, batch, query, j, first, start, stop)
         kept, labels = _keep_least(kept, labels, best_keys(value, allowed, GROUP), first // GROUP)
         first = scan.next_tile(start, stop, first + SHAPE.held, y, GROUP)
     at, own = ((batch * x.size + i) * parts + part) * keep, scan.is_own(x, top, SHAPE)
@@ -70,9 +72,10 @@ def within_spans(
     One compiled kernel does both, so that the rows fill exactly the room that `offsets` leave for them.
     """
     batch, top, i, part = scan.own_queries(x, parts, SHAPE)
+    query = scan.query_of(spans, i)
     start, stop = scan.span_of(spans, y, i)
     start, stop = scan.part_of(start, stop, part, parts, SHAPE, 1)
-    own, threshold = scan.is_own(x, top, SHAPE), to_key(radius_of(radius, i, SCAN.dtype))
+    own, threshold = scan.is_own(x, top, SHAPE), to_key(radius_of(radius, query, SCAN.dtype))
     at = tl.zeros(i.shape, tl.int64)
     if listing != 0:
         at = tl.load(offsets + i * parts + part)
@@ -80,15 +83,14 @@ def within_spans(
     stop = tl.where(own, stop, 0)
     first = scan.next_tile(start, stop, 0, y, 1)
     while first < y.size:
-        value = scan.tile_values(x, y, None, batch, top, first, d, chunk, params, SCAN, SHAPE)
-        j = scan.tile_rows(y, None, first, SHAPE)
-        hit = (scan.counted(allow, batch, i, j, first, start, stop) & (to_key(value) <= threshold)).to(
-            tl.int32
-        )
+        value = scan.tile_values(x, y, spans, spans.order, batch, top, first, d, chunk, params, SCAN, SHAPE)
+        j = scan.tile_rows(y, spans.order, first, SHAPE)
+        allowed = scan.counted(allow, batch, query, j, first, start, stop)
+        hit = (allowed & (to_key(value) <= threshold)).to(tl.int32)
         if (listing != 0) & (tl.max(hit) > 0):
             places = at + tl.cumsum(hit, 0) - 1
             scatter(entries, places, j.to(tl.int64), hit != 0)
-            scatter(owners, places, i, hit != 0)
+            scatter(owners, places, query, hit != 0)
         at += tl.sum(hit, 0)[None, :]
         first = scan.next_tile(start, stop, first + SHAPE.held, y, 1)
     if listing == 0:

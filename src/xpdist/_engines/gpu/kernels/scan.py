@@ -2,7 +2,8 @@
 
 A tile has `SHAPE.held` corpus rows down and `SHAPE.spread` queries across, and is reduced at once, so no
 value is stored. Each query has a span of rows, which several programs may share as consecutive `parts`.
-Where `order` is given, spans and tiles count places in that list of rows.
+Where `order` is given, spans and tiles count places in that list of rows. Where the spans name their
+`queries`, tiles and the size of x count spans.
 """
 
 import triton
@@ -28,6 +29,11 @@ def own_queries(x, parts, SHAPE: tl.constexpr):
 def is_own(x, top, SHAPE: tl.constexpr):
     """Tells the queries of a tile from its padding."""
     return top + tl.arange(0, SHAPE.spread)[None, :] < x.size
+
+
+@triton.jit
+def query_of(spans, i):
+    return i if spans.queries is None else ldg(spans.queries + i)
 
 
 @triton.jit
@@ -73,14 +79,19 @@ def counted(allow, batch, i, j, first, start, stop):
 
 
 @triton.jit
-def tile_values(x, y, order, batch, top, first, d, chunk, params, SCAN: tl.constexpr, SHAPE: tl.constexpr):
+def tile_values(
+    x, y, spans, order, batch, top, first, d, chunk, params, SCAN: tl.constexpr, SHAPE: tl.constexpr
+):
     """Computes a tile as the unpacked kernel does, or as the pairwise one does if `SHAPE` has a width."""
     if SHAPE.width is None:
-        value = unpacked_tile(y, x, order, batch, first.to(tl.int64), top, d, chunk, params, SCAN, SHAPE)
+        row = first.to(tl.int64)
+        value = unpacked_tile(y, x, order, spans.queries, batch, row, top, d, chunk, params, SCAN, SHAPE)
     else:
         pair = tl.arange(0, SHAPE.held * SHAPE.spread)[:, None]
         i = tl.minimum(top + pair % SHAPE.spread, x.size - 1)
         j = tl.minimum(first + pair // SHAPE.spread, y.size - 1)
+        if spans.queries is not None:
+            i = tl.load(spans.queries + i)
         if order is not None:
             j = tl.load(order + j)
         value = exact(x, y, batch, i, j, d, params, SCAN, SHAPE.vector, SHAPE.width)

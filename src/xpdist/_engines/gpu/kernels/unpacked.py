@@ -24,12 +24,13 @@ def _clamped_rows(rows, order, batch, first, lane, d, VECTOR: tl.constexpr):
 
 @triton.jit
 def unpacked_tile(
-    short, long, order, batch, first, start, d, chunk, params, UNPACKED: tl.constexpr, SHAPE: tl.constexpr
-):
+    short, long, order, long_order, batch, first, start, d, chunk, params,
+    UNPACKED: tl.constexpr, SHAPE: tl.constexpr,
+):  # fmt: skip
     """Computes the held rows from `first` on against the spread rows from `start` on, flagged pairs too."""
-    down = tl.arange(0, SHAPE.held)[:, None]
+    down, across = tl.arange(0, SHAPE.held)[:, None], tl.arange(0, SHAPE.spread)[None, :]
     held = _clamped_rows(short, order, batch, first, down, d, UNPACKED.vector)
-    spread = _clamped_rows(long, None, batch, start, tl.arange(0, SHAPE.spread)[None, :], d, UNPACKED.vector)
+    spread = _clamped_rows(long, long_order, batch, start, across, d, UNPACKED.vector)
     a, b = spread if SHAPE.tall else held, held if SHAPE.tall else spread
     value, flagged = UNPACKED.fast_path(a, b, d, chunk, params)
     if UNPACKED.has_flags and tl.max(flagged.to(tl.int32)) != 0:
@@ -60,5 +61,5 @@ def unpacked_matrix(
     top, left = start if SHAPE.tall else first, first if SHAPE.tall else start
     if UPPER and is_below_diagonal(out, top, left + (SHAPE.held if SHAPE.tall else SHAPE.spread) - 1):
         return
-    value = unpacked_tile(short, long, None, batch, first, start, d, chunk, params, UNPACKED, SHAPE)
+    value = unpacked_tile(short, long, None, None, batch, first, start, d, chunk, params, UNPACKED, SHAPE)
     store_tile(out, value.T if SHAPE.tall else value, x, y, batch, top, left, CONDENSED, ALIGNED)
