@@ -71,19 +71,31 @@ def torch(session):
     pytest(session, "torch,torch-portable")
 
 
+def compile_kernels(session):
+    """On the newest Triton, which is installed, and on the oldest, which goes in a folder beside it."""
+    oldest = Path(session.create_tmp()).resolve() / "triton-3.6"
+    session.install("--no-deps", "--upgrade", "--target", str(oldest), "triton==3.6.0")
+    for path in (None, str(oldest)):
+        session.env["PYTHONPATH"] = path
+        pytest(session, "numpy", "tests/gpu/test_gpu_compile.py", "tests/gpu/test_gpu_fallback.py")
+
+
 @nox.session
-def interpreter(session):
-    """The backend tests on the GPU kernels, in Triton's interpreter."""
+def kernels(session):
+    """Runs the GPU kernels in Triton's interpreter and compiles them, with the generations taking turns."""
     session.install("-e", ".", TORCH, "triton", *TEST)
+    # The interpreter's products are small, and idle threads would take cores from the other workers.
+    session.env["OMP_NUM_THREADS"] = "1"
     pytest(session, "triton-interpreter", "-m", "backend")
+    compile_kernels(session)
 
 
-@nox.session
-@nox.parametrize("triton", ["triton==3.6.0", "triton"], ids=["3.6", "newest"])
-def kernels(session, triton):
-    """Compiles each GPU kernel for sm_80 and sm_90, which needs no GPU."""
-    session.install("-e", ".", TORCH, triton, *TEST)
-    pytest(session, "numpy", "tests/gpu/test_gpu_compile.py")
+@nox.session(name="all-kernels", default=False)
+def all_kernels(session):
+    """Compiles every GPU kernel for every generation."""
+    session.install("-e", ".", TORCH, "triton", *TEST)
+    session.env["XPDIST_EXHAUSTIVE"] = "1"
+    compile_kernels(session)
 
 
 def on_gpu(session, extra, backends):

@@ -52,6 +52,10 @@ def backend(request, monkeypatch):
             pytest.skip(marker.kwargs["reason"])
     if request.node.callspec.params.get("dtype") == "float64":
         chosen.require_float64()
+    if chosen.name == "triton-interpreter":
+        from support.interpreter import take_turn
+
+        take_turn(monkeypatch, request.node)
     with chosen.active(monkeypatch):
         yield chosen
 

@@ -1,16 +1,24 @@
-"""Every kernel compiles for Ampere and Hopper and fits in their shared memory. This needs no GPU."""
+"""Every kernel compiles for each generation of GPU and fits in its shared memory. This needs no GPU.
+
+The calls take turns at the generations, unless XPDIST_EXHAUSTIVE is set.
+"""
 
 import importlib
 import os
 import pkgutil
 import re
 import struct
+import subprocess
 
 import numpy as np
 import pytest
+from support.searches import probes_of, reduced
 
 import xpdist as xd
 from xpdist._engines import choice
+from xpdist._engines.pairs import Filter
+from xpdist._engines.reductions.threshold import Threshold
+from xpdist._engines.reductions.top_k import TopK
 
 triton = pytest.importorskip("triton")
 if os.environ.get("TRITON_INTERPRET"):
@@ -18,8 +26,8 @@ if os.environ.get("TRITON_INTERPRET"):
 
 from xpdist._engines.gpu import candidates, compiling, cuda, devices, engine, kernels  # noqa: E402
 
-# The least that any GPU of that generation gives to one program.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# The KiB that a GPU of each compute capability gives to one program.
+SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
@@ -77,6 +85,13 @@ def reduce(*rows, **arguments):
     return xd.reduce(*rows, kernel=lambda xp, d: -0.3 * d, **arguments)
 
 
+def probed(reduction, kernel):
+    with xd.config(plan={"kernel": kernel}):
+        reduced(
+            reduction, rows(900, 96), rows(9000, 96), Filter(diagonal=0, probes=probes_of(900, 9000, 30)[0])
+        )
+
+
 BACKWARD, AGGREGATE = ".*_gradients", "aggregate_scores|join_parts"
 FILTERS = {"mask": np.ones((1, 1), bool), "exclude": (np.arange(30_000),) * 2, "pad": True}
 GROUPS = np.arange(30_000) // 1000
@@ -100,7 +115,7 @@ CALLS = {
     ),
     "doubles": (
         lambda: xd.cdist(rows(2000, 128, "float64"), metric="cosine"),
-        "make_float_operand|tensor_core_matrix",
+        "make_float_operand|(tensor_core|simt)_matrix",
     ),
     "bit matrix": (lambda: xd.cdist(bits(4000, 2048), bits(4001, 2048)), ".*"),
     "bit search": (lambda: xd.knn(bits(500, 2048), bits(100_000, 2048), k=1), "tensor_core_keys"),
@@ -130,6 +145,8 @@ CALLS = {
         lambda: xd.within(rows(30_000, 40, "float64"), radius=np.ones(30_000), groups=GROUPS),
         "within_spans",
     ),
+    "probed points": (lambda: probed(TopK(10), "unpacked"), "best_in_spans"),
+    "probed hits": (lambda: probed(Threshold(1.0), "pairs"), "within_spans"),
     "own radii": (lambda: xd.within(rows(9, 3), radius=np.ones(9)), "append_candidates|count_hits"),
     "softmax": (
         lambda: reduce(rows(30_000, 3), op="softmax", bias=np.ones(30_000), values=rows(30_000, 8)),
@@ -153,6 +170,8 @@ CALLS = {
 
 def launches_of(monkeypatch, capability, name):
     call, wanted = CALLS[name]
+    # These stand in for the tensor-core kernels on Turing.
+    wanted += "|simt_.*|pairwise_keys" * (capability == 75 and "tensor_core" in wanted)
     gpu = Recorder(capability)
     monkeypatch.setattr(choice, "fused_engine", lambda xp, device: engine.GpuEngine(gpu))
     monkeypatch.setattr(candidates, "to_numpy", np.ones_like)
@@ -164,14 +183,47 @@ def launches_of(monkeypatch, capability, name):
     return [launch for launch in gpu.launches.values() if re.fullmatch(wanted, launch[0].fn.__name__)]
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize("name", CALLS)
+def turns():
+    """Each call with the capabilities to compile it for, which differ between the two Tritons that nox runs."""
+    every, is_oldest = list(SHARED_MEMORY), triton.__version__.startswith("3.6.")
+    for number, (name, (_, wanted)) in enumerate(CALLS.items()):
+        chosen = {every[(number + 3 * is_oldest) % len(every)]}
+        if os.environ.get("XPDIST_EXHAUSTIVE"):
+            chosen = every
+        elif name == "product gradients":
+            # It takes ten seconds, and for Ampere and Ada four times as long.
+            chosen = {75, 120 if is_oldest else 90}
+        elif "tensor_core" in wanted:
+            # Hopper has tiles of its own, and sm_120 is the shortest of shared memory for its tiles.
+            chosen |= {90 if is_oldest else 120}
+        yield from ((name, capability) for capability in sorted(chosen))
+
+
+def spilled_bytes(compiled, capability):
+    command = [
+        triton.knobs.nvidia.ptxas.path,
+        "-v",
+        "--fmad=false",
+        f"-arch=sm_{capability}",
+        "-o",
+        os.devnull,
+    ]
+    log = subprocess.run(
+        [*command, "-"], input=compiled.asm["ptx"], capture_output=True, text=True, check=True
+    )
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", log.stderr)))
+
+
+@pytest.mark.parametrize(("name", "capability"), list(turns()))
 def test_kernels_compile(monkeypatch, name, capability):
     launches = launches_of(monkeypatch, capability, name)
     assert launches
     for kernel, kinds, settings in launches:
         compiled = compiling.compile_kernel(kernel, kinds, settings, capability)
-        assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+        assert compiled.metadata.shared <= 1024 * SHARED_MEMORY[capability]
+        assert capability != 75 or spilled_bytes(compiled, capability) == 0
+        # Blackwell keeps accumulators in a tensor memory of 512 columns.
+        assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512
         # The launcher packs the arguments itself, and gives none of the scratch that Triton may ask for.
         entry = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
         found = [8 * int(size) if size else int(width) for width, size in PARAMETER.findall(entry)]

@@ -59,7 +59,7 @@ def test_the_model_drops_products_below_its_last_bit(backend, generation):
     assert truncating_product(a, b * np.float16(0.99), one, width, bits) == 1
 
 
-# The longest rows that one running sum may take on either generation, and some that need promotion.
+# The longest rows that one running sum may take on any generation, and some that need promotion.
 LENGTHS = {
     "dot": [32, 128, 256, 768],
     "cosine": [64, 128, 1280],

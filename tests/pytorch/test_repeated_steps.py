@@ -13,8 +13,11 @@ def nearest_other(distances):
     return distances.fill_diagonal_(float("inf")).amin(1)
 
 
+slow_in_interpreter = pytest.mark.skip_backends("triton-interpreter", reason="it makes hundreds of launches")
+
+
 @on_torch
-@pytest.mark.parametrize("max_memory", [None, 20_000])
+@pytest.mark.parametrize("max_memory", [None, pytest.param(20_000, marks=slow_in_interpreter)])
 def test_euclidean_results_may_be_changed_in_place(backend, max_memory):
     (x,) = gaussian(backend, "float32", (11, 33))
     above = tuple(torch.triu_indices(11, 11, 1))

@@ -3,19 +3,20 @@
 import struct
 import threading
 import warnings
+import zlib
 
 import numpy as np
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from support.quick_interpreter import quicken
 from xpdist._engines.gpu.compiling import TmaMatrix
-from xpdist._engines.gpu.devices import OLDEST_CAPABILITY, TorchGpu
+from xpdist._engines.gpu.devices import TorchGpu
 from xpdist._engines.gpu.engine import GpuEngine
 
 
 class Interpreter(TorchGpu):
     def __init__(self):
-        self.device, self.capability, self.processors = "cpu", OLDEST_CAPABILITY, 1
+        self.device, self.capability, self.processors = "cpu", 90, 1
         # The interpreter keeps the running program's number in a global.
         self._running = threading.Lock()
 
@@ -37,6 +38,13 @@ def _converted(arg):
         members = map(_converted, arg)
         return tuple(members) if type(arg) is tuple else type(arg)(*members)
     return struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg
+
+
+def take_turn(monkeypatch, test):
+    """Passes for one generation of GPU, which the test's name settles. Half of the tests get Hopper."""
+    # The GPU's own tests ask for tensor cores of every dtype, which only Ampere has besides.
+    turns = (90, 80) if test.path.parent.name == "gpu" else (90, 75, 90, 120, 90, 80)
+    monkeypatch.setattr(ENGINE.gpu, "capability", turns[zlib.crc32(test.name.encode()) % len(turns)])
 
 
 quicken()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
 
 from xpdist._base.arrays import Device, Namespace, library
@@ -16,6 +17,10 @@ def load(xp: Namespace, device: Device) -> Engine | str:
 
 @cache
 def _load(name: str, index: int | None) -> Engine | str:
+    # ROCm's builds call their devices "cuda" too.
+    module = sys.modules[name]
+    if module.cuda.runtime.is_hip if name == "cupy" else module.version.hip:
+        return f"this {name} is built for AMD's ROCm, and the kernels run only on NVIDIA's GPUs"
     try:
         import triton
     except ImportError:

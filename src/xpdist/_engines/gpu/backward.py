@@ -12,6 +12,7 @@ from xpdist._base.spans import ceil_div
 from xpdist._engines.backward import Backward, Listing
 from xpdist._engines.gpu.codegen.backward import tiled_vjp_functions, vjp_functions
 from xpdist._engines.gpu.codegen.forward import prologue_functions
+from xpdist._engines.gpu.generations import multiplies_floats
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.kernels.gradient_prologues import prepare_gradients, split_for_gradients
 from xpdist._engines.gpu.kernels.gradient_rows import finish_gradients, listed_gradients
@@ -78,10 +79,11 @@ class GradientShape:
 
 
 @lru_cache(maxsize=1024)
-def _gradient_shape(derivative: Derivative, d: int, aligned: bool) -> GradientShape:
+def _gradient_shape(derivative: Derivative, d: int, aligned: bool, capability: int) -> GradientShape:
     tiles = [vjp.tiled for vjp in derivative.vjps if vjp.tiled]
     features, single = min(max(power_of_two(d), 4), 128), derivative.graph.dtype == "float32"
-    if single and d >= FEWEST_FEATURES["float32"] and all(tiled.geometry for tiled in tiles):
+    are_products = single and all(tiled.geometry for tiled in tiles)
+    if are_products and d >= FEWEST_FEATURES["float32"] and multiplies_floats(capability):
         band = 64 if INTERPRETED else min(4096 // features, 64)
         return GradientShape(64, features, 4, band, 4, 4, 32, 4 if aligned else 1, 3)
     registers = (max(len(tiled.accumulations) for tiled in tiles) + 1) * (1 if single else 2)
@@ -128,7 +130,9 @@ def _launch(
     (batches, n, m), d = inputs[0].shape, launcher.d
     sources = tuple(map(_strided, inputs))
     aligned = not any(size % 4 for size in (n, m, d, *(stride for each in sources for stride in each[1:3])))
-    shape = _gradient_shape(derivative, d, aligned) if derivative.vjps[0].tiled else None
+    shape = (
+        _gradient_shape(derivative, d, aligned, launcher.gpu.capability) if derivative.vjps[0].tiled else None
+    )
     shared, split = x is y and derivative.a == derivative.b, shape is not None and shape.depth is not None
     sides = {"A": _operand(launcher, derivative.a, x, split)}
     sides["B"] = sides["A"] if shared else _operand(launcher, derivative.b, y, split)

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import math
 
-from xpdist._engines.gpu import tuning
+from xpdist._engines.gpu import generations, tuning
 from xpdist._engines.gpu.tile_shapes import ScanKernel, round_up, unpacked_shape
 from xpdist._engines.problem import Problem
 
-# GPUs of these compute capabilities have float64 tensor cores.
-FLOAT64_CAPABILITIES = (80, 90)
 # One running float64 sum of more features than this would miss the promised 1e-12.
 MOST_FLOAT64_FEATURES = 4096
 
@@ -25,7 +23,10 @@ def kernel_costs(problem: Problem) -> dict[str, float]:
     length = d // 4 if graph.packed and d % 4 == 0 else d
     features: float = batches * n * m * max(length, tuning.SHORTEST_ROW)
     costs = {"pairwise": features * tuning.PAIRWISE_COST}
-    if problem.kind == "listed" or graph.tiling is None or (graph.packed and not graph.tiling.geometry):
+    capability = problem.engine.gpu.capability
+    if problem.kind == "listed" or graph.tiling is None:
+        return costs
+    if graph.packed and not (graph.tiling.geometry and generations.multiplies_bytes(capability)):
         return costs
     preparing = batches * (n + m) * length * tuning.PREPARING_COST + tuning.LAUNCH_COST
     if graph.packed:
@@ -37,7 +38,9 @@ def kernel_costs(problem: Problem) -> dict[str, float]:
         return max(batches * pairs, problem.engine.gpu.processors * tuning.PAIRS_A_PROCESSOR)
 
     # Only a formula that is monotone in its sum is known to tolerate the rounding of tensor cores.
-    multiplies = graph.tiling.geometry is not None and graph.monotone
+    multiplies = (
+        graph.tiling.geometry is not None and graph.monotone and generations.multiplies_floats(capability)
+    )
     simt_pairs = in_tiles(round_up(n, 16) * round_up(m, 128))
     if problem.reduction != "store":
         costs["simt"] = preparing + simt_pairs * d
@@ -48,7 +51,7 @@ def kernel_costs(problem: Problem) -> dict[str, float]:
     if not problem.is_compact:
         costs["unpacked"] = pairs * graph.fast_path.depth * (d + tuning.SHORTEST_ROW) * tuning.UNPACKED_COST
     costs["simt"] = preparing + simt_pairs * (d + tuning.EPILOGUE_COST)
-    has_float64 = problem.engine.gpu.capability in FLOAT64_CAPABILITIES and d <= MOST_FLOAT64_FEATURES
+    has_float64 = capability in generations.FLOAT64_TENSOR_CORES and d <= MOST_FLOAT64_FEATURES
     if multiplies and (problem.dtype == "float32" or has_float64):
         each_pair = d / tuning.TENSOR_CORE_SPEEDUP[problem.dtype] + tuning.EPILOGUE_COST
         costs["float"] = preparing + in_tiles(round_up(n, 128) * round_up(m, 128)) * each_pair

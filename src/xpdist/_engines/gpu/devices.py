@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import sys
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpdist._base.arrays import Array, compact_name
 from xpdist._engines.gpu import cuda
 from xpdist._engines.gpu.compiling import ArgumentType, Kernel, TmaMatrix, compile_kernel, formats
-from xpdist._engines.gpu.kernels.common import INTERPRETED
-
-OLDEST_CAPABILITY = 80
+from xpdist._engines.gpu.generations import TURING
+from xpdist._engines.gpu.kernels.common import INTERPRETED, fill
 
 
 class Launched(NamedTuple):
@@ -55,11 +57,7 @@ class Gpu(ABC):
     ) -> Launched | None:
         """Queues `programs` instances of a kernel. compiling.py describes `args` and `settings`."""
         values: list[Any] = []
-        kinds = self.flatten(args, values)
-        if (function := self._functions.get(key := (kernel.fn, kinds, *settings.items()))) is None:
-            compiled = compile_kernel(kernel, kinds, settings, self.capability)
-            function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
-            self._functions[key] = function
+        function = self.loaded(kernel, self.flatten(args, values), settings)
         given = {position: each for position, each in enumerate(values) if not isinstance(each, int | float)}
         pointers = {at: each.shape if isinstance(each, TmaMatrix) else None for at, each in given.items()}
         arrays = [each.array if isinstance(each, TmaMatrix) else each for each in given.values()]
@@ -68,6 +66,15 @@ class Gpu(ABC):
             launch.point_at([*map(self.address, arrays)])
             launch.start(stream)
         return Launched(launch, arrays)
+
+    def loaded(
+        self, kernel: Kernel, kinds: Sequence[ArgumentType], settings: Mapping[str, Any]
+    ) -> cuda.Function:
+        if (function := self._functions.get(key := (kernel.fn, kinds, *settings.items()))) is None:
+            compiled = compile_kernel(kernel, kinds, settings, self.capability)
+            function = cuda.Function(self.context, compiled.asm["cubin"], compiled.metadata, formats(kinds))
+            self._functions[key] = function
+        return function
 
     def flatten(self, args: Sequence[Any], values: list[Any]) -> tuple[ArgumentType, ...]:
         """The types of `args`. What the kernel takes is appended to `values`, with arrays for addresses."""
@@ -153,6 +160,13 @@ def find(library: str, index: int | None) -> Gpu | str:
         context = cuda.Context(index)
     except (OSError, RuntimeError) as error:
         return f"NVIDIA's driver could not be used ({error})"
-    if context.capability < OLDEST_CAPABILITY:
-        return f"the GPU has compute capability {context.capability / 10}, and the kernels need 8.0"
-    return (TorchGpu if library == "torch" else CupyGpu)(context)
+    if context.capability < TURING:
+        return f"the GPU has compute capability {context.capability / 10}, and the kernels need {TURING / 10}"
+    gpu = (TorchGpu if library == "torch" else CupyGpu)(context)
+    try:
+        gpu.loaded(fill, (("pointer", np.dtype("int32"), 16), "i32", "i32"), {"BLOCK": 1024})
+    # Triton, its assembler and the driver each have errors of their own, as for a GPU newer than they are.
+    except Exception as error:
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+        return f"a trial kernel could not be compiled and loaded for sm_{context.capability} ({cause})"
+    return gpu

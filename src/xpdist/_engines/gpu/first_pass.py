@@ -197,7 +197,8 @@ class FirstPass:
 
     def _simt_shape(self, queries: int) -> tile_shapes.SimtShape:
         spread = 32 if queries <= 64 else 128 if queries < 2048 else 512
-        return tile_shapes.simt_shape(self._tiling, self.problem.item_bytes, self.problem.d, spread, True)
+        problem, capability = self.problem, self.problem.engine.gpu.capability
+        return tile_shapes.simt_shape(capability, self._tiling, problem.item_bytes, problem.d, spread, True)
 
     def _by_simt(self, search: SearchRows, keys: Array, y: PreparedRows) -> None:
         launcher, (batches, n, m), allow = search.launcher, search.extent, search.kernel_filter

@@ -86,7 +86,7 @@ def unpacked(launcher: Launcher, block: MatrixBlock) -> None:
 def simt(launcher: Launcher, block: MatrixBlock, flagged: RecomputeFlags | None = None) -> None:
     """The whole block, or only those of its tiles in which tensor cores have `flagged` many pairs."""
     tiling, item_bytes = launcher.tiling, launcher.job.item_bytes
-    shape = tile_shapes.simt_shape(tiling, item_bytes, launcher.d, FLAG_GROUP, False)
+    shape = tile_shapes.simt_shape(launcher.gpu.capability, tiling, item_bytes, launcher.d, FLAG_GROUP, False)
     summary = None if flagged is None else flagged.summary
     x = operands.panels(launcher, tiling.a, block.x, shape.queries, summary)
     y = operands.panels(launcher, tiling.b, block.y, shape.others, summary)

@@ -8,11 +8,12 @@ from xpdist._base.arrays import Array
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.codegen.forward import prologue_functions
 from xpdist._engines.gpu.compiling import TmaMatrix
+from xpdist._engines.gpu.generations import PRODUCTS_AN_ADDITION
 from xpdist._engines.gpu.kernels import prologues
 from xpdist._engines.gpu.kernels.arguments import PreparedRows
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.launcher import Launcher, raw_rows
-from xpdist._engines.gpu.tile_shapes import TensorCoreShape, power_of_two, products_per_addition, round_up
+from xpdist._engines.gpu.tile_shapes import TensorCoreShape, power_of_two, round_up
 from xpdist._engines.gpu.tuning import LARGEST_GROUP
 from xpdist._engines.problem import Problem
 from xpdist._ir.nodes import ROW_A
@@ -132,7 +133,7 @@ def tensor_core_operand(
     else:
         weights = None if launcher.tiling.weight is None else job.formula.parameters[launcher.tiling.weight]
         settings = settings | {"ERROR_BOUND": bound, "SPLIT": split}
-        additions = additions or depth // products_per_addition(launcher.gpu)
+        additions = additions or depth // PRODUCTS_AN_ADDITION[launcher.gpu.capability]
         kernel = prologues.make_float_operand
         arguments = (*arrays, centre, d if centres > 1 else 0, scale, weights, *sizes, additions)
     programs = ceil_div(made.scalar_stride, settings["ROWS"])

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.devices import Gpu
+from xpdist._engines.gpu.generations import HOPPER, LARGE_SHARED_MEMORY, PRODUCTS_AN_ADDITION, TURING
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.tuning import LARGEST_GROUP
 from xpdist._ir.nodes import FUNCTIONS, walk
 from xpdist._ir.tiling import Tiling
 
-HOPPER = 90
 # This many float32 additions err by less than one truncating addition on tensor cores.
 ROUNDINGS_PER_TRUNCATION = 9
 LARGEST_TENSOR_CORE_TILE = 256
@@ -80,15 +80,20 @@ class SimtShape:
 
 
 @lru_cache(maxsize=1024)
-def simt_shape(tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool) -> SimtShape:
+def simt_shape(
+    capability: int, tiling: Tiling, item_bytes: int, d: int, spread: int, search: bool
+) -> SimtShape:
     """Flat tiles keep their accumulators in registers. `spread` rows are shared among the threads."""
     registers = len(tiling.accumulators) * item_bytes // 4
     operations = len(walk(tiling.accumulators))
     held = 16 if registers == 1 and operations <= 12 else 8 if registers <= 2 and operations <= 24 else 4
     unroll = 4 if operations <= 24 else 1
+    limit = 128 if registers == 1 and operations <= 12 and not search else None
+    if capability == TURING:
+        # Its code takes more registers, and would spill with that limit or with a search's largest tile.
+        held, limit = min(held, 8) if search else held, None
     if INTERPRETED:
         held, unroll = 128, 2
-    limit = 128 if registers == 1 and operations <= 12 and not search else None
     sizes = (spread, held) if search else (held, spread)
     return SimtShape(*sizes, search, max(spread // 128, 1), unroll, d % unroll, d < unroll, limit)
 
@@ -193,11 +198,6 @@ class TensorCoreShape:
         return {"SHAPE": self, "num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-def products_per_addition(gpu: Gpu) -> int:
-    """How many products tensor cores add to a running sum at once. Each such addition truncates."""
-    return 16 if gpu.capability >= HOPPER else 8
-
-
 def bit_matrix_shape(gpu: Gpu) -> TensorCoreShape:
     hopper = gpu.capability == HOPPER
     return TensorCoreShape(128, 128, 128, 4 if hopper else 8, 3, hopper)
@@ -207,10 +207,10 @@ def matrix_shape(
     gpu: Gpu, features: int, most_additions: int, long_epilogue: bool
 ) -> tuple[TensorCoreShape, int]:
     """The fastest shape that errs by at most that many truncating additions, and by how many it does."""
-    hopper, width = gpu.capability == HOPPER, products_per_addition(gpu)
+    hopper, width = gpu.capability == HOPPER, PRODUCTS_AN_ADDITION[gpu.capability]
     additions, depth = features // width, math.gcd(features, 64)
     if additions > most_additions:
-        depth = min(depth, 4 * width)
+        depth = min(depth, 4 * width, 64 if gpu.capability in LARGE_SHARED_MEMORY else 32)
         rounding = ceil_div(features // depth, ROUNDINGS_PER_TRUNCATION)
         compensated = depth // width + rounding > most_additions
         shape = TensorCoreShape(128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True)
