@@ -184,7 +184,7 @@ def launches_of(monkeypatch, capability, name):
 
 
 def turns():
-    """Each call with the capabilities to compile it for, which differ between the two Tritons that nox runs."""
+    """Each call with the capabilities to compile it for, which differ between the two Tritons of nox."""
     every, is_oldest = list(SHARED_MEMORY), triton.__version__.startswith("3.6.")
     for number, (name, (_, wanted)) in enumerate(CALLS.items()):
         chosen = {every[(number + 3 * is_oldest) % len(every)]}
