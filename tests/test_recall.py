@@ -172,6 +172,24 @@ def test_the_reach_that_a_sample_proves_falls_short_once_in_a_hundred_at_most(re
     assert np.median(reaches) < 1
 
 
+@pytest.mark.parametrize("kind", ["clusters", "noise", "duplicates", "unlike", "a few unlike"])
+def test_the_promise_holds_for_every_seed(kind):
+    for seed in range(8):
+        rng, queries, corpus = (
+            np.random.default_rng(seed),
+            clustered(600, 2 * seed),
+            clustered(2000, 2 * seed + 1),
+        )
+        if kind == "noise":
+            queries, corpus = (rng.normal(size=rows.shape).astype("f4") for rows in (queries, corpus))
+        elif kind == "duplicates":
+            corpus = corpus[rng.integers(150, size=2000)]
+        elif kind != "clusters":
+            queries[: 600 if kind == "unlike" else 60] *= -2
+        found = xd.knn(queries, corpus, k=5, recall=0.9, **FORCED)
+        assert share_found(found, xd.knn(queries, corpus, k=5)) >= 0.9
+
+
 def calibrated(corpus=CORPUS, sample=None, **given):
     index = xd.Index(corpus, **given, **FORCED)
     index.calibrate(clustered(800, 3) if sample is None else sample, k=5, recall=0.9)

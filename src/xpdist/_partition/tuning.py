@@ -25,7 +25,7 @@ ORDINARY = 0.97  # In `within`, a query with more hits than this share of the pi
 
 # Costs, beside those of the engine's model
 LEAST_WORK = 2**28  # A batch of fewer pairs times features is over before it could have been priced.
-MOST_AT_STAKE = 0.12  # The share of an exact search's time that finding out whether skipping pays may take.
+MOST_AT_STAKE = 0.1  # The share of an exact search's time that finding out whether skipping pays may take.
 WORTH_TRYING = 0.8  # The most that the rest may be expected to take, as a share of that time.
 LEAST_SCANNED = 0.02  # The share of the rows that a query is hoped to scan, until the pilot has measured it.
 PROBING_FACTOR = 1.5  # A pair takes this many times longer in a cell than in a whole corpus.
