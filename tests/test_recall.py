@@ -229,8 +229,8 @@ def test_a_sample_from_the_corpus_does_not_flatter_the_calibration():
 
 
 def test_a_large_batch_notices_that_it_is_unlike_the_sample():
-    index, unlike = calibrated(sample=CORPUS + 0.001), clustered(5000, 4)
-    assert share_found(one_by_one(index, unlike[:600], 1), index.knn(unlike[:600], k=1)) < 0.8
+    index, unlike = calibrated(sample=CORPUS + 0.001), -clustered(10_000, 4)
+    assert share_found(one_by_one(index, unlike[:600], 1), index.knn(unlike[:600], k=1)) < 0.6
     assert 0.9 <= share_found(index.knn(unlike, k=1, recall=0.9), index.knn(unlike, k=1)) < 1
     assert index.knn(CORPUS - 0.001, k=1, recall=0.9).recall == 1
 
