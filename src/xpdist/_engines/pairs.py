@@ -189,7 +189,7 @@ class Filter(NamedTuple):
             candidates = candidates - corpus.start if corpus.start else candidates
         if probes is not None:
             cells = probes[1].window(corpus)
-            probes = cells and (probes[0][:, queries, :], cells)
+            probes = (probes[0][:, queries, :], cells) if cells else None
         return Filter(mask, labels, diagonal, groups, candidates, probes)
 
     def allowed(self, job: Job, n: int, m: int) -> Array:

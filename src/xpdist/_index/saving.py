@@ -161,7 +161,7 @@ def _derived(
         options.dtype, options.max_memory, threads=options.threads, plan=(("prefilter", "int8"),)
     )
     call = Call(search_request("knn", False), measure, options, [query, rows])
-    allow = Filter(probes=cells and (cells.homes[None, :1].astype(np.int64), cells))
+    allow = Filter(probes=(cells.homes[None, :1].astype(np.int64), cells) if cells else None)
     Search(Driver(call, [query], [segment]), Operands(query, [segment], allow)).nearest(1, False)
     return (cells or segment).exported()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +99,7 @@ class RecallSearch(Search):
         batch = Batch(driver, operands, reduction, self._radius)
         if is_transformed(*(rows.storage for rows in (*batch.parts, batch.segments[0].rows))):
             return None
-        outcome = survey and self.call.guarded(self._as_surveyed, batch, survey)
+        outcome = self.call.guarded(self._as_surveyed, batch, survey) if survey else None
         if outcome is None and is_large:
             outcome = self.call.guarded(self._calibrated, batch, survey and survey.probing.partition)
         if outcome is None:
@@ -159,10 +158,13 @@ class RecallSearch(Search):
             most_hits = max(float(np.quantile(truth.counts, tuning.ORDINARY, method="higher")), 1)
             redone = truth.counts > most_hits
         evidence = Evidence(truth.counts, probing.needs(batch, pilot, truth), most_hits)
-        pays = partial(budget.pays, probing=probing, redone=redone.mean()) if budget else lambda *_: True
-        if not truth.counts.any() or not pays(
-            count := evidence.sample_size(recall, n), evidence.likely_reach(recall)
-        ):
+
+        def pays(sample: int, reach: float) -> bool:
+            return budget is None or budget.pays(sample, reach, probing, redone.mean())
+
+        if not truth.counts.any():
+            return None
+        if not pays(count := evidence.sample_size(recall, n), evidence.likely_reach(recall)):
             return None
 
         sample = batch.drawn(count, seed=2)

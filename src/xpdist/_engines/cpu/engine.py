@@ -49,7 +49,8 @@ class CpuEngine(Engine):
             return Engine.run(self, job, pairs, reduction)
         result = Engine.run(self, job, self.viewed(job, pairs), reduction.converted(to_numpy))
         if isinstance(result, tuple):
-            return type(result)(*[field if field is None else from_host(field, job.xp) for field in result])
+            record: Any = type(result)
+            return record(*[field if field is None else from_host(field, job.xp) for field in result])
         return from_host(result, job.xp)
 
     def has_kernels(self, problem: Problem) -> bool:

@@ -33,7 +33,8 @@ def may_be_among(problem: Problem) -> bool:
 
 
 def _plan(problem: Problem) -> LargeGroupsPlan:
-    return LargeGroupsPlan(dict(problem.forced).get("large_group", tuning.LARGE_GROUP_TERMS))
+    forced: dict[str, Any] = dict(problem.forced)
+    return LargeGroupsPlan(forced.get("large_group", tuning.LARGE_GROUP_TERMS))
 
 
 def estimates(problem: Problem) -> dict[LargeGroupsPlan, float]:
