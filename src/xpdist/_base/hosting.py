@@ -25,6 +25,7 @@ from xpdist._base.arrays import (
     device_of,
     dtype_name,
     is_array,
+    is_instance,
     is_symbolic,
     is_transformed,
     library,
@@ -91,7 +92,7 @@ class Home(NamedTuple):
             with np.errstate(over="ignore"):
                 array = xp.astype(array, getattr(xp, _NARROWER[name]))
         if not self.is_jax:
-            return to_library(array if is_array(array) and array.ndim else xp.asarray(array), *self)
+            return to_library(array, *self)
         if xp is not np:
             return array
         # This shares aligned memory. An array on the default device stays free to move, as JAX's own are.
@@ -125,10 +126,13 @@ def _is_bits(value: Any) -> bool:
 
 def home_of(rows: Any) -> Home | None:
     """None for all rows that are worked on where they are, with nothing done at the boundary."""
+    # Most calls that come here have tensors, and should lose no time.
+    if is_instance(rows, "torch", "Tensor") and (rows.is_cpu or rows.is_cuda):
+        return None
     while isinstance(rows, list | tuple) and rows:
         rows = rows[0]
     rows = rows.packed if _is_bits(rows) else rows
-    if type(rows) is np.ndarray or getattr(rows, "is_cpu", False) is True or is_symbolic(rows):
+    if type(rows) is np.ndarray or is_symbolic(rows):
         return None
     if not is_array(rows) or (name := library(xp := namespace(rows))) in ("numpy", "cupy", "dask"):
         return None

@@ -139,7 +139,7 @@ class Index(Findable):
         if stays_in_jax(home, *given[:-1], *params.values()):
             return in_jax(home, "Index", partial(self._build, lent, *given))
         self._takes_any_library = True
-        return self._build(lent, *to_host(given))
+        return self._build(lent, *to_host(given[:-1]), params)
 
     def _build(
         self,

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
-from xpdist._base.arrays import untraced
+from xpdist._base.arrays import is_trained, untraced
+from xpdist._base.hosting import to_host
 from xpdist._base.options import Options
 from xpdist._base.pickling import picklable
 from xpdist._measures.base import Measure, MeasureInfo
@@ -73,7 +74,7 @@ def measure(name: str, **params: Any) -> Measure:
             keywords = (*kind.info.parameters, *Options._fields, "metric")
             hint = f" It belongs to {', '.join(takers)}." if takers else suggestion(parameter, keywords)
             raise TypeError(f"{kind.info.name} has no parameter {parameter!r} (it takes: {known}).{hint}")
-    return kind(**params)
+    return kind(**{name: own if is_trained(own) else to_host(own) for name, own in params.items()})
 
 
 def suggestion(word: str, known: Any) -> str:
