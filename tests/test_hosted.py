@@ -212,3 +212,21 @@ def test_bfloat16_is_read_as_its_values(place):
     place.check(xd.cdist(x), xd.cdist(values))
     place.check(xd.Index(x).knn(x, k=2), xd.knn(values, values, k=2))
     place.check(xd.stats.median(x), xd.stats.median(values))
+
+
+def test_tensors_keep_their_gradients_on_the_way_to_the_host_and_back(monkeypatch):
+    """The CPU stands in for a device of torch that has no float64."""
+    torch = pytest.importorskip("torch")
+
+    def slopes():
+        x, w = (torch.tensor(values, requires_grad=True) for values in (X, Y[0]))
+        index = xd.Index(torch.tensor(Y), w=w, engine="portable")
+        w.detach().add_(1)
+        loss = index.knn(x, k=2).values.sum() + xd.paired(x[0], x[1], "haversine", engine="portable")
+        return torch.autograd.grad(loss, (x, w))
+
+    expected = slopes()
+    monkeypatch.setattr(hosting, "is_instance", lambda *_: False)
+    monkeypatch.setattr(hosting, "_dtypes", lambda *_: {"float32", "int64"})
+    assert xd.stats.mean(torch.arange(4)).dtype == torch.float32
+    torch.testing.assert_close(slopes(), expected, rtol=0, atol=0)

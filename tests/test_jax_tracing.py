@@ -51,7 +51,7 @@ WHITENED = xd.measure("mahalanobis").fit(np.concatenate([X, Y]))
 INDEX = {"corpus": Y, "ids": [9, 7, 5, 3, 1], "groups": GROUPS}
 LIKE_TORCH = {
     "cdist in a loop": lambda x, y, _: xd.cdist(x, y, max_memory=32 * 30),
-    "pdist": lambda x, y, _: xd.pdist(x),
+    "pdist": lambda x, y, _: xd.squareform(xd.squareform(xd.pdist(x))),
     "paired": lambda x, y, _: xd.paired(x, y, "cosine"),
     "knn in groups": lambda x, y, _: xd.knn(x, k=1, groups=GROUPS).values,
     "knn in float64": lambda x, y, _: xd.knn(x, y, k=2, metric=WHITENED).values,

@@ -20,6 +20,7 @@ from xpdist._base.arrays import (
     is_contiguous,
     is_host,
     is_symbolic,
+    is_transformed,
     is_writable,
     namespace,
     plain_arithmetic,
@@ -74,7 +75,7 @@ def squareform(d: Any, *, to: Literal["square", "condensed"] | None = None) -> A
     xp = namespace(d)
     if to not in (None, "square", "condensed"):
         raise ValueError(f"to must be 'square' or 'condensed', not {to!r}")
-    if not is_writable(xp):
+    if not is_writable(xp) and not is_transformed(d):
         return to_library(squareform(to_numpy(d), to=to), xp, device_of(d))
     to_square = d.ndim > 0 and (to == "square" or (to is None and d.ndim == 1))
     n = _side_for(d.shape[-1]) if to_square else _side_of(tuple(d.shape))
@@ -133,6 +134,9 @@ def _to_square(d: Array, n: int) -> Array:
         rows, columns = xp.triu_indices(n, n, 1, device=d.device)
         square = d.new_zeros((*lead, n * n)).index_copy(-1, rows * n + columns, d).unflatten(-1, (n, n))
         return square + square.mT
+    if is_transformed(d):
+        square = xp.zeros((*lead, n, n), dtype=d.dtype).at[(..., *xp.triu_indices(n, 1))].set(d)
+        return square + square.mT
     upper, square = _upper(d, lead, n), xp.zeros((*lead, n, n), dtype=d.dtype, device=device_of(d))
     square[upper] = xp.reshape(d, (-1,))
     return xp.where(upper, square, square.mT)
@@ -151,4 +155,6 @@ def _to_condensed(d: Array, n: int) -> Array:
     if tracks_gradient(d):
         # A mask would make the shape depend on values, which vmap cannot follow.
         return d[(..., *xp.triu_indices(n, n, 1, device=d.device))]
+    if is_transformed(d):
+        return d[(..., *xp.triu_indices(n, 1))]
     return xp.reshape(d[_upper(d, lead, n)], (*lead, n * (n - 1) // 2))
