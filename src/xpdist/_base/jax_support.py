@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,14 +13,15 @@ import numpy as np
 
 
 @cache
-def _moved(name: str, home: str, earlier_home: str) -> Any:
-    module = importlib.import_module(home)
-    return getattr(module if hasattr(module, name) else importlib.import_module(earlier_home), name)
+def _top_trace_finder() -> Callable[[Any], Any]:
+    # It has moved between releases.
+    modules = map(importlib.import_module, ("jax.extend.core", "jax.core"))
+    return next(module.find_top_trace for module in modules if hasattr(module, "find_top_trace"))
 
 
 def is_tracing() -> bool:
     """Whether `jit`, `grad`, `vmap` or another transform is running."""
-    return type(_moved("find_top_trace", "jax.extend.core", "jax.core")(())).__name__ != "EvalTrace"
+    return type(_top_trace_finder()(())).__name__ != "EvalTrace"
 
 
 def has_x64() -> bool:
@@ -29,7 +30,9 @@ def has_x64() -> bool:
 
 def with_x64() -> AbstractContextManager[Any]:
     """A block in which JAX has 64-bit types, and so narrows none of the indices and sums that need them."""
-    return _moved("enable_x64", "jax", "jax.experimental")(True)
+    jax = sys.modules["jax"]
+    # Before release 0.8, JAX cannot compile a function that has them only in part. It warns as it narrows.
+    return jax.enable_x64(True) if hasattr(jax, "enable_x64") else nullcontext()
 
 
 def unknown_value_errors() -> tuple[type[Exception], ...]:
