@@ -133,13 +133,14 @@ class Index(Findable):
         if (home := home_of(corpus)) is None:
             return self._build(corpus, corpus, metric, ids, groups, copy, params)
         home.check_dtype(params)
-        self._home, given = home, (corpus, metric, ids, groups, copy, params)
+        self._home, given = home, (corpus, metric, ids, groups)
         # JAX's arrays never change, so there is nothing to follow in one.
         lent = None if home.is_jax else corpus
-        if stays_in_jax(home, *given[:-1], *params.values()):
-            return in_jax(home, "Index", partial(self._build, lent, *given))
+        if stays_in_jax(home, *given, *params.values()):
+            return in_jax(home, "Index", partial(self._build, lent, *given, copy, params))
         self._takes_any_library = True
-        return self._build(lent, *to_host(given[:-1]), params)
+        corpus, ids, groups = to_host((corpus, ids, groups))
+        return self._build(lent, corpus, metric, ids, groups, copy, params)
 
     def _build(
         self,
