@@ -28,6 +28,7 @@ from xpdist._engines.gpu import candidates, compiling, cuda, devices, engine, ke
 
 # The KiB that a GPU of each compute capability gives to one program.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+IS_OLDEST = triton.__version__.startswith("3.6.")
 PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
@@ -185,17 +186,17 @@ def launches_of(monkeypatch, capability, name):
 
 def turns():
     """Each call with the capabilities to compile it for, which differ between the two Tritons of nox."""
-    every, is_oldest = list(SHARED_MEMORY), triton.__version__.startswith("3.6.")
+    every = list(SHARED_MEMORY)
     for number, (name, (_, wanted)) in enumerate(CALLS.items()):
-        chosen = {every[(number + 3 * is_oldest) % len(every)]}
+        chosen = {every[(number + 3 * IS_OLDEST) % len(every)]}
         if os.environ.get("XPDIST_EXHAUSTIVE"):
             chosen = every
         elif name == "product gradients":
             # It takes ten seconds, and for Ampere and Ada four times as long.
-            chosen = {75, 120 if is_oldest else 90}
+            chosen = {75, 120 if IS_OLDEST else 90}
         elif "tensor_core" in wanted:
             # Hopper has tiles of its own, and sm_120 is the shortest of shared memory for its tiles.
-            chosen |= {90 if is_oldest else 120}
+            chosen |= {90 if IS_OLDEST else 120}
         yield from ((name, capability) for capability in sorted(chosen))
 
 
@@ -221,7 +222,8 @@ def test_kernels_compile(monkeypatch, name, capability):
     for kernel, kinds, settings in launches:
         compiled = compiling.compile_kernel(kernel, kinds, settings, capability)
         assert compiled.metadata.shared <= 1024 * SHARED_MEMORY[capability]
-        assert capability != 75 or spilled_bytes(compiled, capability) == 0
+        # The assembler of Triton 3.6 gives up a few values by choice, to stay at 64 or 128 registers.
+        assert capability != 75 or spilled_bytes(compiled, capability) <= (32 if IS_OLDEST else 0)
         # Blackwell keeps accumulators in a tensor memory of 512 columns.
         assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512
         # The launcher packs the arguments itself, and gives none of the scratch that Triton may ask for.

@@ -15,6 +15,12 @@ def _column_min(tile):
 
 
 @triton.jit
+def _column_cumsum(tile):
+    """Triton 3.6 cannot compile the scan of a single column that has the layout of a pairwise kernel."""
+    return tl.cumsum(tl.ravel(tile))[:, None] if tile.shape[1] == 1 else tl.cumsum(tile, 0)
+
+
+@triton.jit
 def _keep_least(kept, labels, key, first_label):
     """Lets the new keys of each column displace greater `kept` ones. Among equals, lower labels stay."""
     down = tl.arange(0, key.shape[0])[:, None]
@@ -88,7 +94,7 @@ def within_spans(
         allowed = scan.counted(allow, batch, query, j, first, start, stop)
         hit = (allowed & (to_key(value) <= threshold)).to(tl.int32)
         if (listing != 0) & (tl.max(hit) > 0):
-            places = at + tl.cumsum(hit, 0) - 1
+            places = at + _column_cumsum(hit) - 1
             scatter(entries, places, j.to(tl.int64), hit != 0)
             scatter(owners, places, query, hit != 0)
         at += tl.sum(hit, 0)[None, :]
