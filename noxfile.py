@@ -14,7 +14,13 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 TEST = nox.project.dependency_groups(PROJECT, "test")
 # One fixed release, so that the checks do not change from day to day. The GPU sessions take any.
 TORCH = "torch==2.13.0"
-ARM_TESTS = ["tests/cpu"]
+# These reach each family of CPU kernels, and read the codes in an index that was saved on x86.
+ARM_TESTS = [
+    "tests/cpu",
+    "tests/statistics/test_column_kernels.py",
+    "tests/test_sparse.py::test_common_and_rare_features_give_the_bits_of_paired",
+    "tests/test_stored.py",
+]
 
 
 def pytest(session, backends, *args):
@@ -164,7 +170,8 @@ def arm(session):
     python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     python.chmod(0o755)
     settings = {"XPDIST_BACKENDS": "numpy", "PYTHONPATH": str(Path("src").resolve())}
-    session.run(python, "-m", "pytest", "-q", *(session.posargs or ARM_TESTS), env=settings, external=True)
+    tests = session.posargs or ARM_TESTS
+    session.run(python, "-m", "pytest", "-q", "-n", "auto", *tests, env=settings, external=True)
 
 
 @nox.session(default=False, reuse_venv=False)
