@@ -11,7 +11,12 @@ on_gpu_engine = pytest.mark.parametrize(
 
 
 # For each generation: a compute capability, the products in one addition, and its fraction bits.
-TENSOR_CORES = {"ampere": (80, 8, 24), "hopper": (90, 16, 25), "blackwell": (120, 16, 25)}
+TENSOR_CORES = {
+    "ampere": (80, 8, 24),
+    "hopper": (90, 16, 25),
+    "blackwell": (100, 16, 25),
+    "rtx 50": (120, 16, 25),
+}
 
 
 def _exponents(values, dtype):

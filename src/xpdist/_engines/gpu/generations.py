@@ -1,6 +1,6 @@
 """What the kernels may rely on in each generation of GPU, by compute capability. 7.5 is written 75."""
 
-TURING, AMPERE, HOPPER = 75, 80, 90
+TURING, AMPERE, HOPPER, BLACKWELL = 75, 80, 90, 100
 
 # How many products tensor cores add to a running float32 sum at once. Each such addition truncates, by an
 # amount that docs/gpu-engine.md bounds. A GPU that is not listed multiplies no floats on its tensor cores.

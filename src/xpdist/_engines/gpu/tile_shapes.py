@@ -9,7 +9,13 @@ from typing import Any, Literal
 
 from xpdist._base.spans import ceil_div
 from xpdist._engines.gpu.devices import Gpu
-from xpdist._engines.gpu.generations import HOPPER, LARGE_SHARED_MEMORY, PRODUCTS_AN_ADDITION, TURING
+from xpdist._engines.gpu.generations import (
+    BLACKWELL,
+    HOPPER,
+    LARGE_SHARED_MEMORY,
+    PRODUCTS_AN_ADDITION,
+    TURING,
+)
 from xpdist._engines.gpu.kernels.common import INTERPRETED
 from xpdist._engines.gpu.tuning import LARGEST_GROUP
 from xpdist._ir.nodes import FUNCTIONS, walk
@@ -213,7 +219,9 @@ def matrix_shape(
         depth = min(depth, 4 * width, 64 if gpu.capability in LARGE_SHARED_MEMORY else 32)
         rounding = ceil_div(features // depth, ROUNDINGS_PER_TRUNCATION)
         compensated = depth // width + rounding > most_additions
-        shape = TensorCoreShape(128, 128, depth, 8, 3, hopper, interleaved=True, promoted=True)
+        # Triton 3.6 gives each product of a step its own place in Blackwell's tensor memory.
+        columns = 64 if gpu.capability == BLACKWELL else 128
+        shape = TensorCoreShape(128, columns, depth, 8, 3, hopper, interleaved=True, promoted=True)
         return replace(shape, compensated=compensated), depth // width + (1 if compensated else rounding)
     if hopper and features > 1024:
         return TensorCoreShape(128, 256, depth, 8, 3, hopper), additions
