@@ -1,5 +1,5 @@
 #!/bin/sh
-# Segments a mixed table from the shell. It needs `pip install 'xpdist[tables]'`, and writes to the current folder.
+# Segments a mixed table from the shell. It needs the extra `tables`, and writes to the current folder.
 set -eu
 
 # Made-up customers of four kinds, with some gaps, and one who was entered twice.

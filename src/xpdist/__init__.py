@@ -1,4 +1,4 @@
-"""Similarity and distance measures and exact neighbour search for NumPy, PyTorch and CuPy."""
+"""Distances, neighbour search and clustering for NumPy, PyTorch, CuPy and JAX."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ from xpdist._measures.gower import Gower
 from xpdist._measures.registry import measure, measures
 from xpdist._run.results import Contingency, Matches, Neighbours
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Bits",
