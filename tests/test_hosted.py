@@ -147,6 +147,8 @@ def test_every_public_call_on_arrays_is_listed():
 
 @pytest.mark.parametrize("name", CALLS)
 def test_every_call_gives_what_it_gives_on_numpy(place, name):
+    if name == "cluster.hdbscan":
+        pytest.importorskip("sklearn")
     # This engine has nothing to compile, and arrays reach both engines in the same way.
     with xd.config(engine="portable"):
         place.check(CALLS[name](place), CALLS[name](np.asarray))

@@ -71,7 +71,8 @@ def test_every_kind_of_rows_goes_through_changes_and_restarts(kind, mmap, path):
 @both_ways
 def test_it_answers_in_the_library_of_its_queries(backend, mmap, path):
     rows = backend.asarray(ROWS, "float32")
-    index = xd.Index(rows[:8, :], ids=np.arange(8) * 3)
+    # A loaded index holds NumPy's rows, and torch rounds square roots differently, so this measure has none.
+    index = xd.Index(rows[:8, :], "chebyshev", ids=np.arange(8) * 3)
     index.save(path)
     loaded = xd.load(path, mmap=mmap, device="auto")
     for each in index, loaded:

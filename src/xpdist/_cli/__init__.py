@@ -15,7 +15,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="xpdist", description="Distances and exact neighbour search.")
+    parser = argparse.ArgumentParser(prog="xpdist", description="Distances, neighbour search and clustering.")
     parser.add_argument("--version", action="version", version=f"xpdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in cluster, demo, describe, duplicates, index, info, search:
