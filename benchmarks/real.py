@@ -48,7 +48,7 @@ def definitions(bench: Bench, count: int | None = None) -> np.ndarray:
     return stored(DEFINITIONS, bench, count)
 
 
-def moses(bench: Bench, count: int | None = None) -> xd.Bits:
+def moses(bench: Bench, count: int = 200_000) -> xd.Bits:
     return xd.Bits(stored("moses_morgan2048_packed.npy", bench, count), 2048, bitorder="little")
 
 

@@ -44,7 +44,9 @@ def run_doctest(test):
     assert runner.run(test, clear_globs=False).failed == 0
 
 
-@pytest.mark.filterwarnings("ignore:Tensorflow not installed", "ignore:precomputed_knn")
+@pytest.mark.filterwarnings(
+    "ignore:Tensorflow not installed", "ignore:precomputed_knn", "ignore:compat.*UMAP"
+)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     blocks, names = PYTHON_BLOCK.findall(page.read_text("utf-8")), {"xd": xd, "np": np}
