@@ -122,7 +122,7 @@ def fast(work, bench):
 
 CASES = [
     Case(
-        "real/butina",
+        "density/butina",
         f"Butina clusters of 10,000 Morgan fingerprints at {BUTINA_RADIUS}",
         lambda bench: Clustering(
             real.moses(bench, 10_000),
@@ -133,7 +133,7 @@ CASES = [
         100,
     ),
     Case(
-        "real/leaders",
+        "density/leaders",
         f"Leaders among 100,000 Morgan fingerprints at {LEADERS_RADIUS}",
         lambda bench: Clustering(
             real.moses(bench, 100_000),
@@ -144,14 +144,14 @@ CASES = [
         5,
     ),
     Case(
-        "real/dbscan",
+        "density/dbscan",
         f"DBSCAN of 50,000 × 384 MiniLM sentence embeddings, radius {EPS}",
         lambda bench: Clustering(real.definitions(bench, 50_000), our_dbscan, sklearn_dbscan, 0.999),
         [scikit_learn],
         8,
     ),
     Case(
-        "real/hdbscan",
+        "density/hdbscan",
         "HDBSCAN of 10,000 × 384 MiniLM sentence embeddings",
         # Libraries break the many ties of mutual reachability differently, which moves some rows.
         lambda bench: Clustering(
