@@ -94,7 +94,8 @@ def _first_call(case: Case, work: Work, bench: Bench, contender: Contender, *, o
     if contender.build_seconds is not None:
         entry["build_seconds"] = contender.build_seconds
     if contender.read is not None:
-        entry |= work.check(contender.read(result))._asdict()
+        accuracy = work.check(contender.read(result))
+        entry |= accuracy._replace(passed=bool(accuracy.passed))._asdict()
     if case.by_size and ours and (demand := work.demand(result)) is not None:
         entry["least_seconds"] = least_seconds(demand, bench)
         entry["rounds"] = work.rounds()

@@ -74,7 +74,6 @@ def loss(name, title, rows, width, reduced, plain, target):
         lambda bench: Loss(*data.gaussian(bench, rows, rows, width), reduced, plain),
         [torch_loss],
         target,
-        scratch=True,
     )
 
 
