@@ -276,7 +276,7 @@ def test_labels_for_both_sides_go_by_position():
         (lambda i: i.knn(line(0), k=1), TypeError, "groups=False"),
         (lambda i: i.within(line(0), radius=1, exclude=([0], [1, 2])), TypeError, "groups=False"),
         (lambda i: i.knn(line(0), k=1, groups=[1, 2]), ValueError, "each of 1 queries"),
-        (lambda i: i.knn(line(0), k=1, groups="1"), ValueError, "the 0 rows that the filters leave"),
+        (lambda i: i.knn(line(0), k=1, groups="3"), ValueError, "the 0 rows that the filters leave"),
         (lambda i: xd.Index(line(0), ids=[-1]), ValueError, "start at 0"),
         (lambda i: xd.Index(line(0), ids=[2**63]), ValueError, "use strings"),
         (lambda i: xd.Index(line(0), ids=np.array([1.0])), TypeError, "not float64"),
@@ -453,3 +453,16 @@ def test_an_index_with_no_live_rows_takes_filters():
     index.remove([4, 5])
     assert index.knn([[0]], k=1, groups=([1], []), pad=True).ids.tolist() == [[-1]]
     assert xd.Index(np.empty((0, 1))).knn([[0]], k=1, candidates=[[-1]], pad=True).ids.tolist() == [[-1]]
+
+
+@pytest.mark.parametrize(("stored", "asked"), [(["7", "8"], 7), ([7, 8], "7")])
+@pytest.mark.parametrize("name", ["groups", "exclude"])
+def test_a_label_of_another_type_than_the_stored_ones_raises(stored, asked, name):
+    with pytest.raises(TypeError, match="this Index has the label"):
+        xd.Index([[0], [1]], groups=stored).knn([[0]], k=1, pad=True, **{name: asked})
+
+
+@pytest.mark.parametrize("convert", [list, np.array])
+def test_an_unknown_candidate_raises_in_an_index_that_has_never_changed(convert):
+    with pytest.raises(KeyError, match="9"):
+        xd.Index([[0], [1]]).knn([[0]], k=1, candidates=convert([[9]]))

@@ -163,13 +163,13 @@ def test_a_recall_is_a_share(recall):
 
 @pytest.mark.parametrize("together", [1, 10], ids=["independent", "all or none"])
 @pytest.mark.parametrize(("recall", "queries"), [(0.9, 60), (0.95, 300), (0.99, 1200)])
-def test_the_reach_that_a_sample_proves_falls_short_once_in_a_hundred_at_most(recall, queries, together):
-    # With uniform needs, the true recall at a reach is that reach.
+def test_the_cutoff_that_a_sample_proves_falls_short_once_in_a_hundred_at_most(recall, queries, together):
+    # With uniform needs, the true recall at a cutoff is that cutoff.
     rng, counts = np.random.default_rng(0), np.full(queries, 10)
     samples = (rng.random(10 * queries // together).repeat(together) for _ in range(200))
-    reaches = np.array([Evidence(counts, needs).proven_reach(recall) or 1 for needs in samples])
-    assert np.mean(reaches < recall) <= 0.01
-    assert np.median(reaches) < 1
+    cutoffs = np.array([Evidence(counts, needs).proven_cutoff(recall) or 1 for needs in samples])
+    assert np.mean(cutoffs < recall) <= 0.01
+    assert np.median(cutoffs) < 1
 
 
 @pytest.mark.parametrize("kind", ["clusters", "noise", "duplicates", "unlike", "a few unlike"])
@@ -224,12 +224,30 @@ def test_a_small_call_that_the_calibration_does_not_cover_is_exact(given):
     assert found.recall == 1
 
 
-def test_a_sample_from_the_corpus_does_not_flatter_the_calibration():
-    check_lists(one_by_one(calibrated(sample=CORPUS[:800]), QUERIES, 1), QUERIES, CORPUS)
+@pytest.mark.parametrize(
+    ("metric", "dtype"),
+    [("euclidean", "float32"), ("euclidean", "float16"), ("cosine", "float32"), ("dot", "float32")],
+)
+def test_a_sample_from_the_corpus_does_not_flatter_the_calibration(metric, dtype):
+    unit = CORPUS / np.linalg.norm(CORPUS, axis=1, keepdims=True)
+    sample, queries = (
+        (CORPUS if metric == "cosine" else unit)[:800],
+        QUERIES / np.linalg.norm(QUERIES, axis=1)[:, None],
+    )
+    index = calibrated(unit.astype(dtype), sample, metric=metric)
+    assert share_found(one_by_one(index, queries, 1), index.knn(queries, k=1)) >= 0.9
+
+
+def test_short_lists_within_a_radius_are_not_searched_again():
+    radius = float(np.median(xd.knn(QUERIES, CORPUS, k=3).values[:, -1]))
+    given = {"k": 50, "radius": radius, "pad": True}
+    found, exact = xd.knn(QUERIES, CORPUS, recall=0.9, **given, **FORCED), xd.knn(QUERIES, CORPUS, **given)
+    is_short, counts = exact.indices[:, -1] < 0, [(each.indices >= 0).sum(axis=1) for each in (found, exact)]
+    assert 0.9 <= (counts[0] / np.maximum(counts[1], 1))[is_short & (counts[1] > 0)].mean() < 1
 
 
 def test_a_large_batch_notices_that_it_is_unlike_the_sample():
-    index, unlike = calibrated(sample=CORPUS + 0.001), -clustered(10_000, 4)
+    index, unlike = calibrated(sample=CORPUS + 0.05), -clustered(10_000, 4)
     assert share_found(one_by_one(index, unlike[:600], 1), index.knn(unlike[:600], k=1)) < 0.6
     assert 0.9 <= share_found(index.knn(unlike, k=1, recall=0.9), index.knn(unlike, k=1)) < 1
     assert index.knn(CORPUS - 0.001, k=1, recall=0.9).recall == 1

@@ -91,3 +91,13 @@ def test_an_asymmetric_measure_links_either_way():
     x = np.r_[np.ones((1, 30)), np.eye(30)]
     for alpha, beta in (0, 1), (1, 0):
         assert groups(x, 0.1, "tversky", alpha=alpha, beta=beta) == [list(range(31))]
+
+
+def test_the_default_measure_is_that_of_other_calls():
+    with pytest.raises(ValueError, match="tanimoto"):
+        xd.duplicates(np.eye(3, dtype=bool), 0.5)
+    vectors = pytest.importorskip("rdkit.DataStructs")
+    rows = [vectors.SparseBitVect(2**20) for _ in range(3)]
+    for row, bits in zip(rows, ([1, 2, 3, 4], [1, 2, 3], [9]), strict=True):
+        row.SetBitsFromList(bits)
+    assert [group.tolist() for group in xd.duplicates(rows, 0.3)] == [[0, 1]]

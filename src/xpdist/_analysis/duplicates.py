@@ -11,7 +11,7 @@ from xpdist._base.arrays import Array, to_library
 from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats
-from xpdist._inputs.rows import ArrayRows, BitRows, Rows
+from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._inputs.tables import side_by_side
 from xpdist._measures.base import Binding, Measure, Setting, real_parameter
 from xpdist._measures.gower import Gower
@@ -54,8 +54,6 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     if plain and not radius:
         first = first_equal(columns_of(rows), count)
     else:
-        if metric is None and "p" not in params and not isinstance(rows, BitRows):
-            metric = "euclidean"
         measure = read_metric(metric, params, [rows], similarity=False)
         space = Space(rows, learnt(measure, [rows], current_options(options)), options)
         first = _first_near(space, Bound(real_parameter("radius", radius)))

@@ -35,3 +35,10 @@ def broadcast_window(array: Array, *cuts: slice) -> Array:
     """Slices the leading axes, except those of length 1, which broadcast."""
     kept = (slice(None) if size == 1 else cut for size, cut in zip(array.shape, cuts, strict=False))
     return array[(*kept, ...)]
+
+
+def stable_order(labels: Array) -> Array:
+    """The stable order of NumPy integers on their last axis. Keys that fit in 16 bits sort by radix."""
+    if labels.size and int(labels.max()) - int(lowest := labels.min()) < 2**16:
+        labels = (labels - lowest).astype("uint16")
+    return labels.argsort(axis=-1, kind="stable")

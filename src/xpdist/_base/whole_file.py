@@ -37,6 +37,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(target)
         _flush_folder(target.parent)
     except OSError as error:
+        if error.errno is None or error.filename not in (None, str(unfinished), str(target.parent)):
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from xpdist._base.arrays import Array, compact_name, namespace, to_library
-from xpdist._base.spans import broadcast_window
+from xpdist._base.spans import broadcast_window, stable_order
 from xpdist._engines.job import Job
 from xpdist._engines.stored_codes import StoredCodes
 
@@ -58,8 +58,8 @@ class Corpus:
 class Cells:
     """A corpus cut into `count` cells. Its rows stay where they are, and keep their numbers."""
 
-    def __init__(self, homes: Array, count: int, codes: StoredCodes | None = None) -> None:
-        self.homes, self.count = homes, count
+    def __init__(self, assignments: Array, count: int, codes: StoredCodes | None = None) -> None:
+        self.assignments, self.count = assignments, count
         """The cell of each row, as NumPy integers."""
         self.codes = codes
         """Codes in the `order` of the cells, if they have been loaded."""
@@ -68,18 +68,17 @@ class Cells:
     @cached_property
     def order(self) -> Array:
         """The numbers of the rows, by cell."""
-        # NumPy sorts 16-bit keys by radix, which is several times as quick.
-        return np.argsort(self.homes.astype(np.uint16) if self.count < 2**16 else self.homes, kind="stable")
+        return stable_order(self.assignments)
 
     @cached_property
     def edges(self) -> Array:
         """Cell j holds the rows ``order[edges[j] : edges[j + 1]]``."""
-        return self.homes[self.order].searchsorted(np.arange(self.count + 1))
+        return self.assignments[self.order].searchsorted(np.arange(self.count + 1))
 
     def window(self, rows: slice) -> Cells | None:
         """The cells of some consecutive rows. None would mean that every query meets all of those."""
-        homes = self.homes[rows]
-        return self if len(homes) == len(self.homes) else Cells(homes, self.count)
+        assignments = self.assignments[rows]
+        return self if len(assignments) == len(self.assignments) else Cells(assignments, self.count)
 
     def exported(self) -> dict[str, Array]:
         """As `Corpus.exported`, for the searches so far."""
@@ -201,10 +200,13 @@ class Filter(NamedTuple):
         if self.groups is not None:
             allowed = allowed & (self.groups[0][:, :, None] == self.groups[1][:, None, :])
         if self.probes is not None:
-            cells, homes = self.probes[0], to_library(self.probes[1].homes, xp, job.device, xp.int64)
+            cells, assignments = (
+                self.probes[0],
+                to_library(self.probes[1].assignments, xp, job.device, xp.int64),
+            )
             probed = xp.zeros((1, n, m), dtype=xp.bool, device=job.device)
             for rank in range(cells.shape[2]):
-                probed = probed | (cells[:, :, rank : rank + 1] == homes)
+                probed = probed | (cells[:, :, rank : rank + 1] == assignments)
             allowed = allowed & probed
         if self.diagonal is not None:
             own = xp.arange(n, device=job.device)[:, None] + self.diagonal

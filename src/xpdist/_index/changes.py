@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from xpdist._base.arrays import to_library
@@ -14,7 +13,7 @@ from xpdist._index.store import NO_SLOTS, Groups, Removed, Store
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
-from xpdist._run.segments import Segment
+from xpdist._run.segments import Segment, by_segment
 
 # Removed rows are dropped once they are this share of the rows in memory. A search then reads at most a
 # fifteenth more than the live rows, and a removal costs the copying of fifteen rows on average.
@@ -23,7 +22,7 @@ MOST_REMOVED = 1 / 16
 FIXED_WEIGHT = 1 / 16
 
 
-def entered(store: Store, count: int, ids: Any, groups: Any, replace: bool) -> Store:
+def with_new_ids(store: Store, count: int, ids: Any, groups: Any, replace: bool) -> Store:
     """The store with the user's ids and groups for `count` more rows. Its segments still lack those rows."""
     known, next_id, removed = store.ids, store.next_id, store.removed
     if ids is None:
@@ -77,7 +76,7 @@ def _with_labels(store: Store, count: int, given: Any) -> Groups:
     return (store.groups or Groups(Numbers(NO_SLOTS), Names(objects([])))).appended(codes, labels)
 
 
-def tidied(store: Store) -> Store:
+def purged_if_due(store: Store) -> Store:
     """The store, without its removed rows if they have become too many."""
     if not (count := store.removed.count):
         return store
@@ -94,7 +93,7 @@ def purged(store: Store, fixed: int = 0) -> Store:
     boundary, kept = sum(segment.rows.count for segment in store.segments[:fixed]), store.live()
     kept[:boundary] = True
     slots, segments = kept.nonzero()[0], store.segments[:fixed]
-    for segment, own in itertools.islice(by_segment(store, slots), fixed, None):
+    for segment, own in itertools.islice(by_segment(store.segments, slots), fixed, None):
         if len(own) < segment.rows.count:
             segment = Segment(taken(segment.rows, own), keep=segment.keep)
         # The first segment stays even if it is empty, as queries are matched with it.
@@ -103,15 +102,6 @@ def purged(store: Store, fixed: int = 0) -> Store:
     removed = Removed(store.removed.slots[: store.removed.before(boundary)].copy())
     groups = store.groups and store.groups.taken(slots)
     return Store(segments, fixed, store.ids.taken(slots), store.next_id, removed, groups, store.frames)
-
-
-def by_segment(store: Store, slots: HostArray) -> Iterator[tuple[Segment, HostArray]]:
-    """Each segment, with the numbers within it of those of the ascending `slots` that it holds."""
-    start = 0
-    for segment in store.segments:
-        first, last = slots.searchsorted([start, stop := start + segment.rows.count])
-        yield segment, slots[first:last] - start
-        start = stop
 
 
 def taken(rows: Rows, numbers: HostArray) -> Rows:

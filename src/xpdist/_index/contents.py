@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._index.changes import by_segment, taken
+from xpdist._index.changes import taken
 from xpdist._index.store import Store
 from xpdist._inputs.columns import Column
 from xpdist._inputs.joining import joined_exactly
@@ -18,12 +18,13 @@ from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure
 from xpdist._measures.gower.measure import Gower
+from xpdist._run.segments import by_segment
 
 
 def rows_at(store: Store, slots: HostArray, measure: Measure) -> Any:
     """A copy of the rows at `slots`. A table becomes a data frame, or a structured array."""
     distinct, order = np.unique(slots, return_inverse=True)
-    parts = [taken(segment.rows, own) for segment, own in by_segment(store, distinct) if len(own)]
+    parts = [taken(segment.rows, own) for segment, own in by_segment(store.segments, distinct) if len(own)]
     parts = parts or [taken(store.segments[0].rows, distinct)]
     if isinstance(measure, Gower):
         parts = [measure.without_ignored(rows) for rows in parts]

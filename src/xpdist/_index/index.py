@@ -28,7 +28,7 @@ from xpdist._base.hosting import Home, holds_tracers, home_of, hosted, in_jax, m
 from xpdist._base.options import current_options, flag, only_options, split_options, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._index.arguments import id_array, id_list
-from xpdist._index.changes import entered, purged, tidied
+from xpdist._index.changes import purged, purged_if_due, with_new_ids
 from xpdist._index.contents import rows_at
 from xpdist._index.growing import Extended, can_extend, compacted, comparable_with, owned, stored_like
 from xpdist._index.store import Store
@@ -115,7 +115,8 @@ class Index(Findable):
     _calibration: Calibration | None = None
     _origin: Origin | None = None
     _takes_any_library = False
-    """True if it came from a file, as its user then had no say in the library of its rows, or has a home."""
+    """Whether queries of any library are converted. They are for a loaded index, whose user did not choose
+    its library, and for rows that are held on the host in place of their own device."""
     _home: Home | None = None
     """Where its rows came from, if that is JAX or a device with no float64."""
 
@@ -154,7 +155,7 @@ class Index(Findable):
     ) -> None:
         """`lent` is the caller's own object, which each search reads again if there is to be no `copy`."""
         rows = read(corpus, "corpus")
-        store = entered(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
+        store = with_new_ids(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
         options, params = split_options(params)
         # Only a parameter that is being trained is followed.
         params = {
@@ -331,7 +332,7 @@ class Index(Findable):
             )
         refuse_rounded_integers(measure, [rows], self._options["dtype"])
         rows = comparable_with(measure, rows, segments)
-        store, dtype = entered(state.store, rows.count, ids, groups, replace), self._plain_dtype
+        store, dtype = with_new_ids(state.store, rows.count, ids, groups, replace), self._plain_dtype
         if not rows.count:
             return
         if not (state.store.next_id or store.fixed or isinstance(first, Table)):
@@ -366,7 +367,7 @@ class Index(Findable):
 
     def _publish(self, before: State, measure: Measure, changed: Store) -> None:
         """Makes a change visible. In a warm index, its long segments are first prepared for searches."""
-        store, old = tidied(changed), before.store.segments
+        store, old = purged_if_due(changed), before.store.segments
         segments, kind, dtype = store.segments, before.kind, self._options["dtype"]
         if segments is not old and not (
             kind and measure is before.measure and are_alike([old[0], *segments], dtype)

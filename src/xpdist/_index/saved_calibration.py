@@ -28,7 +28,9 @@ def cells_by_slot(calibration: Calibration | None, store: Store) -> Cells | None
     if calibration is None or calibration.survey is None:
         return None
     partition = calibration.survey.probing.partition
-    return Cells(np.concatenate([partition.known[each].homes for each in store.segments]), partition.count)
+    return Cells(
+        np.concatenate([partition.known[each].assignments for each in store.segments]), partition.count
+    )
 
 
 def described_calibration(calibration: Calibration, store: Store, writer: Writer) -> Plain:
@@ -67,12 +69,12 @@ def restored_calibration(contents: Plain, store: Store, measure: Measure, reader
     if (needs.shape, shares.shape) != (neighbours.shape, (floors.size + 1,)) or floors.size > partition.count:
         raise damaged("the arrays of its survey differ in size")
     for segment, own in zip(store.segments, contents["segments"], strict=True):
-        rows, homes = segment.rows, reader.array(own["cells"]["homes"], "view")
-        check_integers(homes, rows.count, 0, partition.count - 1, "the cells of its rows")
+        rows, assignments = segment.rows, reader.array(own["cells"]["homes"], "view")
+        check_integers(assignments, rows.count, 0, partition.count - 1, "the cells of its rows")
         derived = {key: array for key, array in own["cells"]["derived"].items() if key.startswith(LAYOUT)}
         codes = {key: reader.array(array, "bulk") for key, array in derived.items()}
         partition.known[segment] = Cells(
-            homes, partition.count, StoredCodes.among(codes, rows.count, rows.width)
+            assignments, partition.count, StoredCodes.among(codes, rows.count, rows.width)
         )
     survey = Survey(
         Probing(partition, floors, shares), Evidence(counts, needs), k, neighbours, store.segments

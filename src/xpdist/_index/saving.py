@@ -24,7 +24,7 @@ from xpdist._file.rows import (
     restored_rows,
 )
 from xpdist._file.values import described, is_built_in, restored
-from xpdist._index.changes import by_segment, taken
+from xpdist._index.changes import taken
 from xpdist._index.ledgers import Ledger, Numbers, PackedText
 from xpdist._index.store import Store
 from xpdist._inputs.labels import NO_CODE, HostArray
@@ -38,7 +38,7 @@ from xpdist._run.arguments import check_rows
 from xpdist._run.call import Call
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.search import Search, search_request
-from xpdist._run.segments import Segment
+from xpdist._run.segments import Segment, by_segment
 
 # A segment's codes are held whole while it is saved, at about a byte a value, so this bounds that memory.
 MOST_VALUES = 2**30
@@ -84,10 +84,10 @@ def _described_ledger(ledger: Ledger, name: str, writer: Writer) -> Plain:
 
 
 def _runs(store: Store, slots: HostArray) -> Iterator[tuple[Rows, HostArray]]:
-    """For each segment of the file, none of its kind of rows, and its slots."""
+    """Yields, for each segment to write, empty `Rows` that give its type, and the slots that it holds."""
     # The first kind stays even if it has no rows left, as queries are matched with it.
     kinds, counts = [store.segments[0].rows], [0]
-    for segment, own in by_segment(store, slots):
+    for segment, own in by_segment(store.segments, slots):
         if len(own) and not kinds[-1].can_join(segment.rows):
             kinds.append(segment.rows)
             counts.append(0)
@@ -121,13 +121,13 @@ def _described_segment(
 
     plain = {"rows": rows, "derived": derived(name, None)}
     if cells is not None:
-        homes = writer.array(f"{name}/cells/homes", own := cells.homes[slots])
-        plain["cells"] = {"homes": homes, "derived": derived(f"{name}/cells", Cells(own, cells.count))}
+        assignments = writer.array(f"{name}/cells/homes", own := cells.assignments[slots])
+        plain["cells"] = {"homes": assignments, "derived": derived(f"{name}/cells", Cells(own, cells.count))}
     return plain
 
 
 def _rows_at(store: Store, slots: HostArray) -> Iterator[Rows]:
-    for segment, own in by_segment(store, slots):
+    for segment, own in by_segment(store.segments, slots):
         if len(own):
             span = slice(int(own[0]), int(own[-1]) + 1)
             yield (
@@ -161,7 +161,7 @@ def _derived(
         options.dtype, options.max_memory, threads=options.threads, plan=(("prefilter", "int8"),)
     )
     call = Call(search_request("knn", False), measure, options, [query, rows])
-    allow = Filter(probes=(cells.homes[None, :1].astype(np.int64), cells) if cells else None)
+    allow = Filter(probes=(cells.assignments[None, :1].astype(np.int64), cells) if cells else None)
     Search(Driver(call, [query], [segment]), Operands(query, [segment], allow)).nearest(1, False)
     return (cells or segment).exported()
 

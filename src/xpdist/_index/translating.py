@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 from xpdist._base.arrays import Array, device_of, in_transform, namespace, to_library, to_numpy
 from xpdist._base.hosting import NARROWS_RESULTS
 from xpdist._index.arguments import id_array, id_list, read_labels
+from xpdist._index.ledgers import objects
 from xpdist._index.store import Groups, Store
 from xpdist._inputs.labels import NO_CODE, HostArray
 from xpdist._inputs.new_frames import Style
@@ -22,6 +24,7 @@ Found = TypeVar("Found", Neighbours, Matches)
 
 # The code of a query's label that no row has. Unlike NO_CODE, it does not equal that of a row with no label.
 UNKNOWN = NO_CODE - 1
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 
 def in_slots(store: Store, given: Filters, shape: tuple[int, ...]) -> Filters:
@@ -46,7 +49,7 @@ def in_slots(store: Store, given: Filters, shape: tuple[int, ...]) -> Filters:
         else:
             rows = rows[np.isin(store.groups.codes.at(rows), asked)]
         groups = groups if len(asked) > 1 else None
-    if candidates is not None and not (store.is_plain and store.size):
+    if candidates is not None and not _are_slots(store, candidates):
         candidates = _candidates(store, candidates)
     if store.removed.count:
         mask = None if mask is None else _for_each_slot(store, check_mask(mask, shape))
@@ -76,8 +79,27 @@ def _query_codes(groups: Groups, name: str, given: Any, count: int) -> HostArray
             f"{name} must be one label for each of {count} queries, or one for all, not shape {codes.shape}"
         )
     known = np.concatenate([groups.labels.last(labels), [NO_CODE]])
+    if len(unknown := labels[known[:-1] < 0]):
+        _check_spellings(groups, name, unknown.tolist())
     known[known < 0] = UNKNOWN
     return known[codes] if codes.ndim else np.full(count, known[codes])
+
+
+def _check_spellings(groups: Groups, name: str, unknown: list[Any]) -> None:
+    """A label that no row has is no error, but 7 in place of a stored "7" would silently match nothing."""
+    respelt: dict[Any, Any] = {str(label): label for label in unknown if type(label) is int}
+    respelt |= {int(label): label for label in unknown if type(label) is str and _WHOLE.fullmatch(label)}
+    if respelt and (is_stored := groups.labels.last(objects(list(respelt))) >= 0).any():
+        stored, given = list(respelt.items())[is_stored.argmax()]
+        raise TypeError(f"{name} holds {given!r}, but this Index has the label {stored!r}; convert it")
+
+
+def _are_slots(store: Store, ids: Any) -> bool:
+    """Whether these ids need no looking up. Unknown ones do, so that they raise as in any other index."""
+    if not (store.is_plain and store.size) or isinstance(ids, list | tuple):
+        return False
+    is_numbers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.size
+    return not (is_numbers and ids.max() >= store.size)
 
 
 def _candidates(store: Store, given: Any) -> HostArray:

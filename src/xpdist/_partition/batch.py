@@ -140,7 +140,8 @@ class Batch:
         """The result, with those queries searched exactly that found under k rows or over `most_hits`."""
         xp = self.call.xp
         if isinstance(found, Nearest):
-            again = to_numpy(found.indices[0, :, -1]) < 0
+            # Within a radius, a short list is no sign that its cells held too few rows.
+            again = (to_numpy(found.indices[0, :, -1]) < 0) & (self.radius is None)
         else:
             again = np.diff(to_numpy(found.offsets)) > most_hits
         if not len(numbers := again.nonzero()[0]):

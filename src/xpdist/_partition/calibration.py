@@ -30,7 +30,7 @@ class Evidence(NamedTuple):
     counts: HostArray
     """How many each query has."""
     needs: HostArray
-    """The least reach that finds each of them, by query and best first."""
+    """The least cutoff that finds each of them, by query and best first."""
     most_hits: float = math.inf
     """If this is finite, recall is over all pairs, and a query that finds more is searched exactly."""
 
@@ -44,25 +44,25 @@ class Evidence(NamedTuple):
         """What counts as a whole list."""
         return np.maximum(self.counts, 1) if self.most_hits == math.inf else self.most_hits
 
-    def _missed(self, reach: float) -> HostArray:
+    def _missed(self, cutoff: float) -> HostArray:
         owners = np.arange(len(self.counts)).repeat(self.counts)
-        missed = np.bincount(owners[self.needs > reach], minlength=len(self.counts))
+        missed = np.bincount(owners[self.needs > cutoff], minlength=len(self.counts))
         return np.where(self.counts - missed > self.most_hits, 0, missed)
 
-    def proves(self, recall: float, reach: float) -> bool:
+    def proves(self, recall: float, cutoff: float) -> bool:
         allowed = 1 - recall
         # This stake is the best for a variance of a third of the allowed loss. Any other would be as safe.
         stake = min(math.sqrt(6 * math.log(ODDS) / (len(self.counts) * allowed)), MOST_STAKED)
-        factors = 1 + stake * (allowed * self.counts - self._missed(reach)) / self._scales
+        factors = 1 + stake * (allowed * self.counts - self._missed(cutoff)) / self._scales
         return bool(factors.min() > 0 and np.log(factors).sum() >= math.log(ODDS))
 
-    def proven_reach(self, recall: float) -> float | None:
-        """The least that it `proves` to give the recall. The proof only gains from a greater reach."""
-        reaches = np.unique(self.needs[self.needs < math.inf]).tolist()
-        place = bisect.bisect_left(reaches, True, key=lambda reach: self.proves(recall, reach))
-        return reaches[place] if place < len(reaches) else None
+    def proven_cutoff(self, recall: float) -> float | None:
+        """The least that it `proves` to give the recall. The proof only gains from a greater cutoff."""
+        cutoffs = np.unique(self.needs[self.needs < math.inf]).tolist()
+        place = bisect.bisect_left(cutoffs, True, key=lambda cutoff: self.proves(recall, cutoff))
+        return cutoffs[place] if place < len(cutoffs) else None
 
-    def likely_reach(self, recall: float) -> float:
+    def likely_cutoff(self, recall: float) -> float:
         """A guess at what a larger sample will prove. It is infinite if there are no neighbours."""
         needs = np.sort(self.needs)
         return float(needs[int(len(needs) * (1 - (1 - recall) * 0.8))]) if len(needs) else math.inf

@@ -49,9 +49,11 @@ class Costs:
         return (tuning.ROUNDS + 2) * self.assigning(min(tuning.ROWS_A_CENTRE * cells, self.m), cells + 100)
 
     def sampling(self, n: int, cells: int) -> float:
-        """The exact search of n queries, and finding the reach that each of their neighbours needs."""
-        homes = self.assigning(min(n * self.k, self.m), cells)
-        return self.exact(n) + homes + 2 * self.assigning(n, cells, math.ceil(cells * tuning.MOST_PROBED))
+        """The exact search of n queries, and finding the cutoff that each of their neighbours needs."""
+        assignments = self.assigning(min(n * self.k, self.m), cells)
+        return (
+            self.exact(n) + assignments + 2 * self.assigning(n, cells, math.ceil(cells * tuning.MOST_PROBED))
+        )
 
     def probing(self, cells: int, width: int, share: float, unprobed: int = 0) -> float:
         """For all queries, each of which scans that share of the rows, and all of the `unprobed` ones."""
@@ -87,13 +89,15 @@ class Budget:
             self.cells = 0 if self._partition else self.cells * 2 // 3
         return False
 
-    def pays(self, sample: int, reach: float = 0, probing: Probing | None = None, redone: float = 0) -> bool:
+    def pays(self, sample: int, cutoff: float = 0, probing: Probing | None = None, redone: float = 0) -> bool:
         """With a `sample` still to be searched, it has to pay by a margin, as that may yet prove nothing."""
-        if reach == math.inf:
+        if cutoff == math.inf:
             return False
         costs, known = self._costs, self._partition.known if self._partition else ()
         unknown = sum(each.rows.count for each in self._segments if each not in known)
-        width, share = (probing.width(reach), probing.share(reach)) if probing else (1, tuning.LEAST_SCANNED)
+        width, share = (
+            (probing.width(cutoff), probing.share(cutoff)) if probing else (1, tuning.LEAST_SCANNED)
+        )
         rest = (
             costs.assigning(unknown, self.cells)
             + costs.probing(self.cells, width, share)

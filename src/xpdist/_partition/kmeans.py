@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import Array, detached, device_of, is_host, namespace, to_library, to_numpy
-from xpdist._base.spans import concatenated, spans
+from xpdist._base.spans import concatenated, spans, stable_order
 from xpdist._base.sparse_view import csr
 from xpdist._inputs.labels import HostArray
 from xpdist._run.driver import Driver
@@ -30,11 +30,9 @@ class Clusters(NamedTuple):
     """The sum of the squared Euclidean distances, or of the cosine distances, to those centroids."""
 
 
-def kmeans(
-    rows: Array, k: int, *, rounds: int, cosine: bool = False, seed: int = 0, **options: Any
-) -> Clusters:
+def kmeans(rows: Array, k: int, *, rounds: int, cosine: bool = False, **options: Any) -> Clusters:
     """Lloyd's rounds from `k` rows that are drawn at random. `rows` is an array (n, d), and 1 <= k <= n."""
-    drawn = np.random.default_rng(seed).choice(rows.shape[0], k, replace=False)
+    drawn = np.random.default_rng(0).choice(rows.shape[0], k, replace=False)
     return lloyd(rows, rows_at(rows, np.sort(drawn)), rounds=rounds, cosine=cosine, **options)
 
 
@@ -93,7 +91,7 @@ def _nearest(rows: Array, centroids: Array, metric: str, options: dict[str, Any]
 def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray | None) -> Array:
     """The mean of each cluster. An empty one moves to one of the rows that add most to the loss."""
     k, real = before.centroids.shape[0], before.centroids.dtype
-    members = by_label(before.labels, k)[np.count_nonzero(before.labels < 0) :]
+    members = stable_order(before.labels)[np.count_nonzero(before.labels < 0) :]
     counts = np.bincount(before.labels + 1, minlength=k + 1)[1:]
     if len(empty := np.flatnonzero(counts == 0)):
         # A row of zeros has no direction, so it would attract no row under cosine.
@@ -129,11 +127,6 @@ def _sums_of_runs(
         some = xp.astype(xp.take(rows, numbers[RUN * span.start : RUN * span.stop], axis=0), real, copy=False)
         sums.append((weights[span, ...] @ xp.reshape(some, (-1, RUN, rows.shape[1])))[:, 0, :])
     return concatenated(xp, sums), runs
-
-
-def by_label(labels: HostArray, k: int) -> HostArray:
-    """The stable order of labels from -1 to `k`. NumPy sorts 16-bit keys by radix, which is far quicker."""
-    return np.argsort(labels.astype(np.int16) if k < 2**15 else labels, kind="stable")
 
 
 def rows_at(rows: Array, numbers: HostArray) -> Array:

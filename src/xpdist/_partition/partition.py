@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from xpdist._run.call import Call
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.keys import family_of, key_of
 from xpdist._run.search import search_request
-from xpdist._run.segments import Segment
+from xpdist._run.segments import Segment, by_segment
 
 # Without weights, these measures have means as their centres. All others have rows of the corpus.
 _BY_POSITION = frozenset(
@@ -72,7 +71,7 @@ class Partition:
             centres: Rows = ArrayRows(means, "centres")
         else:
             centres = _taken(rows, np.random.default_rng(0).choice(rows.count, count, replace=False))
-            labels = cls(centres).homes(call, rows)
+            labels = cls(centres).assignments(call, rows)
         # A centre that equals another gets no rows, and would only take up a probe.
         sizes = np.bincount(np.maximum(labels, 0))
         return cls(_taken(centres, sizes.nonzero()[0]).joined()), sizes[sizes > 0] / len(labels)
@@ -93,18 +92,18 @@ class Partition:
         found = driver.reduce(TopK(count), Operands(rows, [centres]))
         return [to_numpy(found.distances)[0], to_numpy(found.indices)[0]]
 
-    def homes(self, call: Call, rows: Rows) -> HostArray:
+    def assignments(self, call: Call, rows: Rows) -> HostArray:
         """The cell of each row."""
         # By the dot product, the longest centres would take all of the rows.
         measure = Euclidean() if call.measure.info.name == "dot" else None
-        homes = np.empty(rows.count, np.int32)
+        assignments = np.empty(rows.count, np.int32)
         for span in spans(rows.count, call.max_memory // 8 // tuning.PROBE_BYTES):
-            homes[span] = self.nearest(call, rows.window(span), 1, measure)[1][:, 0]
-        return homes
+            assignments[span] = self.nearest(call, rows.window(span), 1, measure)[1][:, 0]
+        return assignments
 
     def cells_of(self, call: Call, segment: Segment) -> Cells:
         if (cells := self.known.get(segment)) is None:
-            cells = self.known.setdefault(segment, Cells(self.homes(call, segment.rows), self.count))
+            cells = self.known.setdefault(segment, Cells(self.assignments(call, segment.rows), self.count))
         return cells
 
     def sizes(self, call: Call, segments: Sequence[Segment]) -> HostArray:
@@ -112,29 +111,22 @@ class Partition:
         counts = np.sum([np.diff(self.cells_of(call, segment).edges) for segment in segments], axis=0)
         return counts / counts.sum()
 
-    def homes_at(self, call: Call, segments: Sequence[Segment], numbers: HostArray) -> HostArray:
+    def assignments_at(self, call: Call, segments: Sequence[Segment], numbers: HostArray) -> HostArray:
         """The cells of some rows of a corpus. The other rows are not looked at, unless those are few."""
         distinct, places = np.unique(numbers, return_inverse=True)
-        homes = [np.empty(0, np.int32)]
-        for segment, own in _by_segment(segments, distinct):
+        assignments = [np.empty(0, np.int32)]
+        for segment, own in by_segment(segments, distinct):
+            if not len(own):
+                continue
             if segment in self.known or len(own) * segment.rows.row_bytes > call.max_memory // 4:
-                homes.append(self.cells_of(call, segment).homes[own])
+                assignments.append(self.cells_of(call, segment).assignments[own])
             else:
-                homes.append(self.homes(call, _taken(segment.rows, own)))
-        return np.concatenate(homes)[places]
-
-
-def _by_segment(segments: Sequence[Segment], numbers: HostArray) -> list[tuple[Segment, HostArray]]:
-    """The segments that hold any of some ascending rows, each with the numbers of those within it."""
-    starts = [0, *itertools.accumulate(segment.rows.count for segment in segments)]
-    parts = np.split(numbers, numbers.searchsorted(starts[1:-1]))
-    return [
-        (each, own - start) for each, own, start in zip(segments, parts, starts, strict=False) if len(own)
-    ]
+                assignments.append(self.assignments(call, _taken(segment.rows, own)))
+        return np.concatenate(assignments)[places]
 
 
 def taken_from(segments: Sequence[Segment], numbers: HostArray) -> list[Rows]:
-    return [_taken(segment.rows, own) for segment, own in _by_segment(segments, numbers)]
+    return [_taken(segment.rows, own) for segment, own in by_segment(segments, numbers) if len(own)]
 
 
 def _taken(rows: Rows, numbers: HostArray) -> Rows:

@@ -1,4 +1,7 @@
-"""Choosing the cells that each query probes: those whose score is at most one number, the *reach*."""
+"""Choosing the cells that each query probes: those whose score is at most one number, the *cutoff*.
+
+It does the job of `nprobe` in FAISS, but lets the number of probes differ from query to query.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +37,13 @@ def scores_of(distances: HostArray) -> HostArray:
 
 
 class Probing(NamedTuple):
-    """A rule for choosing probes, under which a greater reach only ever adds some."""
+    """A rule for choosing probes, under which a greater cutoff only ever adds some."""
 
     partition: Partition
     floors: HostArray
     """The least score of a query's first cell, of its second, and so on. It has no further ones."""
     shares: HostArray
-    """The share of the rows that a query scans at the reach of each floor, and at last at any reach."""
+    """The share of the rows that a query scans at the cutoff of each floor, and at last at any cutoff."""
 
     @classmethod
     def fitted(cls, batch: Batch, partition: Partition, sizes: HostArray, pilot: HostArray) -> Probing:
@@ -55,35 +58,38 @@ class Probing(NamedTuple):
             partition, floors, np.bincount(levels, sizes[cells.ravel()], count + 1).cumsum() / len(pilot)
         )
 
-    def width(self, reach: float) -> int:
+    def width(self, cutoff: float) -> int:
         """The most cells that a query probes."""
-        return int(self.floors.searchsorted(reach, "right"))
+        return int(self.floors.searchsorted(cutoff, "right"))
 
-    def share(self, reach: float) -> float:
+    def share(self, cutoff: float) -> float:
         """About the share of the rows that a query scans."""
-        return float(np.interp(reach, self.floors, self.shares[:-1], right=self.shares[-1]))
+        return float(np.interp(cutoff, self.floors, self.shares[:-1], right=self.shares[-1]))
 
     def needs(self, batch: Batch, numbers: HostArray, hits: Hits) -> HostArray:
-        """The least reach at which these queries would find each of their true neighbours."""
-        homes, owners = self.partition.homes_at(batch.call, batch.segments, hits.rows), hits.owners
-        needs, first = np.empty(len(homes)), 0
+        """The least cutoff at which these queries would find each of their true neighbours."""
+        assignments, owners = (
+            self.partition.assignments_at(batch.call, batch.segments, hits.rows),
+            hits.owners,
+        )
+        needs, first = np.empty(len(assignments)), 0
         for rows, own in batch.bands(numbers, self.partition.count):
             distances, cells = self.partition.nearest(batch.call, rows, len(self.floors))
             by_cell = np.full((len(own), self.partition.count), np.inf)
             np.put_along_axis(by_cell, cells, np.maximum(scores_of(distances), self.floors), axis=1)
             span = slice(*owners.searchsorted([first, first + len(own)]))
-            needs[span], first = by_cell[owners[span] - first, homes[span]], first + len(own)
+            needs[span], first = by_cell[owners[span] - first, assignments[span]], first + len(own)
         return needs
 
-    def search(self, batch: Batch, reach: float, probed: Container[Segment]) -> Found:
+    def search(self, batch: Batch, cutoff: float, probed: Container[Segment]) -> Found:
         """The result for all queries. Of any segment that is not to be `probed`, they meet every row."""
-        call, width = batch.call, self.width(reach)
+        call, width = batch.call, self.width(cutoff)
         parts = [self.partition.cells_of(call, each) if each in probed else None for each in batch.segments]
         cells = parts[0] if len(parts) == 1 else _InSegments(batch.segments, parts)
 
         def choose(rows: Rows) -> tuple[Array, Any]:
             distances, nearest = self.partition.nearest(call, rows, width)
-            return batch.placed(np.where(scores_of(distances) <= reach, nearest, -1)), cells
+            return batch.placed(np.where(scores_of(distances) <= cutoff, nearest, -1)), cells
 
         return batch.search(None, width, choose if cells else None, _keeping(batch))
 
@@ -106,5 +112,5 @@ class _InSegments:
         stop, cells = next(
             each for each in zip(self._stops, self._parts, strict=True) if rows.start < each[0]
         )
-        start = cells and rows.start - stop + len(cells.homes)
+        start = cells and rows.start - stop + len(cells.assignments)
         return cells and cells.window(slice(start, (start or 0) + length(rows)))

@@ -44,7 +44,11 @@ class _Outcome(NamedTuple):
 
 
 class RecallSearch(Search):
-    """`survey` gives an index's calibration. Unless such a search was `surveyed`, only its cells serve."""
+    """`survey` gives an index's stored calibration.
+
+    That holds only if the search `is_unfiltered` and has queries of its own. Any other search uses the same
+    cells, but calibrates on its own batch.
+    """
 
     def __init__(
         self,
@@ -53,10 +57,11 @@ class RecallSearch(Search):
         filters: Filters,
         recall: float,
         survey: Callable[[], Survey | None] = lambda: None,
-        surveyed: bool = False,
+        is_unfiltered: bool = False,
     ) -> None:
         super().__init__(driver, operands, filters)
-        self._given, self._recall, self._survey, self._surveyed = (driver, operands), recall, survey, surveyed
+        self._given, self._recall, self._survey = (driver, operands), recall, survey
+        self._is_unfiltered = is_unfiltered
         self._radius: Array = None
         self._measured = 1.0
 
@@ -89,17 +94,20 @@ class RecallSearch(Search):
             or not can_partition(driver)
         ):
             return None
-        survey, n = self._survey(), driver.extent.n
+        n = driver.extent.n
         is_large = is_forced(driver) or (
             driver.work >= tuning.LEAST_WORK and n > sample_size(self._recall, n)
         )
+        is_covered = self._is_unfiltered and isinstance(reduction, TopK) and self._radius is None
+        # An index may have to calibrate again first, which only a search that can gain from it waits for.
+        survey = self._survey() if is_large or is_covered else None
         if not (survey or is_large):
             return None
         operands = self.operands if self.driver is driver else filtered(driver, operands, filters)
         batch = Batch(driver, operands, reduction, self._radius)
         if is_transformed(*(rows.storage for rows in (*batch.parts, batch.segments[0].rows))):
             return None
-        outcome = self.call.guarded(self._as_surveyed, batch, survey) if survey else None
+        outcome = self.call.guarded(self._as_surveyed, batch, survey) if survey and is_covered else None
         if outcome is None and is_large:
             outcome = self.call.guarded(self._calibrated, batch, survey and survey.probing.partition)
         if outcome is None:
@@ -113,13 +121,12 @@ class RecallSearch(Search):
         return costs.exact(costs.n, self.driver.extent.m)
 
     def _as_surveyed(self, batch: Batch, survey: Survey) -> _Outcome | None:
-        if not (self._surveyed and isinstance(batch.reduction, TopK) and self._radius is None):
-            return None
+        assert isinstance(batch.reduction, TopK)
         probing, k = survey.probing, batch.reduction.k
-        if (reach := survey.reach(k, self._recall)) is None:
+        if (cutoff := survey.cutoff(k, self._recall)) is None:
             return None
         unprobed = sum([each.rows.count for each in batch.segments if each not in survey.probed])
-        sizes = probing.partition.count, probing.width(reach), probing.share(reach), unprobed
+        sizes = probing.partition.count, probing.width(cutoff), probing.share(cutoff), unprobed
 
         def pays() -> bool:
             return (costs := Costs(batch)).probing(*sizes) < self._exact_seconds(costs)
@@ -127,7 +134,7 @@ class RecallSearch(Search):
         key = self.call, batch.n, batch.m, self.driver.extent.m, k, sizes
         if not (is_forced(self.driver) or (remembered(key, pays) if self.call.is_cached else pays())):
             return None
-        found = batch.amended(probing.search(batch, reach, survey.probed), math.inf)
+        found = batch.amended(probing.search(batch, cutoff, survey.probed), math.inf)
         if (count := batch.n // tuning.CHECKED) < tuning.FEWEST_CHECKED:
             return _Outcome(found, math.nan)
         checked = batch.drawn(count, seed=0)
@@ -137,7 +144,7 @@ class RecallSearch(Search):
         return None if is_short else _Outcome(found, measured_recall(*counts, over_pairs=False))
 
     def _calibrated(self, batch: Batch, partition: Partition | None) -> _Outcome | None:
-        """A small pilot shows whether skipping pays, and then a fresh sample sets the reach."""
+        """A small pilot shows whether skipping pays, and then a fresh sample sets the cutoff."""
         n, recall, budget = batch.n, self._recall, None
         pilot = batch.drawn(min(max(n // 100, tuning.PILOT[0]), tuning.PILOT[1]), seed=1)
         if not is_forced(self.driver):
@@ -159,19 +166,19 @@ class RecallSearch(Search):
             redone = truth.counts > most_hits
         evidence = Evidence(truth.counts, probing.needs(batch, pilot, truth), most_hits)
 
-        def pays(sample: int, reach: float) -> bool:
-            return budget is None or budget.pays(sample, reach, probing, redone.mean())
+        def pays(sample: int, cutoff: float) -> bool:
+            return budget is None or budget.pays(sample, cutoff, probing, redone.mean())
 
         if not truth.counts.any():
             return None
-        if not pays(count := evidence.sample_size(recall, n), evidence.likely_reach(recall)):
+        if not pays(count := evidence.sample_size(recall, n), evidence.likely_cutoff(recall)):
             return None
 
         sample = batch.drawn(count, seed=2)
         truth = batch.truth(sample)
-        reach = Evidence(truth.counts, probing.needs(batch, sample, truth), most_hits).proven_reach(recall)
-        if reach is None or not pays(0, reach):
+        cutoff = Evidence(truth.counts, probing.needs(batch, sample, truth), most_hits).proven_cutoff(recall)
+        if cutoff is None or not pays(0, cutoff):
             return None
-        found = batch.amended(probing.search(batch, reach, batch.segments), most_hits)
+        found = batch.amended(probing.search(batch, cutoff, batch.segments), most_hits)
         counts = found_counts(truth, batch.hits(found, sample, sample)), truth.counts
         return _Outcome(found, measured_recall(*counts, over_pairs=most_hits < math.inf))

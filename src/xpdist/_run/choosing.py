@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from xpdist._base.arrays import (
     to_library,
     to_numpy,
 )
-from xpdist._base.spans import concatenated
+from xpdist._base.spans import concatenated, stable_order
 from xpdist._engines.pairs import NO_FILTER, Filter
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import Filters, read_filter
@@ -144,14 +145,11 @@ def _by_group(
 def _order(codes: Array, counts: Sequence[int]) -> Array:
     """The stable order that sorts each of some consecutive parts, or None if they are known to be sorted."""
     xp, ends = namespace(codes), list(itertools.pairwise([0, *itertools.accumulate(counts)]))
-    if xp is np:
-        # Engines take the groups of one batch, and it is an order for each batch that has those cut apart.
-        if codes.size == codes.shape[-1] and all(_ascends(codes[..., start:stop]) for start, stop in ends):
-            return None
-        # NumPy sorts 16-bit keys by radix, which is several times as quick.
-        if int(codes.max()) - int(lowest := codes.min()) < 2**16:
-            codes = (codes - lowest).astype(np.uint16)
-    parts = [xp.argsort(codes[..., start:stop], axis=-1, stable=True) + start for start, stop in ends]
+    # Engines take the groups of one batch, and it is an order for each batch that has those cut apart.
+    if xp is np and codes.size == codes.shape[-1] and all(_ascends(codes[..., a:b]) for a, b in ends):
+        return None
+    order = stable_order if xp is np else partial(xp.argsort, axis=-1, stable=True)
+    parts = [order(codes[..., start:stop]) + start for start, stop in ends]
     return concatenated(xp, parts, -1)
 
 

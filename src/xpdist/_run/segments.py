@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -103,3 +103,12 @@ def are_alike(segments: Sequence[Segment], dtype: Precision) -> bool:
         return first.is_compact and isinstance(rows, ArrayRows) and rows.is_numbers(dtype)
 
     return not first.sparse and all(segment.keep and is_like_first(segment.rows) for segment in segments)
+
+
+def by_segment(segments: Sequence[Segment], numbers: Array) -> Iterator[tuple[Segment, Array]]:
+    """Each segment, with the numbers within it of those of some ascending rows that it holds."""
+    start = 0
+    for segment in segments:
+        first, last = numbers.searchsorted([start, stop := start + segment.rows.count])
+        yield segment, numbers[first:last] - start
+        start = stop

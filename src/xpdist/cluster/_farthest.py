@@ -9,7 +9,7 @@ import numpy as np
 
 from xpdist._api.matrices import cdist, paired
 from xpdist._api.search import knn
-from xpdist._base.arrays import Array, is_array, to_numpy
+from xpdist._base.arrays import Array, is_array, to_numpy, untraced
 from xpdist._base.hosting import hosted
 from xpdist._base.options import flag, whole_number
 from xpdist._base.pickling import picklable
@@ -33,6 +33,7 @@ class Picks(NamedTuple):
     """From each pick to the nearest earlier one. Those of `start` are infinite."""
 
 
+@untraced
 @hosted()
 def farthest_points(
     x: Any,

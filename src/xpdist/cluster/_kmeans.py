@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, untraced
 from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options, whole_number
 from xpdist._base.pickling import picklable
@@ -29,6 +29,7 @@ class Means(NamedTuple):
     """The sum of the squared Euclidean distances, or of the cosine distances, to the rows' centroids."""
 
 
+@untraced
 @hosted()
 def kmeans(
     x: Any, k: int, metric: Metric = "euclidean", *, seed: int = 0, rounds: int = 300, **params: Any

@@ -10,24 +10,23 @@ import numpy as np
 
 from xpdist._api.matrices import cdist
 from xpdist._api.search import knn
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, untraced
 from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options
 from xpdist._base.pickling import picklable
-from xpdist._base.spans import spans
+from xpdist._base.spans import spans, stable_order
 from xpdist._inputs.labels import HostArray
-from xpdist._partition.kmeans import by_label
 from xpdist._run.arguments import Metric
 from xpdist.cluster._centres import addable, read_count, read_seed, seeds, weighted_sample
 from xpdist.cluster._space import Space
 
 # Each size is a number of rows, and that many more for each cluster. Larger ones lower the loss a little, in
 # proportionally more time: compare both with FasterPAM's in the benchmark "centres/kmedoids".
-_EXACT = 4000, 50  # Up to here, every row is tried as a medoid and judged on all rows.
-_SCREENED = 30_000, 100  # Beyond it, each round draws this many candidates,
-_JURY = 400, 20  # ranks them by their swaps' effect on a small sample,
-_SHORTLIST = 200, 10  # and tries the best of them
-_JUDGES = 30_000, 100  # on a large one.
+_EXACT = 4000, 50  # Up to this size, every row is tried as a medoid and judged on all rows.
+_SCREENED = 30_000, 100  # Beyond that size, each round draws this many candidates.
+_RANKING_SAMPLE = 400, 20  # Candidates are ranked by the effect of their swaps on a sample of this size.
+_SHORTLIST = 200, 10  # This many of the best candidates are then tried.
+_SWAP_SAMPLE = 30_000, 100  # Their swaps are judged on a sample of this size.
 _LEAST_GAIN = 5e-4  # Rounds end with one that lowers the loss by less than this share.
 _BLOCK, _STRIP, _KEPT = 2**17, 2**22, 2**25  # Distances that are judged at once, computed at once, and kept.
 
@@ -44,6 +43,7 @@ class Medoids(NamedTuple):
     """The sum of the distances from the rows to their medoids."""
 
 
+@untraced
 @hosted()
 def kmedoids(x: Any, k: int, metric: Metric = None, *, seed: int = 0, **params: Any) -> Medoids:
     """`k` clusters around rows of `x`, chosen so that the sum of the distances to them is low.
@@ -90,7 +90,7 @@ def _by_samples(best: _Assignment, rng: np.random.Generator, bar: Any) -> _Assig
         labels = best.labels[:, 0]
         mass = np.maximum(best.distances[:, 0], 0) / best.loss + 1 / (k * np.bincount(labels)[labels])
         candidates = weighted_sample(rng, mass, _size(_SCREENED, k))[0]
-        jury = best.sampled(rng, mass, _size(_JURY, k))
+        jury = best.sampled(rng, mass, _size(_RANKING_SAMPLE, k))
         changes = np.concatenate(
             [jury.changes(block).min(axis=1) for _, block in jury.blocks(candidates, bar)]
         )
@@ -98,7 +98,7 @@ def _by_samples(best: _Assignment, rng: np.random.Generator, bar: Any) -> _Assig
         order = np.lexsort((changes, labels[candidates]))
         ranks = np.arange(len(order)) - np.searchsorted(labels[candidates[order]], labels[candidates[order]])
         shortlist = candidates[order[np.argsort(ranks, kind="stable")[: _size(_SHORTLIST, k)]]]
-        judges = best.sampled(rng, mass, _size(_JUDGES, k))
+        judges = best.sampled(rng, mass, _size(_SWAP_SAMPLE, k))
         judges.improve(shortlist, bar)
         found = _Assignment(space, judges.medoids, space, best.weights)
         if found.loss > best.loss * (1 - _LEAST_GAIN):
@@ -122,7 +122,7 @@ class _Assignment:
     def _adopt(self, medoids: HostArray, distances: HostArray, labels: HostArray) -> None:
         self.medoids, self.distances, self.labels = medoids, distances, labels
         self.loss = float((distances[:, 0] * self.weights).sum())
-        self._order = by_label(labels[:, 0], len(medoids))
+        self._order = stable_order(labels[:, 0])
         self._offsets = np.append(0, np.bincount(labels[:, 0], minlength=len(medoids)).cumsum())
         self._second = distances[:, 1].copy()
         # These three are in the order of the labels.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpdist._api.reduce import reduce
-from xpdist._base.arrays import Array
+from xpdist._base.arrays import Array, untraced
 from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options
 from xpdist._base.spans import spans
@@ -20,6 +20,7 @@ from xpdist.cluster._space import Space
 _SUMS, _ROWS = 2**22, 2**13
 
 
+@untraced
 @hosted()
 def silhouette(x: Any, labels: Any, metric: Metric = None, **params: Any) -> Array:
     """How well each row fits its cluster, from -1 to 1: ``(b - a) / max(a, b)``.
