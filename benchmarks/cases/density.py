@@ -89,9 +89,10 @@ def sklearn_hdbscan(x):
     from sklearn.cluster import HDBSCAN
     from sklearn.metrics import euclidean_distances
 
-    return HDBSCAN(MIN_SAMPLES, metric="precomputed", copy=False).fit_predict(
-        euclidean_distances(x.astype(float))
-    )
+    # With one array on both sides NumPy calls a symmetric product, which crashes in OpenBLAS's SkylakeX kernels.
+    matrix = euclidean_distances(x.astype(float), x.astype(float))
+    np.fill_diagonal(matrix, 0)
+    return HDBSCAN(MIN_SAMPLES, metric="precomputed", copy=False).fit_predict(matrix)
 
 
 @peer("RDKit")
@@ -152,10 +153,10 @@ CASES = [
     ),
     Case(
         "density/hdbscan",
-        "HDBSCAN of 10,000 × 384 MiniLM sentence embeddings",
+        "HDBSCAN of 20,000 × 384 MiniLM sentence embeddings",
         # Libraries break the many ties of mutual reachability differently, which moves some rows.
         lambda bench: Clustering(
-            real.definitions(bench, 10_000),
+            real.definitions(bench, 20_000),
             lambda x: xd.cluster.hdbscan(x, min_cluster_size=MIN_SAMPLES).labels,
             sklearn_hdbscan,
             0.9,
