@@ -89,7 +89,7 @@ def sklearn_hdbscan(x):
     from sklearn.cluster import HDBSCAN
     from sklearn.metrics import euclidean_distances
 
-    # With one array on both sides NumPy calls a symmetric product, which crashes in OpenBLAS's SkylakeX kernels.
+    # With one array on both sides, NumPy calls a symmetric product that crashes in OpenBLAS at this size.
     matrix = euclidean_distances(x.astype(float), x.astype(float))
     np.fill_diagonal(matrix, 0)
     return HDBSCAN(MIN_SAMPLES, metric="precomputed", copy=False).fit_predict(matrix)
