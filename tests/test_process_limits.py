@@ -1,6 +1,7 @@
 """The default threads and memory obey the environment, torch and control groups."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -25,7 +26,7 @@ def cgroups(tmp_path, monkeypatch):
     """A machine of 8 cores with no limits, and the function that gives it some."""
     monkeypatch.setattr(_cgroups, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("xpdist._base.options._OMP_NUM_THREADS", "")
 
     def write(layout, files):
         files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
@@ -55,9 +56,16 @@ def threads_of(monkeypatch):
     ("value", "expected"), [("1", 1), (" 3,2", 3), ("64", 8), ("0", 8), ("", 8), ("many", 8), ("-2", 8)]
 )
 def test_threads_obey_omp_num_threads(threads_of, monkeypatch, value, expected):
-    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    monkeypatch.setattr("xpdist._base.options._OMP_NUM_THREADS", value)
     assert threads_of(np.eye(2)) == expected
     assert threads_of(np.eye(2), threads=5) == 5
+
+
+def test_omp_num_threads_is_read_at_import(threads_of, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert threads_of(np.eye(2)) == 8
+    code = "from xpdist._base.options import usable_cores; print(usable_cores())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "1"
 
 
 def test_tensors_follow_torch_from_call_to_call(threads_of):

@@ -74,7 +74,7 @@ def tenant(bench):
     return Tenant(x, y, choice={"mask": np.isin(np.arange(len(y)), kept)})
 
 
-@peer("a new xpdist Index")
+@peer("xpdist, a new Index")
 def unchanged(work, bench):
     return warm(work, xd.Index(work.y))
 

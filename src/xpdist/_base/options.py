@@ -163,10 +163,14 @@ def for_passes(options: Options) -> Options:
     )
 
 
+# It is read once, as OpenMP reads it. Starting a Dask cluster sets it to 1 for the workers' sake, and that
+# must not slow this process down. OpenMP allows a list, with a number for each level of nesting.
+_OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS", "")
+
+
 def usable_cores() -> int:
     """The default number of threads."""
-    # OpenMP allows a list, with a number for each level of nesting.
-    asked, granted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), _granted_cores()
+    asked, granted = _OMP_NUM_THREADS.partition(",")[0].strip(), _granted_cores()
     return min(int(asked) or granted, granted) if asked.isdecimal() else granted
 
 
