@@ -93,9 +93,7 @@ def test_an_asymmetric_measure_links_either_way():
         assert groups(x, 0.1, "tversky", alpha=alpha, beta=beta) == [list(range(31))]
 
 
-def test_the_default_measure_is_that_of_other_calls():
-    with pytest.raises(ValueError, match="tanimoto"):
-        xd.duplicates(np.eye(3, dtype=bool), 0.5)
+def test_unfolded_fingerprints_are_compared_by_tanimoto():
     vectors = pytest.importorskip("rdkit.DataStructs")
     rows = [vectors.SparseBitVect(2**20) for _ in range(3)]
     for row, bits in zip(rows, ([1, 2, 3, 4], [1, 2, 3], [9]), strict=True):

@@ -11,8 +11,9 @@ from xpdist._base.arrays import Array, to_library
 from xpdist._base.hosting import hosted
 from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import NO_CODE, HostArray, as_floats
-from xpdist._inputs.rows import ArrayRows, Rows
+from xpdist._inputs.rows import ArrayRows, BitRows, Rows
 from xpdist._inputs.tables import side_by_side
+from xpdist._inputs.unfolded import SparseFingerprints
 from xpdist._measures.base import Binding, Measure, Setting, real_parameter
 from xpdist._measures.gower import Gower
 from xpdist._measures.gower.formula import distance_with_gaps
@@ -34,7 +35,8 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     """The indices of each group of two or more rows that are linked by distances of at most `radius`.
 
     A row joins a group if it is that near any member, so the ends of a chain may be further apart.
-    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `cdist`.
+    Indices ascend within a group, and groups by their first. `metric` and `params` are as in `cdist`,
+    except that booleans count as 0 and 1 by default.
 
     With no `metric`, equal rows are always a group, and values of any type are compared exactly.
     Two missing values are equal, and one that faces a value is a full mismatch: a term of 1 in ``"gower"``
@@ -54,6 +56,8 @@ def duplicates(data: Any, radius: float = 0, metric: Metric = None, **params: An
     if plain and not radius:
         first = first_equal(columns_of(rows), count)
     else:
+        if metric is None and "p" not in params and not isinstance(rows, BitRows | SparseFingerprints):
+            metric = "euclidean"
         measure = read_metric(metric, params, [rows], similarity=False)
         space = Space(rows, learnt(measure, [rows], current_options(options)), options)
         first = _first_near(space, Bound(real_parameter("radius", radius)))
