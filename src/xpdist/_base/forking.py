@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 Lock = TypeVar("Lock", bound=Any)
+T = TypeVar("T")
 
 
 def held_across_forks(lock: Lock) -> Lock:
@@ -24,11 +25,11 @@ class ProcessLock:
     def __init__(self) -> None:
         self._by_process: dict[int, threading.RLock] = {}
 
-    def run(self, work: Callable[[], None]) -> None:
+    def run(self, work: Callable[[], T]) -> T:
         lock = self._by_process.setdefault(os.getpid(), threading.RLock())
         try:
             with lock:
-                work()
+                return work()
         except BaseException:
             # An interrupt can arrive at the very edge of the block, where `with` does not release the lock.
             with contextlib.suppress(RuntimeError):

@@ -15,6 +15,7 @@ from xpdist._partition import tuning
 from xpdist._partition.batch import Batch
 from xpdist._partition.calibration import sample_size
 from xpdist._partition.partition import cell_count
+from xpdist._partition.sampling import drawn
 from xpdist._partition.search import can_partition
 from xpdist._partition.survey import Survey
 from xpdist._run.choosing import filtered
@@ -30,8 +31,8 @@ MOST_LOST = 1 / 8
 
 def kept_sample(rows: Rows, recall: float) -> Rows:
     """A copy of as many of the sample queries as are of use."""
-    count = min(max(tuning.MOST_SAMPLED, 2 * sample_size(recall, 0) if recall < 1 else 0), rows.count)
-    return taken(rows, np.sort(np.random.default_rng(0).choice(rows.count, count, replace=False)))
+    count = max(tuning.MOST_SAMPLED, 2 * sample_size(recall, 0) if recall < 1 else 0)
+    return taken(rows, drawn(rows.count, count))
 
 
 class Calibration:

@@ -507,9 +507,7 @@ class Index(Findable):
 
     def _calibrated_state(self) -> tuple[State, Calibration | None]:
         """The two as they were at one moment."""
-        both: list[Any] = []
-        self._changing.run(lambda: both.extend([self._current(), self._calibration]))
-        return both[0], both[1]
+        return self._changing.run(lambda: (self._current(), self._calibration))
 
     def _survey(self, store: Store, recall: float) -> Survey | None:
         """That of the calibration, which is first made again if a search of `store` needs that."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from xpdist._engines.pairs import Cells
-from xpdist._engines.stored_codes import LAYOUT, StoredCodes
+from xpdist._engines.stored_codes import StoredCodes
 from xpdist._file.archive import Plain, Reader, Writer, damaged
 from xpdist._file.rows import check_integers, described_rows, restored_rows
 from xpdist._index.calibration import Calibration
+from xpdist._index.saving import restored_codes
 from xpdist._index.store import Store
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
@@ -71,8 +72,7 @@ def restored_calibration(contents: Plain, store: Store, measure: Measure, reader
     for segment, own in zip(store.segments, contents["segments"], strict=True):
         rows, assignments = segment.rows, reader.array(own["cells"]["homes"], "view")
         check_integers(assignments, rows.count, 0, partition.count - 1, "the cells of its rows")
-        derived = {key: array for key, array in own["cells"]["derived"].items() if key.startswith(LAYOUT)}
-        codes = {key: reader.array(array, "bulk") for key, array in derived.items()}
+        codes = restored_codes(own["cells"]["derived"], reader)
         partition.known[segment] = Cells(
             assignments, partition.count, StoredCodes.among(codes, rows.count, rows.width)
         )

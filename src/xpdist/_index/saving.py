@@ -204,9 +204,13 @@ def _limit_encoded_copies(mapped: list[Segment], measure: Measure, dtype: Precis
 
 def _restored_segment(rows: Rows, plain: Plain, reader: Reader) -> Segment:
     segment = Segment(rows, keep=True)
-    derived = {key: array for key, array in plain["derived"].items() if key.startswith(f"{LAYOUT}.")}
-    segment.adopt({key: reader.array(array, "bulk") for key, array in derived.items()})
+    segment.adopt(restored_codes(plain["derived"], reader))
     return segment
+
+
+def restored_codes(derived: Plain, reader: Reader) -> dict[str, HostArray]:
+    """The arrays of the one layout of codes that this release reads. Those of any other are left out."""
+    return {key: reader.array(each, "bulk") for key, each in derived.items() if key.startswith(f"{LAYOUT}.")}
 
 
 def _restored_ledger(plain: Plain, reader: Reader) -> Any:

@@ -16,6 +16,7 @@ from xpdist._engines.reductions.top_k import Nearest, TopK
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._partition import tuning
+from xpdist._partition.sampling import drawn
 from xpdist._run.call import Call
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.filters import coded
@@ -52,7 +53,7 @@ class Batch:
 
     def drawn(self, count: int, seed: int) -> HostArray:
         """The ascending numbers of up to `count` queries, at random."""
-        return np.sort(np.random.default_rng(seed).choice(self.n, min(count, self.n), replace=False))
+        return drawn(self.n, count, seed)
 
     def bands(self, numbers: HostArray | None, probes: int = 0) -> Iterator[tuple[Rows, HostArray]]:
         """These queries, or all, with their numbers, as many at a time as have room for so many `probes`."""
@@ -99,7 +100,7 @@ class Batch:
     @cached_property
     def _halved(self) -> Call:
         """The call with half of its memory, which leaves the rest for the cells and the probes."""
-        call, options = self.call, self.call.options._replace(dtype=self.call.dtype, progress=False)
+        call, options = self.call, self.call.inner_options
         options = options._replace(max_memory=options.max_memory and options.max_memory // 2 + 1)
         return Call(
             call.request, call.measure, options, [self.parts[0], self.segments[0].rows], call.delivery

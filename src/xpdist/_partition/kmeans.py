@@ -12,6 +12,7 @@ from xpdist._base.arrays import Array, detached, device_of, is_host, namespace, 
 from xpdist._base.spans import concatenated, spans, stable_order
 from xpdist._base.sparse_view import csr
 from xpdist._inputs.labels import HostArray
+from xpdist._partition.sampling import drawn
 from xpdist._run.driver import Driver
 from xpdist._run.search import Search, search_request
 
@@ -32,8 +33,7 @@ class Clusters(NamedTuple):
 
 def kmeans(rows: Array, k: int, *, rounds: int, cosine: bool = False, **options: Any) -> Clusters:
     """Lloyd's rounds from `k` rows that are drawn at random. `rows` is an array (n, d), and 1 <= k <= n."""
-    drawn = np.random.default_rng(0).choice(rows.shape[0], k, replace=False)
-    return lloyd(rows, rows_at(rows, np.sort(drawn)), rounds=rounds, cosine=cosine, **options)
+    return lloyd(rows, rows_at(rows, drawn(rows.shape[0], k)), rounds=rounds, cosine=cosine, **options)
 
 
 def lloyd(

@@ -19,6 +19,7 @@ from xpdist._measures.base import Measure
 from xpdist._measures.minkowski import Euclidean
 from xpdist._partition import tuning
 from xpdist._partition.kmeans import kmeans
+from xpdist._partition.sampling import drawn
 from xpdist._run.call import Call
 from xpdist._run.driver import Driver, Operands
 from xpdist._run.keys import family_of, key_of
@@ -56,15 +57,15 @@ class Partition:
     ) -> tuple[Partition, HostArray]:
         """At most `count` centres, and the share of the rows in each cell. It learns `among` those rows."""
         m = sum(segment.rows.count for segment in segments) if among is None else len(among)
-        drawn = np.random.default_rng(0).choice(m, min(tuning.ROWS_A_CENTRE * count, m), replace=False)
-        parts = taken_from(segments, np.sort(drawn if among is None else among[drawn]))
+        sample = drawn(m, tuning.ROWS_A_CENTRE * count)
+        parts = taken_from(segments, sample if among is None else among[sample])
         first = max(parts, key=lambda rows: rows.count)
         others = [rows for rows in parts if rows is not first and first.can_join(rows)]
         rows = first.joined(others) if others else first
         count, name = min(count, rows.count), call.measure.info.name
         has_means = name in _BY_POSITION | _BY_DIRECTION and getattr(call.measure, "w", None) is None
         if has_means and isinstance(rows, ArrayRows):
-            options = call.options._replace(dtype=call.dtype, progress=False)._asdict()
+            options = call.inner_options._asdict()
             labels, means, _ = kmeans(
                 rows.array, count, rounds=tuning.ROUNDS, cosine=name in _BY_DIRECTION, **options
             )
@@ -84,10 +85,8 @@ class Partition:
             key, centres = None, Segment(centres.rows, keep=False)
         if (driver := CACHE.get(key)) is None:
             if (own := recalled(family_of(key))) is None:
-                options = call.options._replace(dtype=call.dtype, progress=False)
-                own = Call(
-                    _NEAREST, measure or call.measure, options, [rows, centres.rows], None, family_of(key)
-                )
+                sides, measure = [rows, centres.rows], measure or call.measure
+                own = Call(_NEAREST, measure, call.inner_options, sides, None, family_of(key))
             driver = Driver(own, [rows], [centres], key)
         found = driver.reduce(TopK(count), Operands(rows, [centres]))
         return [to_numpy(found.distances)[0], to_numpy(found.indices)[0]]

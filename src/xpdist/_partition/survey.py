@@ -64,7 +64,7 @@ def _without_own_rows(batch: Batch, sample: HostArray) -> Hits:
     that is far closer to the query's distance from itself than the rest of the list comes.
     """
     truth, call, rows = batch.truth(sample), batch.call, batch.parts[0].source
-    request, options = Request("paired", "listed"), {"dtype": call.dtype, "progress": False}
+    request, options = Request("paired", "listed"), call.inner_options._asdict()
     driver, operands = PairedDriver.start(request, rows, rows, call.measure, options)
     from_itself, owners = to_numpy(driver.guarded(driver.reduce, STORE, operands))[sample], truth.owners
     with np.errstate(invalid="ignore"):

@@ -209,6 +209,11 @@ class Call:
             return None
         return max(min(self.max_memory, free_memory(*self._place, 2 * self.max_memory) // 2), 1)
 
+    @property
+    def inner_options(self) -> Options:
+        """For the calls that this one makes on its own behalf: they keep its precision and show no bar."""
+        return self.options._replace(dtype=self.dtype, progress=False)
+
     def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
         """``work(*arguments)`` with `plain_arithmetic`, and this call's options for passes over its rows."""
         # What is set in a copy of the context cannot outlive the call, not even after an interrupt.
