@@ -316,6 +316,7 @@ def test_kmeans_takes_numbers_without_a_header(run):
         ("cluster kmedoids t.csv --id id -k 7 -o out.parquet", "k=7 is more than"),
         ("cluster kmedoids t.csv", "needs -k"),
         ("describe t.csv --by citty", "Did you mean 'city'?"),
+        ("describe t.csv --weight age=2", "does not weigh statistics"),
         ("cluster dbscan t.csv -k 2", "-k does not apply"),
         ("index t.csv --id city -o t.xpd", "2 rows with the id"),
         (f"{SEARCH} --nominal citty", "Did you mean 'city'?"),

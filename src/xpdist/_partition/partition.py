@@ -55,7 +55,10 @@ class Partition:
     def trained(
         cls, call: Call, segments: Sequence[Segment], count: int, among: HostArray | None = None
     ) -> tuple[Partition, HostArray]:
-        """At most `count` centres, and the share of the rows in each cell. It learns `among` those rows."""
+        """At most `count` centres, and the share of the rows in each cell.
+
+        If `among` is given, it has the ascending numbers of the rows to learn from.
+        """
         m = sum(segment.rows.count for segment in segments) if among is None else len(among)
         sample = drawn(m, tuning.ROWS_A_CENTRE * count)
         parts = taken_from(segments, sample if among is None else among[sample])
