@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.weight:
-        raise ValueError("--weight weighs a column in a distance, and does not weigh statistics; leave it out")
+        raise ValueError("--weight weighs a column in a distance and does not weigh statistics; leave it out")
     rows = read_only_source(args.data, args, strict=False).rows
     with output_stream(args, args.data) as stream, configured(args):
         found = xd.describe(rows, by=args.by, nominal=args.nominal, ordinal=dict(args.ordinal))
