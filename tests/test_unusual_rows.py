@@ -125,10 +125,10 @@ def test_integers_that_would_round_are_refused(call, rows, keywords):
         call(rows % 7, rows % 7, **keywords)
 
 
-@pytest.mark.skip_backends(
-    "cupy", "cupy-portable", "torch-cuda", "torch-cuda-portable", reason="values on a GPU are not read"
-)
-def test_integers_that_would_round_are_refused_in_every_library(backend):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_integers_that_would_round_are_refused_in_every_library(backend, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr("xpdist._base.arrays.readable_values", lambda array: None)
     for _ in range(3):
         assert backend.numpy(xd.pdist(backend.asarray(NANOSECONDS % 1000))).tolist() == [100, 1, 99]
         with pytest.raises(ValueError, match="would round"):

@@ -231,8 +231,21 @@ def readable_values(x: Array) -> np.ndarray[Any, Any] | None:
     return to_numpy(x) if on_cpu else None
 
 
-def is_within(values: np.ndarray[Any, Any], limit: int) -> bool:
-    """Whether all `values` but NaN are less in size than `limit`, which is a power of two."""
+def is_recorded(x: Array) -> bool:
+    """Whether work on `x` is being traced or captured in a CUDA graph, so that it cannot be waited for."""
+    xp = namespace(x)
+    if library(xp) == "cupy":
+        return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+    if library(xp) == "torch":
+        return in_transform() or (x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
+    return is_transformed(x)
+
+
+def is_within(array: Array, limit: int) -> bool:
+    """Whether all values but NaN are less in size than `limit`, a power of two. It waits for any GPU."""
+    if (values := readable_values(array)) is None:
+        xp = namespace(array)
+        return not anywhere(xp.abs(xp.astype(array, xp.float64)) >= limit)
     if not values.size:
         return True
     # One pass settles it for integers that are not negative.

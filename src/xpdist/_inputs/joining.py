@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Precision, dtype_name, is_wide_integer, is_within, namespace, to_numpy
+from xpdist._base.arrays import Array, Precision, dtype_name, is_wide_integer, is_within, namespace
 from xpdist._inputs.columns import TEMPORAL, Column, listed
 from xpdist._inputs.labels import NO_CODE
 from xpdist._inputs.offsets import LONG_INTEGERS
@@ -66,7 +66,7 @@ def joined_exactly(first: Rows, second: Rows) -> Rows | None:
 
 def _fits_float64(rows: Rows) -> bool:
     is_integer = is_wide_integer(rows.storage.dtype)
-    return always_fits(rows, "float64") or (is_integer and is_within(to_numpy(rows.storage), 2**53))
+    return always_fits(rows, "float64") or (is_integer and is_within(rows.storage, 2**53))
 
 
 def _joined_columns(name: Hashable, first: Column, second: Column) -> Column | None:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from xpdist._base.arrays import Precision, is_wide_integer, is_within, readable_values
+from xpdist._base.arrays import Array, Precision, is_recorded, is_wide_integer, is_within, to_numpy
 from xpdist._inputs.joining import always_fits, converted
-from xpdist._inputs.labels import HostArray
 from xpdist._inputs.rows import Rows
 from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_spans, windows
@@ -59,19 +58,19 @@ def _is_small(rows: Rows, limit: int) -> bool:
     return all(is_within(values, limit) for _, values in _arrays(rows))
 
 
-def _arrays(rows: Rows) -> Iterator[tuple[str, HostArray]]:
+def _arrays(rows: Rows) -> Iterator[tuple[str, Array]]:
     """The values in pieces, each with the name that a message gives it."""
     if isinstance(rows, Table):
         yield from ((f"column {column.name!r} of {rows.name}", column.pool) for column in rows.columns())
         return
     for part in windows(rows):
-        if (values := readable_values(part.storage.data if rows.sparse else part.storage)) is not None:
+        if not is_recorded(values := part.storage.data if rows.sparse else part.storage):
             yield rows.name, values
 
 
 def _refuse_any_rounded(rows: Rows, dtype: Precision) -> None:
-    for name, values in _arrays(rows):
-        if values.dtype == object:
+    for name, array in _arrays(rows):
+        if (values := to_numpy(array)).dtype == object:
             changed = values.astype(dtype).astype(object) != values
             rounded = np.array([value for value in values[changed] if isinstance(value, int)])
         else:
