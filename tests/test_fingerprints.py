@@ -1,6 +1,8 @@
 """Reading fingerprints, and their similarities against RDKit's."""
 
 import gzip
+import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -188,6 +190,28 @@ def test_joined_files_must_be_of_one_type(read, tmp_path):
     with pytest.raises(ValueError, match=r"line 1 has .*r=2.*line 3 has .*r=3.*ignore_type=True"):
         read("#type=Morgan r=2\n01\ta\n#type=Morgan r=3\n02\tb\n")
     assert xd.read_fps(tmp_path / "some.fps", ignore_type=True)[1] == ["a", "b"]
+
+
+def test_fingerprints_keep_their_type_and_meet_no_other(read, tmp_path):
+    morgan, maccs, plain = (read(f"#type={name}\n01\ta\n03\tb\n")[0] for name in ("Morgan r=2", "MACCS", ""))
+    xd.write_fps(tmp_path / "again.fps", xd.Bits.concatenate([plain, morgan[1:]]), ["a", "b", "c"])
+    assert xd.read_fps(tmp_path / "again.fps")[0].fps_type == "Morgan r=2"
+    index = xd.Index(morgan)
+    index.add(plain)
+    index.save(tmp_path / "index.xpd")
+    indexes = index, xd.load(tmp_path / "index.xpd"), pickle.loads(pickle.dumps(index))
+    for call in (
+        lambda rows: xd.cdist(rows, morgan),
+        lambda rows: xd.paired(rows, morgan),
+        lambda rows: xd.knn(rows, morgan, k=1),
+        lambda rows: xd.Bits.concatenate([plain, morgan, rows]),
+        *(partial(each.knn, k=1) for each in indexes),
+        *(each.add for each in indexes),
+    ):
+        call(morgan), call(plain)
+        with pytest.raises(ValueError, match=r"#type='MACCS'.*ignore_type=True"):
+            call(maccs)
+    assert xd.read_fps(tmp_path / "again.fps", ignore_type=True)[0].fps_type is None
 
 
 def test_signed_bytes_are_refused_with_their_conversion(backend):

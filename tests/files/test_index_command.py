@@ -48,7 +48,7 @@ def test_the_type_of_fingerprints_outlasts_an_update(run):
     index.remove("007")
     index.save("i.xpd")
     Path("q.fps").write_text(FPS.replace("radius=2", "radius=3"), encoding="utf-8")
-    assert "i.xpd has #type='Morgan/1 radius=2'" in run("search q.fps i.xpd -k 1", 1)
+    assert "corpus has #type='Morgan/1 radius=2'" in run("search q.fps i.xpd -k 1", 1)
     assert run("search q.fps i.xpd -k 1 --ignore-type").endswith("3\t2\t0.0\tβ-pinene\tβ-pinene\n")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from xpdist import __version__
 from xpdist._cli import cluster, demo, describe, duplicates, index, info, search
+from xpdist._cli.measure import in_flags
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_output()
         return _fail(f"{error.filename}: " * bool(error.filename) + (error.strerror or str(error)))
     except (ValueError, TypeError, MemoryError, ImportError) as error:
-        return _fail(str(error) or "out of memory")
+        return _fail(in_flags(str(error)) or "out of memory")
     return status
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 import xpdist as xd
 from xpdist._cli.table_options import check_columns
-from xpdist._inputs.fps import TypeLine, read_with_types, require_one_type
 from xpdist._inputs.labels import HostArray
 
 FILE_HELP = "a .csv, .tsv, .parquet, .npy or .fps file"
@@ -25,7 +24,6 @@ class Source(NamedTuple):
     """An array, `Bits`, an Arrow table or an `Index`."""
     ids: HostArray | None = None
     """Strings, as objects."""
-    types: Sequence[TypeLine] = ()
     header: Sequence[str] = ()
     """The names of all columns in the file, if it is a table."""
     whole: Any = None
@@ -71,8 +69,6 @@ def read_only_source(path: Path, args: argparse.Namespace, strict: bool = True) 
     check_columns(args, source.header)
     if getattr(args, "with_columns", False) and source.whole is None:
         raise ValueError("--with-columns applies only to tables")
-    if not getattr(args, "ignore_type", False):
-        require_one_type(source.types, "--ignore-type")
     return source
 
 
@@ -85,8 +81,7 @@ def read_corpus(path: Path, args: argparse.Namespace) -> Source:
     origin, store = index._origin, index._state.store
     assert origin is not None
     origin.verify()
-    ids = index.ids.astype(object) if store.has_names else None
-    return Source(index, ids, [TypeLine(str(path), origin.fps_type)] if origin.fps_type else [])
+    return Source(index, index.ids.astype(object) if store.has_names else None)
 
 
 def read_source(path: Path, args: argparse.Namespace, corpus: Any = None, strict: bool = True) -> Source:
@@ -95,8 +90,8 @@ def read_source(path: Path, args: argparse.Namespace, corpus: Any = None, strict
     if name.endswith(_TABLES):
         return tables_extra(path).read_table(path, args, corpus, strict)
     if name.endswith((".fps", ".fps.gz")):
-        bits, ids, types = read_with_types(str(path))
-        return Source(bits, np.array(ids, object), types)
+        bits, ids = xd.read_fps(path, ignore_type=getattr(args, "ignore_type", False))
+        return Source(bits, np.array(ids, object))
     if not name.endswith(".npy"):
         raise ValueError(
             f"{path}: the name must end in one of {', '.join(_ARRAYS + _TABLES)}, unless it is an index "

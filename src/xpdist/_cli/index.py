@@ -21,8 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from xpdist._index.files import save_index
-
     refuse_overwriting(args.output, args.corpus)
     if is_named_as_rows(args.output):
         raise ValueError(f"{args.output}: that is a name for plain rows; choose another ending, such as .xpd")
@@ -35,6 +33,5 @@ def run(args: argparse.Namespace) -> int:
         )
     with configured(args), exiting_on_kill():
         metric = chosen_measure(args, {args.corpus: corpus})
-        index = xd.Index(corpus.rows, metric, ids=corpus.ids, copy=False)
-        save_index(index, str(args.output), corpus.types[0].text if corpus.types else None)
+        xd.Index(corpus.rows, metric, ids=corpus.ids, copy=False).save(args.output)
     return 0

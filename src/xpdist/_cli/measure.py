@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ _AS_FLAGS = {
     "metric='ruzicka'": "--metric ruzicka",
     "pass xd.Bits(packed, n_bits, bitorder=...)": "use an .fps file",
     "metric='euclidean' or 'cosine'": "--metric euclidean or cosine",
+    "read_fps(ignore_type=True)": "--ignore-type",
     "xd.cluster.": "xpdist cluster ",
     "fill their gaps with xd.impute": "fill their gaps",
     "drop or convert the column": "--ignore the column",
@@ -82,12 +82,7 @@ def in_flags(message: str) -> str:
     return _DECLARATION.sub(r"--\1 \2", message)
 
 
-@contextlib.contextmanager
-def configured(args: argparse.Namespace) -> Iterator[None]:
-    """A block in which the library's calls follow the options, and their errors speak of flags."""
+def configured(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """A block in which the library's calls follow the options."""
     options = {name: getattr(args, name, None) for name in ("device", "dtype", "threads", "max_memory")}
-    try:
-        with xd.config(progress=sys.stderr is not None and sys.stderr.isatty(), **options):
-            yield
-    except (ValueError, TypeError) as error:
-        raise ValueError(in_flags(str(error))) from None
+    return xd.config(progress=sys.stderr is not None and sys.stderr.isatty(), **options)

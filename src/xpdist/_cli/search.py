@@ -22,7 +22,6 @@ from xpdist._cli.output import (
     write_table,
 )
 from xpdist._cli.table_options import add_table_arguments, check_columns, gower_arguments
-from xpdist._inputs.fps import require_one_type
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +58,6 @@ def _read(args: argparse.Namespace) -> tuple[Source, Source]:
     corpus = read_corpus(args.corpus, args) if args.corpus else read_source(args.queries, args)
     queries = read_source(args.queries, args, corpus.rows) if args.corpus else corpus
     check_columns(args, [*queries.header, *corpus.header])
-    if not args.ignore_type:
-        require_one_type([*queries.types, *corpus.types], "--ignore-type")
     if len(corpus.shape) == 2 and queries.shape == corpus.shape[1:]:
         queries = Source(queries.rows[None])
     for path, source in (args.queries, queries), (args.corpus, corpus):

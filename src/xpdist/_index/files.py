@@ -25,6 +25,7 @@ from xpdist._file.values import TRANSFORMS, described, is_built_in, on_host, res
 from xpdist._index.index import Index
 from xpdist._index.saved_calibration import cells_by_slot, described_calibration, restored_calibration
 from xpdist._index.saving import described_store, restored_store
+from xpdist._inputs.rows import BitRows
 from xpdist._measures.base import Measure
 
 
@@ -34,8 +35,6 @@ class Origin(NamedTuple):
     path: str
     unverified: list[Check]
     """The mapped entries whose checksums have not been verified yet."""
-    fps_type: str | None
-    """The `#type=` line of the FPS file from which `xpdist index` built it."""
 
     def verify(self) -> None:
         with faults_named(self.path):
@@ -59,7 +58,7 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
     array([[0.5]])
     """
     if isinstance(thing, Index):
-        return save_index(thing, _file_name(path))
+        return _save_index(thing, _file_name(path))
     if isinstance(thing, Measure) and not is_built_in(thing):
         raise TypeError(
             "thing is a custom measure, which is code, and a file holds none; keep it in your program. An "
@@ -81,14 +80,14 @@ def _file_name(path: Any) -> str:
     return os.fsdecode(path)
 
 
-def save_index(index: Index, path: str, fps_type: str | None = None) -> None:
+def _save_index(index: Index, path: str) -> None:
     if (origin := index._origin) is not None:
         # Otherwise damage to a mapped file would pass into the new one, under checksums that match it.
         origin.verify()
-        fps_type = origin.fps_type
     (state, calibration), options = index._calibrated_state(), current_options(index._options)
     calibration = calibration and calibration.for_saving(state.store, partial(index._start_survey, state))
     measure = on_host(state.measure) if is_built_in(state.measure) else state.measure
+    first = state.store.segments[0].rows
 
     def describe(writer: Writer) -> Plain:
         return {
@@ -96,7 +95,7 @@ def save_index(index: Index, path: str, fps_type: str | None = None) -> None:
             "measure": described(measure, "measure", writer) if is_built_in(measure) else None,
             "learns": index._learns,
             "dtype": options.dtype,
-            "fps_type": fps_type,
+            "fps_type": first.bits.fps_type if isinstance(first, BitRows) else None,
             **described_store(state.store, cells_by_slot(calibration, state.store), measure, options, writer),
             **(
                 {"calibration": described_calibration(calibration, state.store, writer)}
@@ -153,7 +152,7 @@ def load(
         if kind != "index":
             return restored(contents, reader)
         index = _restored_index(contents, reader, metric or restored(contents["measure"], reader), device)
-        index._origin, index._takes_any_library = Origin(path, reader.unverified, contents["fps_type"]), True
+        index._origin, index._takes_any_library = Origin(path, reader.unverified), True
         return index
 
 
@@ -163,6 +162,9 @@ def _restored_index(contents: Plain, reader: Reader, measure: Measure, device: A
             f"its dtype is {dtype!r:.80}, and its type of fingerprints {contents['fps_type']!r:.80}"
         )
     store = restored_store(contents, measure, dtype, reader, device)
+    for segment in store.segments:
+        if isinstance(segment.rows, BitRows):
+            segment.rows.bits.fps_type = contents["fps_type"]
     options = {"dtype": dtype} | ({} if device is None else {"device": str(device)})
     index = Index._of(measure, options, store, learns=contents["learns"] is True)
     if "calibration" in contents:

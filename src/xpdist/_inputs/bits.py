@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,9 +29,18 @@ class Bits:
     bitorder
         ``"big"`` if bit 0 is the high bit of byte 0, as from ``np.packbits``; ``"little"`` if it is the
         low bit, as in RDKit and FPS files.
+    fps_type
+        How the fingerprints were made, as on the ``#type=`` line of an FPS file. Rows of different types are
+        refused in one call. Those with none go with any.
     """
 
-    def __init__(self, packed: Array, n_bits: int, *, bitorder: BitOrder) -> None:
+    fps_type: str | None = None
+
+    def __init__(
+        self, packed: Array, n_bits: int, *, bitorder: BitOrder, fps_type: str | None = None
+    ) -> None:
+        if not isinstance(fps_type, str | None):
+            raise TypeError(f"fps_type must be the text of a #type= line, or None, not {fps_type!r:.60}")
         if bitorder not in ("big", "little"):
             raise ValueError(
                 f"bitorder must be 'big' (np.packbits) or 'little' (RDKit, FPS), not {bitorder!r}"
@@ -63,6 +72,7 @@ class Bits:
                     "check both, or clear the padding"
                 )
         self.packed, self.n_bits = packed, n_bits
+        self.fps_type = " ".join((fps_type or "").split()) or None
         self.bitorder: BitOrder = bitorder
 
     @classmethod
@@ -93,7 +103,7 @@ class Bits:
         """The rows of all `parts`, in the bit order of the first. A single fingerprint counts as one row."""
         if not (listed := list(parts)):
             raise ValueError("parts is empty, so the length of a row is unknown; pass at least one Bits")
-        first, arrays = listed[0], []
+        first, arrays, types = listed[0], [], {}
         for place, part in enumerate(listed):
             if not isinstance(part, Bits):
                 raise TypeError(f"parts[{place}] is {type(part).__name__}, not Bits; use xd.pack_bits on it")
@@ -104,7 +114,9 @@ class Bits:
                 )
             rows = part.packed if part.ndim > 1 else part.packed[None, :]
             arrays.append(rows if part.bitorder == first.bitorder else reverse_bit_order(rows))
-        return first.like(namespace(first.packed).concat(arrays, axis=-2))
+            types[f"parts[{place}]"] = part.fps_type
+        joined = namespace(first.packed).concat(arrays, axis=-2)
+        return _unchecked(joined, first.n_bits, first.bitorder, common_type(types))
 
     def _layout(self) -> str:
         batches = f" in batches of shape {self.shape[:-2]}" * (self.ndim > 2)
@@ -112,7 +124,7 @@ class Bits:
 
     def like(self, packed: Array) -> Bits:
         """Other rows of the same layout, such as a selection of these. They are not checked again."""
-        return _unchecked(packed, self.n_bits, self.bitorder)
+        return _unchecked(packed, self.n_bits, self.bitorder, self.fps_type)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,10 +169,23 @@ class Bits:
         return f"Bits(shape={self.shape}, bitorder={self.bitorder!r}, device={self.device!r})"
 
 
-def _unchecked(packed: Array, n_bits: int, bitorder: BitOrder) -> Bits:
+def _unchecked(packed: Array, n_bits: int, bitorder: BitOrder, fps_type: str | None = None) -> Bits:
     bits = object.__new__(Bits)
-    bits.packed, bits.n_bits, bits.bitorder = packed, n_bits, bitorder
+    bits.packed, bits.n_bits, bits.bitorder, bits.fps_type = packed, n_bits, bitorder, fps_type
     return bits
+
+
+def common_type(types: Mapping[str, str | None]) -> str | None:
+    """The one `fps_type` that some named sources state, if any does. Raises if they disagree."""
+    (source, first), *others = [each for each in types.items() if each[1]] or [("", "")]
+    for name, other in others:
+        # A type is a name and parameters, whose order means nothing.
+        if set(str(other).split()) != set(str(first).split()):
+            raise ValueError(
+                f"{source} has #type={first!r} but {name} has #type={other!r}, so their bits mean different "
+                "things; make all in one way, or insist with read_fps(ignore_type=True)"
+            )
+    return first or None
 
 
 @hosted()

@@ -6,15 +6,14 @@ import binascii
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from xpdist._base.arrays import to_numpy
 from xpdist._base.options import flag
 from xpdist._base.spans import spans
-from xpdist._inputs.bits import Bits
+from xpdist._inputs.bits import Bits, common_type
 from xpdist._inputs.rows import BitRows
 
 # Characters to parse at a time: few enough to stay in the cache through each step.
@@ -23,24 +22,23 @@ CHUNK = 2**18
 _UNWRITABLE = re.compile(r"[\t\n\r\ud800-\udfff]|\A\s|\s\Z")
 
 
-class TypeLine(NamedTuple):
-    """A header line that says how the fingerprints were made."""
-
-    place: str
-    text: str
-
-
 def read_fps(path: str | os.PathLike[str], *, ignore_type: bool = False) -> tuple[Bits, list[str]]:
     """The fingerprints in an FPS file, which may be compressed with gzip, and their ids.
 
-    Their length is the header's ``num_bits``, or else four bits for each hex digit. Joined files whose
-    ``type`` lines differ are refused, unless `ignore_type` is true. Other header lines, blank lines and any
-    fields after the id are passed over. A malformed line is reported by its number.
+    Their length is the header's ``num_bits``, or else four bits for each hex digit. Its ``type`` becomes
+    their `fps_type`, unless `ignore_type` is true, so joined files whose types differ are refused. Other
+    header lines, blank lines and any fields after the id are passed over. A malformed line is reported by
+    its number.
     """
-    bits, ids, types = read_with_types(_file_name(path))
-    if not flag("ignore_type", ignore_type):
-        require_one_type(types, "ignore_type=True")
-    return bits, ids
+    path, ignore_type = _file_name(path), flag("ignore_type", ignore_type)
+    records = _Records(path)
+    for lines in _chunks(path):
+        records.add(lines)
+    if records.n_bits is None:
+        raise ValueError(f"{path} has no fingerprints and no #num_bits line; is it an FPS file?")
+    packed = np.frombuffer(records.packed, np.uint8).reshape(len(records.ids), (records.n_bits + 7) // 8)
+    fps_type = None if ignore_type else common_type(records.types)
+    return Bits(packed, records.n_bits, bitorder="little", fps_type=fps_type), records.ids
 
 
 def write_fps(path: str | os.PathLike[str], bits: Bits, ids: Iterable[object]) -> None:
@@ -66,8 +64,9 @@ def write_fps(path: str | os.PathLike[str], bits: Bits, ids: Iterable[object]) -
             "lone surrogate or a space at either end; remove it"
         )
     rows, size = BitRows(bits, "bits"), bits.packed.shape[-1]
+    header = (f"#FPS1\n#num_bits={bits.n_bits}\n" + f"#type={bits.fps_type}\n" * bool(bits.fps_type)).encode()
     with gzip.open(path, "wb", compresslevel=6) if path.endswith(".gz") else open(path, "wb") as file:
-        file.write(f"#FPS1\n#num_bits={bits.n_bits}\n".encode())
+        file.write(header)
         for span in spans(len(names), CHUNK // size + 1):
             digits = to_numpy(rows.window(span).packed("little")).tobytes().hex(" ", size).split()
             file.write("".join(map("{}\t{}\n".format, digits, names[span])).encode())
@@ -77,26 +76,6 @@ def _file_name(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the name of an FPS file, not {type(path).__name__}")
     return os.fsdecode(path)
-
-
-def read_with_types(path: str) -> tuple[Bits, list[str], list[TypeLine]]:
-    records = _Records(path)
-    for lines in _chunks(path):
-        records.add(lines)
-    if records.n_bits is None:
-        raise ValueError(f"{path} has no fingerprints and no #num_bits line; is it an FPS file?")
-    packed = np.frombuffer(records.packed, np.uint8).reshape(len(records.ids), (records.n_bits + 7) // 8)
-    return Bits(packed, records.n_bits, bitorder="little"), records.ids, records.types
-
-
-def require_one_type(types: Sequence[TypeLine], override: str) -> None:
-    """A type is a name and parameters, whose order and spacing mean nothing."""
-    for other in types[1:]:
-        if set(other.text.split()) != set(types[0].text.split()):
-            raise ValueError(
-                f"{types[0].place} has #type={types[0].text!r} but {other.place} has #type={other.text!r}, "
-                f"so their bits mean different things; make all in one way, or insist with {override}"
-            )
 
 
 def _chunks(path: str) -> Iterator[list[str]]:
@@ -122,7 +101,8 @@ class _Records:
         self.n_bits: int | None = None
         self.packed = bytearray()
         self.ids: list[str] = []
-        self.types: list[TypeLine] = []
+        self.types: dict[str, str] = {}
+        """The text of each `#type=` line, by its place."""
 
     def add(self, lines: list[str]) -> None:
         if self.n_bits is None or not self._add_all(lines, self.n_bits):
@@ -154,8 +134,8 @@ class _Records:
             key, _, value = text[1:].partition("=")
             if key.strip() == "num_bits":
                 self._set_length(value.strip())
-            elif key.strip() == "type" and value:
-                self.types.append(TypeLine(f"{self.path}, line {number}", value.strip()))
+            elif key.strip() == "type":
+                self.types[f"{self.path}, line {number}"] = value.strip()
         elif text:
             self._add_record(*(field.strip() for field in line.split("\t")[:2]))
 

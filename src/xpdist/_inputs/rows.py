@@ -24,7 +24,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.packing import BitOrder, reverse_bit_order
 from xpdist._base.spans import broadcast_window
-from xpdist._inputs.bits import Bits
+from xpdist._inputs.bits import Bits, common_type
 from xpdist._inputs.packing import packed
 
 _NARROW = frozenset(("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32"))
@@ -203,6 +203,11 @@ class BitRows(Rows):
     @property
     def source(self) -> Bits:
         return self.bits
+
+    def aligned_with(self, reference: Rows) -> Self:
+        if isinstance(reference, BitRows):
+            common_type({self.name: self.bits.fps_type, reference.name: reference.bits.fps_type})
+        return super().aligned_with(reference)
 
     def window(self, rows: slice) -> Self:
         return self._holding(self.storage[..., rows, :])

@@ -55,7 +55,7 @@ def _any_count(operand: Signature) -> Hashable:
 def _of_bits(x: Any) -> Signature | None:
     if type(x) is not Bits or (packed := signature(x.packed)) is None:
         return None
-    return x.shape, x.bitorder, *packed[1:]
+    return x.shape, x.bitorder, x.fps_type, *packed[1:]
 
 
 def _contents(values: Iterable[Any]) -> Hashable:
