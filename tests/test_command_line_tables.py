@@ -99,8 +99,13 @@ def assert_found(columns, expected):
         ("Members\n\n" + TEXT, "--skip 2"),
         (TEXT.encode("latin-1"), "--encoding latin-1"),
         (TEXT.encode("utf-16"), "--encoding utf-16"),
+        (
+            TEXT.replace("Oslo", "O\N{RIGHT SINGLE QUOTATION MARK}Neil €").encode("cp1252"),
+            "--encoding cp1252",
+        ),
+        (written(delimiter="\t").replace("Oslo", '"Big" one'), "--no-quotes"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_every_spelling_gives_the_librarys_result(text, flags, run):
     save(text)
@@ -131,8 +136,10 @@ def test_every_spelling_gives_the_librarys_result(text, flags, run):
         ("id,day\na,01/02/2024\nb,03/02/2024\nc,01/04/2024\n", "reads as dates, such as '01/02/2024'"),
         ("id;a,b\n1;2,5\n", "--delimiter"),
         (TEXT.encode("latin-1"), "--encoding"),
+        ('id\tx\n"Heroes\t1\nb\t2\n12"\t3\nd\t4\ne\t5\n', "--no-quotes"),
+        (TEXT.replace("71000", "12345678901234567"), "--nominal 'income'"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_a_file_with_two_readings_or_none_is_refused_with_the_cause(text, cause, run):
     save(text)
@@ -177,6 +184,37 @@ def test_parquet_keeps_its_types_and_the_order_of_its_categories(run):
     )
     expected = run("search t.csv t.csv -k 2 --id id --ordinal grade=low,mid,high")
     assert run("search t.csv t.parquet -k 2 --id id") == expected
+
+
+def test_parquet_from_pandas_keeps_its_categories_and_its_index(run):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(
+        {"zone": pd.Categorical([1, 2, 30]), "x": [0, 5, 1.0]}, pd.Index([9, 2, 4], name="key")
+    )
+    frame.to_parquet("t.parquet")
+    assert "'key' is a saved index" in run("search t.parquet -k 1", fails=True)
+    assert_found(run("search t.parquet -k 1 --id key"), xd.knn(frame, k=1, metric="gower"))
+    frame["zone"] = frame["zone"].cat.reorder_categories([30, 1, 2], ordered=True)
+    frame.to_parquet("t.parquet")
+    assert "--ordinal" in run("search t.parquet -k 1 --id key", fails=True)
+    found = run("search t.parquet -k 1 --id key --ordinal zone=30,1,2")
+    assert_found(found, xd.knn(frame, k=1, metric="gower"))
+
+
+def test_an_index_knows_a_column_that_starts_with_many_gaps(run):
+    save("x,tag\n" + "0,\n" * 1500 + "0,a\n1,12\n")
+    save("x,tag\n1,12\n", "q.csv")
+    run("index t.csv -o t.xpd")
+    assert run("search q.csv t.xpd -k 1") == run("search q.csv t.csv -k 1")
+
+
+def test_repeated_columns_lose_nothing_and_read_back_as_they_were(run):
+    save("x,phone,sku,month,range\n1,+441234,1E5,2024-01,5-9\n2,+15550100,1.10,2025-01,0-4\n")
+    kinds, given = "--nominal phone --ignore sku", columns_of(Path("t.csv").read_text())
+    assert given.items() < run(f"cluster kmedoids t.csv -k 1 {kinds} --with-columns --raw-ids").items()
+    run(f"cluster kmedoids t.csv -k 1 {kinds} --with-columns -o out.csv")
+    again = run(f"search t.csv out.csv -k 2 {kinds},row,cluster,centre")
+    assert again == run(f"search t.csv t.csv -k 2 {kinds}")
 
 
 def test_a_column_of_vectors_is_searched_as_an_array(run):
@@ -323,6 +361,11 @@ def test_kmeans_takes_numbers_without_a_header(run):
         (f"{SEARCH} --nominal age --ignore age", "both --ignore and --nominal"),
         (f"{SEARCH} --ordinal grade=low,high", "add it to --ordinal"),
         (f"{SEARCH} --metric cosine --log age", "only to --metric gower"),
+        (
+            f"{SEARCH} --metric cosine --nominal age --ignore city,joined,grade",
+            "'age' of t.csv holds categories",
+        ),
+        (f"{SEARCH} --min-similarity 70", "such as 0.7"),
         (f"{SEARCH} --metric cosine", "--metric gower for mixed columns"),
         ("search out.parquet -k 1", "out.parquet: "),
     ],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import unicodedata
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 # Reading these as numbers would lose zeros or digits, so they may well be codes.
-_CODE = r"^[-+]?(0[\dxX]|\d{19,}$)"
+_CODES = {pa.int64(): r"^[-+]?0[\dxX]", pa.float64(): r"^[-+]?(0[\dxX]|\d{16,}$)"}
 _MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 _TYPES = (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 
@@ -22,9 +24,12 @@ def tidied(text: Any, form: Literal["NFC", "NFKC"] = "NFC") -> Any:
     if pc.all(pc.string_is_ascii(text)).as_py():
         return text
     # Arrow's own `utf8_normalize` takes accents apart in version 18, whatever the form.
+    return respelled(text, partial(unicodedata.normalize, form))
+
+
+def respelled(text: Any, spell: Callable[[str], str]) -> Any:
     labels = text.unique().drop_null()
-    spellings = pa.array([unicodedata.normalize(form, label) for label in labels.to_pylist()], text.type)
-    return spellings.take(pc.index_in(text, labels))
+    return pa.array(map(spell, labels.to_pylist()), text.type).take(pc.index_in(text, labels))
 
 
 def typed(name: str, cells: Any, kind: str | None, args: argparse.Namespace, doubts: list[str]) -> Any:
@@ -40,8 +45,8 @@ def typed(name: str, cells: Any, kind: str | None, args: argparse.Namespace, dou
             spelled = pc.if_else(pc.equal(pc.utf8_lower(spelled), word), truth, spelled)
     values = None if kind in ("text", "ordinal") else _converted(spelled)
     if values is not None:
-        is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-        is_code = is_number and not is_amount and pc.any(pc.match_substring_regex(spelled, _CODE)).as_py()
+        code = None if is_amount else _CODES.get(values.type)
+        is_code = code and pc.any(pc.match_substring_regex(spelled, code)).as_py()
         # As labels, 1.1 and 1.10 are not the same.
         if not is_code and (kind != "nominal" or len(values.unique()) == len(plain.unique())):
             return values

@@ -71,9 +71,18 @@ def chosen_measure(
     elif flags := [name for name in GOWER_ONLY if getattr(args, name)]:
         raise ValueError(f"--{flags[0]} applies only to --metric gower")
     # Rows are read under the names of their files, which any complaint about them then gives.
-    return read_metric(
-        metric, params, [read(own.rows, str(path)) for path, own in sources.items()], similarity
-    )
+    operands = [read(own.rows, str(path)) for path, own in sources.items()]
+    return reaching_the_bound(args, read_metric(metric, params, operands, similarity))
+
+
+def reaching_the_bound(args: argparse.Namespace, measure: xd.Measure) -> xd.Measure:
+    """A percentage given as a similarity would silently match nothing."""
+    least = getattr(args, "min_similarity", None)
+    if least is not None and measure.distance_at(least) < measure.info.range[0]:
+        raise ValueError(
+            f"--min-similarity {least:g} is more than {measure.info.name} can give; give a share, such as 0.7"
+        )
+    return measure
 
 
 def in_flags(message: str) -> str:

@@ -91,6 +91,11 @@ def as_text_cell(text: str, delimiter: str = "\t", raw: bool = False) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(special, text) else text
 
 
+def unguarded(cell: str) -> str:
+    """`cell` without the apostrophe that `as_text_cell` would have put before the rest of it."""
+    return cell[1:] if cell.startswith("'") and _MISREAD.fullmatch(cell[1:]) else cell
+
+
 def write_table(stream: BinaryIO, args: argparse.Namespace, parts: Iterable[dict[str, Any]]) -> None:
     """Writes one or more `parts`, each with the same NumPy or Arrow columns for some further lines."""
     if output_format(args) == ".parquet":

@@ -12,7 +12,7 @@ import numpy as np
 
 import xpdist as xd
 from xpdist._cli.files import FILE_HELP, Source, read_corpus, read_source
-from xpdist._cli.measure import add_measure_arguments, chosen_measure, configured
+from xpdist._cli.measure import add_measure_arguments, chosen_measure, configured, reaching_the_bound
 from xpdist._cli.output import (
     TABLE_FORMATS,
     add_output_arguments,
@@ -98,7 +98,7 @@ def _check_measure(args: argparse.Namespace, index: xd.Index) -> None:
     """Options that the index has fixed may only repeat what it has."""
     if gower_arguments(args):
         raise ValueError(f"{args.corpus} is an index; give the columns' kinds to `xpdist index` alone")
-    info, dtype = index.measure.info, index._options["dtype"]
+    info, dtype = reaching_the_bound(args, index.measure).info, index._options["dtype"]
     held: dict[str, Any] = {name: getattr(index.measure, name, None) for name in info.parameters}
     is_same = (args.metric or info.name).lower() in (info.name, *info.aliases) and args.dtype in (None, dtype)
     if not is_same or not all(np.array_equal(held.get(name, ()), value) for name, value in args.param):

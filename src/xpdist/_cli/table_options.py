@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import csv
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,14 @@ _KINDS = {
 
 def _list(text: str) -> list[str]:
     return next(csv.reader([text])) or [""]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is no encoding, such as cp1252 or utf-16") from None
+    return codecs.lookup(name).name
 
 
 def _levels(text: str) -> tuple[str, list[str]]:
@@ -51,7 +60,8 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="MARK", help="by default it is detected; '\\t' is a tab")
     add("--skip", type=int, default=0, metavar="N", help="the number of lines above the table")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first line names the columns")
-    add("--encoding", choices=("utf-8", "utf-16", "latin-1"), default="utf-8")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="whether double quotes enclose cells")
+    add("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="such as cp1252 or utf-16")
 
 
 def declared_kinds(args: argparse.Namespace) -> dict[str, str]:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import glob
+import gzip
 import itertools
 import re
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,15 +23,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import xpdist as xd
-from xpdist._cli.cells import NUMBER, tidied, typed
+from xpdist._cli.cells import NUMBER, respelled, tidied, typed
 from xpdist._cli.files import Source
+from xpdist._cli.output import unguarded
 from xpdist._cli.table_options import declared_kinds
 
 # DuckDB detects the delimiter and the line ends. Its other guesses would drop lines, add columns from the
 # names of folders, or settle whether 01/02/2024 is in January.
-_FIXED: dict[str, Any] = {"header": False, "all_varchar": True, "hive_partitioning": False}
-_FIXED |= {"quote": '"', "escape": '"', "comment": ""}
+_FIXED: dict[str, Any] = {"header": False, "all_varchar": True, "hive_partitioning": False, "comment": ""}
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_CONTENTS = {"text": "text", "booleans": "boolean"}
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -49,13 +54,20 @@ def read_table(path: Path, args: argparse.Namespace, corpus: Any, strict: bool) 
                 columns[name] = typed(name, column, known.get(name) or kinds.get(name), args, doubts)
             elif kinds.get(name) == "ordinal":
                 columns[name] = column.cast(pa.string())
+            elif name not in kinds:
+                columns[name] = _as_in_pandas(name, column, table.schema.pandas_metadata or {}, doubts)
+            if kinds.get(name) == "nominal":
+                # Measures of amounts refuse categories, even those that are spelled as numbers.
+                columns[name] = columns[name].dictionary_encode()
         if doubts and strict:
             raise ValueError(doubts[0])
         ids = table[args.id].cast(pa.string()).fill_null("").to_numpy() if args.id in header else None
         rows = pa.table(columns)
         if rows.num_columns == 1 and hasattr(rows[0].type, "value_field"):
             rows = np.stack(rows[0].to_numpy())
-        whole = _whole(table, columns, is_text, args) if getattr(args, "with_columns", False) else None
+        whole = table if getattr(args, "with_columns", False) else None
+        if whole is not None and is_text:
+            whole = _whole(table, {n: own for n, own in columns.items() if kinds.get(n) != "nominal"}, args)
     except (ValueError, OSError, pa.ArrowException) as error:
         raise ValueError(f"{path}: {error}") from None
     if args.id is None and corpus is None:
@@ -76,38 +88,77 @@ def _names_rows(column: Any) -> bool:
     return column.type in _TEXT and all(len(own.unique()) == len(own) for own in (column[:256], column))
 
 
-def _whole(table: pa.Table, compared: dict[str, Any], is_text: bool, args: argparse.Namespace) -> pa.Table:
-    """All columns of `table`, with the types that they would have if they were compared."""
-    if not is_text:
-        return table
-    others = [name for name in table.column_names if name not in compared and name != args.id]
-    columns = {name: table[name] for name in table.column_names} | compared
-    return pa.table(columns | {name: typed(name, table[name], None, args, []) for name in others})
+def _as_in_pandas(name: str, column: Any, saved: dict[str, Any], doubts: list[str]) -> Any:
+    """What Parquet's own types do not keep of the frame that a file was `saved` from."""
+    if name in saved.get("index_columns", ()):
+        doubts.append(f"column {name!r} is a saved index; give --id, --ignore, --numeric or --nominal for it")
+    own = {each["field_name"]: each for each in saved.get("columns", ())}.get(name, {})
+    if own.get("pandas_type") != "categorical" or pa.types.is_dictionary(column.type):
+        return column
+    if own["metadata"]["ordered"]:
+        doubts.append(f"column {name!r} has lost the order of its categories; give --ordinal or --nominal")
+    return column.dictionary_encode()
+
+
+def _whole(table: pa.Table, values: dict[str, Any], args: argparse.Namespace) -> pa.Table:
+    """All columns of `table`: the `values` that were compared, and text unless a type spells it the same."""
+    columns = {name: table[name] for name in table.column_names} | values
+    for name in columns.keys() - values.keys() - {args.id}:
+        own = typed(name, table[name], None, args, [])
+        if own.cast(pa.string()).fill_null("").equals(table[name].fill_null("")):
+            columns[name] = own
+    return pa.table(columns)
+
+
+@contextlib.contextmanager
+def _in_utf8(path: Path, encoding: str) -> Iterator[Path]:
+    """DuckDB would have to download an extension for most other encodings."""
+    if encoding == "utf-8":
+        yield path.resolve()
+        return
+    opened = gzip.open if path.suffix.lower() == ".gz" else open
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "table.csv").resolve()
+        with (
+            opened(path, "rt", encoding=encoding, newline="") as text,
+            copy.open("w", encoding="utf-8", newline="") as target,
+        ):
+            try:
+                shutil.copyfileobj(text, target)
+            except (UnicodeError, EOFError) as error:
+                raise ValueError(f"it cannot be read as {encoding} ({error}); check --encoding") from None
+        yield copy
 
 
 def _cells(path: Path, args: argparse.Namespace) -> pa.Table:
     """All lines of the file, the header too, as text."""
-    pattern = glob.escape(str(path.resolve()))
-    with duckdb.connect(config=_OFFLINE | {"temp_directory": ""}) as connection:
-        connection.execute("SET allowed_paths = ?", [[str(path.resolve()), pattern]])
+    config, quote = _OFFLINE | {"temp_directory": ""}, "" if args.quotes is False else '"'
+    with _in_utf8(path, args.encoding) as path, duckdb.connect(config=config) as connection:
+        pattern = glob.escape(str(path))
+        connection.execute("SET allowed_paths = ?", [[str(path), pattern]])
         connection.execute("SET enable_external_access = false; SET enable_progress_bar = false")
         try:
-            given = _FIXED | {"skip": args.skip, "encoding": args.encoding}
+            given = _FIXED | {"skip": args.skip, "quote": quote, "escape": quote}
             given |= {} if args.delimiter is None else {"delim": args.delimiter}
-            # Unlike the function in SQL, the method `read_csv` refuses any encoding but UTF-8.
             query = f"FROM read_csv($path, {', '.join(f'{name} = ${name}' for name in given)})"
             return connection.sql(query, params=given | {"path": pattern}).to_arrow_table()
         except duckdb.Error as error:
             # The rest of DuckDB's message is about its own options.
             cause = re.split(r"\n+(?:Possible|The search space)", str(error).partition(": ")[2])[0]
-            fix = (
-                "give --encoding" if "encod" in cause else "check its quotes, line ends and numbers of cells"
-            )
+            fix = "check its line ends, numbers of cells and quotes, or give --no-quotes"
+            fix = "give --encoding, such as cp1252 for Excel's CSV" if "encod" in cause else fix
             raise ValueError(f"{cause.rstrip('. ')}; {fix}") from None
 
 
 def _named(cells: pa.Table, args: argparse.Namespace, doubts: list[str]) -> pa.Table:
     """`cells` under their header, without the rows and the nameless columns that are empty."""
+    for column in cells.columns if args.quotes is None else ():
+        if (row := pc.index(pc.match_substring_regex(column, r"\t.*[\r\n].*\t"), True).as_py()) >= 0:
+            doubts.append(
+                f"the cell {column[row].as_py()!r:.60} spans lines of cells; give --no-quotes if its quotes "
+                "are part of the text, or else --quotes"
+            )
+    cells = pa.table(list(map(_without_guards, cells.columns)), cells.column_names)
     if cells.num_columns == 1:
         _refuse_uneven_lines(cells[0][: 2**15].fill_null("").to_pylist(), args)
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False) for column in cells.columns]
@@ -137,6 +188,11 @@ def _named(cells: pa.Table, args: argparse.Namespace, doubts: list[str]) -> pa.T
     return table
 
 
+def _without_guards(cells: Any) -> Any:
+    """A table that a command wrote then reads as the one that it came from."""
+    return respelled(cells, unguarded) if pc.any(pc.starts_with(cells, "'")).as_py() else cells
+
+
 def _refuse_uneven_lines(lines: list[str], args: argparse.Namespace) -> None:
     """If no delimiter gives all lines the same number of cells, DuckDB reads each line as one cell."""
     for mark in "\t;,|" if args.delimiter is None and any(lines) else "":
@@ -153,7 +209,9 @@ def _refuse_uneven_lines(lines: list[str], args: argparse.Namespace) -> None:
 def _kinds_in(corpus: Any) -> dict[str, str | None]:
     """Which columns of `corpus` hold text or booleans. A few queries alone could be read otherwise."""
     if isinstance(corpus, xd.Index):
-        corpus = corpus.rows(corpus.ids[:1000])
+        rows = corpus._segments[0].rows
+        held = zip(getattr(rows, "names", ()), *(each.contents for each in corpus._segments), strict=False)
+        return {name: _CONTENTS.get(max(own, key="nothing".__ne__)) for name, *own in held}
     if not hasattr(corpus, "columns"):
         return {}
     kinds = dict.fromkeys(_TEXT, "text") | {pa.bool_(): "boolean"}
