@@ -117,8 +117,8 @@ def test_labels_stay_labels(table, values):
 @pytest.mark.parametrize("name", ["Unnamed: 0", "Unnamed: 0.1", "rownames", ""])
 @pytest.mark.parametrize(
     "numbers",
-    [np.arange(40), np.arange(101, 141), np.random.default_rng(0).permutation(50)[:40]],
-    ids=["all", "sliced", "sampled"],
+    [np.arange(40), np.arange(101, 141), np.random.default_rng(0).permutation(999)[:40], np.arange(40) % 20],
+    ids=["all", "sliced", "sampled", "joined"],
 )
 def test_a_saved_index_is_refused(table, name, numbers):
     frame = table({name: numbers, "n": np.arange(40) % 2})
@@ -128,6 +128,14 @@ def test_a_saved_index_is_refused(table, name, numbers):
     assert first_row(frame, ignore=[name])[2] == 0
     assert xd.cdist(frame, metric=xd.Gower(numeric=[name]).fit(frame))[0, 2] > 0
     assert "only numbers the rows" in repr(xd.describe(frame))
+
+
+@pytest.mark.parametrize(
+    ("name", "index"), [("rownames", [f"car {row}" for row in range(40)]), ("__index_level_1__", [7, 3, 7])]
+)
+def test_a_saved_index_of_any_kind_is_refused(table, name, index):
+    with pytest.raises(ValueError, match="as a saved index does"):
+        xd.cdist(table({name: index, "n": np.arange(len(index)) % 2}), metric="gower")
 
 
 def test_other_counts_and_other_unnamed_columns_are_features(table):

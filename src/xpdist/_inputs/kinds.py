@@ -41,8 +41,8 @@ _ORDERS = (
 _DATE = rf"(?i)\s*({_WEEKDAY})?({'|'.join(_ORDERS)})({_TIME})?\s*"
 
 # What pandas, Polars, Arrow and R call an index that was saved without a name.
-_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|row\.?names|\.\.\.1|__index_level_0__")
-# Fewer distinct small numbers than this may well be measurements.
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|row\.?names|\.\.\.1|__index_level_\d+__")
+# Fewer distinct values than this may well be measurements.
 _LEAST_SHUFFLED = 20
 
 
@@ -86,14 +86,19 @@ def is_index_name(name: Hashable) -> bool:
 
 
 def counts_rows(column: Column) -> bool:
-    """Whether it counts up in ones, or once did so before its rows were shuffled or some were dropped."""
-    if column.categorical or column.content != "numbers" or len(column) < 2:
+    """Whether it counts up in ones, or tells all rows apart as an index does after any shuffle or filter."""
+    if str(column.name).startswith("__index_level_"):
+        return True
+    if column.categorical or column.content not in ("numbers", "text") or len(column) < 2:
         return False
-    values = column.floats()
-    if not (np.isfinite(values) & (values >= 0) & (values == np.floor(values))).all():
-        return False
-    dense = len(values) >= _LEAST_SHUFFLED and values.max() <= 2 * len(values)
-    return bool((np.diff(values) == 1).all() or (dense and len(np.unique(values)) == len(values)))
+    if column.content == "numbers":
+        values = column.floats()
+        if not (np.isfinite(values) & (values >= 0) & (values == np.floor(values))).all():
+            return False
+        # The count starts again wherever two tables were joined.
+        if np.mean(np.diff(values) == 1) > 0.9:
+            return True
+    return len(column) >= _LEAST_SHUFFLED and len(column.distinct()) == len(column)
 
 
 def _example(column: Column, pattern: str) -> Any:
