@@ -293,3 +293,35 @@ def test_a_fitted_imputer_of_arrays_matches_scikit_learn(backend, tmp_path):
 def test_a_listed_row_that_lacks_all_its_text_is_filled():
     fill = xd.impute.fit([[1, "a"], [9, "b"]], 1, xd.Gower(nominal=[1]))
     assert fill([[8, None]]).tolist() == [[8, "b"]]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows, own: xd.stats.mean(rows["v"], weights=own),
+        lambda rows, own: xd.describe(rows, by=own)[1]["v"].mean,
+        lambda rows, own: xd.knn(rows, k=1, groups=own).values,
+        lambda rows, own: xd.knn(rows[:1], rows, k=1, exclude=([1], own)).values,
+        lambda rows, own: xd.Index(rows, groups=own).knn([[0]], k=1, groups=1).values,
+        lambda rows, own: xd.cluster.silhouette(rows, own),
+    ],
+)
+def test_a_series_in_another_order_than_its_frame_is_refused(call):
+    frame = pytest.importorskip("pandas").DataFrame({"v": [30, 10, 20, 45], "g": [1, 2, 1, 2]})
+    ordered = frame.sort_values("v")
+    with pytest.raises(ValueError, match=r"in another order.*\.loc\[frame.index\].*to_numpy"):
+        call(ordered[["v"]], frame["g"])
+    expected = call(ordered[["v"]], [2, 1, 1, 2])
+    assert_array_equal(call(ordered[["v"]], ordered["g"]), expected)
+    assert_array_equal(call(ordered[["v"]], ordered["g"].set_axis(list("abcd"))), expected)
+
+
+def test_an_imputed_arrow_table_goes_back_to_pandas():
+    pd, pa = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    frame = pd.DataFrame({"x": [0.0, 1, 2], "b": pd.array([1, None, 2], "Int64")}, pd.RangeIndex(5, 8))
+    assert xd.impute(pa.Table.from_pandas(frame), k=2).to_pandas()["b"].to_dict() == {5: 1, 6: 1.5, 7: 2}
+
+
+def test_a_threshold_takes_the_dtype_of_its_column(library):
+    frame = nw.from_dict({"a": np.float32([0.1, 0.2]), "b": np.array([0.1, 0.2])}, backend=library)
+    assert xd.prepare.binarize(frame.to_native(), 0.1).tolist() == [[0, 0], [1, 1]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -67,6 +68,11 @@ def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
     native = frame.to_native()
     if frame.implementation.is_pandas():
         native.index, native.columns = data.index, data.columns
+    elif frame.implementation.is_pyarrow() and (saved := native.schema.pandas_metadata):
+        # pandas would cast a column of means back to the integers that this says it held.
+        changed = {own.name for own in native.schema if own.type != data.schema.field(own.name).type}
+        saved["columns"] = [own for own in saved["columns"] if own["field_name"] not in changed]
+        return native.replace_schema_metadata(native.schema.metadata | {b"pandas": json.dumps(saved)})
     return native
 
 

@@ -35,6 +35,7 @@ from xpdist._base.arrays import (
 )
 from xpdist._base.handles import Findable
 from xpdist._base.options import current_options, split_options
+from xpdist._base.row_order import check_row_order
 
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 _NO_ARRAYS = frozenset((str, int, float, bool, type(None)))
@@ -221,6 +222,7 @@ def hosted(*operands: str, resident: str | None = None) -> Callable[[F], F]:
     """Marks a public call whose rows are the parameters `operands`, by default its first.
 
     A method may name an attribute that holds the `Home` of the `resident` rows, for calls that bring none.
+    As this is where a call's arguments are seen together, pandas' labels of rows are compared here too.
     """
 
     def decorate(function: F) -> F:
@@ -238,6 +240,9 @@ def hosted(*operands: str, resident: str | None = None) -> Callable[[F], F]:
             first = args[first_place] if first_place < len(args) else kwargs.get(first_name)
             if type(first) is np.ndarray:
                 return function(*args, **kwargs)
+            if hasattr(type(first), "iloc"):
+                given = dict(zip(by_position, args, strict=False)) | kwargs
+                check_row_order([given.get(name) for name, _ in places], given)
             home = home_of(first) or (getattr(args[0], resident) if resident and first is None else None)
             if home is None or is_symbolic(None):
                 return function(*args, **kwargs)

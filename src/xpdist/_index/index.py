@@ -27,6 +27,7 @@ from xpdist._base.handles import Findable, findable
 from xpdist._base.hosting import Home, holds_tracers, home_of, hosted, in_jax, mapped, stays_in_jax, to_host
 from xpdist._base.options import current_options, flag, only_options, split_options, whole_number
 from xpdist._base.pickling import picklable
+from xpdist._base.row_order import check_row_order
 from xpdist._index.arguments import id_array, id_list
 from xpdist._index.changes import purged, purged_if_due, with_new_ids
 from xpdist._index.contents import rows_at
@@ -155,6 +156,7 @@ class Index(Findable):
     ) -> None:
         """`lent` is the caller's own object, which each search reads again if there is to be no `copy`."""
         rows = read(corpus, "corpus")
+        check_row_order([corpus], {"ids": ids, "groups": groups})
         store = with_new_ids(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
         options, params = split_options(params)
         # Only a parameter that is being trained is followed.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.hosting import hosted
 from xpdist._base.spans import ceil_div
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import one_of
@@ -18,6 +19,7 @@ from xpdist.plot._variables import Plotted, read_one, read_table
 _MOST_BARS, _MOST_BINS, _MOST_MARKS = 30, 100, 2000
 
 
+@hosted()
 def box(x: Any, *, by: Any = None, scales: str = "auto", ax: Axes | None = None) -> Axes:
     """A box for each numeric column: its quartiles, whiskers within 1.5 IQR of them, and the outliers.
 
@@ -93,6 +95,7 @@ def _visible(*ascending: HostArray) -> HostArray:
     return np.unique(np.r_[0, np.flatnonzero(np.diff(cells + np.zeros(count))) + 1, count - 1])
 
 
+@hosted()
 def histogram(x: Any, *, bins: Any = None, by: Any = None, ax: Axes | None = None) -> Axes:
     """How many values of one column fall in each bin or, for labels, how often each occurs.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.hosting import hosted
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.new_frames import Style
 from xpdist.plot._canvas import Axes, axes_or_new, module
@@ -32,6 +33,7 @@ _CELL = 2.7
 _CIRCLE, _ACROSS = np.exp(np.linspace(0, 2j * np.pi, 41)), np.linspace(-1, 1, 15)
 
 
+@hosted()
 def faces(x: Any, *, labels: Any = None, by: Any = None, ax: Axes | None = None) -> Axes:
     """A face for each of up to 100 rows, with a feature for each of up to 10 columns.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xpdist._base.hosting import hosted
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import read_data, read_labels
 from xpdist.plot._canvas import Axes, Figure, axes_or_new, figure_or_new, module, name_ticks, plain
@@ -20,6 +21,7 @@ _HEIGHTS, _STEPS = 200, 80
 """The rows and columns of the density image between two neighbouring axes."""
 
 
+@hosted()
 def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) -> Axes:
     """Column `y` against column `x` or, with no `y`, the second column of `x` against its first.
 
@@ -45,6 +47,7 @@ def scatter(x: Any, y: Any = None, *, by: Any = None, ax: Axes | None = None) ->
     return ax
 
 
+@hosted()
 def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> Figure:
     """Each pair of up to 12 columns as a scatter plot, under their histograms. `by` is as in `scatter`."""
     variables, groups = read_table(x, by, most=12)
@@ -76,6 +79,7 @@ def scatter_matrix(x: Any, *, by: Any = None, figure: Figure | None = None) -> F
     return figure
 
 
+@hosted()
 def parallel_coordinates(x: Any, *, by: Any = None, ax: Axes | None = None) -> Axes:
     """Each row as a line across one axis a column, which runs from its least value to its greatest.
 
@@ -151,6 +155,7 @@ def _line_counts(left: HostArray, right: HostArray, groups: Groups) -> HostArray
     return np.stack(slices, axis=2)
 
 
+@hosted()
 def pixels(x: Any, *, order_by: Any = None, figure: Figure | None = None) -> Figure:
     """A window for each column, in which each row is one cell, at the same place in all of them.
 

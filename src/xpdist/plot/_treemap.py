@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpdist._base.hosting import hosted
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.data import coded, read_data, read_labels
 from xpdist.plot._canvas import Axes, axes_or_new, module, plain, spelling
@@ -29,6 +30,7 @@ class _Tile(NamedTuple):
     height: float
 
 
+@hosted()
 def treemap(x: Any, *, size: Any = None, ax: Axes | None = None) -> Axes:
     """A rectangle for each label of the first column, divided by those of the second, and so on up to four.
 

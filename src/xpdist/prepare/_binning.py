@@ -15,6 +15,7 @@ from xpdist._base.pickling import picklable
 from xpdist._base.spans import concatenated
 from xpdist._inputs.labels import NO_CODE, HostArray
 from xpdist._inputs.rows import ArrayRows
+from xpdist._inputs.tables import Table
 from xpdist._inputs.windows import window_spans
 from xpdist._statistics.data import EXACT_INTEGERS, Data, coded, one_of, read_data, read_floats
 from xpdist._statistics.moments import spreads
@@ -38,6 +39,10 @@ class Thresholds(Fitted):
         xp, values = data.xp, data.floats
         # Thresholds take the rows' own dtype, so that a float32 0.1 is not above a threshold of 0.1.
         thresholds = data.here(self.thresholds, data.dtype)
+        if isinstance(data.rows, Table):
+            dtypes = [own.pool.dtype if own.pool.dtype.kind == "f" else float for own in data.columns]
+            with np.errstate(over="ignore"):
+                thresholds = np.array(list(map(np.asarray, thresholds, dtypes)), float)
         above, unknown = xp.astype(values > thresholds, data.dtype), xp.isnan(values)
         if np.isnan(self.thresholds).any():
             unknown = unknown | xp.isnan(thresholds)
