@@ -466,3 +466,30 @@ def test_a_label_of_another_type_than_the_stored_ones_raises(stored, asked, name
 def test_an_unknown_candidate_raises_in_an_index_that_has_never_changed(convert):
     with pytest.raises(KeyError, match="9"):
         xd.Index([[0], [1]]).knn([[0]], k=1, candidates=convert([[9]]))
+
+
+DAYS = [dt.date(2020, 1, 1), dt.date(2020, 1, 2)]
+NOONS = [dt.datetime(2020, 1, day, 12, tzinfo=dt.timezone(dt.timedelta(hours=2))) for day in (1, 2)]
+
+
+@pytest.mark.parametrize("library", ["list", "numpy", "pandas", "polars", "pyarrow"])
+@pytest.mark.parametrize(
+    "times", [DAYS, NOONS, list(np.arange(2).astype("M8[ns]"))], ids=["days", "zoned", "ns"]
+)
+def test_times_are_labels_by_value_in_any_library(library, times):
+    column = np.array(times, "M8[D]" if times is DAYS else None) if library != "list" else times
+    if library not in ("list", "numpy"):
+        module = pytest.importorskip(library)
+        column = getattr(module, "Series", getattr(module, "array", None))(
+            times if times is NOONS else column
+        )
+    for stored, asked in (column, times[0]), (times, column[:1]):
+        index = xd.Index([[0], [1]], groups=stored)
+        assert index.knn([[0]], k=2, groups=asked, pad=True).ids.tolist() == [[0, -1]]
+        assert index.knn([[0]], k=2, exclude=asked, pad=True).ids.tolist() == [[1, -1]]
+
+
+@pytest.mark.parametrize(("stored", "asked"), [([b"a", b"b"], "a"), (DAYS, "2020-01-01"), (NOONS, DAYS[0])])
+def test_a_label_of_a_type_that_none_could_equal_is_refused(stored, asked):
+    with pytest.raises(TypeError, match="but the labels of this Index are"):
+        xd.Index([[0], [1]], groups=stored).knn([[0]], k=1, exclude=asked)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -10,8 +11,11 @@ import numpy as np
 
 from xpdist._base.arrays import is_array, to_numpy
 from xpdist._index.ledgers import objects
-from xpdist._inputs.labels import HostArray, exact_labels, factorize
+from xpdist._inputs.columns import TEMPORAL, Content, column_of
+from xpdist._inputs.frames import column_as_frame, read_frame
+from xpdist._inputs.labels import NO_CODE, HostArray, exact_labels, factorize
 from xpdist._inputs.plain import plain_array, stacked
+from xpdist._inputs.tables import as_table
 
 GREATEST_ID = 2**63 - 1
 
@@ -93,12 +97,16 @@ def read_labels(given: Any, name: str) -> tuple[HostArray, HostArray]:
     if type(label := given[0] if type(given) is list and len(given) == 1 else given) in (str, int):
         return np.zeros(() if label is given else 1, np.int64), objects([label])
     labels = _on_host(given, name)
-    if labels.dtype.kind in "mM":
-        labels = labels.astype(f"{labels.dtype.kind}8[us]")
     try:
         codes, distinct = factorize(labels.ravel())
     except TypeError:
         raise TypeError(f"{name} must hold one label for each row, not a list, set or record") from None
+    if (times := column_of(name, distinct)).content in TEMPORAL and times.content != "times of day":
+        own, distinct = factorize(times.pool[times.per_row_codes(np.arange(len(times.pool)))])
+        # NumPy drops the time zone of a Polars or Arrow column.
+        if labels.dtype.kind == "M" and (frame := column_as_frame(given)) is not None:
+            times = as_table(read_frame(frame, name)).columns()[0]
+        return np.append(own, NO_CODE)[codes].reshape(labels.shape), _as_python(distinct, times.content)
     plain = [each.item() if isinstance(each, np.generic) else each for each in distinct.tolist()]
     if bool in map(type, plain):
         raise TypeError(
@@ -106,3 +114,13 @@ def read_labels(given: Any, name: str) -> tuple[HostArray, HostArray]:
             "use strings or integers"
         )
     return codes.reshape(labels.shape), objects(plain)
+
+
+def _as_python(times: HostArray, content: Content) -> HostArray:
+    """One value for all spellings of a time. Python has none for nanoseconds, so those stay NumPy's."""
+    coarse = times.astype(f"{times.dtype.kind}8[us]")
+    values = coarse.tolist()
+    if content == "dates with a time zone":
+        values = [value.replace(tzinfo=dt.UTC) for value in values]
+    each = zip(values, coarse == times, times, strict=True)
+    return objects([value if is_exact else time for value, is_exact, time in each])

@@ -8,17 +8,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, in_transform, namespace, to_library, to_numpy
+from xpdist._base.arrays import (
+    Array,
+    device_of,
+    in_transform,
+    is_transformed,
+    namespace,
+    to_library,
+    to_numpy,
+)
 from xpdist._base.hosting import NARROWS_RESULTS
 from xpdist._index.arguments import id_array, id_list, read_labels
 from xpdist._index.ledgers import objects
 from xpdist._index.store import Groups, Store
+from xpdist._inputs.columns import column_of, comparable, listed
 from xpdist._inputs.labels import NO_CODE, HostArray
 from xpdist._inputs.new_frames import Style
 from xpdist._run.filters import Filters, check_mask
 from xpdist._run.labels import label_pair
 from xpdist._run.long_table import RowLabels
-from xpdist._run.results import Matches, Neighbours
+from xpdist._run.results import UNREADABLE, Matches, Neighbours
 
 Found = TypeVar("Found", Neighbours, Matches)
 
@@ -87,11 +96,17 @@ def _query_codes(groups: Groups, name: str, given: Any, count: int) -> HostArray
 
 def _check_spellings(groups: Groups, name: str, unknown: list[Any]) -> None:
     """A label that no row has is no error, but 7 in place of a stored "7" would silently match nothing."""
+    asked, stored = listed(name, unknown).content, groups.labels.array
+    # Numbers and text may meet unless they are spelled alike. One label spares most calls a look at them all.
+    held = column_of(name, stored[:1]).content
+    is_apart = {asked, held} != {"numbers", "text"} and not comparable(asked, held)
+    if is_apart and column_of(name, stored).content == held:
+        raise TypeError(f"{name} holds {asked}, but the labels of this Index are {held}; convert it")
     respelt: dict[Any, Any] = {str(label): label for label in unknown if type(label) is int}
     respelt |= {int(label): label for label in unknown if type(label) is str and _WHOLE.fullmatch(label)}
     if respelt and (is_stored := groups.labels.last(objects(list(respelt))) >= 0).any():
-        stored, given = list(respelt.items())[is_stored.argmax()]
-        raise TypeError(f"{name} holds {given!r}, but this Index has the label {stored!r}; convert it")
+        label, given = list(respelt.items())[is_stored.argmax()]
+        raise TypeError(f"{name} holds {given!r}, but this Index has the label {label!r}; convert it")
 
 
 def _are_slots(store: Store, ids: Any) -> bool:
@@ -137,6 +152,8 @@ def with_ids(store: Store, found: Found) -> Found:
         return found._labelled(
             store.live_count, _renumbered(store, slots, store.ids.at), None, positions, slots
         )
+    if is_transformed(slots):
+        return found._labelled(store.live_count, positions, UNREADABLE, positions, slots)
     on_host = to_numpy(slots)
     names, present = np.full(on_host.shape, None), on_host >= 0
     names[present] = store.ids.at(on_host[present])

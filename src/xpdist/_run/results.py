@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple, Self
+from functools import cache, cached_property
+from typing import Any, NamedTuple, NoReturn, Self
 
-from xpdist._base.arrays import Array, namespace, to_numpy
-from xpdist._base.hosting import hosted
+from xpdist._base.arrays import Array, in_transform, is_transformed, namespace, to_numpy
+from xpdist._base.hosting import hosted, mapped
 from xpdist._base.pickling import picklable
 from xpdist._engines.reductions.ranking import offsets_of, owners
+from xpdist._inputs.reading import is_lazy
 from xpdist._run.long_table import RowLabels, long_table
+
+UNREADABLE = object()
+"""Stands for the names of rows whose numbers are being traced."""
+
+
+@cache
+def _forgetful(kind: Any, attribute: str) -> Any:
+    """A transform rebuilds a result from its arrays. This subclass then raises for what that has lost."""
+
+    def lost(_: Any) -> NoReturn:
+        raise ValueError(
+            "a result that passes through a transform keeps only its values and indices; look up strings "
+            "with index.ids[found.indices], and call edges() and to_scipy() on a search outside the transform"
+        )
+
+    return type(kind.__name__, (kind,), {attribute: cached_property(lost)})
 
 
 class _Found:
@@ -41,13 +59,17 @@ class _Found:
         self, corpus_size: int, indices: Array, names: Array, positions: Array, slots: Array
     ) -> Self:
         """These values with the rows numbered in each of an index's ways."""
-        found = self.among(corpus_size, self.values, indices, *self[2:])  # type: ignore[index]
-        found._names, found._positions, found._slots = names, positions, slots
-        found.recall = self.recall
+        kind: Any = type(self)
+        if in_transform() or is_transformed(indices):
+            kind = _forgetful(kind, "_positions" if names is None else "_names")
+        found = kind.among(corpus_size, self.values, indices, *self[2:])  # type: ignore[index]
+        found._positions, found._slots, found.recall = positions, slots, self.recall
+        if names is not UNREADABLE:
+            found._names = names
         return found
 
     @classmethod
-    def among(cls, corpus_size: int, *arrays: Array) -> Self:
+    def among(cls, corpus_size: int | None, *arrays: Array) -> Self:
         found = cls(*arrays)
         found.corpus_size = corpus_size
         return found
@@ -111,6 +133,8 @@ class Neighbours(_Found, _NeighbourFields):
                 f"a graph needs a result of shape (n, k), not {tuple(self.indices.shape)}; search rows "
                 "without leading axes, and pass groups= to keep batches apart"
             )
+        if is_lazy(self.indices):
+            return mapped(to_numpy, self)._hits()
         xp, found = namespace(self.indices), self.indices >= 0
         queries = xp.astype(xp.nonzero(found)[0], xp.int64, copy=False)
         return self.values[found], self._columns[found], offsets_of(xp, queries, self.indices.shape[0])
@@ -132,7 +156,7 @@ class Matches(_Found, _MatchFields):
         if not -count <= query < count:
             raise IndexError(f"query {query} is out of range for a search of {count} queries")
         own = slice(int(self.offsets[query % count]), int(self.offsets[query % count + 1]))
-        found = Neighbours(self.values[own], self.indices[own])
+        found = Neighbours.among(self.corpus_size, self.values[own], self.indices[own])
         found._names = None if self._names is None else self._names[own]
         found.recall = self.recall
         return found._about(self._row_labels.for_query(query % count))
