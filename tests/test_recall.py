@@ -346,3 +346,11 @@ def test_the_estimators_pass_it_on():
         assert 0.8 <= found.multiply(exact).nnz / exact.nnz < 1
     with pytest.raises(ValueError, match="recall must be a share"):
         KNeighborsTransformer(recall=95).fit(CORPUS)
+
+
+def test_the_rows_that_are_skipped_do_not_depend_on_the_threads():
+    queries, corpus = clustered(5000, 0, 48), clustered(30_000, 1, 48)
+    first, *others = (
+        xd.knn(queries, corpus, k=10, metric="manhattan", recall=0.9, threads=t) for t in (1, 2, 9)
+    )
+    assert all(np.array_equal(found.indices, first.indices) for found in others)

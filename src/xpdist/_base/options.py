@@ -38,7 +38,7 @@ class Options(NamedTuple):
         """These options for arrays of `xp`. Tensors take torch's number of threads by default."""
         if self.threads or library(xp) != "torch":
             return self
-        threads = min(sys.modules["torch"].get_num_threads(), _granted_cores())
+        threads = min(sys.modules["torch"].get_num_threads(), granted_cores())
         return self if threads == usable_cores() else self._replace(threads=threads)
 
 
@@ -170,10 +170,10 @@ _OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS", "")
 
 def usable_cores() -> int:
     """The default number of threads."""
-    asked, granted = _OMP_NUM_THREADS.partition(",")[0].strip(), _granted_cores()
+    asked, granted = _OMP_NUM_THREADS.partition(",")[0].strip(), granted_cores()
     return min(int(asked) or granted, granted) if asked.isdecimal() else granted
 
 
-def _granted_cores() -> int:
+def granted_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, cpu_quota()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from xpdist._base.options import granted_cores
 from xpdist._engines.cpu.tuning import MOST_REUSE
 from xpdist._engines.pairs import Pairs
 from xpdist._engines.reductions.top_k import TopK
@@ -21,6 +22,8 @@ class Costs:
         self.n, self.m, self.k = batch.n, batch.m, getattr(batch.reduction, "k", 1)
         bound, corpus = batch.driver.bound, batch.segments[0]
         job = replace(bound.job, dtype="float64") if bound.rounds else bound.job
+        # Which rows are skipped follows from these prices, and must not depend on the call's threads.
+        job = replace(job, threads=granted_cores())
         x, y = (
             bound.batches(bound.encode(rows.window(slice(0, 1))), ())
             for rows in (batch.parts[0], corpus.rows)
