@@ -208,3 +208,9 @@ def test_a_cluster_survives_losing_a_worker(tmp_path):
         results = [future.result(timeout=60) for future in futures]
     for part, right in zip(results, xd.knn(X, Y, k=6, metric="gower"), strict=True):
         np.testing.assert_array_equal(part, right)
+
+
+def test_a_lazy_result_gives_its_edges():
+    rows = np.random.default_rng(0).random((6, 2))
+    found = xd.knn(da.from_array(rows, chunks=(4, 2)), rows, k=2)
+    np.testing.assert_array_equal(found.edges(), xd.knn(rows, rows, k=2).edges())

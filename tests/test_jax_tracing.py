@@ -123,3 +123,45 @@ def test_a_call_that_needs_values_says_so_under_jit(call):
 def test_asking_for_float64_under_jit_raises():
     with pytest.raises(ValueError, match="jax_enable_x64"):
         jax.jit(lambda x: xd.cdist(x, dtype="float64"))(jnp.asarray(X))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y, kept: xd.reduce(x, y, mask=kept),
+        lambda x, y, kept: xd.knn(x, y, k=5, mask=kept, pad=True).values,
+        lambda x, y, kept: xd.paired(x, y, pairs=([0, 1], [1, -1])),
+    ],
+    ids=["reduce", "knn", "paired"],
+)
+def test_a_row_that_is_left_out_puts_no_nan_into_a_gradient(call):
+    kept = np.arange(5) > 0
+    slopes = jax.jit(jax.grad(lambda x, y: jnp.nansum(call(x, y, kept))))
+    np.testing.assert_array_equal(slopes(X, np.where(kept[:, None], Y, np.nan)), slopes(X, Y))
+
+
+@pytest.mark.parametrize("by", [None, [0, 0]])
+def test_the_first_of_equal_extremes_gets_the_gradient(by):
+    y = jnp.array([[1.0], [-1.0]])
+    assert jax.grad(lambda x: xd.reduce(x, y, op="min", by=by).sum())(jnp.zeros((1, 1))) == -1
+
+
+def test_a_kernel_of_jax_functions_may_use_a_traced_number():
+    def total(exp, width):
+        return xd.reduce(
+            jnp.asarray(X), jnp.asarray(Y), kernel=lambda xp, d: (exp or xp.exp)(-d / width)
+        ).sum()
+
+    np.testing.assert_allclose(jax.grad(total, 1)(jnp.exp, 2.0), jax.grad(total, 1)(None, 2.0), rtol=1e-5)
+
+
+def test_a_result_from_a_transform_raises_for_what_it_has_lost():
+    for ids, lost in (
+        ([50, 40, 30, 20, 10], lambda found: found.edges()),
+        (list("abcde"), lambda found: found.ids),
+    ):
+        index = xd.Index(jnp.asarray(Y), ids=ids)
+        found = jax.jit(lambda x: index.knn(x, k=2))(X)  # noqa: B023
+        np.testing.assert_array_equal(found.indices, index.knn(X, k=2).indices)
+        with pytest.raises(ValueError, match="keeps only its values and indices"):
+            lost(found)

@@ -230,3 +230,37 @@ def test_many_small_groups_of_unequal_sizes(backend, op, form):
         return plain((x[:, None] - x).square().sum(-1) * t + bias, op, allowed, values)
 
     check(ours, theirs, *gaussian(backend, "float64", (len(groups), 3), len(groups), (len(groups), 2), ()))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x, y, erf: xd.reduce(x, y, kernel=lambda xp, d: erf(d)),
+        lambda x, y, erf: xd.cdist(x, y, xd.custom(lambda xp, a, b: erf(a - b))),
+    ],
+    ids=["kernel", "custom"],
+)
+def test_a_function_that_changes_out_of_sight_before_backward_raises(total):
+    x, widths = torch.zeros(1, 1, requires_grad=True), [1.0]
+    loss = total(x, torch.ones(1, 1), lambda d: torch.erf(d / widths[0])).sum()
+    widths[0] = 5.0
+    with pytest.raises(RuntimeError, match="gives other values now"):
+        loss.backward()
+
+
+def test_an_untraced_function_keeps_the_variables_of_its_turn_in_a_loop():
+    x, y = torch.zeros(1, 1, requires_grad=True), torch.ones(1, 1)
+    widths = [torch.tensor(width, requires_grad=True) for width in (1.0, 5.0)]
+    expected = sum(torch.erf((y - x) / t).sum() for t in widths)
+    for loss in (
+        sum(xd.reduce(x, y, kernel=lambda xp, d: torch.erf(d / t)).sum() for t in widths),  # noqa: B023
+        sum(xd.cdist(x, y, xd.custom(lambda xp, a, b: torch.erf((b - a) / t))).sum() for t in widths),  # noqa: B023
+    ):
+        found = torch.autograd.grad(loss, [x, *widths])
+        torch.testing.assert_close(found, torch.autograd.grad(expected, [x, *widths], retain_graph=True))
+
+
+def test_an_untraced_kernel_over_no_rows_has_a_gradient_of_zero():
+    x = torch.ones(2, 3, requires_grad=True)
+    xd.reduce(x, torch.ones(0, 3), kernel=lambda xp, d: torch.erf(d)).sum().backward()
+    assert not x.grad.any()

@@ -154,21 +154,6 @@ def untraced(function: F) -> F:
     return cast(F, wrapper)
 
 
-def recomputed(function: Callable[..., Any], *arrays: Array) -> Any:
-    """``function(*arrays)``. If torch records it, its intermediates are made again when they are needed."""
-    torch = sys.modules.get("torch")
-    if torch is None or in_transform() or torch.autograd.forward_ad._current_level >= 0:
-        return function(*arrays)
-    # The function may itself hold a tensor that requires a gradient, which only its result shows.
-    if not tracks_gradient(*arrays):
-        result = function(*arrays)
-        if not tracks_gradient(*(result if isinstance(result, tuple) else (result,))):
-            return result
-    from torch.utils.checkpoint import checkpoint
-
-    return checkpoint(function, *arrays, use_reentrant=False, preserve_rng_state=False)
-
-
 def in_inference_mode() -> bool:
     """Whether tensors made now could never take part in a gradient, and so must not be kept for later."""
     torch = sys.modules.get("torch")

@@ -26,6 +26,7 @@ from xpdist._base.arrays import (
     to_numpy,
 )
 from xpdist._base.pickling import picklable
+from xpdist._base.recomputing import as_it_is_now
 from xpdist._inputs.rows import ArrayRows, Rows
 from xpdist._ir.formula import Formula
 from xpdist._ir.nodes import FEATURE_REDUCTIONS, ROW_A, ROW_B, Node, constant, node
@@ -110,7 +111,8 @@ class Custom(Measure):
     def _untraced(self, setting: Setting, reason: str, row_dtype: str) -> Formula:
         if not vars(self).get("_separates_pairs"):
             self._require_separate_pairs(setting, row_dtype)
-        return Formula(partial(self._on_arrays, setting.dtype), symmetric=False, untraceable=reason)
+        now = replace(self, term=as_it_is_now(self.term), finish=as_it_is_now(self.finish))
+        return Formula(partial(now._on_arrays, setting.dtype), symmetric=False, untraceable=reason)
 
     def _require_separate_pairs(self, setting: Setting, row_dtype: str) -> None:
         """Raises if a pair's value depends on the other pairs that the functions are given with it."""

@@ -17,10 +17,12 @@ from xpdist._base.arrays import (
     Namespace,
     Precision,
     is_array,
+    is_transformed,
     library,
     to_library,
     to_numpy,
 )
+from xpdist._base.recomputing import as_it_is_now
 from xpdist._engines.reductions.aggregate import kernel_scalar
 from xpdist._ir.nodes import Node, node, substitute
 from xpdist._ir.tiled_vjp import VALUE
@@ -78,7 +80,7 @@ def read_kernel(function: Any, xp: Namespace, device: Device, dtype: Precision) 
             )
     if graph is None:
         _require_elementwise(function, xp, device, dtype)
-        return Kernel(untraced=function, reason=reason)
+        return Kernel(untraced=as_it_is_now(function), reason=reason)
     graph, numbers = _with_scalars(graph, len(arrays))
     return Kernel(graph, (*arrays, *numbers))
 
@@ -100,7 +102,8 @@ def _require_elementwise(function: Function, xp: Namespace, device: Device, dtyp
         found = function(xp, to_library(values.copy(), xp, device))
         if not is_array(found):
             raise TypeError(f"kernel must return an array, not {type(found).__name__}")
-        return to_numpy(found).astype(dtype)
+        # If JAX is tracing an array that the function uses, only the shape can be checked.
+        return np.zeros(found.shape) if is_transformed(found) else to_numpy(found).astype(dtype)
 
     # Under jax.jit, even the operations on a sample would only be recorded.
     at_once = sys.modules["jax"].ensure_compile_time_eval if library(xp) == "jax" else contextlib.nullcontext

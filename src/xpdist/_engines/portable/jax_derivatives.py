@@ -27,6 +27,8 @@ def differentiable(job: Job, graph: Graph, a: Array, b: Array) -> Array:
 
 @lru_cache(maxsize=256)
 def _function(xp: Namespace, graph: Graph) -> Callable[..., Array]:
+    from xpdist._engines.portable.jax_product import product
+
     jax = sys.modules["jax"]
     varying = ROW_A, ROW_B, *map(feature_param, graph.feature_params)
     leaves = *varying, *(node("scalar", label=name) for name in graph.scalars)
@@ -41,7 +43,7 @@ def _function(xp: Namespace, graph: Graph) -> Callable[..., Array]:
         value, change = definition(*inputs), 0
         for slope, moved in zip(evaluate(_FlatAtSingularities, slopes, inputs), changes, strict=False):
             if not isinstance(moved, jax.custom_derivatives.SymbolicZero):
-                change = change + xp.sum(slope * moved, axis=-1, keepdims=True)
+                change = change + xp.sum(product(slope, moved), axis=-1, keepdims=True)
         return value, xp.broadcast_to(change, value.shape)
 
     definition.defjvp(with_change, symbolic_zeros=True)

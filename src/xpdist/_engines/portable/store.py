@@ -7,8 +7,9 @@ import sys
 from functools import partial
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, is_cuda, is_transformed, library, recomputed
+from xpdist._base.arrays import Array, is_cuda, is_transformed, library
 from xpdist._base.packing import unpack
+from xpdist._base.recomputing import recomputed
 from xpdist._base.spans import broadcast_window, length
 from xpdist._engines.base import Executable
 from xpdist._engines.job import Job

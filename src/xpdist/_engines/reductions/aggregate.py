@@ -21,10 +21,10 @@ from xpdist._base.arrays import (
     is_transformed,
     is_writable,
     namespace,
-    recomputed,
     to_library,
     tracks_gradient,
 )
+from xpdist._base.recomputing import recomputed
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Filter, Pairs
@@ -37,6 +37,7 @@ from xpdist._engines.reductions.partial import (
     all_joined,
     by_label,
     columns_at,
+    extreme,
     finished,
     no_peak,
     shift_of,
@@ -254,10 +255,17 @@ class Aggregate(Reduction):
 
         def folded(terms: Array, fold: str, empty: float) -> Array:
             if not terms.shape[2]:
-                return xp.full((*terms.shape[:2], self.count), empty, dtype=terms.dtype, device=job.device)
-            if by is None:
-                return getattr(xp, fold)(terms, axis=-1, keepdims=True)
-            return by_label(terms, by, {"sum": xp.add, "min": xp.minimum, "max": xp.maximum}[fold], empty)
+                # The sum of no terms keeps the result in torch's graph.
+                nothing = xp.sum(terms, axis=-1, keepdims=True)
+                return nothing + xp.full((self.count,), empty, dtype=terms.dtype, device=job.device)
+            if by is not None:
+                return by_label(terms, by, xp.add if fold == "sum" else extreme(xp, fold), empty)
+            if fold == op != "sum" and (tracks_gradient(terms) or is_transformed(terms)):
+                # The first of equal extremes gets all of the gradient, which `min` and `max` would share out.
+                ties = terms == getattr(xp, fold)(detached(terms), axis=-1, keepdims=True)
+                so_far = xp.cumulative_sum(xp.astype(ties, terms.dtype), axis=-1)
+                terms = xp.where(so_far > 1, empty, terms)
+            return getattr(xp, fold)(terms, axis=-1, keepdims=True)
 
         empty = 0.0 if op in ("sum", "mean") else no_peak(op)
         terms = scores if allowed is None else xp.where(allowed, scores, empty)

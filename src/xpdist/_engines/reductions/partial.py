@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xpdist._base.arrays import Array, Precision, device_of, namespace, to_library
+from xpdist._base.arrays import Array, Namespace, Precision, device_of, namespace, to_library
 
 Op: TypeAlias = Literal["sum", "mean", "min", "max", "logsumexp", "softmax"]
 Labels: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
@@ -61,12 +61,19 @@ def shift_of(peaks: Array) -> Array:
     return xp.where(xp.isfinite(peaks), peaks, 0.0)
 
 
+def extreme(xp: Namespace, op: str) -> Callable[[Array, Array], Array]:
+    """The lesser of two for "min", or else the greater. NaN spreads, and the first gets a tie's gradient."""
+    if xp is np:
+        return np.minimum if op == "min" else np.maximum
+    return lambda a, b: xp.where((b < a if op == "min" else b > a) | xp.isnan(b), b, a)
+
+
 def joined(op: Op, first: Partial, second: Partial) -> Partial:
     """The result over the pairs of both."""
     peaks, both = None, [first, second]
     if first.peaks is not None:
         xp = namespace(first.peaks)
-        peaks = (xp.minimum if op == "min" else xp.maximum)(first.peaks, second.peaks)
+        peaks = extreme(xp, op)(first.peaks, second.peaks)
         if first.weights is not None:
             shift = shift_of(peaks)
             both = [Partial(*each[:2]).map(xp.exp(each.peaks - shift).__mul__) for each in both]
