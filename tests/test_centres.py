@@ -271,3 +271,36 @@ def test_progress_shows_only_when_asked_for(call, unit, capsys):
     assert not capsys.readouterr().err
     call(grid(50), 3, progress=True)
     assert unit in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float32", 1.7e9), ("float64", 1.7e18)])
+def test_a_large_constant_feature_moves_no_mean(backend, dtype, large):
+    rows = np.column_stack([np.arange(1000) % 3 * 10, np.full(1000, large)]).astype(dtype)
+    found = kmeans(backend.asarray(rows), 3)
+    assert (found.loss, sorted(backend.numpy(found.centroids).tolist())) == (0, rows[:3].tolist())
+
+
+def test_the_means_of_many_sparse_rows_are_accurate():
+    labels = np.repeat([0, 1, 2], [70_000, 20_000, 10_000])
+    rows = np.column_stack([labels, np.full(len(labels), 2020)]).astype("float32")
+    assert kmeans(pytest.importorskip("scipy.sparse").csr_array(rows), 3).loss == 0
+
+
+@pytest.mark.parametrize("scale", [1e-39, 3e38])
+def test_cosine_means_do_not_depend_on_the_scale(scale):
+    rows = np.random.default_rng(0).random((6, 3))
+    expected = kmeans(rows, 2, "cosine").loss
+    assert kmeans((rows * scale).astype("float32"), 2, "cosine").loss == pytest.approx(expected, rel=1e-4)
+
+
+def test_autocast_changes_no_mean():
+    torch = pytest.importorskip("torch")
+    rows = torch.tensor(np.random.default_rng(0).random((200, 4)), dtype=torch.float32)
+    with torch.autocast("cpu"):
+        found = kmeans(rows, 3)
+    assert torch.equal(found.centroids, kmeans(rows, 3).centroids)
+
+
+def test_a_masked_start_is_refused():
+    with pytest.raises(TypeError, match="mask would be ignored"):
+        farthest_points(np.eye(3), 3, start=np.ma.array([1, 2], mask=[0, 1]))

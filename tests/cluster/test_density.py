@@ -328,3 +328,15 @@ def test_hdbscan_with_ties_and_copies(digits):
         hdbscan(digits, metric="dot")
     with pytest.raises(ValueError, match="min_cluster_size"):
         hdbscan(digits, min_cluster_size=1)
+
+
+def test_rows_that_differ_only_where_the_weight_is_zero_are_searched_once(monkeypatch):
+    rows, searched = np.column_stack([np.arange(500) % 2, np.arange(500.0)]), []
+
+    def counted(queries, *corpus, **arguments):
+        searched.append(len(queries))
+        return xd.knn(queries, *corpus, **arguments)
+
+    monkeypatch.setattr("xpdist.cluster._searches.knn", counted)
+    assert xd.cluster.dbscan(rows, radius=0.5, w=[1, 0]).labels.tolist() == rows[:, 0].tolist()
+    assert max(searched) == 2

@@ -58,7 +58,8 @@ def lloyd(
         return Clusters(np.where(is_finite, labels, -1), centroids, float(losses.sum())), losses
 
     def inverse_lengths(some: Array) -> HostArray:
-        lengths = _nearest(some, xp.zeros_like(start[:1, :]), "euclidean", options)[0]
+        # Float32 cannot hold the length of every float32 row, nor its inverse.
+        lengths = _nearest(some, xp.zeros_like(start[:1, :]), "euclidean", options | {"dtype": "float64"})[0]
         return np.divide(
             1, lengths, out=np.zeros_like(lengths), where=lengths >= np.finfo(lengths.dtype).tiny
         )
@@ -66,7 +67,8 @@ def lloyd(
     def scaled(centroids: Array) -> Array:
         if not cosine:
             return centroids
-        return centroids * to_library(inverse_lengths(centroids)[:, None], xp, device_of(start))
+        factors = to_library(inverse_lengths(centroids)[:, None], xp, device_of(start))
+        return xp.astype(xp.astype(centroids, xp.float64) * factors, real)
 
     real = getattr(xp, Driver.start(_NEAREST, rows, rows[:1, :], metric, options)[0].call.dtype)
     weights = inverse_lengths(rows) if cosine else None
@@ -76,7 +78,7 @@ def lloyd(
         found, losses = assigned(scaled(_moved(rows, before, losses, weights)))
         on_round()
         if before.loss <= found.loss < math.inf and np.array_equal(before.labels < 0, found.labels < 0):
-            break
+            return min(found, before, key=lambda each: each.loss)
     return found
 
 
@@ -99,21 +101,27 @@ def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray 
         worst = np.argsort(np.where(is_useless, 1, -losses), kind="stable")[: len(empty)]
         members = np.insert(members, counts.cumsum()[empty], worst)
         counts[empty] = 1
-    shares = np.repeat(1 / counts, counts) * (1 if weights is None else weights[members])
+    shares, firsts = np.repeat(1 / counts, counts), counts.cumsum() - counts
+    if weights is not None:
+        # Only the direction of a mean counts, so each cluster's weights may be scaled into range.
+        own = weights[members]
+        shares *= own / np.maximum.reduceat(own, firsts).clip(np.finfo(float).tiny).repeat(counts)
     if hasattr(rows, "indptr"):
-        means = csr((shares.astype(real), members, np.append(0, counts.cumsum())), shape=(k, rows.shape[0]))
+        # SciPy adds up a whole cluster in one run, which only float64 does accurately.
+        means = csr((shares, members, np.append(firsts, len(members))), shape=(k, rows.shape[0]))
         return (means @ rows).toarray().astype(real, copy=False)
-    while True:
-        rows, counts = _sums_of_runs(rows, members, shares, counts, real)
-        if rows.shape[0] == k:
-            return rows
-        members, shares = np.arange(rows.shape[0]), np.ones(rows.shape[0])
+    # Each cluster is measured from one of its rows, so that a feature far from 0 keeps its differences.
+    origins = None if weights is not None else namespace(rows).astype(rows_at(rows, members[firsts]), real)
+    sums, counts = _sums_of_runs(rows, members, shares, counts, real, origins)
+    while (count := sums.shape[0]) > k:
+        sums, counts = _sums_of_runs(sums, np.arange(count), np.ones(count), counts, real)
+    return sums if origins is None else origins + sums
 
 
 def _sums_of_runs(
-    rows: Array, members: HostArray, shares: HostArray, counts: HostArray, real: Any
+    rows: Array, members: HostArray, shares: HostArray, counts: HostArray, real: Any, origins: Array = None
 ) -> tuple[Array, HostArray]:
-    """The weighted sums of each cluster's `members` in runs of `RUN`, and how many runs each cluster has."""
+    """The weighted sums of each cluster's `members`, less its origin, in runs of `RUN`; and how many runs."""
     xp, device, runs = namespace(rows), device_of(rows), -(-counts // RUN)
     starts, stops = counts.cumsum() - counts, np.repeat(counts.cumsum(), runs)[:, None]
     firsts = np.repeat(starts - RUN * (runs.cumsum() - runs), runs) + RUN * np.arange(runs.sum())
@@ -121,11 +129,17 @@ def _sums_of_runs(
     # A short run repeats its last row, with a weight of 0.
     held = np.minimum(places, stops - 1)
     numbers = to_library(members[held].reshape(-1), xp, device)
+    owners = to_library(np.arange(len(runs)).repeat(runs), xp, device)
     weights = to_library((shares[held] * (places < stops))[:, None, :], xp, device, real)
     most, sums = HOST_GATHERED if is_host(xp, device) else GPU_GATHERED, []
     for span in spans(len(firsts), most // max(RUN * rows.shape[1], 1)):
         some = xp.astype(xp.take(rows, numbers[RUN * span.start : RUN * span.stop], axis=0), real, copy=False)
-        sums.append((weights[span, ...] @ xp.reshape(some, (-1, RUN, rows.shape[1])))[:, 0, :])
+        some = xp.reshape(some, (-1, RUN, rows.shape[1]))
+        if origins is not None:
+            some -= xp.take(origins, owners[span], axis=0)[:, None, :]
+        # Other libraries may multiply matrices in a lower precision, as under TF32 or autocast.
+        own = weights[span, ...]
+        sums.append((own @ some)[:, 0, :] if xp is np else xp.sum(own.mT * some, axis=1))
     return concatenated(xp, sums), runs
 
 

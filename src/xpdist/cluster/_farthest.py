@@ -14,6 +14,7 @@ from xpdist._base.hosting import hosted
 from xpdist._base.options import flag, whole_number
 from xpdist._base.pickling import picklable
 from xpdist._inputs.labels import HostArray
+from xpdist._inputs.plain import plain_array
 from xpdist._run.arguments import Metric
 from xpdist._statistics.data import coded, read_labels
 from xpdist.cluster._space import Space
@@ -107,7 +108,7 @@ def farthest_points(
 def _read_start(start: Any, n: int) -> HostArray:
     if not n:
         raise ValueError("x has no rows to pick from")
-    numbers = np.atleast_1d(to_numpy(start) if is_array(start) else start)
+    numbers = np.atleast_1d(to_numpy(plain_array(start, "start")) if is_array(start) else start)
     is_integers = numbers.ndim == 1 and len(numbers) and numbers.dtype.kind in "iu"
     if not (is_integers and numbers.min() >= 0 and numbers.max() < n and len(set(numbers)) == len(numbers)):
         raise ValueError(f"start must be one or more distinct row numbers from 0 to {n - 1}, not {numbers}")

@@ -17,7 +17,8 @@ from xpdist._base.arrays import Array, detached, is_array, plain_arithmetic, to_
 from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
-from xpdist._inputs.rows import Rows
+from xpdist._inputs.rows import BitRows, Rows
+from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure
 from xpdist._measures.gower import Gower
 from xpdist._run.arguments import Metric, learnt, read_metric
@@ -115,6 +116,10 @@ class Space:
         """Which rows are equal in all the columns that the measure reads, if they are `mergeable`."""
         rows, measure = self.rows, self.measure
         columns = measure.schema.columns(rows) if isinstance(measure, Gower) else columns_of(rows)
+        if (w := getattr(measure, "w", None)) is not None and not (rows.sparse or isinstance(rows, BitRows)):
+            names = getattr(measure, "feature_names", None) if isinstance(rows, Table) else None
+            weights = dict(zip(names or [own.name for own in columns], to_numpy(w), strict=True))
+            columns = [own for own in columns if weights[own.name]]
         return Copies.of(np.where(mergeable, first_equal(columns, len(self)), np.arange(len(self))))
 
     @property
