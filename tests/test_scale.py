@@ -285,3 +285,16 @@ def test_few_blocks_wait_on_the_host_to_be_sent(elsewhere):
 def test_long_lists_are_merged_and_rounded_within_the_memory_allowed(metric, kind):
     limit, rows = 2**21, np.random.default_rng(0).random((60_000, 2)).astype(kind)
     assert peak_bytes(lambda: xd.knn(rows[:600], rows, k=200, metric=metric, max_memory=limit)) <= limit
+
+
+@pytest.mark.parametrize("cause", ["broadcast", "groups", "float16"])
+def test_the_bias_and_values_of_a_sum_are_gathered_within_max_memory(cause):
+    rng, limit = np.random.default_rng(0), 2**20
+    x, y = rng.random((6, 1, 2, 4), "float32"), rng.random((2, 3000, 4), "float32")
+    x, labels = x if cause == "broadcast" else x[0], rng.integers(2, size=3000)
+    values = rng.random((2, 3000, 64)).astype("float16" if cause == "float16" else "float32")
+    given = {"bias": y[..., 0], "values": values, "groups": ([1, 0], labels) if cause == "groups" else None}
+    scores = xd.cdist(x, y) + y[:, None, :, 0]
+    scores *= cause != "groups" or labels == [[1], [0]]
+    np.testing.assert_allclose(xd.reduce(x, y, max_memory=limit, **given), scores @ values, rtol=2e-5)
+    assert peak_bytes(lambda: [xd.reduce(x, y, max_memory=limit, **given)]) <= limit

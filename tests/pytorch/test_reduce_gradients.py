@@ -264,3 +264,12 @@ def test_an_untraced_kernel_over_no_rows_has_a_gradient_of_zero():
     x = torch.ones(2, 3, requires_grad=True)
     xd.reduce(x, torch.ones(0, 3), kernel=lambda xp, d: torch.erf(d)).sum().backward()
     assert not x.grad.any()
+
+
+def test_numpy_arguments_may_be_reused_before_backward():
+    x, y = torch.zeros(1, 1, requires_grad=True), torch.tensor([[1.0], [-1.0], [-2.0]])
+    mask, bias = np.array([True, True, False]), np.float32([0, 5, 0])
+    least = xd.reduce(x, y, op="min", mask=mask, bias=bias)
+    mask[:], bias[:] = [False, True, True], [5, 0, 0]
+    least.backward()
+    assert x.grad == -1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from xpdist._base.arrays import (
     tracks_gradient,
 )
 from xpdist._base.capacity import ALWAYS_FITS, check_fits
+from xpdist._base.hosting import mapped
+from xpdist._base.spans import broadcast_window
+from xpdist._engines.pairs import Shape
 from xpdist._engines.reductions.aggregate import LIVE_RESULTS, Aggregate
 from xpdist._engines.reductions.partial import FIELDS, Partial, finished
 from xpdist._measures.kernel import Kernel, read_kernel
@@ -46,53 +50,81 @@ class Aggregation:
         if (size := math.prod(self.shape) * ITEM_BYTES[call.dtype]) > ALWAYS_FITS:
             way_out = "Number the labels of by from 0 without gaps, or pass fewer rows of x."
             check_fits(call.xp, call.device, size, f"A result of shape {self.shape}", way_out)
-        self.driver, self.operands = driver, operands
+        self.kernel: Kernel = terms.kernel
+        if not isinstance(self.kernel, Kernel):
+            job = driver.bound.job
+            self.kernel = call.guarded(read_kernel, terms.kernel, job.xp, job.device, call.dtype)
+        if driver.bound.job.tracked or tracks_gradient(terms.bias, terms.values, *self.kernel.scalars):
+            # The backward pass reads these again, and torch cannot tell if a NumPy array has been changed.
+            filters, self.terms = mapped(lambda a: a.copy() if type(a) is np.ndarray else a, (filters, terms))
+        self.driver, self.operands, self._m = driver, operands, driver.extent.m
         if operands.queries is None or filters.is_active:
             # A GPU has been waited for already if there are labels to count.
             may_wait = terms.by is not None
             self.driver, self.operands = choose_pairs(driver, operands, filters, may_wait=may_wait)
         self.selection = self.operands.selection.map(partial(as_batches, lead=driver.lead, trailing=1))
-        self.kernel: Kernel = terms.kernel
-        if not isinstance(self.kernel, Kernel):
-            job = driver.bound.job
-            self.kernel = call.guarded(read_kernel, terms.kernel, job.xp, job.device, call.dtype)
 
     def reduction(self) -> Aggregate:
         (op, _, bias, values, by, count), kernel, order = self.terms, self.kernel, self.selection.corpus
-        bias, values = self._for_rows("bias", bias, 1), self._for_rows("values", values, 2)
         if by is not None and order is not None:
             by = by[to_numpy(order[0, :] if order.shape[0] == 1 else order)]
-        return Aggregate(op, kernel.graph, self._scalars(), bias, values, by, count, kernel.untraced)
+        arrays = [self._flat("bias", bias, 1), self._flat("values", values, 2)]
 
-    def _for_rows(self, name: str, array: Array | None, trailing: int) -> Array | None:
-        """An array with an entry for each row of y, in batches and in the order in which those are taken."""
+        def gather(batches: slice, rows: slice) -> list[Array | None]:
+            return [each and self._gathered(*each, batches, rows) for each in arrays]
+
+        (batches, _, m), real = self.driver.extent, getattr(self.call.xp, self.call.dtype)
+        bias, values = gather(slice(0, min(batches, 1)), slice(0, 0))
+        bare = Aggregate(op, kernel.graph, self._scalars(), bias, values, by, count, kernel.untraced)
+        copies = any(
+            order is not None or array.shape[0] not in (1, batches) or array.dtype != real
+            for array, _ in filter(None, arrays)
+        )
+        if copies and batches * m * bare.row_bytes > self.driver.bound.block_bytes:
+            return replace(bare, gather=gather)
+        return bare.with_arrays(bare.scalars, *gather(slice(0, batches), slice(0, m)))
+
+    def _flat(self, name: str, array: Array | None, trailing: int) -> tuple[Array, Shape] | None:
+        """An array with an entry for each row of y, with its own leading axes as one; and those axes."""
         if array is None:
             return None
-        xp, order = self.call.xp, self.selection.corpus
-        array = as_batches(self._placed(name, array), self.driver.lead, trailing)
-        if order is None or order.shape[0] == 1:
-            return contiguous(array if order is None else xp.take(array, order[0, :], axis=1))
-        batch = xp.arange(array.shape[0], dtype=xp.int64, device=self.call.device)[:, None]
-        places, tail = xp.reshape(order + batch * array.shape[1], (-1,)), array.shape[2:]
-        flat = xp.reshape(array, (array.shape[0] * array.shape[1], *tail))
-        return xp.reshape(xp.take(flat, places, axis=0), (*order.shape, *tail))
+        own, tail = tuple(array.shape[:-trailing]), array.shape[-trailing:]
+        return self.call.xp.reshape(self._placed(name, array, None), (math.prod(own), *tail)), own
+
+    def _gathered(self, array: Array, own: Shape, batches: slice, rows: slice) -> Array:
+        """Some batches of a `_flat` array, with some rows in the order in which those are taken."""
+        xp, device, order, count = self.call.xp, self.call.device, self.selection.corpus, array.shape[0]
+        if order is None and count in (1, self.driver.extent.batches):
+            some = broadcast_window(array, batches)[:, rows, ...]
+        else:
+            if order is None:
+                numbers = xp.arange(rows.start, rows.stop, dtype=xp.int64, device=device)[None, :]
+            else:
+                numbers = broadcast_window(order, batches)[:, rows]
+            if count != 1:
+                firsts = np.broadcast_to(np.arange(count).reshape(own), self.driver.lead).flat[batches]
+                numbers = numbers + to_library(firsts[:, None] * self._m, xp, device)
+            flat = xp.reshape(array, (count * self._m, *array.shape[2:]))
+            some = xp.take(flat, xp.reshape(numbers, (-1,)), axis=0)
+            some = xp.reshape(some, (*numbers.shape, *array.shape[2:]))
+        return contiguous(xp.astype(some, getattr(xp, self.call.dtype), copy=False))
 
     def _scalars(self) -> Array | None:
-        xp, given = self.call.xp, self.kernel.scalars
-        parts = [xp.reshape(self._placed("an array in kernel", a), (1,)) for a in given if is_array(a)]
+        xp, given, real = self.call.xp, self.kernel.scalars, getattr(self.call.xp, self.call.dtype)
+        parts = [xp.reshape(self._placed("an array in kernel", a, real), (1,)) for a in given if is_array(a)]
         if numbers := given[len(parts) :]:
-            parts.append(self._placed("kernel", np.array(numbers)))
+            parts.append(self._placed("kernel", np.array(numbers), real))
         return xp.concat(parts) if parts else None
 
-    def _placed(self, name: str, array: Array) -> Array:
-        """In the library, device and dtype of the call."""
+    def _placed(self, name: str, array: Array, dtype: Any) -> Array:
+        """In the library and on the device of the call."""
         xp = self.call.xp
         if tracks_gradient(array) and namespace(array) is not xp:
             raise TypeError(
                 f"{name} requires a gradient, which a result in {library(xp)} cannot carry; "
                 "pass the rows as tensors, or .detach() it"
             )
-        return to_library(array, xp, self.call.device, getattr(xp, self.call.dtype))
+        return to_library(array, xp, self.call.device, dtype)
 
     def unfinished(self) -> Partial:
         """What this corpus adds to the result over a larger one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -53,6 +53,9 @@ LIVE_TILES = 8
 CPU_TILE, GPU_TILE = 2**19, 2**24
 # How many arrays of the size of a band's result may be held while its blocks are joined.
 LIVE_RESULTS = 32
+
+Gather = Callable[[slice, slice], Iterable[Array | None]]
+"""The bias and the values of some batches and corpus rows."""
 
 
 def kernel_scalar(place: int) -> Node:
@@ -106,6 +109,8 @@ class Aggregate(Reduction):
     count: int = 1
     untraced: Callable[[Namespace, Array], Array] | None = None
     """A kernel that runs only on arrays, in place of `kernel`. No engine's reducer is given one."""
+    gather: Gather | None = None
+    """If given, `bias` and `values` have no rows, and this makes those of each block. No engine meets one."""
     finishes: bool = False
     """Whether `merge` finishes each band, and gives that as `sums`. A large result is then held only once."""
 
@@ -144,30 +149,39 @@ class Aggregate(Reduction):
 
     def for_block(self, block: Block) -> Aggregate:
         """Its labels are those that the block has, numbered from 0."""
-        bias, values = (
+        windows = (
             a if a is None else contiguous(broadcast_window(a, block.batches)[:, block.rows, ...])
             for a in (self.bias, self.values)
         )
+        bias, values = self.gather(block.batches, block.rows) if self.gather else windows
+        own = replace(self, bias=bias, values=values, gather=None, finishes=False)
         if self.by is None:
-            return replace(self, bias=bias, values=values, finishes=False)
+            return own
         present, by = np.unique(self._labels(block), return_inverse=True)
-        return replace(self, bias=bias, by=by.astype(np.int64), count=len(present), finishes=False)
+        return replace(own, by=by.astype(np.int64), count=len(present))
 
     def _labels(self, block: Block) -> Labels:
         assert self.by is not None
         return (self.by if self.by.ndim == 1 else self.by[block.batches.start])[block.rows]
 
     def suits_one_block(self, rounded: bool) -> bool:
-        return not self.finishes
+        return not (self.finishes or self.gather)
 
     def batch_bytes(self, whole: Whole) -> int:
-        return whole.extent.n * self._query_bytes(whole)
+        return whole.extent.n * self._query_bytes(whole) + whole.extent.m * self.row_bytes * bool(self.gather)
+
+    @property
+    def row_bytes(self) -> int:
+        """The scratch for gathering one row's bias and values: for their number, and for two copies."""
+        return 16 * (2 + (0 if self.values is None else self.columns))
 
     def _query_bytes(self, whole: Whole) -> int:
         return LIVE_RESULTS * max(self.columns, 1) * whole.job.item_bytes
 
     def steps(self, whole: Whole, most: Extent, room: int) -> Extent:
-        return most._replace(n=min(most.n, room // (max(most.batches, 1) * self._query_bytes(whole))))
+        room //= max(most.batches, 1)
+        m = min(most.m, room // self.row_bytes) if self.gather else most.m
+        return Extent(most.batches, min(most.n, room // self._query_bytes(whole)), m)
 
     def merge(self, whole: Whole, parts: Parts) -> Partial:
         job, size, out = whole.job, whole.extent[:2], None
