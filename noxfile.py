@@ -14,6 +14,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 TEST = nox.project.dependency_groups(PROJECT, "test")
 # One fixed release, so that the checks do not change from day to day. The GPU sessions take any.
 TORCH = "torch==2.13.0"
+# These slow files of tests/cpu use NumPy alone, so the `numpy` session has run all of them.
+NO_EXTRAS = "aggregate", "compact", "kernels", "materialise", "prefilter", "process", "thread_pool", "tree"
 # These reach each family of CPU kernels, and read the codes in an index that was saved on x86.
 ARM_TESTS = [
     "tests/cpu",
@@ -74,7 +76,7 @@ def torch(session):
     """The suite on torch on the CPU, with every other extra, JAX, and the libraries that we compare with."""
     peers = nox.project.dependency_groups(PROJECT, "peers")
     session.install("-e", ".[sparse,sklearn,dask,plot,tables]", TORCH, "jax", *TEST, *peers)
-    pytest(session, "torch,torch-portable")
+    pytest(session, "torch,torch-portable", *(f"--ignore=tests/cpu/test_cpu_{name}.py" for name in NO_EXTRAS))
 
 
 def compile_kernels(session):
