@@ -275,3 +275,8 @@ def test_dask_chooses_the_same_pairs():
     np.testing.assert_array_equal(found.values.compute()[:, 0], exact.max(1))
     found, expected = (xd.within(each, min_similarity=0.9) for each in (rows[0], y))
     assert all(map(np.array_equal, found, expected))
+
+
+def test_a_negative_label_equals_no_unsigned_one():
+    labels = np.array([-1]), np.array([2**64 - 1], "uint64")
+    assert xd.knn([[0]], [[1]], k=1, groups=labels, pad=True).indices == -1

@@ -223,14 +223,14 @@ class Backpropagation:
         if own.values is None:
             seed = spread(seeds.sums if shifts is None else seeds.weights)
         else:
-            seed = spread(seeds.sums) @ own.values.mT
+            seed = _product(spread(seeds.sums), own.values.mT)
             seed += 0 if shifts is None else spread(seeds.weights)
         leaves = leaves if shifts is None else leaves | {_SHIFT: spread(shifts)}
         parts = self._through_scores(leaves | {COTANGENT: seed})
         if BIAS in parts:
             parts[BIAS] = self.xp.sum(parts[BIAS], axis=1)
         if VALUES in parts:
-            parts[VALUES] = parts[VALUES].mT @ spread(seeds.sums)
+            parts[VALUES] = _product(parts[VALUES].mT, spread(seeds.sums))
         if X in parts:
             parts |= self._through_formula("all", (None, None), pairs.x, pairs.y, parts.pop(X), values)
         for place, part in parts.items():
@@ -302,3 +302,8 @@ class Backpropagation:
         values = values if operation.needs_values(wanted) else None
         parts = operation.reverse(wanted).run(*numbers, x, y, *self.columns, self._tensor(seed), values)
         return dict(zip(self._of_formula, map(self.view, parts), strict=True))
+
+
+def _product(left: Array, right: Array) -> Array:
+    """Tensors are multiplied in float64, as torch may be set to keep only ten bits of a float32."""
+    return left @ right if isinstance(left, np.ndarray) else (left.double() @ right.double()).to(left.dtype)

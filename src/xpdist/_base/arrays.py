@@ -363,6 +363,13 @@ def _extent(tensor: Array) -> int:
     return int((last + 1) * tensor.itemsize)
 
 
+def on_device_of(x: object) -> contextlib.AbstractContextManager[Any]:
+    """A block for work on `x`. CuPy computes on its current device, wherever the operands are."""
+    if not is_instance(x, "cupy", "ndarray"):
+        return contextlib.nullcontext()
+    return plain_arithmetic(namespace(x), device_of(x))
+
+
 def plain_arithmetic(xp: Namespace, device: Device) -> contextlib.AbstractContextManager[Any]:
     """A block in which inf and NaN raise no warning, autocast narrows nothing, and CuPy uses `device`."""
     if library(xp) == "cupy":

@@ -30,6 +30,7 @@ from xpdist._base.arrays import (
     is_transformed,
     library,
     namespace,
+    on_device_of,
     to_library,
     to_numpy,
 )
@@ -125,14 +126,18 @@ def _is_bits(value: Any) -> bool:
     return hasattr(type(value), "like") and hasattr(value, "packed")
 
 
+def _array_in(rows: Any) -> Any:
+    while isinstance(rows, list | tuple) and rows:
+        rows = rows[0]
+    return rows.packed if _is_bits(rows) else rows
+
+
 def home_of(rows: Any) -> Home | None:
     """None for all rows that are worked on where they are, with nothing done at the boundary."""
     # Most calls that come here have tensors, and should lose no time.
     if is_instance(rows, "torch", "Tensor") and (rows.is_cpu or rows.is_cuda):
         return None
-    while isinstance(rows, list | tuple) and rows:
-        rows = rows[0]
-    rows = rows.packed if _is_bits(rows) else rows
+    rows = _array_in(rows)
     if type(rows) is np.ndarray or is_symbolic(rows):
         return None
     if not is_array(rows) or (name := library(xp := namespace(rows))) in ("numpy", "cupy", "dask"):
@@ -218,10 +223,10 @@ def in_jax(home: Home, name: str, work: Callable[[], Any]) -> Any:
     return mapped(home.from_host, result)
 
 
-def hosted(*operands: str, resident: str | None = None) -> Callable[[F], F]:
+def hosted(*operands: str, resident: bool = False) -> Callable[[F], F]:
     """Marks a public call whose rows are the parameters `operands`, by default its first.
 
-    A method may name an attribute that holds the `Home` of the `resident` rows, for calls that bring none.
+    If a call brings none, the `_home` and `_storage` of a method's object say where its `resident` rows are.
     As this is where a call's arguments are seen together, pandas' labels of rows are compared here too.
     """
 
@@ -243,7 +248,13 @@ def hosted(*operands: str, resident: str | None = None) -> Callable[[F], F]:
             if hasattr(type(first), "iloc"):
                 given = dict(zip(by_position, args, strict=False)) | kwargs
                 check_row_order([given.get(name) for name, _ in places], given)
-            home = home_of(first) or (getattr(args[0], resident) if resident and first is None else None)
+            is_own = resident and first is None
+            if "cupy" in sys.modules and not is_symbolic(None):
+                array = args[0]._storage if is_own else _array_in(first)
+                if is_instance(array, "cupy", "ndarray"):
+                    with on_device_of(array):
+                        return function(*args, **kwargs)
+            home = args[0]._home if is_own else home_of(first)
             if home is None or is_symbolic(None):
                 return function(*args, **kwargs)
             if takes_options:

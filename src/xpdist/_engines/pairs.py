@@ -215,13 +215,13 @@ class Filter(NamedTuple):
 
     def allowed_at(self, job: Job, counts: Array, rows: Array) -> Array:
         """`counts`, less where a query may not return its `rows`. Both are (batches, n, c)."""
-        xp, (batches, n, _) = job.xp, rows.shape
+        xp, n = job.xp, rows.shape[1]
         if self.diagonal is not None:
             counts = counts & (rows != xp.arange(n, device=job.device)[:, None] + self.diagonal)
 
         def at_rows(array: Array) -> Array:
             places = xp.astype(xp.clip(rows, 0, array.shape[2] - 1), xp.int64)
-            return xp.take_along_axis(xp.broadcast_to(array, (batches, n, array.shape[2])), places, axis=2)
+            return xp.take_along_axis(array, places, axis=2)
 
         if self.mask is not None:
             counts = counts & at_rows(self.mask)

@@ -6,7 +6,7 @@ import os
 from functools import partial
 from typing import Any, NamedTuple
 
-from xpdist._base.arrays import ITEM_BYTES, untraced
+from xpdist._base.arrays import ITEM_BYTES, on_device_of, untraced
 from xpdist._base.devices import device_name, find_device
 from xpdist._base.options import current_options, flag
 from xpdist._base.pickling import tag_of
@@ -58,7 +58,8 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
     array([[0.5]])
     """
     if isinstance(thing, Index):
-        return _save_index(thing, _file_name(path))
+        with on_device_of(thing._storage):
+            return _save_index(thing, _file_name(path))
     if isinstance(thing, Measure) and not is_built_in(thing):
         raise TypeError(
             "thing is a custom measure, which is code, and a file holds none; keep it in your program. An "

@@ -18,6 +18,7 @@ from xpdist._base.arrays import (
     is_trained,
     is_writable,
     namespace,
+    on_device_of,
     to_numpy,
     untraced,
 )
@@ -169,7 +170,8 @@ class Index(Findable):
         can_change = lent is not None and not isinstance(lent, list | tuple)
         borrows = (not flag("copy", copy) and can_change) or rows.memory_mapped
         if copy and not borrows:
-            rows = owned(_trimmed(measure, rows), settings)
+            with on_device_of(rows.storage):
+                rows = owned(_trimmed(measure, rows), settings)
         store = store._replace(segments=[Segment(rows, keep=True)], fixed=int(borrows))
         self._start(measure, store, lent if borrows else None)
         # A search for nothing finds any parameter that does not suit the rows now, not at the first query.
@@ -208,6 +210,10 @@ class Index(Findable):
     def _segments(self) -> Sequence[Segment]:
         return self._state.store.segments
 
+    @property
+    def _storage(self) -> Any:
+        return self._segments[0].rows.storage
+
     def __len__(self) -> int:
         state = self._state
         return sum(rows.count for rows in self._parts(state)) - state.store.removed.count
@@ -245,7 +251,8 @@ class Index(Findable):
         """
         measure, store, _ = self._current()
         slots = store.live_slots() if ids is None else store.slots_of(id_list(ids, "ids"), "ids")
-        return self._at_home(rows_at(store, slots, measure))
+        with on_device_of(self._storage):
+            return self._at_home(rows_at(store, slots, measure))
 
     def _at_home(self, rows: Any) -> Any:
         return rows if self._home is None else mapped(self._home.from_host, rows)
@@ -359,7 +366,8 @@ class Index(Findable):
     @untraced
     def remove(self, ids: Any) -> None:
         """Removes the rows with these ids, or with this one. An unknown id raises, and none is removed."""
-        self._changing.run(partial(self._remove, id_list(ids, "ids")))
+        with on_device_of(self._storage):
+            self._changing.run(partial(self._remove, id_list(ids, "ids")))
 
     def _remove(self, ids: HostArray) -> None:
         measure, store, _ = state = self._current()
@@ -397,7 +405,7 @@ class Index(Findable):
         rows.name = first.name
         return segment
 
-    @hosted("queries", resident="_home")
+    @hosted("queries", resident=True)
     def knn(
         self,
         queries: Any = None,
@@ -423,7 +431,7 @@ class Index(Findable):
         queries' labels, or one for all, and a search needs one of them or ``groups=False``. With `recall`,
         even a single query can skip rows once the index has had `calibrate`.
         """
-        if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
+        if is_symbolic(self._storage if queries is None else queries):
             given = {"k": k, "similarity": similarity, "farthest": farthest, "pad": pad}
             given |= {"radius": radius, "min_similarity": min_similarity}
             given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
@@ -437,7 +445,7 @@ class Index(Findable):
         found = with_ids(store, search.nearest(k, pad, radius, min_similarity))
         return found if queries is not None and search.call.is_cached else with_labels(store, found, queries)
 
-    @hosted("queries", resident="_home")
+    @hosted("queries", resident=True)
     def within(
         self,
         queries: Any = None,
@@ -453,7 +461,7 @@ class Index(Findable):
         **options: Any,
     ) -> Matches:
         """As `xd.within`, with ids, filters and groups as in `knn`."""
-        if is_symbolic(self._segments[0].rows.storage if queries is None else queries):
+        if is_symbolic(self._storage if queries is None else queries):
             given = {"radius": radius, "min_similarity": min_similarity}
             given |= {"mask": mask, "exclude": exclude, "groups": groups, "candidates": candidates}
             return as_operator("within", index=self, queries=queries, only=only, **given, **options)
@@ -641,7 +649,8 @@ class Index(Findable):
         measure, store, _ = self._current()
         # A model that is copied together with its index still shares its weights with it.
         borrows = self._borrowed is not None and not store.segments[0].rows.memory_mapped
-        store = purged(store, int(borrows))
+        with on_device_of(self._storage):
+            store = purged(store, int(borrows))
         parts, groups = [segment.rows for segment in store.segments], store.groups
         if isinstance(measure, Gower):
             parts = [measure.without_ignored(rows) for rows in parts]

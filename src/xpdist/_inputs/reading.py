@@ -80,7 +80,7 @@ def is_lazy(data: Any) -> bool:
 def refuse_lazy(data: Any, name: str) -> None:
     if is_lazy(data):
         raise TypeError(
-            f"{name} is a Dask array, which only cdist(), similarity() and knn() accept; "
+            f"{name} is a Dask array, which only cdist(), similarity(), knn(), within() and reduce() accept; "
             "use one of those, or call .compute() on it first"
         )
 

@@ -15,6 +15,7 @@ from xpdist._inputs.plain import plain_array, stacked
 
 # Labels are coded this many at a time, as coding takes far more memory than the codes do.
 CODED_AT_ONCE = 2**12
+_SIGNED = "int", "longlong"
 
 Coder = Callable[[Array], Array]
 """Turns some of the corpus's labels into integer codes."""
@@ -52,7 +53,10 @@ def coded_queries(name: str, queries: Array, corpus: Array) -> tuple[Array, Code
 
     Codes are equal where labels are. A missing label equals none, and its code is below that of any other.
     """
-    if all(dtype_name(side.dtype).startswith(("bool", "int", "uint")) for side in (queries, corpus)):
+    kinds = {dtype_name(side.dtype) for side in (queries, corpus)}
+    # As int64, a large uint64 would equal a negative label.
+    wraps = kinds & {"uint64", "ulonglong"} and any(kind.startswith(_SIGNED) for kind in kinds)
+    if all(kind.startswith(("bool", "uint", "ulonglong", *_SIGNED)) for kind in kinds) and not wraps:
         return queries, None
     # A label that no query has matches nothing, so the queries' labels are the only ones to tell apart.
     asked, contents = _label_column(name, to_numpy(queries).ravel()), set()

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpdist._base.arrays import Array, device_of, is_host, namespace, to_library, to_numpy, tracks_gradient
+from xpdist._base.arrays import (
+    Array,
+    device_of,
+    dtype_name,
+    is_host,
+    namespace,
+    to_library,
+    to_numpy,
+    tracks_gradient,
+)
 from xpdist._inputs.labels import HostArray
 from xpdist._statistics.moments import means
 
@@ -18,7 +27,9 @@ from xpdist._statistics.moments import means
 def sort_columns(x: Array) -> Array:
     """An array of shape (columns, rows) in which each column ascends, with NaN last."""
     xp, device = namespace(x), device_of(x)
-    if not is_host(xp, device) or tracks_gradient(x):
+    # On CUDA, torch cannot sort unsigned integers of more than a byte.
+    is_unsigned = dtype_name(x.dtype) in ("uint16", "uint32", "uint64")
+    if not (is_host(xp, device) or is_unsigned) or tracks_gradient(x):
         if xp.isdtype(x.dtype, "real floating"):
             # On CUDA, torch sorts by bit pattern, which puts first the NaN with a sign that 0 / 0 gives.
             x = xp.where(xp.isnan(x), xp.nan, x)

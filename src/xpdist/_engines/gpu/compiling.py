@@ -34,7 +34,7 @@ ArgumentType: TypeAlias = Any
 Path: TypeAlias = tuple[int, ...]
 
 # Triton's names for dtypes. Booleans are read as bytes.
-_TYPES = {"bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64"}
+_TYPES = {"bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64", "longlong": "i64"}
 _TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _FORMATS = {"i32": ["i"], "i64": ["q"], "float": ["d"], "pointer": ["Q"]}
 _FORMATS["tiles"] = [f"{TENSOR_MAP_BYTES}s", "i", "i", "q", "q"]
