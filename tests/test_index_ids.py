@@ -462,7 +462,7 @@ def test_a_label_of_another_type_than_the_stored_ones_raises(stored, asked, name
         xd.Index([[0], [1]], groups=stored).knn([[0]], k=1, pad=True, **{name: asked})
 
 
-@pytest.mark.parametrize("convert", [list, np.array])
+@pytest.mark.parametrize("convert", [list, np.array, lambda ids: pytest.importorskip("torch").tensor(ids)])
 def test_an_unknown_candidate_raises_in_an_index_that_has_never_changed(convert):
     with pytest.raises(KeyError, match="9"):
         xd.Index([[0], [1]]).knn([[0]], k=1, candidates=convert([[9]]))

@@ -12,8 +12,10 @@ from xpdist._base.arrays import (
     Array,
     device_of,
     in_transform,
+    is_array,
     is_transformed,
     namespace,
+    readable_values,
     to_library,
     to_numpy,
 )
@@ -113,8 +115,8 @@ def _are_slots(store: Store, ids: Any) -> bool:
     """Whether these ids need no looking up. Unknown ones do, so that they raise as in any other index."""
     if not (store.is_plain and store.size) or isinstance(ids, list | tuple):
         return False
-    is_numbers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.size
-    return not (is_numbers and ids.max() >= store.size)
+    seen = readable_values(ids) if is_array(ids) else None
+    return seen is None or not (seen.dtype.kind in "iu" and seen.size and seen.max() >= store.size)
 
 
 def _candidates(store: Store, given: Any) -> HostArray:

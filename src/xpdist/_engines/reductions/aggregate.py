@@ -28,7 +28,7 @@ from xpdist._base.recomputing import recomputed
 from xpdist._base.spans import broadcast_window
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Filter, Pairs
-from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
+from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, assembled, bands, needed
 from xpdist._engines.reductions.partial import (
     Labelled,
     Labels,
@@ -184,23 +184,8 @@ class Aggregate(Reduction):
         return Extent(most.batches, min(most.n, room // self._query_bytes(whole)), m)
 
     def merge(self, whole: Whole, parts: Parts) -> Partial:
-        job, size, out = whole.job, whole.extent[:2], None
-        done = ((band, self._band(whole, same).map(whole.deliver)) for band, same in bands(parts))
-        if job.tracked or self.tracked or not is_writable(job.xp):
-            places, results = zip(*done, strict=True)
-            fields = zip(*results, strict=True)
-            return Partial(
-                *(None if f[0] is None else stacked(whole, zip(places, f, strict=True)) for f in fields)
-            )
-        for band, result in done:
-            out = out or result.map(
-                lambda a: job.xp.empty((*size, a.shape[2]), dtype=a.dtype, device=job.device)
-            )
-            for target, field in zip(out, result, strict=True):
-                if field is not None:
-                    target[(*band, ...)] = field
-        assert out is not None
-        return out
+        done = ((band, self._band(whole, same)) for band, same in bands(parts))
+        return Partial(*assembled(whole, done, tracked=self.tracked))
 
     def _band(self, whole: Whole, parts: Parts) -> Partial:
         labelled = (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from xpdist._base.arrays import Array, contiguous, to_numpy
+from xpdist._base.arrays import Array, contiguous, is_writable, to_numpy
 from xpdist._base.spans import broadcast_window, concatenated, length, spans
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Filter, PairKind, Pairs
@@ -137,3 +137,26 @@ def stacked(whole: Whole, results: Iterable[tuple[tuple[slice, slice], Array]]) 
     """One array (batches, n, ...) from that of each band."""
     xp, groups = whole.job.xp, itertools.groupby(results, lambda band: band[0][0])
     return concatenated(xp, [concatenated(xp, [array for _, array in same], 1) for _, same in groups])
+
+
+def assembled(
+    whole: Whole, results: Iterable[tuple[tuple[slice, slice], Sequence[Array]]], *, tracked: bool = False
+) -> list[Array]:
+    """The fields (batches, n, c) of a result from those of each band. Some fields may be None throughout."""
+    job, size, out = whole.job, whole.extent[:2], list[Array]()
+    done = ((band, [a if a is None else whole.deliver(a) for a in fields]) for band, fields in results)
+    if tracked or job.tracked or not is_writable(job.xp):
+        places, each = zip(*done, strict=True)
+        columns = zip(*each, strict=True)
+        return [None if f[0] is None else stacked(whole, zip(places, f, strict=True)) for f in columns]
+    for band, fields in done:
+        if tuple(map(length, band)) == size:
+            return fields
+        out = out or [
+            a if a is None else job.xp.empty((*size, a.shape[2]), dtype=a.dtype, device=job.device)
+            for a in fields
+        ]
+        for target, field in zip(out, fields, strict=True):
+            if field is not None:
+                target[(*band, ...)] = field
+    return out

@@ -7,11 +7,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xpdist._base.arrays import Array, Namespace, device_of, is_writable, namespace
+from xpdist._base.arrays import Array, Namespace, device_of, namespace
 from xpdist._base.spans import concatenated, length
 from xpdist._engines.job import Job
 from xpdist._engines.pairs import Extent, Pairs
-from xpdist._engines.reductions.base import Block, Compute, Parts, Reduction, Whole, bands, needed, stacked
+from xpdist._engines.reductions.base import (
+    Block,
+    Compute,
+    Parts,
+    Reduction,
+    Whole,
+    assembled,
+    bands,
+    needed,
+)
 from xpdist._engines.reductions.listed import candidate_values, values_at
 from xpdist._engines.reductions.ranking import best_first, first_k, reordered
 from xpdist._engines.reductions.store import STORE
@@ -86,23 +95,8 @@ class TopK(Reduction):
         return most._replace(n=min(most.n, room // max(most.batches * self.k * BYTES_A_SORTED_PAIR, 1)))
 
     def merge(self, whole: Whole, parts: Parts) -> Nearest:
-        job, size, out = whole.job, whole.extent[:2], list[Array]()
-        done = (
-            (band, [*map(whole.deliver, self._band(same).padded(self.k).arrays())])
-            for band, same in bands(parts)
-        )
-        if job.tracked or not is_writable(job.xp):
-            places, lists = zip(*done, strict=True)
-            return Nearest(
-                *(stacked(whole, zip(places, field, strict=True)) for field in zip(*lists, strict=True))
-            )
-        for band, arrays in done:
-            if arrays[0].shape[:2] == size:
-                return Nearest(*arrays)
-            out = out or [job.xp.empty((*size, a.shape[2]), dtype=a.dtype, device=job.device) for a in arrays]
-            for target, array in zip(out, arrays, strict=True):
-                target[(*band, ...)] = array
-        return Nearest(*out)
+        done = ((band, self._band(same).padded(self.k)) for band, same in bands(parts))
+        return Nearest(*assembled(whole, done))
 
     def _band(self, parts: Parts) -> Nearest:
         lists: list[Nearest] = []
