@@ -295,8 +295,8 @@ def recomputed(monkeypatch):
 @pytest.mark.parametrize("name", ["cosine", "tanimoto", "euclidean", "sqeuclidean", "manhattan"])
 def test_large_columns_are_neither_inexact_nor_recomputed_singly(recomputed, engine, name, weighted, large):
     rng = np.random.default_rng(0)
-    x = rng.random((100, 20)) * (rng.random((100, 20)) < 0.3)
-    x[:, : len(large)] = large + rng.integers(25, size=(100, len(large)))
+    x = rng.random((200, 20)) * (rng.random((200, 20)) < 0.3)
+    x[:, : len(large)] = large + rng.integers(25, size=(200, len(large)))
     x[7], x[9, 0] = x[8], 0
     rows, measure = sp.csr_array(x), xd.measure(name, w=rng.random(20) + 0.5 if weighted else None)
     matrix = xd.cdist(rows, metric=measure)
