@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -268,3 +269,14 @@ def test_counts_and_unfolded_fingerprints_give_rdkit_s_values(kind):
     if kind != "Sparse":
         with pytest.raises(ValueError, match="'ruzicka' for its Tanimoto"):
             xd.pdist(rows, "tanimoto")
+
+
+def test_the_cosine_of_bits_meets_its_bound_and_ties_exactly(backend):
+    rows = np.random.default_rng(0).random((300, 64)) < 0.15
+    rows[0], rows[1] = np.arange(64) < 10, (np.arange(64) >= 6) & (np.arange(64) < 16)
+    query, bits = (backend.asarray(xd.pack_bits(some)) for some in (rows[:1], rows))
+    found = backend.numpy(xd.within(query, bits, metric="cosine", min_similarity=0.4))
+    assert 1 in found.indices
+    squares = [Fraction(int((row & rows[0]).sum()) ** 2, int(row.sum())) for row in rows]
+    nearest = backend.numpy(xd.knn(query, bits, k=99, metric="cosine")).indices[0]
+    assert nearest.tolist() == sorted(range(300), key=lambda row: -squares[row])[:99]

@@ -35,7 +35,7 @@ from xpdist._measures.arithmetic import (
     summed,
 )
 from xpdist._measures.base import Binding, Setting
-from xpdist._measures.binary import Jaccard
+from xpdist._measures.binary import Jaccard, on_sets
 from xpdist._measures.moments import CACHED_BYTES
 from xpdist._measures.registry import register
 from xpdist._measures.weights import Weighted, WithEmptyRows
@@ -113,9 +113,29 @@ def _bind_cosine(measure: WithEmptyRows, setting: Setting, direction: Function, 
     return measure.weighted(setting, formula, empty=empty, **scalars)
 
 
+@cache
+def _ochiai(similarity: bool) -> Function:
+    """The cosine of rows of bits, from their counts. Equal cosines get equal values."""
+
+    def definition(xp: Namespace, a: Array, b: Array, empty: Any, width: Any) -> Array:
+        both, sizes = summed(xp, a * b), summed(xp, a) * summed(xp, b)
+        product = xp.where(sizes == 0, 1.0, sizes)
+        # A rational cosine takes one division, so that it meets a bound such as 0.4.
+        root = xp.floor(xp.sqrt(product) + 0.5)
+        cosine = xp.where(root * root == product, both / root, xp.sqrt(both * both / product))
+        if similarity:
+            return xp.where(sizes == 0, empty, cosine)
+        return xp.where(sizes == 0, 1 - empty, (product - both * both) / product / (1 + cosine))
+
+    return definition
+
+
 @register("cosine", formula="1 - x·y / (|x| |y|)", range=(0, 2), has_similarity=True, sparse=True)
 class Cosine(WithEmptyRows):
     def bind(self, setting: Setting) -> Binding:
+        if self.w is None and all(rows.binary and not rows.sparse for rows in setting.operands):
+            scalars = {"empty": self.empty_similarity(0.0)}
+            return on_sets(setting, Formula(_ochiai(setting.similarity), scalars, monotone=True), {})
         return _bind_cosine(self, setting, unit_row)
 
 
