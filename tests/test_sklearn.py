@@ -202,3 +202,12 @@ def test_booleans_count_as_numbers(params):
 def test_the_tags_say_which_orders_take_sparse_rows(p, sparse):
     for params in {"p": p}, {"metric_params": {"p": p}}, {"metric": xd.measure("minkowski", p=p)}:
         assert get_tags(NearestNeighbors(**params)).input_tags.sparse is sparse
+
+
+def test_a_frame_keeps_its_names_for_weights_and_its_long_integers():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"a": [0.0, 1, 9], "b": [0.0, 9, 1]})
+    fitted = NearestNeighbors(n_neighbors=2, metric_params={"w": {"b": 0, "a": 1}}).fit(frame)
+    assert fitted.kneighbors(frame[:1])[1].tolist() == [[0, 1]]
+    with pytest.raises(ValueError, match="would round"):
+        NearestNeighbors(n_neighbors=1).fit(frame.assign(a=2**60 + np.array([0, 1, 5]))).kneighbors()

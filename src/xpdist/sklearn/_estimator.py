@@ -14,8 +14,10 @@ from sklearn.utils.validation import validate_data
 import xpdist as xd
 from xpdist._base.arrays import is_array, to_numpy
 from xpdist._inputs.frames import column_as_frame, is_frame
+from xpdist._inputs.labels import may_be_rounded
 from xpdist._inputs.reading import read
 from xpdist._inputs.tables import Table
+from xpdist._inputs.unfolded import is_sparse_fingerprint
 from xpdist._measures.base import MeasureInfo, real_parameter
 from xpdist._run.arguments import Metric
 
@@ -67,8 +69,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return radius
 
     def _validated(self, X: Any, reset: bool) -> Any:
-        name = self._info.name
-        if is_frame(X) or column_as_frame(X) is not None:
+        name, rows = self._info.name, None
+        is_listed = isinstance(X, list | tuple) and X and is_sparse_fingerprint(X[0])
+        if is_listed or is_frame(X) or column_as_frame(X) is not None:
             # A single column of vectors is read as an array, and other columns as a table.
             if not isinstance(rows := read(X, "X"), Table):
                 X = rows.source
@@ -80,7 +83,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(X, xd.Bits) or name in _READ_LABELS:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         finite = "allow-nan" if name in _READ_NAN else True
-        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
+        array = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
+        # The array has lost the names that weights may go by, and may have rounded long integers.
+        return X if isinstance(rows, Table) and (self._reads_names or may_be_rounded(array)) else array
+
+    @property
+    def _reads_names(self) -> bool:
+        metric, params = self._metric_and_params()
+        if params.keys() - {"p"} and not isinstance(metric, xd.Measure):
+            metric = xd.measure(metric or "minkowski", **params)
+        return getattr(metric, "feature_names", None) is not None
 
     @property
     def _threads(self) -> int | None:
