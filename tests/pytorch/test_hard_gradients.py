@@ -151,3 +151,13 @@ def test_a_row_in_very_many_pairs(backend, call):
 
     found = gradient_of_sum(backend, tenths, [[1.0]], np.zeros((300_000, 1)))
     np.testing.assert_allclose(found, [[30_000]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["cosh", "sinh"])
+def test_a_hyperbolic_function_has_a_finite_slope_far_below_zero(name):
+    x = torch.tensor([[-60.0], [60.0]], requires_grad=True)
+    found = xd.paired(x, torch.zeros(2, 1), xd.custom(lambda xp, a, b: getattr(xp, name)(a - b)))
+    expected = getattr(torch, name)(x)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), x) for each in (found, expected)), rtol=1e-5, atol=0
+    )

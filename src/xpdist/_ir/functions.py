@@ -35,7 +35,8 @@ def _slope(xp: Namespace, y: Array, x: Array) -> tuple[Array, Array]:
     """The lesser size over the greater, and the greater."""
     steep, y, x = abs(y) > abs(x), _size(xp, y), _size(xp, x)
     low, high = xp.where(steep, x, y), xp.where(steep, y, x)
-    return xp.where(xp.isinf(x) & xp.isinf(y), 1.0, low / xp.where(high == 0, 1.0, high)), high
+    slope = low / xp.where(high == 0, math.inf, high)
+    return xp.where(xp.isinf(x) & xp.isinf(y), 1.0, slope), high
 
 
 def _atan2(xp: Namespace, y: Array, x: Array) -> Array:
@@ -58,9 +59,10 @@ def _expm1(xp: Namespace, x: Array) -> Array:
 
 def _hyperbolic(xp: Namespace, x: Array, odd: bool) -> Array:
     # The exponential itself would overflow before half of it does.
-    half, root = xp.tanh(x * 0.5), xp.exp(x * 0.5)
+    half, root = xp.tanh(x * 0.5), xp.exp(_size(xp, x) * 0.5)
     rising, falling = 0.5 * root * root, 0.5 / root / root
-    near, far = (2 * half, rising - falling) if odd else (1 + half * half, rising + falling)
+    near = 2 * half if odd else 1 + half * half
+    far = _flipped(xp, rising - falling, x) if odd else rising + falling
     return xp.where(abs(x) < 1, near / (1 - half * half), far)
 
 
