@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpdist._base.arrays import to_numpy
-from xpdist._inputs.columns import Column, column_of
+from xpdist._inputs.columns import TEMPORAL, Column, column_of
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary
 from xpdist._inputs.new_frames import Style, column_values, own_frame, series_of
 from xpdist._measures.gower.attributes import Attribute
@@ -36,11 +37,21 @@ def filled_array(given: Any, table: Data, fillings: dict[int, Filling]) -> Any:
     for place, filling in fillings.items():
         column = filled[filled.dtype.names[place]] if filled.dtype.names else filled[:, place]
         values = filling.values(column)
+        if column.dtype.kind == "f" and _overflows(values, column.dtype):
+            raise ValueError(
+                f"column {place} of data is {column.dtype}, which cannot hold the values to fill it with; "
+                "convert it to float64"
+            )
         # Among objects, NumPy would turn nanoseconds into integers.
         column[filling.rows] = list(values) if values.dtype.kind in "mM" else values
     if table.xp is np or not table.xp.isdtype(given.dtype, "real floating"):
         return table.here(filled)
     return table.xp.where(table.xp.isnan(given), table.here(filled), given)
+
+
+def _overflows(values: HostArray, dtype: Any) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((np.isinf(values.astype(dtype)) & np.isfinite(values.astype(float))).any())
 
 
 def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
@@ -55,9 +66,8 @@ def filled_frame(data: Any, table: Data, fillings: dict[int, Filling]) -> Any:
         if filling.averaged:
             values = np.array(Attribute(column.name, "numeric").checked(column, "data").floats())
             values[filling.rows] = filling.chosen
-            filled = series_of(values, library, series.name).cast(
-                series.dtype if series.dtype.is_float() else nw.Float64()
-            )
+            fits = series.dtype.is_float() and not _overflows(filling.chosen, column.pool.dtype)
+            filled = series_of(values, library, series.name).cast(series.dtype if fits else nw.Float64())
         elif filling.donors is None:
             sources = np.arange(table.count)
             sources[filling.rows] = filling.chosen
@@ -88,6 +98,12 @@ def _merged(column: Column, filling: Filling, donors: Column) -> Column:
             else own.pool.astype(object)
             for own in (column, added)
         ]
+        common = np.result_type(*pools)
+        if common.kind in "mM" and any((own.astype(common).astype(own.dtype) != own).any() for own in pools):
+            raise ValueError(
+                f"column {column.name!r} has nanoseconds, and so cannot hold the times to fill it with; "
+                "round it to microseconds"
+            )
         sources = np.array(column.per_row_codes(np.arange(len(column.pool))))
         sources[filling.rows] = len(column.pool) + added.per_row_codes(np.arange(len(added.pool)))
         known = sources != NO_CODE
@@ -120,6 +136,17 @@ def _in_type_of(series: Any, column: Column, merged: Column, library: Any) -> An
         return filled
     if column.pool.dtype != object and (merged.pool.astype(column.pool.dtype) != merged.pool).any():
         return filled
-    if is_pandas:
-        return nw.from_native(filled.to_native().astype(series.to_native().dtype), series_only=True)
-    return filled.cast(series.dtype)
+
+    def like(own: Any, other: Any) -> Any:
+        if is_pandas:
+            return nw.from_native(own.to_native().astype(other.to_native().dtype), series_only=True)
+        return own.cast(other.dtype)
+
+    if column.content not in TEMPORAL:
+        return like(filled, series)
+    # The series may have a coarser or a finer unit than its pool. Each library has its own error for that.
+    with contextlib.suppress(Exception):
+        narrow = like(filled, series)
+        if (like(narrow, filled).drop_nulls() == filled.drop_nulls()).all():
+            return narrow
+    return filled
