@@ -136,7 +136,7 @@ def test_every_spelling_gives_the_librarys_result(text, flags, run):
         ("id,day\na,01/02/2024\nb,03/02/2024\nc,01/04/2024\n", "reads as dates, such as '01/02/2024'"),
         ("id;a,b\n1;2,5\n", "--delimiter"),
         (TEXT.encode("latin-1"), "--encoding"),
-        ('id\tx\n"Heroes\t1\nb\t2\n12"\t3\nd\t4\ne\t5\n', "--no-quotes"),
+        ('id\tx\n"Heroes\t1\n12"\t3\nd\t4\ne\t5\n', "--no-quotes"),
         (TEXT.replace("71000", "12345678901234567"), "--nominal 'income'"),
     ],
     ids=range(21),

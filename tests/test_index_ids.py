@@ -489,6 +489,10 @@ def test_times_are_labels_by_value_in_any_library(library, times):
         assert index.knn([[0]], k=2, exclude=asked, pad=True).ids.tolist() == [[1, -1]]
 
 
+def test_a_date_matches_among_labels_of_other_types():
+    assert xd.Index([[0], [1]], groups=["x", DAYS[0]]).knn([[0]], k=1, groups=DAYS[0]).ids == 1
+
+
 @pytest.mark.parametrize(("stored", "asked"), [([b"a", b"b"], "a"), (DAYS, "2020-01-01"), (NOONS, DAYS[0])])
 def test_a_label_of_a_type_that_none_could_equal_is_refused(stored, asked):
     with pytest.raises(TypeError, match="but the labels of this Index are"):

@@ -163,5 +163,5 @@ def test_a_result_from_a_transform_raises_for_what_it_has_lost():
         index = xd.Index(jnp.asarray(Y), ids=ids)
         found = jax.jit(lambda x: index.knn(x, k=2))(X)  # noqa: B023
         np.testing.assert_array_equal(found.indices, index.knn(X, k=2).indices)
-        with pytest.raises(ValueError, match="keeps only its values and indices"):
+        with pytest.raises(ValueError, match=r"keeps only its values|rebuilt from its arrays"):
             lost(found)

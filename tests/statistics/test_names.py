@@ -316,6 +316,18 @@ def test_a_series_in_another_order_than_its_frame_is_refused(call):
     assert_array_equal(call(ordered[["v"]], ordered["g"].set_axis(list("abcd"))), expected)
 
 
+def test_a_series_is_held_against_the_rows_that_it_is_for():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"v": [30, 10, 20, 45]})
+    ordered, kept = frame.sort_values("v"), frame["v"] > 25
+    with pytest.raises(ValueError, match="in another order"):
+        xd.knn(np.array([[10]]), ordered, k=1, mask=kept)
+    for found in xd.Index(frame).knn(ordered, k=1, mask=kept), xd.knn(ordered, frame, k=1, mask=kept):
+        assert found.indices[:, 0].tolist() == [0, 0, 0, 3]
+    for index in pd.MultiIndex.from_product([[0, 1]] * 2), pd.Index(range(4), "Int64"), [0, 1, 0, 1]:
+        assert xd.stats.mean(frame["v"], weights=pd.Series([1, 0, 1, 0], index)) == 25
+
+
 def test_an_imputed_arrow_table_goes_back_to_pandas():
     pd, pa = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
     frame = pd.DataFrame({"x": [0.0, 1, 2], "b": pd.array([1, None, 2], "Int64")}, pd.RangeIndex(5, 8))
@@ -325,3 +337,20 @@ def test_an_imputed_arrow_table_goes_back_to_pandas():
 def test_a_threshold_takes_the_dtype_of_its_column(library):
     frame = nw.from_dict({"a": np.float32([0.1, 0.2]), "b": np.array([0.1, 0.2])}, backend=library)
     assert xd.prepare.binarize(frame.to_native(), 0.1).tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_filled_time_is_never_cut_to_the_unit_of_its_column(library):
+    def frame(times):
+        return nw.from_dict({"x": np.array([1.0, 10]), "d": times}, backend=library).to_native()
+
+    fill = xd.impute.fit(frame(np.array([1500, 2500], "m8[us]")), 1)
+    filled = nw.from_native(fill(frame(np.array(["NaT", 7], "m8[ms]"))))["d"]
+    assert filled.to_list() == [dt.timedelta(microseconds=1500), dt.timedelta(milliseconds=7)]
+    fill = xd.impute.fit(frame(np.array(["9999-12-31", "2020-01-01"], "M8[us]")), 1)
+    with pytest.raises(ValueError, match="round it to microseconds"):
+        fill(frame(np.array(["NaT", "2020-01-01T00:00:00.000000001"], "M8[ns]")))
+
+
+def test_a_filled_number_never_overflows():
+    with pytest.raises(ValueError, match="float16, which cannot hold"):
+        xd.impute.fit(np.array([[1, 1e5], [9, 2]]), 1)(np.array([[1, nan]], "float16"))

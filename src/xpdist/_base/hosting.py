@@ -237,17 +237,18 @@ def hosted(*operands: str, resident: bool = False) -> Callable[[F], F]:
             (name, by_position.index(name) if name in by_position else sys.maxsize)
             for name in operands or by_position[:1]
         ]
-        first_name, first_place = places[0]
+        (first_name, first_place), (last_name, last_place) = places[0], places[-1]
         takes_options = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             first = args[first_place] if first_place < len(args) else kwargs.get(first_name)
-            if type(first) is np.ndarray:
+            last = args[last_place] if last_place < len(args) else kwargs.get(last_name)
+            if type(first) is np.ndarray and (last is None or type(last) is np.ndarray):
                 return function(*args, **kwargs)
-            if hasattr(type(first), "iloc"):
-                given = dict(zip(by_position, args, strict=False)) | kwargs
-                check_row_order([given.get(name) for name, _ in places], given)
+            if hasattr(type(first), "iloc") or hasattr(type(last), "iloc"):
+                corpus = None if resident else first if last is None else last
+                check_row_order(first, corpus, dict(zip(by_position, args, strict=False)) | kwargs)
             is_own = resident and first is None
             if "cupy" in sys.modules and not is_symbolic(None):
                 array = args[0]._storage if is_own else _array_in(first)

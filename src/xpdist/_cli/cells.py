@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 # Reading these as numbers would lose zeros or digits, so they may well be codes.
-_CODES = {pa.int64(): r"^[-+]?0[\dxX]", pa.float64(): r"^[-+]?(0[\dxX]|\d{16,}$)"}
+_CODES = {pa.int64(): r"^[-+]?(0[\dxX]|\d{19,}$)", pa.float64(): r"^[-+]?(0[\dxX]|\d{16,}$)"}
 _MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 _TYPES = (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 

@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,7 +57,7 @@ def read_table(path: Path, args: argparse.Namespace, corpus: Any, strict: bool) 
                 columns[name] = column.cast(pa.string())
             elif name not in kinds:
                 columns[name] = _as_in_pandas(name, column, table.schema.pandas_metadata or {}, doubts)
-            if kinds.get(name) == "nominal":
+            if kinds.get(name) == "nominal" and pa.types.is_primitive(columns[name].type):
                 # Measures of amounts refuse categories, even those that are spelled as numbers.
                 columns[name] = columns[name].dictionary_encode()
         if doubts and strict:
@@ -125,7 +126,7 @@ def _in_utf8(path: Path, encoding: str) -> Iterator[Path]:
         ):
             try:
                 shutil.copyfileobj(text, target)
-            except (UnicodeError, EOFError) as error:
+            except (UnicodeError, EOFError, zlib.error) as error:
                 raise ValueError(f"it cannot be read as {encoding} ({error}); check --encoding") from None
         yield copy
 
@@ -153,7 +154,7 @@ def _cells(path: Path, args: argparse.Namespace) -> pa.Table:
 def _named(cells: pa.Table, args: argparse.Namespace, doubts: list[str]) -> pa.Table:
     """`cells` under their header, without the rows and the nameless columns that are empty."""
     for column in cells.columns if args.quotes is None else ():
-        if (row := pc.index(pc.match_substring_regex(column, r"\t.*[\r\n].*\t"), True).as_py()) >= 0:
+        if (row := pc.index(pc.match_substring_regex(column, r"\t.*[\r\n]|[\r\n].*\t"), True).as_py()) >= 0:
             doubts.append(
                 f"the cell {column[row].as_py()!r:.60} spans lines of cells; give --no-quotes if its quotes "
                 "are part of the text, or else --quotes"

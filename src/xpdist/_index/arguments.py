@@ -11,13 +11,14 @@ import numpy as np
 
 from xpdist._base.arrays import is_array, to_numpy
 from xpdist._index.ledgers import objects
-from xpdist._inputs.columns import TEMPORAL, Content, column_of
+from xpdist._inputs.columns import listed
 from xpdist._inputs.frames import column_as_frame, read_frame
 from xpdist._inputs.labels import NO_CODE, HostArray, exact_labels, factorize
 from xpdist._inputs.plain import plain_array, stacked
 from xpdist._inputs.tables import as_table
 
 GREATEST_ID = 2**63 - 1
+_TIMES, _ZONED = (dt.date, dt.timedelta, np.datetime64, np.timedelta64), "dates with a time zone"
 
 
 def _on_host(given: Any, name: str) -> HostArray:
@@ -101,26 +102,24 @@ def read_labels(given: Any, name: str) -> tuple[HostArray, HostArray]:
         codes, distinct = factorize(labels.ravel())
     except TypeError:
         raise TypeError(f"{name} must hold one label for each row, not a list, set or record") from None
-    if (times := column_of(name, distinct)).content in TEMPORAL and times.content != "times of day":
-        own, distinct = factorize(times.pool[times.per_row_codes(np.arange(len(times.pool)))])
-        # NumPy drops the time zone of a Polars or Arrow column.
-        if labels.dtype.kind == "M" and (frame := column_as_frame(given)) is not None:
-            times = as_table(read_frame(frame, name)).columns()[0]
-        return np.append(own, NO_CODE)[codes].reshape(labels.shape), _as_python(distinct, times.content)
-    plain = [each.item() if isinstance(each, np.generic) else each for each in distinct.tolist()]
+    # NumPy drops the time zone of a Polars or Arrow column.
+    frame = column_as_frame(given) if labels.dtype.kind == "M" else None
+    is_zoned = frame is not None and as_table(read_frame(frame, name)).columns()[0].content == _ZONED
+    plain = [_plain(each, is_zoned) for each in distinct]
     if bool in map(type, plain):
         raise TypeError(
             f"{name} holds booleans, which cannot be the labels of an Index, as groups=False means all rows; "
             "use strings or integers"
         )
-    return codes.reshape(labels.shape), objects(plain)
+    own, distinct = factorize(objects(plain))
+    return np.append(own, NO_CODE)[codes].reshape(labels.shape), distinct
 
 
-def _as_python(times: HostArray, content: Content) -> HostArray:
-    """One value for all spellings of a time. Python has none for nanoseconds, so those stay NumPy's."""
-    coarse = times.astype(f"{times.dtype.kind}8[us]")
-    values = coarse.tolist()
-    if content == "dates with a time zone":
-        values = [value.replace(tzinfo=dt.UTC) for value in values]
-    each = zip(values, coarse == times, times, strict=True)
-    return objects([value if is_exact else time for value, is_exact, time in each])
+def _plain(label: Any, is_zoned: bool) -> Any:
+    """One Python value for all spellings of a label. Python has none for nanoseconds, which stay NumPy's."""
+    if not isinstance(label, _TIMES):
+        return label.item() if isinstance(label, np.generic) else label
+    column = listed("", [label])
+    if np.datetime_data((time := column.pool[0]).dtype)[0] == "ns":
+        return time
+    return time.item().replace(tzinfo=dt.UTC) if is_zoned or column.content == _ZONED else time.item()

@@ -157,7 +157,7 @@ class Index(Findable):
     ) -> None:
         """`lent` is the caller's own object, which each search reads again if there is to be no `copy`."""
         rows = read(corpus, "corpus")
-        check_row_order([corpus], {"ids": ids, "groups": groups})
+        check_row_order(corpus, corpus, {"ids": ids, "groups": groups})
         store = with_new_ids(Store.of([], frames=frame_library(corpus)), rows.count, ids, groups, False)
         options, params = split_options(params)
         # Only a parameter that is being trained is followed.

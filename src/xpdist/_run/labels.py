@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpdist._base.arrays import Array, dtype_name, is_array, to_numpy
+from xpdist._base.arrays import Array, dtype_name, is_array, readable_values, to_numpy
 from xpdist._base.spans import spans
 from xpdist._inputs.columns import Column, column_of, comparable
 from xpdist._inputs.labels import NO_CODE, HostArray, Vocabulary, exact_labels
@@ -15,7 +15,6 @@ from xpdist._inputs.plain import plain_array, stacked
 
 # Labels are coded this many at a time, as coding takes far more memory than the codes do.
 CODED_AT_ONCE = 2**12
-_SIGNED = "int", "longlong"
 
 Coder = Callable[[Array], Array]
 """Turns some of the corpus's labels into integer codes."""
@@ -53,10 +52,7 @@ def coded_queries(name: str, queries: Array, corpus: Array) -> tuple[Array, Code
 
     Codes are equal where labels are. A missing label equals none, and its code is below that of any other.
     """
-    kinds = {dtype_name(side.dtype) for side in (queries, corpus)}
-    # As int64, a large uint64 would equal a negative label.
-    wraps = kinds & {"uint64", "ulonglong"} and any(kind.startswith(_SIGNED) for kind in kinds)
-    if all(kind.startswith(("bool", "uint", "ulonglong", *_SIGNED)) for kind in kinds) and not wraps:
+    if _is_own_code(queries, corpus) and _is_own_code(corpus, queries):
         return queries, None
     # A label that no query has matches nothing, so the queries' labels are the only ones to tell apart.
     asked, contents = _label_column(name, to_numpy(queries).ravel()), set()
@@ -80,6 +76,14 @@ def coded_queries(name: str, queries: Array, corpus: Array) -> tuple[Array, Code
 
     own = _coded(asked, vocabulary)
     return np.where(own == NO_CODE, NO_CODE - 1, own).reshape(tuple(queries.shape)), code
+
+
+def _is_own_code(labels: Array, others: Array) -> bool:
+    kind = dtype_name(labels.dtype)
+    if kind in ("uint64", "ulonglong") and dtype_name(others.dtype) != kind:
+        # As int64, a large one would equal a negative label.
+        return (seen := readable_values(labels)) is None or seen.max(initial=0) < 2**63
+    return kind.startswith(("bool", "int", "uint", "longlong"))
 
 
 def _columns(name: str, labels: HostArray) -> Iterator[tuple[slice, Column]]:

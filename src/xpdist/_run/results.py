@@ -18,16 +18,16 @@ UNREADABLE = object()
 
 
 @cache
-def _forgetful(kind: Any, attribute: str) -> Any:
-    """A transform rebuilds a result from its arrays. This subclass then raises for what that has lost."""
+def _with_names(kind: Any) -> Any:
+    """A transform rebuilds a result from its arrays. This subclass then raises for the names that it lost."""
 
     def lost(_: Any) -> NoReturn:
         raise ValueError(
-            "a result that passes through a transform keeps only its values and indices; look up strings "
-            "with index.ids[found.indices], and call edges() and to_scipy() on a search outside the transform"
+            "a result that passes through a transform keeps only its values and indices; look up its "
+            "strings with index.ids[found.indices]"
         )
 
-    return type(kind.__name__, (kind,), {attribute: cached_property(lost)})
+    return type(kind.__name__, (kind,), {"_names": cached_property(lost)})
 
 
 class _Found:
@@ -53,6 +53,11 @@ class _Found:
     @property
     def _columns(self) -> Array:
         """The rows by their positions among those that were searched."""
+        if self.corpus_size is None:
+            raise ValueError(
+                "this result was rebuilt from its arrays, and does not know which rows were searched; if its "
+                "indices are positions and not the ids of an Index, set its .corpus_size first"
+            )
         return self.indices if self._positions is None else self._positions
 
     def _labelled(
@@ -60,8 +65,8 @@ class _Found:
     ) -> Self:
         """These values with the rows numbered in each of an index's ways."""
         kind: Any = type(self)
-        if in_transform() or is_transformed(indices):
-            kind = _forgetful(kind, "_positions" if names is None else "_names")
+        if names is not None and (in_transform() or is_transformed(indices)):
+            kind = _with_names(kind)
         found = kind.among(corpus_size, self.values, indices, *self[2:])  # type: ignore[index]
         found._positions, found._slots, found.recall = positions, slots, self.recall
         if names is not UNREADABLE:
@@ -108,11 +113,6 @@ class _Found:
         """A CSR array of queries by corpus rows. Each row is best first, and a value of 0 is stored."""
         from scipy.sparse import csr_array
 
-        if self.corpus_size is None:
-            raise ValueError(
-                "this result was rebuilt from its arrays, and does not know how many rows were searched; "
-                "set its .corpus_size first"
-            )
         values, rows, offsets = map(to_numpy, self._hits())
         # SciPy sorts indices in place when it pleases, which must not reorder this result.
         return csr_array((values, rows, offsets), shape=(len(offsets) - 1, self.corpus_size), copy=True)

@@ -13,7 +13,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from xpdist._api.matrices import cdist, paired
-from xpdist._base.arrays import Array, detached, is_array, plain_arithmetic, to_library, to_numpy
+from xpdist._base.arrays import Array, detached, plain_arithmetic, to_library, to_numpy
+from xpdist._base.hosting import mapped
 from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
@@ -106,7 +107,7 @@ class Space:
         """A public call on these rows and any `other`, with its result in NumPy and by default no bar."""
         operands = [self.rows.source] if other is None else [self.rows.source, other.rows.source]
         result = call(*operands, metric=self.measure, **self.options | {"progress": False} | arguments)
-        return to_numpy(result) if is_array(result) else type(result)(*map(to_numpy, result))
+        return mapped(to_numpy, result)
 
     def own_distances(self) -> HostArray:
         """Each row's distance from itself, which need not be 0, as under ``"dot"``."""

@@ -19,7 +19,8 @@ _PRODUCT = Primitive("xpdist_product")
 
 
 def product(first: Array, second: Array) -> Array:
-    return _PRODUCT.bind(*jnp.broadcast_arrays(first, second))
+    # Besides broadcasting, this gives both factors the axes along which either varies under `shard_map`.
+    return _PRODUCT.bind(first * jnp.ones_like(second), second * jnp.ones_like(first))
 
 
 def _computed(first: Array, second: Array) -> Array:
