@@ -14,6 +14,7 @@ from xpdist._base.arrays import (
     Array,
     contiguous,
     is_array,
+    is_contiguous,
     library,
     namespace,
     to_library,
@@ -74,15 +75,16 @@ class Aggregation:
             return [each and self._gathered(*each, batches, rows) for each in arrays]
 
         (batches, _, m), real = self.driver.extent, getattr(self.call.xp, self.call.dtype)
-        bias, values = gather(slice(0, min(batches, 1)), slice(0, 0))
-        bare = Aggregate(op, kernel.graph, self._scalars(), bias, values, by, count, kernel.untraced)
-        copies = any(
-            order is not None or array.shape[0] not in (1, batches) or array.dtype != real
+        bias, values = (each and each[0] for each in arrays)
+        whole = Aggregate(op, kernel.graph, self._scalars(), bias, values, by, count, kernel.untraced)
+        if all(
+            order is None and array.shape[0] in (1, batches) and array.dtype == real and is_contiguous(array)
             for array, _ in filter(None, arrays)
-        )
-        if copies and batches * m * bare.row_bytes > self.driver.bound.block_bytes:
-            return replace(bare, gather=gather)
-        return bare.with_arrays(bare.scalars, *gather(slice(0, batches), slice(0, m)))
+        ):
+            return whole
+        if batches * m * whole.row_bytes > self.driver.bound.block_bytes:
+            return replace(whole, gather=gather)
+        return whole.with_arrays(whole.scalars, *gather(slice(0, batches), slice(0, m)))
 
     def _flat(self, name: str, array: Array | None, trailing: int) -> tuple[Array, Shape] | None:
         """An array with an entry for each row of y, with its own leading axes as one; and those axes."""

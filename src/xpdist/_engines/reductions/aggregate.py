@@ -110,7 +110,7 @@ class Aggregate(Reduction):
     untraced: Callable[[Namespace, Array], Array] | None = None
     """A kernel that runs only on arrays, in place of `kernel`. No engine's reducer is given one."""
     gather: Gather | None = None
-    """If given, `bias` and `values` have no rows, and this makes those of each block. No engine meets one."""
+    """If given, it makes each block's `bias` and `values`, which here are raw. No engine meets one."""
     finishes: bool = False
     """Whether `merge` finishes each band, and gives that as `sums`. A large result is then held only once."""
 
