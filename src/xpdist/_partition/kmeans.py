@@ -12,14 +12,17 @@ from xpdist._base.arrays import Array, detached, device_of, is_host, namespace, 
 from xpdist._base.spans import concatenated, spans, stable_order
 from xpdist._base.sparse_view import csr
 from xpdist._inputs.labels import HostArray
+from xpdist._llvm.parallel import parallel_map
 from xpdist._partition.sampling import drawn
 from xpdist._run.driver import Driver
 from xpdist._run.search import Search, search_request
 
 # Sums are taken over this many rows at a time, and then over those sums, which keeps rounding errors small.
 RUN = 16
+# A mean whose features are within this many typical distances of 0 is accurate with no origin taken off.
+FAR = 16
 # So many values are gathered at a time. A CPU then finds them in its cache, and a GPU has few launches.
-HOST_GATHERED, GPU_GATHERED = 2**16, 2**24
+HOST_GATHERED, GPU_GATHERED = 2**17, 2**24
 
 
 class Clusters(NamedTuple):
@@ -58,8 +61,11 @@ def lloyd(
         return Clusters(np.where(is_finite, labels, -1), centroids, float(losses.sum())), losses
 
     def inverse_lengths(some: Array) -> HostArray:
-        # Float32 cannot hold the length of every float32 row, nor its inverse.
-        lengths = _nearest(some, xp.zeros_like(start[:1, :]), "euclidean", options | {"dtype": "float64"})[0]
+        zero = xp.zeros_like(start[:1, :])
+        lengths = _nearest(some, zero, "euclidean", options)[0].astype(float)
+        # Float32 cannot hold the length of every float32 row.
+        if ((lengths > 0) & ~((lengths > 2.0**-100) & (lengths < 2.0**100))).any():
+            lengths = _nearest(some, zero, "euclidean", options | {"dtype": "float64"})[0]
         return np.divide(
             1, lengths, out=np.zeros_like(lengths), where=lengths >= np.finfo(lengths.dtype).tiny
         )
@@ -70,12 +76,14 @@ def lloyd(
         factors = to_library(inverse_lengths(centroids)[:, None], xp, device_of(start))
         return xp.astype(xp.astype(centroids, xp.float64) * factors, real)
 
-    real = getattr(xp, Driver.start(_NEAREST, rows, rows[:1, :], metric, options)[0].call.dtype)
+    call = Driver.start(_NEAREST, rows, rows[:1, :], metric, options)[0].call
+    # Other libraries have threads of their own, or state that belongs to the calling thread.
+    real, threads = getattr(xp, call.dtype), call.options.cores if xp is np else 1
     weights = inverse_lengths(rows) if cosine else None
     found, losses = assigned(scaled(xp.astype(detached(start), real)))
     for _ in range(rounds):
         before = found
-        found, losses = assigned(scaled(_moved(rows, before, losses, weights)))
+        found, losses = assigned(scaled(_moved(rows, before, losses, weights, threads)))
         on_round()
         if before.loss <= found.loss < math.inf and np.array_equal(before.labels < 0, found.labels < 0):
             return min(found, before, key=lambda each: each.loss)
@@ -90,7 +98,9 @@ def _nearest(rows: Array, centroids: Array, metric: str, options: dict[str, Any]
     return [to_numpy(field)[:, 0] for field in found]
 
 
-def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray | None) -> Array:
+def _moved(
+    rows: Array, before: Clusters, losses: HostArray, weights: HostArray | None, threads: int
+) -> Array:
     """The mean of each cluster. An empty one moves to one of the rows that add most to the loss."""
     k, real = before.centroids.shape[0], before.centroids.dtype
     members = stable_order(before.labels)[np.count_nonzero(before.labels < 0) :]
@@ -110,16 +120,24 @@ def _moved(rows: Array, before: Clusters, losses: HostArray, weights: HostArray 
         # SciPy adds up a whole cluster in one run, which only float64 does accurately.
         means = csr((shares, members, np.append(firsts, len(members))), shape=(k, rows.shape[0]))
         return (means @ rows).toarray().astype(real, copy=False)
-    # Each cluster is measured from one of its rows, so that a feature far from 0 keeps its differences.
-    origins = None if weights is not None else namespace(rows).astype(rows_at(rows, members[firsts]), real)
-    sums, counts = _sums_of_runs(rows, members, shares, counts, real, origins)
+    # Clusters that lie far from 0 for their size are measured from one of their rows, which rounds less.
+    xp, origins = namespace(rows), None
+    if weights is None and not xp.all(xp.abs(before.centroids) < FAR * math.sqrt(np.median(losses))):
+        origins = xp.astype(rows_at(rows, members[firsts]), real)
+    sums, counts = _sums_of_runs(rows, members, shares, counts, real, threads, origins)
     while (count := sums.shape[0]) > k:
-        sums, counts = _sums_of_runs(sums, np.arange(count), np.ones(count), counts, real)
+        sums, counts = _sums_of_runs(sums, np.arange(count), np.ones(count), counts, real, threads)
     return sums if origins is None else origins + sums
 
 
 def _sums_of_runs(
-    rows: Array, members: HostArray, shares: HostArray, counts: HostArray, real: Any, origins: Array = None
+    rows: Array,
+    members: HostArray,
+    shares: HostArray,
+    counts: HostArray,
+    real: Any,
+    threads: int,
+    origins: Array = None,
 ) -> tuple[Array, HostArray]:
     """The weighted sums of each cluster's `members`, less its origin, in runs of `RUN`; and how many runs."""
     xp, device, runs = namespace(rows), device_of(rows), -(-counts // RUN)
@@ -131,16 +149,19 @@ def _sums_of_runs(
     numbers = to_library(members[held].reshape(-1), xp, device)
     owners = to_library(np.arange(len(runs)).repeat(runs), xp, device)
     weights = to_library((shares[held] * (places < stops))[:, None, :], xp, device, real)
-    most, sums = HOST_GATHERED if is_host(xp, device) else GPU_GATHERED, []
-    for span in spans(len(firsts), most // max(RUN * rows.shape[1], 1)):
+
+    def summed(span: slice) -> Array:
         some = xp.astype(xp.take(rows, numbers[RUN * span.start : RUN * span.stop], axis=0), real, copy=False)
         some = xp.reshape(some, (-1, RUN, rows.shape[1]))
         if origins is not None:
             some -= xp.take(origins, owners[span], axis=0)[:, None, :]
         # Other libraries may multiply matrices in a lower precision, as under TF32 or autocast.
         own = weights[span, ...]
-        sums.append((own @ some)[:, 0, :] if xp is np else xp.sum(own.mT * some, axis=1))
-    return concatenated(xp, sums), runs
+        return (own @ some)[:, 0, :] if xp is np else xp.sum(own.mT * some, axis=1)
+
+    most = HOST_GATHERED if is_host(xp, device) else GPU_GATHERED
+    parts = spans(len(firsts), most // max(RUN * rows.shape[1], 1))
+    return concatenated(xp, parallel_map(summed, parts, threads)), runs
 
 
 def rows_at(rows: Array, numbers: HostArray) -> Array:
