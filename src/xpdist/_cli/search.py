@@ -57,7 +57,7 @@ def _check_request(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> tuple[Source, Source]:
     corpus = read_corpus(args.corpus, args) if args.corpus else read_source(args.queries, args)
     queries = read_source(args.queries, args, corpus.rows) if args.corpus else corpus
-    check_columns(args, [*queries.header, *corpus.header])
+    check_columns(args, list(dict.fromkeys([*queries.header, *corpus.header])))
     if len(corpus.shape) == 2 and queries.shape == corpus.shape[1:]:
         queries = Source(queries.rows[None])
     for path, source in (args.queries, queries), (args.corpus, corpus):
