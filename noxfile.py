@@ -145,7 +145,8 @@ def oldest(session):
         for name in ("sparse", "sklearn", "dask", "plot", "tables")
         for r in extras[name]
     ]
-    session.install("-e", ".", *floors, "pandas", *TEST, "pytest==8.3.*")
+    # A later pandas warns of the way in which the oldest narwhals and PyArrow call it.
+    session.install("-e", ".", *floors, "pandas<3.1", *TEST, "pytest==8.3.*")
     # The estimator checks of scikit-learn 1.6 cannot be listed without it, nor by a later pytest.
     session.env["SCIPY_ARRAY_API"] = "1"
     pytest(session, "numpy,numpy-portable")
