@@ -171,7 +171,7 @@ def _from_text(name: Hashable, series: Any) -> Column:
         labels = native.drop_nulls().unique(maintain_order=True)
         codes = native.replace_strict(labels, np.arange(len(labels)), default=NO_CODE).to_numpy()
     elif series.implementation.is_pyarrow():
-        coded = native.cast("large_string").dictionary_encode().combine_chunks()
+        coded = native.cast("large_string").combine_chunks().dictionary_encode()
         labels, codes = coded.dictionary, _indices(coded)
     else:
         return column_of(name, series.to_numpy())
