@@ -50,13 +50,16 @@ def read_table(path: Path, args: argparse.Namespace, corpus: Any, strict: bool) 
         columns = {n: table[n] for n in header if n in wanted and kinds.get(n) not in ("id", "ignore")}
         if not columns:
             raise ValueError("it has none of the columns to compare")
+        saved = table.schema.pandas_metadata or {}
+        fields = {own["field_name"]: own for own in saved.get("columns", ())}
         for name, column in columns.items():
             if is_text:
                 columns[name] = typed(name, column, known.get(name) or kinds.get(name), args, doubts)
             elif kinds.get(name) == "ordinal":
                 columns[name] = column.cast(pa.string())
             elif name not in kinds:
-                columns[name] = _as_in_pandas(name, column, table.schema.pandas_metadata or {}, doubts)
+                is_index = name in saved.get("index_columns", ())
+                columns[name] = _as_in_pandas(name, column, fields.get(name, {}), is_index, doubts)
             if kinds.get(name) == "nominal" and pa.types.is_primitive(columns[name].type):
                 # Measures of amounts refuse categories, even those that are spelled as numbers.
                 columns[name] = columns[name].dictionary_encode()
@@ -89,11 +92,10 @@ def _names_rows(column: Any) -> bool:
     return column.type in _TEXT and all(len(own.unique()) == len(own) for own in (column[:256], column))
 
 
-def _as_in_pandas(name: str, column: Any, saved: dict[str, Any], doubts: list[str]) -> Any:
-    """What Parquet's own types do not keep of the frame that a file was `saved` from."""
-    if name in saved.get("index_columns", ()):
+def _as_in_pandas(name: str, column: Any, own: dict[str, Any], is_index: bool, doubts: list[str]) -> Any:
+    """What Parquet's types do not keep of a column, from its `own` entry in the metadata of pandas."""
+    if is_index:
         doubts.append(f"column {name!r} is a saved index; give --id, --ignore, --numeric or --nominal for it")
-    own = {each["field_name"]: each for each in saved.get("columns", ())}.get(name, {})
     if own.get("pandas_type") != "categorical" or pa.types.is_dictionary(column.type):
         return column
     if own["metadata"]["ordered"]:

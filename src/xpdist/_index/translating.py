@@ -98,11 +98,11 @@ def _query_codes(groups: Groups, name: str, given: Any, count: int) -> HostArray
 
 def _check_spellings(groups: Groups, name: str, unknown: list[Any]) -> None:
     """A label that no row has is no error, but 7 in place of a stored "7" would silently match nothing."""
-    asked, stored = listed(name, unknown).content, groups.labels.array
+    asked, stored = listed(name, unknown).content, groups.labels
     # Numbers and text may meet unless they are spelled alike. One label spares most calls a look at them all.
-    held = column_of(name, stored[:1]).content
+    held = column_of(name, stored.values[:1]).content
     is_apart = {asked, held} != {"numbers", "text"} and not comparable(asked, held)
-    if is_apart and column_of(name, stored).content == held:
+    if is_apart and column_of(name, stored.array).content == held:
         raise TypeError(f"{name} holds {asked}, but the labels of this Index are {held}; convert it")
     respelt: dict[Any, Any] = {str(label): label for label in unknown if type(label) is int}
     respelt |= {int(label): label for label in unknown if type(label) is str and _WHOLE.fullmatch(label)}

@@ -58,7 +58,7 @@ class Aggregation:
         if driver.bound.job.tracked or tracks_gradient(terms.bias, terms.values, *self.kernel.scalars):
             # The backward pass reads these again, and torch cannot tell if a NumPy array has been changed.
             filters, self.terms = mapped(lambda a: a.copy() if type(a) is np.ndarray else a, (filters, terms))
-        self.driver, self.operands, self._m = driver, operands, driver.extent.m
+        self.driver, self.operands = driver, operands
         if operands.queries is None or filters.is_active:
             # A GPU has been waited for already if there are labels to count.
             may_wait = terms.by is not None
@@ -95,7 +95,7 @@ class Aggregation:
 
     def _gathered(self, array: Array, own: Shape, batches: slice, rows: slice) -> Array:
         """Some batches of a `_flat` array, with some rows in the order in which those are taken."""
-        xp, device, order, count = self.call.xp, self.call.device, self.selection.corpus, array.shape[0]
+        xp, device, order, (count, m) = self.call.xp, self.call.device, self.selection.corpus, array.shape[:2]
         if order is None and count in (1, self.driver.extent.batches):
             some = broadcast_window(array, batches)[:, rows, ...]
         else:
@@ -105,8 +105,8 @@ class Aggregation:
                 numbers = broadcast_window(order, batches)[:, rows]
             if count != 1:
                 firsts = np.broadcast_to(np.arange(count).reshape(own), self.driver.lead).flat[batches]
-                numbers = numbers + to_library(firsts[:, None] * self._m, xp, device)
-            flat = xp.reshape(array, (count * self._m, *array.shape[2:]))
+                numbers = numbers + to_library(firsts[:, None] * m, xp, device)
+            flat = xp.reshape(array, (count * m, *array.shape[2:]))
             some = xp.take(flat, xp.reshape(numbers, (-1,)), axis=0)
             some = xp.reshape(some, (*numbers.shape, *array.shape[2:]))
         return contiguous(xp.astype(some, getattr(xp, self.call.dtype), copy=False))

@@ -19,9 +19,9 @@ from xpdist._base.options import current_options, split_options
 from xpdist._inputs.labels import HostArray
 from xpdist._inputs.reading import read
 from xpdist._inputs.rows import BitRows, Rows
-from xpdist._inputs.tables import Table
 from xpdist._measures.base import Measure
 from xpdist._measures.gower import Gower
+from xpdist._measures.weights import Weighted
 from xpdist._run.arguments import Metric, learnt, read_metric
 from xpdist.cluster._copies import columns_of, first_equal
 
@@ -117,10 +117,10 @@ class Space:
         """Which rows are equal in all the columns that the measure reads, if they are `mergeable`."""
         rows, measure = self.rows, self.measure
         columns = measure.schema.columns(rows) if isinstance(measure, Gower) else columns_of(rows)
-        if (w := getattr(measure, "w", None)) is not None and not (rows.sparse or isinstance(rows, BitRows)):
-            names = getattr(measure, "feature_names", None) if isinstance(rows, Table) else None
-            weights = dict(zip(names or [own.name for own in columns], to_numpy(w), strict=True))
-            columns = [own for own in columns if weights[own.name]]
+        is_by_feature = not (rows.sparse or isinstance(rows, BitRows))
+        if is_by_feature and isinstance(measure, Weighted) and measure.w is not None:
+            weights = to_numpy(measure.arranged([rows]).w)
+            columns = [column for column, weight in zip(columns, weights, strict=True) if weight]
         return Copies.of(np.where(mergeable, first_equal(columns, len(self)), np.arange(len(self))))
 
     @property
