@@ -124,6 +124,13 @@ def test_every_column_can_be_indexed_and_has_no_rows_too(columns):
         assert "c " in repr(index.measure)
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()], ids=str)
+def test_arrow_text_and_categories_may_have_no_chunks(kind):
+    for column in (text := pa.array(TEXT, kind)), text.dictionary_encode():
+        queries = pa.table({"c": pa.chunked_array([], column.type)})
+        assert xd.cdist(queries, pa.table({"c": column}), "gower").shape == (0, 4)
+
+
 def test_missing_values_drop_their_column(table):
     frame = table({"n": [0, 1, 4, None], "t": ["x", "y", None, None], "blank": [None] * 4})
     expected = [[0, 0.625, 1, NAN], [0.625, 0, 0.75, NAN], [1, 0.75, 0, NAN], [NAN] * 4]

@@ -142,7 +142,7 @@ def _from_series(name: Hashable, series: Any) -> Column:
         return blank_column(name, len(series), "nested values")
     if series.implementation.is_pyarrow() and dtype == nw.Categorical:
         # narwhals shows neither the codes nor the order of Arrow's categories.
-        coded = series.to_native().combine_chunks()
+        coded = _combined(series.to_native())
         return _of_categories(_from_arrow(name, coded.dictionary), _indices(coded), coded.type.ordered)
     if dtype == nw.String:
         return _from_text(name, series)
@@ -171,11 +171,16 @@ def _from_text(name: Hashable, series: Any) -> Column:
         labels = native.drop_nulls().unique(maintain_order=True)
         codes = native.replace_strict(labels, np.arange(len(labels)), default=NO_CODE).to_numpy()
     elif series.implementation.is_pyarrow():
-        coded = native.cast("large_string").combine_chunks().dictionary_encode()
+        coded = _combined(native.cast("large_string").dictionary_encode())
         labels, codes = coded.dictionary, _indices(coded)
     else:
         return column_of(name, series.to_numpy())
     return Column(name, "text" if len(labels) else "nothing", np.asarray(labels, dtype=object), codes)
+
+
+def _combined(coded: Any) -> Any:
+    """Arrow's chunks of codes as one array. PyArrow 18 fails on no chunks if the labels are large strings."""
+    return coded.combine_chunks() if coded.num_chunks else sys.modules["pyarrow"].nulls(0, coded.type)
 
 
 def _indices(coded: Any) -> HostArray:
